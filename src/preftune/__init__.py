@@ -1,0 +1,1 @@
+"""Exact, fast preference tuning for Hugging Face language models."""

@@ -1,0 +1,81 @@
+"""Notices and progress on standard error. A user's text is never read as markup or escape codes."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+log = logging.getLogger("preftune")
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PLAIN_LINE_SECONDS = 10.0
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a terminal shows them and does not obey them."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if is_main_process():
+            label = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ""
+            stderr.print(Text.assemble(label, printable(record.getMessage())))
+
+
+log.addHandler(_Handler())
+log.setLevel(logging.INFO)
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int = 1, status: str = "") -> None: ...
+
+
+@contextmanager
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+    """A bar in a terminal, plain lines elsewhere. A line is printed for each status, else now and then."""
+    if not (is_main_process() and log.isEnabledFor(logging.INFO)):
+        yield lambda amount=1, status="": None
+    elif stderr.is_terminal:
+        status_column = TextColumn("{task.fields[status]}", markup=False)
+        columns = [TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), status_column]
+        bar = Progress(*columns, TimeRemainingColumn(), console=stderr, speed_estimate_period=3600)
+        with bar:
+            task = bar.add_task(title, total=total, completed=done, status="")
+            yield lambda amount=1, status="": bar.update(task, advance=amount, status=status)
+    else:
+        yield _plain_lines(title, total, done, stderr.print)
+
+
+def _plain_lines(title: str, total: int | None, first: int, write: Callable[[str], None]) -> Advance:
+    started = last_line = time.monotonic()
+    done = first
+
+    def advance(amount: int = 1, status: str = "") -> None:
+        nonlocal done, last_line
+        done += amount
+        now = time.monotonic()
+        if not status and now - last_line < _PLAIN_LINE_SECONDS:
+            return
+        last_line = now
+        parts = [f"{title} {done}/{total}" if total else f"{title} {done}", status]
+        if total and done > first:
+            parts.append(f"{timedelta(seconds=round((now - started) / (done - first) * (total - done)))} left")
+        write("  ".join(part for part in parts if part))
+
+    return advance

@@ -1,0 +1,27 @@
+"""The errors that a user is meant to read."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The user's input is wrong. The message names the file, row or key, and the fix. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a known reason. The message says what to do. Exit status 1."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the closest choice, or else all of them."""
+    options = sorted(choices)
+    close = difflib.get_close_matches(word, options, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to stand inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -1,0 +1,27 @@
+"""Where caches live, and writes that are whole or absent."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from pathlib import Path
+
+
+def cache_root() -> Path:
+    """`$PREFTUNE_CACHE`, else `preftune` in the user's cache folder."""
+    if chosen := os.environ.get("PREFTUNE_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "preftune"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace `path`, so that a crash or a full disk leaves either the old content or the new."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

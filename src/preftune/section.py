@@ -1,0 +1,68 @@
+"""The base of every config section, and the wording of its errors."""
+
+from __future__ import annotations
+
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from preftune.errors import InputError, did_you_mean
+
+
+class Section(BaseModel):
+    """A group of settings. The docstring under each field is its entry in the config reference."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+S = TypeVar("S", bound=BaseModel)
+
+
+def parse_section(section: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """Validate `values`, naming each wrong key in full (`prefix` is the section's own name)."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for detail in error.errors():
+            owner, path = _locate(section, detail["loc"])
+            key = ".".join([prefix, *path] if prefix else path)
+            if detail["type"] == "extra_forbidden":
+                problem = f"unknown key. {did_you_mean(path[-1], owner.model_fields)}"
+            elif detail["type"] == "missing":
+                problem = "this key is required"
+            elif detail["type"] == "value_error":
+                problem = str(detail["ctx"]["error"])
+            elif detail["type"] == "model_type":
+                problem = f"expected a group of keys, got {detail['input']!r}"
+            else:
+                problem = f"{detail['msg'].replace('Input should', 'should')} (got {detail['input']!r})"
+            problems.setdefault(key, []).append(problem)
+        lines = [
+            (f"{key}: " if key else "") + ", or ".join(dict.fromkeys(found))
+            for key, found in problems.items()
+        ]
+        raise InputError("\n".join(lines)) from None
+
+
+def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """The sections that a field's type mentions."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in typing.get_args(annotation):
+        yield from sections_in(argument)
+
+
+def _locate(section: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
+    """The section that owns an error, and the keys to it without pydantic's names for union members."""
+    path: list[str] = []
+    for part in map(str, location):
+        path.append(part)
+        field = section.model_fields.get(part)
+        inner = next(sections_in(field.annotation), None) if field else None
+        if inner is None:
+            break
+        section = inner
+    return section, path

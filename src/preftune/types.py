@@ -1,0 +1,129 @@
+"""The types that cross the borders between parts. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """One completion. It has a `rank` (0 is best, equal ranks tie), a `label`, or neither."""
+
+    tokens: Tokens
+    rank: int | None = None
+    label: bool | None = None
+    reward: float | None = None
+    ref_logp: float | None = None
+    scored: NDArray[np.bool_] | None = None  # which tokens count; None means all
+
+    @property
+    def length(self) -> int:
+        """The number of scored tokens, at least 1."""
+        return len(self.tokens) if self.scored is None else int(self.scored.sum())
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """A prompt of at least one token, and its answers.
+
+    In a final-token example each answer is one token: the chosen have rank 0, the one rejected rank 1.
+    """
+
+    prompt: Tokens
+    answers: tuple[Answer, ...]
+    weight: float = 1.0
+    final_token: bool = False
+    source: str = ""  # such as "pairs.jsonl, line 12"
+
+
+Trait = Literal[
+    # Every example has exactly one of these five.
+    "pair",  # two answers, one ranked above the other
+    "ranked",  # three or more ranked answers
+    "labelled",  # one answer with a label
+    "single",  # one answer with neither rank nor label
+    "final_token",
+    # And any of these.
+    "desirable",
+    "undesirable",
+    "weighted",  # its weight is not 1
+    "no_reward",  # some answer has no reward
+    "no_ref_logp",  # some answer has no reference log-probability
+    "several_chosen",  # a final-token example with more than one chosen token
+]
+
+
+@dataclass(frozen=True)
+class DataProfile:
+    """What a set of examples holds: enough to say whether it suits an objective, without reading it."""
+
+    size: int
+    counts: Mapping[Trait, int]  # absent traits are left out
+    first: Mapping[Trait, str]  # the source of the first example with each trait
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an objective asks of the scorer, beyond the policy's log-probabilities."""
+
+    reference: bool = True
+    reference_tokens: bool = False  # the reference per token, which a data file cannot supply
+    log_sum_sq: bool = False
+    logits: bool = False  # the whole row that follows each prompt; with `reference`, the reference's too
+
+
+@dataclass(frozen=True)
+class Scores:
+    """How likely some whole examples' answers are. Tensors are fp32 or wider, on one device.
+
+    Answers lie example after example (A in all), and scored tokens answer after answer (T in all).
+    """
+
+    examples: Sequence[Example]  # E of them, never none
+    positions: Sequence[int]  # each example's place in the global batch
+    logps: Tensor  # [A] the policy's summed log-probabilities
+    lengths: Tensor  # [A] scored tokens, int64
+    token_logps: Tensor  # [T]
+    token_correct: Tensor  # [T] whether the token is the policy's argmax
+    ref_logps: Tensor | None = None  # [A]
+    ref_token_logps: Tensor | None = None  # [T]
+    log_sum_sq: Tensor | None = None  # [T] log of the policy's summed squared probabilities, no gradient
+    logits: Tensor | None = None  # [E, V]
+    ref_logits: Tensor | None = None  # [E, V]
+
+
+@dataclass
+class Totals:
+    """Metrics as sums and counts, which add up the same over any split into packs, ranks and batches."""
+
+    entries: dict[str, tuple[Tensor | float, Tensor | float]] = field(default_factory=dict)
+
+    def add(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
+        """Tensors stay on their device until `floats`, so adding never waits for it."""
+        old_total, old_count = self.entries.get(name, (0.0, 0.0))
+        self.entries[name] = (old_total + _detached(total), old_count + _detached(count))
+
+    def merge(self, other: Totals) -> None:
+        for name, (total, count) in other.entries.items():
+            self.add(name, total, count)
+
+    def floats(self) -> Totals:
+        return Totals({name: (float(total), float(count)) for name, (total, count) in self.entries.items()})
+
+    def means(self) -> dict[str, float]:
+        """Each sum over its count. A metric with nothing counted is left out."""
+        return {name: float(total) / float(count) for name, (total, count) in self.entries.items() if count}
+
+
+def _detached(value: Tensor | float) -> Tensor | float:
+    return value if isinstance(value, int | float) else value.detach()
