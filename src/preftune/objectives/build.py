@@ -1,0 +1,85 @@
+"""From the `objective` config to an objective, with an error for every key that would do nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from preftune.errors import InputError, did_you_mean
+from preftune.objectives import custom
+from preftune.objectives.base import Objective
+from preftune.objectives.term import BUILTINS, NonNegative, Term
+from preftune.objectives.weighted_sum import Entry, WeightedSum
+from preftune.section import Section, parse_section
+
+
+class _ListEntry(Section):
+    weight: NonNegative = 1.0
+
+
+def build_objective(spec: Any = None) -> Objective:
+    """Build from a name, a dict of `name` and parameters, or a list of those, each with a `weight`.
+
+    In place of a name may stand an import path, a function, or a subclass of `PairObjective` or
+    `UnpairedObjective` or an instance of one. An objective that is already built is returned as it is.
+    """
+    if isinstance(spec, Objective):
+        return spec
+    if not isinstance(spec, list | tuple):
+        return WeightedSum([_entry({} if spec is None else spec, "objective", listed=False)], listed=False)
+    entries = [_entry(item, f"objective.{number}", listed=True) for number, item in enumerate(spec)]
+    if not any(entry.weight for entry in entries):
+        raise InputError("objective: the list needs an entry with a weight above 0.")
+    return WeightedSum(entries, listed=True)
+
+
+def _entry(spec: Any, key: str, *, listed: bool) -> Entry:
+    values = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    name, term_class, preset = _resolve(values.pop("name", "dpo"), f"{key}.name")
+    if "weight" in values and not listed:
+        raise InputError(f"{key}.weight: only the entries of a list of objectives have a weight. Remove it.")
+    weight = parse_section(_ListEntry, {"weight": values.pop("weight", 1.0)}, key).weight
+    values = preset | values
+
+    unknown = [str(parameter) for parameter in values if parameter not in term_class.model_fields]
+    if unknown:
+        raise InputError("\n".join(f"{key}.{word}: {_not_taken(word, name, term_class)}" for word in unknown))
+    term = parse_section(term_class, values, key)
+    idle = [
+        f"{key}.{parameter}: {name} would ignore this, because {reason}."
+        for parameter, reason in term.idle().items()
+        if parameter in values
+    ]
+    if idle:
+        raise InputError("\n".join(idle))
+    if not issubclass(term_class, tuple(BUILTINS.values())):
+        custom.try_out(term, name)
+    return Entry(name, term, weight)
+
+
+def _resolve(named: Any, key: str) -> tuple[str, type[Term], dict[str, Any]]:
+    """The name for the spec, the class, and the parameters that an instance brings with it."""
+    if isinstance(named, str) and ":" not in named:
+        if named not in BUILTINS:
+            raise InputError(
+                f"{key}: unknown objective {named!r}. {did_you_mean(named.lower(), BUILTINS)} "
+                "For your own, give an import path such as my_losses:my_loss."
+            )
+        return named, BUILTINS[named], {}
+    found = custom.load(named, key) if isinstance(named, str) else named
+    preset = {}
+    if isinstance(found, Term):
+        preset = {parameter: getattr(found, parameter) for parameter in found.model_fields_set}
+        found = type(found)
+    term_class = custom.term_class(found, key)
+    return named if isinstance(named, str) else custom.import_path(found), term_class, preset
+
+
+def _not_taken(parameter: str, name: str, term_class: type[Term]) -> str:
+    owners = sorted(owner for owner, term in BUILTINS.items() if parameter in term.model_fields)
+    if not owners:
+        return f"unknown key. {did_you_mean(parameter, [*term_class.model_fields, 'name'])}"
+    return (
+        f"{name} does not use this. It takes {', '.join(term_class.model_fields)}. "
+        f"{parameter} belongs to {', '.join(owners)}."
+    )

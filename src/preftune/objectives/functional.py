@@ -1,0 +1,32 @@
+"""Pieces of losses, in forms that stay finite at any margin."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+_MAX_EXPONENT = 80.0  # fp32 overflows at 88.7
+
+
+def softplus(x: Tensor) -> Tensor:
+    # torch's own softplus turns linear above 20, which float64 can tell from the truth.
+    return -logsigmoid(-x)
+
+
+def cross_entropy(logit: Tensor, smoothing: float) -> Tensor:
+    """The loss of predicting `logit` for a label that is right with probability 1 - `smoothing`."""
+    return (1 - smoothing) * softplus(-logit) + smoothing * softplus(logit)
+
+
+def coin_kl(x: Tensor, y: Tensor) -> Tensor:
+    """KL(p, q) for two coins, p with logit `x` and q with logit `y`."""
+    heads, tails = logsigmoid(x) - logsigmoid(y), logsigmoid(-x) - logsigmoid(-y)
+    return torch.sigmoid(x) * heads + torch.sigmoid(-x) * tails
+
+
+def box_cox(log_value: Tensor, power: float) -> Tensor:
+    """(value ** power - 1) / power, which tends to `log_value` as `power` tends to 0."""
+    if abs(power) < 1e-6:
+        return log_value
+    return torch.expm1((power * log_value).clamp(max=_MAX_EXPONENT)) / power

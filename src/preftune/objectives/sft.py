@@ -1,0 +1,52 @@
+"""The negative log-likelihood of the best answers, alone or beside a preference loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from preftune.objectives.base import PackLoss
+from preftune.objectives.layout import Pairing, answer_lengths, answer_weights, best_answers, floats
+from preftune.objectives.metrics import add_likelihoods
+from preftune.objectives.term import Term, builtin
+from preftune.types import DataProfile, Example, Scores, Totals
+
+Reduction = Literal["token_mean", "sequence_mean", "sequence_sum"]
+
+
+def nll_count(examples: Sequence[Example], reduction: Reduction) -> int:
+    """What the NLL divides by."""
+    best = best_answers(examples)
+    return int(answer_lengths(examples)[best].sum() if reduction == "token_mean" else best.sum())
+
+
+def nll_sum(scores: Scores, reduction: Reduction) -> Tensor:
+    factors = answer_weights(scores.examples) * best_answers(scores.examples)
+    if reduction == "sequence_mean":
+        factors = np.divide(factors, answer_lengths(scores.examples))
+    return -(floats(factors, scores.logps) * scores.logps).sum()
+
+
+@builtin("sft")
+class Sft(Term):
+    accepts = ("single", "pair", "ranked", "labelled")
+    needs_reference = False
+
+    sft_reduction: Reduction = "token_mean"
+
+    def warnings(self, profile: DataProfile) -> list[str]:
+        if profile.counts.get("undesirable") == profile.size:
+            return ["learns from desirable answers alone, and the data has none. Its loss will stay 0."]
+        return []
+
+    def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        count = max(nll_count(batch, self.sft_reduction), 1)
+
+        def pack_loss(scores: Scores, totals: Totals) -> Tensor:
+            add_likelihoods(totals, scores, Pairing.of(scores.examples))
+            return nll_sum(scores, self.sft_reduction) / count
+
+        return pack_loss

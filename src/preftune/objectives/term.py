@@ -1,0 +1,102 @@
+"""One objective's parameters and maths, and the table of the built-in ones."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from preftune.objectives.base import PackLoss
+from preftune.section import Section
+from preftune.types import DataProfile, Example, Needs, Scores, Trait
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number (got {value})")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_refuse_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_boolean)]
+Smoothing = Annotated[float, Field(ge=0, lt=0.5), BeforeValidator(_refuse_boolean)]
+
+# From a global batch and `data.max_tokens` to the examples to score first. The limit never changes how many.
+Probe = Callable[[Sequence[Example], int | None], list[Example]]
+
+KINDS: dict[Trait, str] = {
+    "pair": "pairs",
+    "ranked": "ranked lists",
+    "labelled": "labelled answers",
+    "single": "single answers without a label",
+    "final_token": "final-token rows",
+}
+
+
+class Term(Section):
+    """One entry of the `objective` config. Its fields are its parameters.
+
+    Messages from `objection`, `settings_objection` and `warnings` follow the entry's name.
+    """
+
+    model_config = ConfigDict(defer_build=True)
+
+    accepts: ClassVar[tuple[Trait, ...]]
+    needs_reference: ClassVar[bool] = True
+    needs_rewards: ClassVar[bool] = False
+    default_shuffle: ClassVar[Literal["prompts", "examples"]] = "prompts"
+    splits_pairs: ClassVar[bool] = False
+
+    def needs(self) -> Needs:
+        return Needs(reference=self.needs_reference)
+
+    def idle(self) -> dict[str, str]:
+        """The parameters that the others leave without effect, each with the reason."""
+        return {}
+
+    def objection(self, profile: DataProfile) -> str | None:
+        """Why the data does not suit, if it does not."""
+        for kind, plural in KINDS.items():
+            if profile.counts.get(kind) and kind not in self.accepts:
+                wanted = " or ".join(KINDS[accepted] for accepted in self.accepts)
+                return f"takes {wanted}, but the data has {plural} ({rows_with(profile, kind)})"
+        if self.needs_rewards and profile.counts.get("no_reward"):
+            return f"needs a reward for every answer, and some lack one ({rows_with(profile, 'no_reward')})"
+        return None
+
+    def settings_objection(self, *, batch_size: int, reference_from_data: bool) -> str | None:
+        """Why the run's settings do not suit, if they do not, and what would."""
+        return None
+
+    def warnings(self, profile: DataProfile) -> list[str]:
+        return []
+
+    def probe(self) -> Probe | None:
+        """What to score without gradient before each batch. Entries with the same probe share its scores."""
+        return None
+
+    @abstractmethod
+    def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """As `Objective.begin`, without the metrics `loss` and `tokens`."""
+
+
+def rows_with(profile: DataProfile, trait: Trait) -> str:
+    first = profile.first.get(trait)
+    return f"{profile.counts[trait]:,} of {profile.size:,} rows" + (f"; first: {first}" if first else "")
+
+
+BUILTINS: dict[str, type[Term]] = {}
+T = TypeVar("T", bound=type[Term])
+
+
+def builtin(*names: str) -> Callable[[T], T]:
+    """Make a class available as `objective.name`."""
+
+    def register(term: T) -> T:
+        BUILTINS.update(dict.fromkeys(names, term))
+        return term
+
+    return register

@@ -1,0 +1,142 @@
+"""The objective that the loop runs: one entry, or a weighted sum of several on one forward pass."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from preftune.errors import InputError
+from preftune.objectives.base import Objective, PackLoss
+from preftune.objectives.layout import answer_lengths, slice_scores
+from preftune.objectives.metrics import finished
+from preftune.objectives.term import BUILTINS, Probe, Term, rows_with
+from preftune.types import DataProfile, Example, Needs, Scores, Totals
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str  # a built-in's name, or an import path
+    term: Term
+    weight: float = 1.0
+
+
+class WeightedSum(Objective):
+    def __init__(self, entries: Sequence[Entry], *, listed: bool) -> None:
+        """`listed` says that the config was a list, whose entries' losses are then reported by name."""
+        self._entries = entries
+        self._listed = listed
+        terms = [entry.term for entry in entries]
+        needs = [asdict(term.needs()) for term in terms]
+        self.needs = Needs(**{key: any(asked[key] for asked in needs) for key in needs[0]})
+        mixes = any(term.default_shuffle == "examples" for term in terms)
+        self.default_shuffle = "examples" if mixes else "prompts"
+        all_take_labels = all("labelled" in term.accepts for term in terms)
+        self.splits_pairs = all_take_labels and any(term.splits_pairs for term in terms)
+        self._probes = list(dict.fromkeys(probe for term in terms if (probe := term.probe())))
+
+    def spec(self) -> dict[str, Any] | list[dict[str, Any]]:
+        specs = [
+            {"name": entry.name}
+            | ({"weight": entry.weight} if self._listed else {})
+            | entry.term.model_dump(mode="json", exclude=set(entry.term.idle()))
+            for entry in self._entries
+        ]
+        return specs if self._listed else specs[0]
+
+    def check(self, profile: DataProfile, *, batch_size: int, reference_from_data: bool) -> list[str]:
+        for entry in self._entries:
+            if objection := entry.term.objection(profile):
+                raise InputError(f"The objective {entry.name} {objection}. {_what_would_work(profile)}")
+        for entry in self._entries:
+            objection = entry.term.settings_objection(
+                batch_size=batch_size, reference_from_data=reference_from_data
+            )
+            if objection:
+                raise InputError(f"The objective {entry.name} {objection}.")
+        if reference_from_data and not self.needs.reference:
+            names = " + ".join(entry.name for entry in self._entries)
+            raise InputError(f"The objective {names} uses no reference. Remove reference.mode=data.")
+        if reference_from_data and profile.counts.get("no_ref_logp"):
+            raise InputError(
+                "reference.mode=data needs a ref_logp for every answer, and some lack one "
+                f"({rows_with(profile, 'no_ref_logp')}). Write them with `preftune score`, or use "
+                "reference.mode=auto."
+            )
+        found = [f"{entry.name} {text}" for entry in self._entries for text in entry.term.warnings(profile)]
+        return list(dict.fromkeys(found))
+
+    def probes(self, batch: Sequence[Example], max_tokens: int | None) -> list[Example]:
+        return [example for probe in self._probes for example in probe(batch, max_tokens)]
+
+    def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        by_probe = self._split_probed(batch, probed)
+        parts = [entry.term.begin(batch, by_probe.get(entry.term.probe())) for entry in self._entries]
+        loss_names = self._loss_names()
+
+        def pack_loss(scores: Scores, totals: Totals) -> Tensor:
+            # A loss counts once for each example of its batch, so that batches pool by their sizes.
+            size = len(scores.examples)
+            losses = []
+            for number, (entry, part) in enumerate(zip(self._entries, parts, strict=True)):
+                own = Totals()
+                loss = part(scores, own)
+                for name, (total, count) in own.entries.items():
+                    totals.add(f"{number}:{name}", total, count)
+                if self._listed:
+                    totals.add(loss_names[number], loss.detach() * len(batch), size)
+                losses.append(entry.weight * loss)
+            whole = torch.stack(losses).sum()
+            totals.add("loss", whole.detach() * len(batch), size)
+            totals.add("tokens", int(answer_lengths(scores.examples).sum()), size)
+            return whole
+
+        return pack_loss
+
+    def report(self, totals: Totals) -> dict[str, float]:
+        shared, own = Totals(), [Totals() for _ in self._entries]
+        for key, (total, count) in totals.entries.items():
+            number, _, name = key.partition(":")
+            if number.isdigit():
+                own[int(number)].add(name, total, count)
+            else:
+                shared.add(key, total, count)
+        metrics = shared.means()
+        if "tokens" in metrics:
+            metrics["tokens"] = round(float(shared.entries["tokens"][0]))
+        for entry_totals in own:
+            for name, value in sorted(finished(entry_totals).items()):
+                metrics.setdefault(name, value)
+        return metrics
+
+    def _split_probed(self, batch: Sequence[Example], probed: Scores | None) -> dict[Probe | None, Scores]:
+        by_probe: dict[Probe | None, Scores] = {}
+        start = 0
+        for probe in self._probes:
+            if count := len(probe(batch, None)):
+                assert probed is not None, "the objective's probes were not scored"
+                by_probe[probe] = slice_scores(probed, start, start + count)
+                start += count
+        return by_probe
+
+    def _loss_names(self) -> list[str]:
+        seen: Counter[str] = Counter()
+        names = []
+        for entry in self._entries:
+            name = entry.name.rpartition(":")[2].rpartition(".")[2]
+            seen[name] += 1
+            names.append(f"loss/{name}" if seen[name] == 1 else f"loss/{name}_{seen[name]}")
+        return names
+
+
+def _what_would_work(profile: DataProfile) -> str:
+    suited = [name for name, term in BUILTINS.items() if term().objection(profile) is None]
+    if not suited:
+        return "No objective takes this mix of rows: keep one kind."
+    first = ["dpo", "kto", "plackett_luce", "ftpo"]
+    suited.sort(key=lambda name: (name not in first, name))
+    return f"These take the data as it is: {', '.join(suited)}."
