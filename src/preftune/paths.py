@@ -6,6 +6,8 @@ import os
 import uuid
 from pathlib import Path
 
+import xxhash
+
 
 def cache_root() -> Path:
     """`$PREFTUNE_CACHE`, else `preftune` in the user's cache folder."""
@@ -25,3 +27,11 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()

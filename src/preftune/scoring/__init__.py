@@ -1,0 +1,1 @@
+"""Packs to scores: token trees, attention, the head, model loading, LoRA and the reference."""

@@ -1,0 +1,44 @@
+"""Recomputing and compiling a model block by block, without renaming its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from preftune.errors import InputError
+
+
+def decoder_layers(model: nn.Module) -> nn.ModuleList | nn.Sequential:
+    """The model's stack of blocks: the list of modules that holds the most weights."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
+    if not stacks:
+        raise InputError(
+            f"{type(model).__name__} has no list of blocks, which model.recompute, model.compile and "
+            "sharding work on. Turn them off, or keep its blocks in an nn.ModuleList."
+        )
+    return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+
+
+def wrap_blocks(model: nn.Module, *, recompute: bool, compile: bool) -> Callable[[], None]:
+    """Return the function that undoes it. transformers' own switch would need training mode, and dropout."""
+    blocks = list(decoder_layers(model)) if recompute or compile else []
+    for block in blocks:
+        forward = torch.compile(block.forward, dynamic=True) if compile else block.forward
+        block.forward = partial(_recomputed, forward) if recompute else forward
+
+    def undo() -> None:
+        while blocks:
+            del blocks.pop().forward
+
+    return undo
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -1,0 +1,83 @@
+"""A source's weights into memory, ready to train or to score."""
+
+from __future__ import annotations
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from preftune.console import log
+from preftune.errors import InputError
+from preftune.scoring.config import LoraConfig
+from preftune.scoring.lora import attach_adapter, quantization
+from preftune.scoring.source import ModelSource, explained
+
+
+def load_model(source: ModelSource, lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    """Weights that train are fp32. A frozen base under an adapter is held in `dtype`, the compute precision."""
+    adapted = lora.rank is not None or source.has_adapter
+    if source.loaded is None:
+        model = _load_base(source, lora, device, dtype if adapted else torch.float32)
+    else:
+        model = source.loaded
+        if dtype == torch.float32 or not adapted:
+            for parameter in model.parameters():
+                if parameter.dtype in (torch.bfloat16, torch.float16):
+                    parameter.data = parameter.data.float()
+    model = attach_adapter(model, source, lora)
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.float()
+    return model if lora.quantize else model.to(device)
+
+
+def empty_model(source: ModelSource) -> Any:
+    """The base model's structure on the meta device, which takes no memory."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(
+            copy.deepcopy(source.config),
+            dtype=torch.float32,
+            trust_remote_code=source.settings.trust_remote_code,
+        )
+
+
+def _load_base(source: ModelSource, lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    assert source.base is not None
+    transformers_logging.disable_progress_bar()
+    with explained(f"{source.key}: cannot load the weights of {source.base}"):
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            # An adapter records this name, and must find its base from any folder.
+            str(Path(source.base).resolve()) if Path(source.base).is_dir() else source.base,
+            revision=source.base_revision,
+            dtype=dtype,
+            trust_remote_code=source.settings.trust_remote_code,
+            use_safetensors=source.weight_files[0].suffix == ".safetensors",
+            output_loading_info=True,
+            **quantization(lora, device, dtype),
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(
+            f"{source.key}: {source.base} lacks {len(missing)} of {type(model).__name__}'s weights, such as "
+            f"{missing[0]}, which would start out random. Name a whole causal language model."
+        )
+    return model
+
+
+def mention_limits(source: ModelSource, longest: int) -> None:
+    """Say where this architecture is not trained as its users may assume."""
+    config = source.config.get_text_config()
+    if getattr(config, "router_aux_loss_coef", None) is not None:
+        log.info(
+            "The experts' balancing loss is not applied: it would tie the result to how a batch is packed."
+        )
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    if switch and longest > switch:
+        log.warning(
+            f"This model changes its position encoding for a whole forward pass that goes past {switch} tokens, "
+            f"so shorter sequences beside a longer one score differently. Set data.max_tokens={switch} to avoid it."
+        )

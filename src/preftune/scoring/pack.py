@@ -1,0 +1,78 @@
+"""A pack: whole examples as one forward pass's input, with the table of what to read from its output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from preftune.scoring.tree import Indices, Tree
+from preftune.types import Example, Tokens
+
+
+def fed_sequences(example: Example) -> list[Tokens]:
+    """Prompt plus answer, for each answer. The last token predicts nothing that we score, so is not fed."""
+    return [np.concatenate([example.prompt, answer.tokens[:-1]]) for answer in example.answers]
+
+
+class Pack:
+    """With `share`, one row that holds a tree. Without, one sequence a row, padded on the right.
+
+    A pack of no examples is a filler: it runs the whole model and scores nothing.
+    """
+
+    def __init__(
+        self,
+        batch: Sequence[Example],
+        positions: Sequence[int],
+        *,
+        share: bool,
+        device: torch.device,
+        min_length: int = 1,
+    ) -> None:
+        self.positions = list(positions)
+        self.examples = [batch[position] for position in positions]
+        sequences = [sequence for example in self.examples for sequence in fed_sequences(example)]
+        self.tree = Tree(sequences, min_length) if share else None
+        if self.tree is None:
+            tokens, paths = _rows(sequences, min_length)
+        else:
+            tokens, paths = self.tree.tokens[None], self.tree.paths
+        reads, prompt_ends = _reads(self.examples, paths)
+        distinct, read_of_token = np.unique(reads, return_inverse=True)
+
+        self.tokens = on_device(tokens, device)  # [rows, length]
+        self.position_ids = None if self.tree is None else on_device(self.tree.positions[None], device)
+        self.read_at = on_device(distinct >> 32, device)  # [R] places in the flattened rows
+        self.targets = on_device(distinct & 0xFFFFFFFF, device)  # [R] the token that each read scores
+        self.read_of_token = on_device(read_of_token, device)  # [T] one read may serve many answers
+        self.prompt_ends = on_device(prompt_ends, device)  # [E]
+
+
+def on_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Through pinned memory, a copy to a GPU does not wait for the work queued on it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[Indices]]:
+    width = max([min_length, *map(len, sequences)])
+    tokens = np.zeros((max(len(sequences), 1), width), np.int64)
+    for row, sequence in zip(tokens, sequences, strict=False):
+        row[: len(sequence)] = sequence
+    return tokens, [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+
+
+def _reads(examples: Sequence[Example], paths: Sequence[Indices]) -> tuple[Indices, Indices]:
+    """Each scored token as (the place that predicts it) << 32 | (its id), and each prompt's last place."""
+    reads, prompt_ends = [np.empty(0, np.int64)], []
+    remaining = iter(paths)
+    for example in examples:
+        for answer in example.answers:
+            places = next(remaining)[len(example.prompt) - 1 :]
+            every_token = places << 32 | answer.tokens
+            reads.append(every_token if answer.scored is None else every_token[answer.scored])
+        prompt_ends.append(places[0])
+    return np.concatenate(reads), np.array(prompt_ends, np.int64)

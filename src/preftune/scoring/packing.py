@@ -1,0 +1,80 @@
+"""Which examples of a batch share a forward pass."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from preftune.scoring.pack import fed_sequences
+from preftune.scoring.tree import common_prefix, sort_key
+from preftune.types import Example, Tokens
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Packs fill up to `tokens`. One may grow to `limit` to keep a prompt's examples together."""
+
+    tokens: int
+    limit: int
+
+
+@dataclass
+class Group:
+    """The places in the batch of one pack's examples, and the tokens that it will feed."""
+
+    share: bool
+    positions: list[int] = field(default_factory=list)
+    tokens: int = 0
+    _sequences: list[Tokens] = field(default_factory=list, repr=False)
+    _keys: list[bytes] = field(default_factory=list, repr=False)
+
+    def plus(self, batch: Sequence[Example], positions: Iterable[int]) -> Group:
+        grown = Group(self.share, [*self.positions], self.tokens, [*self._sequences], [*self._keys])
+        for position in positions:
+            grown.positions.append(position)
+            for sequence in fed_sequences(batch[position]):
+                grown._add(sequence)
+        return grown
+
+    def _add(self, sequence: Tokens) -> None:
+        key = sort_key(sequence)
+        place = bisect_left(self._keys, key)
+        neighbours = self._sequences[max(place - 1, 0) : place + 1]
+        self._keys.insert(place, key)
+        self._sequences.insert(place, sequence)
+        if self.share:
+            self.tokens += len(sequence) - max((common_prefix(sequence, n) for n in neighbours), default=0)
+        else:
+            self.tokens = len(self._sequences) * max(map(len, self._sequences))
+
+
+def plan_packs(batch: Sequence[Example], budget: Budget, *, share: bool) -> list[Group]:
+    """Whole examples, similar prompts side by side. An example over the budget gets a pack of its own."""
+    groups: list[Group] = []
+    for positions in _units(batch, budget, share):
+        grown = groups[-1].plus(batch, positions) if groups else None
+        if grown is not None and grown.tokens <= budget.tokens:
+            groups[-1] = grown
+        else:
+            groups.append(Group(share).plus(batch, positions))
+    return groups
+
+
+def _units(batch: Sequence[Example], budget: Budget, share: bool) -> Iterable[list[int]]:
+    """The sets of examples that should not be parted, in the order in which to pack them."""
+    if not share:
+        lengths = [max(map(len, fed_sequences(example))) for example in batch]
+        yield from ([position] for position in sorted(range(len(batch)), key=lengths.__getitem__))
+        return
+    keys = [sort_key(example.prompt) for example in batch]
+    for _, same_prompt in groupby(sorted(range(len(batch)), key=keys.__getitem__), key=keys.__getitem__):
+        unit = Group(share)
+        for position in same_prompt:
+            grown = unit.plus(batch, [position])
+            if unit.positions and grown.tokens > max(budget.limit, unit.tokens):
+                yield unit.positions
+                grown = Group(share).plus(batch, [position])
+            unit = grown
+        yield unit.positions

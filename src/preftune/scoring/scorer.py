@@ -1,0 +1,116 @@
+"""The scorer: one module that owns backbone and head, and turns a pack into a readout."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from preftune.scoring.attention import TREE_ATTENTION, attend
+from preftune.scoring.head import Head
+from preftune.scoring.pack import Pack
+from preftune.scoring.readout import Readout
+from preftune.types import Needs
+
+# shared: trees and the chunked head. rows: one sequence a row and the chunked head.
+# forward: one sequence a row through the model's own forward, with its full logits.
+Path = Literal["shared", "rows", "forward"]
+
+
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a PEFT one. Its layers hold the adapters."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    mixed = dtype in (torch.bfloat16, torch.float16)
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
+
+
+class Scorer(nn.Module):
+    """The model stays in eval mode: that turns off every kind of dropout and leaves its config alone."""
+
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, path: Path = "shared") -> None:
+        super().__init__()
+        self.model = model.eval()
+        self.dtype = dtype
+        self.attend: Callable[..., Tensor] = attend
+        config = unwrapped(model).config
+        # Of the stock kernels, only the eager one applies a soft cap to attention scores.
+        capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        self._loaded_attention = config._attn_implementation
+        self._own_attention = "eager" if capped else self._loaded_attention
+        self.take(path)
+
+    def take(self, path: Path) -> None:
+        model = unwrapped(self.model)
+        self.path = path
+        self.head = Head(nn.Identity(), model.config.get_text_config().vocab_size)
+        if path != "forward":
+            self.head = Head.of(model)
+        self._set_attention(TREE_ATTENTION if self.shares else self._own_attention)
+
+    @property
+    def shares(self) -> bool:
+        return self.path == "shared"
+
+    def forward(self, pack: Pack, needs: Needs) -> Readout:
+        return self.read(self.states(pack), pack, needs)
+
+    def states(self, pack: Pack) -> Tensor:
+        """[rows x length, width]: the head's input at every place of the pack."""
+        model = unwrapped(self.model)
+        if self.path != "forward":
+            if model.base_model is model:
+                raise NotImplementedError("it has no backbone apart from its head")
+            model = model.base_model
+        # Padding lies on the right, where a causal model never looks, so nothing need be masked.
+        inputs: dict[str, Any] = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
+        if self.shares:
+            inputs |= {
+                "position_ids": pack.position_ids,
+                "preftune_tree": pack.tree,
+                "preftune_attend": self.attend,
+            }
+        else:
+            accepted = inspect.signature(model.forward).parameters
+            inputs = {name: value for name, value in inputs.items() if name in accepted}
+        with autocast(pack.tokens.device, self.dtype):
+            output = model(pack.tokens, **inputs)
+        return _first_tensor(output).flatten(0, 1)
+
+    def read(self, states: Tensor, pack: Pack, needs: Needs) -> Readout:
+        with autocast(states.device, self.dtype):
+            reads = self.head.read(states.index_select(0, pack.read_at), pack.targets, needs.log_sum_sq)
+            logps, correct, squares = (values.index_select(0, pack.read_of_token) for values in reads)
+            prompt_states = states.index_select(0, pack.prompt_ends) if needs.logits else None
+            logits = None if prompt_states is None else self.head.logits(prompt_states)
+        return Readout(logps, correct, squares if needs.log_sum_sq else None, logits, prompt_states)
+
+    @contextmanager
+    def own_attention(self) -> Iterator[Any]:
+        """The model as transformers runs it, to generate from."""
+        self._set_attention(self._own_attention)
+        try:
+            yield self.model
+        finally:
+            self._set_attention(TREE_ATTENTION if self.shares else self._own_attention)
+
+    def release(self) -> None:
+        """Hand the model back with the attention that it came with."""
+        self._set_attention(self._loaded_attention)
+
+    def _set_attention(self, name: str | None) -> None:
+        unwrapped(self.model).config._attn_implementation = name
+
+
+def _first_tensor(output: Any) -> Tensor:
+    """Logits or last hidden states, however a model class likes to return them."""
+    if isinstance(output, Tensor):
+        return output
+    values = output.values() if isinstance(output, dict) else output
+    return next(value for value in values if isinstance(value, Tensor) and value.ndim == 3)

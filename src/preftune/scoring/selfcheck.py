@@ -1,0 +1,112 @@
+"""Find the fastest path on which a model gives the scores of its own forward."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from preftune.console import log
+from preftune.errors import InputError, first_line
+from preftune.scoring.pack import Pack
+from preftune.scoring.scorer import Path, Scorer, unwrapped
+from preftune.types import Answer, Example, Needs
+
+
+def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: torch.device) -> None:
+    """Score a small tree each way on the real model, and leave the scorer on the first path that agrees."""
+    name = type(unwrapped(scorer.model)).__name__
+    dtype, coarse = scorer.dtype, _has_coarse_weights(scorer)
+    # Without autocast, rounding cannot hide a small fault. Coarse weights may need it to run at all.
+    scorer.dtype = dtype if coarse else torch.float32
+    try:
+        scorer.take("forward")
+        probe = _probe(scorer.head.vocab_size)
+        try:
+            expected = _one_at_a_time(scorer, probe, device)
+        except (TypeError, ValueError, AttributeError, StopIteration) as error:
+            raise InputError(
+                f"{name} does not turn token ids into logits: {first_line(error)}. "
+                "Its forward must take input ids and return logits of [rows, length, vocabulary]."
+            ) from error
+        paths: list[Path] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
+        faults: dict[Path, str] = {}
+        for path in paths:
+            fault = _fault(scorer, path, probe, expected, 0.25 if coarse else 1e-4, device)
+            if fault is None:
+                break
+            faults[path] = fault
+        else:
+            raise InputError(f"{name} is no causal language model that preftune can score: {fault}.")
+    finally:
+        scorer.dtype = dtype
+
+    if "shared" in faults and share_prefixes is True:
+        raise InputError(f"{name} cannot share prefixes: {faults['shared']}. Set model.share_prefixes=auto.")
+    if "shared" in faults:
+        log.warning(
+            f"{name} cannot share prefixes: {faults['shared']}. Taking the plain path, which is slower."
+        )
+    if "rows" in faults:
+        log.warning(f"The head of {name} cannot be chunked, so its full logits are computed.")
+
+
+def _has_coarse_weights(scorer: Scorer) -> bool:
+    return any(parameter.dtype not in (torch.float32, torch.float64) for parameter in scorer.parameters())
+
+
+def _probe(vocab_size: int) -> list[Example]:
+    """Two trees, one with a fork inside an answer, so that order in the row differs from depth."""
+    ids = np.random.default_rng(0).permutation(np.arange(24) * max(vocab_size // 32, 1) % vocab_size)
+    ids = ids.astype(np.int32)
+    forked = Answer(ids[3:7]), Answer(np.concatenate([ids[3:4], ids[7:10]])), Answer(ids[10:13])
+    return [Example(ids[:3], forked), Example(ids[13:15], (Answer(ids[15:18]),))]
+
+
+@torch.no_grad()
+def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -> Tensor:
+    alone = [Example(example.prompt, (answer,)) for example in probe for answer in example.answers]
+    packs = [Pack(alone, [index], share=False, device=device) for index in range(len(alone))]
+    return torch.cat([scorer(pack, Needs()).token_logps for pack in packs])
+
+
+def _fault(
+    scorer: Scorer, path: Path, probe: list[Example], expected: Tensor, tolerance: float, device: torch.device
+) -> str | None:
+    """Why the path is wrong for this model, or None."""
+    try:
+        scorer.take(path)
+        pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
+        with torch.no_grad():
+            found = scorer(pack, Needs()).token_logps
+        gap = float(((found - expected).abs() / expected.abs().clamp(min=1).sqrt()).max())
+        if not gap <= tolerance * 3:
+            return f"its scores differ by {float((found - expected).abs().max()):.2g} from its own forward's"
+        if scorer.shares and _leaks(scorer, pack):
+            return (
+                "one sequence's tokens reach another's scores, as through recurrent or convolutional layers"
+            )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model that was not written for trees can fail in any way
+        return first_line(error)
+    return None
+
+
+def _leaks(scorer: Scorer, pack: Pack) -> bool:
+    """Whether the row's last token depends on any but its ancestors. Exact zeros show it in any precision."""
+    assert pack.tree is not None
+    embedded: list[Tensor] = []
+
+    def watch(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    embedding = unwrapped(scorer.model).get_input_embeddings()
+    with embedding.register_forward_hook(watch), torch.enable_grad():
+        last = scorer.states(pack)[-1]
+        (gradient,) = torch.autograd.grad(last[::2].sum(), embedded[0])
+    strangers = torch.from_numpy(pack.tree.ends < len(pack.tree))
+    return bool(gradient[0].cpu()[strangers].any())

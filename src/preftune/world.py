@@ -1,0 +1,47 @@
+"""Agreement among the processes of a run. With one process, each function is the plain call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from preftune.errors import InputError, RunError
+
+T = TypeVar("T")
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if size() > 1 else 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, on every process."""
+    if size() == 1:
+        return [value]
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def on_main(work: Callable[[], T], *, share: bool = True) -> T:
+    """Do the work on the first process alone. All get its error or, with `share`, its result (else None)."""
+    if size() == 1:
+        return work()
+    result: Any = None
+    failure = None
+    if rank() == 0:
+        try:
+            result = work()
+        except (InputError, RunError, OSError) as error:
+            failure = error
+    message: list[Any] = [result if share else None, failure]
+    dist.broadcast_object_list(message)
+    if message[1] is not None:
+        raise message[1]
+    return result if rank() == 0 else message[0]

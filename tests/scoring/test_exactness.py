@@ -1,0 +1,200 @@
+"""The scorer against the plain computation, on loss and on every gradient."""
+
+import copy
+import functools
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from preftune.errors import InputError
+from preftune.scoring import head
+from preftune.scoring.attention import blocks
+from preftune.scoring.config import LoraConfig, ModelConfig
+from preftune.scoring.engine import Blueprint, build_engine
+from preftune.scoring.readout import make_scores
+from preftune.scoring.source import find_model
+from preftune.types import Answer, Example, Needs
+
+PLAIN_PATH = {"bloom", "lfm2", "qwen3_5_text"}
+SYSTEM = [5, 0, 7, 9, 11, 3]
+BATCH = [
+    tiny.example([*SYSTEM, 1, 2, 3], [4, 5, 6, 7, 8, 9, 10, 0, 12, 13, 14], [4, 5, 20, 21, 22, 23, 24]),
+    tiny.example([*SYSTEM, 1, 2, 3], [30, 31], [4, 5, 6]),
+    tiny.example([*SYSTEM, 40], [41], [0]),
+    tiny.example([50], [1, 2, 3, 4, 5, 6, 7, 8], [9, 8, 7], [9, 8, 7]),
+]
+
+
+def engine_for(model, pack_tokens="auto", dtype=torch.float32, lora=None, **settings):
+    source = find_model(ModelConfig(**settings), model)
+    return build_engine(Blueprint(source, lora or LoraConfig(), torch.device("cpu"), dtype, pack_tokens))
+
+
+def example_loss(logps):
+    """Not linear, and another weight for each answer, so that no error can cancel."""
+    return torch.nn.functional.softplus(0.1 * (logps * torch.tensor([-1.0, 0.7, 0.4])[: len(logps)]).sum())
+
+
+def gradients(model):
+    found = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def plain(model, batch):
+    loss = 0
+    for example in batch:
+        logps = [tiny.plain_token_logps(model, example.prompt, answer.tokens) for answer in example.answers]
+        kept = [x if a.scored is None else x[a.scored] for x, a in zip(logps, example.answers, strict=True)]
+        loss = loss + example_loss(torch.stack([x.sum() for x in kept]))
+    loss.backward()
+    return loss.item(), gradients(model)
+
+
+def fast(engine, batch):
+    def pack_loss(pack, readout, totals):
+        logps = make_scores(pack.examples, pack.positions, readout, None).logps
+        loss = sum(map(example_loss, logps.split([len(example.answers) for example in pack.examples])))
+        totals.add("loss", loss, 0)
+        return loss
+
+    return engine.backward(batch, Needs(), pack_loss).entries["loss"][0], gradients(engine.scorer.model)
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert found[0] == pytest.approx(expected[0], rel=tolerance)
+    tiny.assert_close_tensors(found[1], expected[1], tolerance)
+
+
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_each_architecture_equals_its_own_forward(architecture, caplog):
+    model = tiny.model(architecture)
+    expected = plain(model, BATCH)
+    engine = engine_for(model)
+    assert engine.scorer.path == ("rows" if architecture in PLAIN_PATH else "shared")
+    assert ("plain path" in caplog.text) == (architecture in PLAIN_PATH)
+    assert_same(fast(engine, BATCH), expected)
+
+
+@functools.cache
+def model_and_engine(architecture):
+    model = tiny.model(architecture)
+    return model, engine_for(copy.deepcopy(model))
+
+
+def sequences(longest):
+    # Few distinct tokens make prefixes, forks and duplicates common.
+    return st.lists(st.integers(0, 2), min_size=1, max_size=longest)
+
+
+@settings(max_examples=40)
+@given(
+    architecture=st.sampled_from(["llama", "mistral"]),
+    rows=st.lists(
+        st.tuples(sequences(6), st.lists(sequences(7), min_size=1, max_size=3)), min_size=1, max_size=5
+    ),
+    tile_tokens=st.sampled_from([1, 5, 96]),
+)
+def test_random_trees(architecture, rows, tile_tokens):
+    prompt, (first, *_) = rows[0]
+    batch = [tiny.example(prompt, *answers) for prompt, answers in rows]
+    batch.append(tiny.example(prompt, [*first, 1], first, first))
+    model, engine = model_and_engine(architecture)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(blocks, "TILE_TOKENS", tile_tokens)
+        assert_same(fast(engine, batch), plain(model, batch))
+
+
+@pytest.mark.parametrize("pack_tokens", [1, 30, 1000])
+@pytest.mark.parametrize("options", [{}, {"share_prefixes": False}, {"recompute": True}])
+def test_pack_size_path_and_recomputation_change_nothing(pack_tokens, options):
+    model = tiny.model(attention_dropout=0.5)
+    expected = plain(model, BATCH)
+    assert_same(fast(engine_for(model.train(), pack_tokens, **options), BATCH), expected)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_head_in_many_chunks_kept_or_recomputed(architecture, frozen, monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 3 * len(tiny.VOCABULARY))
+    monkeypatch.setitem(head.KEPT_CHUNKS, "cpu", 2)
+    model = tiny.model(architecture)
+    model.lm_head.requires_grad_(not frozen)
+    expected = plain(model, BATCH)
+    assert_same(fast(engine_for(model), BATCH), expected)
+
+
+def test_unscored_tokens_inside_an_answer_are_fed_and_not_counted():
+    scored = np.array([True, False, False, True, True])
+    answers = Answer(np.arange(5, dtype=np.int32), scored=scored), Answer(np.arange(3, dtype=np.int32))
+    batch = [Example(np.array([7, 8], np.int32), answers)]
+    model, engine = model_and_engine("llama")
+    assert_same(fast(engine, batch), plain(model, batch))
+
+
+@pytest.mark.parametrize("targets", [None, ["all-linear", "lm_head", "embed_tokens"]])
+def test_lora_also_on_head_and_embeddings(targets):
+    engine = engine_for(tiny.model(tie_word_embeddings=True), lora=LoraConfig(rank=2, targets=targets))
+    for weight in engine.trainable().values():
+        torch.nn.init.normal_(weight, std=0.1)
+    assert any("lm_head" in name for name in engine.trainable()) == bool(targets)
+    with engine.scorer.own_attention() as model:
+        expected = plain(model, BATCH)
+    assert_same(fast(engine, BATCH), expected)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float16, 0.01)])
+def test_mixed_precision_is_close_and_keeps_fp32_weights(dtype, tolerance):
+    model = tiny.model()
+    expected = plain(model, BATCH)
+    found = fast(engine_for(model, dtype=dtype), BATCH)
+    assert_same(found, expected, tolerance)
+    assert found[0] != pytest.approx(expected[0], rel=1e-7)
+    assert {gradient.dtype for gradient in found[1].values()} == {torch.float32}
+
+
+def test_compiled_blocks_are_exact_and_serve_every_pack_length():
+    model = tiny.model()
+    expected = plain(model, BATCH)
+    graphs = []
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=counting):
+        engine = engine_for(model, compile=True)
+        fast(engine, BATCH[:1])
+        compiled = len(graphs)
+        fast(engine, BATCH[2:])
+        assert_same(fast(engine, BATCH), expected)
+    assert 0 < compiled == len(graphs)
+
+
+def test_logit_rows_squares_and_argmax():
+    model, engine = model_and_engine("gemma2")
+    for example, readout in zip(BATCH, engine.score(BATCH, Needs(log_sum_sq=True, logits=True)), strict=True):
+        answer = example.answers[0].tokens
+        ids = torch.tensor([[*example.prompt, *answer]])
+        logits = model(ids).logits[0, len(example.prompt) - 1 : -1]
+        torch.testing.assert_close(readout.logits[0], logits[0])
+        torch.testing.assert_close(
+            readout.log_sum_sq[: len(answer)], logits.softmax(-1).square().sum(-1).log()
+        )
+        assert readout.token_correct[: len(answer)].tolist() == (logits.argmax(-1).numpy() == answer).tolist()
+
+
+def test_insisting_on_sharing_is_refused_where_it_would_be_wrong():
+    with pytest.raises(InputError, match=r"cannot share prefixes.*share_prefixes=auto"):
+        engine_for(tiny.model("lfm2"), share_prefixes=True)
+
+
+def test_a_leak_too_small_to_show_in_the_scores_is_still_found():
+    model = tiny.model("lfm2")
+    model.model.layers[0].conv.out_proj.weight.data *= 1e-7
+    assert engine_for(model).scorer.path == "rows"
