@@ -22,6 +22,9 @@ from preftune.types import DataProfile, Example, Needs, Scores, Totals, Trait
 class DpoFinalToken(DpoLoss):
     accepts: ClassVar[tuple[Trait, ...]] = ("final_token",)
 
+    def idle(self) -> dict[str, str]:
+        return super().idle() | {"sft_reduction": "every reduction is the same on one-token answers"}
+
     def warnings(self, profile: DataProfile) -> list[str]:
         if not profile.counts.get("several_chosen"):
             return []
