@@ -1,0 +1,64 @@
+"""Rows from Arrow tables, as the JSON that they were before Arrow gave all rows one shape."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from preftune.data.values import LABELS, decoded, verdict_word
+
+BATCH_ROWS = 512
+
+
+def arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    number = 0
+    for batch in batches:
+        nested = [field for field in batch.schema if field.type.num_fields or _is_json(field.type)]
+        classes = _label_classes(batch.schema)
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                for field in nested:
+                    row[field.name] = _restored(row[field.name], field.type)
+                for column, names in classes.items():
+                    row[column] = names.get(row[column], row[column])
+                number += 1
+                yield number, row
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _restored(value: Any, kind: Any) -> Any:
+    if value is None:
+        return None
+    if _is_json(kind):
+        found = decoded(value)
+        return value if found is None and value != "null" else found
+    if pa.types.is_struct(kind):
+        # A struct has the keys of all its siblings, with nulls for those that it never had.
+        return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        return {str(key): _restored(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and (kind.value_type.num_fields or _is_json(kind.value_type)):
+        return [_restored(item, kind.value_type) for item in value]
+    return value
+
+
+def _label_classes(schema: Any) -> dict[str, dict[int, str]]:
+    """Columns of class numbers whose names say what they mean: class 0 may well be `chosen`."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            column: dict(enumerate(feature["names"]))
+            for column, feature in features.items()
+            if column in schema.names
+            and isinstance(feature, dict)
+            and feature.get("_type") == "ClassLabel"
+            and all(verdict_word(name) in LABELS for name in feature["names"])
+        }
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return {}

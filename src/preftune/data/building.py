@@ -1,0 +1,157 @@
+"""One pass over the data: read, encode, screen and write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from preftune.console import progress
+from preftune.data import screening
+from preftune.data.audit import Audit, Place
+from preftune.data.config import DataConfig
+from preftune.data.encoding import Encoded, Encoder, Ids, Plan, verify
+from preftune.data.reading import Entry, Fault, read_entries
+from preftune.data.records import RowError
+from preftune.data.sources import Source
+from preftune.data.store import Store, Writer, write_manifest
+from preftune.data.survey import survey
+from preftune.errors import InputError
+
+_BATCH_ROWS = 512
+_BATCH_BYTES = 2**21
+
+Batch = list[tuple[Entry, Plan] | Fault]
+
+
+@dataclass(frozen=True)
+class Job:
+    sources: Sequence[Source]
+    config: DataConfig
+    encoder: Encoder
+    max_tokens: int | None
+    vocab_size: int | None
+    stop_early: bool  # at the first row that the config does not allow, rather than listing them all
+
+
+def refusal(kind: str, config: DataConfig, where: str, detail: str) -> InputError | None:
+    """The error for a row of this kind, unless the config says to go on without it."""
+    if kind == "malformed" and config.invalid == "error":
+        fix = "Correct the row, or set data.invalid=drop to skip such rows"
+    elif kind == "overlong" and config.overlong == "error":
+        fix = "Set data.overlong=drop or data.overlong=truncate, or raise data.max_tokens if the model allows"
+    else:
+        return None
+    return InputError(f"{where}: {detail}. {fix}; `preftune check` lists them all.")
+
+
+def build(job: Job, folder: Path) -> None:
+    audit = Audit(job.encoder.unit, names=[source.name for source in job.sources])
+    with ExitStack() as stack:
+        writer = Writer(folder, stack)
+        advance = stack.enter_context(progress("Preparing rows", job.config.limit))
+        sink = _Sink(job, audit, writer)
+        for batch, encodings in _encoded(
+            job, _batches(job, audit), stack.enter_context(ThreadPoolExecutor(1))
+        ):
+            sink.take(batch, iter(encodings))
+            advance(len(batch))
+        writer.flush()
+    survey(Store.open(folder), audit)
+    write_manifest(folder, audit.stored())
+
+
+def _batches(job: Job, audit: Audit) -> Iterator[Batch]:
+    batch: Batch = []
+    size = 0
+    for entry in read_entries(job.sources, job.config, audit):
+        if isinstance(entry, Fault):
+            batch.append(entry)
+        else:
+            size += len(entry.written)
+            try:
+                batch.append((entry, job.encoder.plan(entry.record)))
+            except RowError as error:
+                batch.append(Fault(entry.place, str(error)))
+            except InputError as error:
+                raise InputError(f"{audit.where(*entry.place)}: {error}") from None
+        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _encoded(
+    job: Job, batches: Iterator[Batch], pool: ThreadPoolExecutor
+) -> Iterator[tuple[Batch, list[Ids]]]:
+    """Each batch with the ids of its texts. The tokenizer works on one while the next is rendered."""
+    waiting: list[tuple[Batch, Future[list[Ids]]]] = []
+    for batch in batches:
+        texts = [text for item in batch if not isinstance(item, Fault) for text in item[1].texts]
+        waiting.append((batch, pool.submit(job.encoder.encode, texts)))
+        if len(waiting) > 1:
+            earlier, future = waiting.pop(0)
+            yield earlier, future.result()
+    for batch, future in waiting:
+        yield batch, future.result()
+
+
+class _Sink:
+    """Applies the policy for bad rows, and stores the rest."""
+
+    def __init__(self, job: Job, audit: Audit, writer: Writer) -> None:
+        self._job, self._audit, self._writer = job, audit, writer
+        self._shapes = audit.statistics.setdefault("conversations", {"multi_turn": 0, "with_system": 0})
+
+    def take(self, batch: Batch, encodings: Iterator[Ids]) -> None:
+        for item in batch:
+            if isinstance(item, Fault):
+                self._drop("malformed", item.place, item.problem)
+                continue
+            entry, plan = item
+            try:
+                encoded = plan.finish(list(islice(encodings, len(plan.texts))))
+                if plan.reading != "no_tokenizer":
+                    verify(encoded, entry.record, self._job.vocab_size)
+            except RowError as error:
+                self._drop("malformed", entry.place, str(error))
+                continue
+            self._audit.readings[plan.reading] = self._audit.readings.get(plan.reading, 0) + 1
+            for kind in plan.findings:
+                self._audit.flag(kind, entry.place)
+            if reason := screening.teaches_nothing(encoded, entry.record):
+                self._drop(reason, entry.place)
+            elif plan.reading == "no_tokenizer" or self._fits(entry, encoded):
+                self._keep(entry, encoded)
+
+    def _fits(self, entry: Entry, encoded: Encoded) -> bool:
+        limit = self._job.max_tokens
+        prompt, answer = len(encoded.prompt), max(map(len, encoded.answers))
+        if limit is None or prompt + answer <= limit:
+            return True
+        detail = f"it has {prompt + answer:,} tokens (prompt {prompt:,}, answer {answer:,}) and the limit is {limit:,}"
+        may_cut = self._job.config.overlong == "truncate"
+        if reason := screening.truncate(encoded, entry.record, limit) if may_cut else "overlong":
+            self._drop(reason, entry.place, detail)
+            return False
+        self._audit.flag("cut", entry.place, detail)
+        return True
+
+    def _keep(self, entry: Entry, encoded: Encoded) -> None:
+        for kind in screening.oddities(encoded, entry.record):
+            self._audit.flag(kind, entry.place)
+        if isinstance(prompt := entry.record.prompt, list) and len(prompt) > 1:
+            self._shapes["multi_turn"] += sum(turn["role"] == "user" for turn in prompt) > 1
+            self._shapes["with_system"] += prompt[0]["role"] == "system"
+        self._writer.add(entry, encoded)
+        self._audit.kept += 1
+
+    def _drop(self, kind: str, place: Place, detail: str = "") -> None:
+        if self._job.stop_early and (
+            error := refusal(kind, self._job.config, self._audit.where(*place), detail)
+        ):
+            raise error
+        self._audit.flag(kind, place, detail)

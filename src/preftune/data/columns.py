@@ -1,0 +1,113 @@
+"""From a file's column names to preftune's field names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from preftune.data.layouts import FIELDS
+from preftune.data.messages import is_message
+from preftune.data.readers import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
+from preftune.data.records import Row, RowError
+from preftune.data.values import unpacked
+
+_RIVALS = (PROMPT_FIELDS, ANSWER_FIELDS, LABEL_FIELDS)
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+_ABSENT = object()
+
+
+def field_name(column: Any) -> str:
+    """`Chosen Response` and `chosen_response` are one name."""
+    return re.sub(r"[\s-]+", "_", str(column).replace("\ufeff", "").strip().lower())
+
+
+class Renamer:
+    """Gives rows their field names, following `columns` (field to column) where it speaks."""
+
+    def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], cells: bool) -> None:
+        self.columns = columns
+        self._tags = tags  # other names for the keys and roles of messages
+        self._cells = cells  # every value arrives as text
+        self._names: dict[tuple[Any, ...], dict[Any, str]] = {}
+        # A column that the user names beats those that would otherwise fill the same role.
+        self._hidden = {field_name(column) for column in columns.values()}
+        for rivals in _RIVALS:
+            if any(field in columns for field in rivals if field != "input"):
+                self._hidden.update(rivals)
+        if "instruction" in columns and "input" not in map(field_name, columns.values()):
+            self._hidden.discard("input")
+
+    def __call__(self, raw: Mapping[Any, Any]) -> Row:
+        keys = tuple(raw)
+        names = self._names.get(keys)
+        if names is None:
+            if len(self._names) > 1024:
+                self._names.clear()
+            names = self._names[keys] = self._name(keys)
+        row = {name: raw[key] for key, name in names.items()}
+        for field, column in self.columns.items():
+            row.pop(field, None)
+            if (value := lookup(raw, column)) is not _ABSENT:
+                row[field] = value
+        for field, value in row.items():
+            if type(value) is str and value.startswith(("[", "{")) and field in FIELDS:
+                row[field] = self._messages_or_text(value, field)
+        return {field: self._untagged(value) for field, value in row.items()} if self._tags else row
+
+    def _name(self, keys: tuple[Any, ...]) -> dict[Any, str]:
+        owners: dict[str, Any] = {}
+        for key in keys:
+            name = field_name(key)
+            if name in self._hidden or name in self.columns:
+                continue
+            if name in owners and name in FIELDS:
+                raise RowError(
+                    f"the columns `{owners[name]}` and `{key}` could both be `{name}`. "
+                    f"Name one of them in data.columns.{name}"
+                )
+            owners[name] = key
+        return {key: name for name, key in owners.items()}
+
+    def _messages_or_text(self, cell: str, field: str) -> Any:
+        """Messages that were written out as text. Any other JSON is somebody's answer, and stays text."""
+        written = _WRITTEN_MESSAGES.match(cell)
+        if not (written or self._cells):
+            return cell
+        value = self._untagged(unpacked(cell))
+        if is_message(value) or (isinstance(value, list) and value and all(map(is_message, value))):
+            return value
+        if written and self._cells and isinstance(value, str):
+            raise RowError("it starts like a list of messages but is not valid JSON. Write it as JSON", field)
+        return cell
+
+    def _untagged(self, value: Any) -> Any:
+        if self._tags and isinstance(value, list):
+            return [self._untagged(item) if isinstance(item, dict) else item for item in value]
+        role_key, content_key = self._tags.get("role_tag", "from"), self._tags.get("content_tag", "value")
+        if not (self._tags and isinstance(value, dict) and role_key in value):
+            return value
+        roles = (tag.removesuffix("_tag") for tag, name in self._tags.items() if name == value[role_key])
+        role = next(roles, value[role_key])
+        return {"role": "function_call" if role == "function" else role, "content": value.get(content_key)}
+
+
+def lookup(raw: Any, column: str) -> Any:
+    """A column by its name in any letter case, or by a dotted path into nested values."""
+    raw = unpacked(raw)
+    if isinstance(raw, list):
+        raw = {str(index): item for index, item in enumerate(raw)}
+    if not isinstance(raw, Mapping):
+        return _ABSENT
+    if column in raw:
+        return raw[column]
+    wanted = field_name(column)
+    for key, value in raw.items():
+        if field_name(key) == wanted:
+            return value
+    head, dot, rest = column.partition(".")
+    return lookup(lookup(raw, head), rest) if dot else _ABSENT
+
+
+def has_column(raw: Any, column: str) -> bool:
+    return lookup(raw, column) is not _ABSENT

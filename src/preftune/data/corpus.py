@@ -1,0 +1,172 @@
+"""Tokenised examples, read from the cache one at a time."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+from preftune.data.audit import Audit
+from preftune.data.store import Store
+from preftune.types import Answer, DataProfile, Example, Trait
+
+
+class Corpus(Sequence[Example]):
+    """Examples over a memory-mapped cache. Views share the tokens, `audit` and `counts` of the whole."""
+
+    def __init__(self, store: Store, audit: Audit, max_tokens: int | None) -> None:
+        self._store = store
+        self.audit = audit
+        self.max_tokens = max_tokens
+
+    def __len__(self) -> int:
+        return len(self._store.examples)
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Corpus: ...
+
+    def __getitem__(self, index: int | slice) -> Example | Corpus:
+        if isinstance(index, slice):
+            return self.select(np.arange(len(self))[index])
+        store = self._store
+        start, length, _, first, count, weight, final_token, source, row, *_ = store.examples[index].item()
+        answers = tuple(map(self._answer, store.answers[first : first + count].tolist()))
+        prompt = store.tokens[start : start + length]
+        return Example(prompt, answers, weight, final_token, self.audit.where(source, row))
+
+    def _answer(self, fields: tuple[Any, ...]) -> Answer:
+        start, length, _, mask_start, _, rank, label, reward, ref_logp, _ = fields
+        return Answer(
+            tokens=self._store.tokens[start : start + length],
+            rank=None if rank < 0 else rank,
+            label=None if label < 0 else bool(label),
+            reward=None if math.isnan(reward) else reward,
+            ref_logp=None if math.isnan(ref_logp) else ref_logp,
+            scored=None if mask_start < 0 else self._store.masks[mask_start : mask_start + length],
+        )
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Rows read, kept, dropped (also by reason) and cut."""
+        return self.audit.counts
+
+    @property
+    def prompt_keys(self) -> NDArray[np.uint64]:
+        """A hash of each example's prompt tokens."""
+        return np.ascontiguousarray(self._store.examples["key"], dtype=np.uint64)
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        """Each example's tokens: the prompt plus all its answers."""
+        return self._store.examples["length"] + self._sum_over_answers(self._store.answers["length"])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the tokens, ranks, labels, rewards, weights and order; never of paths."""
+        examples, answers = self._store.examples, self._store.answers
+        digest = xxhash.xxh3_128()
+        for name in ("key", "answers", "weight", "final_token"):
+            digest.update(examples[name].tobytes())
+        owned = self._answer_indices()
+        for name in ("key", "rank", "label", "reward"):
+            digest.update(answers[name][owned].tobytes())
+        return digest.hexdigest()
+
+    @cached_property
+    def profile(self) -> DataProfile:
+        examples, answers = self._store.examples, self._store.answers
+        count, final = examples["answers"], examples["final_token"]
+        label = answers["label"][examples["first_answer"]]
+        traits: dict[Trait, NDArray[np.bool_]] = {
+            "pair": (count == 2) & ~final,
+            "ranked": (count > 2) & ~final,
+            "labelled": label >= 0,
+            "single": (count == 1) & (label < 0),
+            "final_token": final,
+            "desirable": label == 1,
+            "undesirable": label == 0,
+            "weighted": examples["weight"] != 1,
+            "no_reward": self._sum_over_answers(np.isnan(answers["reward"])) > 0,
+            "no_ref_logp": self._sum_over_answers(np.isnan(answers["ref_logp"])) > 0,
+            "several_chosen": (count > 2) & final,
+        }
+        present = {trait: has for trait, has in traits.items() if has.any()}
+        return DataProfile(
+            size=len(self),
+            counts={trait: int(has.sum()) for trait, has in present.items()},
+            first={trait: self[int(has.argmax())].source for trait, has in present.items()},
+        )
+
+    def select(self, indices: ArrayLike) -> Corpus:
+        """A view of these examples, in this order. A boolean mask works too."""
+        chosen = np.asarray(indices)
+        return self._view(examples=self._store.examples[chosen if chosen.size else chosen.astype(np.int64)])
+
+    def unpaired(self) -> Corpus:
+        """A view in which each pair is two labelled examples, the chosen one first. Others stay as they are."""
+        examples, answers = self._store.examples, np.array(self._store.answers)
+        is_pair = (examples["answers"] == 2) & ~examples["final_token"]
+        first = examples["first_answer"][is_pair]
+        chosen = first + (answers["rank"][first] > 0)
+        both = np.stack([chosen, 2 * first + 1 - chosen], axis=1)
+        answers["label"][both] = [1, 0]
+        answers["rank"][both] = -1
+        examples = np.repeat(examples, 1 + is_pair)
+        from_pair = np.repeat(is_pair, 1 + is_pair)
+        examples["first_answer"][from_pair] = both.ravel()
+        examples["answers"][from_pair] = 1
+        return self._view(examples=examples, answers=answers)
+
+    def canonical(self, index: int) -> dict[str, Any]:
+        """The example as a row that reads back the same. A cut answer keeps its whole text, but ids win."""
+        stored, example = self._store.examples[index], self[index]
+        start, first = int(stored["text_start"]), int(stored["first_answer"])
+        record = json.loads(self._store.texts[start : start + int(stored["text_length"])].tobytes())
+        has_ids = self.audit.unit == "tokens" or "prompt_ids" in record
+        slots = self._store.answers["slot"][first : first + len(example.answers)]
+        record["answers"] = [record["answers"][slot] for slot in slots]
+        for form, answer in zip(record["answers"], example.answers, strict=True):
+            current: dict[str, Any] = {
+                "rank": answer.rank,
+                "label": answer.label,
+                "ref_logp": answer.ref_logp,
+            }
+            if has_ids:
+                current["token_ids"] = answer.tokens.tolist()
+                current["scored"] = None if answer.scored is None else answer.scored.tolist()
+            for key, value in current.items():
+                if value is None:
+                    form.pop(key, None)
+                else:
+                    form[key] = value
+        if has_ids:
+            record["prompt_ids"] = example.prompt.tolist()
+        return record
+
+    def _view(self, **tables: NDArray[Any]) -> Corpus:
+        return Corpus(replace(self._store, **tables), self.audit, self.max_tokens)
+
+    def _sum_over_answers(self, values: NDArray[Any]) -> NDArray[np.int64]:
+        running = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
+        first = self._store.examples["first_answer"]
+        return running[first + self._store.examples["answers"]] - running[first]
+
+    def _answer_indices(self) -> NDArray[np.int64]:
+        count = self._store.examples["answers"]
+        offsets = self._store.examples["first_answer"] - (np.cumsum(count, dtype=np.int64) - count)
+        return np.repeat(offsets, count) + np.arange(count.sum())
+
+
+def shared_prompts(one: Corpus, other: Corpus) -> int:
+    """How many distinct prompts occur in both."""
+    return len(np.intersect1d(one.prompt_keys, other.prompt_keys))

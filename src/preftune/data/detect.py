@@ -1,0 +1,121 @@
+"""Which layout a file has, judged from its first rows."""
+
+from __future__ import annotations
+
+import difflib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from preftune.data.config import DataConfig
+from preftune.data.layouts import LAYOUTS, Layout, Verdict
+from preftune.data.readers import PROMPT_FIELDS
+from preftune.data.records import Row
+from preftune.data.values import show
+from preftune.errors import InputError
+
+_PROMPT_LIKE = (*PROMPT_FIELDS, "query", "problem", "task", "user", "text", "request", "history", "post")
+
+
+def detect(name: str, rows: Sequence[Row], keys: Sequence[str], config: DataConfig, first: str) -> Layout:
+    """The layout of `rows`, set up as `config` asks. `keys` and `first` (a place) are for errors."""
+    named = set(config.columns)
+    if config.format:
+        layout = LAYOUTS[config.format]
+        rows = [_with_verdict(layout, row, named) for row in rows]
+        if missing := [field for field in layout.required if not any(field in row for row in rows)]:
+            raise InputError(
+                f"{name}: data.format={layout.name} needs the field `{missing[0]}`, and the rows have "
+                f"{_listing(keys)}. Name its column in data.columns.{missing[0]}."
+            )
+    else:
+        layout = _best(name, rows, keys, named, first)
+    if unused := sorted(named - layout.fields):
+        raise InputError(
+            f"{name}: the rows read as the layout {layout.name}, which has no field `{unused[0]}`. "
+            f"Remove data.columns.{unused[0]}, or name the other fields of the layout that you mean."
+        )
+    return _configured(name, layout, rows, config)
+
+
+def _with_verdict(layout: Layout, row: Row, named: set[str]) -> Row:
+    if "verdict" in named and "verdict" in row and isinstance(layout.read, Verdict):
+        return {**row, layout.read.fields[2]: row["verdict"]}
+    return row
+
+
+def _best(name: str, rows: Sequence[Row], keys: Sequence[str], named: set[str], first: str) -> Layout:
+    # Layouts that use all of the user's columns come first.
+    ordered = sorted(LAYOUTS.values(), key=lambda layout: not named <= layout.fields)
+    votes: Counter[str] = Counter()
+    for row in rows:
+        for layout in ordered:
+            if layout.fits(_with_verdict(layout, row, named)):
+                votes[layout.name] += 1
+                break
+    # A row that lacks its prompt or label is a faulty row, not a vote for a layout that needs none.
+    for lesser, fuller in (("implicit-text", "pairs"), ("single", "labelled")):
+        if votes[fuller] and votes[lesser]:
+            votes[fuller] += votes.pop(lesser)
+    if not votes:
+        raise InputError(f"{name}, {first}: no layout fits rows with {_listing(keys)}. {_advice(rows[0])}")
+    layout = max(ordered, key=lambda layout: votes[layout.name])
+    if layout.name == "implicit-text" and (column := _possible_prompt(rows)):
+        raise InputError(
+            f"{name} can be read in two ways: `{column}` is the prompt (set data.columns.prompt={column}), "
+            "or the prompt is the common beginning of `chosen` and `rejected` (set data.format=implicit-text)."
+        )
+    return layout
+
+
+def _possible_prompt(rows: Sequence[Row]) -> str | None:
+    for row in rows:
+        for field, value in row.items():
+            if field in ("chosen", "rejected", "system") or not isinstance(value, str | list | None):
+                continue
+            is_sentence = isinstance(value, str) and len(value.split(maxsplit=3)) > 2
+            if is_sentence or difflib.get_close_matches(field, _PROMPT_LIKE, cutoff=0.8):
+                return field
+    return None
+
+
+def _configured(name: str, layout: Layout, rows: Sequence[Row], config: DataConfig) -> Layout:
+    verdict = layout.read
+    if not isinstance(verdict, Verdict):
+        if config.verdicts:
+            raise InputError(
+                f"{name}: data.verdicts is set, but the rows read as the layout {layout.name}, which has no "
+                "verdict. Name your columns in data.columns.first, .second and .verdict."
+            )
+        return layout
+    if column := config.columns.get("verdict"):
+        verdict = replace(verdict, fields=(*verdict.fields[:2], "verdict"))
+        layout = replace(layout, about=f"two answers judged by `{column}`", note="")
+    if config.verdicts:
+        verdict = replace(verdict, meanings=config.verdicts.meanings())
+    if verdict.meanings == {}:
+        seen = ", ".join(list(dict.fromkeys(show(row.get("verdict")) for row in rows))[:8])
+        raise InputError(
+            f"{name}: say what the verdicts mean ({seen}), as in "
+            "data.verdicts.first=A data.verdicts.second=B data.verdicts.tie=same."
+        )
+    return replace(layout, read=verdict)
+
+
+def _listing(keys: Sequence[str]) -> str:
+    shown = ", ".join(f"`{key[:60]}`" for key in keys[:40])
+    return f"the keys {shown}{' and more' if len(keys) > 40 else ''}" if keys else "no keys"
+
+
+def _advice(row: Row) -> str:
+    if "completions" in row and "labels" in row:
+        return "`completions` with `labels` are the steps of one answer, not rival answers to compare."
+    for layout in sorted(LAYOUTS.values(), key=lambda layout: layout.name != "pairs"):
+        missing = [field for field in layout.required if row.get(field) is None]
+        if len(missing) == 1 and len(layout.required) > 1 and set(layout.required) - {"messages", *missing}:
+            state = "null" if missing[0] in row else "missing"
+            return f"The field `{missing[0]}` is {state}. Add it, or name its column in data.columns.{missing[0]}."
+    return (
+        "Name your columns in data.columns: prompt, chosen and rejected for pairs; prompt, completion and "
+        "label for labelled answers; or prompt, first, second and verdict, with data.verdicts."
+    )

@@ -1,0 +1,306 @@
+"""From records to token ids. Texts are planned row by row, encoded in a batch, then cut into parts."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, Protocol
+
+from preftune.data.config import DataConfig
+from preftune.data.messages import user
+from preftune.data.records import Message, Record, Reply, RowError
+from preftune.data.template import ChatTemplate, custom_template
+from preftune.data.values import show
+from preftune.data.vocabulary import Vocabulary
+from preftune.errors import InputError
+
+Ids = list[int]
+_THINK_TAG = re.compile(r"</?think>")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+@dataclass(slots=True)
+class Encoded:
+    prompt: Ids
+    answers: list[Ids]
+    scored: list[list[bool] | None]
+
+
+@dataclass(slots=True)
+class Plan:
+    """The texts to encode for one record, and how their ids become its prompt and answers."""
+
+    reading: str  # a key of audit.READINGS
+    texts: list[str]
+    finish: Callable[[list[Ids]], Encoded]
+    findings: list[str] = field(default_factory=list)
+
+
+class Encoder(Protocol):
+    unit: str
+
+    def plan(self, record: Record) -> Plan: ...
+
+    def encode(self, texts: list[str]) -> list[Ids]: ...
+
+
+class CharacterEncoder:
+    """Stands in where there is no tokenizer, so that rows can still be measured and compared."""
+
+    unit = "characters"
+
+    def plan(self, record: Record) -> Plan:
+        if record.prompt_ids is not None:
+            return _given(record)
+        texts = [
+            _flat(record.prompt or ""),
+            *(_flat(answer.turns or answer.text or "") for answer in record.answers),
+        ]
+        return Plan("no_tokenizer", texts, lambda ids: Encoded(ids[0], ids[1:], [None] * (len(ids) - 1)))
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return [list(map(ord, text)) for text in texts]
+
+
+def _flat(value: str | list[Message]) -> str:
+    if isinstance(value, str):
+        return value
+    extras = ("tool_calls", *_REASONING_KEYS)
+    return "\n".join(
+        turn["content"] + "".join(json.dumps(turn[key]) for key in extras if key in turn) for turn in value
+    )
+
+
+def _given(record: Record) -> Plan:
+    answers = [answer.token_ids or [] for answer in record.answers]
+    encoded = Encoded(record.prompt_ids or [], answers, [answer.scored for answer in record.answers])
+    return Plan("ids", [], lambda ids: encoded)
+
+
+class TokenEncoder:
+    unit = "tokens"
+
+    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = Vocabulary(tokenizer)
+        self._custom = custom_template(config)
+        self._mode = "chat" if self._custom is not None else config.template
+        self._source = (
+            None if self._mode == "none" else self._custom or getattr(tokenizer, "chat_template", None)
+        )
+        if self._mode == "chat" and not self._source:
+            problem = (
+                "the file is empty" if self._custom is not None else "the tokenizer has no chat template"
+            )
+            raise InputError(f"data.template={config.template}: {problem}. Name a Jinja file, or use none.")
+        self._end_text: str = tokenizer.eos_token or ""
+        self._sanitises = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+        self._tails: dict[str, Ids] = {}
+
+    def digest(self) -> list[Any]:
+        return [self._vocabulary.digest(), self._mode, self._source]
+
+    def encode(self, texts: list[str]) -> list[Ids]:
+        return self._vocabulary.encode(texts)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, self._custom)
+
+    def plan(self, record: Record) -> Plan:
+        prompt = record.prompt
+        if record.prompt_ids is not None or prompt is None:
+            return _given(record)
+        if isinstance(prompt, str):
+            if record.final_token:
+                return Plan("final_token", [prompt], partial(self._final_token, record))
+            if not self._source:
+                return self._plain("text", prompt, record)
+            if self._mode == "auto" and self._template.markers.search(prompt):
+                return self._plain("templated", prompt, record)
+            return self._chat("wrapped", [user(prompt)], record)
+        if self._source:
+            return self._chat("chat", prompt, record)
+        if self._mode != "none":
+            raise InputError(
+                "the rows are conversations, and the tokenizer has no chat template. Set data.template to a "
+                "Jinja file, or to none to train on the turns' bare text."
+            )
+        if (
+            record.tools
+            or any("tool_calls" in turn for turn in prompt)
+            or any(a.turns for a in record.answers)
+        ):
+            raise RowError(
+                "tools, and answers of more than one text, need a chat template. Set data.template"
+            )
+        return self._plain("joined", "".join(f"{turn['content']}\n\n" for turn in prompt), record)
+
+    def _final_token(self, record: Record, ids: list[Ids]) -> Encoded:
+        answers = [self._vocabulary.continuation(answer.text or "") for answer in record.answers]
+        return Encoded(ids[0], answers, [None] * len(answers))
+
+    def _plain(self, reading: str, prompt: str, record: Record) -> Plan:
+        eos, end_text = self._vocabulary.eos, self._end_text
+        if eos is None:
+            raise InputError("the tokenizer has no end token to close answers with. Set its `eos_token`.")
+        closer = self._template.closer if reading == "templated" else ""
+        texts, endings = [prompt], []
+        for answer in record.answers:
+            text = answer.text or ""
+            while end_text and text.rstrip().endswith(end_text * 2):
+                text = text.rstrip().removesuffix(end_text)
+            texts.append(prompt + text)
+            endings.append([] if text.rstrip().endswith((end_text, closer or end_text)) else [eos])
+
+        def finish(ids: list[Ids]) -> Encoded:
+            start = self._vocabulary.start
+            start = [] if ids[0][: len(start)] == start else start
+            wholes = [start + whole + ending for whole, ending in zip(ids[1:], endings, strict=True)]
+            return self._split(start + ids[0], wholes)
+
+        return Plan(reading, texts, finish)
+
+    def _chat(self, reading: str, prompt: list[Message], record: Record) -> Plan:
+        template = self._template
+        opening = template.render(prompt, record, open_turn=True)
+        chats = [prompt + self._turns(answer) for answer in record.answers]
+        wholes = [template.render(chat, record) for chat in chats]
+        follows = all(whole.startswith(opening) for whole in wholes)
+        findings = []
+        for chat, whole in zip(chats, wholes, strict=True):
+            if _loses_text(chat[len(prompt) :], whole[len(opening) :] if follows else whole):
+                findings = ["lost_text"]
+        if record.tools and not all(tool["function"]["name"] in opening for tool in record.tools):
+            findings.append("lost_tools")
+
+        is_regular = max(map(len, chats)) == len(prompt) + 1
+        if is_regular and not follows:
+            # A generation prompt may open a thought that an answer does not have. Earlier changes are rewrites.
+            history = template.render(prompt, record)
+            is_regular = all(whole.startswith(history) for whole in wholes)
+            findings += [] if is_regular else ["rewritten"]
+        if self._sanitises:
+            if not is_regular:
+                raise RowError(
+                    "with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt"
+                )
+            # Such a tokenizer encodes control tokens inside messages as text, which only it can do.
+            start = template.token_ids(prompt, record, open_turn=True)
+            encoded = self._split(start, [template.token_ids(chat, record) for chat in chats])
+            return Plan(reading, [], lambda ids: encoded, findings)
+        if not is_regular:
+            spans = [
+                template.assistant_spans(chat, len(prompt), whole, record)
+                for chat, whole in zip(chats, wholes, strict=True)
+            ]
+            texts = [
+                text
+                for whole, found in zip(wholes, spans, strict=True)
+                for text in (whole, *(whole[:edge] for span in found for edge in span))
+            ]
+            return Plan(reading, texts, partial(self._masked, [len(found) for found in spans]), findings)
+
+        # Nothing merges across a special token, so the prompt up to its last one is encoded only once.
+        cut = self._vocabulary.last_boundary(opening) if follows else 0
+        if not cut:
+            return Plan(reading, [opening, *wholes], lambda ids: self._split(ids[0], ids[1:]), findings)
+        texts = [opening, *(whole[cut:] for whole in wholes)]
+        return Plan(reading, texts, partial(self._from_tail, opening[cut:], wholes), findings)
+
+    def _turns(self, answer: Reply) -> list[Message]:
+        """The answer's messages, less an end token in its text, which the template is about to write."""
+        turns = answer.messages()
+        closer, end_text = self._template.closer, self._end_text
+        endings = (closer or end_text, end_text or closer)
+        said = turns[-1]["content"]
+        while closer and said.rstrip().endswith(endings):
+            said = said.rstrip().removesuffix(endings[0]).removesuffix(endings[1])
+            turns = [*turns[:-1], {**turns[-1], "content": said}]
+        return turns
+
+    def _from_tail(self, tail: str, wholes: list[str], ids: list[Ids]) -> Encoded:
+        if tail not in self._tails:
+            if len(self._tails) > 1024:
+                self._tails.clear()
+            self._tails[tail] = self.encode([tail])[0]
+        opening, lead = ids[0], self._tails[tail]
+        if opening[-len(lead) :] != lead:
+            return self._split(opening, self.encode(wholes))
+        kept = min(_common_length(lead, answer) for answer in ids[1:])
+        answers = [answer[kept:] for answer in ids[1:]]
+        return self._started(opening[: len(opening) - len(lead) + kept], answers, [None] * len(answers))
+
+    def _split(self, opening: Ids, wholes: list[Ids]) -> Encoded:
+        """Cut where every joint encoding still agrees with the prompt's own."""
+        kept = min(_common_length(opening, whole) for whole in wholes)
+        return self._started(opening[:kept], [whole[kept:] for whole in wholes], [None] * len(wholes))
+
+    def _masked(self, span_counts: list[int], ids: list[Ids]) -> Encoded:
+        """`ids` holds each whole rendering, followed by its beginnings up to each edge of each span."""
+        pieces = iter(ids)
+        wholes, masks = [], []
+        for count in span_counts:
+            whole = next(pieces)
+            mask = [False] * len(whole)
+            for _ in range(count):
+                start, end = _common_length(next(pieces), whole), _common_length(next(pieces), whole)
+                mask[start:end] = [True] * (end - start)
+            if not any(mask):
+                raise RowError("the chat template renders nothing for an answer")
+            wholes.append(whole)
+            masks.append(mask)
+        kept = min(
+            *(mask.index(True) for mask in masks), *(_common_length(wholes[0], whole) for whole in wholes)
+        )
+        scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
+        return self._started(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
+
+    def _started(self, prompt: Ids, answers: list[Ids], scored: list[list[bool] | None]) -> Encoded:
+        """The first token of an answer needs a token before it."""
+        if not prompt and self._vocabulary.bos is not None:
+            prompt = [self._vocabulary.bos]
+        return Encoded(prompt, answers, scored)
+
+
+def _common_length(one: Ids, other: Ids) -> int:
+    if other[: len(one)] == one:
+        return len(one)
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
+
+
+def _loses_text(turns: list[Message], rendered: str) -> bool:
+    for turn in turns:
+        if turn["role"] != "assistant" or (len(turn) == 2 and turn["content"] in rendered):
+            continue
+        expected = _THINK_TAG.split(turn["content"])
+        expected += [call["function"]["name"] for call in turn.get("tool_calls", ())]
+        expected += [turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)]
+        if not all(piece.strip() in rendered for piece in expected):
+            return True
+    return False
+
+
+def verify(encoded: Encoded, record: Record, vocab_size: int | None) -> None:
+    """Raise RowError unless a model can score these ids."""
+    if not encoded.prompt:
+        raise RowError("the prompt has no token of its own, and the tokenizer has no begin token")
+    if record.final_token:
+        for ids, answer in zip(encoded.answers, record.answers, strict=True):
+            if len(ids) != 1:
+                candidate = show(answer.text) if answer.token_ids is None else "a candidate"
+                raise RowError(
+                    f"{candidate} is {len(ids)} tokens for this tokenizer, and must be exactly one"
+                )
+        if len({ids[0] for ids in encoded.answers}) < len(encoded.answers):
+            raise RowError("two candidates are the same token: a rejected token cannot also be chosen")
+    if not all(encoded.answers):
+        raise RowError("the chat template renders nothing for an answer")
+    if vocab_size is not None and (top := max(max(encoded.prompt), *map(max, encoded.answers))) >= vocab_size:
+        raise RowError(
+            f"the token id {top} is outside the model's vocabulary of {vocab_size:,}. "
+            "The ids or the tokenizer belong to another model"
+        )

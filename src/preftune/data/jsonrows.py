@@ -1,0 +1,141 @@
+"""Rows from JSON Lines and JSON arrays, one at a time, in memory that does not grow with the file."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from preftune.data.records import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, RowError
+from preftune.errors import InputError
+
+_CHUNK = 2**20
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+_WRAPPERS = ("data", "rows", "records", "items", "examples")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        seen: set[str] = set()
+        for key, value in pairs:
+            if key in seen and value != next(item for name, item in pairs if name == key):
+                raise RowError("this key occurs twice in one object, with different values. Remove one", key)
+            seen.add(key)
+    return found
+
+
+_strict = json.JSONDecoder(object_pairs_hook=_object)
+_lenient = json.JSONDecoder()
+
+
+def json_lines(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
+    """Each line's number, and its value or its RowError."""
+    number = 0
+    while line := file.readline(MAX_RECORD_SIZE + 1):
+        number += 1
+        if len(line) > MAX_RECORD_SIZE and not line.endswith("\n"):
+            yield number, RowError(TOO_LARGE)
+            while line and not line.endswith("\n"):
+                line = file.readline(_CHUNK)
+        elif line := line.strip().lstrip("\ufeff"):
+            yield number, _parsed(line)
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return _strict.decode(line)
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+        return RowError(f"it is not valid JSON ({problem}). Each line must hold one whole JSON object")
+    except RecursionError:
+        return RowError(TOO_DEEP)
+    except ValueError:
+        return RowError("it holds a number with thousands of digits")
+    except RowError as error:
+        return error
+
+
+def json_values(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
+    """The items of a JSON array, or objects that follow one another over several lines each."""
+    scanner = _Scanner(name, file)
+    number = 0
+    while opening := scanner.peek():
+        if opening != "[":
+            number += 1
+            yield number, scanner.value()
+            continue
+        scanner.skip()
+        while scanner.peek() != "]":
+            number += 1
+            yield number, scanner.value()
+            if scanner.peek() == ",":
+                scanner.skip()
+            elif scanner.peek() != "]":
+                raise scanner.error("expected `,` or `]`" if scanner.peek() else "the file ends before `]`")
+        scanner.skip()
+
+
+def wrapped_rows(value: Any) -> list[Any] | None:
+    """The rows of a document such as `{"data": [...]}`."""
+    if isinstance(value, dict):
+        lists = [key for key, item in value.items() if isinstance(item, list) and item]
+        if len(lists) == 1 and lists[0].lower() in _WRAPPERS and isinstance(value[lists[0]][0], dict):
+            return value[lists[0]]
+    return None
+
+
+class _Scanner:
+    """Python's JSON decoder over a sliding window of a file."""
+
+    def __init__(self, name: str, file: TextIO) -> None:
+        self._name, self._file = name, file
+        self._window, self._at, self._lines_before = "", 0, 0
+
+    def peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        while not (found := _NOT_BLANK.search(self._window, self._at)):
+            self._at = len(self._window)
+            if not self._slide():
+                return ""
+        self._at = found.start()
+        return found.group()
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> Any:
+        self.peek()
+        decoder, fault = _strict, None
+        while True:
+            try:
+                value, end = decoder.raw_decode(self._window, self._at)
+            except RowError as error:
+                decoder, fault = _lenient, error  # once more, to find where the row ends
+            except json.JSONDecodeError as error:
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
+                if cut_short and len(self._window) - self._at > MAX_RECORD_SIZE:
+                    raise self.error(TOO_LARGE, "The file must be one array of rows") from None
+                if not (cut_short and self._slide()):
+                    self._at = error.pos
+                    raise self.error(error.msg.removesuffix(" at")) from None
+            except (RecursionError, ValueError) as error:
+                problem = TOO_DEEP if isinstance(error, RecursionError) else "a number is too long"
+                raise self.error(problem, "Remove that row") from None
+            else:
+                size, self._at = end - self._at, end
+                return RowError(TOO_LARGE) if size > MAX_RECORD_SIZE else fault or value
+
+    def error(self, problem: str, fix: str = "") -> InputError:
+        line = self._lines_before + self._window.count("\n", 0, self._at) + 1
+        if fix:
+            return InputError(f"{self._name}, line {line}: {problem}. {fix}.")
+        return InputError(f"{self._name}, line {line}: it is not valid JSON ({problem}). Correct it there.")
+
+    def _slide(self) -> bool:
+        more = self._file.read(max(_CHUNK, len(self._window) - self._at))
+        if more:
+            self._lines_before += self._window.count("\n", 0, self._at)
+            self._window, self._at = self._window[self._at :] + more, 0
+        return bool(more)

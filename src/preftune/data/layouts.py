@@ -1,0 +1,252 @@
+"""Every layout of rows, in the order in which they are tried. A new layout is one more entry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from preftune.data import readers
+from preftune.data.messages import is_transcript, user
+from preftune.data.readers import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS, first_field, prompt_field
+from preftune.data.records import Record, Row
+from preftune.data.values import need, text, unpacked
+
+_ANY_LAYOUT = (*PROMPT_FIELDS, "history", "system", "tools", "chat_template_kwargs", "weight", "split")
+_PAIR_NUMBERS = tuple(
+    field
+    for table in (readers.REWARD_FIELDS, readers.LOGP_FIELDS)
+    for side in table.values()
+    for field in side
+)
+_ID_FIELDS = tuple(
+    name + ending
+    for name in ("prompt", "chosen", "rejected", "completion")
+    for ending in ("", "_ids", "_input_ids")
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Where a layout keeps its two answers and its verdict, and what the verdict's values mean."""
+
+    fields: tuple[str, str, str]
+    meanings: Mapping[str, int] | None  # None: a negative number favours the first answer
+    prompt: Callable[[Row], readers.Prompt] | None
+
+    def __call__(self, row: Row) -> Record:
+        return readers.judged(row, self.fields, self.meanings, self.prompt)
+
+
+@dataclass(frozen=True)
+class Layout:
+    name: str
+    about: str
+    required: tuple[str, ...]
+    read: Callable[[Row], Record]
+    optional: tuple[str, ...] = ()
+    test: Callable[[Row], object] = lambda row: True
+    merges_rows: bool = False  # rows with one prompt become one record, ranked by reward
+    note: str = ""
+
+    def fits(self, row: Row) -> bool:
+        return all(row.get(field) is not None for field in self.required) and bool(self.test(row))
+
+    @property
+    def fields(self) -> frozenset[str]:
+        return frozenset((*self.required, *self.optional, *_ANY_LAYOUT))
+
+
+def _items_have(field: str, *keys: str) -> Callable[[Row], bool]:
+    def test(row: Row) -> bool:
+        items = unpacked(row[field])
+        first = items[0] if isinstance(items, list) and items else None
+        return isinstance(first, dict) and any(first.get(key) is not None for key in keys)
+
+    return test
+
+
+def _pair(
+    name: str,
+    about: str,
+    required: tuple[str, ...],
+    read: Callable[[Row], Record],
+    test: Callable[[Row], object] = lambda row: True,
+) -> Layout:
+    return Layout(name, about, required, read, _PAIR_NUMBERS, test)
+
+
+def _judged(name: str, verdict: Verdict, note: str = "") -> Layout:
+    about = f"two answers judged by `{verdict.fields[2]}`"
+    return Layout(name, about, verdict.fields, verdict, ("verdict", "score_a", "score_b"), note=note)
+
+
+def _has_ids(row: Row) -> bool:
+    return bool(first_field(row, ("prompt_ids", "prompt_input_ids"))) or readers.is_ids(row.get("prompt"))
+
+
+def _has_one_answer(row: Row) -> bool:
+    return bool(first_field(row, (*ANSWER_FIELDS, "conversations", "messages")))
+
+
+def _has_label(row: Row) -> bool:
+    return "kto_tag" in row or "label" in row or isinstance(row.get("preference"), str)
+
+
+def _is_single(row: Row) -> bool:
+    half_a_pair = any(field.startswith(("chosen", "rejected")) for field in row)
+    whole = prompt_field(row) or readers.holds_user_turn(row.get("completion"))
+    return _has_one_answer(row) and bool(whole) and not half_a_pair
+
+
+_TABLE = (
+    Layout(
+        "canonical",
+        "a prompt and a list of answers",
+        ("answers",),
+        readers.canonical,
+        ("prompt_ids", "final_token"),
+        _items_have("answers", "text", "token_ids", "messages", "tool_calls"),
+    ),
+    _pair(
+        "allamo",
+        "token ids with shifted targets",
+        ("chosen_input_ids", "chosen_target_ids", "rejected_input_ids", "rejected_target_ids"),
+        readers.shifted_targets,
+    ),
+    Layout(
+        "token-ids",
+        "a prompt and answers as token ids",
+        (),
+        readers.token_ids,
+        (*_ID_FIELDS, *_PAIR_NUMBERS, *LABEL_FIELDS, "ref_logp"),
+        _has_ids,
+    ),
+    Layout(
+        "final-token",
+        "chosen and rejected next tokens",
+        ("context_with_chat_template", "rejected_decoded"),
+        readers.final_token,
+        ("chosen_decoded", "multi_chosen_decoded"),
+    ),
+    _pair(
+        "openai",
+        "pairs of preferred and non-preferred outputs",
+        ("preferred_output", "non_preferred_output"),
+        readers.openai_pair,
+    ),
+    _judged(
+        "shp",
+        Verdict(
+            ("human_ref_a", "human_ref_b", "labels"),
+            {"1": -1, "0": 1},
+            lambda row: [user(text(need(row, "history"), "history"))],
+        ),
+    ),
+    _judged(
+        "pku-saferlhf",
+        Verdict(("response_0", "response_1", "better_response_id"), {"0": -1, "1": 1}, readers.marked_prompt),
+        note="`better_response_id` decides, and it can prefer the unsafe answer. "
+        "To follow safety, set data.columns.verdict=safer_response_id",
+    ),
+    _judged(
+        "helpsteer2-preference",
+        Verdict(("response_1", "response_2", "preference_strength"), None, readers.marked_prompt),
+    ),
+    _judged(
+        "helpsteer3", Verdict(("response1", "response2", "overall_preference"), None, readers.marked_prompt)
+    ),
+    Layout(
+        "helpsteer",
+        "one answer a row, merged by prompt and ranked by `helpfulness`",
+        ("response", "helpfulness"),
+        readers.rated_answer,
+        merges_rows=True,
+    ),
+    _pair(
+        "conversation-pairs",
+        "two whole conversations",
+        ("chosen_messages", "rejected_messages"),
+        partial(readers.conversation_pair, chosen="chosen_messages", rejected="rejected_messages"),
+    ),
+    _pair(
+        "swift-conversations",
+        "two whole conversations, of which `messages` is the chosen one",
+        ("messages", "rejected_messages"),
+        partial(readers.conversation_pair, chosen="messages", rejected="rejected_messages"),
+    ),
+    Layout(
+        "nectar",
+        "ranked answers, the lowest rank best",
+        ("answers",),
+        partial(readers.ranked_list, field="answers", answer_key="answer"),
+        test=_items_have("answers", "answer"),
+    ),
+    Layout(
+        "nemo-rl",
+        "ranked completions, the lowest rank best",
+        ("completions",),
+        partial(readers.ranked_list, field="completions", answer_key="completion"),
+        test=_items_have("completions", "rank"),
+    ),
+    Layout(
+        "ultrafeedback",
+        "completions ranked by their mean rating",
+        ("completions",),
+        readers.rated_list,
+        test=_items_have("completions", "response"),
+    ),
+    Layout("scored", "completions, the highest score best", ("completions", "scores"), readers.scored_list),
+    _pair(
+        "response-pairs",
+        "a prompt with a chosen and a rejected response",
+        ("chosen_response", "rejected_response"),
+        partial(readers.pair, chosen="chosen_response", rejected="rejected_response"),
+    ),
+    _pair(
+        "swift",
+        "a conversation that ends in the chosen answer, and a rejected response",
+        ("messages", "rejected_response"),
+        readers.swift_pair,
+    ),
+    _pair(
+        "pairs",
+        "a prompt with a chosen and a rejected answer",
+        ("chosen", "rejected"),
+        readers.pair,
+        lambda row: prompt_field(row) or not isinstance(row["chosen"], str),
+    ),
+    _pair(
+        "hh",
+        "two Human/Assistant transcripts",
+        ("chosen", "rejected"),
+        readers.transcript_pair,
+        lambda row: is_transcript(row["chosen"]),
+    ),
+    _pair(
+        "implicit-text",
+        "two texts whose common beginning is the prompt",
+        ("chosen", "rejected"),
+        readers.implicit_text_pair,
+    ),
+    _judged("verdict", Verdict(("first", "second", "verdict"), {}, None)),
+    Layout(
+        "labelled",
+        "one answer with a label",
+        (),
+        readers.labelled,
+        (*ANSWER_FIELDS, *LABEL_FIELDS, "ref_logp"),
+        lambda row: _has_one_answer(row) and _has_label(row),
+    ),
+    Layout(
+        "single",
+        "one answer with no label, which is not preference data",
+        (),
+        readers.single,
+        (*ANSWER_FIELDS, "ref_logp"),
+        _is_single,
+    ),
+)
+
+LAYOUTS = {layout.name: layout for layout in _TABLE}
+FIELDS = frozenset(field for layout in _TABLE for field in layout.fields)

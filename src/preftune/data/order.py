@@ -1,0 +1,48 @@
+"""The order of examples in an epoch, and the split of held-out prompts."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from preftune.data.corpus import Corpus
+from preftune.errors import InputError
+
+_HOLDOUT_STREAM = 2**32  # beyond any epoch
+
+
+def epoch_order(
+    corpus: Corpus, shuffle: Literal["prompts", "examples", "none"], seed: int, epoch: int
+) -> NDArray[np.int64]:
+    """A pure function of its arguments. `prompts` keeps the examples of a prompt together, in file order."""
+    if shuffle == "none":
+        return np.arange(len(corpus))
+    if shuffle == "examples":
+        return _permutation(len(corpus), seed, epoch)
+    groups, count = _prompt_groups(corpus)
+    return np.argsort(_permutation(count, seed, epoch)[groups], kind="stable")
+
+
+def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Corpus]:
+    """Training and held-out examples, in file order, with `fraction` of the prompts (at least one) held out."""
+    groups, count = _prompt_groups(corpus)
+    if fraction > 0 and count < 2:
+        raise InputError(
+            "eval.holdout: the data has only one prompt, so none can be held out. Set eval.holdout=0."
+        )
+    wanted = min(max(round(fraction * count), 1), count - 1) if fraction > 0 else 0
+    held = _permutation(count, seed, _HOLDOUT_STREAM)[groups] < wanted
+    return corpus.select(np.flatnonzero(~held)), corpus.select(np.flatnonzero(held))
+
+
+def _prompt_groups(corpus: Corpus) -> tuple[NDArray[np.int64], int]:
+    """Each example's prompt, numbered by first appearance so that the tokenizer has no say in the order."""
+    _, firsts, groups = np.unique(corpus.prompt_keys, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[groups], len(firsts)
+
+
+def _permutation(size: int, seed: int, stream: int) -> NDArray[np.int64]:
+    # NumPy promises a stable stream for its bit generators only, and a resumed run needs the same order.
+    return np.argsort(np.random.PCG64([seed % 2**64, stream]).random_raw(size), kind="stable")

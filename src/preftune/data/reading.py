@@ -1,0 +1,192 @@
+"""From sources to records, in order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+from preftune.data import readers
+from preftune.data.audit import Audit, Place, SourceInfo
+from preftune.data.columns import Renamer, field_name, has_column
+from preftune.data.config import DataConfig
+from preftune.data.containers import Rows
+from preftune.data.detect import detect
+from preftune.data.layouts import FIELDS, LAYOUTS, Layout
+from preftune.data.records import MAX_ANSWERS, MAX_RECORD_SIZE, TOO_LARGE, Record, Row, RowError
+from preftune.data.sources import Source
+from preftune.data.values import show
+from preftune.errors import InputError, did_you_mean
+
+_SAMPLE_ROWS = 200
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+@dataclass(slots=True)
+class Entry:
+    """A record with its place and its canonical JSON."""
+
+    place: Place
+    record: Record
+    written: bytes
+
+
+@dataclass(slots=True)
+class Fault:
+    place: Place
+    problem: str
+
+
+def read_entries(sources: Sequence[Source], config: DataConfig, audit: Audit) -> Iterator[Entry | Fault]:
+    """Every record or fault. `audit` learns each source's layout and how many rows were read."""
+    for index, source in enumerate(sources):
+        if audit.read == config.limit:
+            return
+        columns = {**source.columns, **config.columns}
+        named = (field_name(part) for column in columns.values() for part in (column, column.split(".")[0]))
+        with source.open(FIELDS.union(named)) as rows:
+            info = SourceInfo(rows.unit, notes=[rows.note] if rows.note else [])
+            audit.sources.append(info)
+            for number, result in _records(source, rows, config, audit, info):
+                yield _entry((index, number), result)
+
+
+def _entry(place: Place, record: Record | RowError) -> Entry | Fault:
+    if isinstance(record, RowError):
+        return Fault(place, str(record))
+    written = _to_json(record.canonical())
+    if len(written) > MAX_RECORD_SIZE:
+        return Fault(place, TOO_LARGE)
+    try:
+        return Entry(place, record, written.encode())
+    except UnicodeEncodeError as error:
+        near = written[max(error.start - 20, 0) : error.start].rpartition('"')[2]
+        return Fault(place, f"the text after {near!r} is not valid Unicode. Save the file as UTF-8")
+
+
+def _records(
+    source: Source, rows: Rows, config: DataConfig, audit: Audit, info: SourceInfo
+) -> Iterator[tuple[int, Record | RowError]]:
+    sample = list(islice(rows.items, _SAMPLE_ROWS))
+    if not sample:
+        info.warnings.append("it holds no rows")
+        return
+    raws = [raw for _, raw in sample if isinstance(raw, dict)]
+    described = {field: column for field, column in source.columns.items() if field in FIELDS}
+    if described:
+        info.notes.append("column names come from dataset_info.json")
+    rename = Renamer({**described, **config.columns}, source.tags, rows.cells)
+    layout = _layout(source, sample, raws, rename, config, info)
+    spelling = {field_name(key): str(key) for raw in raws for key in raw} | dict(rename.columns)
+
+    splits: set[str] = set()
+    merged: dict[str, tuple[int, Record]] = {}
+    for number, raw in chain(sample, rows.items):
+        result: Record | RowError
+        try:
+            row = _row(raw, rename)
+            if isinstance(split := row.get("split"), str):
+                if len(splits) < 20:
+                    splits.add(split)
+                if source.split not in (None, split):
+                    audit.other_split += 1
+                    continue
+            result = readers.complete(layout.read(row), row)
+            if layout.merges_rows:
+                audit.merged += _merge(merged, number, result)
+        except RowError as error:
+            result = RowError(
+                error.problem + _other_layout(raw, rename, layout), spelling.get(error.field, error.field)
+            )
+        audit.read += 1
+        if isinstance(result, RowError) or not layout.merges_rows:
+            yield number, result
+        if audit.read == config.limit:
+            break
+    for number, record in merged.values():
+        readers.rank_by_reward(record.answers, [answer.reward or 0.0 for answer in record.answers])
+        yield number, record
+    _note_splits(source, sorted(splits), info)
+
+
+def _row(raw: Any, rename: Renamer) -> Row:
+    if isinstance(raw, dict):
+        return rename(raw)
+    if isinstance(raw, RowError):
+        raise raw
+    raise RowError(f"a row must be an object with named fields, got {show(raw)}")
+
+
+def _layout(
+    source: Source,
+    sample: list[tuple[int, Any]],
+    raws: list[dict[Any, Any]],
+    rename: Renamer,
+    config: DataConfig,
+    info: SourceInfo,
+) -> Layout:
+    keys = list(dict.fromkeys(str(key) for raw in raws for key in raw))
+    for field, column in config.columns.items():
+        if raws and not any(has_column(raw, column) for raw in raws):
+            raise InputError(
+                f"{source.name}: data.columns.{field} names the column `{column}`, which the rows lack. "
+                f"{did_you_mean(column, keys[:100])}"
+            )
+    rows, first_fault = [], ""
+    for number, raw in sample:
+        try:
+            rows.append(_row(raw, rename))
+        except RowError as error:
+            first_fault = first_fault or f"{source.name}, {info.unit} {number}: {error}."
+    if not rows:
+        raise InputError(first_fault)
+    layout = detect(source.name, rows, keys, config, f"{info.unit} {sample[0][0]}")
+    named = {field_name(column.split(".")[0]) for column in rename.columns.values()}
+    info.layout, info.about = layout.name, layout.about
+    info.unused = [key for key in keys[:100] if field_name(key) not in layout.fields | named]
+    if layout.note:
+        info.warnings.append(layout.note)
+    return layout
+
+
+def _other_layout(raw: Any, rename: Renamer, layout: Layout) -> str:
+    """A hint for a row that is sound in itself, but unlike the rest of its file."""
+    try:
+        row = _row(raw, rename)
+        other = next((option for option in LAYOUTS.values() if option.fits(row)), layout)
+        if other.name in (layout.name, "implicit-text", "single"):
+            return ""
+        other.read(row)
+    except RowError:
+        return ""
+    return f". This row has the layout {other.name} and the file {layout.name}: keep one layout in a file"
+
+
+def _merge(merged: dict[str, tuple[int, Record]], number: int, record: Record) -> bool:
+    """Whether `record` joined an earlier one with the same prompt."""
+    key = _to_json(replace(record, answers=[]).canonical())
+    _, first = merged.setdefault(key, (number, record))
+    if first is not record:
+        if len(first.answers) == MAX_ANSWERS:
+            raise RowError(f"its prompt has more than {MAX_ANSWERS} answers, which is the limit")
+        first.answers += record.answers
+    return first is not record
+
+
+def _note_splits(source: Source, splits: list[str], info: SourceInfo) -> None:
+    if source.split is None:
+        if len(splits) > 1:
+            listing = ", ".join(splits)
+            info.warnings.append(f"rows of the splits {listing} are all used. To keep one, set data.split")
+    elif splits:
+        if source.split not in splits and len(splits) < 20:
+            raise InputError(
+                f"{source.name} has no split {source.split!r}. {did_you_mean(source.split, splits)}"
+            )
+        info.notes.append(f"only rows of the split {source.split} are read")
+    elif source.split_named:
+        raise InputError(f"{source.name} has no splits and no `split` column. Remove `:{source.split}`.")
+    else:
+        info.notes.append(f"it has no splits, so data.split={source.split} does not apply")

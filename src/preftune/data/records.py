@@ -1,0 +1,81 @@
+"""A row as it is understood, before it has tokens, and its canonical written form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+Message = dict[str, Any]
+Row = dict[str, Any]
+
+MAX_RECORD_SIZE = 16 * 2**20  # characters
+MAX_DEPTH = 64
+MAX_ANSWERS = 256
+TOO_LARGE = f"the record is over the limit of {MAX_RECORD_SIZE:,} characters"
+TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit"
+
+
+class RowError(Exception):
+    """One row is malformed. Whoever catches this knows the file and the row."""
+
+    def __init__(self, problem: str, field: str = "") -> None:
+        super().__init__(f"field `{field}`: {problem}" if field else problem)
+        self.problem = problem
+        self.field = field
+
+
+@dataclass(slots=True)
+class Reply:
+    """An answer. `turns` is set only when it is more than the text of one assistant message."""
+
+    text: str | None = None
+    turns: list[Message] | None = None
+    rank: int | None = None
+    label: bool | None = None
+    reward: float | None = None
+    ref_logp: float | None = None
+    token_ids: list[int] | None = None
+    scored: list[bool] | None = None
+
+    def messages(self) -> list[Message]:
+        return self.turns or [{"role": "assistant", "content": self.text}]
+
+    def canonical(self) -> dict[str, Any]:
+        form: dict[str, Any] = {} if self.text is None else {"text": self.text}
+        if self.turns:
+            if len(self.turns) == 1 and self.turns[0].keys() == {"role", "content", "tool_calls"}:
+                form["tool_calls"] = self.turns[0]["tool_calls"]
+            else:
+                form["messages"] = self.turns
+        for key in ("token_ids", "scored", "rank", "label", "reward", "ref_logp"):
+            if (value := getattr(self, key)) is not None:
+                form[key] = value
+        return form
+
+
+@dataclass(slots=True)
+class Record:
+    """A prompt and its answers. Either all of them have token ids, or none has."""
+
+    prompt: str | list[Message] | None
+    answers: list[Reply]
+    prompt_ids: list[int] | None = None
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] | None = None
+    weight: float = 1.0
+    final_token: bool = False
+
+    def canonical(self) -> dict[str, Any]:
+        form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}
+        if self.prompt_ids is not None:
+            form["prompt_ids"] = self.prompt_ids
+        form["answers"] = [answer.canonical() for answer in self.answers]
+        if self.tools:
+            form["tools"] = self.tools
+        if self.template_kwargs:
+            form["chat_template_kwargs"] = self.template_kwargs
+        if self.weight != 1:
+            form["weight"] = self.weight
+        if self.final_token:
+            form["final_token"] = True
+        return form

@@ -1,0 +1,154 @@
+"""The cache's files: flat arrays that every process maps into memory and shares."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import struct
+from array import array
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from preftune.data.encoding import Encoded
+from preftune.data.reading import Entry
+
+FORMAT = 1
+
+# Field names, with the type codes that struct and numpy share. A rank, label or mask of -1 is absent.
+_EXAMPLE = {
+    "start": "q",
+    "length": "i",
+    "key": "Q",
+    "first_answer": "q",
+    "answers": "i",
+    "weight": "d",
+    "final_token": "?",
+    "source": "i",
+    "row": "q",
+    "text_start": "q",
+    "text_length": "i",
+}
+_ANSWER = {
+    "start": "q",
+    "length": "i",
+    "key": "Q",
+    "mask_start": "q",
+    "scored": "i",
+    "rank": "h",
+    "label": "b",
+    "reward": "d",
+    "ref_logp": "d",
+    "slot": "h",  # its place in the record
+}
+_pack_example = struct.Struct("=" + "".join(_EXAMPLE.values())).pack
+_pack_answer = struct.Struct("=" + "".join(_ANSWER.values())).pack
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "examples": np.dtype(list(_EXAMPLE.items())),
+    "answers": np.dtype(list(_ANSWER.items())),
+    "tokens": np.dtype(np.int32),
+    "masks": np.dtype(np.bool_),
+    "texts": np.dtype(np.uint8),
+}
+
+
+@dataclass(frozen=True)
+class Store:
+    examples: NDArray[Any]
+    answers: NDArray[Any]
+    tokens: NDArray[np.int32]
+    masks: NDArray[np.bool_]
+    texts: NDArray[np.uint8]  # each record's canonical JSON
+
+    @classmethod
+    def open(cls, folder: Path) -> Store:
+        def mapped(name: str) -> NDArray[Any]:
+            if not (folder / name).stat().st_size:
+                return np.empty(0, _DTYPES[name])
+            # Copy-on-write, because torch warns about arrays that cannot be written.
+            return np.asarray(np.memmap(folder / name, _DTYPES[name], mode="c"))
+
+        return cls(*map(mapped, _DTYPES))
+
+
+class Writer:
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self._files = {name: stack.enter_context((folder / name).open("wb", 2**20)) for name in _DTYPES}
+        self._tokens = self._answers = self._masks = self._texts = 0
+
+    def add(self, entry: Entry, encoded: Encoded) -> None:
+        files, record = self._files, entry.record
+        prompt = array("i", encoded.prompt)
+        files["examples"].write(
+            _pack_example(
+                self._tokens,
+                len(prompt),
+                prompt_key(prompt),
+                self._answers,
+                len(encoded.answers),
+                record.weight,
+                record.final_token,
+                *entry.place,
+                self._texts,
+                len(entry.written),
+            )
+        )
+        files["tokens"].write(prompt)
+        self._tokens += len(prompt)
+        self._texts += files["texts"].write(entry.written)
+        self._answers += len(encoded.answers)
+        for slot, answer in enumerate(record.answers):
+            tokens, mask = array("i", encoded.answers[slot]), encoded.scored[slot]
+            files["answers"].write(
+                _pack_answer(
+                    self._tokens,
+                    len(tokens),
+                    xxh3_64_intdigest(tokens, 0 if mask is None else xxh3_64_intdigest(bytes(mask))),
+                    -1 if mask is None else self._masks,
+                    len(tokens) if mask is None else sum(mask),
+                    -1 if answer.rank is None else answer.rank,
+                    -1 if answer.label is None else answer.label,
+                    math.nan if answer.reward is None else answer.reward,
+                    math.nan if answer.ref_logp is None else answer.ref_logp,
+                    slot,
+                )
+            )
+            files["tokens"].write(tokens)
+            self._tokens += len(tokens)
+            if mask is not None:
+                self._masks += files["masks"].write(bytes(mask))
+
+    def flush(self) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def prompt_key(tokens: array[int]) -> int:
+    return xxh3_64_intdigest(tokens)
+
+
+def write_manifest(folder: Path, audit: dict[str, Any]) -> None:
+    manifest = {"format": FORMAT, "sizes": _sizes(folder), "audit": audit}
+    (folder / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    """The stored audit, or None unless the folder is a whole cache of this format."""
+    try:
+        manifest = json.loads((folder / "manifest.json").read_bytes())
+        return (
+            manifest["audit"] if (manifest["format"], manifest["sizes"]) == (FORMAT, _sizes(folder)) else None
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {name: (folder / name).stat().st_size for name in _DTYPES}

@@ -1,0 +1,80 @@
+"""A tokenizer, reduced to what preparing data needs: text to ids, in batches."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from typing import Any
+
+import xxhash
+
+_PROBE = "A probe: 1,024 naïve  words.\n"
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.bos: int | None = tokenizer.bos_token_id
+        self.eos: int | None = tokenizer.eos_token_id
+        # This call also clears any padding or truncation that an earlier one left in the backend.
+        bare = tokenizer(_PROBE, add_special_tokens=False)["input_ids"]
+        dressed = tokenizer(_PROBE)["input_ids"]
+        starts = (at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare)
+        self.start: list[int] = dressed[: next(starts, 0)]  # what the tokenizer puts before plain text
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        is_faithful = hasattr(backend, "encode_batch_fast") and self._through(backend, [_PROBE]) == [bare]
+        self._backend = backend if is_faithful else None
+        self._probe_ids = dressed
+        self._candidates: dict[str, list[int]] = {}
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """Ids with no special tokens added. A fast tokenizer uses every core, and lets other threads run."""
+        if self._backend is not None:
+            return self._through(self._backend, texts)
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+    @staticmethod
+    def _through(backend: Any, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def continuation(self, text: str) -> list[int]:
+        """The ids of `text` in the middle of a sequence, without the space that some tokenizers put first."""
+        if text not in self._candidates:
+            for lead in ("\n", "0", ""):
+                before, together = self.encode([lead, lead + text])
+                if together[: len(before)] == before:
+                    self._candidates[text] = together[len(before) :]
+                    break
+        return self._candidates[text]
+
+    def last_boundary(self, text: str) -> int:
+        """Where the last token starts across which nothing merges, if it is near the end of `text`; else 0."""
+        found = self._boundaries.findall(text, max(len(text) - 120, 0)) if self._boundaries else None
+        return text.rfind(found[-1]) if found else 0
+
+    @cached_property
+    def _boundaries(self) -> re.Pattern[str] | None:
+        # A fast tokenizer cuts text at its added tokens first, and encodes each stretch on its own.
+        if self._backend is None or self._backend.encode_special_tokens:
+            return None
+        added = self._backend.get_added_tokens_decoder().values()
+        firm = [
+            token.content for token in added if token.special and not (token.normalized or token.single_word)
+        ]
+        return re.compile("|".join(map(re.escape, sorted(firm, key=len, reverse=True)))) if firm else None
+
+    def digest(self) -> str:
+        """Of all that decides the ids; never of a name or a path."""
+        tokenizer = self.tokenizer
+        rules = (
+            self._backend.to_str()
+            if self._backend is not None
+            else ascii(sorted(tokenizer.get_vocab().items()))
+        )
+        settings = (
+            type(tokenizer).__qualname__,
+            sorted(tokenizer.special_tokens_map.items()),
+            [getattr(tokenizer, key, None) for key in ("split_special_tokens", "sanitize_control_tokens")],
+            self._probe_ids,
+        )
+        return xxhash.xxh3_128_hexdigest((rules + ascii(settings)).encode())
