@@ -132,7 +132,8 @@ class _Sink:
         prompt, answer = len(encoded.prompt), max(map(len, encoded.answers))
         if limit is None or prompt + answer <= limit:
             return True
-        detail = f"it has {prompt + answer:,} tokens (prompt {prompt:,}, answer {answer:,}) and the limit is {limit:,}"
+        detail = f"it has {prompt + answer:,} tokens (prompt {prompt:,}, answer {answer:,}), "
+        detail += f"and the limit is {limit:,}"
         may_cut = self._job.config.overlong == "truncate"
         if reason := screening.truncate(encoded, entry.record, limit) if may_cut else "overlong":
             self._drop(reason, entry.place, detail)

@@ -113,7 +113,7 @@ class Corpus(Sequence[Example]):
         return self._view(examples=self._store.examples[chosen if chosen.size else chosen.astype(np.int64)])
 
     def unpaired(self) -> Corpus:
-        """A view in which each pair is two labelled examples, the chosen one first. Others stay as they are."""
+        """A view in which each pair is two labelled examples, the chosen one first. Others stay."""
         examples, answers = self._store.examples, np.array(self._store.answers)
         is_pair = (examples["answers"] == 2) & ~examples["final_token"]
         first = examples["first_answer"][is_pair]

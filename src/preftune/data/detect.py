@@ -63,7 +63,7 @@ def _best(name: str, rows: Sequence[Row], keys: Sequence[str], named: set[str], 
     if layout.name == "implicit-text" and (column := _possible_prompt(rows)):
         raise InputError(
             f"{name} can be read in two ways: `{column}` is the prompt (set data.columns.prompt={column}), "
-            "or the prompt is the common beginning of `chosen` and `rejected` (set data.format=implicit-text)."
+            "or the prompt is the common start of `chosen` and `rejected` (set data.format=implicit-text)."
         )
     return layout
 
@@ -114,7 +114,7 @@ def _advice(row: Row) -> str:
         missing = [field for field in layout.required if row.get(field) is None]
         if len(missing) == 1 and len(layout.required) > 1 and set(layout.required) - {"messages", *missing}:
             state = "null" if missing[0] in row else "missing"
-            return f"The field `{missing[0]}` is {state}. Add it, or name its column in data.columns.{missing[0]}."
+            return f"`{missing[0]}` is {state}. Add it, or name its column in data.columns.{missing[0]}."
     return (
         "Name your columns in data.columns: prompt, chosen and rejected for pairs; prompt, completion and "
         "label for labelled answers; or prompt, first, second and verdict, with data.verdicts."

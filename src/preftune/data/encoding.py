@@ -13,7 +13,7 @@ from preftune.data.config import DataConfig
 from preftune.data.messages import user
 from preftune.data.records import Message, Record, Reply, RowError
 from preftune.data.template import ChatTemplate, custom_template
-from preftune.data.values import show
+from preftune.data.values import common_length, show
 from preftune.data.vocabulary import Vocabulary
 from preftune.errors import InputError
 
@@ -179,7 +179,7 @@ class TokenEncoder:
 
         is_regular = max(map(len, chats)) == len(prompt) + 1
         if is_regular and not follows:
-            # A generation prompt may open a thought that an answer does not have. Earlier changes are rewrites.
+            # A generation prompt may open a thought that an answer lacks. Earlier changes are rewrites.
             history = template.render(prompt, record)
             is_regular = all(whole.startswith(history) for whole in wholes)
             findings += [] if is_regular else ["rewritten"]
@@ -230,13 +230,13 @@ class TokenEncoder:
         opening, lead = ids[0], self._tails[tail]
         if opening[-len(lead) :] != lead:
             return self._split(opening, self.encode(wholes))
-        kept = min(_common_length(lead, answer) for answer in ids[1:])
+        kept = min(common_length(lead, answer) for answer in ids[1:])
         answers = [answer[kept:] for answer in ids[1:]]
         return self._started(opening[: len(opening) - len(lead) + kept], answers, [None] * len(answers))
 
     def _split(self, opening: Ids, wholes: list[Ids]) -> Encoded:
         """Cut where every joint encoding still agrees with the prompt's own."""
-        kept = min(_common_length(opening, whole) for whole in wholes)
+        kept = min(common_length(opening, whole) for whole in wholes)
         return self._started(opening[:kept], [whole[kept:] for whole in wholes], [None] * len(wholes))
 
     def _masked(self, span_counts: list[int], ids: list[Ids]) -> Encoded:
@@ -247,14 +247,14 @@ class TokenEncoder:
             whole = next(pieces)
             mask = [False] * len(whole)
             for _ in range(count):
-                start, end = _common_length(next(pieces), whole), _common_length(next(pieces), whole)
+                start, end = common_length(next(pieces), whole), common_length(next(pieces), whole)
                 mask[start:end] = [True] * (end - start)
             if not any(mask):
                 raise RowError("the chat template renders nothing for an answer")
             wholes.append(whole)
             masks.append(mask)
         kept = min(
-            *(mask.index(True) for mask in masks), *(_common_length(wholes[0], whole) for whole in wholes)
+            *(mask.index(True) for mask in masks), *(common_length(wholes[0], whole) for whole in wholes)
         )
         scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
         return self._started(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
@@ -264,12 +264,6 @@ class TokenEncoder:
         if not prompt and self._vocabulary.bos is not None:
             prompt = [self._vocabulary.bos]
         return Encoded(prompt, answers, scored)
-
-
-def _common_length(one: Ids, other: Ids) -> int:
-    if other[: len(one)] == one:
-        return len(one)
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
 
 
 def _loses_text(turns: list[Message], rendered: str) -> bool:

@@ -26,7 +26,7 @@ def epoch_order(
 
 
 def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Corpus]:
-    """Training and held-out examples, in file order, with `fraction` of the prompts (at least one) held out."""
+    """Training and held-out examples in file order. `fraction` of the prompts, at least one, is held out."""
     groups, count = _prompt_groups(corpus)
     if fraction > 0 and count < 2:
         raise InputError(

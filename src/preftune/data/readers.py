@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from os.path import commonprefix
 from typing import Any
 
 from preftune.data import messages, values
@@ -202,7 +201,7 @@ def swift_pair(row: Row) -> Record:
 def transcript_pair(row: Row) -> Record:
     both = [text(need(row, field), field) for field in ("chosen", "rejected")]
     marker = "\n\nAssistant:"
-    cut = commonprefix(both).rfind(marker) + len(marker)
+    cut = both[0][: values.common_length(*both)].rfind(marker) + len(marker)
     if cut < len(marker) or not messages.is_transcript(both[0]):
         raise RowError("`chosen` and `rejected` do not share a start of the form `Human: ... Assistant:`")
     answers = [Reply(whole[cut:].removeprefix(" ")) for whole in both]
@@ -211,7 +210,7 @@ def transcript_pair(row: Row) -> Record:
 
 def implicit_text_pair(row: Row) -> Record:
     both = [text(need(row, field), field) for field in ("chosen", "rejected")]
-    prompt = commonprefix(both).removesuffix(" ")
+    prompt = both[0][: values.common_length(*both)].removesuffix(" ")
     if (field := prompt_field(row)) and not str(row[field]).startswith(prompt[:1] or "\0"):
         raise RowError("this row has a prompt, but the file's other rows have none", field)
     if not prompt.strip():

@@ -43,9 +43,8 @@ def oddities(encoded: Encoded, record: Record) -> list[str]:
     found = []
     prompt, answers = record.prompt, record.answers
     if isinstance(prompt, list):
-        if len(prompt) > 1 and any(a["role"] == b["role"] != "tool" for a, b in pairwise(prompt)):
-            found.append("repeated_role")
-        elif prompt[-1]["role"] == "assistant":
+        roles = [*(turn["role"] for turn in prompt), "assistant"]
+        if any(one == other != "tool" for one, other in pairwise(roles)):
             found.append("repeated_role")
         if prompt[-1]["role"] == "user" and not prompt[-1]["content"].strip():
             found.append("blank_prompt")

@@ -199,7 +199,8 @@ def _in_memory(rows: Any) -> Source:
             f" Pick one of its entries: {', '.join(map(str, rows))}." if isinstance(rows, Mapping) else ""
         )
         raise InputError(
-            f"data: expected a list of dicts, a datasets.Dataset or a DataFrame, got {type(rows).__name__}.{advice}"
+            "data: expected a list of dicts, a datasets.Dataset or a DataFrame, "
+            f"got {type(rows).__name__}.{advice}"
         )
     if hasattr(rows, "with_format") and hasattr(rows, "__len__"):
         return _dataset(_MEMORY, rows)

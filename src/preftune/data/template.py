@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from functools import cached_property
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from jinja2 import TemplateSyntaxError
 
 from preftune.data.config import DataConfig
 from preftune.data.records import Message, Record, RowError
+from preftune.data.values import common_length
 from preftune.errors import InputError, first_line
 
 # Text that holds one of these is a rendered conversation, whichever model it was rendered for.
@@ -109,9 +109,9 @@ class ChatTemplate:
                 # The template rewrites turns once others follow: see what changes when this one is replaced.
                 other = self.render([*turns[:index], _PROBE[1], *turns[index + 1 :]], record)
                 if not whole.startswith(before):
-                    start = len(commonprefix([whole, other]))
+                    start = common_length(whole, other)
                 if not whole.startswith(through):
-                    end = len(whole) - len(commonprefix([whole[start:][::-1], other[::-1]]))
+                    end = len(whole) - common_length(whole[start:][::-1], other[::-1])
                     end += len(
                         next(part for part in (self.ending, self.closer, "") if whole.startswith(part, end))
                     )
@@ -153,7 +153,7 @@ class ChatTemplate:
         )
 
     def _compile(self) -> Any:
-        """The compiled template, for plain turns: `apply_chat_template` spends longer on copying than on it."""
+        """The template itself, for plain turns: `apply_chat_template` spends most of its time copying."""
         try:
             from transformers import PreTrainedTokenizerBase
             from transformers.utils.chat_template_utils import _compile_jinja_template

@@ -6,6 +6,7 @@ import ast
 import json
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from preftune.data.records import MAX_DEPTH, TOO_DEEP, Row, RowError
@@ -151,3 +152,10 @@ def json_value(value: Any, field: str, depth: int = 0) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise RowError(f"it holds a {type(value).__name__}, which JSON cannot express", field)
+
+
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """The length of the common beginning of two texts or lists."""
+    if other[: len(one)] == one:
+        return len(one)
+    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))

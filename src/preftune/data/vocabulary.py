@@ -48,7 +48,7 @@ class Vocabulary:
         return self._candidates[text]
 
     def last_boundary(self, text: str) -> int:
-        """Where the last token starts across which nothing merges, if it is near the end of `text`; else 0."""
+        """The start of the last token across which nothing merges, if near the end of `text`; else 0."""
         found = self._boundaries.findall(text, max(len(text) - 120, 0)) if self._boundaries else None
         return text.rfind(found[-1]) if found else 0
 
