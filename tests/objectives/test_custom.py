@@ -167,6 +167,7 @@ class ReadsTheReference(OwnSimpo):
         (lambda chosen, rejected, sft_weight=1: chosen.logp, "`sft_weight`. Rename it"),
         (lambda chosen, rejected, scale: chosen.logp, "objective.scale: this key is required"),
         ({"name": lambda chosen, rejected: chosen.logp, "beta": 1}, "the function has no such parameter"),
+        (lambda chosen, rejected, bend=torch.relu: bend(chosen.logp), "go into the run's config"),
         (ReadsTheReference, "needs_reference = False"),
         (PairObjective, "needs a `loss` method"),
         (torch.nn.Identity(), "a subclass of PairObjective"),

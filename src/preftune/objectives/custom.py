@@ -142,6 +142,13 @@ def _type_of(parameter: inspect.Parameter, function: Any) -> Any:
 
 def try_out(term: Term, name: str) -> None:
     """Run the loss on three made-up pairs, so that a mistake in it shows before any weights load."""
+    try:
+        term.model_dump(mode="json")
+    except ValueError as error:
+        raise InputError(
+            f"The parameters of {name} go into the run's config, so they must be numbers, strings, booleans "
+            f"or lists of those ({first_line(error)})."
+        ) from None
     tokens = np.zeros(1, dtype=np.int32)
     answers = (Answer(tokens, rank=0, reward=1.0), Answer(tokens, rank=1, reward=0.0))
     batch = [Example(tokens, answers)] * 3
