@@ -15,15 +15,18 @@ from preftune.scoring.scorer import Path, Scorer, unwrapped
 from preftune.types import Answer, Example, Needs
 
 
-def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: torch.device) -> None:
-    """Score a small tree each way on the real model, and leave the scorer on the first path that agrees."""
+def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: torch.device) -> Tensor:
+    """Score a small tree each way on the real model, and leave the scorer on the first path that agrees.
+
+    Return the token log-probabilities that the model's own forward gives to `probe_examples`.
+    """
     name = type(unwrapped(scorer.model)).__name__
     dtype, coarse = scorer.dtype, _has_coarse_weights(scorer)
     # Without autocast, rounding cannot hide a small fault. Coarse weights may need it to run at all.
     scorer.dtype = dtype if coarse else torch.float32
     try:
         scorer.take("forward")
-        probe = _probe(scorer.head.vocab_size)
+        probe = probe_examples(scorer.head.vocab_size)
         try:
             expected = _one_at_a_time(scorer, probe, device)
         except (TypeError, ValueError, AttributeError, StopIteration) as error:
@@ -34,7 +37,7 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
         paths: list[Path] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
         faults: dict[Path, str] = {}
         for path in paths:
-            fault = _fault(scorer, path, probe, expected, 0.25 if coarse else 1e-4, device)
+            fault = _fault(scorer, path, probe, expected, coarse, device)
             if fault is None:
                 break
             faults[path] = fault
@@ -51,13 +54,22 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
         )
     if "rows" in faults:
         log.warning(f"The head of {name} cannot be chunked, so its full logits are computed.")
+    return expected
+
+
+def disagreement(found: Tensor, expected: Tensor, coarse: bool) -> str | None:
+    """How two sets of token log-probabilities differ by more than rounding, or None."""
+    gap = float(((found - expected).abs() / expected.abs().clamp(min=1).sqrt()).max())
+    if gap <= (0.75 if coarse else 3e-4):
+        return None
+    return f"its scores differ by {float((found - expected).abs().max()):.2g} from its own forward's"
 
 
 def _has_coarse_weights(scorer: Scorer) -> bool:
     return any(parameter.dtype not in (torch.float32, torch.float64) for parameter in scorer.parameters())
 
 
-def _probe(vocab_size: int) -> list[Example]:
+def probe_examples(vocab_size: int) -> list[Example]:
     """Two trees, one with a fork inside an answer, so that order in the row differs from depth."""
     ids = np.random.default_rng(0).permutation(np.arange(24) * max(vocab_size // 32, 1) % vocab_size)
     ids = ids.astype(np.int32)
@@ -73,7 +85,7 @@ def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -
 
 
 def _fault(
-    scorer: Scorer, path: Path, probe: list[Example], expected: Tensor, tolerance: float, device: torch.device
+    scorer: Scorer, path: Path, probe: list[Example], expected: Tensor, coarse: bool, device: torch.device
 ) -> str | None:
     """Why the path is wrong for this model, or None."""
     try:
@@ -81,9 +93,8 @@ def _fault(
         pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
         with torch.no_grad():
             found = scorer(pack, Needs()).token_logps
-        gap = float(((found - expected).abs() / expected.abs().clamp(min=1).sqrt()).max())
-        if not gap <= tolerance * 3:
-            return f"its scores differ by {float((found - expected).abs().max()):.2g} from its own forward's"
+        if fault := disagreement(found, expected, coarse):
+            return fault
         if scorer.shares and _leaks(scorer, pack):
             return (
                 "one sequence's tokens reach another's scores, as through recurrent or convolutional layers"
