@@ -1,1 +1,25 @@
-"""Exact, fast preference tuning for Hugging Face language models."""
+"""Exact, fast preference tuning for Hugging Face language models.
+
+The names in `__all__` are the public interface. They load on first use, since torch is slow to import.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from preftune.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from preftune.api import check, export, score, train
+    from preftune.run_folder import Run
+
+__all__ = ["InputError", "Run", "RunError", "check", "export", "score", "train"]
+
+_HOMES = {"Run": "run_folder"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'preftune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"preftune.{_HOMES.get(name, 'api')}"), name)

@@ -57,7 +57,13 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
         bar = Progress(*columns, TimeRemainingColumn(), console=stderr, speed_estimate_period=3600)
         with bar:
             task = bar.add_task(title, total=total, completed=done, status="")
-            yield lambda amount=1, status="": bar.update(task, advance=amount, status=status)
+
+            def advance(amount: int = 1, status: str = "") -> None:
+                bar.advance(task, amount)
+                if status:
+                    bar.update(task, status=status)
+
+            yield advance
     else:
         yield _plain_lines(title, total, done, stderr.print)
 

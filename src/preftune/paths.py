@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
+from itertools import count
 from pathlib import Path
 
 import xxhash
@@ -35,3 +36,18 @@ def file_digest(path: Path) -> str:
         while block := file.read(2**22):
             digest.update(block)
     return digest.hexdigest()
+
+
+def sync_folder(folder: Path) -> None:
+    """Make new and renamed entries survive a loss of power."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def unused_name(path: Path) -> Path:
+    candidates = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in count(1))
+    return next(candidate for candidate in candidates if not candidate.exists())

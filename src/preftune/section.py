@@ -6,7 +6,7 @@ import typing
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from preftune.errors import InputError, did_you_mean
 
@@ -15,6 +15,14 @@ class Section(BaseModel):
     """A group of settings. The docstring under each field is its entry in the config reference."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        allowed = types_in(cls.model_fields[str(info.field_name)].annotation)
+        if isinstance(value, bool) and allowed & {int, float} and bool not in allowed:
+            raise ValueError(f"expected a number (got {value!r})")
+        return value
 
 
 S = TypeVar("S", bound=BaseModel)
@@ -47,12 +55,17 @@ def parse_section(section: type[S], values: Mapping[str, Any], prefix: str = "")
         raise InputError("\n".join(lines)) from None
 
 
+def types_in(annotation: Any) -> set[type]:
+    """The plain types that a field's type is built from."""
+    if typing.get_origin(annotation) is typing.Literal:
+        return {type(choice) for choice in typing.get_args(annotation)}
+    if arguments := typing.get_args(annotation):
+        return set().union(*map(types_in, arguments))
+    return {annotation} if isinstance(annotation, type) else set()
+
+
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
-    """The sections that a field's type mentions."""
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in typing.get_args(annotation):
-        yield from sections_in(argument)
+    return (found for found in types_in(annotation) if issubclass(found, BaseModel))
 
 
 def _locate(section: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:

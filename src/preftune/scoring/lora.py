@@ -11,6 +11,7 @@ from torch import nn
 
 from preftune.errors import InputError, did_you_mean
 from preftune.scoring.config import LoraConfig
+from preftune.scoring.saving import WeightSample, rounding_share
 from preftune.scoring.source import ModelSource, explained
 
 _ALL_LINEAR = "all-linear"
@@ -81,6 +82,22 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
         )
         with explained("lora.targets", "Name linear or embedding layers."):
             return peft.get_peft_model(model, config, revision=source.base_revision)
+
+
+def merge_adapter(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:
+    """The plain model, and the share of the adapter's effect that a cast to `dtype` would lose."""
+    model = adapted.get_base_model()
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if model.config.tie_word_embeddings and any(hasattr(end, "base_layer") for end in ends):
+        # An adapter on one end of a tied pair must not reach the other.
+        head = getattr(ends[1], "base_layer", ends[1])
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = False
+    before = WeightSample(
+        {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()}
+    )
+    merged = adapted.merge_and_unload()
+    return merged, rounding_share(*before.squared_errors(dict(merged.named_parameters()), dtype))
 
 
 def quantization(lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from preftune.types import Example, Needs
 
 
 class Reference(ABC):
+    engine: Engine | None = None  # the one that `score` runs, if any
+
     @abstractmethod
     def score(self, batch: Sequence[Example]) -> list[Readout]:
         """Each example's readout, on the CPU and on every process."""
@@ -49,6 +51,8 @@ class LiveReference(Reference):
     The copy is sharded as the policy is and runs through its compiled blocks. Under LoRA it is the adapter alone.
     """
 
+    engine: Engine
+
     def __init__(
         self,
         engine: Engine,
@@ -58,19 +62,19 @@ class LiveReference(Reference):
         sync_every: int | None = None,
         sync_alpha: float = 0.6,
     ) -> None:
-        self._engine, self._needs = engine, Needs(logits=needs.logits)
+        self.engine, self._needs = engine, Needs(logits=needs.logits)
         self._sync_every, self._sync_alpha = sync_every, sync_alpha
         trainable = engine.trainable() if is_policy else {}
         self._frozen = {name: weight.detach().clone() for name, weight in trainable.items()}
 
     def score(self, batch: Sequence[Example]) -> list[Readout]:
         with self._swapped_in() if self._frozen else nullcontext():
-            return self._engine.score(batch, self._needs)
+            return self.engine.score(batch, self._needs)
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
         if self._sync_every and step % self._sync_every == 0:
-            for name, weight in self._engine.trainable().items():
+            for name, weight in self.engine.trainable().items():
                 self._frozen[name].lerp_(weight, self._sync_alpha)
 
     def weights(self) -> dict[str, Tensor]:
@@ -78,7 +82,7 @@ class LiveReference(Reference):
 
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:
-        pairs = [(weight, self._frozen[name]) for name, weight in self._engine.trainable().items()]
+        pairs = [(weight, self._frozen[name]) for name, weight in self.engine.trainable().items()]
         swapped = 0
         try:
             for pair in pairs:

@@ -162,24 +162,46 @@ def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path
     return ModelSource(settings, config, base, revision, adapter, key=key)
 
 
+def find_reference(
+    path: str, policy: ModelSource, tokenizer: Any, key: str = "reference.path"
+) -> ModelSource:
+    """Another model to compare the policy with, which must mean the same by each token id."""
+    other = find_model(policy.settings.model_copy(update={"path": path, "revision": None}), key=key)
+    has_tokenizer = policy.settings.tokenizer is None and _tokenizer_place(other) is not None
+    if other.vocab_size != policy.vocab_size or (
+        has_tokenizer and load_tokenizer(other).get_vocab() != tokenizer.get_vocab()
+    ):
+        raise InputError(
+            f"{key}: {path} has another tokenizer than the model, so their scores cannot be compared. "
+            "Name a model with the same vocabulary."
+        )
+    return other
+
+
 def load_tokenizer(source: ModelSource) -> Any:
-    settings = source.settings
-    places = [(source.adapter, settings.revision), (source.base, source.base_revision)]
-    if settings.tokenizer:
-        places = [(str(Path(settings.tokenizer).expanduser()), None)]
-    elif source.loaded is not None:
+    settings, place = source.settings, _tokenizer_place(source)
+    if place is None and source.loaded is not None:
         raise InputError("A loaded model needs its tokenizer: pass tokenizer=, too.")
+    if place is None:
+        raise InputError(
+            f"Found no tokenizer at {settings.tokenizer or settings.path}. Set model.tokenizer to a folder or "
+            "hub name that has one."
+        )
+    with explained(f"model.tokenizer: cannot load the tokenizer of {place[0]}"):
+        return AutoTokenizer.from_pretrained(
+            place[0], revision=place[1], trust_remote_code=settings.trust_remote_code
+        )
+
+
+def _tokenizer_place(source: ModelSource) -> tuple[str, str | None] | None:
+    places = [(source.adapter, source.settings.revision), (source.base, source.base_revision)]
+    if source.settings.tokenizer:
+        places = [(str(Path(source.settings.tokenizer).expanduser()), None)]
     for name, revision in places:
         files = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
         if name and any(_find(name, file, revision) for file in files):
-            with explained(f"model.tokenizer: cannot load the tokenizer of {name}"):
-                return AutoTokenizer.from_pretrained(
-                    name, revision=revision, trust_remote_code=settings.trust_remote_code
-                )
-    raise InputError(
-        f"Found no tokenizer at {settings.tokenizer or settings.path}. Set model.tokenizer to a folder or hub "
-        "name that has one."
-    )
+            return name, revision
+    return None
 
 
 def run_imports(imports: str | list[str]) -> None:

@@ -1,0 +1,1 @@
+"""The one loop, with its optimiser, validation, stopping rules, checkpoints and trackers."""

@@ -1,0 +1,104 @@
+"""The Python interface. Each function mirrors a command, and takes each config section as a keyword."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from preftune import commands
+from preftune.config import Config, load_config
+from preftune.errors import InputError
+from preftune.given import Given
+from preftune.run_folder import Run
+
+PathLike = str | os.PathLike[str]
+
+
+def train(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    out: PathLike | None = None,
+    tokenizer: Any = None,
+    resume: bool = False,
+    callbacks: Sequence[Callable[[dict[str, Any]], bool | None]] = (),
+    **sections: Any,
+) -> Run:
+    """Train, and return the run.
+
+    `model` is a path, a loaded model (tuned in place) or its section, whose `path` may be a loaded model.
+    `data` is a path, a list of paths, rows (dicts, a Dataset or a DataFrame) or its section, likewise.
+    Each callback gets every line of metrics, and may return True to end the run early.
+    """
+    started = time.monotonic()
+    settings, given = _parse(config, model, data, tokenizer, sections | {"out": out})
+    return commands.train(settings, given, resume, callbacks, started)
+
+
+def score(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    out: PathLike,
+    tokenizer: Any = None,
+    **sections: Any,
+) -> Path:
+    """Write the examples to `out` with each answer's summed log-probability as `ref_logp`."""
+    return commands.score(*_parse(config, model, data, tokenizer, sections), Path(out))
+
+
+def check(
+    config: PathLike | None = None,
+    *,
+    data: Any = None,
+    model: Any = None,
+    tokenizer: Any = None,
+    dump: PathLike | None = None,
+    **sections: Any,
+) -> dict[str, Any]:
+    """How the data reads and what is wrong with it, as `preftune check --json` gives it. Loads no weights."""
+    return commands.check(
+        *_parse(config, model, data, tokenizer, sections), None if dump is None else Path(dump)
+    )
+
+
+def export(
+    run: PathLike | Run, *, out: PathLike, checkpoint: str | int = "last", merge: bool = False
+) -> Path:
+    """Write a Hugging Face folder from a checkpoint: `last`, `best` or a step."""
+    return commands.export(run.path if isinstance(run, Run) else Path(run), Path(out), checkpoint, merge)
+
+
+def _parse(
+    file: PathLike | None, model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]
+) -> tuple[Config, Given]:
+    if file is not None and not isinstance(file, str | os.PathLike):
+        raise InputError(
+            "The first argument is a YAML file's path. Pass the rest by keyword: model=, data=, ..."
+        )
+    given = Given()
+    model_section, given.model = _split(model)
+    data_section, given.rows = _split(data)
+    if isinstance(tokenizer, str | os.PathLike):
+        model_section["tokenizer"] = tokenizer
+    else:
+        given.tokenizer = tokenizer
+    return load_config(file, sections | {"model": model_section, "data": data_section}), given
+
+
+def _split(value: Any) -> tuple[dict[str, Any], Any]:
+    """A section's settings, and the object that stands in place of its path, if any."""
+    if value is None:
+        return {}, None
+    # A subclass of dict, such as a DatasetDict, is data.
+    section = dict(value) if type(value) is dict else {"path": value}
+    path = section.get("path")
+    items = path if isinstance(path, list | tuple) and path else [path]
+    if path is None or all(isinstance(item, str | os.PathLike) for item in items):
+        return section, None
+    return section | {"path": None}, path

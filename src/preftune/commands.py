@@ -1,0 +1,78 @@
+"""What each command does, for the command line and Python alike. Each imports only the parts that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from preftune.config import Config
+from preftune.errors import InputError
+from preftune.given import Given
+from preftune.run_folder import Run
+
+
+def train(
+    config: Config,
+    given: Given,
+    resume: bool,
+    callbacks: Sequence[Callable[[dict[str, Any]], bool | None]],
+    started: float,
+) -> Run:
+    from preftune import parallel
+    from preftune.scoring.device import choose_device
+    from preftune.training.session import run_training
+
+    if not config.out:
+        raise InputError("No run folder was given. Pass --out with a new folder.")
+    out = Path(config.out).expanduser()
+    with parallel.processes(choose_device(config.model.device)):
+        run_training(config, given, out, resume, callbacks, started)
+    return Run(out)
+
+
+def score(config: Config, given: Given, out: Path) -> Path:
+    from preftune import parallel
+    from preftune.scoring.device import choose_device
+    from preftune.training.score_file import write_scores
+
+    with parallel.processes(choose_device(config.model.device)):
+        write_scores(config, given, out.expanduser())
+    return out
+
+
+def check(config: Config, given: Given, dump: Path | None) -> dict[str, Any]:
+    from preftune import data
+
+    if not config.data.path and given.rows is None:
+        raise InputError("No data was given. Pass --data with a file of preferences, or set data.path.")
+    tokenizer, context, vocab_size = given.tokenizer, None, None
+    if config.model.path or given.model is not None:
+        from preftune.scoring.source import find_model, load_tokenizer
+
+        source = find_model(config.model, given.model)
+        tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+        context, vocab_size = source.context, source.vocab_size
+    elif config.model.tokenizer:
+        raise InputError(
+            "model.tokenizer has no effect without a model. Pass --model too; no weights are loaded."
+        )
+    validation = None
+    if config.eval.data:
+        validation = config.data.model_copy(update={"path": config.eval.data, "limit": None})
+    return data.check(
+        config.data,
+        tokenizer,
+        context=context,
+        vocab_size=vocab_size,
+        rows=given.rows,
+        validation=validation,
+        dump=dump,
+    )
+
+
+def export(run: Path, out: Path, checkpoint: str | int, merge: bool) -> Path:
+    from preftune.training.export import export_checkpoint
+
+    export_checkpoint(run.expanduser(), out.expanduser(), checkpoint, merge)
+    return out

@@ -1,0 +1,126 @@
+"""The whole config: one schema for YAML files, overrides, Python and the docs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from preftune.data.config import DataConfig
+from preftune.errors import InputError
+from preftune.parallel.config import ParallelConfig
+from preftune.scoring.config import LoraConfig, ModelConfig, ReferenceConfig
+from preftune.section import Section, parse_section, sections_in, types_in
+from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
+from preftune.yaml_text import parse_yaml, read_yaml
+
+# A bare value in place of these sections sets this key.
+_SHORTHANDS = {"model": "path", "data": "path", "objective": "name"}
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    """The version of this format."""
+    out: str | None = None
+    """The run folder."""
+    model: ModelConfig = Field(default_factory=ModelConfig)
+    lora: LoraConfig = Field(default_factory=LoraConfig)
+    reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    objective: Any = Field(default_factory=dict)
+    """`name` (default `dpo`) and its parameters, or a list of such, each with a `weight`."""
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    optim: OptimConfig = Field(default_factory=OptimConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+
+def load_config(
+    file: str | os.PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    overrides: Sequence[str] = (),
+) -> Config:
+    """Later beats earlier: the defaults, the file, `settings` by section, then KEY=VALUE overrides."""
+    values = {} if file is None else _expanded(read_yaml(Path(file)))
+    if isinstance(values.get("version"), int) and values["version"] > 1:
+        raise InputError(f"{file} has format version {values['version']}. Upgrade preftune to read it.")
+    values = _merged(values, _expanded(settings or {}))
+    for override in overrides:
+        _apply(values, override)
+    return parse_section(Config, values)
+
+
+def _expanded(values: Mapping[str, Any]) -> dict[str, Any]:
+    expanded = {}
+    for key, value in values.items():
+        value = _plain(value)
+        if key in _SHORTHANDS and (isinstance(value, str) or (key == "data" and isinstance(value, list))):
+            value = {_SHORTHANDS[key]: value}
+        if value is not None:  # a section with nothing under it
+            expanded[key] = value
+    return expanded
+
+
+def _plain(value: Any) -> Any:
+    """A copy, with paths as text."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _merged(earlier: Any, later: Any) -> Any:
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    return earlier | {key: _merged(earlier.get(key), value) for key, value in later.items()}
+
+
+def _apply(values: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not a setting. Write KEY=VALUE, such as train.batch_size=8.")
+    *parents, last = path = key.split(".")
+    is_text = _holds_text(path) and text not in ("", "null") and not text.startswith("[")
+    value = text if is_text else parse_yaml(text, key)
+    if not parents:
+        section = _expanded({key: value})
+        # Another objective does not inherit this one's parameters.
+        values.update(section if key == "objective" else _merged(values, section))
+        return
+    holder: Any = values
+    for depth, part in enumerate(parents):
+        if isinstance(holder, dict) and holder.get(part) is None:
+            holder[part] = {}
+        holder = holder[_slot(holder, part, path[:depth])]
+    holder[_slot(holder, last, parents)] = value
+
+
+def _slot(holder: Any, part: str, parents: Sequence[str]) -> str | int:
+    name = ".".join(parents)
+    if isinstance(holder, dict):
+        return part
+    if not isinstance(holder, list):
+        raise InputError(f"{name}.{part}: {name} holds one value and has no keys.")
+    if not (part.isdecimal() and int(part) < len(holder)):
+        raise InputError(
+            f"{name}.{part}: {name} is a list of {len(holder)}. Name an entry, as in {name}.0.{part}."
+        )
+    return int(part)
+
+
+def _holds_text(path: Sequence[str]) -> bool:
+    """Whether a key takes only text, so that a folder named `007` or `true` keeps its name."""
+    section: type[BaseModel] | None = Config
+    for part in path:
+        field = section.model_fields.get(part) if section else None
+        if field is None:
+            return False
+        section = next(sections_in(field.annotation), None)
+    assert field is not None
+    return types_in(field.annotation) - {type(None)} == {str}

@@ -1,0 +1,128 @@
+"""A run folder on disk: its record, its metrics and its lock."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from preftune.errors import InputError
+from preftune.paths import write_atomically
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run, as its folder has it now."""
+
+    path: Path
+
+    @property
+    def model_path(self) -> Path:
+        """A Hugging Face model with its tokenizer, or a PEFT adapter."""
+        return self.path / "model"
+
+    @property
+    def status(self) -> str:
+        """`finished`, `stopped` (by the clock or a signal), `failed`, or `running` (or killed)."""
+        return str(RunFolder(self.path).record()["status"])
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`."""
+        return RunFolder(self.path).metrics()
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config_file = path / "config.yaml"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.companions = path / "base"  # the starting model's config and tokenizer, for exports
+        self._record_file = path / "run.json"
+        self._metrics_file = path / "metrics.jsonl"
+        self._lock = FileLock(path / _LOCK)
+
+    @property
+    def holds_run(self) -> bool:
+        return self._record_file.exists()
+
+    def check_usable(self, resume: bool) -> None:
+        nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"out: cannot write under {nearest}. Name a folder that you can write to.")
+        if self.holds_run and not resume:
+            raise InputError(
+                f"{self.path} already holds a run. Add --resume to go on with it, or name another --out."
+            )
+        ours = (_LOCK, f".{self._record_file.name}.")
+        if not self.holds_run and any(not path.name.startswith(ours) for path in self.path.glob("*")):
+            raise InputError(
+                f"{self.path} is not empty and holds no run. Name a new or empty folder with --out."
+            )
+
+    def lock(self) -> None:
+        """The system lets go of it when the process ends, however it ends."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"Another run is using {self.path}. Wait for it, stop it, or name another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(f"out: cannot use {self.path}: {error.strerror}. Name another folder.") from None
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def record(self) -> dict[str, Any]:
+        if not self.holds_run:
+            raise InputError(f"{self.path} is not a run folder: it has no run.json. Name the --out of a run.")
+        try:
+            record = json.loads(self._record_file.read_bytes())
+            version = int(record["version"])
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{self._record_file} is damaged. Restore it from a copy.") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self.path} has format version {version}. Upgrade preftune to read it.")
+        return dict(record)
+
+    def update_record(self, **entries: Any) -> None:
+        record = self.record() if self.holds_run else {"version": FORMAT_VERSION}
+        write_atomically(self._record_file, json.dumps(record | entries, indent=2) + "\n")
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Without a last line that is still being written, or that a crash cut short."""
+        text = self._metrics_file.read_bytes() if self._metrics_file.exists() else b""
+        lines = []
+        for number, line in enumerate(text.split(b"\n")[:-1], 1):
+            try:
+                lines.append(json.loads(line))
+                lines[-1]["step"], lines[-1]["split"]
+            except (ValueError, KeyError, TypeError):
+                raise InputError(
+                    f"{self._metrics_file}, line {number} is damaged. Delete that line."
+                ) from None
+        return lines
+
+    def add_metrics(self, line: Mapping[str, Any]) -> None:
+        with self._metrics_file.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+
+    def sync_metrics(self) -> None:
+        with self._metrics_file.open("a") as file:
+            os.fsync(file.fileno())
+
+    def keep_metrics(self, last_step: int) -> None:
+        """Drop the lines that a resumed run will write again."""
+        kept = (line for line in self.metrics() if line["step"] <= last_step and line["split"] != "test")
+        write_atomically(self._metrics_file, "".join(json.dumps(line) + "\n" for line in kept))

@@ -1,0 +1,193 @@
+"""Checkpoints through torch.distributed.checkpoint, as safetensors and JSON: whole or absent, and no pickles."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import Tensor
+
+from preftune import world
+from preftune.console import log
+from preftune.errors import InputError, RunError, first_line
+from preftune.paths import file_digest, sync_folder, unused_name, write_atomically
+from preftune.training.config import CheckpointConfig, goal_sign
+
+FORMAT_VERSION = 1
+_MANIFEST = "checkpoint.json"
+# The writer builds each file in memory.
+_FILE_BYTES = 2**27
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+
+    def manifest(self) -> dict[str, Any]:
+        """Raises ValueError or OSError where it is damaged."""
+        manifest = json.loads((self.folder / _MANIFEST).read_bytes())
+        if not isinstance(manifest, dict):
+            raise ValueError(f"{_MANIFEST} holds no object")
+        if isinstance(manifest.get("version"), int) and manifest["version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{self.folder} has format version {manifest['version']}. Upgrade preftune to read it."
+            )
+        if manifest.pop("digest", None) != _json_digest(manifest):
+            raise ValueError(f"{_MANIFEST} has changed")
+        if manifest["step"] != self.step:
+            raise ValueError(f"it holds step {manifest['step']}")
+        return manifest
+
+    def damage(self) -> str | None:
+        """What is wrong with it, if anything. The processes share the reading."""
+        found = None
+        try:
+            for name, digest in sorted(self.manifest()["files"].items())[world.rank() :: world.size()]:
+                if file_digest(self.folder / Path(name).name) != digest:
+                    raise ValueError(f"{name} has changed since it was written")
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
+            found = first_line(error)
+        return next(filter(None, world.gather(found)), None)
+
+    def load(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        """Overwrite the tensors in place, under any layout, and return the state."""
+        manifest = self.manifest()
+        _transfer(
+            lambda dcp: dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder))),
+            f"Cannot load {self.folder}",
+        )
+        if len(steps := set(world.gather(manifest["step"]))) > 1:
+            raise RunError(
+                f"The processes loaded different steps ({sorted(steps)}). They must share one run folder."
+            )
+        return dict(manifest["state"])
+
+
+class Checkpoints:
+    """The `checkpoints` folder of a run."""
+
+    def __init__(self, folder: Path, config: CheckpointConfig) -> None:
+        self.folder, self._config = folder, config
+
+    def all(self) -> list[Checkpoint]:
+        """Oldest first."""
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
+        found = [Checkpoint(self.folder / name[0], int(name[1])) for name in names if name]
+        return sorted(found, key=lambda checkpoint: checkpoint.step)
+
+    def newest_whole(self, *, set_aside: bool) -> Checkpoint | None:
+        """With `set_aside`, a damaged one is renamed, so that its step can be written again."""
+        for checkpoint in reversed(world.on_main(self.all)):
+            if (damage := checkpoint.damage()) is None:
+                return checkpoint
+            log.warning(f"{checkpoint.folder} is damaged, so it is passed over: {damage}.")
+            if set_aside:
+                aside = unused_name(self.folder / f"{checkpoint.folder.name}.damaged")
+                world.on_main(lambda: checkpoint.folder.rename(aside))  # noqa: B023 (called at once)
+        return None
+
+    def ranked(self) -> list[tuple[float, Checkpoint]]:
+        """Those saved at a validation, best first, each with a merit for which higher is better."""
+        found = []
+        for checkpoint in self.all():
+            try:
+                merit = self._merit(checkpoint.manifest()["state"]["validation"])
+            except (OSError, ValueError):
+                continue  # named as damaged when someone wants to load it
+            if merit is not None:
+                found.append((merit, checkpoint))
+        return sorted(found, key=lambda pair: -pair[0])
+
+    def is_among_best(self, validation: Mapping[str, float]) -> bool:
+        merit, places = self._merit(validation), self._config.keep_best
+        if not places or merit is None:
+            return False
+        return sum(other >= merit for other, _ in world.on_main(self.ranked)) < places
+
+    def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+        """Older ones are deleted only once this one is whole."""
+        draft, final = self.folder / f".step-{step}.partial", self.folder / f"step-{step}"
+        failure = f"Cannot write {final}"
+        try:
+            world.on_main(lambda: draft.mkdir(parents=True))
+            files = _file_numbers(tensors)
+            _transfer(
+                lambda dcp: dcp.save(
+                    tensors,
+                    storage_writer=dcp.HuggingFaceStorageWriter(str(draft), files, save_distributed=True),
+                ),
+                failure,
+            )
+            mine = world.on_main(lambda: sorted(draft.iterdir()))[world.rank() :: world.size()]
+            digests = world.gather({path.name: file_digest(path) for path in mine})
+            manifest = {"version": FORMAT_VERSION, "step": step, "state": state}
+            manifest["files"] = {name: digest for part in digests for name, digest in part.items()}
+            world.on_main(lambda: self._commit(draft, final, manifest))
+        except (OSError, RunError) as error:
+            if world.rank() == 0:
+                shutil.rmtree(draft, ignore_errors=True)
+            cause = str(error) if isinstance(error, RunError) else f"{failure}: {error.strerror}."
+            raise RunError(f"{cause} Earlier checkpoints are whole: make room, then add --resume.") from error
+
+    def clear_leftovers(self) -> None:
+        for path in sorted(self.folder.glob(".step-*")):
+            if path.suffix == ".partial":
+                log.info(f"Removing {path}, a checkpoint that was never finished.")
+            shutil.rmtree(path)
+
+    def _commit(self, draft: Path, final: Path, manifest: dict[str, Any]) -> None:
+        write_atomically(
+            draft / _MANIFEST, json.dumps(manifest | {"digest": _json_digest(manifest)}, indent=1)
+        )
+        sync_folder(draft)
+        os.rename(draft, final)
+        sync_folder(self.folder)
+        every = self.all()
+        kept = every[-max(self._config.keep_last, 1) :] + [
+            c for _, c in self.ranked()[: self._config.keep_best]
+        ]
+        for checkpoint in every:
+            if checkpoint not in kept:
+                # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
+                shutil.rmtree(checkpoint.folder.rename(self.folder / f".{checkpoint.folder.name}.old"))
+
+    def _merit(self, validation: Mapping[str, float] | None) -> float | None:
+        value = (validation or {}).get(self._config.metric)
+        return None if value is None else value * goal_sign(self._config.metric, self._config.goal)
+
+
+def _json_digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(json.loads(json.dumps(value)), sort_keys=True).encode())
+
+
+def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Over every process's tensors, since pipeline stages hold different ones."""
+    parts = world.gather({name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()})
+    numbers, total = {}, 0
+    for name, size in sorted({name: size for part in parts for name, size in part.items()}.items()):
+        numbers[name] = 1 + total // (_FILE_BYTES * world.size())
+        total += size
+    return numbers
+
+
+def _transfer(call: Callable[[Any], object], failure: str) -> None:
+    import torch.distributed.checkpoint as dcp  # slow to import
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+            call(dcp)
+    except dcp.CheckpointException as error:  # not an Exception
+        cause = next(iter(error.failures.values()))[0]
+        raise RunError(f"{failure}: {first_line(cause).rstrip('.')}.") from error

@@ -1,0 +1,178 @@
+"""The `train`, `optim`, `eval`, `checkpoint` and `log` sections of the config."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from preftune.section import Section
+
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def seconds(duration: str | float) -> float:
+    """From a number of seconds, `1h30m`, or a clock: `HH:MM:SS` or `D-HH:MM:SS`."""
+    text = str(duration).strip()
+    if clock := re.fullmatch(r"(?:(\d+)[-:])?(\d+):(\d\d):(\d\d)", text):
+        total = float(
+            sum(int(n or 0) * unit for n, unit in zip(clock.groups(), _UNIT_SECONDS.values(), strict=True))
+        )
+    elif re.fullmatch(r"(\d+(\.\d+)?[dhms] ?)+", text):
+        total = sum(float(n) * _UNIT_SECONDS[unit] for n, unit in re.findall(r"([\d.]+)([dhms])", text))
+    else:
+        total = float(text) if re.fullmatch(r"\d+(\.\d+)?", text) else 0.0
+    if total <= 0:
+        raise ValueError(f"{duration!r} is no duration. Write one such as 90m, 1h30m or 01:30:00")
+    return total
+
+
+def _checked_duration(value: str | float) -> str | float:
+    seconds(value)
+    return value
+
+
+def _count_or_fraction(value: Any) -> Any:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, int | float)
+        or not (0 <= value <= 1 or value % 1 == 0)
+    ):
+        raise ValueError(
+            f"expected a whole number such as 100, or a fraction from 0 to 1 such as 0.25 (got {value!r})"
+        )
+    return int(value) if value > 1 else value
+
+
+def _positive(value: Any) -> Any:
+    if not isinstance(value, str) and value <= 0:
+        raise ValueError(f"must be above 0 (got {value!r})")
+    return value
+
+
+# A whole number counts steps or batches; a number with a decimal point, up to 1.0, is a fraction.
+Amount = Annotated[int | float, BeforeValidator(_count_or_fraction), AfterValidator(_positive)]
+Duration = Annotated[str | float, AfterValidator(_checked_duration)]
+
+
+class TrainConfig(Section):
+    batch_size: int = Field(32, gt=0)
+    """Examples in one optimiser step, over all processes."""
+    pack_tokens: Literal["auto"] | Annotated[int, Field(gt=0)] = "auto"
+    """Tokens in one forward pass. It changes speed and memory, never the result."""
+    epochs: float | None = Field(None, gt=0)
+    """Passes over the data. Default: one, or as many as `max_steps` takes."""
+    max_steps: int | None = Field(None, gt=0)
+    """End after this many steps."""
+    limit: Amount | None = None
+    """Train on only so many steps, or such a fraction, of each epoch."""
+    max_time: Duration | None = None
+    """Save and exit within this time of starting, such as `3h50m`."""
+    shuffle: Literal["prompts", "examples", "none"] | None = None
+    """`prompts` keeps a prompt's examples together, and is the default but for `kto`. `none` is file order."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Fixes the order, the holdout and a new adapter's starting values."""
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    """The optimiser."""
+    lr: float | None = Field(None, gt=0)
+    """The peak rate. Default, for AdamW: a rate for full or LoRA tuning, scaled by the model's width."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate falls towards 0 after the warm-up."""
+    warmup: Annotated[int | float, BeforeValidator(_count_or_fraction), Field(ge=0)] | None = None
+    """Steps, or a fraction of the run. Default: 0.1, and none for a constant rate."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Applied to matrices, and not to norms or biases."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] | None = None
+    """AdamW's. Default: [0.9, 0.999]."""
+    eps: float | None = Field(None, gt=0)
+    """AdamW's. Default: 1e-8."""
+    clip: float = Field(1.0, ge=0)
+    """The largest norm of the whole gradient; 0 turns clipping off."""
+
+    @model_validator(mode="after")
+    def _suits_the_optimiser(self) -> Self:
+        if self.name == "sgd" and (self.betas or self.eps):
+            raise ValueError("optim.betas and optim.eps are AdamW's: remove them, or set optim.name=adamw")
+        if self.name == "sgd" and self.lr is None:
+            raise ValueError("sgd has no default rate: set optim.lr")
+        return self
+
+
+class StopConfig(Section):
+    metric: str = "loss"
+    """Any metric of the objective."""
+    threshold: float | None = None
+    """Stop once the metric is this good."""
+    patience: int | None = Field(None, gt=0)
+    """Stop after so many readings in a row without a new best."""
+    goal: Literal["min", "max"] | None = None
+    """Default: `min` for losses, KL, penalties and errors, else `max`."""
+    split: Literal["val", "train"] | None = None
+    """Read it at each validation, or at each step. Default: `val` where there is validation data."""
+
+    @model_validator(mode="after")
+    def _has_a_rule(self) -> Self:
+        if self.threshold is None and self.patience is None:
+            raise ValueError("set eval.stop.threshold or eval.stop.patience")
+        return self
+
+
+class EvalConfig(Section):
+    data: str | list[str] | None = None
+    """Validation data, read with the `data` settings."""
+    holdout: float | None = Field(None, ge=0, lt=1)
+    """Else the fraction to hold out, by prompt; 0 for none. Default: 0.05 from 100 examples up, 1,000 at most."""
+    test_data: str | list[str] | None = None
+    """Data to score once, at the end."""
+    every: Amount | None = None
+    """Steps, or a fraction of an epoch, between validations. Default: a quarter epoch, 10 steps at least."""
+    limit: Amount | None = None
+    """Validate on only so many batches, or such a fraction of them."""
+    stop: StopConfig | None = None
+    """Early stopping."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.data and self.holdout:
+            raise ValueError("eval.data and eval.holdout both give validation data: keep one")
+        return self
+
+
+class CheckpointConfig(Section):
+    every: int | float | str = "30m"
+    """Steps, a fraction of an epoch, or a time. One is also written when the run ends or is stopped."""
+    keep_last: int = Field(2, ge=0)
+    """How many of the newest to keep. With 0, only a run that is stopped writes one."""
+    keep_best: int = Field(0, ge=0)
+    """How many to keep with the best validation `metric`."""
+    metric: str = "loss"
+    """What makes a checkpoint the best."""
+    goal: Literal["min", "max"] | None = None
+    """As `eval.stop.goal`."""
+
+    @field_validator("every", mode="before")
+    @classmethod
+    def _amount_or_duration(cls, value: Any) -> Any:
+        return _checked_duration(value) if isinstance(value, str) else _positive(_count_or_fraction(value))
+
+
+class LogConfig(Section):
+    every: int = Field(1, gt=0)
+    """Steps between training lines. The last step is always logged."""
+    trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
+    """Where else to send the metrics. Each needs the extra of its name."""
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+def goal_sign(metric: str, goal: str | None) -> int:
+    """1 where higher is better, and -1 where lower is."""
+    lower = goal == "min" if goal else bool(re.search(r"loss|(^|[/_])(kl|mse|penalty|error)", metric))
+    return -1 if lower else 1

@@ -1,0 +1,246 @@
+"""Everything that a run needs, read and checked before any weights load."""
+
+from __future__ import annotations
+
+import copy
+import glob
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preftune import data, parallel, world
+from preftune.config import Config
+from preftune.console import log
+from preftune.data import Corpus
+from preftune.data.order import split_holdout
+from preftune.errors import InputError, did_you_mean
+from preftune.given import Given
+from preftune.objectives import Objective, build_objective
+from preftune.scoring.config import LoraConfig, ReferenceConfig
+from preftune.scoring.device import choose_device, choose_dtype
+from preftune.scoring.engine import Blueprint
+from preftune.scoring.loading import mention_limits
+from preftune.scoring.lora import check_lora
+from preftune.scoring.readout import Readout, make_scores, token_count
+from preftune.scoring.source import ModelSource, find_model, find_reference, load_tokenizer
+from preftune.training.config import CheckpointConfig
+from preftune.training.optimizer import default_rate
+from preftune.training.plan import FixedBatches, Plan
+from preftune.training.trackers import check_trackers
+from preftune.types import Example, Scores, Totals
+
+_HOLDOUT, _HOLDOUT_FROM, _HOLDOUT_MOST = 0.05, 100, 1000
+
+
+@dataclass
+class Inputs:
+    config: Config  # resolved: it repeats the run from any folder
+    objective: Objective
+    tokenizer: Any
+    policy: Blueprint
+    reference: Blueprint | None  # only where it is another model
+    plan: Plan
+    validation: FixedBatches | None
+    test: FixedBatches | None
+    counts: dict[str, dict[str, int]]
+
+
+def model_blueprint(config: Config, given: Given) -> tuple[Blueprint, Any]:
+    """The model to load, and its tokenizer."""
+    source = find_model(config.model, given.model)
+    check_lora(source, config.lora)
+    parallel.check_layout(config.parallel, source, config.lora, world.size())
+    device = choose_device(config.model.device)
+    dtype = choose_dtype(config.model.precision, device)
+    blueprint = Blueprint(source, config.lora, device, dtype, config.train.pack_tokens, config.train.seed)
+    return blueprint, load_tokenizer(source) if given.tokenizer is None else given.tokenizer
+
+
+def read_corpus(
+    config: Config, source: ModelSource, tokenizer: Any, name: str, path: Any = None, rows: Any = None
+) -> Corpus:
+    """The training data or, with `path`, other data under the same settings."""
+    settings = config.data if path is None else config.data.model_copy(update={"path": path, "limit": None})
+    if not settings.path and rows is None:
+        raise InputError("No data was given. Pass --data with a file of preferences, or set data.path.")
+    corpus = data.prepare(
+        settings, tokenizer, context=source.context, vocab_size=source.vocab_size, rows=rows
+    )
+    data.announce(corpus, name)
+    return corpus
+
+
+def read_inputs(config: Config, given: Given) -> Inputs:
+    config = config.model_copy(deep=False)
+    objective = build_objective(config.objective)
+    check_trackers(config.log.trackers)
+    policy, tokenizer = model_blueprint(config, given)
+    source = policy.source
+    config.reference = _resolved_reference(config.reference, objective)
+    reference = None
+    if config.reference.path:
+        other = find_reference(config.reference.path, source, tokenizer)
+        reference = replace(policy, source=other, lora=LoraConfig())
+        parallel.check_layout(config.parallel, other, reference.lora, world.size())
+
+    corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=given.rows)}
+    for split, name, path in (
+        ("val", "validation", config.eval.data),
+        ("test", "test", config.eval.test_data),
+    ):
+        if path:
+            corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path)
+            if common := data.shared_prompts(corpora["train"], corpora[split]):
+                log.warning(
+                    f"{common} prompts of the {name} data are also trained on, so its metrics will flatter."
+                )
+    counts = {split: dict(corpus.counts) for split, corpus in corpora.items()}
+    for split, corpus in corpora.items():
+        _check_suits(config, objective, corpus, warn=split == "train")
+    if not config.eval.data:
+        corpora |= _held_out(config, corpora["train"])
+    if objective.splits_pairs:
+        corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
+    for split, corpus in corpora.items():
+        counts[split] = counts.get(split, {}) | {"examples": len(corpus)}
+    mention_limits(source, int(corpora["train"].sizes.max()))
+
+    _resolve_defaults(config, objective, source, "val" in corpora)
+    plan = Plan(corpora["train"], config.train)
+    validation = FixedBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None
+    test = FixedBatches(corpora["test"], config.train) if "test" in corpora else None
+    _check_watched_metrics(config, objective, plan, validation)
+    return Inputs(config, objective, tokenizer, policy, reference, plan, validation, test, counts)
+
+
+def _resolved_reference(settings: ReferenceConfig, objective: Objective) -> ReferenceConfig:
+    if objective.needs.reference:
+        automatic = "live" if settings.sync_every else "precompute"
+        return settings.model_copy(update={"mode": automatic}) if settings.mode == "auto" else settings
+    if idle := [key for key in settings.model_dump(exclude_defaults=True) if key != "cache"]:
+        raise InputError(
+            f"reference.{idle[0]}: this objective uses no reference. Remove it, or choose one such as dpo."
+        )
+    return settings
+
+
+def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: bool) -> None:
+    profile, from_data = corpus.profile, config.reference.mode == "data"
+    warnings = objective.check(profile, batch_size=config.train.batch_size, reference_from_data=from_data)
+    if from_data and "no_ref_logp" in profile.counts:
+        raise InputError(
+            f"{profile.first['no_ref_logp']}: an answer has no ref_logp, which reference.mode=data needs. "
+            "Write the file with `preftune score`, or remove reference.mode."
+        )
+    if warn:
+        for warning in warnings:
+            log.warning(warning)
+        if (
+            objective.needs.reference
+            and not from_data
+            and profile.counts.get("no_ref_logp", 0) < profile.size
+        ):
+            log.info(
+                "The data's reference log-probabilities are not used. To use them, set reference.mode=data."
+            )
+
+
+def _held_out(config: Config, corpus: Corpus) -> dict[str, Corpus]:
+    fraction = config.eval.holdout
+    if fraction is None:
+        enough = (
+            len(corpus) >= _HOLDOUT_FROM and len(set(corpus.prompt_keys[:100_000].tolist())) >= 1 / _HOLDOUT
+        )
+        fraction = min(_HOLDOUT, _HOLDOUT_MOST / len(corpus)) if enough else 0.0
+        if not enough:
+            log.info("Nothing is held out of so little data. For validation, set eval.holdout or eval.data.")
+        config.eval = config.eval.model_copy(update={"holdout": fraction})
+    if not fraction:
+        return {}
+    train, held_out = split_holdout(corpus, fraction, config.train.seed)
+    log.info(f"Holding out {len(held_out)} of {len(corpus)} examples, split by prompt (eval.holdout).")
+    return {"train": train, "val": held_out}
+
+
+def _resolve_defaults(config: Config, objective: Objective, source: ModelSource, validates: bool) -> None:
+    def settle(section: str, **values: Any) -> None:
+        setattr(config, section, getattr(config, section).model_copy(update=values))
+
+    width = getattr(source.config.get_text_config(), "hidden_size", None)
+    if config.optim.lr is None and not width:
+        raise InputError(
+            "optim.lr: the default follows the model's hidden_size, which its config lacks. Set a rate."
+        )
+    adapted = config.lora.rank is not None or source.has_adapter
+    settle("optim", lr=config.optim.lr or default_rate(width, lora=adapted))
+    settle("train", shuffle=config.train.shuffle or objective.default_shuffle)
+    settle(
+        "model", **{key: _anchored(getattr(config.model, key)) for key in ("path", "tokenizer", "imports")}
+    )
+    settle(
+        "data",
+        path=_anchored(config.data.path),
+        template=_anchored(config.data.template, ("auto", "chat", "none")),
+    )
+    settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
+    settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))
+    if stop := config.eval.stop:
+        settle(
+            "eval", stop=stop.model_copy(update={"split": stop.split or ("val" if validates else "train")})
+        )
+    config.objective = objective.spec()
+
+
+def _anchored(value: Any, keywords: tuple[str, ...] = ()) -> Any:
+    """Local paths made absolute. Hub and module names stay."""
+    if isinstance(value, list):
+        return [_anchored(item) for item in value]
+    if not isinstance(value, str) or value in keywords:
+        return value
+    path = Path(value).expanduser()
+    return str(path.absolute()) if path.exists() or glob.glob(str(path), recursive=True) else value
+
+
+def _check_watched_metrics(
+    config: Config, objective: Objective, plan: Plan, validation: FixedBatches | None
+) -> None:
+    stop, checkpoint = config.eval.stop, config.checkpoint
+    needing_validation = {
+        "eval.every": config.eval.every,
+        "eval.limit": config.eval.limit,
+        "eval.stop.split": stop and stop.split == "val",
+        "checkpoint.keep_best": checkpoint.keep_best,
+    }
+    for key, value in needing_validation.items():
+        if value and validation is None:
+            raise InputError(f"{key} needs validation data. Set eval.data or eval.holdout, or remove it.")
+    watched = {"eval.stop.metric": stop.metric} if stop else {}
+    if checkpoint.metric != CheckpointConfig().metric:
+        watched["checkpoint.metric"] = checkpoint.metric
+    if watched:
+        known = _metric_names(objective, plan)
+        for key, name in watched.items():
+            by_step = key == "eval.stop.metric" and stop is not None and stop.split == "train"
+            if name not in known | ({"grad_norm"} if by_step else set()):
+                raise InputError(f"{key}: this objective reports no {name!r}. {did_you_mean(name, known)}")
+
+
+def _metric_names(objective: Objective, plan: Plan) -> set[str]:
+    """What the objective reports on made-up scores, for examples from all over the data."""
+    corpus = plan.corpus
+    batch = [corpus[row] for row in range(0, len(corpus), max(len(corpus) // 256, 1))]
+
+    def made_up(examples: list[Example]) -> Scores:
+        logps = -torch.ones(sum(map(token_count, examples)))
+        width = max(int(answer.tokens.max()) for example in examples for answer in example.answers) + 2
+        logits = torch.zeros(len(examples), width) if objective.needs.logits else None
+        readout = Readout(logps, logps < 0, logps, logits)
+        return make_scores(examples, range(len(examples)), readout, readout)
+
+    state, totals = copy.deepcopy(objective.state_dict()), Totals()
+    probes = objective.probes(batch, corpus.max_tokens)
+    objective.begin(batch, made_up(probes) if probes else None)(made_up(batch), totals)
+    objective.load_state_dict(state)
+    return set(objective.report(totals.floats()))

@@ -1,0 +1,59 @@
+"""What to do when a pass runs out of memory."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from preftune.console import log
+from preftune.errors import RunError
+from preftune.scoring.engine import Engine
+from preftune.scoring.packing import Budget, plan_packs
+from preftune.types import Example
+
+T = TypeVar("T")
+
+ADVICE = (
+    "set model.recompute=true, lower data.max_tokens, tune an adapter (lora.rank) or shard (parallel.shard)"
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a type for it; the CPU and MPS allocators raise a plain RuntimeError."""
+    words = ("can't allocate memory", "out of memory", "not enough memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
+def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T]) -> T:
+    """Do work that changes no weight, and do it again with smaller packs for as long as memory runs out."""
+    while True:
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Outside the handler, where the traceback no longer holds the failed pass's tensors.
+        largest = max(
+            plan_packs(batch, engine.budget, share=engine.scorer.shares), key=lambda group: group.tokens
+        )
+        if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2:
+            source = batch[largest.positions[0]].source
+            raise RunError(
+                f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {ADVICE}."
+            )
+        tokens = max(largest.tokens // 2, 1)
+        if not engine.can_retry or Budget(tokens, tokens) == engine.budget:
+            raise RunError(f"Out of memory. Set train.pack_tokens={tokens} and add --resume; or {ADVICE}.")
+        log.warning(
+            f"Out of memory. Going on with train.pack_tokens={tokens}, which does not change the result."
+        )
+        engine.budget = Budget(tokens, tokens)
+        engine.scorer.zero_grad()
+        gc.collect()
+        if engine.device.type == "cuda":
+            torch.cuda.empty_cache()

@@ -1,0 +1,114 @@
+"""The update: the rate's schedule, clipping, and an optimiser whose state is known by the weights' names."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from preftune.scoring.engine import Engine
+from preftune.scoring.saving import local_part
+from preftune.training.config import OptimConfig
+
+# AdamW's rates at the width of a 7B model. A step moves a layer's output in proportion to its width.
+_DEFAULT_RATES = {"full": 5e-7, "lora": 5e-6}
+_DEFAULT_WIDTH = 4096
+_MOST_SCALED = 10
+
+
+def default_rate(width: int, *, lora: bool) -> float:
+    rate = _DEFAULT_RATES["lora" if lora else "full"] * min(_DEFAULT_WIDTH / width, _MOST_SCALED)
+    return float(f"{rate:.2g}")
+
+
+def rate_at(config: OptimConfig, step: int, steps: int) -> float:
+    """For the update that makes `step`. The warm-up starts above 0, so that no step is wasted."""
+    assert config.lr is not None
+    warmup = config.warmup if config.warmup is not None else 0 if config.schedule == "constant" else 0.1
+    warmup_steps = warmup if isinstance(warmup, int) else math.floor(warmup * steps + 1e-9)
+    if step <= warmup_steps:
+        return config.lr * step / warmup_steps
+    done = (step - 1 - warmup_steps) / (steps - warmup_steps)
+    share = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * share[config.schedule]
+
+
+class Optimizer:
+    def __init__(self, engine: Engine, config: OptimConfig) -> None:
+        self._config, self._weights = config, engine.trainable()
+        groups = [
+            {"params": weights, "weight_decay": decay}
+            for group in engine.parameter_groups()
+            for weights, decay in (
+                ([weight for weight in group if weight.ndim > 1], config.weight_decay),
+                ([weight for weight in group if weight.ndim <= 1], 0.0),
+            )
+            if weights
+        ]
+        self.updates = 0
+        self._inner: torch.optim.Optimizer
+        if config.name == "sgd":
+            self._inner = torch.optim.SGD(groups)
+            return
+        self._inner = torch.optim.AdamW(
+            groups, betas=config.betas or (0.9, 0.999), eps=config.eps or 1e-8, fused=True
+        )
+        # Made now, so that a lack of memory shows before the long work and a checkpoint can load in place.
+        for weight in self._weights.values():
+            self._inner.state[weight] = {
+                "step": torch.zeros((), device=local_part(weight).device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+
+    @torch.no_grad()
+    def update(self, rate: float, norm: float, loss_scale: float) -> None:
+        """`norm` is the true gradient's; `.grad` holds that gradient times `loss_scale`."""
+        clip = self._config.clip
+        factor = (min(clip / (norm + 1e-6), 1.0) if clip else 1.0) / loss_scale
+        for weight in self._weights.values():
+            # A weight that no token reached has a zero gradient, as it would on one process of many.
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            elif factor != 1:
+                local_part(weight.grad).mul_(factor)
+        for group in self._inner.param_groups:
+            group["lr"] = rate
+        self._inner.step()
+        self.updates += 1
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state to save or to overwrite in place."""
+        return {
+            f"{kind}/{name}": value
+            for name, weight in self._weights.items()
+            for kind, value in self._inner.state.get(weight, {}).items()
+            if kind != "step"
+        }
+
+    def restore(self, updates: int) -> None:
+        self.updates = updates
+        for state in self._inner.state.values():
+            state["step"].fill_(updates)
+
+
+class LossScale:
+    """fp16 gradients underflow unless the loss is scaled up. Other precisions keep a scale of 1."""
+
+    _GROWTH_STEPS = 1000
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dynamic = dtype == torch.float16
+        self.value = 2.0**14 if self._dynamic else 1.0
+
+    def shrink(self) -> bool:
+        """After an overflow: whether there is a smaller scale to try."""
+        if self.value <= 1:
+            return False
+        self.value = max(self.value / 4, 1.0)
+        return True
+
+    def after_update(self, updates: int) -> None:
+        if self._dynamic and updates % self._GROWTH_STEPS == 0:
+            self.value *= 2

@@ -1,0 +1,72 @@
+"""The reference that a run's settings ask for, with its scores precomputed where they can be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from preftune import parallel
+from preftune.console import log, progress
+from preftune.paths import cache_root
+from preftune.scoring.engine import Engine
+from preftune.scoring.reference import DataReference, LiveReference, PrecomputedReference, Reference
+from preftune.training.inputs import Inputs
+from preftune.training.memory import within_memory
+from preftune.training.stopping import Interruption
+from preftune.types import Example
+
+_SYNC_ALPHA = 0.6
+
+
+class Interrupted(Exception):
+    """The clock or a signal stopped the run before training began."""
+
+
+def build_reference(
+    inputs: Inputs, policy: Engine, fingerprints: dict[str, str], interruption: Interruption
+) -> Reference | None:
+    """The policy must still hold its starting weights, also in a resumed run."""
+    settings, needs = inputs.config.reference, inputs.objective.needs
+    if not needs.reference:
+        return None
+    if settings.mode == "data":
+        return DataReference()
+    engine = (
+        policy
+        if inputs.reference is None
+        else parallel.build_engine(inputs.reference, inputs.config.parallel)
+    )
+    if settings.mode == "live":
+        sync = {"sync_every": settings.sync_every, "sync_alpha": settings.sync_alpha or _SYNC_ALPHA}
+        return LiveReference(engine, needs, is_policy=engine is policy, **sync)
+
+    folder = (
+        Path(settings.cache).expanduser() if isinstance(settings.cache, str) else cache_root() / "reference"
+    )
+    fingerprint = fingerprints["reference"] or fingerprints["model"]
+    reference = PrecomputedReference(engine, needs, fingerprint, folder if settings.cache else None)
+    held_out = [batches for batches in (inputs.validation, inputs.test) if batches]
+    # From step 1 even on resuming: scores depend, by round-off, on the batch in which they are first computed.
+    batches = chain(map(inputs.plan.batch, range(1, inputs.plan.steps + 1)), *held_out)
+    total, computed = inputs.plan.steps + sum(map(len, held_out)), 0
+    try:
+        with progress("reference", total) as advance:
+            for batch in batches:
+                if reason := interruption.reason():
+                    raise Interrupted(reason)
+                parts = _with_probes(inputs, batch)
+                computed += any([within_memory(engine, p, partial(reference.fill, engine, p)) for p in parts])
+                advance()
+    except BaseException:
+        reference.close()
+        raise
+    log.info(f"Reference: scored {computed} of {total} batches; the rest were known already.")
+    return reference
+
+
+def _with_probes(inputs: Inputs, batch: list[Example]) -> Iterator[list[Example]]:
+    yield batch
+    if probes := inputs.objective.probes(batch, inputs.plan.corpus.max_tokens):
+        yield probes

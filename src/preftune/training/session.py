@@ -1,0 +1,248 @@
+"""A run from start to finish: claim the folder, build the parts, run the loop, and leave the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preftune import parallel, world
+from preftune.config import Config
+from preftune.console import log
+from preftune.errors import InputError, RunError, first_line
+from preftune.given import Given
+from preftune.paths import write_atomically
+from preftune.run_folder import RunFolder
+from preftune.scoring.engine import Engine
+from preftune.scoring.loading import empty_model
+from preftune.scoring.lora import target_modules
+from preftune.scoring.saving import WeightSample, dtype_to_save, rounding_share
+from preftune.training.checkpoints import Checkpoint, Checkpoints
+from preftune.training.config import seconds
+from preftune.training.identity import check_same_run, differences, identify
+from preftune.training.inputs import Inputs, read_inputs
+from preftune.training.learner import Learner
+from preftune.training.loop import Listener, Loop, summary
+from preftune.training.memory import ADVICE, is_out_of_memory, within_memory
+from preftune.training.optimizer import Optimizer
+from preftune.training.references import Interrupted, build_reference
+from preftune.training.result import save_companions, write_result
+from preftune.training.stopping import Interruption
+from preftune.training.trackers import Trackers
+from preftune.yaml_text import dump_yaml, read_yaml
+
+
+def run_training(
+    config: Config, given: Given, out: Path, resume: bool, callbacks: Sequence[Listener], started: float
+) -> None:
+    """`started` is when the time limit began, on the monotonic clock."""
+    folder = RunFolder(out)
+    world.on_main(lambda: folder.check_usable(resume))
+    inputs = read_inputs(config, given)
+    source = inputs.policy.source
+    if config.lora.targets is not None:
+        target_modules(source.loaded or empty_model(source), config.lora)
+    identity = identify(inputs)
+    limit = config.train.max_time
+    interruption = Interruption(None if limit is None else seconds(limit), started)
+
+    with ExitStack() as cleanup:
+        world.on_main(folder.lock)
+        cleanup.callback(folder.unlock)
+        world.on_main(lambda: folder.check_usable(resume))  # another run may have come and gone meanwhile
+        cleanup.enter_context(interruption.listening())
+        session = _Session(inputs, folder, identity, interruption, cleanup)
+        try:
+            session.run(callbacks)
+        except BaseException as error:
+            session.note_failure(error)
+            if is_out_of_memory(error) and not isinstance(error, RunError):
+                raise RunError(f"Out of memory: {first_line(error)}. To fit the model, {ADVICE}.") from error
+            raise
+
+
+class _Session:
+    def __init__(
+        self,
+        inputs: Inputs,
+        folder: RunFolder,
+        identity: dict[str, Any],
+        interruption: Interruption,
+        cleanup: ExitStack,
+    ) -> None:
+        self.inputs, self.config, self.folder = inputs, inputs.config, folder
+        self.identity, self.interruption, self.cleanup = identity, interruption, cleanup
+        self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
+        self.status: str | None = None  # None until this process has written the record
+
+    def run(self, callbacks: Sequence[Listener]) -> None:
+        inputs, folder, checkpoint = self.inputs, self.folder, None
+        if world.on_main(lambda: folder.holds_run):
+            record = world.on_main(folder.record)
+            check_same_run(record, self.identity, folder.path)
+            complete = record.get("early_stop") or record["step"] == inputs.plan.steps
+            if record["status"] == "finished" and complete and world.on_main(folder.model.exists):
+                log.info(f"{folder.path} has already finished, at step {record['step']}.")
+                return
+            checkpoint = self._checkpoint_to_resume(record)
+
+        engine = parallel.build_engine(inputs.policy, self.config.parallel)
+        self.cleanup.callback(engine.release)
+        world.on_main(lambda: self._open_folder(engine, checkpoint))
+        self._announce(engine)
+        sample, stored = WeightSample(engine.trainable()), inputs.policy.source.stored_dtype
+
+        def rounding() -> float:
+            parts = world.gather(sample.squared_errors(engine.trainable(), stored))
+            return rounding_share(*map(sum, zip(*parts, strict=True)))
+
+        optimizer = Optimizer(engine, self.config.optim)
+        self._try_longest_example(engine)
+        try:
+            reference = build_reference(inputs, engine, self.identity["fingerprints"], self.interruption)
+        except Interrupted as reason:
+            log.info(f"Stopped in the reference pass: {reason}. Add --resume to go on.")
+            self._set_status("stopped")
+            return
+        if reference is not None:
+            self.cleanup.callback(reference.close)
+
+        learner = Learner(engine, inputs.objective, reference, optimizer, inputs.plan.corpus.max_tokens)
+        listeners = [*self._trackers(checkpoint), *callbacks] if world.rank() == 0 else []
+        parts = (
+            inputs.plan,
+            inputs.validation,
+            folder,
+            self.checkpoints,
+            self.interruption,
+            listeners,
+            rounding,
+        )
+        loop = Loop(self.config, learner, *parts)
+        if checkpoint is not None:
+            loop.restore(checkpoint)
+        self._finish(loop, interrupted=loop.run())
+
+    def _finish(self, loop: Loop, interrupted: str | None) -> None:
+        at, engine = loop.at, loop.learner.engine
+        if at.step > 0 or not interrupted:
+            stored = torch.float32 if self._is_adapter else self.inputs.policy.source.stored_dtype
+            dtype = stored if stored == torch.float32 else dtype_to_save(stored, loop.rounding())
+            write_result(self.folder, self.folder.model, at.step, partial(engine.save, dtype=dtype))
+        if interrupted:
+            log.info(f"Stopped at step {at.step} of {loop.plan.steps}: {interrupted}. Add --resume to go on.")
+        elif at.early_stop:
+            log.info(f"Stopped early at step {at.step}: {at.early_stop}.")
+        if self.inputs.test and not interrupted:
+            line = loop.record("test", loop.learner.validate(self.inputs.test, "testing"))
+            log.info(f"test  {summary(line)}")
+        self._set_status(
+            "stopped" if interrupted else "finished",
+            step=at.step,
+            early_stop=at.early_stop,
+            skipped_steps=at.skipped,
+            loss_scale_retries=loop.learner.loss_scale_retries,
+        )
+
+    def note_failure(self, error: BaseException) -> None:
+        if self.status == "running" and world.rank() == 0:
+            self.status = "failed"
+            with suppress(OSError):  # the disk may be the cause
+                self.folder.update_record(status=self.status, error=first_line(error))
+
+    @property
+    def _is_adapter(self) -> bool:
+        return self.config.lora.rank is not None or self.inputs.policy.source.has_adapter
+
+    def _checkpoint_to_resume(self, record: dict[str, Any]) -> Checkpoint | None:
+        world.on_main(self.checkpoints.clear_leftovers)
+        checkpoint, steps = self.checkpoints.newest_whole(set_aside=True), self.inputs.plan.steps
+        if checkpoint is None and record["status"] == "finished":
+            raise InputError(
+                f"{self.folder.path} has finished and has no whole checkpoint to go on from. "
+                "Start a new run with its model folder as --model."
+            )
+        if checkpoint is None:
+            log.info("There is no whole checkpoint, so training starts from the first step.")
+            return None
+        if checkpoint.step > steps:
+            raise InputError(
+                f"Cannot resume {self.folder.path}: it is at step {checkpoint.step}, past the {steps} now asked "
+                "for. Raise train.max_steps or train.epochs."
+            )
+        before = world.on_main(lambda: read_yaml(self.folder.config_file))
+        for change in differences(before.get("optim"), self.config.optim.model_dump(mode="json"), "optim"):
+            log.warning(f"From here on, {change}.")
+        if record["steps"] != steps:
+            log.info(
+                f"The run now has {steps} steps, not {record['steps']}; the schedule follows the new length."
+            )
+        log.info(f"Resuming from {checkpoint.folder}.")
+        return checkpoint
+
+    def _open_folder(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
+        """The record comes first: it is what marks the folder as a run's."""
+        inputs, source = self.inputs, self.inputs.policy.source
+        self.folder.update_record(
+            status="running",
+            error=None,
+            step=checkpoint.step if checkpoint else 0,
+            steps=inputs.plan.steps,
+            versions={name: version(name) for name in ("preftune", "torch", "transformers", "peft")},
+            base_model=None if source.base is None or Path(source.base).exists() else source.base,
+            adapter=self._is_adapter,
+            source_dtype=str(source.stored_dtype).removeprefix("torch."),
+            device=engine.device.type,
+            precision=str(inputs.policy.dtype).removeprefix("torch."),
+            processes=world.size(),
+            scoring_path=engine.scorer.path,
+            counts=inputs.counts,
+            **self.identity,
+        )
+        self.status = "running"
+        write_atomically(self.folder.config_file, dump_yaml(self._settings()))
+        self.folder.keep_metrics(checkpoint.step if checkpoint else -1)
+        if not self.folder.companions.exists():
+            save_companions(self.folder, engine.scorer.model, inputs.tokenizer)
+
+    def _settings(self) -> dict[str, Any]:
+        return self.config.model_dump(mode="json")
+
+    def _announce(self, engine: Engine) -> None:
+        plan, precision = self.inputs.plan, str(engine.blueprint.dtype).removeprefix("torch.")
+        log.info(
+            f"Training {'an adapter' if self._is_adapter else 'every weight'} on {len(plan.corpus)} examples: "
+            f"{plan.steps} steps of {self.config.train.batch_size} at a rate of {self.config.optim.lr:g}, on "
+            f"{engine.device.type} in {precision}, {'sharing' if engine.scorer.shares else 'not sharing'} prefixes."
+        )
+
+    def _try_longest_example(self, engine: Engine) -> None:
+        """A GPU that cannot hold it should say so now. A CPU would spend long on it, and can swap."""
+        if engine.device.type == "cpu":
+            return
+        corpus = self.inputs.plan.corpus
+        batch = [corpus[int(corpus.sizes.argmax())]]
+        needs = self.inputs.objective.needs
+        within_memory(
+            engine, batch, lambda: engine.backward(batch, needs, lambda _, read, __: read[0].mean())
+        )
+        engine.scorer.zero_grad()
+
+    def _trackers(self, checkpoint: Checkpoint | None) -> list[Listener]:
+        if not self.config.log.trackers:
+            return []
+        run_ids = self.folder.record().get("trackers", {})
+        next_step = checkpoint.step + 1 if checkpoint else 0
+        trackers = Trackers(self.config.log.trackers, self.folder.path, self._settings(), run_ids, next_step)
+        self.cleanup.callback(lambda: trackers.close(self.status or "failed"))
+        self.folder.update_record(trackers=trackers.run_ids)
+        return [trackers.log]
+
+    def _set_status(self, status: str, **entries: Any) -> None:
+        self.status = status
+        world.on_main(lambda: self.folder.update_record(status=status, **entries))

@@ -1,0 +1,138 @@
+"""TensorBoard, Weights & Biases and MLflow. A resumed run continues the same tracker run."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from preftune.console import log
+from preftune.errors import InputError, first_line
+
+
+class _Tracker(Protocol):
+    run_id: str
+
+    def __init__(
+        self, folder: Path, settings: dict[str, Any], run_id: str | None, next_step: int
+    ) -> None: ...
+    def log(self, step: int, values: dict[str, float]) -> None: ...
+    def close(self, status: str) -> None: ...
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, settings: dict[str, Any], run_id: str | None, next_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.run_id = "tensorboard"
+        self._writer = SummaryWriter(str(folder / self.run_id), purge_step=next_step if run_id else None)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self, status: str) -> None:
+        self._writer.close()
+
+
+class _WandB:
+    def __init__(self, folder: Path, settings: dict[str, Any], run_id: str | None, next_step: int) -> None:
+        import wandb
+
+        self.run_id = run_id or uuid.uuid4().hex[:12]
+        self._run = wandb.init(
+            id=self.run_id,
+            resume="allow",
+            dir=folder,
+            project=os.environ.get("WANDB_PROJECT", "preftune"),
+            name=os.environ.get("WANDB_NAME", folder.name),
+            reinit="create_new",
+        )
+        self._run.config.update(settings, allow_val_change=True)
+        # Its own counter cannot go back, and a resumed run repeats the steps since its checkpoint.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._run.log({"step": step, **values})
+
+    def close(self, status: str) -> None:
+        self._run.finish(exit_code=int(status == "failed"))
+
+
+class _MLflow:
+    def __init__(self, folder: Path, settings: dict[str, Any], run_id: str | None, next_step: int) -> None:
+        import mlflow
+
+        self._mlflow = mlflow
+        if run_id is None and not {"MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"} & os.environ.keys():
+            mlflow.set_experiment("preftune")
+        run = mlflow.start_run(
+            run_id, run_name=None if run_id else folder.name, nested=bool(mlflow.active_run())
+        )
+        self.run_id = run.info.run_id
+        if run_id is None:  # parameters cannot be changed once logged
+            sections = {name: values for name, values in settings.items() if isinstance(values, dict)}
+            flat = {
+                f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()
+            }
+            mlflow.log_params({key: value for key, value in flat.items() if value is not None})
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._mlflow.log_metrics(values, step, run_id=self.run_id)
+
+    def close(self, status: str) -> None:
+        self._mlflow.end_run({"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
+
+
+_TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WandB, "mlflow": _MLflow}
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if importlib.util.find_spec(name) is None:
+            raise InputError(
+                f"log.trackers: {name} is not installed. Install preftune with its {name} extra."
+            )
+
+
+class Trackers:
+    """One that fails is reported and dropped: `metrics.jsonl` has everything, and training matters more."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        folder: Path,
+        settings: dict[str, Any],
+        run_ids: Mapping[str, str],
+        next_step: int,
+    ) -> None:
+        self._open: dict[str, _Tracker] = {}
+        for name in dict.fromkeys(names):
+            if tracker := self._guarded(
+                name, _TRACKERS[name], folder, settings, run_ids.get(name), next_step
+            ):
+                self._open[name] = tracker
+        self.run_ids = {**run_ids, **{name: tracker.run_id for name, tracker in self._open.items()}}
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        values = {
+            f"{line['split']}/{key}": value for key, value in line.items() if key not in ("step", "split")
+        }
+        for name, tracker in list(self._open.items()):
+            self._guarded(name, tracker.log, line["step"], values)
+
+    def close(self, status: str) -> None:
+        for name, tracker in list(self._open.items()):
+            self._guarded(name, tracker.close, status)
+
+    def _guarded(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call(*arguments)
+        except Exception as error:
+            log.warning(f"The {name} tracker failed, and training goes on without it: {first_line(error)}")
+            self._open.pop(name, None)
+            return None
