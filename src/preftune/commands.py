@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from preftune.config import Config
+from preftune.config import Config, load_run_config
 from preftune.errors import InputError
 from preftune.given import Given
-from preftune.run_folder import Run
+from preftune.run_folder import Run, RunFolder
 
 
 def train(
@@ -71,8 +71,15 @@ def check(config: Config, given: Given, dump: Path | None) -> dict[str, Any]:
     )
 
 
-def export(run: Path, out: Path, checkpoint: str | int, merge: bool) -> Path:
+def export(
+    run: Path, out: Path, checkpoint: str | int, merge: bool, settings: dict[str, Any], overrides: Sequence[str] = ()
+) -> Path:
     from preftune.training.export import export_checkpoint
 
-    export_checkpoint(run.expanduser(), out.expanduser(), checkpoint, merge)
+    if other := [key for key in overrides if not key.startswith("model.")]:
+        raise InputError(f"{other[0]}: an export takes only model settings, such as model.path for a base that moved.")
+    folder = RunFolder(run.expanduser())
+    folder.record()  # says so if this is no run
+    config = load_run_config(folder.config_file, settings, overrides)
+    export_checkpoint(folder, config, out.expanduser(), checkpoint, merge)
     return out

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -53,6 +55,18 @@ def load_config(
     for override in overrides:
         _apply(values, override)
     return parse_section(Config, values)
+
+
+def load_run_config(file: Path, settings: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()) -> Config:
+    """A run folder's config, to load its model. The folder may be a stranger's, so its opt-ins do not count."""
+    config, asked = load_config(file, settings, overrides), load_config(None, settings, overrides).model
+    for key in ("imports", "trust_remote_code", "allow_pickle"):
+        if (value := getattr(config.model, key)) and not getattr(asked, key):
+            raise InputError(
+                f"{file} sets model.{key}, which can run code. If you trust the run, say so again by adding "
+                f"{shlex.quote(f'model.{key}={json.dumps(value)}')}."
+            )
+    return config
 
 
 def _expanded(values: Mapping[str, Any]) -> dict[str, Any]:

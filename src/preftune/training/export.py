@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
-from preftune.config import Config, load_config
+from preftune.config import Config
 from preftune.console import log
 from preftune.errors import InputError
 from preftune.run_folder import RunFolder
@@ -22,13 +22,12 @@ from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.result import write_result
 
 
-def export_checkpoint(run: Path, out: Path, which: str | int, merge: bool) -> None:
-    folder = RunFolder(run)
-    record, config = folder.record(), load_config(folder.config_file)
+def export_checkpoint(folder: RunFolder, config: Config, out: Path, which: str | int, merge: bool) -> None:
+    record = folder.record()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Name a new or empty folder with --out.")
     if merge and not record["adapter"]:
-        raise InputError(f"{run} tuned every weight, so there is no adapter to merge. Leave out --merge.")
+        raise InputError(f"{folder.path} tuned every weight, so there is no adapter to merge. Leave out --merge.")
     checkpoint = _choose(Checkpoints(folder.checkpoints, config.checkpoint), str(which), config)
     dtype = getattr(torch, record["source_dtype"])
 
