@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from preftune.parallel.config import ParallelConfig
 from preftune.parallel.job import processes
-from preftune.parallel.layout import check_layout
+from preftune.parallel.layout import Layout, check_layout
 
 if TYPE_CHECKING:
     from preftune.scoring.engine import Blueprint, Engine
@@ -20,4 +20,9 @@ def build_engine(blueprint: Blueprint, config: ParallelConfig) -> Engine:
     from preftune.scoring import engine
 
     check_layout(config, blueprint.source, blueprint.lora, world.size())
-    return engine.build_engine(blueprint)
+    if world.size() == 1:
+        return engine.build_engine(blueprint)
+
+    from preftune.parallel.build import build_parallel_engine
+
+    return build_parallel_engine(blueprint, Layout.of(config, world.size()))

@@ -13,7 +13,7 @@ class ParallelConfig(Section):
     replicate: int = Field(1, gt=0)
     """Copies of the model that each take their own examples. With `shard` above 1, hybrid sharding."""
     shard: int | None = Field(None, gt=0)
-    """Processes that take their own examples and share one copy of the weights (FSDP2). Default: all left over."""
+    """Processes that each take their own examples and a shard of the weights. Default: all left over."""
     tensor: int = Field(1, gt=0)
     """Processes that split each layer's heads and MLP, and the vocabulary."""
     sequence: bool = False
@@ -32,7 +32,5 @@ class ParallelConfig(Section):
         if self.sequence and self.tensor == 1:
             raise ValueError("parallel.sequence has no effect without parallel.tensor: set that to 2 or more")
         if self.virtual_stages > 1 and self.pipeline == 1:
-            raise ValueError(
-                "parallel.virtual_stages has no effect without parallel.pipeline: set that to 2 or more"
-            )
+            raise ValueError("parallel.virtual_stages has no effect without parallel.pipeline: set that to 2 or more")
         return self

@@ -5,20 +5,48 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING
+
+from preftune.errors import InputError
 
 if TYPE_CHECKING:
     import torch
 
+_TIME_TO_JOIN = timedelta(minutes=10)
+# One process may tokenise or save for hours while the rest wait. The watch finds failures, not this limit.
+_TIME_TO_WAIT = timedelta(days=7)
+
 
 @contextmanager
 def processes(device: torch.device) -> Iterator[None]:
-    """Under torchrun, join the other processes for the whole job, unless the caller already has."""
+    """Under torchrun, join the other processes, unless the caller already has. If one fails, all end."""
     import torch.distributed as dist
 
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+    joined = dist.is_available() and dist.is_initialized()
+    if (dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))) == 1:
         yield
         return
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
-    yield
+    if device.type not in ("cpu", "cuda"):
+        raise InputError(
+            f"model.device: several processes cannot work together on {device.type}. "
+            "Start one process, or set model.device=cpu."
+        )
+
+    from preftune.parallel.watch import watched
+
+    if not joined:
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=_TIME_TO_JOIN)
+        dist.distributed_c10d._set_pg_timeout(_TIME_TO_WAIT)
+    with watched(on_leaving_together=(lambda: None) if joined else _leave):
+        yield
+
+
+def _leave() -> None:
+    import torch.distributed as dist
+
+    from preftune.parallel.mesh import make_mesh
+
+    make_mesh.cache_clear()
     dist.destroy_process_group()

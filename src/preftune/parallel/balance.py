@@ -1,0 +1,49 @@
+"""Which data rank runs which packs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from preftune.scoring.packing import Budget, Group, plan_packs
+from preftune.types import Example
+
+# The search for a smaller pack size stops when it could gain less than this share.
+_RESOLUTION = 0.03
+
+
+def deal_packs(
+    batch: Sequence[Example], budget: Budget, *, share: bool, ranks: int, multiple: int = 1
+) -> list[list[Group]]:
+    """Each rank's packs, the largest first. Empty ones bring all to one count, a multiple of `multiple`."""
+    groups = plan_packs(batch, budget, share=share)
+    turns = math.ceil(len(groups) / (ranks * multiple)) * multiple
+    if ranks * multiple > 1:
+        groups = _evened(batch, groups, turns * ranks, share)
+    groups.sort(key=lambda group: -group.tokens)
+    groups += [Group(share) for _ in range(turns * ranks - len(groups))]
+
+    # Sharded ranks wait for each other at every pack, so packs of like size go in the same turn.
+    hands: list[list[Group]] = [[] for _ in range(ranks)]
+    for start in range(0, len(groups), ranks):
+        lightest_first = sorted(hands, key=lambda hand: sum(group.tokens for group in hand))
+        for hand, group in zip(lightest_first, groups[start : start + ranks], strict=True):
+            hand.append(group)
+    return hands
+
+
+def _evened(batch: Sequence[Example], groups: list[Group], places: int, share: bool) -> list[Group]:
+    """The smallest packs that still fit in `places`, so that no rank idles beside a full one."""
+    low, high = sum(group.tokens for group in groups) // places, _largest(groups)
+    while high - low > max(1, _RESOLUTION * high):
+        middle = (low + high) // 2
+        smaller = plan_packs(batch, Budget(middle, middle), share=share)
+        if len(smaller) <= places:
+            groups, high = smaller, middle
+        else:
+            low = middle
+    return groups
+
+
+def _largest(groups: list[Group]) -> int:
+    return max(group.tokens for group in groups)

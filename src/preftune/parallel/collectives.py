@@ -1,0 +1,100 @@
+"""Collectives with gradients.
+
+A value that all ranks of a group hold alike has its whole gradient on each of them. So the backward of a sum
+is the identity: torch's own differentiable all-reduce would multiply the gradient by the group's size.
+
+Splitting and joining act on one row, [1, tokens, ...], along its tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+_Step = Callable[[Tensor, ProcessGroup], Tensor]
+
+
+def total(part: Tensor, group: ProcessGroup) -> Tensor:
+    """The sum of the ranks' parts."""
+    return _exchange(part, group, _all_reduce, _same)
+
+
+def fan_out(whole: Tensor, group: ProcessGroup) -> Tensor:
+    """A value that all hold, about to be used differently by each."""
+    return _exchange(whole, group, _same, _all_reduce)
+
+
+def join(stretch: Tensor, group: ProcessGroup) -> Tensor:
+    """The ranks' stretches end to end, to be used alike by all."""
+    return _exchange(stretch, group, _all_gather, _own_stretch)
+
+
+def split(whole: Tensor, group: ProcessGroup) -> Tensor:
+    """This rank's stretch of a row that all hold."""
+    return _exchange(whole, group, _own_stretch, _all_gather)
+
+
+def join_and_fan_out(stretch: Tensor, group: ProcessGroup) -> Tensor:
+    return _exchange(stretch, group, _all_gather, _reduce_scatter)
+
+
+def total_and_split(part: Tensor, group: ProcessGroup) -> Tensor:
+    return _exchange(part, group, _reduce_scatter, _all_gather)
+
+
+def trade(pieces: Tensor, group: ProcessGroup) -> Tensor:
+    """Send piece i to rank i, and receive rank i's piece in its place."""
+    return _exchange(pieces, group, _all_to_all, _all_to_all)
+
+
+@torch.compiler.disable
+def _exchange(value: Tensor, group: ProcessGroup, forward: _Step, backward: _Step) -> Tensor:
+    return _Exchange.apply(value, group, forward, backward)
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, group: ProcessGroup, forward: _Step, backward: _Step) -> Tensor:
+        ctx.group, ctx.step = group, backward
+        return forward(value.contiguous(), group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.step(grad.contiguous(), ctx.group), None, None, None
+
+
+def _same(value: Tensor, group: ProcessGroup) -> Tensor:
+    return value
+
+
+def _own_stretch(value: Tensor, group: ProcessGroup) -> Tensor:
+    return value.chunk(group.size(), 1)[group.rank()].clone()
+
+
+def _all_reduce(value: Tensor, group: ProcessGroup) -> Tensor:
+    result = value.clone()
+    dist.all_reduce(result, group=group)
+    return result
+
+
+def _all_gather(value: Tensor, group: ProcessGroup) -> Tensor:
+    result = value.new_empty((1, value.shape[1] * group.size(), *value.shape[2:]))
+    dist.all_gather_single(result.view(-1), value.view(-1), group=group)
+    return result
+
+
+def _reduce_scatter(value: Tensor, group: ProcessGroup) -> Tensor:
+    result = value.new_empty((1, value.shape[1] // group.size(), *value.shape[2:]))
+    dist.reduce_scatter_single(result.view(-1), value.view(-1), group=group)
+    return result
+
+
+def _all_to_all(value: Tensor, group: ProcessGroup) -> Tensor:
+    result = torch.empty_like(value)
+    dist.all_to_all_single(result, value, group=group)
+    return result

@@ -1,0 +1,84 @@
+"""Context parallelism: a rank holds a stretch of the row, and attends over all of it for some heads.
+
+Trading tokens for heads (DeepSpeed's Ulysses) leaves tree attention as it is, and is balanced for any tree.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from preftune.parallel import collectives
+from preftune.scoring.attention import attend
+from preftune.scoring.pack import Pack
+from preftune.scoring.readout import Readout
+from preftune.scoring.tree import Tree
+
+
+def attend_across(
+    group: ProcessGroup,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tree,
+    *,
+    sinks: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """`attend`, given and giving this rank's stretch of the row."""
+    ranks, device = group.size(), query.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+
+    def own_heads(states: Tensor) -> Tensor:
+        # Too few key/value heads are repeated until each rank has the ones that its queries use.
+        states = states[0].to(dtype).repeat_interleave(ranks // math.gcd(states.shape[1], ranks), 0)
+        stretches = collectives.trade(states.unflatten(0, (ranks, -1)), group)
+        return stretches.transpose(0, 1).flatten(1, 2)[None]
+
+    sinks = None if sinks is None else sinks.chunk(ranks)[group.rank()]
+    output = attend(own_heads(query), own_heads(key), own_heads(value), tree, sinks=sinks, **options)
+    heads = collectives.trade(output[0].unflatten(0, (ranks, -1)), group)
+    return heads.transpose(0, 1).flatten(1, 2)[None]
+
+
+class Stretch:
+    """This rank's part of a pack. It scores the tokens that its places predict, wherever those tokens lie."""
+
+    def __init__(self, whole: Pack, group: ProcessGroup) -> None:
+        assert whole.position_ids is not None
+        self._whole, self._group = whole, group
+        length = whole.tokens.shape[1] // group.size()
+        start = length * group.rank()
+        self._reads, self._prompts = (
+            (places // length == group.rank()).nonzero()[:, 0] for places in (whole.read_at, whole.prompt_ends)
+        )
+        self.pack = pack = copy.copy(whole)
+        pack.tokens = whole.tokens[:, start : start + length]
+        pack.position_ids = whole.position_ids[:, start : start + length]
+        pack.read_at, pack.targets = whole.read_at[self._reads] - start, whole.targets[self._reads]
+        pack.read_of_token = torch.arange(len(self._reads), device=whole.tokens.device)
+        pack.prompt_ends = whole.prompt_ends[self._prompts] - start
+
+    def joined(self, own: Readout) -> Readout:
+        """The whole pack's readout. A loss is not linear in tokens, so each rank needs all of it."""
+        whole = self._whole
+
+        def summed(values: Tensor, places: Tensor, count: int) -> Tensor:
+            wide = values.float()
+            spread = wide.new_zeros((count, *wide.shape[1:])).index_copy(0, places, wide)
+            return collectives.total(spread, self._group).to(values.dtype)
+
+        by_token = [
+            None if values is None else summed(values, self._reads, len(whole.read_at))[whole.read_of_token]
+            for values in (own.token_logps, own.token_correct, own.log_sum_sq)
+        ]
+        by_prompt = [
+            None if values is None else summed(values, self._prompts, len(whole.prompt_ends))
+            for values in (own.logits, own.prompt_states)
+        ]
+        return Readout(*by_token, *by_prompt)

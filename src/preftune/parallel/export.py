@@ -1,0 +1,81 @@
+"""A split model as an ordinary Hugging Face folder, of which the first process holds one file at a time."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from preftune import world
+from preftune.scoring.engine import distinct_weights
+from preftune.scoring.saving import save_model
+from preftune.scoring.scorer import unwrapped
+
+FILE_BYTES = 4 * 2**30
+
+
+def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """`model` is the unsplit one, on the meta device. `whole` is a collective that gathers one weight."""
+    parameters = dict(model.named_parameters())
+
+    def gathered(names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+        tensors = {}
+        for name in names:
+            tensor = whole(name)
+            if world.rank() == 0:
+                cast = name in parameters and tensor.is_floating_point()
+                tensors[name] = tensor.to("cpu", dtype if cast else tensor.dtype)
+        return tensors
+
+    if unwrapped(model) is not model:
+        adapter = gathered([name for name, weight in parameters.items() if weight.requires_grad], torch.float32)
+        world.on_main(lambda: save_model(model, folder, dtype, model.state_dict() | adapter))
+        return
+
+    world.on_main(lambda: save_model(model, folder, dtype, {}))
+    files = _plan_files(distinct_weights(model), dtype)
+    sizes: dict[str, dict[str, int]] = {}
+    for number, names in enumerate(files, 1):
+        file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
+        sizes[file] = world.on_main(partial(_write, model, gathered(names, dtype), folder / file))
+    if len(files) > 1:
+        index = {
+            "metadata": {"total_size": sum(size for keys in sizes.values() for size in keys.values())},
+            "weight_map": {key: file for file, keys in sizes.items() for key in keys},
+        }
+        world.on_main(lambda: (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2)))
+
+
+def _plan_files(weights: Mapping[str, Tensor], dtype: torch.dtype) -> list[list[str]]:
+    """A block stays in one file, because the stored format may join several of its weights."""
+    files: list[list[str]] = []
+    room = 0
+    for _, block in groupby(weights, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+        names = list(block)
+        size = sum(weights[name].numel() for name in names) * dtype.itemsize
+        if size > room:
+            files.append([])
+            room = FILE_BYTES
+        files[-1] += names
+        room -= size
+    return files
+
+
+def _write(model: Any, tensors: dict[str, Tensor], file: Path) -> dict[str, int]:
+    """Return the bytes under each key."""
+    stored = {key: tensor.contiguous() for key, tensor in revert_weight_conversion(model, tensors).items()}
+    try:
+        save_file(stored, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write {file}: {error}") from error
+    return {key: tensor.nbytes for key, tensor in stored.items()}

@@ -1,0 +1,59 @@
+"""Fully sharded data parallelism, through FSDP2."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+
+from preftune.scoring.scorer import Scorer
+
+
+def shard(
+    scorer: Scorer, blocks: list[nn.Module], mesh: DeviceMesh, gather_as: torch.dtype | None, *, offload: bool
+) -> None:
+    """Each block is gathered while it runs. Embedding and head belong to the root, so they may be tied."""
+    # Norms and biases are too small to gain from it. Left whole they stay fp32, as on one process.
+    small = {weight for weight in scorer.parameters() if weight.ndim < 2}
+    place = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
+    # Under autocast alone, each block's cast weights would be kept whole for backward.
+    cast = MixedPrecisionPolicy(gather_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in blocks:
+        fully_shard(block, mesh=mesh, mp_policy=cast, offload_policy=place, ignored_params=small)
+    fully_shard(scorer, mesh=mesh, offload_policy=place, ignored_params=small)
+    for module in _sharded_modules(scorer):
+        # The loss is already divided by global counts, so gradients are summed. gloo needs both calls.
+        module.set_gradient_divide_factor(1.0)
+        module.set_force_sum_reduction_for_comms(True)
+    expect_gradients([scorer, *blocks], True)
+
+
+def expect_gradients(modules: Iterable[nn.Module], expected: bool) -> None:
+    """Whether a weight without a gradient is reduced as zeros, as is an expert that only other ranks used."""
+    for module in modules:
+        if isinstance(module, FSDPModule):
+            module.set_reduce_scatter_unused_params(expected, recurse=False)
+
+
+def is_sharded(weight: nn.Parameter) -> bool:
+    return isinstance(weight, DTensor) and "shard" in (weight.device_mesh.mesh_dim_names or ())
+
+
+def reshard(scorer: Scorer) -> None:
+    """A pass without backward leaves the root gathered, and that copy would miss the next update."""
+    for module in _sharded_modules(scorer):
+        module.reshard()
+
+
+def _sharded_modules(root: nn.Module) -> list[FSDPModule]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]

@@ -1,0 +1,160 @@
+"""The engine for a model of which each process holds a part."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from preftune import world
+from preftune.errors import InputError
+from preftune.parallel.context import Stretch
+from preftune.parallel.engine import Consumer, ReplicatedEngine
+from preftune.parallel.export import save_gathered
+from preftune.parallel.gradients import Sum
+from preftune.parallel.hollow import HollowModel
+from preftune.parallel.mesh import Mesh
+from preftune.parallel.pipeline import PipelineScorer
+from preftune.parallel.sharding import is_sharded, reshard
+from preftune.parallel.tensor import is_split
+from preftune.scoring.engine import Blueprint
+from preftune.scoring.head import Head
+from preftune.scoring.pack import Pack
+from preftune.scoring.packing import Group
+from preftune.scoring.readout import Readout
+from preftune.scoring.saving import local_part
+from preftune.scoring.scorer import Scorer, unwrapped
+from preftune.types import Example, Needs
+
+
+class SplitEngine(ReplicatedEngine):
+    def __init__(
+        self, scorer: Scorer, blueprint: Blueprint, mesh: Mesh, hollow: HollowModel, regions: list[nn.Module]
+    ) -> None:
+        """`regions` are the modules in which tensor ranks each get a part of an unsplit weight's gradient."""
+        self._whole_model, self._names, self._regions = hollow.model, hollow.names, regions
+        super().__init__(scorer, blueprint, mesh)
+        held: list[Any] = [None] * mesh.layout.pipeline
+        dist.all_gather_object(held, list(self._tensors()), group=mesh.pipeline)
+        self._stages_holding = Counter(name for names in held for name in names)
+        self._first_holder = {name: rank for rank, names in reversed(list(enumerate(held))) for name in names}
+        if not all(world.gather(bool(self.trainable()))):
+            raise InputError(
+                "parallel.pipeline: some stage has no weight to train. Let lora.targets name layers of every "
+                "block, or set parallel.pipeline=1."
+            )
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {self._names[name]: weight for name, weight in super().trainable().items()}
+
+    def weights(self) -> dict[str, Tensor]:
+        return {self._names.get(name, name): tensor for name, tensor in super().weights().items()}
+
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        groups: dict[Any, list[nn.Parameter]] = {}
+        for weight in self.trainable().values():
+            groups.setdefault((is_sharded(weight), is_split(weight)), []).append(weight)
+        return list(groups.values())
+
+    def gradient_norm(self) -> float:
+        squares: dict[torch.device, list[Tensor]] = {}
+        for name, weight in self.trainable().items():
+            if weight.grad is not None:
+                shards = weight.device_mesh.size() if isinstance(weight, DTensor) else 1
+                copies = self._stages_holding[name] * world.size() // self.mesh.layout.pipeline // shards
+                norm = local_part(weight.grad).norm()
+                squares.setdefault(norm.device, []).append(norm.double().square() / copies)
+        return math.sqrt(sum(world.gather(sum(float(torch.stack(part).sum()) for part in squares.values()))))
+
+    def frozen_head(self) -> Callable[[Tensor], Tensor]:
+        if self.scorer.path == "forward":
+            return super().frozen_head()
+        head = Head.of(unwrapped(self._whole_model))
+        prefix = next(name for name, module in self._whole_model.named_modules() if module is head.module)
+        module, whole = copy.deepcopy(head.module), self._gatherer()
+        values = {name: whole(self._names[f"{prefix}.{name}"]) for name, _ in module.named_parameters()}
+        module.load_state_dict(values, strict=False, assign=True)
+        return replace(head, module=module.requires_grad_(False).eval()).logits
+
+    def save(self, folder: Path, dtype: torch.dtype) -> None:
+        save_gathered(self._whole_model, self._gatherer(), folder, dtype)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {self._names.get(name, name): tensor for name, tensor in self.scorer.model.state_dict().items()}
+
+    def _gatherer(self) -> Callable[[str], Tensor]:
+        """A function from a name to a copy of the whole tensor, on every rank's device."""
+        own, shapes = self._tensors(), self._whole_model.state_dict()
+
+        def whole(name: str) -> Tensor:
+            holder = self._first_holder[name]
+            if holder != self.mesh.pipeline.rank():
+                tensor = torch.empty_like(shapes[name], device=self.device)
+            elif isinstance(part := own[name].to(self.device, copy=True), DTensor):
+                tensor = part.full_tensor().contiguous()
+            else:
+                tensor = part
+            if self.mesh.layout.pipeline > 1:
+                dist.broadcast(tensor, group=self.mesh.pipeline, group_src=holder)
+            return tensor
+
+        return whole
+
+    def _gradient_sums(self) -> list[Sum]:
+        mesh, weights = self.mesh, dict(sorted(self.trainable().items()))
+        in_regions = {weight for region in self._regions for weight in region.parameters()}
+        sums = [
+            *super()._gradient_sums(),
+            (mesh.shard.get_group(), [w for w in weights.values() if not is_sharded(w)]),
+            (mesh.tensor.get_group(), [w for w in weights.values() if w in in_regions and not is_split(w)]),
+        ]
+        # All stages hold what lies outside blocks, embedding and head. The two ends hold a tied weight.
+        stages = mesh.layout.pipeline
+        sums.append((mesh.pipeline, [w for name, w in weights.items() if self._stages_holding[name] == stages]))
+        if stages > 2 and mesh.pipeline_ends is not None:
+            sums.append((mesh.pipeline_ends, [w for name, w in weights.items() if self._stages_holding[name] == 2]))
+        return sums
+
+    def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
+        """An empty pack runs too, since the other ranks need this one's part in every collective."""
+        jobs = (_Job(self._pack(batch, group), self.mesh, consume) for group in self._own_groups(batch))
+        if not isinstance(self.scorer, PipelineScorer):
+            for job in jobs:
+                loss = job.finish(self.scorer(job.fed, needs))
+                if torch.is_grad_enabled():
+                    loss.backward()
+        elif queue := list(jobs):
+            self.scorer.run([job.fed for job in queue], needs, lambda index, own: queue[index].finish(own))
+        reshard(self.scorer)
+
+    def _pack(self, batch: Sequence[Example], group: Group) -> Pack:
+        layout = self.mesh.layout
+        stretches = layout.context * (layout.tensor if layout.sequence else 1)
+        length = math.ceil(max(group.tokens, 1) / stretches) * stretches if stretches > 1 else 1
+        return Pack(batch, group.positions, share=self.scorer.shares, device=self.device, min_length=length)
+
+
+class _Job:
+    """A pack, what this rank feeds of it, and the way from this rank's readout to the loss."""
+
+    def __init__(self, pack: Pack, mesh: Mesh, consume: Consumer) -> None:
+        self._pack, self._consume = pack, consume
+        self._stretch = None if mesh.context is None else Stretch(pack, mesh.context)
+        self.fed = pack if self._stretch is None else self._stretch.pack
+
+    def finish(self, own: Readout) -> Tensor:
+        assert own.token_logps is not None
+        nothing = own.token_logps[:0].sum()  # zero, but its backward passes through every layer
+        if not self._pack.examples:
+            return nothing
+        loss = self._consume(self._pack, own if self._stretch is None else self._stretch.joined(own))
+        return nothing if loss is None else nothing + loss

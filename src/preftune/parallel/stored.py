@@ -1,0 +1,72 @@
+"""A checkpoint's tensors, one at a time and mapped from disk, so that a process reads only what it keeps."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Container, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+
+
+class StoredWeights:
+    """Under the model's names: transformers' own rules rename old keys and fuse experts."""
+
+    def __init__(self, files: list[Path], model: Any) -> None:
+        self._model = model
+        self._direct: dict[str, Callable[[], Tensor]] = {}
+        self._converted: dict[str, Any] = {}
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        prefix, expected = model.base_model_prefix, dict.fromkeys(model.state_dict(), True)
+
+        readers = {key: reader for file in files for key, reader in _readers(file).items()}
+        for key in sorted(readers, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, expected)
+            if name not in expected and key in expected:
+                name, pattern = key, None
+            if name in expected and pattern is None:
+                self._direct[name] = readers[key]
+            elif name in expected:
+                if name not in self._converted:
+                    self._converted[name] = copy.deepcopy(by_pattern[pattern])
+                self._converted[name].add_tensor(name, key, pattern, readers[key])
+        # Saving undoes these, so that the result has the source's keys.
+        self.conversions = [rule for rule in rules if rule.was_used()]
+
+    def read(self, wanted: Container[str]) -> Iterator[tuple[str, Tensor]]:
+        yield from ((name, reader()) for name, reader in self._direct.items() if name in wanted)
+        for first_name, converter in self._converted.items():
+            if first_name in wanted:
+                # A converter forgets its sources as it runs.
+                results = copy.deepcopy(converter).convert(first_name, self._model, self._model.config)
+                for name, result in results.items():
+                    if name in wanted:
+                        yield name, result[0] if isinstance(result, list) else result
+
+
+def _readers(file: Path) -> dict[str, Callable[[], Tensor]]:
+    if file.suffix != ".safetensors":
+        tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
+        return {key: (lambda key=key: tensors[key]) for key in tensors}  # type: ignore[misc]
+    with safe_open(file, "pt") as opened:
+        return {key: partial(_read, file, key) for key in opened.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _read(file: Path, key: str) -> Tensor:
+    """Each tensor has a mapping of its own, so the pages that it touched leave memory with it."""
+    with safe_open(file, "pt") as opened:
+        return opened.get_slice(key)[...]

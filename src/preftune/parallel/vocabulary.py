@@ -1,0 +1,84 @@
+"""Embedding and head split over the vocabulary. Ranks exchange four numbers a token, never the logits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
+
+from preftune.parallel import collectives
+from preftune.parallel.tensor import split_linear, split_weight
+from preftune.scoring.head import Head, Reads
+from preftune.scoring.saving import local_part
+
+
+def split_vocabulary(embedding: nn.Module, head: nn.Module, mesh: DeviceMesh) -> None:
+    """Either may be peft's wrapper, or a stand-in without weights on a pipeline stage."""
+    tables = [module for module in embedding.modules() if isinstance(module, nn.Embedding)]
+    linears = [module for module in head.modules() if isinstance(module, nn.Linear)]
+    ties = [(table, linear) for table in tables for linear in linears if table.weight is linear.weight]
+    split_linear(head, mesh, by_output=True)
+    for table in tables:
+        table.weight = split_weight(table.weight, mesh, 0)
+        table.forward = partial(_local_lookup, table, table.forward, mesh.get_group())  # type: ignore[method-assign]
+    for table, linear in ties:
+        linear.weight = table.weight
+
+
+def _width(vocab_size: int, group: ProcessGroup) -> int:
+    """The tokens on each rank. The last may hold fewer."""
+    return -(-vocab_size // group.size())
+
+
+def _local_lookup(table: Any, forward: Callable[[Tensor], Tensor], group: ProcessGroup, ids: Tensor) -> Tensor:
+    """Through the module's own forward, which may scale what it looks up."""
+    weight, padding = table.weight, table.padding_idx
+    rows, start = local_part(weight), group.rank() * _width(len(weight), group)
+    foreign = (ids < start) | (ids >= start + len(rows))
+    table._parameters["weight"] = rows
+    table.padding_idx = padding - start if padding is not None and 0 <= padding - start < len(rows) else None
+    try:
+        found = forward((ids - start).masked_fill(foreign, 0))
+    finally:
+        table._parameters["weight"], table.padding_idx = weight, padding
+    return collectives.total(found.masked_fill(foreign[..., None], 0), group)
+
+
+@dataclass
+class SplitHead(Head):
+    """`module` gives the logits of this rank's tokens only."""
+
+    group: ProcessGroup = field(kw_only=True)
+
+    def logits(self, states: Tensor) -> Tensor:
+        own = super().logits(collectives.fan_out(states, self.group))
+        padded = F.pad(own, (0, _width(self.vocab_size, self.group) - own.shape[1]))
+        return collectives.join(padded.T[None], self.group)[0, : self.vocab_size].T.contiguous()
+
+    def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
+        states = collectives.fan_out(states, self.group)
+        targets = targets - self.group.rank() * _width(self.vocab_size, self.group)
+        rows = self.chunk_rows(states.device) * self.group.size()
+        chunks = zip(states.split(rows), targets.split(rows), strict=True)
+        own = torch.cat([checkpoint(self._summary, *chunk, log_sum_sq, use_reentrant=False) for chunk in chunks])
+        picked, log_sums, largest, log_squares = collectives.join(own[None, None], self.group)[0].unbind(2)
+        picked, log_sum = picked.sum(0), log_sums.logsumexp(0)
+        squares = (log_squares.logsumexp(0) - 2 * log_sum).detach() if log_sum_sq else torch.zeros_like(picked)
+        return picked - log_sum, picked >= largest.amax(0), squares
+
+    def _summary(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Tensor:
+        """[rows, 4] over this rank's tokens: the target's logit or 0, log-sum-exp, maximum, log sum exp^2."""
+        logits = super().logits(states)
+        own = (targets >= 0) & (targets < logits.shape[1])
+        picked = logits.gather(1, (targets * own)[:, None])[:, 0].masked_fill(~own, 0)
+        largest = logits.detach().amax(1)
+        log_squares = (2 * logits.detach()).logsumexp(1) if log_sum_sq else largest
+        return torch.stack([picked, logits.logsumexp(1), largest, log_squares], 1)

@@ -1,0 +1,154 @@
+"""Each way of splitting a model against the plain computation, on scores, loss and every gradient."""
+
+from dataclasses import dataclass, field
+
+import peft
+import pytest
+import tiny
+import torch
+from parallel import probe
+from parallel.launch import Launch, selected
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+TIED = {"tie_word_embeddings": True}
+ODD_VOCABULARY = {"vocab_size": 67, "intermediate_size": 45, "pad_token_id": 40}
+BIASED = {"attention_bias": True, "mlp_bias": True}
+DEEP = {"num_hidden_layers": 5}
+LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+SEQUENCE = {"tensor": 2, "sequence": True}
+INTERLEAVED = {"pipeline": 2, "virtual_stages": 2}
+
+
+@dataclass
+class Case:
+    parallel: dict
+    architecture: str = "llama"
+    config: dict = field(default_factory=dict)
+    adapter: list | None = None
+    settings: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)
+    processes: int = 2
+    path: str = "shared"
+
+
+CASES = {
+    "replicate-experts": Case({"replicate": 2}, "mixtral"),
+    "replicate-plain": Case({"replicate": 2}, "bloom", path="rows"),
+    "shard-tied-recompute": Case({}, config=TIED | ODD_VOCABULARY, settings={"recompute": True}),
+    "shard-offload-gpt2": Case({"offload": True}, "gpt2"),
+    "shard-experts": Case({}, "mixtral"),
+    "shard-plain": Case({}, "lfm2", path="rows"),
+    "shard-loaded": Case({}, config=TIED, options={"loaded": True}),
+    "shard-adapter-bf16": Case({}, adapter=LINEARS, options={"dtype": "bfloat16"}),
+    "shard-layer-norm-bf16": Case({}, "gpt_neox", options={"dtype": "bfloat16"}),
+    "tensor-tied-biased": Case({"tensor": 2}, config=TIED | ODD_VOCABULARY | BIASED),
+    "tensor-head-norms": Case({"tensor": 2}, "qwen3"),
+    "tensor-soft-caps": Case({"tensor": 2}, "gemma2"),
+    "tensor-experts": Case({"tensor": 2}, "mixtral"),
+    "tensor-plain": Case({"tensor": 2}, settings={"share_prefixes": False}, path="rows"),
+    "tensor-adapter": Case({"tensor": 2}, config=TIED, adapter=[*LINEARS, "lm_head", "embed_tokens"]),
+    "sequence-recompute": Case(SEQUENCE, "gemma3_text", settings={"recompute": True}),
+    "sequence-head-bias": Case(SEQUENCE, "phi"),
+    "sequence-adapter": Case(SEQUENCE, config=BIASED, adapter=LINEARS),
+    "context-window": Case({"context": 2}, "mistral", {"num_key_value_heads": 1}, settings={"recompute": True}),
+    "context-sinks": Case({"context": 2}, "gpt_oss"),
+    "context-gpt2": Case({"context": 2}, "gpt2"),
+    "pipeline-scaled-embedding": Case({"pipeline": 2}, "granite", TIED),
+    "pipeline-window": Case({"pipeline": 2}, "gemma2", settings={"recompute": True}),
+    "pipeline-plain": Case({"pipeline": 2}, "qwen3_5_text", path="rows"),
+    "pipeline-adapter-bf16": Case({"pipeline": 2}, adapter=LINEARS, options={"dtype": "bfloat16"}),
+    "interleaved": Case(INTERLEAVED, config=TIED | DEEP),
+    "hybrid": Case({"replicate": 2}, config=TIED, processes=4),
+    "shard-sequence": Case(SEQUENCE, config=TIED | ODD_VOCABULARY | BIASED, processes=4),
+    "shard-context": Case({"context": 2}, "qwen3", processes=4),
+    "shard-interleaved": Case(INTERLEAVED, config=TIED | DEEP, settings={"recompute": True}, processes=4),
+    "sequence-context": Case(SEQUENCE | {"context": 2}, adapter=LINEARS, processes=4),
+    "sequence-pipeline": Case(SEQUENCE | {"pipeline": 2}, config=TIED, processes=4),
+    "context-pipeline": Case({"context": 2, "pipeline": 2}, config=TIED, processes=4),
+    "four-stages": Case({"pipeline": 4}, config=TIED | DEEP, processes=4),
+}
+REFUSED = {
+    "context-without-trees": Case({"context": 2}, "bloom"),
+    # Its head norms have a row for each head, and the plan does not split them.
+    "wrong-plan": Case({"tensor": 2}, "cohere", {"use_qk_norm": True}),
+}
+
+
+def build_model(case, folder):
+    """With no weight left at 0 or 1, where a wrong sum or a skipped load would not show."""
+    model = tiny.model(case.architecture, **case.config)
+    for weight in model.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    model.save_pretrained(folder / "base")
+    if case.adapter is None:
+        return folder / "base"
+    config = peft.LoraConfig(r=3, target_modules=case.adapter, init_lora_weights=False)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder / "base"), config)
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    return folder / "adapter"
+
+
+def load(folder):
+    if (folder / "adapter_config.json").exists():
+        base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
+        model = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
+        return peft.PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+
+
+def stored(folder):
+    return {key: value for file in folder.glob("*.safetensors") for key, value in load_file(file).items()}
+
+
+@pytest.fixture(scope="module")
+def split(request, tmp_path_factory):
+    """A function from a case's name to each rank's result, the source's folder and the saved one."""
+    root, jobs, sources = tmp_path_factory.mktemp("split"), {}, {}
+    cases = {name: case for name, case in (CASES | REFUSED).items() if name in selected(request, "split")}
+    for name, case in cases.items():
+        sources[name] = build_model(case, root / name)
+        model = {"path": sources[name]} | case.settings
+        arguments = {"out": root / name / "saved", "model": model, "parallel": case.parallel} | case.options
+        jobs.setdefault(case.processes, {})[name] = "engine", arguments
+    launches = {count: Launch(count, group, root / f"launch-{count}") for count, group in jobs.items()}
+    return lambda name: (launches[cases[name].processes].results(name), sources[name], root / name / "saved")
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("case", CASES)
+def test_a_split_model_equals_the_plain_computation(case, split):
+    results, source, saved = split(case)
+    model = load(source)
+    loss, gradients, scores = probe.plain(model)
+    exact = "dtype" not in CASES[case].options
+    tolerance = 1e-4 if exact else 0.15
+
+    for result in results:
+        assert "refusal" not in result, result["refusal"]
+        assert result["path"] == CASES[case].path
+        assert result["examples"] == len(probe.BATCH)
+        assert result["loss"] == pytest.approx(loss, rel=tolerance)
+        assert result["norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(gradients.values())), rel=tolerance)
+        assert (result["loss"], result["norm"]) == (results[0]["loss"], results[0]["norm"])
+        tiny.assert_close_tensors(
+            result["gradients"], {name: gradients[name] for name in result["gradients"]}, tolerance
+        )
+        for name in ("token_logps", "log_sum_sq", "logits"):
+            tiny.assert_close_tensors({name: result["scores"][name]}, {name: scores[name]}, tolerance)
+        if exact:
+            assert torch.equal(result["scores"]["token_correct"], scores["token_correct"])
+            torch.testing.assert_close(result["frozen_logits"], scores["logits"], atol=1e-4, rtol=1e-4)
+    assert {name for result in results for name in result["gradients"]} == gradients.keys()
+
+    if CASES[case].parallel.get("replicate") != CASES[case].processes:
+        assert max(result["held"] for result in results) < 0.8 * sum(p.numel() for p in model.parameters())
+    assert stored(saved).keys() == stored(source).keys()
+    torch.testing.assert_close(load(saved).state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_the_self_check_refuses_a_split_that_would_be_wrong(case, split):
+    for result in split(case)[0]:
+        assert "cannot be split as parallel." in result["refusal"]
+        assert "This layout would work: parallel.shard=2" in result["refusal"]

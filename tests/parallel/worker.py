@@ -1,0 +1,125 @@
+"""One rank of a `Launch`. It runs the jobs in turn and leaves each one's result in the folder."""
+
+import json
+import math
+import os
+import signal
+import sys
+import time
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from parallel import probe
+from transformers import AutoModelForCausalLM
+
+import preftune
+from preftune.errors import InputError
+from preftune.parallel import ParallelConfig, build_engine, export
+from preftune.scoring import head
+from preftune.scoring.config import LoraConfig, ModelConfig
+from preftune.scoring.engine import Blueprint
+from preftune.scoring.readout import join
+from preftune.scoring.saving import local_part
+from preftune.scoring.source import find_model
+from preftune.training import learner, stopping
+from preftune.types import Needs
+
+
+def engine(out, model, parallel, dtype="float32", loaded=False):
+    """Scores, gradients and a saved copy of an untrained model."""
+    given = AutoModelForCausalLM.from_pretrained(model["path"]) if loaded else None
+    source = find_model(ModelConfig(**model), given)
+    blueprint = Blueprint(source, LoraConfig(), torch.device("cpu"), getattr(torch, dtype), pack_tokens=20)
+    built = build_engine(blueprint, ParallelConfig(**parallel))
+    needs = Needs(logits=True, log_sum_sq=True)
+    with mock.patch.dict(head.CHUNK_LOGITS, cpu=3 * source.vocab_size):
+        scores = join(built.score(probe.BATCH, needs))
+        totals = [built.backward(batch, needs, probe.pack_loss).entries["loss"] for batch in probe.PASSES]
+    with mock.patch.object(export, "FILE_BYTES", 60_000):
+        built.save(Path(out), torch.float32)
+    gradients = {name: weight.grad for name, weight in built.trainable().items()}
+    return {
+        "scores": scores._asdict(),
+        "frozen_logits": built.frozen_head()(scores.prompt_states.float()),
+        "loss": sum(total for total, _ in totals),
+        "examples": sum(count for _, count in totals),
+        "norm": built.gradient_norm(),
+        "gradients": {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in gradients.items()},
+        "held": sum(local_part(weight).numel() for weight in built.scorer.parameters()),
+        "path": built.scorer.path,
+    }
+
+
+def train(**settings):
+    preftune.train(**settings)
+    return {}
+
+
+def train_until_sigterm(at_step, **settings):
+    """Only the last rank is told to stop."""
+    after_update = learner.LossScale.after_update
+
+    def signal_self(scale, updates):
+        if updates == at_step and dist.get_rank() == dist.get_world_size() - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        after_update(scale, updates)
+
+    with mock.patch.object(learner.LossScale, "after_update", signal_self):
+        return train(**settings)
+
+
+def train_until_time_is_up(at_step, **settings):
+    """Only the last rank's clock passes the limit."""
+    after_update, lead = learner.LossScale.after_update, [0.0]
+
+    def advance_clock(scale, updates):
+        if updates == at_step and dist.get_rank() == dist.get_world_size() - 1:
+            lead[0] = 1e6
+        after_update(scale, updates)
+
+    clock = mock.Mock(monotonic=lambda: time.monotonic() + lead[0])
+    with (
+        mock.patch.object(learner.LossScale, "after_update", advance_clock),
+        mock.patch.object(stopping, "time", clock),
+    ):
+        return train(**settings)
+
+
+def train_with_infinite_gradient(source, **settings):
+    """On the one rank that gets the row named by `source`. Its loss stays finite."""
+    scaled_loss = learner.Learner._scaled_loss
+
+    def poisoned(self, pack_loss, references, places, pack, policy, totals):
+        if any(example.source.endswith(source) for example in pack.examples):
+            policy.token_logps.register_hook(lambda gradient: gradient * math.inf)
+        return scaled_loss(self, pack_loss, references, places, pack, policy, totals)
+
+    with mock.patch.object(learner.Learner, "_scaled_loss", poisoned):
+        return train(**settings)
+
+
+def main(folder):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=180))
+    for name, (function, arguments) in json.loads((folder / "jobs.json").read_text()).items():
+        started = time.monotonic()
+        try:
+            result = globals()[function](**arguments)
+        except InputError as error:
+            result = {"refusal": str(error)}
+        except Exception:
+            result = {"crash": traceback.format_exc()}
+        torch.save(result, folder / f"{name}.{dist.get_rank()}.pt")
+        print(f"{name} took {time.monotonic() - started:.1f} s", flush=True)
+        if "crash" in result:
+            # The ranks may be out of step, so the others' collectives must fail too.
+            print(result["crash"], flush=True)
+            os._exit(1)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
