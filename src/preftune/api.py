@@ -68,10 +68,13 @@ def check(
 
 
 def export(
-    run: PathLike | Run, *, out: PathLike, checkpoint: str | int = "last", merge: bool = False
+    run: PathLike | Run, *, out: PathLike, checkpoint: str | int = "last", merge: bool = False, model: Any = None
 ) -> Path:
-    """Write a Hugging Face folder from a checkpoint: `last`, `best` or a step."""
-    return commands.export(run.path if isinstance(run, Run) else Path(run), Path(out), checkpoint, merge)
+    """Write a Hugging Face folder from a checkpoint: `last`, `best` or a step.
+
+    `model` holds settings that beat the run's: a base that has moved, or the opt-in to run a model's code.
+    """
+    return commands.export(run.path if isinstance(run, Run) else Path(run), Path(out), checkpoint, merge, {"model": model})
 
 
 def _parse(

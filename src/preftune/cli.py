@@ -106,13 +106,14 @@ def score(
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     out: Annotated[Path, typer.Option(help="The folder to write.")],
+    settings: Annotated[list[str] | None, typer.Argument(metavar="[model.KEY=VALUE]...")] = None,
     checkpoint: Annotated[str, typer.Option(help="last, best or a step.")] = "last",
     merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base.")] = False,
 ) -> None:
     """Write a Hugging Face folder from any checkpoint."""
     from preftune import commands
 
-    _result(commands.export(run, out, checkpoint, merge))
+    _result(commands.export(run, out, checkpoint, merge, {}, settings or ()))
 
 
 def _config(arguments: list[str] | None, **flags: Any) -> Config:

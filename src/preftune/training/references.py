@@ -57,7 +57,7 @@ def build_reference(
                 if reason := interruption.reason():
                     raise Interrupted(reason)
                 parts = _with_probes(inputs, batch)
-                computed += any([within_memory(engine, p, partial(reference.fill, engine, p)) for p in parts])
+                computed += max(within_memory(engine, part, partial(reference.fill, engine, part)) for part in parts)
                 advance()
     except BaseException:
         reference.close()
