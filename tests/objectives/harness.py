@@ -36,9 +36,7 @@ def pair(chosen, rejected, ref_chosen=None, ref_rejected=None, **row):
     """A pair from lists of log-probabilities, or from numbers for one-token answers."""
 
     def reply(policy, reference, rank):
-        listed = [
-            value if value is None or isinstance(value, list) else [value] for value in (policy, reference)
-        ]
+        listed = [value if value is None or isinstance(value, list) else [value] for value in (policy, reference)]
         return Reply(*listed, rank=rank)
 
     return Row([reply(chosen, ref_chosen, 0), reply(rejected, ref_rejected, 1)], **row)

@@ -187,9 +187,7 @@ def aot(name, get, pairs):
         y = [discounted(get, c, r, c.reference) - discounted(get, c, r, r.reference) for c, r in pairs]
     else:
         x, y = zip(*(ratios(get, *pair) for pair in pairs), strict=True)
-    return mean(
-        [smoothed(get, get("beta", 0.1) * (a - b)) for a, b in zip(sorted(x), sorted(y), strict=True)]
-    )
+    return mean([smoothed(get, get("beta", 0.1) * (a - b)) for a, b in zip(sorted(x), sorted(y), strict=True)])
 
 
 def unpaired(get, items, mismatch):
@@ -211,9 +209,7 @@ def plackett_luce(get, answers):
     def worth(answer):
         return exp(get("beta", 0.1) * score(get, ratio(answer), answer))
 
-    return -sum(
-        log(worth(a) / (worth(a) + sum(worth(b) for b in answers if b.rank > a.rank))) for a in answers
-    )
+    return -sum(log(worth(a) / (worth(a) + sum(worth(b) for b in answers if b.rank > a.rank))) for a in answers)
 
 
 def ftpo(get, items):

@@ -56,6 +56,14 @@ def test_round_off_does_not_switch_the_penalty_on():
     assert chosen_gradient(2e-4) == pytest.approx(-25.25, rel=1e-2)
 
 
+@pytest.mark.parametrize("tau", [0.05, 0.3])
+def test_discopop_starts_by_lowering_the_margin_when_its_tau_is_small(tau):
+    slope = (1 - math.log(2)) / (4 * tau) - 0.75
+    assert (slope > 0) == (tau < 0.1)
+    result = run({"name": "discopop", "discopop_tau": tau}, [pair(-2.0, -3.0, -2.0, -3.0)])
+    assert result.grad == pytest.approx([0.1 * slope, -0.1 * slope])
+
+
 def test_the_sft_term_is_a_mean_over_the_whole_batchs_tokens():
     rows = [pair([-1.0] * 2, -1.0, [-1.0] * 2, -1.0), pair([-3.0] * 40, -1.0, [-3.0] * 40, -1.0)]
     for packs in splits(2):
@@ -146,9 +154,7 @@ def test_kto_clamps_one_estimate_for_the_whole_batch(ratios, kl, unclamped):
     expected = sum(1 / (1 + math.exp(0.1 * gain)) for gain in (1 - kl, kl + 0.5, -kl)) / 3
     for packs in splits(3):
         metrics = run("kto", THREE, packs, mismatch=lambda prompt, _: (ratios[prompt] - 9, -9)).metrics
-        assert [metrics[name] for name in ("kl", "kl/unclamped", "loss")] == pytest.approx(
-            [kl, unclamped, expected]
-        )
+        assert [metrics[name] for name in ("kl", "kl/unclamped", "loss")] == pytest.approx([kl, unclamped, expected])
 
 
 def test_kto_on_a_last_batch_of_one_has_no_kl_and_no_absent_class():

@@ -52,9 +52,7 @@ def random_rows(kind, weighted=True):
     def reply(**fields):
         policy = -random.uniform(0.3, 2.5, random.integers(1, 6))
         reference, squares = policy + random.normal(0, 0.4, len(policy)), -random.uniform(0.5, 2, len(policy))
-        return Reply(
-            list(policy), list(reference), reward=random.normal(), log_sum_sq=list(squares), **fields
-        )
+        return Reply(list(policy), list(reference), reward=random.normal(), log_sum_sq=list(squares), **fields)
 
     if kind == "final_token":
         tokens = [([0], 3), ([5, 1, 2], 0), ([4, 6], 2), ([2], 6), ([1, 0], 5)]
@@ -112,9 +110,7 @@ def everything(name):
     return {key: value for key, value in spec.items() if key != "beta" or "beta_chosen" not in spec}
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"), [(n, kind) for n, term in BUILTINS.items() for kind in term.accepts]
-)
+@pytest.mark.parametrize(("name", "kind"), [(n, kind) for n, term in BUILTINS.items() for kind in term.accepts])
 def test_defaults_and_all_parameters_at_once_equal_the_plain_loss(name, kind):
     for spec in ({"name": name}, everything(name)):
         assert_plain(spec, rows_for(name, kind))

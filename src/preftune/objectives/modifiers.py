@@ -15,7 +15,7 @@ from preftune.objectives.functional import box_cox, softplus
 from preftune.objectives.layout import Answers, answer_lengths, token_sums
 from preftune.objectives.metrics import add_means
 from preftune.objectives.pairwise import PairObjective, Pairs, Pairwise
-from preftune.objectives.term import NonNegative, Number
+from preftune.objectives.term import NonNegative
 from preftune.types import Needs, Scores, Totals
 
 
@@ -95,7 +95,7 @@ class MarginObjective(LengthAverage, TailDiscount, PolicyWeighting, PairObjectiv
     """A loss on the margin alone, which can therefore take any f-divergence and every other modifier."""
 
     f_divergence: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = "reverse_kl"
-    f_alpha: Number = 0.5
+    f_alpha: float = 0.5
 
     def idle(self) -> dict[str, str]:
         if self.f_divergence == "alpha_divergence":

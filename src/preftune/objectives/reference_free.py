@@ -9,7 +9,7 @@ from preftune.objectives.functional import box_cox, cross_entropy, softplus
 from preftune.objectives.layout import Answers
 from preftune.objectives.metrics import Losses
 from preftune.objectives.pairwise import PairObjective
-from preftune.objectives.term import NonNegative, Number, Positive, Smoothing, builtin
+from preftune.objectives.term import NonNegative, Positive, Smoothing, builtin
 
 
 @builtin("simpo")
@@ -19,7 +19,7 @@ class Simpo(PairObjective):
     beta: Positive = 2.0
     gamma: NonNegative = 0.5
     label_smoothing: Smoothing = 0.0
-    alphapo_alpha: Number = 0.0
+    alphapo_alpha: float = 0.0
 
     def reward(self, answers: Answers) -> Tensor:
         return self.beta * box_cox(answers.logp / answers.length, -self.alphapo_alpha)

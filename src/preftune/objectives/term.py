@@ -4,25 +4,17 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from preftune.objectives.base import PackLoss
 from preftune.section import Section
 from preftune.types import DataProfile, Example, Needs, Scores, Trait
 
-
-def _refuse_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"should be a number (got {value})")
-    return value
-
-
-Number = Annotated[float, BeforeValidator(_refuse_boolean)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_boolean)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_boolean)]
-Smoothing = Annotated[float, Field(ge=0, lt=0.5), BeforeValidator(_refuse_boolean)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 
 # From a global batch and `data.max_tokens` to the examples to score first. The limit never changes how many.
 Probe = Callable[[Sequence[Example], int | None], list[Example]]
