@@ -118,9 +118,7 @@ def _from_function(function: Any) -> type[Term]:
         name = parameter.name
         taken = name != "beta" and (hasattr(_FunctionObjective, name) or name in PairObjective.model_fields)
         if taken or name.startswith("_"):
-            raise InputError(
-                f"The objective {function.__name__} cannot call a parameter `{name}`. Rename it."
-            )
+            raise InputError(f"The objective {function.__name__} cannot call a parameter `{name}`. Rename it.")
     fields: dict[str, Any] = {p.name: (_type_of(p, function), _default_of(p)) for p in named}
     term = create_model(function.__name__, __base__=_FunctionObjective, **fields)
     term.function, term.keywords = function, tuple(fields)

@@ -29,9 +29,7 @@ class DpoFinalToken(DpoLoss):
         if not profile.counts.get("several_chosen"):
             return []
         rows = rows_with(profile, "several_chosen")
-        return [
-            f"trains on a row's first chosen token, and some rows have more ({rows}). ftpo uses them all."
-        ]
+        return [f"trains on a row's first chosen token, and some rows have more ({rows}). ftpo uses them all."]
 
     def loss(self, chosen: Answers, rejected: Answers) -> tuple[Tensor, dict[str, Tensor]]:
         losses, metrics = super().loss(chosen, rejected)

@@ -98,9 +98,7 @@ class Answers:
     def ref_logp(self) -> Tensor:
         """The reference's summed log-probability."""
         if self._ref_logp is None:
-            raise InputError(
-                "The objective reads the reference, so it cannot have `needs_reference = False`."
-            )
+            raise InputError("The objective reads the reference, so it cannot have `needs_reference = False`.")
         return self._ref_logp
 
     @property
@@ -112,9 +110,7 @@ class Answers:
     def data_reward(self) -> Tensor:
         """The reward that the data gives the answer."""
         if self._data_reward is None:
-            raise InputError(
-                "The objective reads `data_reward`: make it a class with `needs_rewards = True`."
-            )
+            raise InputError("The objective reads `data_reward`: make it a class with `needs_rewards = True`.")
         return self._data_reward
 
 

@@ -72,9 +72,7 @@ class Unpaired(Term):
         ]
 
     @abstractmethod
-    def _answer_losses(
-        self, batch: Sequence[Example], probed: Scores | None
-    ) -> Callable[[Answers, Tensor], Losses]:
+    def _answer_losses(self, batch: Sequence[Example], probed: Scores | None) -> Callable[[Answers, Tensor], Losses]:
         """The loss of each answer given its label, once the batch's statistics are fixed."""
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
@@ -109,9 +107,7 @@ class UnpairedObjective(Unpaired):
     def loss(self, answers: Answers, desirable: Tensor) -> Losses:
         """One loss for each answer, or that and a dict of metrics with one value for each answer."""
 
-    def _answer_losses(
-        self, batch: Sequence[Example], probed: Scores | None
-    ) -> Callable[[Answers, Tensor], Losses]:
+    def _answer_losses(self, batch: Sequence[Example], probed: Scores | None) -> Callable[[Answers, Tensor], Losses]:
         return self.loss
 
 
@@ -136,9 +132,7 @@ def mismatched(batch: Sequence[Example], max_tokens: int | None) -> list[Example
     probes = []
     for example, _, answer in _with_previous(batch):
         room = None if max_tokens is None else max(max_tokens - len(example.prompt), 1)
-        stranger = Answer(
-            answer.tokens[:room], scored=None if answer.scored is None else answer.scored[:room]
-        )
+        stranger = Answer(answer.tokens[:room], scored=None if answer.scored is None else answer.scored[:room])
         if not stranger.length:  # the cut took every scored token, and an answer must have one
             stranger = replace(stranger, scored=np.arange(len(stranger.tokens)) == len(stranger.tokens) - 1)
         probes.append(Example(example.prompt, (stranger,), source=example.source))
@@ -169,9 +163,7 @@ class Kto(Unpaired):
             )
         return None
 
-    def _answer_losses(
-        self, batch: Sequence[Example], probed: Scores | None
-    ) -> Callable[[Answers, Tensor], Losses]:
+    def _answer_losses(self, batch: Sequence[Example], probed: Scores | None) -> Callable[[Answers, Tensor], Losses]:
         ring = _with_previous(batch)
         if not ring:
             return lambda answers, desirable: _prospect_loss(self.reward(answers), desirable)

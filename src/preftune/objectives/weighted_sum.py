@@ -53,9 +53,7 @@ class WeightedSum(Objective):
             if objection := entry.term.objection(profile):
                 raise InputError(f"The objective {entry.name} {objection}. {_what_would_work(profile)}")
         for entry in self._entries:
-            objection = entry.term.settings_objection(
-                batch_size=batch_size, reference_from_data=reference_from_data
-            )
+            objection = entry.term.settings_objection(batch_size=batch_size, reference_from_data=reference_from_data)
             if objection:
                 raise InputError(f"The objective {entry.name} {objection}.")
         if reference_from_data and not self.needs.reference:
