@@ -24,6 +24,7 @@ from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.engine import Blueprint
 from preftune.scoring.readout import join
 from preftune.scoring.saving import local_part
+from preftune.scoring.scorer import autocast
 from preftune.scoring.source import find_model
 from preftune.training import learner, stopping
 from preftune.types import Needs
@@ -41,10 +42,12 @@ def engine(out, model, parallel, dtype="float32", loaded=False):
         totals = [built.backward(batch, needs, probe.pack_loss).entries["loss"] for batch in probe.PASSES]
     with mock.patch.object(export, "FILE_BYTES", 60_000):
         built.save(Path(out), torch.float32)
+    with autocast(blueprint.device, blueprint.dtype):
+        frozen_logits = built.frozen_head()(scores.prompt_states.float())
     gradients = {name: weight.grad for name, weight in built.trainable().items()}
     return {
         "scores": scores._asdict(),
-        "frozen_logits": built.frozen_head()(scores.prompt_states.float()),
+        "frozen_logits": frozen_logits,
         "loss": sum(total for total, _ in totals),
         "examples": sum(count for _, count in totals),
         "norm": built.gradient_norm(),

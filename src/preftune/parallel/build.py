@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from preftune import world
 from preftune.console import log
-from preftune.errors import InputError
+from preftune.errors import InputError, first_line
 from preftune.parallel.context import attend_across
 from preftune.parallel.engine import ReplicatedEngine
 from preftune.parallel.hollow import HollowModel
@@ -26,6 +26,7 @@ from preftune.parallel.vocabulary import SplitHead, split_vocabulary
 from preftune.scoring.blocks import decoder_layers
 from preftune.scoring.engine import Blueprint, Engine
 from preftune.scoring.loading import load_model
+from preftune.scoring.readout import join
 from preftune.scoring.scorer import Path, Scorer, unwrapped
 from preftune.scoring.selfcheck import choose_path, disagreement, probe_examples
 from preftune.types import Needs
@@ -43,18 +44,12 @@ def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:
     hollow = HollowModel(blueprint)
     path, expected = _survey(hollow, blueprint, layout)
     gc.collect()  # FSDP2's hooks hold the surveyed model in cycles
-    _check_path(path, layout, hollow)
+    if fault := _path_fault(path, layout):
+        raise _refusal(hollow, layout, fault)
     scorer, regions = _split(hollow, blueprint, mesh, path, gather_as=blueprint.dtype)
     engine = SplitEngine(scorer, blueprint, mesh, hollow, regions)
-
-    readouts = engine.score(probe_examples(source.vocab_size), Needs())
-    found = torch.cat([readout.token_logps for readout in readouts if readout.token_logps is not None])
-    fault = disagreement(found, expected, coarse=blueprint.dtype != torch.float32)
-    if fault is not None:
-        raise InputError(
-            f"{_name(hollow)} cannot be split as {layout}: {fault}. "
-            f"This layout would work: {Layout(shard=layout.processes)}."
-        )
+    if fault := _split_fault(engine, expected):
+        raise _refusal(hollow, layout, fault)
     return engine
 
 
@@ -84,15 +79,30 @@ def _survey(hollow: HollowModel, blueprint: Blueprint, layout: Layout) -> tuple[
     return world.on_main(lambda: (scorer.path, expected))
 
 
-def _check_path(path: Path, layout: Layout, hollow: HollowModel) -> None:
-    needs_tree = layout.context > 1 or layout.sequence
-    needs_head = layout.tensor > 1 or layout.pipeline > 1
-    if (needs_tree and path != "shared") or (needs_head and path == "forward"):
-        reason = "it cannot share prefixes" if needs_tree else "its head cannot be run apart from its blocks"
-        raise InputError(
-            f"{_name(hollow)} cannot be split as {layout}, since {reason}. "
-            f"This layout would work: {Layout(shard=layout.processes)}."
-        )
+def _path_fault(path: Path, layout: Layout) -> str | None:
+    if path != "shared" and (layout.context > 1 or layout.sequence):
+        return "it cannot share prefixes, so there is no packed row to split"
+    if path == "forward" and (layout.tensor > 1 or layout.pipeline > 1):
+        return "its head cannot be run apart from its blocks"
+    return None
+
+
+def _split_fault(engine: Engine, expected: Tensor) -> str | None:
+    try:
+        found = join(engine.score(probe_examples(engine.scorer.head.vocab_size), Needs())).token_logps
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model that was not written to be split can fail in any way
+        return first_line(error)
+    assert found is not None
+    return disagreement(found, expected, coarse=engine.blueprint.dtype != torch.float32)
+
+
+def _refusal(hollow: HollowModel, layout: Layout, fault: str) -> InputError:
+    return InputError(
+        f"{type(unwrapped(hollow.model)).__name__} cannot be split as {layout}: {fault}. "
+        f"This layout would work: {Layout(shard=layout.processes, offload=layout.offload)}."
+    )
 
 
 def _split(
@@ -129,7 +139,3 @@ def _split(
     hollow.fill(model, lambda weight: torch.device("cpu") if layout.offload and is_sharded(weight) else device)
     world.gather(None)  # a slow disk is waited for here, where no time limit applies
     return scorer, regions
-
-
-def _name(hollow: HollowModel) -> str:
-    return type(unwrapped(hollow.model)).__name__

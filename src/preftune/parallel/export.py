@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import logging as transformers_logging
 
 from preftune import world
 from preftune.scoring.engine import distinct_weights
@@ -42,7 +43,8 @@ def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, dtyp
         world.on_main(lambda: save_model(model, folder, dtype, model.state_dict() | adapter))
         return
 
-    world.on_main(lambda: save_model(model, folder, dtype, {}))
+    transformers_logging.disable_progress_bar()
+    world.on_main(lambda: save_model(model, folder, dtype, {}))  # all but the weights
     files = _plan_files(distinct_weights(model), dtype)
     sizes: dict[str, dict[str, int]] = {}
     for number, names in enumerate(files, 1):

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from preftune.errors import InputError
+from preftune.parallel.parts import own_part
 from preftune.parallel.stored import StoredWeights
 from preftune.scoring.engine import Blueprint
 from preftune.scoring.lora import attach_adapter
@@ -79,7 +79,7 @@ class HollowModel:
                     f"{self._source.key}: {name} is stored as {list(whole.shape)}, but the config makes it "
                     f"{list(weight.shape)}. Check that config.json belongs to these weights."
                 )
-            local_part(weight).copy_(_own_part(whole, weight))
+            local_part(weight).copy_(own_part(whole, weight))
         if weights:
             raise InputError(
                 f"{self._source.key}: {self._source.base} lacks some of the model's weights, such as "
@@ -97,19 +97,6 @@ class HollowModel:
 def _on_meta(weight: nn.Parameter) -> nn.Parameter:
     dtype = torch.float32 if weight.requires_grad and weight.dtype in _HALVES else weight.dtype
     return nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), weight.requires_grad)
-
-
-def _own_part(whole: Tensor, weight: Tensor) -> Tensor:
-    if not isinstance(weight, DTensor):
-        return whole
-    mesh = weight.device_mesh
-    # The tensor split, the mesh's last dimension, comes first. FSDP2 shards what it leaves.
-    for axis in reversed(range(mesh.ndim)):
-        dim = weight.placements[axis].dim  # type: ignore[attr-defined]
-        size = -(-whole.shape[dim] // mesh.size(axis))
-        start = min(size * mesh.get_local_rank(axis), whole.shape[dim])
-        whole = whole.narrow(dim, start, min(size, whole.shape[dim] - start))
-    return whole
 
 
 def _blank(source: ModelSource, dtype: torch.dtype) -> tuple[Any, Reader]:

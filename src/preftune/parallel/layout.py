@@ -84,7 +84,8 @@ def _count_faults(layout: Layout, processes: int) -> Iterator[str]:
     if layout.processes != processes:
         sizes = " x ".join(f"{name} {size}" for name in _SIZES if (size := getattr(layout, name)) > 1)
         found = "there is 1" if processes == 1 else f"there are {processes}"
-        yield f"parallel: {sizes or 'shard 1'} takes {layout.processes} process(es), but {found}."
+        needed = "1 process" if layout.processes == 1 else f"{layout.processes} processes"
+        yield f"parallel: {sizes or 'shard 1'} takes {needed}, but {found}."
     if layout.offload and processes == 1:
         yield "parallel.offload moves shards of the weights, so it needs several processes."
 

@@ -23,6 +23,7 @@ from preftune.parallel.export import save_gathered
 from preftune.parallel.gradients import Sum
 from preftune.parallel.hollow import HollowModel
 from preftune.parallel.mesh import Mesh
+from preftune.parallel.parts import gather_whole
 from preftune.parallel.pipeline import PipelineScorer
 from preftune.parallel.sharding import is_sharded, reshard
 from preftune.parallel.tensor import is_split
@@ -97,12 +98,10 @@ class SplitEngine(ReplicatedEngine):
 
         def whole(name: str) -> Tensor:
             holder = self._first_holder[name]
-            if holder != self.mesh.pipeline.rank():
-                tensor = torch.empty_like(shapes[name], device=self.device)
-            elif isinstance(part := own[name].to(self.device, copy=True), DTensor):
-                tensor = part.full_tensor().contiguous()
+            if holder == self.mesh.pipeline.rank():
+                tensor = gather_whole(own[name], self.device)
             else:
-                tensor = part
+                tensor = torch.empty_like(shapes[name], device=self.device)
             if self.mesh.layout.pipeline > 1:
                 dist.broadcast(tensor, group=self.mesh.pipeline, group_src=holder)
             return tensor

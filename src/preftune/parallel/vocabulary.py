@@ -61,7 +61,8 @@ class SplitHead(Head):
     def logits(self, states: Tensor) -> Tensor:
         own = super().logits(collectives.fan_out(states, self.group))
         padded = F.pad(own, (0, _width(self.vocab_size, self.group) - own.shape[1]))
-        return collectives.join(padded.T[None], self.group)[0, : self.vocab_size].T.contiguous()
+        whole = collectives.join(padded.T[None], self.group)[0, : self.vocab_size].T
+        return whole.clone(memory_format=torch.contiguous_format)  # FSDP2 warns of an output that is a view
 
     def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
         states = collectives.fan_out(states, self.group)

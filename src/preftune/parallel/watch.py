@@ -23,6 +23,7 @@ _SILENCE = timedelta(minutes=5)
 # After a failure: the time for the others to meet the same error, and then to report and exit by themselves.
 _GRACE_SECONDS = 5.0
 _EXIT_SECONDS = 10.0
+_CONNECTION_ERRORS = (RuntimeError, dist.DistBackendError, dist.DistNetworkError)
 
 _watching = threading.Lock()
 
@@ -87,11 +88,9 @@ class _Watch:
     def explains(self, error: BaseException) -> bool:
         """Whether this process's error is a cause, and not a broken connection to the one that failed."""
         assert self.failure is not None
-        return self.failure.rank == self._rank or type(error) not in (
-            RuntimeError,
-            dist.DistBackendError,
-            dist.DistNetworkError,
-        )
+        if self.failure.rank is None:
+            return False
+        return self.failure.rank == self._rank or type(error) not in _CONNECTION_ERRORS
 
     def _run(self) -> None:
         try:
