@@ -28,7 +28,7 @@ COMMON_WORDS = 8000
 
 
 def generate(pairs: int, words: list[str]) -> Iterator[str]:
-    """Distinct chat rows, with a prompt of 10 to 40 words and answers of 15 to 60, at Zipf frequencies."""
+    """Distinct chat rows, with a prompt of 8 to 24 words and answers of 10 to 40, at Zipf frequencies."""
     rng = random.Random(0)
     weights = list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
     stream = rng.choices(words, cum_weights=weights, k=1_000_000)
@@ -39,8 +39,8 @@ def generate(pairs: int, words: list[str]) -> Iterator[str]:
         return [{"role": role, "content": said + ("?" if role == "user" else ".")}]
 
     for _ in range(pairs):
-        answers = {side: turn("assistant", 15, 60) for side in ("chosen", "rejected")}
-        yield json.dumps({"prompt": turn("user", 10, 40), **answers})
+        answers = {side: turn("assistant", 10, 40) for side in ("chosen", "rejected")}
+        yield json.dumps({"prompt": turn("user", 8, 24), **answers})
 
 
 def write(path: Path, rows: Iterator[str]) -> Path:
@@ -113,7 +113,7 @@ def main() -> None:
     )
     parser.add_argument("--pairs", type=int, default=100_000)
     parser.add_argument("--model", default=MODEL, help="whose tokenizer and chat template to use")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each side, in turn")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of TRL, each between two of preftune")
     parser.add_argument("--no-scale", action="store_true", help="leave out the runs at ten times the rows")
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -130,10 +130,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         path = write(Path(scratch, "pairs.jsonl"), generate(args.pairs, words))
-        ours, theirs = [], []
+        ours, theirs = [run("preftune", path, args.model)], []
         for _ in range(args.rounds):
-            ours.append(run("preftune", path, args.model))
             theirs.append(run("trl", path, args.model, cores))
+            ours.append(run("preftune", path, args.model))
         if ours[0]["tokens"] != theirs[0]["tokens"]:
             sys.exit(f"The two sides disagree: {ours[0]['tokens']} tokens against {theirs[0]['tokens']}.")
         again = run("preftune", path, args.model, warm=True)
@@ -164,9 +164,7 @@ def main() -> None:
                 (f"preftune, {title}", 10 * args.pairs, result["seconds"], f"{result['peak_gb']:.2f}", ratio)
             )
 
-    print(
-        f"{args.model}, {cores} cores, {ours[0]['tokens'] / args.pairs:.0f} tokens a pair, equal on both sides\n"
-    )
+    print(f"{args.model}, {cores} cores, {ours[0]['tokens'] / args.pairs:.0f} tokens a pair on both sides\n")
     print("| Run | Pairs | Seconds | Peak resident GB | Ratio |\n|---|--:|--:|--:|---|")
     for title, pairs, seconds, peak, ratio in table:
         print(f"| {title} | {pairs:,} | {seconds:.2f} | {peak} | {ratio} |")

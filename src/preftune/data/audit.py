@@ -112,9 +112,7 @@ class Audit:
 
     @classmethod
     def restored(cls, stored: dict[str, Any], names: list[str]) -> Audit:
-        return cls(
-            **{**stored, "sources": [SourceInfo(**info) for info in stored["sources"]], "names": names}
-        )
+        return cls(**{**stored, "sources": [SourceInfo(**info) for info in stored["sources"]], "names": names})
 
 
 def rows_of(count: int) -> str:

@@ -21,7 +21,7 @@ from preftune.data.store import Store, Writer, write_manifest
 from preftune.data.survey import survey
 from preftune.errors import InputError
 
-_BATCH_ROWS = 512
+_BATCH_ROWS = 256
 _BATCH_BYTES = 2**21
 
 Batch = list[tuple[Entry, Plan] | Fault]
@@ -54,9 +54,7 @@ def build(job: Job, folder: Path) -> None:
         writer = Writer(folder, stack)
         advance = stack.enter_context(progress("Preparing rows", job.config.limit))
         sink = _Sink(job, audit, writer)
-        for batch, encodings in _encoded(
-            job, _batches(job, audit), stack.enter_context(ThreadPoolExecutor(1))
-        ):
+        for batch, encodings in _encoded(job, _batches(job, audit), stack.enter_context(ThreadPoolExecutor(1))):
             sink.take(batch, iter(encodings))
             advance(len(batch))
         writer.flush()
@@ -84,9 +82,7 @@ def _batches(job: Job, audit: Audit) -> Iterator[Batch]:
     yield batch
 
 
-def _encoded(
-    job: Job, batches: Iterator[Batch], pool: ThreadPoolExecutor
-) -> Iterator[tuple[Batch, list[Ids]]]:
+def _encoded(job: Job, batches: Iterator[Batch], pool: ThreadPoolExecutor) -> Iterator[tuple[Batch, list[Ids]]]:
     """Each batch with the ids of its texts. The tokenizer works on one while the next is rendered."""
     waiting: list[tuple[Batch, Future[list[Ids]]]] = []
     for batch in batches:
@@ -151,8 +147,6 @@ class _Sink:
         self._audit.kept += 1
 
     def _drop(self, kind: str, place: Place, detail: str = "") -> None:
-        if self._job.stop_early and (
-            error := refusal(kind, self._job.config, self._audit.where(*place), detail)
-        ):
+        if self._job.stop_early and (error := refusal(kind, self._job.config, self._audit.where(*place), detail)):
             raise error
         self._audit.flag(kind, place, detail)

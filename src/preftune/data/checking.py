@@ -83,9 +83,7 @@ def _report(corpus: Corpus, config: DataConfig) -> dict[str, Any]:
             {"name": name, "layout": info.layout or None, "about": info.about, "unused_columns": info.unused}
             for name, info in zip(audit.names, audit.sources, strict=False)
         ],
-        "readings": {
-            name: {"rows": count, "about": READINGS[name]} for name, count in audit.readings.items()
-        },
+        "readings": {name: {"rows": count, "about": READINGS[name]} for name, count in audit.readings.items()},
         "counts": corpus.counts,
         "findings": {
             kind: {
@@ -134,8 +132,8 @@ def _add_validation(result: dict[str, Any], corpus: Corpus, held: Corpus, config
     result["ok"] = not result["errors"]
     if len(leaked):
         result["warnings"].append(
-            f"prompts in both the training and the validation data: {result['shared_prompts']:,}, the first at "
-            f"{held[leaked[0]].source}. Validation will look better than the model is"
+            f"prompts in both the training and the validation data: {result['shared_prompts']:,}, "
+            f"the first at {held[leaked[0]].source}. Validation will look better than the model is"
         )
 
 

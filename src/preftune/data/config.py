@@ -46,9 +46,7 @@ class Verdicts(Section):
         for sign, values in ((-1, self.first), (1, self.second), (0, self.tie)):
             for value in values:
                 if found.setdefault(verdict_word(value), sign) != sign:
-                    raise ValueError(
-                        f"{value!r} has two meanings. List it under one of first, second and tie"
-                    )
+                    raise ValueError(f"{value!r} has two meanings. List it under one of first, second and tie")
         return found
 
 

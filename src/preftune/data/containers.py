@@ -83,7 +83,7 @@ def _open(name: str, path: Path, fields: Collection[str], stack: ExitStack) -> R
     encoding = _encoding(start)
     head = start.decode(encoding, errors="replace").lstrip("\ufeff")
     if "\0" in head[:1024]:
-        raise InputError(f"{name} is not a text, Parquet or Arrow file. Export the rows as JSON Lines.")
+        raise InputError(f"{name} holds NUL bytes, so it is not text. Export the rows as JSON Lines.")
     # Undecodable bytes survive as lone surrogates, so that the error can name their row.
     errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
     is_table = inner_suffix(path) in (".csv", ".tsv")

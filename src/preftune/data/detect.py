@@ -11,7 +11,7 @@ from preftune.data.config import DataConfig
 from preftune.data.layouts import LAYOUTS, Layout, Verdict
 from preftune.data.readers import PROMPT_FIELDS
 from preftune.data.records import Row
-from preftune.data.values import show
+from preftune.data.values import common_length, show
 from preftune.errors import InputError
 
 _PROMPT_LIKE = (*PROMPT_FIELDS, "query", "problem", "task", "user", "text", "request", "history", "post")
@@ -65,7 +65,18 @@ def _best(name: str, rows: Sequence[Row], keys: Sequence[str], named: set[str], 
             f"{name} can be read in two ways: `{column}` is the prompt (set data.columns.prompt={column}), "
             "or the prompt is the common start of `chosen` and `rejected` (set data.format=implicit-text)."
         )
+    if layout.name == "implicit-text" and 2 * sum(map(_shares_a_word, rows)) < len(rows):
+        raise InputError(
+            f"{name}, {first}: field `prompt`: it is missing from rows with {_listing(keys)}, and most "
+            "answers share no beginning that could be one. Add it, or name its column in data.columns.prompt."
+        )
     return layout
+
+
+def _shares_a_word(row: Row) -> bool:
+    one, other = str(row.get("chosen")), str(row.get("rejected"))
+    common = one[: common_length(one, other)].lstrip()
+    return len(common) > 3 or " " in common
 
 
 def _possible_prompt(rows: Sequence[Row]) -> str | None:

@@ -140,9 +140,7 @@ def _findings(title: str, result: dict[str, Any], console: Console) -> None:
         about = f"{rows_of(finding['count'])} {finding['about']}"
         if kind in ("malformed", "overlong"):
             lines.append(_text((f"  {kind}: ", style), rows_of(finding["count"])))
-            lines += [
-                _text(f"    {place}: {row['detail']}") for place, row in zip(places, shown, strict=True)
-            ]
+            lines += [_text(f"    {place}: {row['detail']}") for place, row in zip(places, shown, strict=True)]
             lines += [_text(f"   {more}")] if more else []
         else:
             if not several_files:

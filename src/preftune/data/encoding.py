@@ -88,13 +88,9 @@ class TokenEncoder:
         self._vocabulary = Vocabulary(tokenizer)
         self._custom = custom_template(config)
         self._mode = "chat" if self._custom is not None else config.template
-        self._source = (
-            None if self._mode == "none" else self._custom or getattr(tokenizer, "chat_template", None)
-        )
+        self._source = None if self._mode == "none" else self._custom or getattr(tokenizer, "chat_template", None)
         if self._mode == "chat" and not self._source:
-            problem = (
-                "the file is empty" if self._custom is not None else "the tokenizer has no chat template"
-            )
+            problem = "the file is empty" if self._custom is not None else "the tokenizer has no chat template"
             raise InputError(f"data.template={config.template}: {problem}. Name a Jinja file, or use none.")
         self._end_text: str = tokenizer.eos_token or ""
         self._sanitises = bool(getattr(tokenizer, "sanitize_control_tokens", False))
@@ -129,14 +125,8 @@ class TokenEncoder:
                 "the rows are conversations, and the tokenizer has no chat template. Set data.template to a "
                 "Jinja file, or to none to train on the turns' bare text."
             )
-        if (
-            record.tools
-            or any("tool_calls" in turn for turn in prompt)
-            or any(a.turns for a in record.answers)
-        ):
-            raise RowError(
-                "tools, and answers of more than one text, need a chat template. Set data.template"
-            )
+        if record.tools or any("tool_calls" in turn for turn in prompt) or any(a.turns for a in record.answers):
+            raise RowError("tools, and answers of more than one text, need a chat template. Set data.template")
         return self._plain("joined", "".join(f"{turn['content']}\n\n" for turn in prompt), record)
 
     def _final_token(self, record: Record, ids: list[Ids]) -> Encoded:
@@ -185,9 +175,7 @@ class TokenEncoder:
             findings += [] if is_regular else ["rewritten"]
         if self._sanitises:
             if not is_regular:
-                raise RowError(
-                    "with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt"
-                )
+                raise RowError("with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt")
             # Such a tokenizer encodes control tokens inside messages as text, which only it can do.
             start = template.token_ids(prompt, record, open_turn=True)
             encoded = self._split(start, [template.token_ids(chat, record) for chat in chats])
@@ -253,9 +241,7 @@ class TokenEncoder:
                 raise RowError("the chat template renders nothing for an answer")
             wholes.append(whole)
             masks.append(mask)
-        kept = min(
-            *(mask.index(True) for mask in masks), *(common_length(wholes[0], whole) for whole in wholes)
-        )
+        kept = min(*(mask.index(True) for mask in masks), *(common_length(wholes[0], whole) for whole in wholes))
         scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
         return self._started(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
 
@@ -286,9 +272,7 @@ def verify(encoded: Encoded, record: Record, vocab_size: int | None) -> None:
         for ids, answer in zip(encoded.answers, record.answers, strict=True):
             if len(ids) != 1:
                 candidate = show(answer.text) if answer.token_ids is None else "a candidate"
-                raise RowError(
-                    f"{candidate} is {len(ids)} tokens for this tokenizer, and must be exactly one"
-                )
+                raise RowError(f"{candidate} is {len(ids)} tokens for this tokenizer, and must be exactly one")
         if len({ids[0] for ids in encoded.answers}) < len(encoded.answers):
             raise RowError("two candidates are the same token: a rejected token cannot also be chosen")
     if not all(encoded.answers):

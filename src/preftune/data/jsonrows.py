@@ -47,6 +47,8 @@ def _parsed(line: str) -> Any:
     try:
         return _strict.decode(line)
     except json.JSONDecodeError as error:
+        if line.startswith(("#", "//", "```")):
+            return RowError("it is not valid JSON, which has no comments or code fences. Remove this line")
         problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
         return RowError(f"it is not valid JSON ({problem}). Each line must hold one whole JSON object")
     except RecursionError:

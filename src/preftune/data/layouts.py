@@ -14,15 +14,10 @@ from preftune.data.values import need, text, unpacked
 
 _ANY_LAYOUT = (*PROMPT_FIELDS, "history", "system", "tools", "chat_template_kwargs", "weight", "split")
 _PAIR_NUMBERS = tuple(
-    field
-    for table in (readers.REWARD_FIELDS, readers.LOGP_FIELDS)
-    for side in table.values()
-    for field in side
+    field for table in (readers.REWARD_FIELDS, readers.LOGP_FIELDS) for side in table.values() for field in side
 )
 _ID_FIELDS = tuple(
-    name + ending
-    for name in ("prompt", "chosen", "rejected", "completion")
-    for ending in ("", "_ids", "_input_ids")
+    name + ending for name in ("prompt", "chosen", "rejected", "completion") for ending in ("", "_ids", "_input_ids")
 )
 
 
@@ -83,6 +78,12 @@ def _judged(name: str, verdict: Verdict, note: str = "") -> Layout:
 
 def _has_ids(row: Row) -> bool:
     return bool(first_field(row, ("prompt_ids", "prompt_input_ids"))) or readers.is_ids(row.get("prompt"))
+
+
+def _is_pair(row: Row) -> bool:
+    if prompt_field(row) or not isinstance(row["chosen"], str):
+        return True
+    return "prompt" in row and not is_transcript(row["chosen"])  # a null prompt, to be named as one
 
 
 def _has_one_answer(row: Row) -> bool:
@@ -153,9 +154,7 @@ _TABLE = (
         "helpsteer2-preference",
         Verdict(("response_1", "response_2", "preference_strength"), None, readers.marked_prompt),
     ),
-    _judged(
-        "helpsteer3", Verdict(("response1", "response2", "overall_preference"), None, readers.marked_prompt)
-    ),
+    _judged("helpsteer3", Verdict(("response1", "response2", "overall_preference"), None, readers.marked_prompt)),
     Layout(
         "helpsteer",
         "one answer a row, merged by prompt and ranked by `helpfulness`",
@@ -214,7 +213,7 @@ _TABLE = (
         "a prompt with a chosen and a rejected answer",
         ("chosen", "rejected"),
         readers.pair,
-        lambda row: prompt_field(row) or not isinstance(row["chosen"], str),
+        _is_pair,
     ),
     _pair(
         "hh",

@@ -62,9 +62,7 @@ def tools(value: Any, field: str) -> list[dict[str, Any]] | None:
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     value = unpacked(value)
-    schemas = [
-        mapping(item, field) for item in ([value] if isinstance(value, dict) else listed(value, field))
-    ]
+    schemas = [mapping(item, field) for item in ([value] if isinstance(value, dict) else listed(value, field))]
     wrapped = []
     for schema in schemas:
         if "function" not in schema:
@@ -84,8 +82,7 @@ def transcript_turns(transcript: str) -> list[Message]:
     """The turns of `Human: ... Assistant: ...`, less an open last one."""
     parts = _HH_MARKER.split(transcript)
     turns = [
-        {"role": ROLES[name.lower()], "content": said}
-        for name, said in zip(parts[1::2], parts[2::2], strict=True)
+        {"role": ROLES[name.lower()], "content": said} for name, said in zip(parts[1::2], parts[2::2], strict=True)
     ]
     if turns[-1]["role"] == "assistant" and not turns[-1]["content"].strip():
         turns.pop()

@@ -29,9 +29,7 @@ def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, C
     """Training and held-out examples in file order. `fraction` of the prompts, at least one, is held out."""
     groups, count = _prompt_groups(corpus)
     if fraction > 0 and count < 2:
-        raise InputError(
-            "eval.holdout: the data has only one prompt, so none can be held out. Set eval.holdout=0."
-        )
+        raise InputError("eval.holdout: the data has only one prompt, so none can be held out. Set eval.holdout=0.")
     wanted = min(max(round(fraction * count), 1), count - 1) if fraction > 0 else 0
     held = _permutation(count, seed, _HOLDOUT_STREAM)[groups] < wanted
     return corpus.select(np.flatnonzero(~held)), corpus.select(np.flatnonzero(held))

@@ -61,9 +61,7 @@ def refusals(corpus: Corpus, config: DataConfig) -> list[InputError]:
         for source, row, detail, kind in firsts
         if KINDS[kind].effect == "dropped"
     ]
-    return [
-        InputError(f"{', '.join(audit.names[:5])}: no usable rows. Found {'; '.join(reasons) or 'no rows'}.")
-    ]
+    return [InputError(f"{', '.join(audit.names[:5])}: no usable rows. Found {'; '.join(reasons) or 'no rows'}.")]
 
 
 def cached(

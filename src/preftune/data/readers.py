@@ -15,8 +15,7 @@ ANSWER_FIELDS = ("completion", "response", "output")
 LABEL_FIELDS = ("kto_tag", "label", "preference")
 MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
 REWARD_FIELDS = {
-    side: (f"{side}_reward", f"score_{side}", f"{side}_score", f"{side}_rating")
-    for side in ("chosen", "rejected")
+    side: (f"{side}_reward", f"score_{side}", f"{side}_score", f"{side}_rating") for side in ("chosen", "rejected")
 }
 LOGP_FIELDS = {side: (f"ref_{side}_logps", f"reference_{side}_logps") for side in ("chosen", "rejected")}
 _MASKED = -100
@@ -155,9 +154,7 @@ def two_conversations(row: Row, first: str, second: str) -> Record:
             break
         common += 1
     if not any(turn["role"] == "user" for turn in one[:common]):
-        raise RowError(
-            f"`{first}` and `{second}` do not begin with the same user turn, so no prompt is shared"
-        )
+        raise RowError(f"`{first}` and `{second}` do not begin with the same user turn, so no prompt is shared")
     return Record(one[:common], [reply_of(one[common:], first), reply_of(other[common:], second)])
 
 
@@ -453,9 +450,7 @@ def _canonical_answer(item: dict[str, Any]) -> Reply:
     if item.get("messages"):
         answer = reply(item["messages"], "answers")
     elif item.get("tool_calls"):
-        answer = reply(
-            {"role": "assistant", "content": item.get("text"), "tool_calls": item["tool_calls"]}, "answers"
-        )
+        answer = reply({"role": "assistant", "content": item.get("text"), "tool_calls": item["tool_calls"]}, "answers")
     elif item.get("text") is not None:
         answer = Reply(text(item["text"], "text"))
     elif item.get("token_ids") is not None:

@@ -146,9 +146,27 @@ def _layout(
     named = {field_name(column.split(".")[0]) for column in rename.columns.values()}
     info.layout, info.about = layout.name, layout.about
     info.unused = [key for key in keys[:100] if field_name(key) not in layout.fields | named]
+    for column in _left_out_of_prompts(rows, layout):
+        info.warnings.append(f"the text in `{column}` is not part of the prompt. If it should be, join the two columns")
     if layout.note:
         info.warnings.append(layout.note)
     return layout
+
+
+def _left_out_of_prompts(rows: list[Row], layout: Layout) -> list[str]:
+    """Columns that sound like a prompt, lost to one that comes before them, and are no copy of it."""
+    found: dict[str, None] = {}
+    for row in rows:
+        taken = readers.prompt_field(row)
+        rivals = [key for key in readers.PROMPT_FIELDS if key != taken and isinstance(row.get(key), str)]
+        try:
+            prompt = layout.read(row).prompt if rivals else None
+        except RowError:
+            continue
+        if prompt is not None:
+            said = prompt if isinstance(prompt, str) else "\n".join(turn["content"] for turn in prompt)
+            found |= dict.fromkeys(key for key in rivals if row[key].strip() not in said)
+    return list(found)
 
 
 def _other_layout(raw: Any, rename: Renamer, layout: Layout) -> str:
@@ -182,9 +200,7 @@ def _note_splits(source: Source, splits: list[str], info: SourceInfo) -> None:
             info.warnings.append(f"rows of the splits {listing} are all used. To keep one, set data.split")
     elif splits:
         if source.split not in splits and len(splits) < 20:
-            raise InputError(
-                f"{source.name} has no split {source.split!r}. {did_you_mean(source.split, splits)}"
-            )
+            raise InputError(f"{source.name} has no split {source.split!r}. {did_you_mean(source.split, splits)}")
         info.notes.append(f"only rows of the split {source.split} are read")
     elif source.split_named:
         raise InputError(f"{source.name} has no splits and no `split` column. Remove `:{source.split}`.")

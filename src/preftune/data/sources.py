@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from preftune.console import log
 from preftune.data.arrowrows import BATCH_ROWS, arrow_rows
 from preftune.data.config import DataConfig
 from preftune.data.containers import DATA_SUFFIXES, Rows, inner_suffix, open_rows
@@ -54,9 +55,12 @@ def find_sources(config: DataConfig, rows: Any = None) -> list[Source]:
     if not paths or not all(path.strip() for path in paths):
         raise InputError("data.path: no data was given. Pass --data FILE, or set data.path.")
     try:
-        return [source for path in paths for source in _resolve(path, config)]
+        sources = [source for path in paths for source in _resolve(path, config)]
     except OSError as error:
         raise InputError(f"{error.filename or paths[0]} cannot be read: {error.strerror}.") from None
+    if config.subset and all(source.path for source in sources):
+        log.warning("%s is no hub dataset, so data.subset=%s does not apply to it", paths[0], config.subset)
+    return sources
 
 
 def _resolve(given: str, config: DataConfig) -> list[Source]:
@@ -101,9 +105,7 @@ def _described(path: Path) -> tuple[dict[str, str], dict[str, str]]:
             columns, tags = entry.get("columns") or {}, entry.get("tags") or {}
             if not (isinstance(columns, dict) and isinstance(tags, dict)):
                 raise InputError(f"{info}: `columns` and `tags` of {path.name} must be objects.")
-            renamed = {
-                _LLAMA_FACTORY_FIELDS.get(key, key): str(name) for key, name in columns.items() if name
-            }
+            renamed = {_LLAMA_FACTORY_FIELDS.get(key, str(key)): str(name) for key, name in columns.items() if name}
             return renamed, {key: str(name) for key, name in tags.items()}
     return {}, {}
 
@@ -122,9 +124,7 @@ def _folder(folder: Path, split: str | None, named: bool) -> list[Source]:
         return _folder(folder / _pick_split(str(folder), splits, split), None, False)
     if (folder / "state.json").is_file():
         try:
-            shards = [
-                folder / shard["filename"] for shard in _json_object(folder / "state.json")["_data_files"]
-            ]
+            shards = [folder / shard["filename"] for shard in _json_object(folder / "state.json")["_data_files"]]
         except (KeyError, TypeError):
             shards = []
         if missing := [shard for shard in shards if not shard.exists()]:
@@ -195,17 +195,13 @@ def _dataset(name: str, dataset: Any) -> Source:
 
 def _in_memory(rows: Any) -> Source:
     if isinstance(rows, Mapping | str | bytes) or not isinstance(rows, Iterable):
-        advice = (
-            f" Pick one of its entries: {', '.join(map(str, rows))}." if isinstance(rows, Mapping) else ""
-        )
+        advice = f" Pick one of its entries: {', '.join(map(str, rows))}." if isinstance(rows, Mapping) else ""
         raise InputError(
-            "data: expected a list of dicts, a datasets.Dataset or a DataFrame, "
-            f"got {type(rows).__name__}.{advice}"
+            f"data: expected a list of dicts, a datasets.Dataset or a DataFrame, got {type(rows).__name__}.{advice}"
         )
     if hasattr(rows, "with_format") and hasattr(rows, "__len__"):
         return _dataset(_MEMORY, rows)
-    is_frame = hasattr(rows, "isna") and hasattr(rows, "columns")
-    if is_frame:
+    if hasattr(rows, "notna") and hasattr(rows, "columns") and hasattr(rows, "astype"):
         if not rows.columns.is_unique:
             raise InputError("data: two columns of the DataFrame have the same name. Rename one.")
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")

@@ -143,9 +143,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     """The stored audit, or None unless the folder is a whole cache of this format."""
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        return (
-            manifest["audit"] if (manifest["format"], manifest["sizes"]) == (FORMAT, _sizes(folder)) else None
-        )
+        return manifest["audit"] if (manifest["format"], manifest["sizes"]) == (FORMAT, _sizes(folder)) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -18,9 +18,7 @@ def announce(corpus: Corpus, name: str) -> None:
     for line in (*reading_lines(audit), *notes(audit)):
         log.info("%s: %s", name, line)
     if labels := audit.statistics.get("labels"):
-        log.info(
-            "%s: %s desirable, %s undesirable", name, f"{labels['desirable']:,}", f"{labels['undesirable']:,}"
-        )
+        log.info("%s: %s desirable, %s undesirable", name, f"{labels['desirable']:,}", f"{labels['undesirable']:,}")
     for kind, about in KINDS.items():
         if kind in audit.totals and about.effect != "note":
             verb = "skipped" if about.effect == "dropped" else "kept"
@@ -47,11 +45,7 @@ def reading_lines(audit: Audit) -> list[str]:
 
 
 def notes(audit: Audit) -> list[str]:
-    return [
-        f"{name}: {note}"
-        for name, info in zip(audit.names, audit.sources, strict=False)
-        for note in info.notes
-    ]
+    return [f"{name}: {note}" for name, info in zip(audit.names, audit.sources, strict=False) for note in info.notes]
 
 
 def cautions(audit: Audit) -> list[str]:
@@ -62,9 +56,7 @@ def cautions(audit: Audit) -> list[str]:
         for warning in info.warnings
     ]
     if {"wrapped", "templated"} <= audit.readings.keys():
-        found.append(
-            "only some prompts hold chat markers. To read all alike, set data.template to chat or none"
-        )
+        found.append("only some prompts hold chat markers. To read all alike, set data.template to chat or none")
     bias = audit.statistics.get("length_bias")
     for side in ("chosen", "rejected") if bias and bias["pairs"] >= _FEWEST_PAIRS else ():
         if bias and (share := bias[f"{side}_longer_share"]) >= _LENGTH_BIAS:

@@ -26,7 +26,7 @@ def survey(store: Store, audit: Audit) -> None:
         if len(found := np.unique(found)):
             audit.totals[kind] = len(found)
             listed = examples[found[:MAX_LISTED]]
-            audit.listed[kind] = [(*place, "") for place in listed[["source", "row"]].tolist()]
+            audit.listed[kind] = [(source, row, "") for source, row in listed[["source", "row"]].tolist()]
 
     judged = _mix(said, (ranks.astype(np.int64) * 4 + labels + 8).astype(np.uint64))
     flag("duplicate", _repeats(np.add.reduceat(judged, examples["first_answer"])))

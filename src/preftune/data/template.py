@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateSyntaxError
+from jinja2.runtime import new_context
 
 from preftune.data.config import DataConfig
 from preftune.data.records import Message, Record, RowError
@@ -49,7 +50,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any, custom: str | None) -> None:
         self._tokenizer, self._custom = tokenizer, custom
-        self._specials = dict(tokenizer.special_tokens_map)
+        self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
         self._compiled: Any = None
         try:
             self._probe = self._apply(_PROBE, False, None)
@@ -87,16 +88,12 @@ class ChatTemplate:
     def markers(self) -> re.Pattern[str]:
         """Matches text that has already been through a chat template."""
         # `<s>` and `</s>` are also HTML, so alone they prove nothing.
-        own = [
-            token for token in self._special_tokens if token in self._probe and token not in ("<s>", "</s>")
-        ]
+        own = [token for token in self._special_tokens if token in self._probe and token not in ("<s>", "</s>")]
         lead_in = self._opening.partition(_QUESTION["content"])[2].strip()
         found = [*_COMMON_MARKERS, *own, *([lead_in] if len(lead_in) > 3 else [])]
         return re.compile("|".join(map(re.escape, found)))
 
-    def assistant_spans(
-        self, turns: list[Message], first: int, whole: str, record: Record
-    ) -> list[tuple[int, int]]:
+    def assistant_spans(self, turns: list[Message], first: int, whole: str, record: Record) -> list[tuple[int, int]]:
         """Where in `whole`, the rendering of `turns`, each assistant turn from `first` on lies."""
         spans = []
         for index in range(first, len(turns)):
@@ -112,9 +109,7 @@ class ChatTemplate:
                     start = common_length(whole, other)
                 if not whole.startswith(through):
                     end = len(whole) - common_length(whole[start:][::-1], other[::-1])
-                    end += len(
-                        next(part for part in (self.ending, self.closer, "") if whole.startswith(part, end))
-                    )
+                    end += len(next(part for part in (self.ending, self.closer, "") if whole.startswith(part, end)))
             spans.append((start, end))
         return spans
 
@@ -134,9 +129,7 @@ class ChatTemplate:
                 f"the chat template refuses it ({first_line(error)}). Change the row, or set data.template"
             ) from None
 
-    def _apply(
-        self, turns: list[Message], open_turn: bool, record: Record | None, tokenize: bool = False
-    ) -> Any:
+    def _apply(self, turns: list[Message], open_turn: bool, record: Record | None, tokenize: bool = False) -> Any:
         return self._tokenizer.apply_chat_template(
             turns,
             tools=record.tools if record else None,
@@ -148,9 +141,10 @@ class ChatTemplate:
         )
 
     def _render_compiled(self, compiled: Any, turns: list[Message], open_turn: bool) -> str:
-        return compiled.render(
-            self._specials, messages=turns, tools=None, documents=None, add_generation_prompt=open_turn
-        )
+        # `render` would merge the globals anew on each call, which takes as long as the template itself.
+        variables = {**self._variables, "messages": turns, "add_generation_prompt": open_turn}
+        context = new_context(compiled.environment, compiled.name, compiled.blocks, variables, shared=True)
+        return "".join(compiled.root_render_func(context))
 
     def _compile(self) -> Any:
         """The template itself, for plain turns: `apply_chat_template` spends most of its time copying."""
@@ -162,4 +156,5 @@ class ChatTemplate:
         if type(self._tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
             return None
         compiled = _compile_jinja_template(self._tokenizer.get_chat_template(self._custom))
+        self._variables = {**compiled.globals, **self._variables}
         return compiled if self._render_compiled(compiled, _PROBE, False) == self._probe else None

@@ -51,7 +51,7 @@ def number(value: Any, field: str) -> float:
             raise ValueError
         parsed = float(value)
     except (TypeError, ValueError, OverflowError):
-        advice = " (write it with a decimal point)" if isinstance(value, str) and "," in value else ""
+        advice = " (write it as 1234.5)" if isinstance(value, str) and "," in value else ""
         raise RowError(f"expected a number, got {show(value)}{advice}", field) from None
     if not math.isfinite(parsed):
         raise RowError(f"expected a finite number, got {show(value)}", field)

@@ -58,19 +58,13 @@ class Vocabulary:
         if self._backend is None or self._backend.encode_special_tokens:
             return None
         added = self._backend.get_added_tokens_decoder().values()
-        firm = [
-            token.content for token in added if token.special and not (token.normalized or token.single_word)
-        ]
+        firm = [token.content for token in added if token.special and not (token.normalized or token.single_word)]
         return re.compile("|".join(map(re.escape, sorted(firm, key=len, reverse=True)))) if firm else None
 
     def digest(self) -> str:
         """Of all that decides the ids; never of a name or a path."""
         tokenizer = self.tokenizer
-        rules = (
-            self._backend.to_str()
-            if self._backend is not None
-            else ascii(sorted(tokenizer.get_vocab().items()))
-        )
+        rules = self._backend.to_str() if self._backend is not None else ascii(sorted(tokenizer.get_vocab().items()))
         settings = (
             type(tokenizer).__qualname__,
             sorted(tokenizer.special_tokens_map.items()),
