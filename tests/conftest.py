@@ -26,3 +26,42 @@ def shared():
     if not (folder / "objectives-golden.json").exists():
         pytest.skip("the folder of public samples and golden values, ../shared, is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    import tiny
+
+    return tiny.saved_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True)
+
+
+@pytest.fixture
+def train(tiny_model, tmp_path):
+    """`preftune.train` on a tiny model and ten pairs, into a folder of the given name."""
+    import tiny
+
+    import preftune
+
+    pairs = tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(10))
+
+    def run(name="run", **settings):
+        settings["train"] = {"batch_size": 4} | settings.get("train", {})
+        settings["optim"] = {"lr": 1e-3} | settings.get("optim", {})
+        return preftune.train(**{"model": tiny_model, "data": pairs, "out": tmp_path / name} | settings)
+
+    return run
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run the command in this process. Returns its exit status, standard output and standard error."""
+    from preftune.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr("sys.argv", ["preftune", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        return exit_info.value.code, *capsys.readouterr()
+
+    return run

@@ -53,7 +53,7 @@ def _entry(spec: Any, key: str, *, listed: bool) -> Entry:
     if idle:
         raise InputError("\n".join(idle))
     if not issubclass(term_class, tuple(BUILTINS.values())):
-        custom.try_out(term, name)
+        custom.try_out(parse_section(term_class, values, key), name)  # on a twin, since it may keep state
     return Entry(name, term, weight)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import ConfigDict, Field
 
@@ -73,6 +73,13 @@ class Term(Section):
     @abstractmethod
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
         """As `Objective.begin`, without the metrics `loss` and `tokens`."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """JSON values that a checkpoint should keep."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
 
 
 def rows_with(profile: DataProfile, trait: Trait) -> str:

@@ -48,6 +48,13 @@ class WeightedSum(Objective):
         ]
         return specs if self._listed else specs[0]
 
+    def state_dict(self) -> dict[str, Any]:
+        return {str(number): entry.term.state_dict() for number, entry in enumerate(self._entries)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for number, entry in enumerate(self._entries):
+            entry.term.load_state_dict(state[str(number)])
+
     def check(self, profile: DataProfile, *, batch_size: int, reference_from_data: bool) -> list[str]:
         for entry in self._entries:
             if objection := entry.term.objection(profile):

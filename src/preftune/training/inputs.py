@@ -112,6 +112,9 @@ def read_inputs(config: Config, given: Given) -> Inputs:
     validation = FixedBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None
     test = FixedBatches(corpora["test"], config.train) if "test" in corpora else None
     _check_watched_metrics(config, objective, plan, validation)
+    for key in ("samples", "sample_tokens"):
+        if getattr(config.eval, key) and not (validation or test):
+            raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
     return Inputs(config, objective, tokenizer, policy, reference, plan, validation, test, counts)
 
 
@@ -129,11 +132,6 @@ def _resolved_reference(settings: ReferenceConfig, objective: Objective) -> Refe
 def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: bool) -> None:
     profile, from_data = corpus.profile, config.reference.mode == "data"
     warnings = objective.check(profile, batch_size=config.train.batch_size, reference_from_data=from_data)
-    if from_data and "no_ref_logp" in profile.counts:
-        raise InputError(
-            f"{profile.first['no_ref_logp']}: an answer has no ref_logp, which reference.mode=data needs. "
-            "Write the file with `preftune score`, or remove reference.mode."
-        )
     if warn:
         for warning in warnings:
             log.warning(warning)

@@ -1,0 +1,156 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import tiny
+import torch
+import transformers
+
+from preftune.config import load_config
+from preftune.errors import InputError
+from preftune.training.config import seconds
+from preftune.yaml_text import dump_yaml, parse_yaml
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, tiny_model):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m").symlink_to(tiny_model)
+    tiny.write_rows(tmp_path / "good.jsonl", tiny.pairs(4))
+    return tmp_path
+
+
+def test_training_prints_the_model_folder_and_plain_progress(here, command):
+    status, out, error = command("train", "--model", "m", "--data", "good.jsonl", "--out", "a", "train.batch_size=2")
+    assert (status, out) == (0, "a/model\n")
+    assert "step 1/2  loss 0.6931  accuracy 0.00" in error
+    assert "\x1b" not in error
+    assert {"config.yaml", "run.json", "metrics.jsonl", "model"} <= {path.name for path in (here / "a").iterdir()}
+
+
+def test_score_writes_the_models_own_log_probabilities(here, command):
+    assert command("score", "--model", "m", "--data", "good.jsonl", "--out", "s.jsonl")[:2] == (0, "s.jsonl\n")
+    model = transformers.AutoModelForCausalLM.from_pretrained("m")
+    rows = [json.loads(line) for line in (here / "s.jsonl").read_text().splitlines()]
+    assert len(rows) == 4
+    for row in rows:
+        for answer in row["answers"]:
+            expected = tiny.plain_token_logps(model, row["prompt_ids"], answer["token_ids"]).sum().item()
+            assert answer["ref_logp"] == pytest.approx(expected, rel=1e-5)
+    assert command("score", "--model", "m", "--data", "good.jsonl", "--out", "good.jsonl")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("data.path=absent.jsonl", ["absent.jsonl"]),
+        ("data.path=broken.jsonl", ["broken.jsonl, line 2"]),
+        ("data.path=lacking.jsonl", ["lacking.jsonl, line 2", "rejected"]),
+        ("data.path=long.jsonl", ["long.jsonl, line 1", "256", "data.overlong"]),
+        ("train.batchsize=8", ["train.batchsize", "batch_size?"]),
+        ("trian.batch_size=8", ["trian", "train?"]),
+        ("train.batch_size=0", ["train.batch_size"]),
+        ("train.batch_size=true", ["train.batch_size", "number"]),
+        ("train.max_time=soon", ["train.max_time", "90m"]),
+        ("eval.every=2.5", ["eval.every", "fraction"]),
+        ("eval.every=2", ["eval.every", "eval.holdout"]),
+        ("eval.stop.patience=1 eval.stop.metric=chosen_win", ["eval.stop.metric", "rewards/margins"]),
+        ("optim.name=sgd optim.eps=1e-6", ["optim.eps"]),
+        ("objective.beta=0", ["objective.beta"]),
+        ("objective=simpo reference.mode=live", ["reference.mode", "no reference"]),
+        ("objective=rpo_sq", ["good.jsonl, line 1", "reward"]),
+        ("reference.mode=data", ["good.jsonl, line 1", "preftune score"]),
+        ("reference.path=other", ["reference.path", "another tokenizer"]),
+        ("lora.rank=2 lora.targets=[q_proj,v_prj]", ["v_prj", "v_proj?"]),
+        ("lora.quantize=4bit", ["lora.rank"]),
+        ("model.path=./absent", ["model.path", "absent"]),
+        ("model.path=unknown", ["unknown", "model.imports"]),
+        ("model.path=pickled", ["model.allow_pickle"]),
+        ("model.imports=absent_module", ["model.imports", "absent_module"]),
+        ("model.device=tpu", ["model.device", "cpu"]),
+        ("out=occupied", ["occupied", "--out"]),
+        ("out=good.jsonl", ["good.jsonl"]),
+        ("seed=1 stray", ["stray", "KEY=VALUE"]),
+    ],
+)
+def test_wrong_input_gets_one_message_before_weights_load(here, command, monkeypatch, arguments, named):
+    good = json.dumps(tiny.pairs(1)[0])
+    (here / "broken.jsonl").write_text(f"{good}\n{good[:-9]}\n{good}\n")
+    (here / "lacking.jsonl").write_text(f'{good}\n{{"prompt": "w1", "chosen": "w2"}}\n')
+    tiny.write_rows(here / "long.jsonl", [{"prompt": "w1 " * 300, "chosen": "good", "rejected": "bad"}])
+    for folder in ("occupied", "unknown"):
+        (here / folder).mkdir()
+        (here / folder / "config.json").write_text('{"model_type": "never_heard_of"}')
+    tiny.saved_model(here / "other", vocab_size=70)
+    tiny.saved_model(here / "pickled")
+    (here / "pickled/model.safetensors").unlink()
+    torch.save({}, here / "pickled/pytorch_model.bin")
+    monkeypatch.setattr("preftune.parallel.build_engine", lambda *_: pytest.fail("weights were loaded"))
+    before = sorted(here.rglob("*"))
+
+    status, out, error = command("train", "--model", "m", "--data", "good.jsonl", "--out", "a", *arguments.split())
+    assert (status, out, error.count("error: ")) == (2, "", 1)
+    assert [word for word in named if word not in error.partition("error: ")[2]] == [], error
+    assert sorted(here.rglob("*")) == before
+
+
+def test_a_folder_that_holds_a_run_is_not_overwritten(train):
+    metrics = train().metrics
+    with pytest.raises(InputError, match="--resume"):
+        train()
+    assert train(resume=True).metrics == metrics
+
+
+def test_damaged_weights_get_a_message(here, command):
+    tiny.saved_model(here / "cut")
+    (here / "cut/model.safetensors").write_bytes(b"not weights")
+    status, _, error = command("train", "--model", "cut", "--data", "good.jsonl", "--out", "a")
+    assert (status, "cannot load the weights of cut" in error) == (2, True)
+
+
+def test_help_does_not_import_torch():
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "preftune", "train", "--help"], capture_output=True)
+    assert b"--resume" in done.stdout
+    assert b"typer" in done.stderr
+    assert b"torch" not in done.stderr
+
+
+def test_later_settings_beat_earlier_ones(tmp_path):
+    file = tmp_path / "c.yaml"
+    file.write_text("model: a\nout: x\nlora:\noptim: {lr: 1e-5, clip: 2}\nobjective: [{name: dpo}, {name: sft}]\n")
+    config = load_config(file, {"model": "b", "out": "y"}, ["out=007", "optim.clip=0", "objective.1.weight=2"])
+    assert (config.model.path, config.out, config.optim.lr, config.optim.clip) == ("b", "007", 1e-5, 0)
+    assert config.objective == [{"name": "dpo"}, {"name": "sft", "weight": 2}]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tmp_path, encoding):
+    (tmp_path / "c.yaml").write_bytes("out: é\r\ntrain:\r\n  seed: 3\r\n".encode(encoding))
+    config = load_config(tmp_path / "c.yaml")
+    assert (config.out, config.train.seed) == ("é", 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("train: {seed: 1}\ntrain: {epochs: 2}", "line 2.*train is set twice"),
+        ("out: !!python/name:os.getcwd", "line 1"),
+        ("- a", "not a config"),
+        ("version: 2", "Upgrade"),
+        ("train: 3", "train: expected a group of keys"),
+    ],
+)
+def test_a_wrong_config_file(tmp_path, text, named):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=named):
+        load_config(tmp_path / "c.yaml")
+
+
+def test_yaml_keeps_text_and_numbers_apart():
+    values = ["1e-5", 1e-5, "no", "007", "true", True, 1.0, 1, None, "", "01:30:00"]
+    assert [(type(v), v) for v in parse_yaml(dump_yaml(values), "text")] == [(type(v), v) for v in values]
+
+
+def test_durations():
+    assert [seconds(text) for text in (90, "1h30m", "01:30:00", "1-00:00:05", "0.5d")] == [90, 5400, 5400, 86405, 43200]

@@ -1,0 +1,83 @@
+import shutil
+
+import peft
+import pytest
+import tiny
+import torch
+from runs import assert_same_weights, weights_in
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import preftune
+
+IDS = torch.tensor([[3, 0, 7, 56, 57, 9]])
+
+
+def test_any_checkpoint_exports_even_after_its_starting_model_is_gone(train, tmp_path):
+    model = tiny.saved_model(tmp_path / "start", "mixtral", tie_word_embeddings=True)
+    settings = {"model": model, "optim": {"schedule": "constant"}}
+    run, shorter = train(checkpoint={"every": 2}, **settings), train("two", train={"max_steps": 2}, **settings)
+    shutil.rmtree(model)
+    assert_same_weights(preftune.export(run, out=tmp_path / "last"), run.model_path)
+    assert_same_weights(preftune.export(run, out=tmp_path / "step", checkpoint=2), shorter.model_path)
+    assert {path.name for path in (tmp_path / "last").iterdir()} == {p.name for p in run.model_path.iterdir()}
+    assert AutoTokenizer.from_pretrained(tmp_path / "last").chat_template == tiny.TEMPLATE
+    assert "steps: 2" in (tmp_path / "step" / "README.md").read_text()
+
+
+def test_best_follows_the_metric_and_its_goal(train, tmp_path):
+    checkpoint = {"keep_best": 1, "metric": "rewards/margins", "goal": "min"}
+    run = train(eval={"data": tmp_path / "pairs.jsonl", "every": 1}, checkpoint=checkpoint)
+    assert "steps: 1" in (preftune.export(run, out=tmp_path / "best", checkpoint="best") / "README.md").read_text()
+
+
+@pytest.mark.parametrize("targets", [None, ["q_proj", "lm_head"], ["embed_tokens"]])
+def test_an_adapter_loads_with_peft_and_merges_to_the_same_logits(train, tiny_model, tmp_path, targets):
+    run = train(lora={"rank": 2, "targets": targets}, optim={"lr": 1e-2})
+    assert_same_weights(preftune.export(run, out=tmp_path / "adapter"), run.model_path)
+    base = AutoModelForCausalLM.from_pretrained(tiny_model)
+    before = base(IDS).logits
+    adapted = peft.PeftModel.from_pretrained(base, run.model_path)(IDS).logits
+    merged = AutoModelForCausalLM.from_pretrained(preftune.export(run, out=tmp_path / "merged", merge=True))
+    assert (adapted - before).abs().max() > 0.01
+    torch.testing.assert_close(merged(IDS).logits, adapted)
+
+
+@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
+@pytest.mark.parametrize(("rate", "dtype"), [(3e-2, torch.bfloat16), (1e-5, torch.float32)])
+def test_the_source_dtype_is_kept_unless_it_rounds_the_update_away(train, tmp_path, caplog, lora, rate, dtype):
+    model = tiny.saved_model(tmp_path / "start", dtype=torch.bfloat16, tie_word_embeddings=True)
+    run = train(model=model, lora=lora, optim={"lr": rate})
+    out = preftune.export(run, out=tmp_path / "out", merge=bool(lora))
+    assert {weight.dtype for weight in weights_in(out).values()} == {dtype}
+    assert weights_in(out).keys() == weights_in(tmp_path / "start").keys()
+    assert AutoModelForCausalLM.from_pretrained(out).dtype == dtype
+    assert ("Saving in float32" in caplog.text) == (dtype == torch.float32)
+    if not lora:
+        assert_same_weights(out, run.model_path)
+
+
+def test_wrong_requests_are_refused(train, command, tmp_path):
+    run, out = train().path, tmp_path / "out"
+    refusals = {
+        "no adapter to merge": (run, "--out", out, "--merge"),
+        "name a step: 3": (run, "--out", out, "--checkpoint", "7"),
+        "checkpoint.keep_best": (run, "--out", out, "--checkpoint", "best"),
+        "is not empty": (run, "--out", run / "model"),
+        "is not a run folder": (tmp_path, "--out", out),
+    }
+    for message, arguments in refusals.items():
+        status, _, error = command("export", *arguments)
+        assert (status, message in error) == (2, True), error
+    assert not out.exists()
+
+
+def test_code_named_by_a_run_folder_runs_only_when_asked_for_again(train, tiny_model, command, tmp_path):
+    mark, module = tmp_path / "ran", tmp_path / "marking_module.py"
+    module.write_text(f"open({str(mark)!r}, 'w').close()")
+    run = train()
+    config = run.path / "config.yaml"
+    config.write_text(config.read_text().replace("imports: []", f"imports: [{module}]"))
+    status, _, error = command("export", run.path, "--out", tmp_path / "out")
+    assert (status, "model.imports" in error, mark.exists()) == (2, True, False)
+    assert command("export", run.path, "--out", tmp_path / "out", f"model.imports={module}")[0] == 0
+    assert mark.exists()

@@ -1,0 +1,152 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+import transformers
+from runs import assert_identical, assert_same_curve, column, weights_in
+
+import preftune
+from preftune.training.config import OptimConfig
+from preftune.training.optimizer import default_rate, rate_at
+
+
+def plain_dpo(model, reference, rows):
+    tokenizer = tiny.tokenizer()
+
+    def log_ratio(row, side):
+        prompt = tokenizer.encode(f"<s><user> {row['prompt']} </s><assistant>", add_special_tokens=False)
+        answer = tokenizer.encode(f"{row[side]} </s>", add_special_tokens=False)
+        policy, start = (tiny.plain_token_logps(m, prompt, answer).sum() for m in (model, reference))
+        return policy - start.detach()
+
+    margins = torch.stack([log_ratio(row, "chosen") - log_ratio(row, "rejected") for row in rows])
+    return -torch.nn.functional.logsigmoid(0.1 * margins).mean()
+
+
+@pytest.mark.parametrize(("name", "rate"), [("sgd", 0.3), ("adamw", 1e-3)])
+def test_an_epoch_equals_a_plain_torch_loop(train, tiny_model, name, rate):
+    optim = {"name": name, "lr": rate, "schedule": "linear", "warmup": 0, "clip": 1.5, "weight_decay": 0.1}
+    run = train(train={"shuffle": "none", "pack_tokens": 40}, optim=optim)
+
+    model, reference = (transformers.AutoModelForCausalLM.from_pretrained(tiny_model) for _ in range(2))
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
+    optimizer = {"sgd": torch.optim.SGD, "adamw": torch.optim.AdamW}[name](groups, lr=rate)
+    schedule = transformers.get_linear_schedule_with_warmup(optimizer, 0, 3)
+    losses, norms = [], []
+    for start in (0, 4, 8):  # the last batch has two pairs
+        loss = plain_dpo(model, reference, tiny.pairs(10)[start : start + 4])
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.5).item())
+        optimizer.step(), schedule.step(), optimizer.zero_grad()
+
+    assert max(norms) > 1.5
+    assert column(run, "loss") == pytest.approx(losses, rel=1e-4)
+    assert column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert column(run, "examples") == [4, 8, 10]
+    tiny.assert_close_tensors(weights_in(run.model_path), {n: p.detach() for n, p in model.named_parameters()})
+
+
+def test_rates_warm_up_and_fall():
+    def rates(**settings):
+        return [rate_at(OptimConfig(lr=1, **settings), step, 6) for step in range(1, 7)]
+
+    assert rates(schedule="linear", warmup=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert rates(schedule="cosine", warmup=0.5) == pytest.approx([1 / 3, 2 / 3, 1, 1, 0.75, 0.25])
+    assert rates(schedule="constant") == [1] * 6
+
+
+def test_the_default_rate_falls_with_width_and_is_higher_for_lora():
+    assert default_rate(8192, lora=False) == default_rate(4096, lora=False) / 2
+    assert default_rate(4096, lora=True) > default_rate(4096, lora=False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "examples"),
+    [
+        ({"epochs": 2}, [4, 8, 10, 14, 18, 20]),
+        ({"max_steps": 4}, [4, 8, 10, 14]),
+        ({"epochs": 1, "max_steps": 9}, [4, 8, 10]),
+        ({"epochs": 0.5}, [4, 8]),
+        ({"epochs": 2, "limit": 2}, [4, 8, 12, 16]),
+        ({"epochs": 2, "limit": 0.34}, [4, 8]),
+    ],
+)
+def test_epochs_and_limits(train, settings, examples):
+    run = train(train=settings)
+    assert column(run, "examples") == examples
+    assert column(run, "epoch") == [count / 10 for count in examples]
+    assert column(run, "total_tokens")[-1] == sum(column(run, "tokens"))
+
+
+def test_each_epoch_and_seed_has_its_own_order_and_the_saved_config_repeats_a_run(train, tmp_path):
+    run = train(train={"epochs": 2})
+    tokens = column(run, "tokens")
+    assert tokens[:3] != tokens[3:]
+    assert sum(tokens[:3]) == sum(tokens[3:])
+    assert column(train("other", train={"epochs": 2, "seed": 1}), "tokens") != tokens
+    assert_identical(preftune.train(run.path / "config.yaml", out=tmp_path / "again"), run)
+
+
+def test_log_every_keeps_the_last_step(train):
+    assert column(train(train={"max_steps": 5}, log={"every": 2}), "step") == [2, 4, 5]
+
+
+def test_dropout_is_off_and_the_saved_config_keeps_it(train, tmp_path):
+    model = tiny.saved_model(tmp_path / "dropping", attention_dropout=0.5)
+    run = train(model={"path": model, "recompute": True}, reference={"mode": "live"})
+    assert column(run, "loss")[0] == pytest.approx(math.log(2), abs=1e-7)
+    assert json.loads((run.model_path / "config.json").read_text())["attention_dropout"] == 0.5
+
+
+def test_a_loaded_model_and_rows_train_as_their_files_do_and_the_model_generates_after(train, tiny_model):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    loaded = train("loaded", model=model, tokenizer=tiny.tokenizer(), data=tiny.pairs(10))
+    assert_identical(loaded, train())
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(loaded.model_path)
+    first, second = (m.generate(torch.tensor([[1, 2]]), max_new_tokens=4) for m in (model, reloaded))
+    assert torch.equal(first, second)
+    assert transformers.AutoTokenizer.from_pretrained(loaded.model_path).chat_template == tiny.TEMPLATE
+
+
+def test_tiny_steps_move_bf16_training_as_far_as_fp32(train, tmp_path):
+    model = tiny.saved_model(tmp_path / "coarse", dtype=torch.bfloat16)
+    start = weights_in(Path(model))
+
+    def distance(precision):
+        settings = {"train": {"max_steps": 12}, "optim": {"lr": 1e-6, "schedule": "constant"}}
+        run = train(precision, model={"path": model, "precision": precision}, **settings)
+        return sum(float((w - start[name]).square().sum()) for name, w in weights_in(run.model_path).items())
+
+    assert distance("bf16") == pytest.approx(distance("fp32"), rel=0.1)
+    assert weights_in(tmp_path / "fp32" / "model")["lm_head.weight"].dtype == torch.float32
+
+
+def test_fp16_overflow_redoes_the_step_at_a_smaller_scale(train, tiny_model):
+    settings = {"objective": {"beta": 20.0}, "train": {"max_steps": 1}}
+    run = train(model={"path": tiny_model, "precision": "fp16"}, **settings)
+    record = json.loads((run.path / "run.json").read_text())
+    assert record["loss_scale_retries"] > 0
+    assert record["skipped_steps"] == 0
+    assert column(run, "grad_norm") == pytest.approx(column(train("fp32", **settings), "grad_norm"), rel=0.02)
+
+
+def test_a_hand_written_model_class_trains_exactly_on_the_plain_path(train, tmp_path, caplog):
+    import own_model
+
+    torch.manual_seed(0)
+    model = own_model.OwnModel(own_model.OwnConfig())
+    model.save_pretrained(tmp_path / "own")
+    tiny.tokenizer().save_pretrained(tmp_path / "own")
+    settings = {"train": {"shuffle": "none", "max_steps": 1}}
+    run = train(model={"path": tmp_path / "own", "imports": own_model.__file__}, **settings)
+
+    assert "plain path" in caplog.text
+    plain_dpo(model, model, tiny.pairs(4)).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    assert column(run, "grad_norm") == pytest.approx([float(norm)], rel=1e-4)
+    assert_same_curve(train("loaded", model=model, tokenizer=tiny.tokenizer(), **settings), run)
+    assert type(transformers.AutoModelForCausalLM.from_pretrained(run.model_path)) is own_model.OwnModel
