@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from preftune.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from preftune.api import check, export, score, train
+    from preftune.api import check, evaluate, export, report, score, train
     from preftune.run_folder import Run
 
-__all__ = ["InputError", "Run", "RunError", "check", "export", "score", "train"]
+__all__ = ["InputError", "Run", "RunError", "check", "evaluate", "export", "report", "score", "train"]
 
 _HOMES = {"Run": "run_folder"}
 

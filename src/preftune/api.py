@@ -67,6 +67,34 @@ def check(
     )
 
 
+def evaluate(
+    run: PathLike | Run | None = None,
+    *,
+    model: Any = None,
+    reference: Any = None,
+    data: Any = None,
+    tokenizer: Any = None,
+    judge: Any = None,
+    **sections: Any,
+) -> dict[str, Any]:
+    """Compare a run, or `model` with `reference`, on held-out data. Returns what `preftune eval --json` prints.
+
+    `reference` is a path, a loaded model, or a section with that as its `path`.
+    `judge` is a reward model's path, or a function from a prompt and an answer to a score.
+    """
+    settings, given = _settings(model, data, tokenizer, sections)
+    settings["reference"], loaded = _split(reference)
+    path = settings["reference"].pop("path", None)
+    folder = run.path if isinstance(run, Run) else None if run is None else Path(run)
+    return commands.evaluate(folder, settings, (), given, loaded if path is None else str(path), judge)
+
+
+def report(*runs: PathLike | Run, out: PathLike | None = None) -> Path:
+    """Write one self-contained HTML page about a run, or one that compares several."""
+    folders = [run.path if isinstance(run, Run) else Path(run) for run in runs]
+    return commands.report(folders, None if out is None else Path(out))
+
+
 def export(
     run: PathLike | Run, *, out: PathLike, checkpoint: str | int = "last", merge: bool = False, model: Any = None
 ) -> Path:
@@ -84,6 +112,11 @@ def _parse(
         raise InputError(
             "The first argument is a YAML file's path. Pass the rest by keyword: model=, data=, ..."
         )
+    settings, given = _settings(model, data, tokenizer, sections)
+    return load_config(file, settings), given
+
+
+def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -> tuple[dict[str, Any], Given]:
     given = Given()
     model_section, given.model = _split(model)
     data_section, given.rows = _split(data)
@@ -91,7 +124,7 @@ def _parse(
         model_section["tokenizer"] = tokenizer
     else:
         given.tokenizer = tokenizer
-    return load_config(file, sections | {"model": model_section, "data": data_section}), given
+    return sections | {"model": model_section, "data": data_section}, given
 
 
 def _split(value: Any) -> tuple[dict[str, Any], Any]:

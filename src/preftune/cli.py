@@ -102,6 +102,39 @@ def score(
     _result(commands.score(_config(settings, model=model, data=data), Given(), out))
 
 
+@app.command("eval")
+def evaluate(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help="A run folder, then settings.")
+    ] = None,
+    model: Model = None,
+    reference: Annotated[str | None, typer.Option(help="The model to compare with. Default: the run's start.")] = None,
+    data: Data = None,
+    judge: Annotated[str | None, typer.Option(help="A reward model, or module:function, for a win rate.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare a tuned model with its reference on held-out data, and say whether it is better."""
+    from preftune import commands
+    from preftune.evaluation.verdict import verdict_lines
+
+    overrides = list(arguments or [])
+    has_run = bool(overrides) and ("=" not in overrides[0] or os.path.isdir(overrides[0]))
+    run = Path(overrides.pop(0)) if has_run else None
+    result = commands.evaluate(run, {"model": model, "data": data or None}, overrides, Given(), reference, judge)
+    _result(json.dumps(result) if as_json else "\n".join(verdict_lines(result)))
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[Path | None, typer.Option(help="Default: RUN/report.html, or comparison.html for several.")] = None,
+) -> None:
+    """Write one self-contained HTML page, and print its path. Several runs are compared."""
+    from preftune import commands
+
+    _result(commands.report(runs, out))
+
+
 @app.command()
 def export(
     run: Annotated[Path, typer.Argument(help="A run folder.")],

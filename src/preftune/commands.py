@@ -71,6 +71,26 @@ def check(config: Config, given: Given, dump: Path | None) -> dict[str, Any]:
     )
 
 
+def evaluate(
+    run: Path | None, settings: dict[str, Any], overrides: Sequence[str], given: Given, reference: Any, judge: Any
+) -> dict[str, Any]:
+    from preftune import evaluating
+
+    return evaluating.evaluate(run, settings, overrides, given, reference, judge)
+
+
+def report(runs: Sequence[Path], out: Path | None) -> Path:
+    from preftune.evaluation.history import REPORT
+    from preftune.evaluation.report import write_report
+
+    if not runs:
+        raise InputError("No run was given. Name the --out of a run, or several to compare.")
+    folders = [RunFolder(run.expanduser()) for run in runs]
+    out = out or (folders[0].path / REPORT if len(runs) == 1 else Path("comparison.html"))
+    write_report(folders, out.expanduser())
+    return out
+
+
 def export(
     run: Path, out: Path, checkpoint: str | int, merge: bool, settings: dict[str, Any], overrides: Sequence[str] = ()
 ) -> Path:

@@ -132,6 +132,10 @@ class EvalConfig(Section):
     """Steps, or a fraction of an epoch, between validations. Default: a quarter epoch, 10 steps at least."""
     limit: Amount | None = None
     """Validate on only so many batches, or such a fraction of them."""
+    samples: int | None = Field(None, ge=0)
+    """Held-out prompts to generate on, at each validation and at the end; 0 for none. Default: 16, at the end only."""
+    sample_tokens: int | None = Field(None, gt=0)
+    """The most tokens in a sampled answer. Default: twice a long held-out answer, from 64 to 512."""
     stop: StopConfig | None = None
     """Early stopping."""
 

@@ -23,6 +23,7 @@ from preftune.scoring.device import choose_device, choose_dtype
 from preftune.scoring.engine import Blueprint
 from preftune.scoring.loading import mention_limits
 from preftune.scoring.lora import check_lora
+from preftune.scoring.loading import check_trainable
 from preftune.scoring.readout import Readout, make_scores, token_count
 from preftune.scoring.source import ModelSource, find_model, find_reference, load_tokenizer
 from preftune.training.config import CheckpointConfig
@@ -78,6 +79,7 @@ def read_inputs(config: Config, given: Given) -> Inputs:
     check_trackers(config.log.trackers)
     policy, tokenizer = model_blueprint(config, given)
     source = policy.source
+    check_trainable(source, config.lora)
     config.reference = _resolved_reference(config.reference, objective)
     reference = None
     if config.reference.path:

@@ -71,7 +71,7 @@ class Loop:
             self._validate()
         with progress("step", self.plan.steps, at.step) as advance:
             while at.step < self.plan.steps and not at.early_stop:
-                if reason := self.interruption.reason(self._seconds_to_go_on()):
+                if reason := self.interruption.reason(self.seconds_to_go_on()):
                     self._save()
                     return reason
                 advance(1, self._train())
@@ -159,7 +159,7 @@ class Loop:
             due = at.step % portion(config.every, self.plan.epoch_steps) == 0
         return config.keep_last > 0 and (due or at.step == self.plan.steps or at.early_stop is not None)
 
-    def _seconds_to_go_on(self) -> float:
+    def seconds_to_go_on(self) -> float:
         """One more step and all that may follow it: a validation, a checkpoint and the model's files."""
         longest = self._longest
         validation = longest["validation"] * self._validation_due(self.at.step + 1)

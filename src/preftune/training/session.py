@@ -19,13 +19,12 @@ from preftune.given import Given
 from preftune.paths import write_atomically
 from preftune.run_folder import RunFolder
 from preftune.scoring.engine import Engine
-from preftune.scoring.loading import empty_model
-from preftune.scoring.lora import target_modules
 from preftune.scoring.saving import WeightSample, dtype_to_save, rounding_share
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import seconds
 from preftune.training.identity import check_same_run, differences, identify
 from preftune.training.inputs import Inputs, read_inputs
+from preftune.training.judging import Judging
 from preftune.training.learner import Learner
 from preftune.training.loop import Listener, Loop, summary
 from preftune.training.memory import ADVICE, is_out_of_memory, within_memory
@@ -44,9 +43,6 @@ def run_training(
     folder = RunFolder(out)
     world.on_main(lambda: folder.check_usable(resume))
     inputs = read_inputs(config, given)
-    source = inputs.policy.source
-    if config.lora.targets is not None:
-        target_modules(source.loaded or empty_model(source), config.lora)
     identity = identify(inputs)
     limit = config.train.max_time
     interruption = Interruption(None if limit is None else seconds(limit), started)
@@ -113,7 +109,8 @@ class _Session:
             self.cleanup.callback(reference.close)
 
         learner = Learner(engine, inputs.objective, reference, optimizer, inputs.plan.corpus.max_tokens)
-        listeners = [*self._trackers(checkpoint), *callbacks] if world.rank() == 0 else []
+        judging = Judging(inputs, engine, folder, self.interruption)
+        listeners = [judging.observe, *([*self._trackers(checkpoint), *callbacks] if world.rank() == 0 else [])]
         parts = (
             inputs.plan,
             inputs.validation,
@@ -124,9 +121,12 @@ class _Session:
             rounding,
         )
         loop = Loop(self.config, learner, *parts)
+        judging.begin(reference, self.identity["fingerprints"]["model"], loop.seconds_to_go_on)
         if checkpoint is not None:
             loop.restore(checkpoint)
         self._finish(loop, interrupted=loop.run())
+        if self.status == "finished":
+            judging.conclude()
 
     def _finish(self, loop: Loop, interrupted: str | None) -> None:
         at, engine = loop.at, loop.learner.engine

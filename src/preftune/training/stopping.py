@@ -45,17 +45,21 @@ class Interruption:
     """A time limit and signals. The run asks between pieces of work, and all processes get one answer."""
 
     def __init__(self, max_seconds: float | None, started: float) -> None:
+        self.started = started
         self._deadline = None if max_seconds is None else started + max_seconds
         self._signal: tuple[str, float] | None = None
 
     def reason(self, needed_seconds: float = 0.0) -> str | None:
         """`needed_seconds` is what it would take to go on and still end in good order."""
-        reason = None
+        return next(filter(None, world.gather(self.own_reason(needed_seconds))), None)
+
+    def own_reason(self, needed_seconds: float = 0.0) -> str | None:
+        """This process's alone, for work in which the processes do not keep step."""
         if self._signal:
-            reason = f"received {self._signal[0]}"
-        elif self._deadline is not None and time.monotonic() + needed_seconds > self._deadline:
-            reason = "train.max_time is nearly up"
-        return next(filter(None, world.gather(reason)), None)
+            return f"received {self._signal[0]}"
+        if self._deadline is not None and time.monotonic() + needed_seconds > self._deadline:
+            return "train.max_time is nearly up"
+        return None
 
     @contextmanager
     def listening(self) -> Iterator[None]:

@@ -1,0 +1,1 @@
+"""Whether it worked: held-out comparison, generations, health checks, the verdict and the report."""

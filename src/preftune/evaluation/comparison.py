@@ -1,0 +1,126 @@
+"""How a tuned model and its reference rank the held-out answers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import xxhash
+
+from preftune.evaluation.reward import Reward
+from preftune.evaluation.statistics import Metrics, mean_of, wins
+from preftune.types import Answer, Example, Tokens
+
+# In nats. Scoring one answer in two different packs can differ by nearly this much.
+_TIE = 1e-3
+_MOST_LABELLED_PAIRS = 5000
+
+
+@dataclass(frozen=True)
+class Scored:
+    """An example, and the log-probability of each scored token of each answer under both models."""
+
+    example: Example
+    before: Sequence[np.ndarray]
+    after: Sequence[np.ndarray]
+
+
+def prompt_key(prompt: Tokens) -> int:
+    return xxhash.xxh3_64_intdigest(prompt.astype("<i4").tobytes()) >> 1
+
+
+class Comparison:
+    """Answers lie example after example. Every example counts as 1, which its pairs share."""
+
+    def __init__(self, scored: Sequence[Scored], reward: Reward) -> None:
+        # In an order of their own, so that no figure depends on how the data was batched.
+        self.scored = sorted(_pairs_rejoined(scored), key=_content)
+        answers = [(item, place) for item in self.scored for place in range(len(item.example.answers))]
+        self.prompts = np.array([prompt_key(item.example.prompt) for item, _ in answers])
+        self.lengths = np.array([len(item.after[place]) for item, place in answers])
+        self.before = np.array([item.before[place].sum(dtype=np.float64) for item, place in answers])
+        self.after = np.array([item.after[place].sum(dtype=np.float64) for item, place in answers])
+        self.is_whole = np.array([not item.example.final_token for item, _ in answers])
+        self.owners = np.repeat(np.arange(len(self.scored)), [len(item.after) for item in self.scored])
+        self._beta, self._divisors = reward.beta, self.lengths if reward.per_token else np.ones(len(answers))
+        self.rewards = reward.beta * (self.after - self.before) / self._divisors
+        self._find_pairs([item.example.answers[place] for item, place in answers])
+
+    def _find_pairs(self, answers: list[Answer]) -> None:
+        rows: list[tuple[int, int, float]] = []
+        self.as_chosen, self.as_rejected = np.zeros((2, len(answers)))
+        for places in np.split(np.arange(len(answers)), np.flatnonzero(np.diff(self.owners)) + 1):
+            ranks = {place: rank for place in places if (rank := answers[place].rank) is not None}
+            pairs = [(better, worse) for better, worse in product(ranks, ranks) if ranks[better] < ranks[worse]]
+            for better, worse in pairs:
+                rows.append((better, worse, 1 / len(pairs)))
+                self.as_chosen[better] += 1 / len(pairs)
+                self.as_rejected[worse] += 1 / len(pairs)
+        for place, answer in enumerate(answers):
+            if answer.rank is None:
+                (self.as_rejected if answer.label is False else self.as_chosen)[place] = 1
+        labelled = ([place for place, answer in enumerate(answers) if answer.label is label] for label in (True, False))
+        table = np.array(rows + _across_labels(*labelled)).reshape(-1, 3)
+        self.chosen, self.rejected, self.shares = table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2]
+
+    def gap(self, values: np.ndarray) -> np.ndarray:
+        """For each pair, the chosen answer's value less the rejected one's."""
+        return np.asarray(values[self.chosen] - values[self.rejected])
+
+    def metrics(self) -> Metrics:
+        found: Metrics = {"examples": len(self.scored), "prompts": len(set(self.prompts.tolist()))}
+        over_pairs = partial(mean_of, prompts=self.prompts[self.chosen], partners=self.prompts[self.rejected])
+        share = partial(over_pairs, is_share=True)
+        margins, longer = self.gap(self.rewards), self.gap(self.lengths)
+        right = wins(margins * self._divisors[self.chosen] / self._beta, _TIE)
+        found |= share("rewards/accuracies", right, weights=self.shares)
+        found |= over_pairs("rewards/margins", margins, weights=self.shares)
+        found |= share("length/accuracies", wins(longer), weights=self.shares * self.is_whole[self.chosen])
+        found |= share("rewards/accuracies_chosen_longer", right, weights=self.shares * (longer > 0))
+        found |= share("rewards/accuracies_chosen_shorter", right, weights=self.shares * (longer < 0))
+        found |= share("logps/accuracies_before", wins(self.gap(self.before), _TIE), weights=self.shares)
+        found |= share("logps/accuracies", wins(self.gap(self.after), _TIE), weights=self.shares)
+        change = self.after - self.before
+        for side, weights in (("chosen", self.as_chosen), ("rejected", self.as_rejected)):
+            found |= mean_of(f"rewards/{side}", self.rewards, self.prompts, weights)
+            found |= mean_of(f"logps/{side}_change", change, self.prompts, weights)
+            per_token = change / self.lengths
+            found |= mean_of(f"logps/{side}_change_per_token", per_token, self.prompts, weights * self.lengths)
+        return found
+
+
+def _content(item: Scored) -> tuple[int, list[bytes]]:
+    return prompt_key(item.example.prompt), [answer.tokens.tobytes() for answer in item.example.answers]
+
+
+def _across_labels(desirable: list[int], undesirable: list[int]) -> list[tuple[int, int, float]]:
+    """Each desirable answer against each undesirable one or, of very many, against an even selection."""
+    if not desirable or not undesirable:
+        return []
+    many, few = sorted((desirable, undesirable), key=len, reverse=True)
+    partners = min(max(_MOST_LABELLED_PAIRS // len(many), 1), len(few))
+    met = [(one, few[(number + shift) % len(few)]) for number, one in enumerate(many) for shift in range(partners)]
+    share = (len(many) + len(few)) / len(met)
+    return [(one, other, share) if many is desirable else (other, one, share) for one, other in met]
+
+
+def _pairs_rejoined(scored: Sequence[Scored]) -> list[Scored]:
+    """KTO trains on a pair as two labelled examples. It is still judged as a pair."""
+    by_row: dict[tuple[str, int], list[Scored]] = defaultdict(list)
+    for item in scored:
+        by_row[item.example.source, prompt_key(item.example.prompt)].append(item)
+    rejoined = []
+    for items in by_row.values():
+        by_label = {item.example.answers[0].label: item for item in items}
+        if len(items) == 2 and by_label.keys() == {True, False}:
+            good, bad = by_label[True], by_label[False]
+            halves = enumerate((*good.example.answers, *bad.example.answers))
+            answers = tuple(replace(answer, label=None, rank=rank) for rank, answer in halves)
+            pair = replace(good.example, answers=answers)
+            items = [Scored(pair, [*good.before, *bad.before], [*good.after, *bad.after])]
+        rejoined += items
+    return rejoined

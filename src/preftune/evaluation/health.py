@@ -1,0 +1,194 @@
+"""The ways in which a run goes wrong. Each check gives its evidence, and the setting to change."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+
+from preftune.evaluation.history import History
+from preftune.evaluation.samples import Samples
+from preftune.evaluation.statistics import Metrics, shown
+
+_FEWEST_STEPS, _RECENT_STEPS = 10, 5
+_PAST_WARM_UP = 0.3  # of the run
+_STUCK_NATS = 0.05
+_STUCK_LOSS_SHARE = 1e-3
+_DISAGREEMENT_PER_TOKEN = 0.01
+_COLLAPSE_PER_TOKEN = 0.5
+_OVERFIT_RISE = 0.1  # of the first validation loss
+_LENGTH_GROWTH = 1.5
+_SPOILT_SHARE, _BY_CHANCE = 0.25, 0.02
+_DIVERSITY_LEFT = 1 / 3
+_FEWEST_SAMPLES = 4
+_DRIFT_PER_TOKEN = 0.5
+
+_GENTLER = "Lower optim.lr, raise objective.beta, or add an NLL term with objective.sft_weight."
+_LENGTH_BLIND = "Balance the lengths in the data, or set objective.length_average=true."
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    evidence: str
+    advice: str
+    # On the verdict: `doubt` withholds "better", and `harm` makes it "worse".
+    effect: Literal["none", "doubt", "harm"] = "none"
+
+    def __str__(self) -> str:
+        return f"{self.evidence} {self.advice}"
+
+
+def training_findings(history: History) -> Iterator[Finding]:
+    """What the curves show so far."""
+    for check in (_first_step, _nothing_learned, _chosen_falling, _overfitting):
+        yield from check(history)
+
+
+def held_out_findings(metrics: Metrics, samples: Samples | None) -> Iterator[Finding]:
+    if samples is not None:
+        yield from sample_findings(metrics, samples)
+    yield from _chosen_fell(metrics)
+    yield from _ranked_by_length(metrics)
+
+
+def sample_findings(metrics: Metrics, samples: Samples) -> Iterator[Finding]:
+    if len(samples.before) >= _FEWEST_SAMPLES:
+        yield from _degenerate(metrics, samples)
+        yield from _drift(metrics)
+        yield from _growth(samples)
+
+
+def _first_step(history: History) -> Iterator[Finding]:
+    if history.reward.logged_beta is None:
+        return
+    untrained = [line for line in history.lines[:2] if (line["split"], line["step"]) in (("val", 0), ("train", 1))]
+    rewards = [abs(line.get(f"rewards/{side}", 0.0)) for line in untrained for side in ("chosen", "rejected")]
+    gap = history.in_nats(max(rewards, default=0.0))
+    if gap > _DISAGREEMENT_PER_TOKEN * max(history.answer_tokens, 10):
+        advice = "Set reference.cache=false, or model.precision=fp32, to find the cause."
+        if history.settings["reference"].get("mode") == "data":
+            advice = "The data's ref_logp is another model's or template's: run `preftune score` again."
+        if history.settings["reference"].get("path"):
+            advice = "Remove reference.path, unless you mean it to be another model."
+        evidence = f"Before any update, policy and reference disagree by {gap:.3g} nats an answer; it should be 0."
+        yield Finding("first_step", evidence, advice)
+
+
+def _nothing_learned(history: History) -> Iterator[Finding]:
+    early = history.step < _PAST_WARM_UP * history.record["steps"] and history.record["status"] != "finished"
+    if history.step < _FEWEST_STEPS or early:
+        return
+    advice = f"Raise optim.lr from {history.settings['optim']['lr']:g}, or train.epochs; check the labels."
+    if history.settings["reference"].get("sync_every"):
+        advice = "The reference follows the policy: raise reference.sync_every, or optim.lr."
+    margins, losses = _recent(history, "rewards/margins"), history.curve("val", "loss")
+    if history.reward.logged_beta is not None and margins:
+        if abs(history.in_nats(fmean(margins))) < _STUCK_NATS:
+            evidence = (
+                f"Nothing is learned: by step {history.step} the margin is {fmean(margins):.1e} "
+                f"and the loss is stuck at {fmean(_recent(history, 'loss') or [math.nan]):.4f}."
+            )
+            yield Finding("nothing_learned", evidence, advice, "doubt")
+    elif losses and losses[-1][0] >= _FEWEST_STEPS:
+        first = losses[0][1]
+        if all(abs(loss - first) <= _STUCK_LOSS_SHARE * abs(first) for _, loss in losses):
+            evidence = f"Nothing is learned: by step {losses[-1][0]} the validation loss is still {first:.4f}."
+            yield Finding("nothing_learned", evidence, advice, "doubt")
+
+
+def _chosen_falling(history: History) -> Iterator[Finding]:
+    validated, rewards = history.curve("val", "logps/chosen"), _recent(history, "rewards/chosen")
+    reference = history.settings["reference"]
+    own_reference = not reference.get("path") and history.reward.logged_beta is not None
+    if validated:
+        fall = validated[0][1] - validated[-1][1]
+    elif own_reference and len(rewards) >= _RECENT_STEPS:
+        fall = -history.in_nats(max(rewards[-_RECENT_STEPS:]))
+    else:
+        return
+    if fall / history.answer_tokens > _COLLAPSE_PER_TOKEN:
+        yield _collapse(f"{fall:.3g} nats, about {fall / history.answer_tokens:.2f} a token")
+
+
+def _chosen_fell(metrics: Metrics) -> Iterator[Finding]:
+    name = "logps/chosen_change_per_token"
+    if name in metrics and metrics[name] < -_COLLAPSE_PER_TOKEN and metrics[f"{name}_interval"][1] < 0:
+        yield _collapse(f"{-metrics['logps/chosen_change']:.3g} nats, {-metrics[name]:.2f} a token")
+
+
+def _collapse(amount: str) -> Finding:
+    return Finding(
+        "chosen_collapse",
+        f"The chosen answers are becoming unlikely: their log-probability fell by {amount}.",
+        "Add an NLL term with objective.sft_weight, use objective=dpop, or lower optim.lr.",
+        "doubt",
+    )
+
+
+def _overfitting(history: History) -> Iterator[Finding]:
+    losses, trained = history.curve("val", "loss"), _recent(history, "loss")
+    if len(losses) < 2 or not trained:
+        return
+    (best_step, best), (step, last) = min(losses, key=lambda point: point[1]), losses[-1]
+    if last - best > _OVERFIT_RISE * abs(losses[0][1]) and fmean(trained) < best:
+        evidence = (
+            f"It overfits: the validation loss rose from {best:.3f} at step {best_step} to {last:.3f} at step "
+            f"{step}, while the training loss fell to {fmean(trained):.3f}."
+        )
+        yield Finding("overfitting", evidence, "Lower train.epochs, or set eval.stop.patience or checkpoint.keep_best.")
+
+
+def _ranked_by_length(metrics: Metrics) -> Iterator[Finding]:
+    for favoured, other in (("longer", "shorter"), ("shorter", "longer")):
+        names = [f"rewards/accuracies_chosen_{side}" for side in (favoured, other)]
+        right, wrong = (metrics.get(f"{name}_interval") for name in names)
+        if right and wrong and wrong[1] < 0.5 < right[0]:
+            evidence = (
+                f"The reward follows length: accuracy is {metrics[names[0]]:.2f} where the chosen answer is the "
+                f"{favoured}, and {metrics[names[1]]:.2f} where it is the {other}."
+            )
+            yield Finding("length", evidence, _LENGTH_BLIND, "doubt")
+
+
+def _growth(samples: Samples) -> Iterator[Finding]:
+    before, after = samples.traits()["length"]
+    if after.mean() >= _LENGTH_GROWTH * before.mean() and _beyond_chance(after > before, after < before):
+        yield Finding("length", f"Answers grew from {before.mean():.0f} to {after.mean():.0f} tokens.", _LENGTH_BLIND)
+
+
+def _degenerate(metrics: Metrics, samples: Samples) -> Iterator[Finding]:
+    traits, count = samples.traits(), len(samples.before)
+    faults = {"loop": traits["looping"], "do not end": ~traits["ended"], "are empty": traits["empty"]}
+    signs = []
+    for fault, (before, after) in faults.items():
+        spoilt, mended = after & ~before, before & ~after
+        if spoilt.all() or (after.mean() - before.mean() >= _SPOILT_SHARE and _beyond_chance(spoilt, mended)):
+            signs.append(f"{after.sum()} of {count} {fault}, against {before.sum()} before")
+    was, now = metrics["samples/diversity_before"], metrics["samples/diversity"]
+    if now < _DIVERSITY_LEFT * was:
+        signs.append(f"their diversity fell from {was:.2f} to {now:.2f}")
+    if signs:
+        yield Finding("degenerate", f"Generated answers have degenerated: {'; '.join(signs)}.", _GENTLER, "harm")
+
+
+def _drift(metrics: Metrics) -> Iterator[Finding]:
+    if metrics["samples/kl_interval"][0] > _DRIFT_PER_TOKEN:
+        evidence = f"The model is far from its reference: the KL is {shown(metrics, 'samples/kl')} nats a token."
+        yield Finding("drift", evidence, "Raise objective.beta, or lower optim.lr or train.epochs.")
+
+
+def _recent(history: History, name: str) -> list[float]:
+    """The last quarter of the training lines, and no fewer than a handful."""
+    values = [value for _, value in history.curve("train", name)]
+    return values[-max(len(values) // 4, _RECENT_STEPS) :]
+
+
+def _beyond_chance(rose: np.ndarray, fell: np.ndarray) -> bool:
+    """A one-sided sign test."""
+    changed = int(rose.sum() + fell.sum())
+    return bool(sum(math.comb(changed, n) for n in range(int(rose.sum()), changed + 1)) / 2**changed < _BY_CHANCE)

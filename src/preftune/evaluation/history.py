@@ -1,0 +1,77 @@
+"""What a run folder says of how its training went. Nothing in it is imported or run."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from preftune.errors import InputError
+from preftune.evaluation.reward import Reward
+from preftune.paths import write_atomically
+from preftune.run_folder import RunFolder
+from preftune.yaml_text import read_yaml
+
+EVALUATION, OBSERVATIONS, REPORT = "evaluation.json", "observations.json", "report.html"
+FORMAT_VERSION = 1
+
+
+def store(folder: RunFolder, name: str, content: dict[str, Any]) -> None:
+    write_atomically(folder.path / name, json.dumps({"version": FORMAT_VERSION} | content) + "\n")
+
+
+def stored(folder: RunFolder, name: str) -> dict[str, Any]:
+    """Empty where the run has not written it."""
+    path = folder.path / name
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["version"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. Delete it, and run `preftune eval {folder.path}`.") from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}. Upgrade preftune to read it.")
+    return dict(content)
+
+
+@dataclass
+class History:
+    record: dict[str, Any]
+    settings: dict[str, Any]
+    lines: list[dict[str, Any]]
+    observations: dict[str, Any]  # the audit, the seconds spent, and the samples taken before and during training
+    reward: Reward
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> History:
+        record = folder.record()
+        if missing := {"status", "step", "steps", "fingerprints", "counts"} - record.keys():
+            raise InputError(f"{folder.path / 'run.json'} is damaged: it has no {min(missing)}. Restore it.")
+        if not folder.config_file.exists():
+            raise InputError(f"{folder.path} is half-written: it has no config.yaml. Train it again with --resume.")
+        settings = read_yaml(folder.config_file)
+        try:
+            reward = Reward.of(settings["objective"], uses_reference=settings["reference"]["mode"] != "auto")
+            float(settings["optim"]["lr"])
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise InputError(f"{folder.config_file} is damaged: a run writes every key. Restore it.") from None
+        return cls(record, settings, folder.metrics(), stored(folder, OBSERVATIONS), reward)
+
+    @property
+    def step(self) -> int:
+        return int(self.lines[-1]["step"]) if self.lines else 0
+
+    @property
+    def answer_tokens(self) -> int:
+        """In a typical chosen answer."""
+        lengths = self.observations.get("audit", {}).get("lengths", {})
+        return max(int((lengths.get("chosen") or lengths.get("answer") or {}).get("median", 1)), 1)
+
+    def curve(self, split: str, name: str) -> list[tuple[int, float]]:
+        return [(line["step"], line[name]) for line in self.lines if line["split"] == split and name in line]
+
+    def in_nats(self, logged_reward: float) -> float:
+        """The change in a typical answer's log-probability that a logged reward stands for."""
+        assert self.reward.logged_beta is not None
+        return logged_reward / self.reward.logged_beta * (self.answer_tokens if self.reward.per_token else 1)

@@ -1,0 +1,171 @@
+"""What the report says: run folders become the tables and charts that page.html lays out."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from preftune.evaluation.health import training_findings
+from preftune.evaluation.history import EVALUATION, History, stored
+from preftune.evaluation.report.charts import Chart, Series, histogram, line_chart, scatter
+from preftune.evaluation.verdict import conclude
+from preftune.run_folder import RunFolder
+
+_COLOURS = 6
+_FIGURES = {
+    "prompts": ("Held-out prompts", ",d"),
+    "rewards/accuracies": ("Reward accuracy", ".2f"),
+    "length/accuracies": ("Baseline: the longer answer wins", ".2f"),
+    "rewards/accuracies_chosen_longer": ("Reward accuracy, chosen is longer", ".2f"),
+    "rewards/accuracies_chosen_shorter": ("Reward accuracy, chosen is shorter", ".2f"),
+    "rewards/margins": ("Reward margin", ".2f"),
+    "logps/accuracies": ("Chosen is the likelier", ".2f"),
+    "logps/chosen_change": ("Change in chosen log-probability", "+.2f"),
+    "logps/rejected_change": ("Change in rejected log-probability", "+.2f"),
+    "samples": ("Sampled answers", ",d"),
+    "samples/ended": ("Samples that end", ".2f"),
+    "samples/length": ("Sample length, tokens", ".0f"),
+    "samples/repetition": ("Repetition", ".2f"),
+    "samples/diversity": ("Diversity", ".2f"),
+    "samples/kl": ("KL, nats a token", ".3f"),
+    "samples/win_rate": ("Judge's win rate", ".2f"),
+}
+_CURVES = {
+    "loss": "Loss",
+    "rewards/accuracies": "Reward accuracy",
+    "chosen_win": "Chosen token wins",
+    "rewards/margins": "Reward margin",
+    "rewards/chosen": "Chosen reward",
+    "rewards/rejected": "Rejected reward",
+    "grad_norm": "Gradient norm",
+    "lr": "Learning rate",
+}
+_SAMPLED_CURVES = ("samples/ended", "samples/length", "samples/repetition", "samples/kl")
+
+
+@dataclass
+class RunView:
+    name: str
+    history: History
+    evaluation: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> RunView:
+        history, evaluation = History.read(folder), stored(folder, EVALUATION)
+        record = history.record
+        if not evaluation:
+            why_not = f"The run has not finished: it is at step {history.step} of {record['steps']}."
+            if record["status"] == "finished":
+                why_not = f"It has not been evaluated: run `preftune eval {folder.path}`."
+            notes = [f"It failed: {record['error']}"] if record.get("error") else []
+            evaluation = {"result": conclude({}, training_findings(history), notes, why_not)}
+        return cls(str(folder.path), history, evaluation)
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return dict(self.evaluation["result"])
+
+    @property
+    def about(self) -> str:
+        settings, record = self.history.settings, self.history.record
+        spec = settings["objective"]
+        objective = " + ".join(entry["name"] for entry in (spec if isinstance(spec, list) else [spec]))
+        return (
+            f"{settings['model']['path'] or 'A model from Python'} · {objective} · rate {settings['optim']['lr']:g} · "
+            f"step {self.history.step} of {record['steps']} · {record['status']}"
+        )
+
+    def margin_charts(self) -> list[Chart]:
+        charts = []
+        if bins := self.evaluation.get("histogram"):
+            charts.append(histogram("Held-out margins", "margin; below 0 is wrong", bins["counts"], bins["edges"]))
+        if points := self.evaluation.get("points"):
+            charts.append(scatter("Margin against length", "chosen less rejected length, tokens", points))
+        return charts
+
+    def samples(self) -> list[dict[str, Any]]:
+        """Those of the evaluation, or else the newest taken during training."""
+        during = self.history.observations.get("latest_samples", [])
+        return list(self.evaluation.get("samples") or during)
+
+    def shading_scale(self) -> float:
+        """The change in log-probability that gets the deepest shade."""
+        examples = self.evaluation.get("wrong", []) + self.evaluation.get("right", [])
+        sizes = sorted(abs(change) for one in examples for answer in one["answers"] for _, change in answer["tokens"])
+        return float(sizes[int(0.95 * len(sizes))] or sizes[-1] or 1.0) if sizes else 1.0
+
+    def times(self) -> list[tuple[str, str, float]]:
+        """Each part's name, its duration and its percentage of the whole."""
+        history = self.history
+        steps = [seconds for _, seconds in history.curve("train", "step_time")]
+        spent = {
+            "Training steps": fmean(steps or [0]) * history.step,  # log.every may have left some out
+            "Validation and test": sum(line.get("time", 0) for line in history.lines),
+            **history.observations.get("seconds", {}),
+        }
+        return [(name, _duration(part), 100 * part / sum(spent.values())) for name, part in spent.items() if part]
+
+
+def page_of(runs: Sequence[RunView]) -> dict[str, Any]:
+    return {
+        "runs": runs,
+        "colours": _COLOURS,
+        "figures": list(_figures(runs)),
+        "curves": [chart for chart in _curves(runs) if chart],
+        "differences": _differences(runs),
+        "same_data": len({run.evaluation.get("data_fingerprint") for run in runs} - {None}) < 2,
+    }
+
+
+def _figures(runs: Sequence[RunView]) -> Iterator[tuple[str, list[dict[str, str]]]]:
+    for name, (label, form) in _FIGURES.items():
+        cells = []
+        for result in (run.result for run in runs):
+            keys = {"value": name, "before": f"{name}_before"}
+            cell = {part: format(result[key], form) for part, key in keys.items() if key in result}
+            if interval := result.get(f"{name}_interval"):
+                cell["interval"] = " to ".join(format(end, form) for end in interval)
+            cells.append(cell)
+        if any(cells):
+            yield label, cells
+
+
+def _curves(runs: Sequence[RunView]) -> Iterator[Chart | None]:
+    alone = len(runs) == 1
+    for name, title in _CURVES.items():
+        every = []
+        for number, run in enumerate(runs):
+            colour = number % _COLOURS
+            every.append(Series("training", run.history.curve("train", name), colour, dashed=True))
+            every.append(Series("validation", run.history.curve("val", name), 1 if alone else colour))
+        yield line_chart(title, every)
+    for name in _SAMPLED_CURVES:
+        every = []
+        for number, run in enumerate(runs):
+            points = [(line["step"], line[name]) for line in run.history.observations.get("sampled", [])]
+            every.append(Series("samples", points, 1 if alone else number % _COLOURS))
+        yield line_chart(_FIGURES[name][0], every)
+
+
+def _differences(runs: Sequence[RunView]) -> dict[str, list[str]]:
+    flat = [dict(_flattened(run.history.settings)) for run in runs]
+    keys = dict.fromkeys(key for settings in flat for key in settings if key != "out")
+    rows = {key: [settings.get(key, "") for settings in flat] for key in keys}
+    return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,72 @@
+"""Means with 95% intervals. Prompts are what is resampled, since the pairs of one prompt are not independent."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# Each estimate under its name, with `[low, high]` under `NAME_interval`.
+Metrics = dict[str, Any]
+
+_RESAMPLES, _AT_ONCE = 2000, 100
+_Z = 1.96
+_FEWEST_OF_EACH_OUTCOME = 5
+
+
+def mean_of(
+    name: str,
+    values: ArrayLike,
+    prompts: ArrayLike,
+    weights: ArrayLike = 1.0,
+    *,
+    partners: ArrayLike | None = None,
+    is_share: bool = False,
+) -> Metrics:
+    """Empty where there is nothing to count. A value that compares two prompts names the second in `partners`."""
+    values = np.asarray(values, np.float64)
+    weights = np.broadcast_to(np.asarray(weights, np.float64), values.shape)
+    counted = weights > 0
+    if not counted.any():
+        return {}
+    owners = np.stack([np.asarray(prompts), np.asarray(prompts if partners is None else partners)])[:, counted]
+    distinct, numbered = np.unique(owners, return_inverse=True)
+    first, second = numbered.reshape(owners.shape)
+    values, weights, size = values[counted], weights[counted], len(distinct)
+
+    random, means = np.random.default_rng(0), []
+    for _ in range(_RESAMPLES // _AT_ONCE):
+        draws = random.multinomial(size, np.full(size, 1 / size), _AT_ONCE)
+        drawn = draws[:, first] * np.where(first == second, 1, draws[:, second]) * weights
+        totals = drawn.sum(axis=1)
+        means.append((drawn @ values)[totals > 0] / totals[totals > 0])
+    mean = float(weights @ values / weights.sum())
+    low, high = np.percentile(np.concatenate(means), [2.5, 97.5])
+    independent = min(len(set(first)), len(set(second)))
+    if is_share and independent * min(mean, 1 - mean) < _FEWEST_OF_EACH_OUTCOME:
+        # Resampling 8 right out of 8 would claim certainty.
+        floor, ceiling = _wilson(mean, independent)
+        low, high = min(low, floor), max(high, ceiling)
+    return {name: mean, f"{name}_interval": [float(min(low, mean)), float(max(high, mean))]}
+
+
+def wins(differences: ArrayLike, tie: float = 0.0) -> np.ndarray:
+    """1 for a win, 0 for a loss, and a half for a difference of at most `tie`."""
+    differences = np.asarray(differences, np.float64)
+    return np.where(np.abs(differences) <= tie, 0.5, differences > 0)
+
+
+def _wilson(share: float, count: int) -> tuple[float, float]:
+    share = min(max(share, 0.0), 1.0)
+    middle = share + _Z**2 / (2 * count)
+    spread = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    scale = 1 + _Z**2 / count
+    return max((middle - spread) / scale, 0.0), min((middle + spread) / scale, 1.0)
+
+
+def shown(metrics: Metrics, name: str, form: str = ".2f") -> str:
+    """Such as `0.81 (0.70 to 0.91)`."""
+    low, high = metrics[f"{name}_interval"]
+    return f"{metrics[name]:{form}} ({low:{form}} to {high:{form}})"
