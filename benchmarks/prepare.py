@@ -77,9 +77,7 @@ def measure(side: str, path: str, model: str, processes: int) -> dict[str, float
 
         datasets.disable_progress_bars()
         workers = processes if processes > 1 else None
-        args = DPOConfig(
-            os.environ["PREFTUNE_CACHE"], max_length=None, dataset_num_proc=workers, use_cpu=True
-        )
+        args = DPOConfig(os.environ["PREFTUNE_CACHE"], max_length=None, dataset_num_proc=workers, use_cpu=True)
         trainer = DPOTrainer.__new__(DPOTrainer)  # its preparation alone, with no model to load
         trainer._tokenizer = tokenizer
         started = time.perf_counter()
@@ -97,9 +95,7 @@ def run(side: str, path: Path, model: str, processes: int = 1, warm: bool = Fals
         shutil.rmtree(cache, ignore_errors=True)
     command = [sys.executable, __file__, "--model", model, "--child", side, str(path), str(processes)]
     started = time.perf_counter()
-    child = subprocess.run(
-        command, env={**os.environ, "PREFTUNE_CACHE": str(cache)}, capture_output=True, text=True
-    )
+    child = subprocess.run(command, env={**os.environ, "PREFTUNE_CACHE": str(cache)}, capture_output=True, text=True)
     if child.returncode:
         sys.exit(f"{side} failed:\n{child.stderr}")
     result = {**json.loads(child.stdout.splitlines()[-1]), "process_seconds": time.perf_counter() - started}
@@ -108,9 +104,7 @@ def run(side: str, path: Path, model: str, processes: int = 1, warm: bool = Fals
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--pairs", type=int, default=100_000)
     parser.add_argument("--model", default=MODEL, help="whose tokenizer and chat template to use")
     parser.add_argument("--rounds", type=int, default=1, help="runs of TRL, each between two of preftune")
@@ -160,9 +154,7 @@ def main() -> None:
             result = run("preftune", large, args.model)
             large.unlink()
             ratio = f"{result['seconds'] / first:.1f} times the time"
-            table.append(
-                (f"preftune, {title}", 10 * args.pairs, result["seconds"], f"{result['peak_gb']:.2f}", ratio)
-            )
+            table.append((f"preftune, {title}", 10 * args.pairs, result["seconds"], f"{result['peak_gb']:.2f}", ratio))
 
     print(f"{args.model}, {cores} cores, {ours[0]['tokens'] / args.pairs:.0f} tokens a pair on both sides\n")
     print("| Run | Pairs | Seconds | Peak resident GB | Ratio |\n|---|--:|--:|--:|---|")

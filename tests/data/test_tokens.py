@@ -78,6 +78,16 @@ def test_only_the_assistants_turns_of_a_longer_answer_are_scored(style):
     assert example.answers[1].scored is None
 
 
+def test_a_turn_keeps_its_end_token_when_only_the_last_turn_closes_the_chat():
+    tokenizer = make_tokenizer(
+        "{% for m in messages %}<turn>{{ m.role }}<head>{{ m.content }}"
+        "{{ '</s>' if loop.last and m.role == 'assistant' else '<end>' }}{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant<head>{% endif %}"
+    )
+    (example,) = prepared([pair(CHAT, [assistant("a"), user("b"), assistant("c")], "d")], tokenizer)
+    assert texts(example, tokenizer)[1] == "a<end>c</s>"
+
+
 def test_a_template_that_moves_the_system_message_does_not_make_the_question_an_answer():
     tokenizer = make_tokenizer(MISTRAL)
     row = pair([system("Be brief."), *CHAT], [assistant("clear")], [assistant("green")])

@@ -109,7 +109,8 @@ class ChatTemplate:
                     start = common_length(whole, other)
                 if not whole.startswith(through):
                     end = len(whole) - common_length(whole[start:][::-1], other[::-1])
-                    end += len(next(part for part in (self.ending, self.closer, "") if whole.startswith(part, end)))
+                    endings = (self.ending, *self._special_tokens)  # a last turn may close differently
+                    end += max((len(part) for part in endings if whole.startswith(part, end)), default=0)
             spans.append((start, end))
         return spans
 
