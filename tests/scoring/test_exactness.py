@@ -106,6 +106,7 @@ def test_random_trees(architecture, rows, tile_tokens):
     model, engine = model_and_engine(architecture)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "TILE_TOKENS", tile_tokens)
+        patch.setattr(blocks, "CAUSAL_TOKENS", tile_tokens + 1)
         assert_same(fast(engine, batch), plain(model, batch))
 
 

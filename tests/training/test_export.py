@@ -1,15 +1,26 @@
+import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
 import tiny
 import torch
-from runs import assert_same_weights, weights_in
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import preftune
+from runs import assert_same_weights, weights_in
 
 IDS = torch.tensor([[3, 0, 7, 56, 57, 9]])
+REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class C(LlamaConfig):
+    model_type = "brought"
+
+class M(LlamaForCausalLM):
+    config_class = C
+"""
 
 
 def test_any_checkpoint_exports_even_after_its_starting_model_is_gone(train, tmp_path):
@@ -22,6 +33,13 @@ def test_any_checkpoint_exports_even_after_its_starting_model_is_gone(train, tmp
     assert {path.name for path in (tmp_path / "last").iterdir()} == {p.name for p in run.model_path.iterdir()}
     assert AutoTokenizer.from_pretrained(tmp_path / "last").chat_template == tiny.TEMPLATE
     assert "steps: 2" in (tmp_path / "step" / "README.md").read_text()
+
+
+def test_the_result_has_the_template_that_it_was_trained_with(train, tmp_path):
+    template = tiny.TEMPLATE.replace("<s>", "<s> w1 ")
+    (tmp_path / "own.jinja").write_text(template)
+    run = train(data={"path": tmp_path / "pairs.jsonl", "template": tmp_path / "own.jinja"})
+    assert AutoTokenizer.from_pretrained(run.model_path).chat_template == template
 
 
 def test_best_follows_the_metric_and_its_goal(train, tmp_path):
@@ -54,6 +72,20 @@ def test_the_source_dtype_is_kept_unless_it_rounds_the_update_away(train, tmp_pa
     assert ("Saving in float32" in caplog.text) == (dtype == torch.float32)
     if not lora:
         assert_same_weights(out, run.model_path)
+
+
+def test_a_model_that_brings_its_code_needs_the_opt_in_and_keeps_the_code(train, tmp_path):
+    folder = Path(tiny.saved_model(tmp_path / "remote"))
+    (folder / "code.py").write_text(REMOTE_CODE)
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "brought", "auto_map": {"AutoConfig": "code.C", "AutoModelForCausalLM": "code.M"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(preftune.InputError, match="trust_remote_code"):
+        train(model=folder)
+    run = train(model={"path": folder, "trust_remote_code": True})
+    out = preftune.export(run, out=tmp_path / "out", model={"trust_remote_code": True})
+    assert_same_weights(out, run.model_path)
+    assert (out / "code.py").read_text() == (run.model_path / "code.py").read_text() == REMOTE_CODE
 
 
 def test_wrong_requests_are_refused(train, command, tmp_path):

@@ -1,6 +1,8 @@
+import copy
 import json
 import math
 import os
+import shutil
 import signal
 
 import peft
@@ -8,10 +10,10 @@ import pytest
 import tiny
 import torch
 import transformers
-from runs import assert_identical, assert_same_curve, column, weights_in
 
 import preftune
 from preftune.scoring.engine import Engine
+from runs import assert_identical, assert_same_curve, column, weights_in
 
 OVERFIT = {"train": {"epochs": 5}, "optim": {"lr": 1e-2}}
 
@@ -98,6 +100,7 @@ def test_an_interrupted_pass_goes_on_where_it_stopped(train, scored_answers, mon
 def test_continuing_an_adapter_takes_it_as_the_reference(train, tiny_model):
     first = train("first", lora={"rank": 4}, **OVERFIT)
     assert all(weight.any() for weight in weights_in(first.model_path).values())
+    shutil.copy(f"{tiny_model}/config.json", first.model_path)  # as other trainers leave it
     for mode in ("precompute", "live"):
         run = train(mode, model=first.model_path, reference={"mode": mode})
         assert column(run, "loss")[0] == pytest.approx(math.log(2), abs=1e-7)
@@ -105,6 +108,9 @@ def test_continuing_an_adapter_takes_it_as_the_reference(train, tiny_model):
         assert abs(column(run, "logps/rejected")[0] - column(first, "logps/rejected")[0]) > 1
         assert column(run, "grad_norm")[0] > 0
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
+    frozen = peft.PeftModel.from_pretrained(copy.deepcopy(base), first.model_path)
+    with pytest.raises(preftune.InputError, match="is_trainable"):
+        train("frozen", model=frozen, tokenizer=tiny.tokenizer())
     loaded = peft.PeftModel.from_pretrained(base, first.model_path, is_trainable=True)
     assert_same_curve(train("loaded", model=loaded, tokenizer=tiny.tokenizer()), run)
 

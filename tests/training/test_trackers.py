@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from runs import Crash, column, crash_at
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import tiny
+
 from runs import column, saved_steps
 
 HELD_OUT = tiny.pairs(5, seed=9)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 # Logits in one chunk, and the chunks that may wait for backward in place of being computed again.
-CHUNK_LOGITS = {"cpu": 2**23}
+CHUNK_LOGITS = {"cpu": 3 * 2**23}
 CHUNK_LOGITS_ON_GPU = 2**27
-KEPT_CHUNKS = {"cpu": 8}
+KEPT_CHUNKS = {"cpu": 3}
 KEPT_CHUNKS_ON_GPU = 1
 
 # The target's log-probability, whether it is the argmax, and log sum p^2 (zero unless asked for).

@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 from preftune.console import log
 from preftune.errors import InputError
 from preftune.scoring.config import LoraConfig
-from preftune.scoring.lora import attach_adapter, quantization
+from preftune.scoring.lora import attach_adapter, quantization, target_modules
 from preftune.scoring.source import ModelSource, explained
 
 
@@ -32,7 +32,7 @@ def load_model(source: ModelSource, lora: LoraConfig, device: torch.device, dtyp
     for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
             parameter.data = parameter.data.float()
-    return model if lora.quantize else model.to(device)
+    return model if getattr(model, "is_quantized", False) else model.to(device)
 
 
 def empty_model(source: ModelSource) -> Any:
@@ -65,6 +65,16 @@ def _load_base(source: ModelSource, lora: LoraConfig, device: torch.device, dtyp
             f"{missing[0]}, which would start out random. Name a whole causal language model."
         )
     return model
+
+
+def check_trainable(source: ModelSource, lora: LoraConfig) -> None:
+    if lora.rank is not None:
+        if lora.targets is not None:
+            target_modules(empty_model(source) if source.loaded is None else source.loaded, lora)
+    elif getattr(source.config, "quantization_config", None) and not source.has_adapter:
+        raise InputError("The model is quantised, so only an adapter on it can train: set lora.rank, such as 16.")
+    elif source.loaded is not None and not any(weight.requires_grad for weight in source.loaded.parameters()):
+        raise InputError("Every weight of the loaded model is frozen. Load an adapter with is_trainable=True.")
 
 
 def mention_limits(source: ModelSource, longest: int) -> None:

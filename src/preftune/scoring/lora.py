@@ -88,7 +88,7 @@ def merge_adapter(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:
     """The plain model, and the share of the adapter's effect that a cast to `dtype` would lose."""
     model = adapted.get_base_model()
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if model.config.tie_word_embeddings and any(hasattr(end, "base_layer") for end in ends):
+    if getattr(model.config, "tie_word_embeddings", False) and any(hasattr(end, "base_layer") for end in ends):
         # An adapter on one end of a tied pair must not reach the other.
         head = getattr(ends[1], "base_layer", ends[1])
         head.weight = nn.Parameter(head.weight.detach().clone())

@@ -14,6 +14,9 @@ from preftune.scoring.pack import Pack
 from preftune.scoring.scorer import Path, Scorer, unwrapped
 from preftune.types import Answer, Example, Needs
 
+# Tolerances: for fp32 weights at least and at most, and for narrower ones.
+_FINE, _NOISIEST, _COARSE = 3e-4, 2e-2, 0.75
+
 
 def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: torch.device) -> Tensor:
     """Score a small tree each way on the real model, and leave the scorer on the first path that agrees.
@@ -34,10 +37,11 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
                 f"{name} does not turn token ids into logits: {first_line(error)}. "
                 "Its forward must take input ids and return logits of [rows, length, vocabulary]."
             ) from error
+        tolerance = _tolerance(scorer, probe, expected, coarse, device)
         paths: list[Path] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
         faults: dict[Path, str] = {}
         for path in paths:
-            fault = _fault(scorer, path, probe, expected, coarse, device)
+            fault = _fault(scorer, path, probe, expected, tolerance, device)
             if fault is None:
                 break
             faults[path] = fault
@@ -57,12 +61,24 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
     return expected
 
 
-def disagreement(found: Tensor, expected: Tensor, coarse: bool) -> str | None:
+def disagreement(found: Tensor, expected: Tensor, coarse: bool, tolerance: float = _FINE) -> str | None:
     """How two sets of token log-probabilities differ by more than rounding, or None."""
-    gap = float(((found - expected).abs() / expected.abs().clamp(min=1).sqrt()).max())
-    if gap <= (0.75 if coarse else 3e-4):
+    if _gap(found, expected) <= (_COARSE if coarse else tolerance):
         return None
     return f"its scores differ by {float((found - expected).abs().max()):.2g} from its own forward's"
+
+
+def _gap(found: Tensor, expected: Tensor) -> float:
+    return float(((found - expected).abs() / expected.abs().clamp(min=1).sqrt()).max())
+
+
+@torch.no_grad()
+def _tolerance(scorer: Scorer, probe: list[Example], expected: Tensor, coarse: bool, device: torch.device) -> float:
+    """A deep model, or TF32, rounds more. Its own forward on a batch, against one row at a time, shows how much."""
+    if coarse:
+        return _COARSE
+    batched = scorer(Pack(probe, range(len(probe)), share=False, device=device), Needs()).token_logps
+    return min(max(_FINE, 10 * _gap(batched, expected)), _NOISIEST)
 
 
 def _has_coarse_weights(scorer: Scorer) -> bool:
@@ -85,7 +101,7 @@ def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -
 
 
 def _fault(
-    scorer: Scorer, path: Path, probe: list[Example], expected: Tensor, coarse: bool, device: torch.device
+    scorer: Scorer, path: Path, probe: list[Example], expected: Tensor, tolerance: float, device: torch.device
 ) -> str | None:
     """Why the path is wrong for this model, or None."""
     try:
@@ -93,7 +109,7 @@ def _fault(
         pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
         with torch.no_grad():
             found = scorer(pack, Needs()).token_logps
-        if fault := disagreement(found, expected, coarse):
+        if fault := disagreement(found, expected, False, tolerance):
             return fault
         if scorer.shares and _leaks(scorer, pack):
             return (

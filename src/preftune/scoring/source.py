@@ -136,12 +136,8 @@ def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path
         raise InputError(f"{key}: {base} is a file. Name the folder that holds config.json and the weights.")
     if (Path(base) / "run.json").exists():
         raise InputError(f"{key}: {base} is a run folder. Its model is {Path(base) / 'model'}.")
-    if _find(base, "config.json", revision) is None:
-        if _find(base, "adapter_config.json", revision) is None:
-            raise InputError(
-                f"{key}: found no model at {base!r}: it is neither a folder with a config.json nor a hub model "
-                "that can be reached from here. Check the spelling; for a private model, run `hf auth login`."
-            )
+    # First, since many trainers save the base model's config.json beside an adapter.
+    if _find(base, "adapter_config.json", revision) is not None:
         adapter, described = base, _adapter_config(base, revision)
         base, revision = described.get("base_model_name_or_path") or "", described.get("revision")
         if not base or _find(base, "config.json", revision) is None:
@@ -149,6 +145,11 @@ def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path
                 f"{key}: the adapter {adapter} belongs to {base!r}, which was not found. "
                 "Correct base_model_name_or_path in its adapter_config.json."
             )
+    elif _find(base, "config.json", revision) is None:
+        raise InputError(
+            f"{key}: found no model at {settings.path!r}: it is neither a folder with a config.json nor a hub "
+            "model that can be reached from here. Check the spelling; for a private model, run `hf auth login`."
+        )
     hint = "For a class of your own set model.imports; for code that comes with it, model.trust_remote_code=true."
     with explained(f"{key}: cannot read the config of {base}", hint):
         config = AutoConfig.from_pretrained(

@@ -21,9 +21,8 @@ from preftune.objectives import Objective, build_objective
 from preftune.scoring.config import LoraConfig, ReferenceConfig
 from preftune.scoring.device import choose_device, choose_dtype
 from preftune.scoring.engine import Blueprint
-from preftune.scoring.loading import mention_limits
+from preftune.scoring.loading import check_trainable, mention_limits
 from preftune.scoring.lora import check_lora
-from preftune.scoring.loading import check_trainable
 from preftune.scoring.readout import Readout, make_scores, token_count
 from preftune.scoring.source import ModelSource, find_model, find_reference, load_tokenizer
 from preftune.training.config import CheckpointConfig
@@ -109,6 +108,9 @@ def read_inputs(config: Config, given: Given) -> Inputs:
         counts[split] = counts.get(split, {}) | {"examples": len(corpus)}
     mention_limits(source, int(corpora["train"].sizes.max()))
 
+    if template := data.custom_template(config.data):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = template  # the result must chat as it was trained to
     _resolve_defaults(config, objective, source, "val" in corpora)
     plan = Plan(corpora["train"], config.train)
     validation = FixedBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from transformers.dynamic_module_utils import custom_object_save
+
 from preftune import world
 from preftune.errors import RunError, first_line
 from preftune.paths import sync_folder
@@ -22,6 +24,8 @@ def save_companions(folder: RunFolder, model: Any, tokenizer: Any) -> None:
     draft = folder.companions.with_name(".base.partial")
     tokenizer.save_pretrained(draft / "tokenizer")
     model.config.save_pretrained(draft)
+    if model._auto_class is not None:  # the code that came with the model
+        custom_object_save(model, draft)
     if generation := getattr(model, "generation_config", None):
         generation.to_json_file(draft / "generation_config.json")
     draft.rename(folder.companions)

@@ -17,6 +17,8 @@ from preftune.scoring.tree import Tree
 
 # Segments this short are cheaper under one explicit mask than in calls of their own.
 TILE_TOKENS = 96
+# The kernel computes most of a causal tile's masked half, so longer segments are cut up.
+CAUSAL_TOKENS = 128
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -43,6 +45,9 @@ def plan_blocks(tree: Tree, dtype: torch.dtype) -> list[Block]:
     for segment in tree.segments:
         if segment.start > borders[-1] and segment.stop - borders[-1] > TILE_TOKENS:
             borders.append(segment.start)
+        size = segment.stop - segment.start
+        pieces = -(-size // CAUSAL_TOKENS)
+        borders += [segment.start + size * piece // pieces for piece in range(1, pieces)]
     tiles, rectangles = [], []
     for start, stop in pairwise([*borders, len(tree)]):
         ends, tile = tree.ends[start:stop], slice(start, stop)
