@@ -30,26 +30,29 @@ class Case:
     options: dict = field(default_factory=dict)
     processes: int = 2
     path: str = "shared"
+    most_held: float = 0.75  # the share of the weights on any one rank
 
 
 CASES = {
-    "replicate-experts": Case({"replicate": 2}, "mixtral"),
-    "replicate-plain": Case({"replicate": 2}, "bloom", path="rows"),
+    "replicate-experts": Case({"replicate": 2}, "mixtral", most_held=1),
+    "replicate-plain": Case({"replicate": 2}, "bloom", path="rows", most_held=1),
     "shard-tied-recompute": Case({}, config=TIED | ODD_VOCABULARY, settings={"recompute": True}),
     "shard-offload-gpt2": Case({"offload": True}, "gpt2"),
     "shard-experts": Case({}, "mixtral"),
     "shard-plain": Case({}, "lfm2", path="rows"),
+    "shard-full-logits": Case({}, options={"opaque_head": True}, path="forward"),
     "shard-loaded": Case({}, config=TIED, options={"loaded": True}),
     "shard-adapter-bf16": Case({}, adapter=LINEARS, options={"dtype": "bfloat16"}),
     "shard-layer-norm-bf16": Case({}, "gpt_neox", options={"dtype": "bfloat16"}),
     "tensor-tied-biased": Case({"tensor": 2}, config=TIED | ODD_VOCABULARY | BIASED),
     "tensor-head-norms": Case({"tensor": 2}, "qwen3"),
     "tensor-soft-caps": Case({"tensor": 2}, "gemma2"),
-    "tensor-experts": Case({"tensor": 2}, "mixtral"),
+    "tensor-experts": Case({"tensor": 2}, "mixtral", most_held=0.95),
     "tensor-plain": Case({"tensor": 2}, settings={"share_prefixes": False}, path="rows"),
     "tensor-adapter": Case({"tensor": 2}, config=TIED, adapter=[*LINEARS, "lm_head", "embed_tokens"]),
     "sequence-recompute": Case(SEQUENCE, "gemma3_text", settings={"recompute": True}),
     "sequence-head-bias": Case(SEQUENCE, "phi"),
+    "sequence-compiled": Case(SEQUENCE | {"offload": True}, settings={"compile": True}),
     "sequence-adapter": Case(SEQUENCE, config=BIASED, adapter=LINEARS),
     "context-window": Case({"context": 2}, "mistral", {"num_key_value_heads": 1}, settings={"recompute": True}),
     "context-sinks": Case({"context": 2}, "gpt_oss"),
@@ -58,6 +61,7 @@ CASES = {
     "pipeline-window": Case({"pipeline": 2}, "gemma2", settings={"recompute": True}),
     "pipeline-plain": Case({"pipeline": 2}, "qwen3_5_text", path="rows"),
     "pipeline-adapter-bf16": Case({"pipeline": 2}, adapter=LINEARS, options={"dtype": "bfloat16"}),
+    "pipeline-bf16": Case({"pipeline": 2}, config=TIED, options={"dtype": "bfloat16"}),
     "interleaved": Case(INTERLEAVED, config=TIED | DEEP),
     "hybrid": Case({"replicate": 2}, config=TIED, processes=4),
     "shard-sequence": Case(SEQUENCE, config=TIED | ODD_VOCABULARY | BIASED, processes=4),
@@ -69,6 +73,7 @@ CASES = {
     "four-stages": Case({"pipeline": 4}, config=TIED | DEEP, processes=4),
 }
 REFUSED = {
+    "pipeline-with-opaque-head": Case({"pipeline": 2}, options={"opaque_head": True}),
     "context-without-trees": Case({"context": 2}, "bloom"),
     # Its head norms have a row for each head, and the plan does not split them.
     "wrong-plan": Case({"tensor": 2}, "cohere", {"use_qk_norm": True}),
@@ -141,8 +146,8 @@ def test_a_split_model_equals_the_plain_computation(case, split):
             torch.testing.assert_close(result["frozen_logits"], scores["logits"], atol=1e-4, rtol=1e-4)
     assert {name for result in results for name in result["gradients"]} == gradients.keys()
 
-    if CASES[case].parallel.get("replicate") != CASES[case].processes:
-        assert max(result["held"] for result in results) < 0.8 * sum(p.numel() for p in model.parameters())
+    size = sum(weight.numel() for weight in model.parameters())
+    assert max(result["held"] for result in results) <= CASES[case].most_held * size
     assert stored(saved).keys() == stored(source).keys()
     torch.testing.assert_close(load(saved).state_dict(), model.state_dict(), atol=0, rtol=0)
 

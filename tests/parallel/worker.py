@@ -30,12 +30,14 @@ from preftune.training import learner, stopping
 from preftune.types import Needs
 
 
-def engine(out, model, parallel, dtype="float32", loaded=False):
+def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=False):
     """Scores, gradients and a saved copy of an untrained model."""
     given = AutoModelForCausalLM.from_pretrained(model["path"]) if loaded else None
     source = find_model(ModelConfig(**model), given)
     blueprint = Blueprint(source, LoraConfig(), torch.device("cpu"), getattr(torch, dtype), pack_tokens=20)
-    built = build_engine(blueprint, ParallelConfig(**parallel))
+    head_of = mock.Mock(side_effect=NotImplementedError("it is opaque")) if opaque_head else head.Head.of
+    with mock.patch.object(head.Head, "of", head_of):
+        built = build_engine(blueprint, ParallelConfig(**parallel))
     needs = Needs(logits=True, log_sum_sq=True)
     with mock.patch.dict(head.CHUNK_LOGITS, cpu=3 * source.vocab_size):
         scores = join(built.score(probe.BATCH, needs))
@@ -107,6 +109,7 @@ def train_with_infinite_gradient(source, **settings):
 
 def main(folder):
     dist.init_process_group("gloo", timeout=timedelta(seconds=180))
+    torch.compiler.set_stance(force_backend="aot_eager")  # tracing is what a split can break, and is quick
     for name, (function, arguments) in json.loads((folder / "jobs.json").read_text()).items():
         started = time.monotonic()
         try:

@@ -19,7 +19,7 @@ def deal_packs(
     groups = plan_packs(batch, budget, share=share)
     turns = math.ceil(len(groups) / (ranks * multiple)) * multiple
     if ranks * multiple > 1:
-        groups = _evened(batch, groups, turns * ranks, share)
+        groups = _evened(batch, groups, turns * ranks, budget.limit, share)
     groups.sort(key=lambda group: -group.tokens)
     groups += [Group(share) for _ in range(turns * ranks - len(groups))]
 
@@ -32,9 +32,10 @@ def deal_packs(
     return hands
 
 
-def _evened(batch: Sequence[Example], groups: list[Group], places: int, share: bool) -> list[Group]:
+def _evened(batch: Sequence[Example], groups: list[Group], places: int, limit: int, share: bool) -> list[Group]:
     """The smallest packs that still fit in `places`, so that no rank idles beside a full one."""
-    low, high = sum(group.tokens for group in groups) // places, _largest(groups)
+    sizes = [group.tokens for group in groups]
+    low, high = sum(sizes) // places, min(max(sizes), limit)
     while high - low > max(1, _RESOLUTION * high):
         middle = (low + high) // 2
         smaller = plan_packs(batch, Budget(middle, middle), share=share)
@@ -43,7 +44,3 @@ def _evened(batch: Sequence[Example], groups: list[Group], places: int, share: b
         else:
             low = middle
     return groups
-
-
-def _largest(groups: list[Group]) -> int:
-    return max(group.tokens for group in groups)

@@ -44,6 +44,7 @@ def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:
     hollow = HollowModel(blueprint)
     path, expected = _survey(hollow, blueprint, layout)
     gc.collect()  # FSDP2's hooks hold the surveyed model in cycles
+    torch.cuda.empty_cache()  # the pack size is chosen from free memory
     if fault := _path_fault(path, layout):
         raise _refusal(hollow, layout, fault)
     scorer, regions = _split(hollow, blueprint, mesh, path, gather_as=blueprint.dtype)
@@ -131,7 +132,9 @@ def _split(
         regions.append(head.module)
     if mesh.context is not None:
         scorer.attend = partial(attend_across, mesh.context)
-    if layout.shards_weights:
+    # Autocast would keep a cast of a stage's weights for each pack in flight. FSDP2 frees its casts.
+    casts = layout.pipeline > 1 and dtype != torch.float32 and unwrapped(model) is model
+    if layout.shards_weights or casts:
         shard(scorer, blocks, mesh.shard, gather_as, offload=layout.offload)
 
     for buffer in model.buffers():

@@ -71,9 +71,9 @@ class HollowModel:
             real = nn.Parameter(torch.empty_like(weight, device=device_of(weight)), weight.requires_grad)
             torch.utils.swap_tensors(weight, real)
         for name, whole in self._wholes(weights):
-            weight = weights.pop(name, None)  # type: ignore[assignment]
-            if weight is None:
-                continue  # a tied weight that is stored twice
+            if name not in weights:
+                continue  # another stage's, or a tied weight that is stored twice
+            weight = weights.pop(name)
             if whole.shape != weight.shape:
                 raise InputError(
                     f"{self._source.key}: {name} is stored as {list(whole.shape)}, but the config makes it "

@@ -35,7 +35,7 @@ class Layout:
     @classmethod
     def of(cls, config: ParallelConfig, processes: int) -> Layout:
         others = config.replicate * config.tensor * config.context * config.pipeline
-        return cls(**config.model_dump() | {"shard": config.shard or max(processes // others, 1)})
+        return cls(**config.model_dump(exclude={"shard"}), shard=config.shard or max(processes // others, 1))
 
     @property
     def processes(self) -> int:

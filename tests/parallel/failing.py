@@ -1,0 +1,77 @@
+"""One rank of a job that goes wrong in the way named on the command line."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import torch
+
+from preftune import world
+from preftune.errors import InputError
+from preftune.parallel import job, processes, watch
+
+
+def wait_for_ever():
+    """As in an NCCL collective, which does not notice that its peer has gone."""
+    threading.Event().wait()
+
+
+def error_beside_a_stuck_rank():
+    if world.rank() == 0:
+        wait_for_ever()
+    raise ValueError("row 7 is cursed")
+
+
+def error_beside_a_collective():
+    if world.rank() == 1:
+        raise ValueError("row 7 is cursed")
+    world.gather(None)
+
+
+def killed_beside_a_stuck_rank():
+    if world.rank() == 1:
+        wait_for_ever()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def long_wait():
+    assert world.on_main(lambda: time.sleep(25) or "saved") == "saved"
+
+
+def wrong_input_everywhere():
+    raise InputError("data.path: no such file")
+
+
+def train_until_killed():
+    """The command, on which rank 1 is killed once the first checkpoint is whole."""
+    from preftune import cli
+    from preftune.training.learner import Learner
+
+    train = Learner.train
+
+    def train_or_die(learner, *arguments):
+        if learner.optimizer.updates == 1 and world.rank() == 1:
+            print(f"failing at {time.time()}", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return train(learner, *arguments)
+
+    Learner.train = train_or_die
+    cli.main()
+
+
+if __name__ == "__main__":
+    scenario = globals()[sys.argv.pop(1)]
+    if scenario is train_until_killed:
+        scenario()
+    if scenario is long_wait:
+        job._TIME_TO_JOIN = watch._SILENCE = timedelta(seconds=20)
+    try:
+        with processes(torch.device("cpu")):
+            world.gather(None)
+            print(f"failing at {time.time()}", flush=True)
+            scenario()
+    except InputError as error:
+        print(f"caught {error}; group ended: {not torch.distributed.is_initialized()}")
