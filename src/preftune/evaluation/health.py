@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 from typing import Literal
 
 import numpy as np
@@ -108,7 +108,7 @@ def _chosen_falling(history: History) -> Iterator[Finding]:
     if validated:
         fall = validated[0][1] - validated[-1][1]
     elif own_reference and len(rewards) >= _RECENT_STEPS:
-        fall = -history.in_nats(max(rewards[-_RECENT_STEPS:]))
+        fall = -history.in_nats(median(rewards[-_RECENT_STEPS:]))
     else:
         return
     if fall / history.answer_tokens > _COLLAPSE_PER_TOKEN:

@@ -12,6 +12,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from preftune.errors import InputError, first_line
+from preftune.evaluation.models import free_memory
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.statistics import Metrics, mean_of, wins
 from preftune.objectives import custom
@@ -75,6 +76,7 @@ class _RewardModel:
     @torch.no_grad()
     def __call__(self, prompt: Prompt, answer: str) -> float:
         if self._model is None:
+            free_memory()
             with explained(f"--judge: cannot load the weights of {self._name}"):
                 self._model = AutoModelForSequenceClassification.from_pretrained(
                     self._name, use_safetensors=True, trust_remote_code=False

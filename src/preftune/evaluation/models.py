@@ -27,9 +27,8 @@ def measure(
 ) -> tuple[TokenLogps, TokenLogps, Samples | None]:
     """The reference's scores, the policy's, and their samples."""
     before, first_samples, first_logps = _ask_reference(reference, held_out, cache)
-    _free_memory()
+    free_memory()
     after, samples = _ask_policy(policy, held_out, first_samples, first_logps)
-    _free_memory()
     return before, after, samples
 
 
@@ -73,7 +72,7 @@ def _loaded(blueprint: Blueprint) -> Iterator[Engine]:
         engine.release()
 
 
-def _free_memory() -> None:
+def free_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,9 @@ def mean_of(
     first, second = numbered.reshape(owners.shape)
     values, weights, size = values[counted], weights[counted], len(distinct)
 
-    random, means = np.random.default_rng(0), []
-    for _ in range(_RESAMPLES // _AT_ONCE):
-        draws = random.multinomial(size, np.full(size, 1 / size), _AT_ONCE)
-        drawn = draws[:, first] * np.where(first == second, 1, draws[:, second]) * weights
+    means = []
+    for draws in _resamples(size):
+        drawn = draws[:, first] * weights * np.where(first == second, 1, draws[:, second])
         totals = drawn.sum(axis=1)
         means.append((drawn @ values)[totals > 0] / totals[totals > 0])
     mean = float(weights @ values / weights.sum())
@@ -56,6 +56,13 @@ def wins(differences: ArrayLike, tie: float = 0.0) -> np.ndarray:
     """1 for a win, 0 for a loss, and a half for a difference of at most `tie`."""
     differences = np.asarray(differences, np.float64)
     return np.where(np.abs(differences) <= tie, 0.5, differences > 0)
+
+
+@lru_cache(maxsize=4)
+def _resamples(prompts: int) -> list[np.ndarray]:
+    """How often each prompt is drawn, in blocks of resamples."""
+    random, chances = np.random.default_rng(0), np.full(prompts, 1 / prompts)
+    return [random.multinomial(prompts, chances, _AT_ONCE).astype(np.uint8) for _ in range(_RESAMPLES // _AT_ONCE)]
 
 
 def _wilson(share: float, count: int) -> tuple[float, float]:

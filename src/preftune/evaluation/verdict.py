@@ -76,7 +76,7 @@ def _figures(metrics: Metrics) -> list[str]:
         if "length/accuracies" in metrics:
             line += f' "The longer answer wins" scores {metrics["length/accuracies"]:.2f}.'
         before, after = metrics["logps/accuracies_before"], metrics["logps/accuracies"]
-        lines += [line, f"The chosen answer is the likelier in {after:.0%} of pairs, from {before:.0%}."]
+        lines += [line, f"The chosen answer is the likelier in {after:.2f} of pairs, from {before:.2f}."]
     changes = [
         f"{side} {metrics[name]:+.2f}" for side in ("chosen", "rejected") if (name := f"logps/{side}_change") in metrics
     ]
@@ -90,10 +90,10 @@ def _figures(metrics: Metrics) -> list[str]:
 
 
 def samples_line(metrics: Metrics) -> str:
-    def both(name: str, form: str) -> str:
-        return f"{metrics[f'samples/{name}']:{form}} (from {metrics[f'samples/{name}_before']:{form}})"
+    def change(name: str, form: str) -> str:
+        return f"{metrics[f'samples/{name}_before']:{form}} to {metrics[f'samples/{name}']:{form}}"
 
     return (
-        f"Of {metrics['samples']} sampled answers, {both('ended', '.0%')} end; length {both('length', '.0f')}, "
-        f"repetition {both('repetition', '.0%')}, KL {metrics['samples/kl']:.2f} a token."
+        f"{metrics['samples']} sampled answers, before to after: ending {change('ended', '.0%')}, length "
+        f"{change('length', '.0f')}, repetition {change('repetition', '.0%')}. KL {metrics['samples/kl']:.2f} a token."
     )

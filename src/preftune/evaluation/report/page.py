@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -41,7 +42,6 @@ _CURVES = {
     "rewards/chosen": "Chosen reward",
     "rewards/rejected": "Rejected reward",
     "grad_norm": "Gradient norm",
-    "lr": "Learning rate",
 }
 _SAMPLED_CURVES = ("samples/ended", "samples/length", "samples/repetition", "samples/kl")
 
@@ -87,9 +87,9 @@ class RunView:
         return charts
 
     def samples(self) -> list[dict[str, Any]]:
-        """Those of the evaluation, or else the newest taken during training."""
+        """Those of the evaluation, or else the newest taken during training. The changed ones come first."""
         during = self.history.observations.get("latest_samples", [])
-        return list(self.evaluation.get("samples") or during)
+        return sorted(self.evaluation.get("samples") or during, key=lambda one: one["answers"][0] == one["answers"][1])
 
     def shading_scale(self) -> float:
         """The change in log-probability that gets the deepest shade."""
@@ -145,7 +145,9 @@ def _curves(runs: Sequence[RunView]) -> Iterator[Chart | None]:
     for name in _SAMPLED_CURVES:
         every = []
         for number, run in enumerate(runs):
-            points = [(line["step"], line[name]) for line in run.history.observations.get("sampled", [])]
+            lines = run.history.observations.get("sampled", [])
+            points = [(0, line.get(f"{name}_before", 0.0)) for line in lines[:1]]
+            points += [(line["step"], line[name]) for line in lines if math.isfinite(line[name])]
             every.append(Series("samples", points, 1 if alone else number % _COLOURS))
         yield line_chart(_FIGURES[name][0], every)
 

@@ -1,0 +1,114 @@
+"""Judging inside a run must leave the run itself alone."""
+
+import json
+import signal
+
+import pytest
+import tiny
+from evaluation import cases
+from evaluation.cases import result_of
+from parallel.launch import Launch
+
+import preftune
+from preftune.evaluation import held_out
+from preftune.training import judging
+from runs import Crash, assert_identical, crash_at
+
+ROWS = tiny.pairs(20)
+SHORT = {"train": {"batch_size": 4}, "eval": {"samples": 4, "every": 1, "sample_tokens": 12}}
+
+
+@pytest.fixture
+def generations(monkeypatch):
+    calls, generate = [], held_out.generate
+    monkeypatch.setattr(held_out, "generate", lambda *arguments: calls.append(1) or generate(*arguments))
+    return calls
+
+
+def test_sampling_and_resuming_change_neither_the_training_nor_the_result(tune, generations):
+    plain = tune(ROWS, "plain", train={"batch_size": 4}, eval={"samples": 0, "every": 1})
+    assert not generations
+    whole = tune(ROWS, "whole", **SHORT)
+    with pytest.raises(Crash):
+        tune(ROWS, checkpoint={"every": 2}, callbacks=[crash_at(3)], **SHORT)
+    generations.clear()
+    resumed = tune(ROWS, resume=True, **SHORT)
+    assert len(generations) == 2  # at steps 3 and 4: the starting model's answers were kept
+    assert_identical(resumed, plain)
+    assert result_of(resumed) == result_of(whole)
+    sampled = json.loads((resumed.path / "observations.json").read_text())["sampled"]
+    assert [line["step"] for line in sampled] == [1, 2, 3, 4]
+
+
+def test_without_held_out_data_it_cannot_tell(tune, generations, caplog):
+    run = tune(ROWS, eval={"holdout": 0})
+    assert "Verdict: cannot tell. Nothing was held out." in caplog.text
+    assert "<h1>Cannot tell</h1>" in (run.path / "report.html").read_text()
+    assert not generations
+    with pytest.raises(preftune.InputError, match=r"eval\.samples needs held-out prompts"):
+        tune(ROWS, "other", eval={"holdout": 0, "samples": 4})
+
+
+@pytest.mark.parametrize(("owner", "name"), [(held_out, "generate"), (judging, "assess"), (judging, "write_report")])
+def test_a_failure_in_judging_costs_a_warning_and_not_the_model(tune, monkeypatch, caplog, owner, name):
+    def fail(*arguments, **keywords):
+        raise RuntimeError("planted")
+
+    monkeypatch.setattr(owner, name, fail)
+    run = tune(ROWS)
+    assert run.status == "finished"
+    assert (run.model_path / "model.safetensors").exists()
+    assert any("planted" in record.message and record.levelname == "WARNING" for record in caplog.records)
+
+
+def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path):
+    model = tiny.model()
+
+    def poison(line):
+        if (line["split"], line["step"]) == ("train", 1):
+            model.model.norm.weight.data.fill_(float("nan"))
+
+    settings = {"tokenizer": tiny.tokenizer(), "eval": {"sample_tokens": 2}, "callbacks": [poison]}
+    run = cases.tune(model, ROWS, tmp_path / "run", **settings)
+    assert json.loads(json.dumps(result_of(run), allow_nan=False))["verdict"] == "worse"
+    assert "not finite" in (run.path / "report.html").read_text()
+
+
+def test_a_stopped_run_is_not_judged_until_asked(tune, tmp_path, generations):
+    def stop(line):
+        if line["step"] == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    run = tune(tiny.write_rows(tmp_path / "rows.jsonl", ROWS), train={"batch_size": 4}, callbacks=[stop])
+    assert (run.status, len(generations)) == ("stopped", 1)
+    assert not (run.path / "report.html").exists()
+    assert preftune.evaluate(run, eval={"samples": 0})["prompts"] == 4
+
+
+def test_a_signal_cuts_the_last_sampling_short(tune, monkeypatch, generations):
+    generate = held_out.generate
+
+    def interrupted(*arguments):
+        if generations:
+            signal.raise_signal(signal.SIGTERM)
+        return generate(*arguments)
+
+    monkeypatch.setattr(held_out, "generate", interrupted)
+    run = tune(ROWS)
+    result = result_of(run)
+    assert (run.status, result["prompts"], "samples" in result) == ("finished", 4, False)
+    assert "received SIGTERM" in result["summary"][-1]
+
+
+def test_two_processes_reach_the_verdict_of_one(speaker, tmp_path):
+    settings = SHORT | {"model": speaker, "data": tiny.write_rows(tmp_path / "rows.jsonl", ROWS), "optim": {"lr": 1e-3}}
+    settings["eval"] = {"holdout": 0.2, "samples": 3, "every": 2, "sample_tokens": 12}
+    layouts = {"replicate": {"replicate": 2}, "shard": {"shard": 2}}
+    jobs = {name: ("train", settings | {"out": tmp_path / name, "parallel": one}) for name, one in layouts.items()}
+    launch, expected = Launch(2, jobs, tmp_path / "launch"), result_of(preftune.train(out=tmp_path / "one", **settings))
+    assert [launch.results(name) for name in layouts] == [[{}, {}]] * 2
+    replicated, sharded = (result_of(preftune.Run(tmp_path / name)) for name in layouts)
+    for name in ("rewards/margins", "samples/length", "samples/kl"):
+        assert replicated[name] == pytest.approx(expected[name], abs=1e-4)
+    assert sharded["rewards/margins"] == pytest.approx(expected["rewards/margins"], abs=1e-4)
+    assert "preftune eval" in sharded["summary"][-1]
