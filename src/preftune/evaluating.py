@@ -133,7 +133,7 @@ def _batches(corpus: Corpus) -> Iterator[list[Any]]:
 
 def _blueprint(config: Config, source: ModelSource) -> Blueprint:
     device = choose_device(config.model.device)
-    lora = LoraConfig(quantize=config.lora.quantize)  # a quantised run is judged as it was trained
+    lora = LoraConfig(rank=None, alpha=None, quantize=config.lora.quantize)  # judged as it was trained
     return Blueprint(source, lora, device, choose_dtype(config.model.precision, device), config.train.pack_tokens)
 
 
