@@ -89,8 +89,10 @@ def _path_fault(path: Path, layout: Layout) -> str | None:
 
 
 def _split_fault(engine: Engine, expected: Tensor) -> str | None:
+    probe = probe_examples(engine.scorer.head.vocab_size)
     try:
-        found = join(engine.score(probe_examples(engine.scorer.head.vocab_size), Needs())).token_logps
+        with torch.compiler.set_stance("force_eager"):  # a compiler's error is not the layout's fault
+            found = join(engine.score(probe, Needs())).token_logps
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that was not written to be split can fail in any way

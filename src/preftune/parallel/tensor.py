@@ -21,7 +21,6 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from preftune.errors import InputError
 from preftune.parallel import collectives
-from preftune.scoring.saving import local_part
 
 _Exchange = Callable[[Tensor, ProcessGroup], Tensor]
 
@@ -76,8 +75,9 @@ def is_split(weight: nn.Parameter) -> bool:
 
 def _local_linear(module: nn.Linear, summands: int, inputs: Tensor) -> Tensor:
     """Where the ranks' outputs are summed, each adds its share of the bias."""
-    bias = None if module.bias is None else local_part(module.bias) / summands
-    return F.linear(inputs, local_part(module.weight), bias)
+    # Not `local_part`: under torch.compile, hasattr does not see a DTensor's methods.
+    weight, bias = (x.to_local() if isinstance(x, DTensor) else x for x in (module.weight, module.bias))
+    return F.linear(inputs, weight, None if bias is None else bias / summands)
 
 
 def _on_input(module: nn.Module, exchange: _Exchange, group: ProcessGroup) -> None:
