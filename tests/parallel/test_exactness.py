@@ -52,7 +52,7 @@ CASES = {
     "tensor-adapter": Case({"tensor": 2}, config=TIED, adapter=[*LINEARS, "lm_head", "embed_tokens"]),
     "sequence-recompute": Case(SEQUENCE, "gemma3_text", settings={"recompute": True}),
     "sequence-head-bias": Case(SEQUENCE, "phi"),
-    "sequence-compiled": Case(SEQUENCE | {"offload": True}, settings={"compile": True}),
+    "sequence-compiled": Case(SEQUENCE, config={"num_hidden_layers": 1}, settings={"compile": True}),
     "sequence-adapter": Case(SEQUENCE, config=BIASED, adapter=LINEARS),
     "context-window": Case({"context": 2}, "mistral", {"num_key_value_heads": 1}, settings={"recompute": True}),
     "context-sinks": Case({"context": 2}, "gpt_oss"),

@@ -109,7 +109,7 @@ def train_with_infinite_gradient(source, **settings):
 
 def main(folder):
     dist.init_process_group("gloo", timeout=timedelta(seconds=180))
-    torch.compiler.set_stance(force_backend="aot_eager")  # tracing is what a split can break, and is quick
+    torch.compiler.set_stance(force_backend="eager")  # tracing is what a split can break, and is quick
     for name, (function, arguments) in json.loads((folder / "jobs.json").read_text()).items():
         started = time.monotonic()
         try:

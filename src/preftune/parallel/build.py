@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from preftune import world
 from preftune.console import log
 from preftune.errors import InputError, first_line
+from preftune.parallel.allocator import return_large_blocks
 from preftune.parallel.context import attend_across
 from preftune.parallel.engine import ReplicatedEngine
 from preftune.parallel.hollow import HollowModel
@@ -41,6 +42,8 @@ def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:
     if layout.keeps_model_whole:
         return _replicated(blueprint, mesh)
 
+    if blueprint.device.type == "cpu":
+        return_large_blocks()
     hollow = HollowModel(blueprint)
     path, expected = _survey(hollow, blueprint, layout)
     gc.collect()  # FSDP2's hooks hold the surveyed model in cycles
