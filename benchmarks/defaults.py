@@ -149,7 +149,7 @@ def main() -> None:
         elif name.startswith("word"):
             print(json.dumps({"run": name} | count_word(run, train)), flush=True)
         else:
-            result = preftune.evaluate(run, data=held_out, eval={"samples": 0})
+            result = preftune.evaluate(run, data=held_out, eval={"samples": 16 if name == "polite-default" else 0})
             print(json.dumps({"run": name} | result), flush=True)
 
 
