@@ -63,6 +63,7 @@ def test_score_writes_the_models_own_log_probabilities(here, command):
         ("reference.mode=data", ["good.jsonl, line 1", "preftune score"]),
         ("reference.path=other", ["reference.path", "another tokenizer"]),
         ("lora.rank=2 lora.targets=[q_proj,v_prj]", ["v_prj", "v_proj?"]),
+        ("reference.cache=good.jsonl", ["reference.cache", "folder"]),
         ("lora.quantize=4bit", ["lora.rank"]),
         ("model.path=./absent", ["model.path", "absent"]),
         ("model.path=unknown", ["unknown", "model.imports"]),
@@ -82,7 +83,7 @@ def test_wrong_input_gets_one_message_before_weights_load(here, command, monkeyp
     for folder in ("occupied", "unknown"):
         (here / folder).mkdir()
         (here / folder / "config.json").write_text('{"model_type": "never_heard_of"}')
-    tiny.saved_model(here / "other", vocab_size=70)
+    tiny.saved_model(here / "other", vocab_size=63)
     tiny.saved_model(here / "pickled")
     (here / "pickled/model.safetensors").unlink()
     torch.save({}, here / "pickled/pytorch_model.bin")
@@ -110,7 +111,9 @@ def test_damaged_weights_get_a_message(here, command):
 
 
 def test_help_does_not_import_torch():
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "preftune", "train", "--help"], capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "preftune", "train", "--help"], capture_output=True
+    )
     assert b"--resume" in done.stdout
     assert b"typer" in done.stderr
     assert b"torch" not in done.stderr
@@ -137,6 +140,8 @@ def test_a_config_saved_on_windows(tmp_path, encoding):
         ("train: {seed: 1}\ntrain: {epochs: 2}", "line 2.*train is set twice"),
         ("out: !!python/name:os.getcwd", "line 1"),
         ("- a", "not a config"),
+        ("", "not a config"),
+        ("model:\n  path:\xa0m", "line 2.*no-break space"),
         ("version: 2", "Upgrade"),
         ("train: 3", "train: expected a group of keys"),
     ],

@@ -35,6 +35,8 @@ def train(
     Each callback gets every line of metrics, and may return True to end the run early.
     """
     started = time.monotonic()
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks: expected a list of functions, each of which takes a line of metrics.")
     settings, given = _parse(config, model, data, tokenizer, sections | {"out": out})
     return commands.train(settings, given, resume, callbacks, started)
 
@@ -62,9 +64,7 @@ def check(
     **sections: Any,
 ) -> dict[str, Any]:
     """How the data reads and what is wrong with it, as `preftune check --json` gives it. Loads no weights."""
-    return commands.check(
-        *_parse(config, model, data, tokenizer, sections), None if dump is None else Path(dump)
-    )
+    return commands.check(*_parse(config, model, data, tokenizer, sections), None if dump is None else Path(dump))
 
 
 def evaluate(
@@ -102,16 +102,16 @@ def export(
 
     `model` holds settings that beat the run's: a base that has moved, or the opt-in to run a model's code.
     """
-    return commands.export(run.path if isinstance(run, Run) else Path(run), Path(out), checkpoint, merge, {"model": model})
+    return commands.export(
+        run.path if isinstance(run, Run) else Path(run), Path(out), checkpoint, merge, {"model": model}
+    )
 
 
 def _parse(
     file: PathLike | None, model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]
 ) -> tuple[Config, Given]:
     if file is not None and not isinstance(file, str | os.PathLike):
-        raise InputError(
-            "The first argument is a YAML file's path. Pass the rest by keyword: model=, data=, ..."
-        )
+        raise InputError("The first argument is a YAML file's path. Pass the rest by keyword: model=, data=, ...")
     settings, given = _settings(model, data, tokenizer, sections)
     return load_config(file, settings), given
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import sys
@@ -166,6 +167,8 @@ def _result(value: object) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that cannot spell a user's text
     try:
         app(prog_name="preftune")
     except (InputError, RunError, OSError) as error:

@@ -54,9 +54,7 @@ def check(config: Config, given: Given, dump: Path | None) -> dict[str, Any]:
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
         context, vocab_size = source.context, source.vocab_size
     elif config.model.tokenizer:
-        raise InputError(
-            "model.tokenizer has no effect without a model. Pass --model too; no weights are loaded."
-        )
+        raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")
     validation = None
     if config.eval.data:
         validation = config.data.model_copy(update={"path": config.eval.data, "limit": None})

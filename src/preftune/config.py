@@ -51,6 +51,8 @@ def load_config(
     values = {} if file is None else _expanded(read_yaml(Path(file)))
     if isinstance(values.get("version"), int) and values["version"] > 1:
         raise InputError(f"{file} has format version {values['version']}. Upgrade preftune to read it.")
+    if file is not None and Path(file).name == "config.yaml" and Path(file).with_name("run.json").exists():
+        values["out"] = str(Path(file).parent)  # wherever the run folder now lies
     values = _merged(values, _expanded(settings or {}))
     for override in overrides:
         _apply(values, override)
@@ -122,9 +124,7 @@ def _slot(holder: Any, part: str, parents: Sequence[str]) -> str | int:
     if not isinstance(holder, list):
         raise InputError(f"{name}.{part}: {name} holds one value and has no keys.")
     if not (part.isdecimal() and int(part) < len(holder)):
-        raise InputError(
-            f"{name}.{part}: {name} is a list of {len(holder)}. Name an entry, as in {name}.0.{part}."
-        )
+        raise InputError(f"{name}.{part}: {name} is a list of {len(holder)}. Name an entry, as in {name}.0.{part}.")
     return int(part)
 
 

@@ -81,9 +81,7 @@ def _plain_lines(title: str, total: int | None, first: int, write: Callable[[str
         last_line = now
         parts = [f"{title} {done}/{total}" if total else f"{title} {done}", status]
         if total and done > first:
-            parts.append(
-                f"{timedelta(seconds=round((now - started) / (done - first) * (total - done)))} left"
-            )
+            parts.append(f"{timedelta(seconds=round((now - started) / (done - first) * (total - done)))} left")
         write("  ".join(part for part in parts if part))
 
     return advance

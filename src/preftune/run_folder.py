@@ -60,14 +60,10 @@ class RunFolder:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"out: cannot write under {nearest}. Name a folder that you can write to.")
         if self.holds_run and not resume:
-            raise InputError(
-                f"{self.path} already holds a run. Add --resume to go on with it, or name another --out."
-            )
+            raise InputError(f"{self.path} already holds a run. Add --resume to go on with it, or name another --out.")
         ours = (_LOCK, f".{self._record_file.name}.")
         if not self.holds_run and any(not path.name.startswith(ours) for path in self.path.glob("*")):
-            raise InputError(
-                f"{self.path} is not empty and holds no run. Name a new or empty folder with --out."
-            )
+            raise InputError(f"{self.path} is not empty and holds no run. Name a new or empty folder with --out.")
 
     def lock(self) -> None:
         """The system lets go of it when the process ends, however it ends."""
@@ -109,9 +105,7 @@ class RunFolder:
                 lines.append(json.loads(line))
                 lines[-1]["step"], lines[-1]["split"]
             except (ValueError, KeyError, TypeError):
-                raise InputError(
-                    f"{self._metrics_file}, line {number} is damaged. Delete that line."
-                ) from None
+                raise InputError(f"{self._metrics_file}, line {number} is damaged. Delete that line.") from None
         return lines
 
     def add_metrics(self, line: Mapping[str, Any]) -> None:
@@ -122,7 +116,8 @@ class RunFolder:
         with self._metrics_file.open("a") as file:
             os.fsync(file.fileno())
 
-    def keep_metrics(self, last_step: int) -> None:
-        """Drop the lines that a resumed run will write again."""
-        kept = (line for line in self.metrics() if line["step"] <= last_step and line["split"] != "test")
+    def keep_metrics(self, last_step: int, validated: bool) -> None:
+        """Drop the lines that a resumed run will write again. `validated` is about the last step."""
+        last = {"train": last_step, "val": last_step if validated else last_step - 1}
+        kept = (line for line in self.metrics() if line["step"] <= last.get(line["split"], -1))
         write_atomically(self._metrics_file, "".join(json.dumps(line) + "\n" for line in kept))

@@ -48,10 +48,7 @@ def parse_section(section: type[S], values: Mapping[str, Any], prefix: str = "")
             else:
                 problem = f"{detail['msg'].replace('Input should', 'should')} (got {detail['input']!r})"
             problems.setdefault(key, []).append(problem)
-        lines = [
-            (f"{key}: " if key else "") + ", or ".join(dict.fromkeys(found))
-            for key, found in problems.items()
-        ]
+        lines = [(f"{key}: " if key else "") + ", or ".join(dict.fromkeys(found)) for key, found in problems.items()]
         raise InputError("\n".join(lines)) from None
 
 

@@ -30,6 +30,11 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def construct_scalar(self, node: Any) -> Any:
+        if not node.style and ":\xa0" in node.value:
+            raise yaml.MarkedYAMLError(problem="a no-break space follows a colon", problem_mark=node.start_mark)
+        return super().construct_scalar(node)
+
 
 class _Dumper(yaml.SafeDumper):
     """Quotes whatever our loader, or a stricter one, would not read back as text."""
@@ -57,11 +62,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         values = parse_yaml(path.read_bytes(), str(path))
     except OSError as error:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
-    if values is not None and not isinstance(values, dict):
-        raise InputError(
-            f"{path} is not a config: expected sections such as `model:`. A data file goes after --data."
-        )
-    return values or {}
+    if not isinstance(values, dict):
+        raise InputError(f"{path} is not a config: expected sections such as `model:`. A data file goes after --data.")
+    return values
 
 
 def dump_yaml(values: Any) -> str:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preftune.errors import InputError
-from preftune.scoring import head
+from preftune.scoring import attention, head
 from preftune.scoring.attention import blocks
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.engine import Blueprint, build_engine
@@ -80,6 +80,23 @@ def test_each_architecture_equals_its_own_forward(architecture, caplog):
     assert_same(fast(engine, BATCH), expected)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_attention_that_a_gpu_takes(monkeypatch, recompute):
+    monkeypatch.setattr(attention, "BLOCK_DEVICES", set())
+    many_on_one_prompt = [tiny.example(range(20), [first, 1], [first + 1, 2]) for first in (30, 32, 34)]
+    model = tiny.model()
+    engine = engine_for(copy.deepcopy(model), recompute=recompute)
+    assert engine.scorer.shares
+    for batch in (BATCH, many_on_one_prompt):
+        assert_same(fast(engine, batch), plain(model, batch))
+
+
+@pytest.mark.parametrize(("scale", "path"), [(None, "shared"), (1.1, "forward")])
+def test_a_misread_head_is_noticed_under_a_bf16_base(scale, path):
+    model = tiny.model(logit_scale=scale).bfloat16()  # a key that Llama ignores
+    assert engine_for(model, dtype=torch.bfloat16, lora=LoraConfig(rank=2)).scorer.path == path
+
+
 @functools.cache
 def model_and_engine(architecture):
     model = tiny.model(architecture)
@@ -94,9 +111,7 @@ def sequences(longest):
 @settings(max_examples=40)
 @given(
     architecture=st.sampled_from(["llama", "mistral"]),
-    rows=st.lists(
-        st.tuples(sequences(6), st.lists(sequences(7), min_size=1, max_size=3)), min_size=1, max_size=5
-    ),
+    rows=st.lists(st.tuples(sequences(6), st.lists(sequences(7), min_size=1, max_size=3)), min_size=1, max_size=5),
     tile_tokens=st.sampled_from([1, 5, 96]),
 )
 def test_random_trees(architecture, rows, tile_tokens):
@@ -184,9 +199,7 @@ def test_logit_rows_squares_and_argmax():
         ids = torch.tensor([[*example.prompt, *answer]])
         logits = model(ids).logits[0, len(example.prompt) - 1 : -1]
         torch.testing.assert_close(readout.logits[0], logits[0])
-        torch.testing.assert_close(
-            readout.log_sum_sq[: len(answer)], logits.softmax(-1).square().sum(-1).log()
-        )
+        torch.testing.assert_close(readout.log_sum_sq[: len(answer)], logits.softmax(-1).square().sum(-1).log())
         assert readout.token_correct[: len(answer)].tolist() == (logits.argmax(-1).numpy() == answer).tolist()
 
 

@@ -19,6 +19,7 @@ import torch.distributed.checkpoint  # noqa: F401
 
 import preftune
 import preftune.training.session
+from preftune.scoring import cache
 from preftune.training import checkpoints, learner, result
 
 VARIANTS = {"dpo": {}, "kto": {"objective": "kto", "lora": {"rank": 2}}}
@@ -28,6 +29,7 @@ MOMENTS = {
     "around a commit": (checkpoints, "sync_folder"),
     "in a step": (learner.Learner, "train"),
     "while starting": (preftune.training.session, "save_companions"),
+    "while scoring the reference": (cache.ScoreCache, "put"),
     "while finishing": (result, "_model_card"),
 }
 
@@ -73,10 +75,12 @@ if __name__ == "__main__":
     assert in_fork(tiny.saved_model, folder / "model") == 0
     assert in_fork(attempt, "unbroken") == 0
     rng = random.Random(0)
-    middle = ["in a save", *rng.choices(list(MOMENTS)[:4], k=kills - 3)]
-    for moment in ["while starting", *middle, "while finishing"]:
+    middle = ["in a save", *rng.choices(list(MOMENTS)[:4], k=kills - 4)]
+    for moment in ["while starting", "while scoring the reference", *middle, "while finishing"]:
         timed = moment in ("around a save", "around a commit", "in a step")
-        calls = 0 if moment.startswith("while") else rng.randint(1, 2)
+        calls = {"while starting": 0, "while scoring the reference": 1, "while finishing": 0}.get(
+            moment, rng.randint(1, 2)
+        )
         assert in_fork(attempt, "killed", moment, calls, timed * rng.uniform(0, 0.01)) == -signal.SIGKILL
         print("killed", moment, flush=True)
     assert in_fork(attempt, "killed") == 0

@@ -42,6 +42,14 @@ def test_the_result_has_the_template_that_it_was_trained_with(train, tmp_path):
     assert AutoTokenizer.from_pretrained(run.model_path).chat_template == template
 
 
+def test_a_head_that_only_the_config_calls_tied_is_exported(train, tmp_path):
+    config = Path(tiny.saved_model(tmp_path / "start"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
+    run = train(model=config.parent)
+    assert "lm_head.weight" in weights_in(run.model_path)
+    assert_same_weights(preftune.export(run, out=tmp_path / "out"), run.model_path)
+
+
 def test_best_follows_the_metric_and_its_goal(train, tmp_path):
     checkpoint = {"keep_best": 1, "metric": "rewards/margins", "goal": "min"}
     run = train(eval={"data": tmp_path / "pairs.jsonl", "every": 1}, checkpoint=checkpoint)

@@ -58,7 +58,8 @@ def test_several_such_steps_in_a_row_stop_the_run(train, tmp_path, monkeypatch):
     poison(monkeypatch, "gradient")
     data = poisoned_rows(tmp_path, [5, 9, 13], 20)
     with pytest.raises(preftune.RunError, match="3 steps in a row"):
-        train(data=data, train={"shuffle": "none"}, checkpoint={"every": 1})
+        train(data=data, train={"shuffle": "none"})
+    assert saved_steps(tmp_path / "run") == [4]
     assert json.loads((tmp_path / "run/run.json").read_text())["status"] == "failed"
     exported = preftune.export(tmp_path / "run", out=tmp_path / "exported")
     assert all(weight.isfinite().all() for weight in weights_in(exported).values())
@@ -84,10 +85,18 @@ def test_running_out_of_memory_shrinks_the_packs_and_redoes_the_step(train, monk
     assert "Going on with train.pack_tokens=" in caplog.text
 
 
-def test_an_example_that_cannot_fit_is_named_with_what_to_change(train, monkeypatch):
-    limit_memory(monkeypatch, 18)
+def test_an_example_that_cannot_fit_is_named_and_the_steps_before_it_are_kept(train, tmp_path, monkeypatch):
     with pytest.raises(preftune.RunError, match=r"one example .*pairs.jsonl, line \d+.*model.recompute=true"):
+        train(callbacks=[lambda line: limit_memory(monkeypatch, 5)])
+    assert saved_steps(tmp_path / "run") == [1]
+
+
+def test_the_longest_example_is_tried_before_the_reference_pass(train, monkeypatch, caplog):
+    monkeypatch.setattr("preftune.training.session._SWAPPING_DEVICES", set())
+    limit_memory(monkeypatch, 18)
+    with pytest.raises(preftune.RunError, match="one example"):
         train()
+    assert "Reference:" not in caplog.text
 
 
 @pytest.fixture

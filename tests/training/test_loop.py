@@ -112,6 +112,20 @@ def test_a_loaded_model_and_rows_train_as_their_files_do_and_the_model_generates
     assert transformers.AutoTokenizer.from_pretrained(loaded.model_path).chat_template == tiny.TEMPLATE
 
 
+def test_a_loaded_model_that_could_not_be_saved_rightly_is_refused(train):
+    adapted, sampling = tiny.model(), tiny.model()
+    train("first", model=adapted, tokenizer=tiny.tokenizer(), lora={"rank": 2})
+    sampling.generation_config.temperature = 0.7
+    for model, named in ((adapted, "adapter layers"), (sampling, "generation_config")):
+        with pytest.raises(preftune.InputError, match=named):
+            train(model=model, tokenizer=tiny.tokenizer())
+
+
+def test_a_loaded_bf16_model_is_saved_as_bf16(train):
+    run = train(model=tiny.model().bfloat16(), tokenizer=tiny.tokenizer(), optim={"lr": 3e-2})
+    assert weights_in(run.model_path)["lm_head.weight"].dtype == torch.bfloat16
+
+
 def test_tiny_steps_move_bf16_training_as_far_as_fp32(train, tmp_path):
     model = tiny.saved_model(tmp_path / "coarse", dtype=torch.bfloat16)
     start = weights_in(Path(model))

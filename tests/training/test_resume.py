@@ -100,7 +100,6 @@ def test_the_time_limit_leaves_room_for_another_step(train, monkeypatch):
         ({"data": tiny.pairs(10, seed=1)}, "the training examples"),
         ({"train": {"batch_size": 5}}, "train.batch_size was 4 and is now 5"),
         ({"lora": {"rank": 2}}, "lora.rank was null"),
-        ({"model": tiny.model(seed=1), "tokenizer": tiny.tokenizer()}, "the model's weights"),
         ({"train": {"max_steps": 2}}, "past the 2"),
     ],
 )
@@ -110,6 +109,29 @@ def test_a_changed_run_is_refused_and_left_alone(train, change, named):
     with pytest.raises(preftune.InputError, match=named):
         train(resume=True, **change)
     assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
+
+
+def test_a_model_may_move_but_not_change(train, tmp_path):
+    train(model=tiny.saved_model(tmp_path / "first"))
+    assert train(model=tiny.saved_model(tmp_path / "moved"), resume=True, train={"epochs": 2}).status == "finished"
+    with pytest.raises(preftune.InputError, match="the model's weights"):
+        train(model=tiny.saved_model(tmp_path / "moved", seed=1), resume=True)
+
+
+def test_a_signal_does_not_wait_for_a_validation_which_is_done_on_resuming(train, tmp_path, monkeypatch):
+    settings = {"eval": {"holdout": 0.1, "every": 1}, "checkpoint": {"keep_best": 1}}
+    run = train(callbacks=[lambda line: os.kill(os.getpid(), signal.SIGTERM) if line["step"] else None], **settings)
+    assert (column(run, "step", "val"), saved_steps(run.path)) == ([0], [1])
+    monkeypatch.chdir(run.path)
+    assert_identical(preftune.train("config.yaml", resume=True), train("unbroken", **settings))
+    assert run.status == "finished"
+
+
+def test_another_stopping_rule_starts_afresh(train):
+    settings = {"train": {"epochs": 2}, "resume": True}
+    assert column(train(eval={"stop": {"threshold": 0.69}}, **settings), "step") == [1, 2, 3]
+    resumed = train(eval={"stop": {"metric": "rewards/margins", "patience": 3}}, **settings)
+    assert column(resumed, "step") == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_finished_run_can_grow_and_otherwise_stays(train):

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import tiny
 
@@ -66,6 +67,6 @@ def test_a_threshold_on_a_training_metric(train):
 
 def test_a_callback_sees_every_line_and_may_end_the_run(train, held_out):
     seen = []
-    run = train(eval={"data": held_out}, callbacks=[seen.append, lambda line: line["step"] == 2])
+    run = train(eval={"data": held_out}, callbacks=[seen.append, lambda line: np.int64(line["step"]) == 2])
     assert seen == run.metrics
     assert [(line["split"], line["step"]) for line in seen] == [("val", 0), ("train", 1), ("train", 2), ("val", 2)]

@@ -47,9 +47,7 @@ class Engine:
     def __init__(self, scorer: Scorer, blueprint: Blueprint) -> None:
         self.scorer, self.blueprint, self.device = scorer, blueprint, blueprint.device
         settings = blueprint.source.settings
-        self._unwrap_blocks = wrap_blocks(
-            scorer.model, recompute=settings.recompute, compile=settings.compile
-        )
+        self._unwrap_blocks = wrap_blocks(scorer.model, recompute=settings.recompute, compile=settings.compile)
         config = blueprint.source.config.get_text_config()
         self.budget: Budget = choose_budget(
             blueprint.pack_tokens, self.device, config, self.trainable().values(), settings.recompute

@@ -37,9 +37,7 @@ class Head:
         config, module = model.config.get_text_config(), model.get_output_embeddings()
         if module is None:
             raise NotImplementedError("it names no output embedding")
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (
-            getattr(config, "logits_scaling", None) or 1.0
-        )
+        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(module, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, states: Tensor) -> Tensor:

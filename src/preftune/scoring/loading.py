@@ -68,6 +68,9 @@ def _load_base(source: ModelSource, lora: LoraConfig, device: torch.device, dtyp
 
 
 def check_trainable(source: ModelSource, lora: LoraConfig) -> None:
+    if generation := getattr(source.loaded, "generation_config", None):
+        with explained("model: its generation_config could not be saved", "Set do_sample=True, or unset the rest."):
+            generation.validate(strict=True)
     if lora.rank is not None:
         if lora.targets is not None:
             target_modules(empty_model(source) if source.loaded is None else source.loaded, lora)
@@ -81,9 +84,7 @@ def mention_limits(source: ModelSource, longest: int) -> None:
     """Say where this architecture is not trained as its users may assume."""
     config = source.config.get_text_config()
     if getattr(config, "router_aux_loss_coef", None) is not None:
-        log.info(
-            "The experts' balancing loss is not applied: it would tie the result to how a batch is packed."
-        )
+        log.info("The experts' balancing loss is not applied: it would tie the result to how a batch is packed.")
     rope = getattr(config, "rope_parameters", None) or {}
     switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
     if switch and longest > switch:

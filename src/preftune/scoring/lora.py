@@ -26,13 +26,9 @@ def check_lora(source: ModelSource, lora: LoraConfig) -> None:
     if lora.quantize is None:
         return
     if lora.rank is None and not source.has_adapter:
-        raise InputError(
-            "lora.quantize freezes the base model, so it needs an adapter: set lora.rank, such as 16."
-        )
+        raise InputError("lora.quantize freezes the base model, so it needs an adapter: set lora.rank, such as 16.")
     if source.loaded is not None:
-        raise InputError(
-            "lora.quantize applies as weights load: pass the model's path, or quantise it yourself."
-        )
+        raise InputError("lora.quantize applies as weights load: pass the model's path, or quantise it yourself.")
     if importlib.util.find_spec("bitsandbytes") is None:
         raise InputError("lora.quantize needs bitsandbytes: install preftune with its qlora extra.")
 
@@ -93,9 +89,7 @@ def merge_adapter(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:
         head = getattr(ends[1], "base_layer", ends[1])
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = False
-    before = WeightSample(
-        {name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()}
-    )
+    before = WeightSample({name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()})
     merged = adapted.merge_and_unload()
     return merged, rounding_share(*before.squared_errors(dict(merged.named_parameters()), dtype))
 
@@ -107,9 +101,7 @@ def quantization(lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> 
     from transformers import BitsAndBytesConfig
 
     if lora.quantize == "4bit":
-        config = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-        )
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
     else:
         # Outlier columns are picked for each forward pass, which would tie scores to the packing.
         config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)

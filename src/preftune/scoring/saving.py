@@ -60,9 +60,7 @@ def dtype_to_save(stored: torch.dtype, rounding: float) -> torch.dtype:
     return torch.float32
 
 
-def save_model(
-    model: Any, folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None
-) -> None:
+def save_model(model: Any, folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None) -> None:
     """Write a model, or only its adapter, which stays fp32. `weights` stands in for the model's own."""
     if unwrapped(model) is not model:
         with warnings.catch_warnings():

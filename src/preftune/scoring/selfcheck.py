@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from preftune.console import log
 from preftune.errors import InputError, first_line
 from preftune.scoring.pack import Pack
-from preftune.scoring.scorer import Path, Scorer, unwrapped
+from preftune.scoring.scorer import Path, Scorer, autocast, unwrapped
 from preftune.types import Answer, Example, Needs
 
-# Tolerances: for fp32 weights at least and at most, and for narrower ones.
-_FINE, _NOISIEST, _COARSE = 3e-4, 2e-2, 0.75
+# The least and the most tolerance: for fp32 weights, and for narrower ones.
+_FINE, _NOISIEST = 3e-4, 2e-2
+_LEAST_COARSE, _COARSE = 0.2, 0.75
 
 
 def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: torch.device) -> Tensor:
@@ -37,11 +38,13 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
                 f"{name} does not turn token ids into logits: {first_line(error)}. "
                 "Its forward must take input ids and return logits of [rows, length, vocabulary]."
             ) from error
+        if not expected.isfinite().all():
+            raise InputError(f"{name} gives scores that are not finite. If model.precision is fp16, use bf16 or fp32.")
         tolerance = _tolerance(scorer, probe, expected, coarse, device)
         paths: list[Path] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
         faults: dict[Path, str] = {}
         for path in paths:
-            fault = _fault(scorer, path, probe, expected, tolerance, device)
+            fault = _fault(scorer, path, probe, expected, tolerance, coarse, device)
             if fault is None:
                 break
             faults[path] = fault
@@ -53,9 +56,7 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
     if "shared" in faults and share_prefixes is True:
         raise InputError(f"{name} cannot share prefixes: {faults['shared']}. Set model.share_prefixes=auto.")
     if "shared" in faults:
-        log.warning(
-            f"{name} cannot share prefixes: {faults['shared']}. Taking the plain path, which is slower."
-        )
+        log.warning(f"{name} cannot share prefixes: {faults['shared']}. Taking the plain path, which is slower.")
     if "rows" in faults:
         log.warning(f"The head of {name} cannot be chunked, so its full logits are computed.")
     return expected
@@ -75,10 +76,9 @@ def _gap(found: Tensor, expected: Tensor) -> float:
 @torch.no_grad()
 def _tolerance(scorer: Scorer, probe: list[Example], expected: Tensor, coarse: bool, device: torch.device) -> float:
     """A deep model, or TF32, rounds more. Its own forward on a batch, against one row at a time, shows how much."""
-    if coarse:
-        return _COARSE
     batched = scorer(Pack(probe, range(len(probe)), share=False, device=device), Needs()).token_logps
-    return min(max(_FINE, 10 * _gap(batched, expected)), _NOISIEST)
+    least, most = (_LEAST_COARSE, _COARSE) if coarse else (_FINE, _NOISIEST)
+    return min(max(least, 10 * _gap(batched, expected)), most)
 
 
 def _has_coarse_weights(scorer: Scorer) -> bool:
@@ -101,10 +101,18 @@ def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -
 
 
 def _fault(
-    scorer: Scorer, path: Path, probe: list[Example], expected: Tensor, tolerance: float, device: torch.device
+    scorer: Scorer,
+    path: Path,
+    probe: list[Example],
+    expected: Tensor,
+    tolerance: float,
+    coarse: bool,
+    device: torch.device,
 ) -> str | None:
     """Why the path is wrong for this model, or None."""
     try:
+        if path != "forward" and _head_error(scorer, probe, device) > (1e-2 if coarse else 1e-4):
+            return "its logits are not what its head and config describe"
         scorer.take(path)
         pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
         with torch.no_grad():
@@ -112,14 +120,23 @@ def _fault(
         if fault := disagreement(found, expected, False, tolerance):
             return fault
         if scorer.shares and _leaks(scorer, pack):
-            return (
-                "one sequence's tokens reach another's scores, as through recurrent or convolutional layers"
-            )
+            return "one sequence's tokens reach another's scores, as through recurrent or convolutional layers"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that was not written for trees can fail in any way
         return first_line(error)
     return None
+
+
+@torch.no_grad()
+def _head_error(scorer: Scorer, probe: list[Example], device: torch.device) -> float:
+    """On the same rows the backbone rounds alike both ways, so this is sharp in any precision."""
+    pack, logits = Pack(probe, [1], share=False, device=device), []
+    for path in ("forward", "rows"):
+        scorer.take(path)
+        with autocast(device, scorer.dtype):
+            logits.append(scorer.head.logits(scorer.states(pack)))
+    return float((logits[1] - logits[0]).norm() / logits[0].norm())
 
 
 def _leaks(scorer: Scorer, pack: Pack) -> bool:

@@ -39,6 +39,12 @@ class ModelSource:
     loaded: Any = None
     key: str = "model.path"  # the setting to name in errors
 
+    def __post_init__(self) -> None:
+        # Noted now, since loading widens a loaded model in place.
+        self.stored_dtype = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+        if self.loaded is not None:
+            self.stored_dtype = next(p.dtype for p in unwrapped(self.loaded).parameters() if p.is_floating_point())
+
     @property
     def context(self) -> int | None:
         lengths = (getattr(self.config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
@@ -53,12 +59,6 @@ class ModelSource:
         return self.adapter is not None or unwrapped(self.loaded) is not self.loaded
 
     @cached_property
-    def stored_dtype(self) -> torch.dtype:
-        if self.loaded is not None:
-            return next(p.dtype for p in unwrapped(self.loaded).parameters() if p.is_floating_point())
-        return self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
-
-    @cached_property
     def weight_files(self) -> list[Path]:
         """The base model's, downloaded if need be."""
         assert self.base is not None
@@ -68,17 +68,13 @@ class ModelSource:
     def adapter_files(self) -> list[Path]:
         if self.adapter is None:
             return []
-        return self._weights(
-            self.adapter, self.settings.revision, "adapter_model.safetensors", "adapter_model.bin"
-        )
+        return self._weights(self.adapter, self.settings.revision, "adapter_model.safetensors", "adapter_model.bin")
 
     @cached_property
     def fingerprint(self) -> str:
         """Of the weights, config, adapter and custom code as they are now, and never of a path or name."""
         digest = xxhash.xxh3_128()
-        described = {
-            key: value for key, value in self.config.to_dict().items() if key not in _INCIDENTAL_KEYS
-        }
+        described = {key: value for key, value in self.config.to_dict().items() if key not in _INCIDENTAL_KEYS}
         digest.update(json.dumps(described, sort_keys=True, default=str).encode())
         model_class = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
         if self.loaded is None:
@@ -96,9 +92,7 @@ class ModelSource:
                 digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
             adapters = [config.to_dict() for config in getattr(self.loaded, "peft_config", {}).values()]
         for adapter in adapters:
-            digest.update(
-                repr([adapter.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]).encode()
-            )
+            digest.update(repr([adapter.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]).encode())
         return digest.hexdigest()
 
     def _weights(self, name: str, revision: str | None, safe: str, pickled: str) -> list[Path]:
@@ -118,9 +112,7 @@ class ModelSource:
             with explained(f"{self.key}: cannot read the weights of {name}"):
                 shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
                 return [Path(cached_file(name, shard, revision=revision)) for shard in shards]
-        raise InputError(
-            f"{self.key}: {name} holds no weights ({safe}). Name a folder that save_pretrained wrote."
-        )
+        raise InputError(f"{self.key}: {name} holds no weights ({safe}). Name a folder that save_pretrained wrote.")
 
 
 def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path") -> ModelSource:
@@ -128,6 +120,11 @@ def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path
     if loaded is not None:
         if not hasattr(getattr(loaded, "config", None), "get_text_config"):
             raise InputError(f"model: expected a path or a transformers model, got {type(loaded).__name__}.")
+        if unwrapped(loaded) is loaded and any(hasattr(module, "base_layer") for module in loaded.modules()):
+            raise InputError(
+                "model: it holds adapter layers, from an earlier run or from transformers, but is no PeftModel. "
+                "Pass the adapter's folder to train it further, or load the base model afresh."
+            )
         return ModelSource(settings, unwrapped(loaded).config, loaded=loaded)
     if not settings.path:
         raise InputError("No model was given. Pass --model with a folder or a hub name, or set model.path.")
@@ -152,24 +149,18 @@ def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path
         )
     hint = "For a class of your own set model.imports; for code that comes with it, model.trust_remote_code=true."
     with explained(f"{key}: cannot read the config of {base}", hint):
-        config = AutoConfig.from_pretrained(
-            base, revision=revision, trust_remote_code=settings.trust_remote_code
-        )
-    remote = (
-        "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) and settings.trust_remote_code
-    )
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=settings.trust_remote_code)
+    remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) and settings.trust_remote_code
     if config.is_encoder_decoder or not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING):
         raise InputError(f"{key}: {base} ({config.model_type}) is not a causal language model. {hint}")
     return ModelSource(settings, config, base, revision, adapter, key=key)
 
 
-def find_reference(
-    path: str, policy: ModelSource, tokenizer: Any, key: str = "reference.path"
-) -> ModelSource:
+def find_reference(path: str, policy: ModelSource, tokenizer: Any, key: str = "reference.path") -> ModelSource:
     """Another model to compare the policy with, which must mean the same by each token id."""
     other = find_model(policy.settings.model_copy(update={"path": path, "revision": None}), key=key)
     has_tokenizer = policy.settings.tokenizer is None and _tokenizer_place(other) is not None
-    if other.vocab_size != policy.vocab_size or (
+    if other.vocab_size < min(policy.vocab_size, len(tokenizer)) or (
         has_tokenizer and load_tokenizer(other).get_vocab() != tokenizer.get_vocab()
     ):
         raise InputError(
@@ -189,9 +180,7 @@ def load_tokenizer(source: ModelSource) -> Any:
             "hub name that has one."
         )
     with explained(f"model.tokenizer: cannot load the tokenizer of {place[0]}"):
-        return AutoTokenizer.from_pretrained(
-            place[0], revision=place[1], trust_remote_code=settings.trust_remote_code
-        )
+        return AutoTokenizer.from_pretrained(place[0], revision=place[1], trust_remote_code=settings.trust_remote_code)
 
 
 def _tokenizer_place(source: ModelSource) -> tuple[str, str | None] | None:

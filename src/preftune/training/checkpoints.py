@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from safetensors import safe_open
 from torch import Tensor
 
 from preftune import world
@@ -38,9 +39,7 @@ class Checkpoint:
         if not isinstance(manifest, dict):
             raise ValueError(f"{_MANIFEST} holds no object")
         if isinstance(manifest.get("version"), int) and manifest["version"] > FORMAT_VERSION:
-            raise InputError(
-                f"{self.folder} has format version {manifest['version']}. Upgrade preftune to read it."
-            )
+            raise InputError(f"{self.folder} has format version {manifest['version']}. Upgrade preftune to read it.")
         if manifest.pop("digest", None) != _json_digest(manifest):
             raise ValueError(f"{_MANIFEST} has changed")
         if manifest["step"] != self.step:
@@ -60,6 +59,13 @@ class Checkpoint:
             found = first_line(error)
         return next(filter(None, world.gather(found)), None)
 
+    def tensor_names(self) -> set[str]:
+        names: set[str] = set()
+        for path in self.folder.glob("*.safetensors"):
+            with safe_open(path, "pt") as file:
+                names.update(file.keys())
+        return names
+
     def load(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         """Overwrite the tensors in place, under any layout, and return the state."""
         manifest = self.manifest()
@@ -68,9 +74,7 @@ class Checkpoint:
             f"Cannot load {self.folder}",
         )
         if len(steps := set(world.gather(manifest["step"]))) > 1:
-            raise RunError(
-                f"The processes loaded different steps ({sorted(steps)}). They must share one run folder."
-            )
+            raise RunError(f"The processes loaded different steps ({sorted(steps)}). They must share one run folder.")
         return dict(manifest["state"])
 
 
@@ -140,6 +144,11 @@ class Checkpoints:
             cause = str(error) if isinstance(error, RunError) else f"{failure}: {error.strerror}."
             raise RunError(f"{cause} Earlier checkpoints are whole: make room, then add --resume.") from error
 
+    def amend(self, step: int, state: dict[str, Any]) -> None:
+        """For a step whose validation came after its checkpoint."""
+        checkpoint = Checkpoint(self.folder / f"step-{step}", step)
+        world.on_main(lambda: _write_manifest(checkpoint.folder, checkpoint.manifest() | {"state": state}))
+
     def clear_leftovers(self) -> None:
         for path in sorted(self.folder.glob(".step-*")):
             if path.suffix == ".partial":
@@ -147,16 +156,12 @@ class Checkpoints:
             shutil.rmtree(path)
 
     def _commit(self, draft: Path, final: Path, manifest: dict[str, Any]) -> None:
-        write_atomically(
-            draft / _MANIFEST, json.dumps(manifest | {"digest": _json_digest(manifest)}, indent=1)
-        )
+        _write_manifest(draft, manifest)
         sync_folder(draft)
         os.rename(draft, final)
         sync_folder(self.folder)
         every = self.all()
-        kept = every[-max(self._config.keep_last, 1) :] + [
-            c for _, c in self.ranked()[: self._config.keep_best]
-        ]
+        kept = every[-max(self._config.keep_last, 1) :] + [c for _, c in self.ranked()[: self._config.keep_best]]
         for checkpoint in every:
             if checkpoint not in kept:
                 # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
@@ -165,6 +170,10 @@ class Checkpoints:
     def _merit(self, validation: Mapping[str, float] | None) -> float | None:
         value = (validation or {}).get(self._config.metric)
         return None if value is None else value * goal_sign(self._config.metric, self._config.goal)
+
+
+def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    write_atomically(folder / _MANIFEST, json.dumps(manifest | {"digest": _json_digest(manifest)}, indent=1))
 
 
 def _json_digest(value: Any) -> str:

@@ -16,9 +16,7 @@ def seconds(duration: str | float) -> float:
     """From a number of seconds, `1h30m`, or a clock: `HH:MM:SS` or `D-HH:MM:SS`."""
     text = str(duration).strip()
     if clock := re.fullmatch(r"(?:(\d+)[-:])?(\d+):(\d\d):(\d\d)", text):
-        total = float(
-            sum(int(n or 0) * unit for n, unit in zip(clock.groups(), _UNIT_SECONDS.values(), strict=True))
-        )
+        total = float(sum(int(n or 0) * unit for n, unit in zip(clock.groups(), _UNIT_SECONDS.values(), strict=True)))
     elif re.fullmatch(r"(\d+(\.\d+)?[dhms] ?)+", text):
         total = sum(float(n) * _UNIT_SECONDS[unit] for n, unit in re.findall(r"([\d.]+)([dhms])", text))
     else:
@@ -34,14 +32,8 @@ def _checked_duration(value: str | float) -> str | float:
 
 
 def _count_or_fraction(value: Any) -> Any:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not (0 <= value <= 1 or value % 1 == 0)
-    ):
-        raise ValueError(
-            f"expected a whole number such as 100, or a fraction from 0 to 1 such as 0.25 (got {value!r})"
-        )
+    if isinstance(value, bool) or not isinstance(value, int | float) or not (0 <= value <= 1 or value % 1 == 0):
+        raise ValueError(f"expected a whole number such as 100, or a fraction from 0 to 1 such as 0.25 (got {value!r})")
     return int(value) if value > 1 else value
 
 

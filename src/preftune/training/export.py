@@ -31,7 +31,7 @@ def export_checkpoint(folder: RunFolder, config: Config, out: Path, which: str |
     checkpoint = _choose(Checkpoints(folder.checkpoints, config.checkpoint), str(which), config)
     dtype = getattr(torch, record["source_dtype"])
 
-    model = _with_adapter(config, record) if record["adapter"] else _bare_model(config, folder)
+    model = _with_adapter(config, record) if record["adapter"] else _bare_model(config, folder, checkpoint)
     weights = distinct_weights(model)
     if record["adapter"]:
         weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
@@ -47,9 +47,7 @@ def export_checkpoint(folder: RunFolder, config: Config, out: Path, which: str |
 def _choose(checkpoints: Checkpoints, which: str, config: Config) -> Checkpoint:
     every = checkpoints.all()
     if not every:
-        raise InputError(
-            f"{checkpoints.folder} holds no checkpoint. A finished run's result is its model folder."
-        )
+        raise InputError(f"{checkpoints.folder} holds no checkpoint. A finished run's result is its model folder.")
     if which == "last":
         found = checkpoints.newest_whole(set_aside=False)
         if found is None:
@@ -57,13 +55,9 @@ def _choose(checkpoints: Checkpoints, which: str, config: Config) -> Checkpoint:
         return found
     if which == "best":
         candidates = [checkpoint for _, checkpoint in checkpoints.ranked()]
-        problem = (
-            f"no checkpoint has a validation {config.checkpoint.metric}. Train with checkpoint.keep_best"
-        )
+        problem = f"no checkpoint has a validation {config.checkpoint.metric}. Train with checkpoint.keep_best"
     else:
-        candidates = [
-            checkpoint for checkpoint in every if which in (str(checkpoint.step), checkpoint.folder.name)
-        ]
+        candidates = [checkpoint for checkpoint in every if which in (str(checkpoint.step), checkpoint.folder.name)]
         problem = f"there is no checkpoint {which!r}. Name last, best"
     if not candidates:
         raise InputError(f"--checkpoint: {problem}, or name a step: {', '.join(str(c.step) for c in every)}.")
@@ -72,7 +66,7 @@ def _choose(checkpoints: Checkpoints, which: str, config: Config) -> Checkpoint:
     return candidates[0]
 
 
-def _bare_model(config: Config, folder: RunFolder) -> Any:
+def _bare_model(config: Config, folder: RunFolder, checkpoint: Checkpoint) -> Any:
     """The structure alone: a fully tuned checkpoint holds every weight."""
     source = find_model(config.model.model_copy(update={"path": str(folder.companions), "revision": None}))
     with no_init_weights():
@@ -80,6 +74,12 @@ def _bare_model(config: Config, folder: RunFolder) -> Any:
             source.config, dtype=torch.float32, trust_remote_code=config.model.trust_remote_code
         )
     model.tie_weights()
+    # A config may claim a tie that the starting weights did not have.
+    stored, distinct = checkpoint.tensor_names(), dict(model.named_parameters())
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if name not in distinct and f"weights/{name}" in stored:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(torch.empty_like(weight)))
     if (folder.companions / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder.companions)
     return model
@@ -95,6 +95,4 @@ def _with_adapter(config: Config, record: dict[str, Any]) -> Any:
     source = find_model(config.model)
     if source.fingerprint != record["fingerprints"]["model"]:
         raise InputError(f"{config.model.path} has changed since this adapter was trained on it. Restore it.")
-    return load_model(
-        source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), torch.float32
-    )
+    return load_model(source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), torch.float32)

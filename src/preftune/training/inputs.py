@@ -65,9 +65,7 @@ def read_corpus(
     settings = config.data if path is None else config.data.model_copy(update={"path": path, "limit": None})
     if not settings.path and rows is None:
         raise InputError("No data was given. Pass --data with a file of preferences, or set data.path.")
-    corpus = data.prepare(
-        settings, tokenizer, context=source.context, vocab_size=source.vocab_size, rows=rows
-    )
+    corpus = data.prepare(settings, tokenizer, context=source.context, vocab_size=source.vocab_size, rows=rows)
     data.announce(corpus, name)
     return corpus
 
@@ -83,6 +81,11 @@ def read_inputs(config: Config, given: Given) -> Inputs:
     reference = None
     if config.reference.path:
         other = find_reference(config.reference.path, source, tokenizer)
+        if objective.needs.logits and other.vocab_size != source.vocab_size:
+            raise InputError(
+                f"reference.path: its logit rows have {other.vocab_size} entries and the model's {source.vocab_size}, "
+                "but this objective compares them whole. Name a model with the same vocab_size."
+            )
         reference = replace(policy, source=other, lora=LoraConfig())
         parallel.check_layout(config.parallel, other, reference.lora, world.size())
 
@@ -94,9 +97,7 @@ def read_inputs(config: Config, given: Given) -> Inputs:
         if path:
             corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path)
             if common := data.shared_prompts(corpora["train"], corpora[split]):
-                log.warning(
-                    f"{common} prompts of the {name} data are also trained on, so its metrics will flatter."
-                )
+                log.warning(f"{common} prompts of the {name} data are also trained on, so its metrics will flatter.")
     counts = {split: dict(corpus.counts) for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
         _check_suits(config, objective, corpus, warn=split == "train")
@@ -113,6 +114,8 @@ def read_inputs(config: Config, given: Given) -> Inputs:
         tokenizer.chat_template = template  # the result must chat as it was trained to
     _resolve_defaults(config, objective, source, "val" in corpora)
     plan = Plan(corpora["train"], config.train)
+    if isinstance(config.optim.warmup, int) and config.optim.warmup > plan.steps:
+        log.warning(f"optim.warmup is {config.optim.warmup} steps of a run of {plan.steps}: the rate never peaks.")
     validation = FixedBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None
     test = FixedBatches(corpora["test"], config.train) if "test" in corpora else None
     _check_watched_metrics(config, objective, plan, validation)
@@ -123,6 +126,8 @@ def read_inputs(config: Config, given: Given) -> Inputs:
 
 
 def _resolved_reference(settings: ReferenceConfig, objective: Objective) -> ReferenceConfig:
+    if isinstance(settings.cache, str) and Path(settings.cache).expanduser().is_file():
+        raise InputError(f"reference.cache: {settings.cache} is a file. Name a folder, or false.")
     if objective.needs.reference:
         automatic = "live" if settings.sync_every else "precompute"
         return settings.model_copy(update={"mode": automatic}) if settings.mode == "auto" else settings
@@ -139,22 +144,14 @@ def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: boo
     if warn:
         for warning in warnings:
             log.warning(warning)
-        if (
-            objective.needs.reference
-            and not from_data
-            and profile.counts.get("no_ref_logp", 0) < profile.size
-        ):
-            log.info(
-                "The data's reference log-probabilities are not used. To use them, set reference.mode=data."
-            )
+        if objective.needs.reference and not from_data and profile.counts.get("no_ref_logp", 0) < profile.size:
+            log.info("The data's reference log-probabilities are not used. To use them, set reference.mode=data.")
 
 
 def _held_out(config: Config, corpus: Corpus) -> dict[str, Corpus]:
     fraction = config.eval.holdout
     if fraction is None:
-        enough = (
-            len(corpus) >= _HOLDOUT_FROM and len(set(corpus.prompt_keys[:100_000].tolist())) >= 1 / _HOLDOUT
-        )
+        enough = len(corpus) >= _HOLDOUT_FROM and len(set(corpus.prompt_keys[:100_000].tolist())) >= 1 / _HOLDOUT
         fraction = min(_HOLDOUT, _HOLDOUT_MOST / len(corpus)) if enough else 0.0
         if not enough:
             log.info("Nothing is held out of so little data. For validation, set eval.holdout or eval.data.")
@@ -172,15 +169,11 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
 
     width = getattr(source.config.get_text_config(), "hidden_size", None)
     if config.optim.lr is None and not width:
-        raise InputError(
-            "optim.lr: the default follows the model's hidden_size, which its config lacks. Set a rate."
-        )
+        raise InputError("optim.lr: the default follows the model's hidden_size, which its config lacks. Set a rate.")
     adapted = config.lora.rank is not None or source.has_adapter
     settle("optim", lr=config.optim.lr or default_rate(width, lora=adapted))
     settle("train", shuffle=config.train.shuffle or objective.default_shuffle)
-    settle(
-        "model", **{key: _anchored(getattr(config.model, key)) for key in ("path", "tokenizer", "imports")}
-    )
+    settle("model", **{key: _anchored(getattr(config.model, key)) for key in ("path", "tokenizer", "imports")})
     settle(
         "data",
         path=_anchored(config.data.path),
@@ -189,9 +182,7 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
     settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
     settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))
     if stop := config.eval.stop:
-        settle(
-            "eval", stop=stop.model_copy(update={"split": stop.split or ("val" if validates else "train")})
-        )
+        settle("eval", stop=stop.model_copy(update={"split": stop.split or ("val" if validates else "train")}))
     config.objective = objective.spec()
 
 
@@ -205,9 +196,7 @@ def _anchored(value: Any, keywords: tuple[str, ...] = ()) -> Any:
     return str(path.absolute()) if path.exists() or glob.glob(str(path), recursive=True) else value
 
 
-def _check_watched_metrics(
-    config: Config, objective: Objective, plan: Plan, validation: FixedBatches | None
-) -> None:
+def _check_watched_metrics(config: Config, objective: Objective, plan: Plan, validation: FixedBatches | None) -> None:
     stop, checkpoint = config.eval.stop, config.checkpoint
     needing_validation = {
         "eval.every": config.eval.every,

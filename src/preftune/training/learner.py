@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -85,10 +85,11 @@ class Learner:
         self.engine.scorer.zero_grad()
         return outcome
 
-    def validate(self, batches: FixedBatches, title: str) -> dict[str, float]:
+    def validate(self, batches: FixedBatches, title: str, before_batch: Callable[[], None]) -> dict[str, float]:
         totals, started = Totals(), time.monotonic()
         with progress(title, len(batches)) as advance:
             for batch in batches:
+                before_batch()
                 self._begin(batch)(self._score(batch), totals)
                 advance()
         took = max(world.gather(time.monotonic() - started))
@@ -102,9 +103,7 @@ class Learner:
             "optimizer": self.optimizer.tensors(),
             "reference": reference,
         }
-        return {
-            f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()
-        }
+        return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -131,9 +130,7 @@ class Learner:
     def _reference_of(self, batch: Sequence[Example]) -> list[Readout]:
         if self.reference is None:
             return []
-        return within_memory(
-            self.reference.engine or self.engine, batch, partial(self.reference.score, batch)
-        )
+        return within_memory(self.reference.engine or self.engine, batch, partial(self.reference.score, batch))
 
     def _scaled_loss(
         self,

@@ -17,8 +17,13 @@ from preftune.types import Example
 T = TypeVar("T")
 
 ADVICE = (
-    "set model.recompute=true, lower data.max_tokens, tune an adapter (lora.rank) or shard (parallel.shard)"
+    "set model.recompute=true or shard over more devices, and add --resume; or start a new run with a lower "
+    "data.max_tokens or with an adapter (lora.rank)"
 )
+
+
+class OutOfMemory(RunError):
+    """A pass did not fit, and no weight has changed."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -38,20 +43,16 @@ def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T
             if not is_out_of_memory(error):
                 raise
         # Outside the handler, where the traceback no longer holds the failed pass's tensors.
-        largest = max(
-            plan_packs(batch, engine.budget, share=engine.scorer.shares), key=lambda group: group.tokens
-        )
+        largest = max(plan_packs(batch, engine.budget, share=engine.scorer.shares), key=lambda group: group.tokens)
         if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2:
             source = batch[largest.positions[0]].source
-            raise RunError(
+            raise OutOfMemory(
                 f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {ADVICE}."
             )
         tokens = max(largest.tokens // 2, 1)
         if not engine.can_retry or Budget(tokens, tokens) == engine.budget:
-            raise RunError(f"Out of memory. Set train.pack_tokens={tokens} and add --resume; or {ADVICE}.")
-        log.warning(
-            f"Out of memory. Going on with train.pack_tokens={tokens}, which does not change the result."
-        )
+            raise OutOfMemory(f"Out of memory. Set train.pack_tokens={tokens} or {ADVICE}.")
+        log.warning(f"Out of memory. Going on with train.pack_tokens={tokens}, which does not change the result.")
         engine.budget = Budget(tokens, tokens)
         engine.scorer.zero_grad()
         gc.collect()

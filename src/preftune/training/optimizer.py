@@ -51,9 +51,7 @@ class Optimizer:
         if config.name == "sgd":
             self._inner = torch.optim.SGD(groups)
             return
-        self._inner = torch.optim.AdamW(
-            groups, betas=config.betas or (0.9, 0.999), eps=config.eps or 1e-8, fused=True
-        )
+        self._inner = torch.optim.AdamW(groups, betas=config.betas or (0.9, 0.999), eps=config.eps or 1e-8, fused=True)
         # Made now, so that a lack of memory shows before the long work and a checkpoint can load in place.
         for weight in self._weights.values():
             self._inner.state[weight] = {

@@ -20,10 +20,6 @@ from preftune.types import Example
 _SYNC_ALPHA = 0.6
 
 
-class Interrupted(Exception):
-    """The clock or a signal stopped the run before training began."""
-
-
 def build_reference(
     inputs: Inputs, policy: Engine, fingerprints: dict[str, str], interruption: Interruption
 ) -> Reference | None:
@@ -33,18 +29,12 @@ def build_reference(
         return None
     if settings.mode == "data":
         return DataReference()
-    engine = (
-        policy
-        if inputs.reference is None
-        else parallel.build_engine(inputs.reference, inputs.config.parallel)
-    )
+    engine = policy if inputs.reference is None else parallel.build_engine(inputs.reference, inputs.config.parallel)
     if settings.mode == "live":
         sync = {"sync_every": settings.sync_every, "sync_alpha": settings.sync_alpha or _SYNC_ALPHA}
         return LiveReference(engine, needs, is_policy=engine is policy, **sync)
 
-    folder = (
-        Path(settings.cache).expanduser() if isinstance(settings.cache, str) else cache_root() / "reference"
-    )
+    folder = Path(settings.cache).expanduser() if isinstance(settings.cache, str) else cache_root() / "reference"
     fingerprint = fingerprints["reference"] or fingerprints["model"]
     reference = PrecomputedReference(engine, needs, fingerprint, folder if settings.cache else None)
     held_out = [batches for batches in (inputs.validation, inputs.test) if batches]
@@ -54,8 +44,7 @@ def build_reference(
     try:
         with progress("reference", total) as advance:
             for batch in batches:
-                if reason := interruption.reason():
-                    raise Interrupted(reason)
+                interruption.check()
                 parts = _with_probes(inputs, batch)
                 computed += max(within_memory(engine, part, partial(reference.fill, engine, part)) for part in parts)
                 advance()

@@ -31,9 +31,7 @@ def write_scores(config: Config, given: Given, out: Path) -> None:
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
             cleanup.callback(draft.unlink, missing_ok=True)
-            file = cleanup.enter_context(
-                open(draft if world.rank() == 0 else os.devnull, "w", encoding="utf-8")
-            )
+            file = cleanup.enter_context(open(draft if world.rank() == 0 else os.devnull, "w", encoding="utf-8"))
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
         engine = parallel.build_engine(blueprint, config.parallel)

@@ -26,14 +26,16 @@ from preftune.training.identity import check_same_run, differences, identify
 from preftune.training.inputs import Inputs, read_inputs
 from preftune.training.judging import Judging
 from preftune.training.learner import Learner
-from preftune.training.loop import Listener, Loop, summary
+from preftune.training.loop import Listener, Loop
 from preftune.training.memory import ADVICE, is_out_of_memory, within_memory
 from preftune.training.optimizer import Optimizer
-from preftune.training.references import Interrupted, build_reference
+from preftune.training.references import build_reference
 from preftune.training.result import save_companions, write_result
-from preftune.training.stopping import Interruption
+from preftune.training.stopping import EarlyStop, Interrupted, Interruption
 from preftune.training.trackers import Trackers
 from preftune.yaml_text import dump_yaml, read_yaml
+
+_SWAPPING_DEVICES = {"cpu"}
 
 
 def run_training(
@@ -74,6 +76,7 @@ class _Session:
         self.inputs, self.config, self.folder = inputs, inputs.config, folder
         self.identity, self.interruption, self.cleanup = identity, interruption, cleanup
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
+        self.early = EarlyStop(self.config.eval.stop, inputs.validation and inputs.validation.corpus.fingerprint)
         self.status: str | None = None  # None until this process has written the record
 
     def run(self, callbacks: Sequence[Listener]) -> None:
@@ -81,7 +84,8 @@ class _Session:
         if world.on_main(lambda: folder.holds_run):
             record = world.on_main(folder.record)
             check_same_run(record, self.identity, folder.path)
-            complete = record.get("early_stop") or record["step"] == inputs.plan.steps
+            as_before = (record.get("stop_rule"), record["steps"]) == (self.early.rule, inputs.plan.steps)
+            complete = as_before or record["step"] == inputs.plan.steps
             if record["status"] == "finished" and complete and world.on_main(folder.model.exists):
                 log.info(f"{folder.path} has already finished, at step {record['step']}.")
                 return
@@ -111,20 +115,25 @@ class _Session:
         learner = Learner(engine, inputs.objective, reference, optimizer, inputs.plan.corpus.max_tokens)
         judging = Judging(inputs, engine, folder, self.interruption)
         listeners = [judging.observe, *([*self._trackers(checkpoint), *callbacks] if world.rank() == 0 else [])]
-        parts = (
-            inputs.plan,
-            inputs.validation,
-            folder,
-            self.checkpoints,
-            self.interruption,
-            listeners,
-            rounding,
+        loop = Loop(
+            config=self.config,
+            learner=learner,
+            plan=inputs.plan,
+            validation=inputs.validation,
+            folder=folder,
+            checkpoints=self.checkpoints,
+            interruption=self.interruption,
+            early=self.early,
+            listeners=listeners,
+            rounding=rounding,
         )
-        loop = Loop(self.config, learner, *parts)
         judging.begin(reference, self.identity["fingerprints"]["model"], loop.seconds_to_go_on)
         if checkpoint is not None:
             loop.restore(checkpoint)
-        self._finish(loop, interrupted=loop.run())
+        first_step, interrupted = loop.at.step, loop.run()
+        if interrupted and loop.at.step == first_step and "max_time" in interrupted:
+            log.warning("No step fitted into train.max_time beside loading and the time kept for saving. Raise it.")
+        self._finish(loop, interrupted)
         if self.status == "finished":
             judging.conclude()
 
@@ -134,17 +143,21 @@ class _Session:
             stored = torch.float32 if self._is_adapter else self.inputs.policy.source.stored_dtype
             dtype = stored if stored == torch.float32 else dtype_to_save(stored, loop.rounding())
             write_result(self.folder, self.folder.model, at.step, partial(engine.save, dtype=dtype))
-        if interrupted:
-            log.info(f"Stopped at step {at.step} of {loop.plan.steps}: {interrupted}. Add --resume to go on.")
-        elif at.early_stop:
+        if at.early_stop and not interrupted:
             log.info(f"Stopped early at step {at.step}: {at.early_stop}.")
         if self.inputs.test and not interrupted:
-            line = loop.record("test", loop.learner.validate(self.inputs.test, "testing"))
-            log.info(f"test  {summary(line)}")
+            try:
+                loop.score("test", self.inputs.test)
+            except Interrupted as reason:
+                interrupted = str(reason)
+                loop.save()
+        if interrupted:
+            log.info(f"Stopped at step {at.step} of {loop.plan.steps}: {interrupted}. Add --resume to go on.")
         self._set_status(
             "stopped" if interrupted else "finished",
             step=at.step,
             early_stop=at.early_stop,
+            stop_rule=self.early.rule,
             skipped_steps=at.skipped,
             loss_scale_retries=loop.learner.loss_scale_retries,
         )
@@ -178,10 +191,10 @@ class _Session:
         before = world.on_main(lambda: read_yaml(self.folder.config_file))
         for change in differences(before.get("optim"), self.config.optim.model_dump(mode="json"), "optim"):
             log.warning(f"From here on, {change}.")
+        if record["precision"] != (precision := str(self.inputs.policy.dtype).removeprefix("torch.")):
+            log.warning(f"From here on, policy and reference compute in {precision}, not {record['precision']}.")
         if record["steps"] != steps:
-            log.info(
-                f"The run now has {steps} steps, not {record['steps']}; the schedule follows the new length."
-            )
+            log.info(f"The run now has {steps} steps, not {record['steps']}; the schedule follows the new length.")
         log.info(f"Resuming from {checkpoint.folder}.")
         return checkpoint
 
@@ -206,7 +219,8 @@ class _Session:
         )
         self.status = "running"
         write_atomically(self.folder.config_file, dump_yaml(self._settings()))
-        self.folder.keep_metrics(checkpoint.step if checkpoint else -1)
+        validated = checkpoint is not None and checkpoint.manifest()["state"]["validation"] is not None
+        self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
         if not self.folder.companions.exists():
             save_companions(self.folder, engine.scorer.model, inputs.tokenizer)
 
@@ -223,14 +237,12 @@ class _Session:
 
     def _try_longest_example(self, engine: Engine) -> None:
         """A GPU that cannot hold it should say so now. A CPU would spend long on it, and can swap."""
-        if engine.device.type == "cpu":
+        if engine.device.type in _SWAPPING_DEVICES:
             return
         corpus = self.inputs.plan.corpus
         batch = [corpus[int(corpus.sizes.argmax())]]
         needs = self.inputs.objective.needs
-        within_memory(
-            engine, batch, lambda: engine.backward(batch, needs, lambda _, read, __: read[0].mean())
-        )
+        within_memory(engine, batch, lambda: engine.backward(batch, needs, lambda _, read, __: read[0].mean()))
         engine.scorer.zero_grad()
 
     def _trackers(self, checkpoint: Checkpoint | None) -> list[Listener]:

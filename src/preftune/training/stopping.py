@@ -19,8 +19,10 @@ _ECHO_SECONDS = 1.0
 
 
 class EarlyStop:
-    def __init__(self, config: StopConfig | None) -> None:
+    def __init__(self, config: StopConfig | None, held_out: str | None) -> None:
+        """`held_out` is the validation data's fingerprint."""
         self._config = config
+        self.rule = config and config.model_dump(mode="json") | {"held_out": held_out}
         self.best: float | None = None
         self.stale = 0
 
@@ -41,6 +43,10 @@ class EarlyStop:
         return None
 
 
+class Interrupted(Exception):
+    """The clock or a signal has stopped the run."""
+
+
 class Interruption:
     """A time limit and signals. The run asks between pieces of work, and all processes get one answer."""
 
@@ -52,6 +58,10 @@ class Interruption:
     def reason(self, needed_seconds: float = 0.0) -> str | None:
         """`needed_seconds` is what it would take to go on and still end in good order."""
         return next(filter(None, world.gather(self.own_reason(needed_seconds))), None)
+
+    def check(self, needed_seconds: float = 0.0) -> None:
+        if reason := self.reason(needed_seconds):
+            raise Interrupted(reason)
 
     def own_reason(self, needed_seconds: float = 0.0) -> str | None:
         """This process's alone, for work in which the processes do not keep step."""

@@ -16,9 +16,7 @@ from preftune.errors import InputError, first_line
 class _Tracker(Protocol):
     run_id: str
 
-    def __init__(
-        self, folder: Path, settings: dict[str, Any], run_id: str | None, next_step: int
-    ) -> None: ...
+    def __init__(self, folder: Path, settings: dict[str, Any], run_id: str | None, next_step: int) -> None: ...
     def log(self, step: int, values: dict[str, float]) -> None: ...
     def close(self, status: str) -> None: ...
 
@@ -70,15 +68,11 @@ class _MLflow:
         self._mlflow = mlflow
         if run_id is None and not {"MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"} & os.environ.keys():
             mlflow.set_experiment("preftune")
-        run = mlflow.start_run(
-            run_id, run_name=None if run_id else folder.name, nested=bool(mlflow.active_run())
-        )
+        run = mlflow.start_run(run_id, run_name=None if run_id else folder.name, nested=bool(mlflow.active_run()))
         self.run_id = run.info.run_id
         if run_id is None:  # parameters cannot be changed once logged
             sections = {name: values for name, values in settings.items() if isinstance(values, dict)}
-            flat = {
-                f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()
-            }
+            flat = {f"{name}.{key}": value for name, values in sections.items() for key, value in values.items()}
             mlflow.log_params({key: value for key, value in flat.items() if value is not None})
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -94,9 +88,7 @@ _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _W
 def check_trackers(names: Sequence[str]) -> None:
     for name in names:
         if importlib.util.find_spec(name) is None:
-            raise InputError(
-                f"log.trackers: {name} is not installed. Install preftune with its {name} extra."
-            )
+            raise InputError(f"log.trackers: {name} is not installed. Install preftune with its {name} extra.")
 
 
 class Trackers:
@@ -112,16 +104,12 @@ class Trackers:
     ) -> None:
         self._open: dict[str, _Tracker] = {}
         for name in dict.fromkeys(names):
-            if tracker := self._guarded(
-                name, _TRACKERS[name], folder, settings, run_ids.get(name), next_step
-            ):
+            if tracker := self._guarded(name, _TRACKERS[name], folder, settings, run_ids.get(name), next_step):
                 self._open[name] = tracker
         self.run_ids = {**run_ids, **{name: tracker.run_id for name, tracker in self._open.items()}}
 
     def log(self, line: Mapping[str, Any]) -> None:
-        values = {
-            f"{line['split']}/{key}": value for key, value in line.items() if key not in ("step", "split")
-        }
+        values = {f"{line['split']}/{key}": value for key, value in line.items() if key not in ("step", "split")}
         for name, tracker in list(self._open.items()):
             self._guarded(name, tracker.log, line["step"], values)
 

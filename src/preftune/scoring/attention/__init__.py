@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from preftune.scoring.attention.blocks import attend_by_blocks
@@ -14,6 +15,7 @@ from preftune.scoring.attention.segments import attend_by_segments
 from preftune.scoring.tree import Tree
 
 TREE_ATTENTION = "preftune_tree"
+BLOCK_DEVICES = {"cpu"}
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,13 @@ def attend(
     if window is not None and window >= max(len(segment.path) for segment in tree.segments):
         window = None
     ordinary = window is None and softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
-    if device == "cpu" and ordinary:
+    if device in BLOCK_DEVICES and ordinary:
         return attend_by_blocks(query, key, value, tree, scale)
-    return attend_by_segments(query, key, value, tree, scale, window, softcap, sinks)
+    arguments = query, key, value, tree, scale, window, softcap, sinks
+    if torch.is_grad_enabled() and sum(len(segment.path) for segment in tree.segments) > 2 * len(tree):
+        # Each segment copies its path's keys. Many on one prefix must not all wait for backward, in every layer.
+        return checkpoint(attend_by_segments, *arguments, use_reentrant=False)
+    return attend_by_segments(*arguments)
 
 
 # Compiled blocks break here, so that they depend on a pack's length and never on its shape as a tree.

@@ -64,18 +64,14 @@ def plan_blocks(tree: Tree, dtype: torch.dtype) -> list[Block]:
 
 class _BlockAttention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float
-    ) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float) -> Tensor:
         _, heads, tokens, width = query.shape
         wide = torch.promote_types(query.dtype, torch.float32)
         output = query.new_empty((1, tokens, heads, width), dtype=wide)
         lse = query.new_empty((1, tokens, heads), dtype=wide)
         for rows, keys, causal, mask in blocks:
             inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
-            part, part_lse = (
-                x.transpose(1, 2) for x in _forward(*inputs, 0.0, causal, attn_mask=mask, scale=scale)
-            )
+            part, part_lse = (x.transpose(1, 2) for x in _forward(*inputs, 0.0, causal, attn_mask=mask, scale=scale))
             if rows == keys:
                 output[:, rows], lse[:, rows] = part, part_lse
             else:
@@ -95,9 +91,7 @@ class _BlockAttention(torch.autograd.Function):
         for rows, keys, causal, mask in ctx.blocks:
             inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
             merged = output[:, :, rows], lse[:, :, rows]
-            parts = _backward(
-                grad[:, :, rows], *inputs, *merged, 0.0, causal, attn_mask=mask, scale=ctx.scale
-            )
+            parts = _backward(grad[:, :, rows], *inputs, *merged, 0.0, causal, attn_mask=mask, scale=ctx.scale)
             for total, span, part in zip(totals, (rows, keys, keys), parts, strict=True):
                 total[:, :, span] += part
         grad_query, grad_key, grad_value = (total.to(query.dtype) for total in totals)
