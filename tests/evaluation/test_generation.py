@@ -22,6 +22,7 @@ def test_a_padded_batch_equals_whole_passes_on_each_prompt(architecture, monkeyp
     model = tiny.model(architecture)
     model.generation_config.repetition_penalty = 5.0
     engine, state = engine_of(model), torch.get_rng_state()
+    assert generation._keeps_a_cache(model)
     batched = generate(engine, PROMPTS, 12, {END}, seed=0)
     assert torch.equal(torch.get_rng_state(), state)
     assert model.generation_config.repetition_penalty == 5.0

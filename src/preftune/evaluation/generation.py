@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from preftune.console import log
 from preftune.evaluation.comparison import prompt_key
 from preftune.scoring.engine import Engine
 from preftune.scoring.scorer import autocast, unwrapped
@@ -50,6 +51,8 @@ def generate(
     eager = torch.compiler.set_stance("force_eager") if source.settings.compile else nullcontext()
     with engine.scorer.own_attention() as model, autocast(engine.device, engine.scorer.dtype), eager:
         continue_all = _with_cache if _keeps_a_cache(unwrapped(model)) else _without_cache
+        if continue_all is _without_cache:
+            log.info("This model keeps no cache, so sampling is slow. eval.samples=0 turns it off.")
         rooms = [min(limit, (source.context or len(prompt) + limit) - len(prompt)) for prompt in prompts]
         for places in _batches(prompts, rooms):
             batch = [prompts[place] for place in places]
@@ -73,7 +76,7 @@ def _batches(prompts: Sequence[Tokens], rooms: Sequence[int]) -> list[list[int]]
 
 def _keeps_a_cache(model: Any) -> bool:
     accepted = inspect.signature(model.forward).parameters.keys()
-    has_cache = bool(accepted & {"past_key_values", "cache_params"})
+    has_cache = bool(accepted & {"cache", "past_key_values", "cache_params"})
     return has_cache and "attention_mask" in accepted and hasattr(model, "generate")
 
 
