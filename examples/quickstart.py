@@ -15,9 +15,7 @@ def answers(path: str | Path) -> list[str]:
     tokenizer = AutoTokenizer.from_pretrained(path, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(path, dtype="float32")
     chats = [[{"role": "user", "content": prompt}] for prompt in UNSEEN_PROMPTS]
-    inputs = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
-    )
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     outputs = model.generate(**inputs, max_new_tokens=24, do_sample=False)
     return tokenizer.batch_decode(outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 

@@ -39,7 +39,7 @@ def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in section.model_fields.items():
         inner = next(sections_in(field.annotation), None)
         if inner is None:
-            default = field.get_default(call_default_factory=True)
+            default = None if field.is_required() else field.get_default(call_default_factory=True)
             shown = "" if default in (None, [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
             meaning = " ".join(field.description.split()).replace("|", "\\|")
             yield f"| `{prefix}{name}` | {shown} | {meaning} |"

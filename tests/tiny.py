@@ -71,9 +71,7 @@ def tokenizer():
 
 
 def model(architecture="llama", seed=0, **settings):
-    config = transformers.AutoConfig.for_model(
-        architecture, **COMMON | ARCHITECTURES[architecture] | settings
-    )
+    config = transformers.AutoConfig.for_model(architecture, **COMMON | ARCHITECTURES[architecture] | settings)
     torch.manual_seed(seed)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
@@ -94,8 +92,7 @@ def pairs(count, seed=0):
         return " ".join(rng.choices(WORDS, k=rng.randint(low, high)))
 
     return [
-        {"prompt": text(3, 12), "chosen": f"good {text(1, 8)}", "rejected": f"bad {text(1, 8)}"}
-        for _ in range(count)
+        {"prompt": text(3, 12), "chosen": f"good {text(1, 8)}", "rejected": f"bad {text(1, 8)}"} for _ in range(count)
     ]
 
 

@@ -30,7 +30,8 @@ def train(
 ) -> Run:
     """Train, and return the run.
 
-    `model` is a path, a loaded model (tuned in place, unless it is split over processes) or its section, whose `path` may be a loaded model.
+    `model` is a path, a loaded model or its section, whose `path` may be a loaded model. A loaded model
+    is tuned in place, unless it is split over processes.
     `data` is a path, a list of paths, rows (dicts, a Dataset or a DataFrame) or its section, likewise.
     Each callback gets every line of metrics, and may return True to end the run early.
     """

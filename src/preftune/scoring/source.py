@@ -74,7 +74,10 @@ class ModelSource:
     def fingerprint(self) -> str:
         """Of the weights, config, adapter and custom code as they are now, and never of a path or name."""
         digest = xxhash.xxh3_128()
-        described = {key: value for key, value in self.config.to_dict().items() if key not in _INCIDENTAL_KEYS}
+        # The file itself, where there is one: a parsed config gains defaults with each transformers release.
+        config_file = self.base and _find(self.base, "config.json", self.base_revision)
+        entries = json.loads(config_file.read_bytes()) if config_file else self.config.to_dict()
+        described = {key: value for key, value in entries.items() if key not in _INCIDENTAL_KEYS}
         digest.update(json.dumps(described, sort_keys=True, default=str).encode())
         model_class = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
         if self.loaded is None:

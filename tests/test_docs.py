@@ -1,0 +1,17 @@
+import re
+import runpy
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_config_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "config_reference.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run scripts/config_reference.py"
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
