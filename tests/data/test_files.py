@@ -118,7 +118,7 @@ FIRST = json.dumps(pair()) + "\n"
         ),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", "PAR1 cut short", "cannot be read"),
-        ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
         ("a.alm", b"\x80\x04", "pickle"),
         ("a.txt", "Just some words.", "is not JSON"),
