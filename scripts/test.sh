@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh "[dev]"
+unset PYTHONDONTWRITEBYTECODE  # the tests start many processes, and each would compile torch again
 .venv/bin/python -m pytest --quiet --numprocesses 2 --dist loadfile "$@"

@@ -8,11 +8,11 @@ import tiny
 from evaluation import cases
 from evaluation.cases import result_of
 from parallel.launch import Launch
+from runs import Crash, assert_identical, crash_at
 
 import preftune
 from preftune.evaluation import held_out
 from preftune.training import judging
-from runs import Crash, assert_identical, crash_at
 
 ROWS = tiny.pairs(20)
 SHORT = {"train": {"batch_size": 4}, "eval": {"samples": 4, "every": 1, "sample_tokens": 12}}

@@ -6,10 +6,10 @@ import peft
 import pytest
 import tiny
 import torch
+from runs import assert_same_weights, weights_in
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import preftune
-from runs import assert_same_weights, weights_in
 
 IDS = torch.tensor([[3, 0, 7, 56, 57, 9]])
 REMOTE_CODE = """

@@ -5,10 +5,10 @@ import signal
 import pytest
 import tiny
 import torch
+from runs import assert_identical, assert_same_curve, column, saved_steps, weights_in
 
 import preftune
 from preftune.scoring.scorer import Scorer
-from runs import assert_identical, assert_same_curve, column, saved_steps, weights_in
 
 POISON = tiny.VOCABULARY.index("<system>")
 

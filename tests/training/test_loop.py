@@ -6,11 +6,11 @@ import pytest
 import tiny
 import torch
 import transformers
+from runs import assert_identical, assert_same_curve, column, weights_in
 
 import preftune
 from preftune.training.config import OptimConfig
 from preftune.training.optimizer import default_rate, rate_at
-from runs import assert_identical, assert_same_curve, column, weights_in
 
 
 def plain_dpo(model, reference, rows):

@@ -10,10 +10,10 @@ import pytest
 import tiny
 import torch
 import transformers
+from runs import assert_identical, assert_same_curve, column, weights_in
 
 import preftune
 from preftune.scoring.engine import Engine
-from runs import assert_identical, assert_same_curve, column, weights_in
 
 OVERFIT = {"train": {"epochs": 5}, "optim": {"lr": 1e-2}}
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from runs import Crash, assert_identical, assert_same_weights, column, crash_at, saved_steps, weights_in
 
 import preftune
 from preftune.objectives import PairObjective
 from preftune.run_folder import RunFolder
 from preftune.training import stopping
-from runs import Crash, assert_identical, assert_same_weights, column, crash_at, saved_steps, weights_in
 
 SIX_STEPS = {"train": {"epochs": 2}, "checkpoint": {"every": 2}}
 VARIANTS = {

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-
 from runs import Crash, column, crash_at
 
 

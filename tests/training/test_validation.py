@@ -3,7 +3,6 @@ import json
 import numpy as np
 import pytest
 import tiny
-
 from runs import column, saved_steps
 
 HELD_OUT = tiny.pairs(5, seed=9)

@@ -10,19 +10,19 @@ from preftune.section import Section
 
 
 class ParallelConfig(Section):
-    replicate: int = Field(1, gt=0)
+    replicate: int = Field(default=1, gt=0)
     """Copies of the model that each take their own examples. With `shard` above 1, hybrid sharding."""
-    shard: int | None = Field(None, gt=0)
+    shard: int | None = Field(default=None, gt=0)
     """Processes that each take their own examples and a shard of the weights. Default: all left over."""
-    tensor: int = Field(1, gt=0)
+    tensor: int = Field(default=1, gt=0)
     """Processes that split each layer's heads and MLP, and the vocabulary."""
     sequence: bool = False
     """With `tensor`, also split the activations between layers along the sequence."""
-    context: int = Field(1, gt=0)
+    context: int = Field(default=1, gt=0)
     """Processes that split each pack's tokens. They shard the weights too."""
-    pipeline: int = Field(1, gt=0)
+    pipeline: int = Field(default=1, gt=0)
     """Processes that each hold some of the layers, on a 1F1B schedule."""
-    virtual_stages: int = Field(1, gt=0)
+    virtual_stages: int = Field(default=1, gt=0)
     """Pipeline stages on each process. Above 1 they are interleaved, which shortens the idle time."""
     offload: bool = False
     """Keep sharded weights, gradients and optimiser state in CPU memory, and step there."""

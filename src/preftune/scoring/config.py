@@ -35,9 +35,9 @@ class ModelConfig(Section):
 
 
 class LoraConfig(Section):
-    rank: int | None = Field(None, gt=0)
+    rank: int | None = Field(default=None, gt=0)
     """The rank of a new adapter. Absent: tune every weight, or go on with the adapter in `model.path`."""
-    alpha: float | None = Field(None, gt=0)
+    alpha: float | None = Field(default=None, gt=0)
     """The adapter's scale is `alpha / rank`. Default: twice the rank."""
     targets: str | list[str] | None = None
     """Module names, the head and embeddings among them. Default: `all-linear`, all linear but the head."""
@@ -58,9 +58,9 @@ class ReferenceConfig(Section):
     """Another model with the same tokenizer. Default: the model as training starts."""
     cache: str | bool = True
     """The folder for precomputed scores; `true` is the user's cache folder, and `false` keeps none."""
-    sync_every: int | None = Field(None, gt=0)
+    sync_every: int | None = Field(default=None, gt=0)
     """Move the reference towards the policy after every so many steps. It is then live."""
-    sync_alpha: float | None = Field(None, gt=0, le=1)
+    sync_alpha: float | None = Field(default=None, gt=0, le=1)
     """The policy's share in each move. Default: 0.6."""
 
     @model_validator(mode="after")

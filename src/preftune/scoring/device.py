@@ -29,7 +29,7 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"model.device: there is no {name!r} here. Choose from: auto, {', '.join(kinds)}.")
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index or os.environ.get("LOCAL_RANK", 0))
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= torch.cuda.device_count():
         raise InputError(
             f"model.device: there is no cuda:{number}; this machine has {torch.cuda.device_count()} GPUs. "

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from preftune.scoring.blocks import wrap_blocks
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.device import choose_budget
+from preftune.scoring.linear import speed_up_linears
 from preftune.scoring.loading import load_model
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, plan_packs
@@ -48,6 +49,8 @@ class Engine:
         self.scorer, self.blueprint, self.device = scorer, blueprint, blueprint.device
         settings = blueprint.source.settings
         self._unwrap_blocks = wrap_blocks(scorer.model, recompute=settings.recompute, compile=settings.compile)
+        eager_on_cpu = self.device.type == "cpu" and not settings.compile
+        self._restore_linears = speed_up_linears(scorer.model) if eager_on_cpu else lambda: None
         config = blueprint.source.config.get_text_config()
         self.budget: Budget = choose_budget(
             blueprint.pack_tokens, self.device, config, self.trainable().values(), settings.recompute
@@ -104,6 +107,7 @@ class Engine:
     def release(self) -> None:
         """Leave the model as transformers expects it."""
         self._unwrap_blocks()
+        self._restore_linears()
         self.scorer.release()
         self.scorer.zero_grad()
 

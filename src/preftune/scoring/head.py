@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+
+from preftune.scoring.linear import linear
 
 # Logits in one chunk, and the chunks that may wait for backward in place of being computed again.
 CHUNK_LOGITS = {"cpu": 3 * 2**23}
@@ -103,7 +104,7 @@ class _LinearReads(torch.autograd.Function):
         ctx.rows, ctx.frozen = rows, not weight.requires_grad
         chunks, kept = [], []
         for chunk, chunk_targets in zip(states.split(rows), targets.split(rows), strict=True):
-            logps = _widened(F.linear(chunk, matrix)).log_softmax(-1)
+            logps = _widened(linear(chunk, matrix)).log_softmax(-1)
             chunks.append(_reads(logps, chunk_targets, log_sum_sq))
             if grad and ctx.frozen:
                 kept.append(_slope(logps, chunk_targets, dtype) @ matrix)
@@ -127,7 +128,7 @@ class _LinearReads(torch.autograd.Function):
             if index < len(kept):
                 slope = kept[index]
             else:
-                slope = _slope(_widened(F.linear(chunk, matrix)).log_softmax(-1), chunk_targets, chunk.dtype)
+                slope = _slope(_widened(linear(chunk, matrix)).log_softmax(-1), chunk_targets, chunk.dtype)
             directions.append(slope @ matrix)
             scaled = (chunk_factor * chunk).to(chunk.dtype)
             if slope.dtype == grad_weight.dtype:

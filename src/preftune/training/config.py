@@ -49,13 +49,13 @@ Duration = Annotated[str | float, AfterValidator(_checked_duration)]
 
 
 class TrainConfig(Section):
-    batch_size: int = Field(32, gt=0)
+    batch_size: int = Field(default=32, gt=0)
     """Examples in one optimiser step, over all processes."""
     pack_tokens: Literal["auto"] | Annotated[int, Field(gt=0)] = "auto"
     """Tokens in one forward pass. It changes speed and memory, never the result."""
-    epochs: float | None = Field(None, gt=0)
+    epochs: float | None = Field(default=None, gt=0)
     """Passes over the data. Default: one, or as many as `max_steps` takes."""
-    max_steps: int | None = Field(None, gt=0)
+    max_steps: int | None = Field(default=None, gt=0)
     """End after this many steps."""
     limit: Amount | None = None
     """Train on only so many steps, or such a fraction, of each epoch."""
@@ -63,26 +63,26 @@ class TrainConfig(Section):
     """Save and exit within this time of starting, such as `3h50m`."""
     shuffle: Literal["prompts", "examples", "none"] | None = None
     """`prompts` keeps a prompt's examples together, and is the default but for `kto`. `none` is file order."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Fixes the order, the holdout and a new adapter's starting values."""
 
 
 class OptimConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """The optimiser."""
-    lr: float | None = Field(None, gt=0)
+    lr: float | None = Field(default=None, gt=0)
     """The peak rate. Default, for AdamW: a rate for full or LoRA tuning, scaled by the model's width."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate falls towards 0 after the warm-up."""
     warmup: Annotated[int | float, BeforeValidator(_count_or_fraction), Field(ge=0)] | None = None
     """Steps, or a fraction of the run. Default: 0.1, and none for a constant rate."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Applied to matrices, and not to norms or biases."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] | None = None
     """AdamW's. Default: [0.9, 0.999]."""
-    eps: float | None = Field(None, gt=0)
+    eps: float | None = Field(default=None, gt=0)
     """AdamW's. Default: 1e-8."""
-    clip: float = Field(1.0, ge=0)
+    clip: float = Field(default=1.0, ge=0)
     """The largest norm of the whole gradient; 0 turns clipping off."""
 
     @model_validator(mode="after")
@@ -99,7 +99,7 @@ class StopConfig(Section):
     """Any metric of the objective."""
     threshold: float | None = None
     """Stop once the metric is this good."""
-    patience: int | None = Field(None, gt=0)
+    patience: int | None = Field(default=None, gt=0)
     """Stop after so many readings in a row without a new best."""
     goal: Literal["min", "max"] | None = None
     """Default: `min` for losses, KL, penalties and errors, else `max`."""
@@ -116,7 +116,7 @@ class StopConfig(Section):
 class EvalConfig(Section):
     data: str | list[str] | None = None
     """Validation data, read with the `data` settings."""
-    holdout: float | None = Field(None, ge=0, lt=1)
+    holdout: float | None = Field(default=None, ge=0, lt=1)
     """Else the fraction to hold out, by prompt; 0 for none. Default: 0.05 from 100 examples up, 1,000 at most."""
     test_data: str | list[str] | None = None
     """Data to score once, at the end."""
@@ -124,9 +124,9 @@ class EvalConfig(Section):
     """Steps, or a fraction of an epoch, between validations. Default: a quarter epoch, 10 steps at least."""
     limit: Amount | None = None
     """Validate on only so many batches, or such a fraction of them."""
-    samples: int | None = Field(None, ge=0)
+    samples: int | None = Field(default=None, ge=0)
     """Held-out prompts to generate on, at each validation and at the end; 0 for none. Default: 16, at the end only."""
-    sample_tokens: int | None = Field(None, gt=0)
+    sample_tokens: int | None = Field(default=None, gt=0)
     """The most tokens in a sampled answer. Default: twice a long held-out answer, from 64 to 512."""
     stop: StopConfig | None = None
     """Early stopping."""
@@ -141,9 +141,9 @@ class EvalConfig(Section):
 class CheckpointConfig(Section):
     every: int | float | str = "30m"
     """Steps, a fraction of an epoch, or a time. One is also written when the run ends or is stopped."""
-    keep_last: int = Field(2, ge=0)
+    keep_last: int = Field(default=2, ge=0)
     """How many of the newest to keep. With 0, only a run that is stopped writes one."""
-    keep_best: int = Field(0, ge=0)
+    keep_best: int = Field(default=0, ge=0)
     """How many to keep with the best validation `metric`."""
     metric: str = "loss"
     """What makes a checkpoint the best."""
@@ -157,7 +157,7 @@ class CheckpointConfig(Section):
 
 
 class LogConfig(Section):
-    every: int = Field(1, gt=0)
+    every: int = Field(default=1, gt=0)
     """Steps between training lines. The last step is always logged."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     """Where else to send the metrics. Each needs the extra of its name."""

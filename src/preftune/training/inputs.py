@@ -167,7 +167,7 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
     def settle(section: str, **values: Any) -> None:
         setattr(config, section, getattr(config, section).model_copy(update=values))
 
-    width = getattr(source.config.get_text_config(), "hidden_size", None)
+    width = getattr(source.config.get_text_config(), "hidden_size", 0)
     if config.optim.lr is None and not width:
         raise InputError("optim.lr: the default follows the model's hidden_size, which its config lacks. Set a rate.")
     adapted = config.lora.rank is not None or source.has_adapter

@@ -31,8 +31,8 @@ def build_reference(
         return DataReference()
     engine = policy if inputs.reference is None else parallel.build_engine(inputs.reference, inputs.config.parallel)
     if settings.mode == "live":
-        sync = {"sync_every": settings.sync_every, "sync_alpha": settings.sync_alpha or _SYNC_ALPHA}
-        return LiveReference(engine, needs, is_policy=engine is policy, **sync)
+        every, alpha = settings.sync_every, settings.sync_alpha or _SYNC_ALPHA
+        return LiveReference(engine, needs, is_policy=engine is policy, sync_every=every, sync_alpha=alpha)
 
     folder = Path(settings.cache).expanduser() if isinstance(settings.cache, str) else cache_root() / "reference"
     fingerprint = fingerprints["reference"] or fingerprints["model"]
@@ -51,6 +51,8 @@ def build_reference(
     except BaseException:
         reference.close()
         raise
+    if engine is not policy:
+        engine.release()  # its hooks would keep its weights alive
     log.info(f"Reference: scored {computed} of {total} batches; the rest were known already.")
     return reference
 

@@ -19,6 +19,8 @@ from preftune.given import Given
 from preftune.paths import write_atomically
 from preftune.run_folder import RunFolder
 from preftune.scoring.engine import Engine
+from preftune.scoring.pack import Pack
+from preftune.scoring.readout import Readout
 from preftune.scoring.saving import WeightSample, dtype_to_save, rounding_share
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import seconds
@@ -33,6 +35,7 @@ from preftune.training.references import build_reference
 from preftune.training.result import save_companions, write_result
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
 from preftune.training.trackers import Trackers
+from preftune.types import Totals
 from preftune.yaml_text import dump_yaml, read_yaml
 
 _SWAPPING_DEVICES = {"cpu"}
@@ -76,7 +79,8 @@ class _Session:
         self.inputs, self.config, self.folder = inputs, inputs.config, folder
         self.identity, self.interruption, self.cleanup = identity, interruption, cleanup
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
-        self.early = EarlyStop(self.config.eval.stop, inputs.validation and inputs.validation.corpus.fingerprint)
+        held_out = inputs.validation.corpus.fingerprint if inputs.validation else None
+        self.early = EarlyStop(self.config.eval.stop, held_out)
         self.status: str | None = None  # None until this process has written the record
 
     def run(self, callbacks: Sequence[Listener]) -> None:
@@ -242,7 +246,12 @@ class _Session:
         corpus = self.inputs.plan.corpus
         batch = [corpus[int(corpus.sizes.argmax())]]
         needs = self.inputs.objective.needs
-        within_memory(engine, batch, lambda: engine.backward(batch, needs, lambda _, read, __: read[0].mean()))
+
+        def any_loss(pack: Pack, readout: Readout, totals: Totals) -> torch.Tensor:
+            assert readout.token_logps is not None
+            return readout.token_logps.mean()
+
+        within_memory(engine, batch, lambda: engine.backward(batch, needs, any_loss))
         engine.scorer.zero_grad()
 
     def _trackers(self, checkpoint: Checkpoint | None) -> list[Listener]:
