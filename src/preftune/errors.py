@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """A run cannot go on, for a known reason. The message says what to do. Exit status 1."""
 
 
+class Interrupted(Exception):
+    """The clock or a signal asked for the run to end."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the closest choice, or else all of them."""
     options = sorted(choices)

@@ -22,8 +22,8 @@ from preftune.evaluation.report import write_report
 from preftune.evaluation.reward import Reward
 from preftune.given import Given
 from preftune.objectives import build_objective
-from preftune.paths import cache_root
 from preftune.run_folder import RunFolder
+from preftune.scoring.cache import cache_folder
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.device import choose_device, choose_dtype
 from preftune.scoring.engine import Blueprint
@@ -140,9 +140,11 @@ def _blueprint(config: Config, source: ModelSource) -> Blueprint:
 def _cache_folder(asked: Config, config: Config) -> Path | None:
     """A run from another machine does not get to make folders on this one."""
     cache = config.reference.cache
-    if isinstance(cache, str) and (cache == asked.reference.cache or Path(cache).is_dir()):
-        return Path(cache).expanduser()
-    return cache_root() / "reference" if cache else None
+    # os.path, since pathlib raises for the home of a user who is unknown here.
+    if isinstance(cache, str) and cache != asked.reference.cache and not os.path.isdir(os.path.expanduser(cache)):
+        log.info(f"The run's reference.cache, {cache}, is not here, so the usual cache is used.")
+        cache = True
+    return cache_folder(cache)
 
 
 def _keep(folder: RunFolder, evaluation: dict[str, Any]) -> None:

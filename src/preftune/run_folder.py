@@ -18,6 +18,18 @@ FORMAT_VERSION = 1
 _LOCK = ".lock"
 
 
+def read_versioned(path: Path, newest: int, remedy: str) -> dict[str, Any]:
+    """A JSON object of version `newest` or older. `remedy` is what to do about a damaged one."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = int(content["version"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged. {remedy}") from None
+    if version > newest:
+        raise InputError(f"{path} has format version {version}. Upgrade preftune to read it.")
+    return dict(content)
+
+
 @dataclass(frozen=True)
 class Run:
     """A run, as its folder has it now."""
@@ -83,14 +95,7 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         if not self.holds_run:
             raise InputError(f"{self.path} is not a run folder: it has no run.json. Name the --out of a run.")
-        try:
-            record = json.loads(self._record_file.read_bytes())
-            version = int(record["version"])
-        except (OSError, ValueError, KeyError, TypeError):
-            raise InputError(f"{self._record_file} is damaged. Restore it from a copy.") from None
-        if version > FORMAT_VERSION:
-            raise InputError(f"{self.path} has format version {version}. Upgrade preftune to read it.")
-        return dict(record)
+        return read_versioned(self._record_file, FORMAT_VERSION, "Restore it from a copy.")
 
     def update_record(self, **entries: Any) -> None:
         record = self.record() if self.holds_run else {"version": FORMAT_VERSION}

@@ -207,6 +207,15 @@ def test_missing_parts_are_named(copy, speaker, tiny_model, unseen, command, fol
     assert "not the model that this run started from" in refused(command, "eval", copy.path, "--data", unseen)
 
 
+def test_the_cache_that_a_run_names_is_used_only_if_it_exists(copy, command, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    edit(copy.path / "config.yaml", "cache: true", "cache: ~/scores")
+    assert "~/scores, is not here" in command("eval", copy.path, "eval.samples=0")[2]
+    (tmp_path / "scores").mkdir()
+    command("eval", copy.path, "eval.samples=0")
+    assert list((tmp_path / "scores").iterdir())
+
+
 def test_a_run_folder_runs_no_code_unless_the_user_repeats_the_opt_in(copy, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("folder_model", "folder_loss"):

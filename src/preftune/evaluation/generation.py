@@ -11,16 +11,13 @@ import torch
 from torch import Tensor
 
 from preftune.console import log
+from preftune.errors import Interrupted
 from preftune.evaluation.comparison import prompt_key
 from preftune.scoring.engine import Engine
 from preftune.scoring.scorer import autocast, unwrapped
 from preftune.types import Tokens
 
 _MOST_ROWS, _MOST_CACHED_TOKENS = 16, 16384
-
-
-class Stopped(Exception):
-    """The clock or a signal asked for the run to end."""
 
 
 class _Noise:
@@ -32,7 +29,7 @@ class _Noise:
 
     def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
         if reason := self._must_stop():
-            raise Stopped(reason)
+            raise Interrupted(reason)
         rows = [torch.rand(logits.shape[1], generator=own, device=logits.device) for own in self._generators]
         return logits.float() - torch.stack(rows).log().neg().log()
 

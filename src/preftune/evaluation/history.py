@@ -9,7 +9,7 @@ from typing import Any
 from preftune.errors import InputError
 from preftune.evaluation.reward import Reward
 from preftune.paths import write_atomically
-from preftune.run_folder import RunFolder
+from preftune.run_folder import RunFolder, read_versioned
 from preftune.yaml_text import read_yaml
 
 EVALUATION, OBSERVATIONS, REPORT = "evaluation.json", "observations.json", "report.html"
@@ -25,14 +25,7 @@ def stored(folder: RunFolder, name: str) -> dict[str, Any]:
     path = folder.path / name
     if not path.exists():
         return {}
-    try:
-        content = json.loads(path.read_bytes())
-        version = int(content["version"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged. Delete it, and run `preftune eval {folder.path}`.") from None
-    if version > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}. Upgrade preftune to read it.")
-    return dict(content)
+    return read_versioned(path, FORMAT_VERSION, f"Delete it, and run `preftune eval {folder.path}`.")
 
 
 @dataclass

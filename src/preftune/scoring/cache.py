@@ -12,9 +12,17 @@ import xxhash
 from numpy.typing import NDArray
 
 from preftune.errors import RunError
+from preftune.paths import cache_root
 from preftune.types import Answer, Tokens
 
 _FORMAT_VERSION = 1
+
+
+def cache_folder(setting: str | bool) -> Path | None:
+    """The folder that `reference.cache` names, if any."""
+    if not setting:
+        return None
+    return Path(setting).expanduser() if isinstance(setting, str) else cache_root() / "reference"
 
 
 def content_key(prompt: Tokens, answer: Answer | None) -> bytes:

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from preftune import data, world
 from preftune.console import log
-from preftune.errors import RunError, first_line
+from preftune.errors import Interrupted, RunError, first_line
 from preftune.evaluation.assessment import assess
 from preftune.evaluation.exhibits import audit_of, sample_exhibits
-from preftune.evaluation.generation import Stopped
-from preftune.evaluation.health import sample_findings, training_findings
+from preftune.evaluation.health import Finding, sample_findings, training_findings
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.history import EVALUATION, OBSERVATIONS, REPORT, History, store
 from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
 from preftune.parallel.layout import Layout
-from preftune.paths import cache_root
 from preftune.run_folder import RunFolder
+from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.readout import Readout
 from preftune.scoring.reference import PrecomputedReference, Reference
@@ -92,10 +90,7 @@ class Judging:
         lines.append(line)
         if line["split"] == "val" or len(lines) <= 2 or len(lines) % max(steps // _CHECKS_IN_A_RUN, 1) == 0:
             with self._contained("A health check failed", collective=False):
-                for finding in training_findings(self._history):
-                    if finding.check not in self._warned:
-                        self._warned.add(finding.check)
-                        log.warning(str(finding))
+                self._warn_once(training_findings(self._history))
 
     def conclude(self) -> None:
         """After the model is saved."""
@@ -151,8 +146,7 @@ class Judging:
         settings = self._config.reference
         if isinstance(reference, PrecomputedReference) and not settings.path:
             return held_out.token_logps(reference.score, "starting model")
-        folder = Path(settings.cache).expanduser() if isinstance(settings.cache, str) else cache_root() / "reference"
-        known = PrecomputedReference(self._engine, Needs(), fingerprint, folder if settings.cache else None)
+        known = PrecomputedReference(self._engine, Needs(), fingerprint, cache_folder(settings.cache))
 
         def score(batch: Sequence[Example]) -> list[Readout]:
             self._stop_if_asked()
@@ -197,7 +191,7 @@ class Judging:
         own: list[Sample] | Exception
         try:
             own = held_out.sample(self._engine, part, lambda: self._interruption.own_reason(self._reserve()))
-        except Stopped as reason:
+        except Interrupted as reason:
             own = reason
         except Exception as error:
             own = _SamplingFailed(f"{type(error).__name__}: {first_line(error)}")
@@ -215,21 +209,23 @@ class Judging:
             metrics = samples.metrics()
             if step < self._inputs.plan.steps:
                 log.info(f"samples at step {step}  {samples_line(metrics)}")
-            for finding in sample_findings(metrics, samples):
-                if finding.check not in self._warned and step < self._inputs.plan.steps:
-                    self._warned.add(finding.check)
-                    log.warning(str(finding))
+                self._warn_once(sample_findings(metrics, samples))
             earlier = [line for line in self._history.observations["sampled"] if line["step"] != step]
             latest = sample_exhibits(samples, self._held_out)
             self._keep(sampled=[*earlier, {"step": step} | metrics], latest_samples=latest)
+
+    def _warn_once(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding.check not in self._warned:
+                self._warned.add(finding.check)
+                log.warning(str(finding))
 
     def _score(self, batch: Sequence[Example]) -> list[Readout]:
         self._stop_if_asked()
         return within_memory(self._engine, batch, partial(self._engine.score, batch, Needs()))
 
     def _stop_if_asked(self) -> None:
-        if reason := self._interruption.reason(self._reserve()):
-            raise Stopped(reason)
+        self._interruption.check(self._reserve())
 
     def _keep(self, **entries: Any) -> None:
         if self._history is not None:
@@ -255,7 +251,7 @@ class Judging:
         try:
             yield
         except Exception as error:
-            expected = isinstance(error, Stopped | _SamplingFailed)
+            expected = isinstance(error, Interrupted | _SamplingFailed)
             if collective and world.size() > 1 and not expected:
                 raise
             cause = first_line(error) if expected else f"{type(error).__name__}: {first_line(error)}"

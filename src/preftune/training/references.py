@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from pathlib import Path
 
 from preftune import parallel
 from preftune.console import log, progress
-from preftune.paths import cache_root
+from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import DataReference, LiveReference, PrecomputedReference, Reference
 from preftune.training.inputs import Inputs
@@ -34,9 +33,8 @@ def build_reference(
         every, alpha = settings.sync_every, settings.sync_alpha or _SYNC_ALPHA
         return LiveReference(engine, needs, is_policy=engine is policy, sync_every=every, sync_alpha=alpha)
 
-    folder = Path(settings.cache).expanduser() if isinstance(settings.cache, str) else cache_root() / "reference"
     fingerprint = fingerprints["reference"] or fingerprints["model"]
-    reference = PrecomputedReference(engine, needs, fingerprint, folder if settings.cache else None)
+    reference = PrecomputedReference(engine, needs, fingerprint, cache_folder(settings.cache))
     held_out = [batches for batches in (inputs.validation, inputs.test) if batches]
     # From step 1 even on resuming: scores depend, by round-off, on the batch in which they are first computed.
     batches = chain(map(inputs.plan.batch, range(1, inputs.plan.steps + 1)), *held_out)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from preftune import world
+from preftune.errors import Interrupted
 from preftune.training.config import StopConfig, goal_sign
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
@@ -41,10 +42,6 @@ class EarlyStop:
         if config.patience is not None and self.stale >= config.patience:
             return f"{config.metric} has not bettered {self.best:.4g} in {self.stale} readings"
         return None
-
-
-class Interrupted(Exception):
-    """The clock or a signal has stopped the run."""
 
 
 class Interruption:
