@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from preftune.data.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
 from preftune.data.layouts import FIELDS
 from preftune.data.messages import is_message
-from preftune.data.readers import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
 from preftune.data.records import Row, RowError
 from preftune.data.values import unpacked
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from preftune.data.config import DataConfig
+from preftune.data.fields import PROMPT_FIELDS
 from preftune.data.layouts import LAYOUTS, Layout, Verdict
-from preftune.data.readers import PROMPT_FIELDS
 from preftune.data.records import Row
 from preftune.data.values import common_length, show
 from preftune.errors import InputError

@@ -6,16 +6,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from preftune.data import readers
-from preftune.data.messages import is_transcript, user
-from preftune.data.readers import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS, first_field, prompt_field
+from preftune.data import readers, tokenreaders
+from preftune.data.canonical import read_canonical
+from preftune.data.fields import (
+    ANSWER_FIELDS,
+    LABEL_FIELDS,
+    LOGP_FIELDS,
+    PROMPT_FIELDS,
+    REWARD_FIELDS,
+    Prompt,
+    first_field,
+    marked_prompt,
+    prompt_field,
+)
+from preftune.data.messages import holds_user_turn, is_transcript, user
 from preftune.data.records import Record, Row
 from preftune.data.values import need, text, unpacked
 
 _ANY_LAYOUT = (*PROMPT_FIELDS, "history", "system", "tools", "chat_template_kwargs", "weight", "split")
-_PAIR_NUMBERS = tuple(
-    field for table in (readers.REWARD_FIELDS, readers.LOGP_FIELDS) for side in table.values() for field in side
-)
+_PAIR_NUMBERS = tuple(field for table in (REWARD_FIELDS, LOGP_FIELDS) for side in table.values() for field in side)
 _ID_FIELDS = tuple(
     name + ending for name in ("prompt", "chosen", "rejected", "completion") for ending in ("", "_ids", "_input_ids")
 )
@@ -27,7 +36,7 @@ class Verdict:
 
     fields: tuple[str, str, str]
     meanings: Mapping[str, int] | None  # None: a negative number favours the first answer
-    prompt: Callable[[Row], readers.Prompt] | None
+    prompt: Callable[[Row], Prompt] | None
 
     def __call__(self, row: Row) -> Record:
         return readers.judged(row, self.fields, self.meanings, self.prompt)
@@ -77,7 +86,10 @@ def _judged(name: str, verdict: Verdict, note: str = "") -> Layout:
 
 
 def _has_ids(row: Row) -> bool:
-    return bool(first_field(row, ("prompt_ids", "prompt_input_ids"))) or readers.is_ids(row.get("prompt"))
+    if first_field(row, ("prompt_ids", "prompt_input_ids")):
+        return True
+    prompt = row.get("prompt")
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], int)
 
 
 def _is_pair(row: Row) -> bool:
@@ -96,7 +108,7 @@ def _has_label(row: Row) -> bool:
 
 def _is_single(row: Row) -> bool:
     half_a_pair = any(field.startswith(("chosen", "rejected")) for field in row)
-    whole = prompt_field(row) or readers.holds_user_turn(row.get("completion"))
+    whole = prompt_field(row) or holds_user_turn(row.get("completion"))
     return _has_one_answer(row) and bool(whole) and not half_a_pair
 
 
@@ -105,7 +117,7 @@ _TABLE = (
         "canonical",
         "a prompt and a list of answers",
         ("answers",),
-        readers.canonical,
+        read_canonical,
         ("prompt_ids", "final_token"),
         _items_have("answers", "text", "token_ids", "messages", "tool_calls"),
     ),
@@ -113,13 +125,13 @@ _TABLE = (
         "allamo",
         "token ids with shifted targets",
         ("chosen_input_ids", "chosen_target_ids", "rejected_input_ids", "rejected_target_ids"),
-        readers.shifted_targets,
+        tokenreaders.shifted_targets,
     ),
     Layout(
         "token-ids",
         "a prompt and answers as token ids",
         (),
-        readers.token_ids,
+        tokenreaders.token_ids,
         (*_ID_FIELDS, *_PAIR_NUMBERS, *LABEL_FIELDS, "ref_logp"),
         _has_ids,
     ),
@@ -127,7 +139,7 @@ _TABLE = (
         "final-token",
         "chosen and rejected next tokens",
         ("context_with_chat_template", "rejected_decoded"),
-        readers.final_token,
+        tokenreaders.final_token,
         ("chosen_decoded", "multi_chosen_decoded"),
     ),
     _pair(
@@ -146,15 +158,15 @@ _TABLE = (
     ),
     _judged(
         "pku-saferlhf",
-        Verdict(("response_0", "response_1", "better_response_id"), {"0": -1, "1": 1}, readers.marked_prompt),
+        Verdict(("response_0", "response_1", "better_response_id"), {"0": -1, "1": 1}, marked_prompt),
         note="`better_response_id` decides, and it can prefer the unsafe answer. "
         "To follow safety, set data.columns.verdict=safer_response_id",
     ),
     _judged(
         "helpsteer2-preference",
-        Verdict(("response_1", "response_2", "preference_strength"), None, readers.marked_prompt),
+        Verdict(("response_1", "response_2", "preference_strength"), None, marked_prompt),
     ),
-    _judged("helpsteer3", Verdict(("response1", "response2", "overall_preference"), None, readers.marked_prompt)),
+    _judged("helpsteer3", Verdict(("response1", "response2", "overall_preference"), None, marked_prompt)),
     Layout(
         "helpsteer",
         "one answer a row, merged by prompt and ranked by `helpfulness`",

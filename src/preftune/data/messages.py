@@ -28,6 +28,13 @@ def is_message(value: Any) -> bool:
     return isinstance(value, dict) and str(value.get("role") or value.get("from")).lower() in ROLES
 
 
+def holds_user_turn(value: Any) -> bool:
+    return isinstance(value, list) and any(
+        isinstance(turn, dict) and str(turn.get("role") or turn.get("from")).lower() in ("user", "human")
+        for turn in value
+    )
+
+
 def user(content: str) -> Message:
     return {"role": "user", "content": content}
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
-from preftune.data import readers
 from preftune.data.audit import Audit, Place, SourceInfo
 from preftune.data.columns import Renamer, field_name, has_column
 from preftune.data.config import DataConfig
 from preftune.data.containers import Rows
 from preftune.data.detect import detect
+from preftune.data.fields import PROMPT_FIELDS, complete, prompt_field
 from preftune.data.layouts import FIELDS, LAYOUTS, Layout
-from preftune.data.records import MAX_ANSWERS, MAX_RECORD_SIZE, TOO_LARGE, Record, Row, RowError
+from preftune.data.records import MAX_ANSWERS, MAX_RECORD_SIZE, TOO_LARGE, Record, Row, RowError, rank_by_reward
 from preftune.data.sources import Source
 from preftune.data.values import show
 from preftune.errors import InputError, did_you_mean
@@ -93,7 +93,7 @@ def _records(
                 if source.split not in (None, split):
                     audit.other_split += 1
                     continue
-            result = readers.complete(layout.read(row), row)
+            result = complete(layout.read(row), row)
             if layout.merges_rows:
                 audit.merged += _merge(merged, number, result)
         except RowError as error:
@@ -106,7 +106,7 @@ def _records(
         if audit.read == config.limit:
             break
     for number, record in merged.values():
-        readers.rank_by_reward(record.answers, [answer.reward or 0.0 for answer in record.answers])
+        rank_by_reward(record.answers, [answer.reward or 0.0 for answer in record.answers])
         yield number, record
     _note_splits(source, sorted(splits), info)
 
@@ -157,8 +157,8 @@ def _left_out_of_prompts(rows: list[Row], layout: Layout) -> list[str]:
     """Columns that sound like a prompt, lost to one that comes before them, and are no copy of it."""
     found: dict[str, None] = {}
     for row in rows:
-        taken = readers.prompt_field(row)
-        rivals = [key for key in readers.PROMPT_FIELDS if key != taken and isinstance(row.get(key), str)]
+        taken = prompt_field(row)
+        rivals = [key for key in PROMPT_FIELDS if key != taken and isinstance(row.get(key), str)]
         try:
             prompt = layout.read(row).prompt if rivals else None
         except RowError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,3 +80,17 @@ class Record:
         if self.final_token:
             form["final_token"] = True
         return form
+
+
+def rank_by(answers: list[Reply], costs: Sequence[float]) -> list[Reply]:
+    """Ranks without gaps: the lowest cost is best, and equal costs tie."""
+    places = {cost: place for place, cost in enumerate(sorted(set(costs)))}
+    for answer, cost in zip(answers, costs, strict=True):
+        answer.rank = places[cost]
+    return answers
+
+
+def rank_by_reward(answers: list[Reply], rewards: Sequence[float]) -> list[Reply]:
+    for answer, reward in zip(answers, rewards, strict=True):
+        answer.reward = reward
+    return rank_by(answers, [-reward for reward in rewards])

@@ -1,0 +1,67 @@
+"""The reader of the canonical form, which `Record.canonical` writes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preftune.data import values
+from preftune.data.fields import answer_items, prompt_of
+from preftune.data.messages import reply
+from preftune.data.records import Record, Reply, Row, RowError, rank_by, rank_by_reward
+from preftune.data.values import listed, optional_number, text
+
+
+def read_canonical(row: Row) -> Record:
+    items = answer_items(row, "answers")
+    answers = [_answer(item) for item in items]
+    record = Record(None, answers)
+    record.final_token = values.label(row.get("final_token") or False, "final_token")
+    if row.get("prompt_ids") is not None:
+        record.prompt_ids = values.integers(row["prompt_ids"], "prompt_ids")
+    if any((answer.token_ids is None) != (record.prompt_ids is None) for answer in answers):
+        raise RowError("give `prompt_ids` and every answer's `token_ids`, or none of them")
+    if record.prompt_ids is None or row.get("prompt") is not None:
+        record.prompt = prompt_of(row)
+
+    ranks = [rank for item in items if (rank := optional_number(item, "rank")) is not None]
+    rewards = [answer.reward for answer in answers if answer.reward is not None]
+    if any(answer.label is not None for answer in answers):
+        if ranks or len(answers) > 1:
+            raise RowError("a row with a `label` has one answer and no `rank`", "answers")
+    elif len(ranks) == len(answers):
+        rank_by(answers, ranks)
+    elif not ranks and len(rewards) == len(answers) > 1:
+        rank_by_reward(answers, rewards)
+    elif len(answers) > 1:
+        raise RowError("every answer needs a `rank`, or every answer a `reward`", "answers")
+    if record.final_token:
+        if [answer.rank for answer in answers if answer.rank != 0] != [1]:
+            raise RowError("a final-token row has chosen tokens of rank 0 and one of rank 1", "answers")
+        if isinstance(record.prompt, list) or any(answer.turns for answer in answers):
+            raise RowError("a final-token row holds text, not messages")
+    return record
+
+
+def _answer(item: dict[str, Any]) -> Reply:
+    if item.get("messages"):
+        answer = reply(item["messages"], "answers")
+    elif item.get("tool_calls"):
+        answer = reply({"role": "assistant", "content": item.get("text"), "tool_calls": item["tool_calls"]}, "answers")
+    elif item.get("text") is not None:
+        answer = Reply(text(item["text"], "text"))
+    elif item.get("token_ids") is not None:
+        answer = Reply()
+    else:
+        raise RowError("an answer has neither `text` nor `token_ids`", "answers")
+    if item.get("token_ids") is not None:
+        answer.token_ids = values.integers(item["token_ids"], "token_ids")
+    if item.get("scored") is not None:
+        scored = [values.label(flag, "scored") for flag in listed(item["scored"], "scored")]
+        if len(scored) != len(answer.token_ids or ()) or not any(scored):
+            raise RowError("expected one flag for each of `token_ids`, at least one of them true", "scored")
+        answer.scored = None if all(scored) else scored
+    if item.get("label") is not None:
+        answer.label = values.label(item["label"], "label")
+    answer.reward = optional_number(item, "reward")
+    answer.ref_logp = values.log_probability(item, "ref_logp")
+    return answer

@@ -1,0 +1,131 @@
+"""The fields that many layouts share: the prompt, a label, a pair's numbers, and what any row may carry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from preftune.data import messages, values
+from preftune.data.messages import conversation, user
+from preftune.data.records import MAX_ANSWERS, Message, Record, Row, RowError
+from preftune.data.values import listed, mapping, need, optional_number, show, text
+
+PROMPT_FIELDS = ("conversations", "messages", "prompt", "instruction", "question", "input", "context")
+ANSWER_FIELDS = ("completion", "response", "output")
+LABEL_FIELDS = ("kto_tag", "label", "preference")
+MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
+REWARD_FIELDS = {
+    side: (f"{side}_reward", f"score_{side}", f"{side}_score", f"{side}_rating") for side in ("chosen", "rejected")
+}
+LOGP_FIELDS = {side: (f"ref_{side}_logps", f"reference_{side}_logps") for side in ("chosen", "rejected")}
+
+Prompt = str | list[Message]
+
+
+def first_field(row: Row, fields: Sequence[str]) -> str | None:
+    for field in fields:
+        if row.get(field) is not None:
+            return field
+    return None
+
+
+def prompt_field(row: Row) -> str | None:
+    field = first_field(row, PROMPT_FIELDS)
+    # A `context` string is as often a passage as a question.
+    return None if field == "context" and not isinstance(row[field], list) else field
+
+
+def prompt_of(row: Row, as_turn: bool = False) -> Prompt:
+    """The row's stated prompt. A bare `prompt` string stays a string unless `as_turn`."""
+    field = prompt_field(row)
+    if field is None:
+        field = next((name for name in PROMPT_FIELDS if name in row and row[name] is None), "prompt")
+        raise RowError("it is null" if field in row else "it is missing", field)
+    value = row[field]
+    if isinstance(value, list | dict) or field in ("conversations", "messages"):
+        return conversation(value, field)
+    said = text(value, field)
+    if field == "instruction" and row.get("input") is not None:
+        said = "\n".join(filter(None, (said, text(row["input"], "input"))))
+    earlier = _history(row["history"]) if row.get("history") else []
+    return said if field == "prompt" and not as_turn and not earlier else [*earlier, user(said)]
+
+
+def _history(value: Any) -> list[Message]:
+    turns: list[Message] = []
+    for exchange in listed(value, "history"):
+        if isinstance(exchange, dict):
+            turns += conversation(exchange, "history")
+        elif isinstance(exchange, list | tuple) and len(exchange) == 2:
+            asked, answered = (text(said, "history") for said in exchange)
+            turns += [user(asked), {"role": "assistant", "content": answered}]
+        else:
+            raise RowError(f"expected [user, assistant] pairs, got {show(exchange)}", "history")
+    return turns
+
+
+def marked_prompt(row: Row) -> Prompt:
+    """A prompt that is a user's turn, or several turns written into one string."""
+    said = row.get("prompt")
+    if messages.is_transcript(said):
+        return messages.transcript_turns(str(said))
+    return messages.steerlm_turns(said) if isinstance(said, str) else prompt_of(row, as_turn=True)
+
+
+def label_of(row: Row) -> bool:
+    fields = [field for field in LABEL_FIELDS if row.get(field) is not None]
+    field = fields[0] if fields else next((field for field in LABEL_FIELDS if field in row), "label")
+    label = values.label(need(row, field), field)
+    for other in fields[1:]:
+        if values.LABELS.get(values.verdict_word(row[other]), label) != label:
+            raise RowError(f"`{field}` and `{other}` disagree. Name the one to use in data.columns.label")
+    return label
+
+
+def answer_items(row: Row, field: str, *required: str) -> list[dict[str, Any]]:
+    items = [mapping(item, field) for item in listed(need(row, field), field)]
+    if not items:
+        raise RowError("it holds no answers", field)
+    for place, item in enumerate(items, 1):
+        for key in required:
+            if item.get(key) is None:
+                raise RowError(f"answer {place} has no `{key}`", field)
+    return items
+
+
+def preferred(record: Record, row: Row) -> Record:
+    """Rank the first answer above the second, and give each the numbers that the row holds for it."""
+    for rank, (answer, side) in enumerate(zip(record.answers, REWARD_FIELDS, strict=True)):
+        answer.rank = rank
+        if not row.keys().isdisjoint(REWARD_FIELDS[side]):
+            answer.reward = optional_number(row, *REWARD_FIELDS[side])
+        if not row.keys().isdisjoint(LOGP_FIELDS[side]):
+            answer.ref_logp = values.log_probability(row, *LOGP_FIELDS[side])
+    return record
+
+
+def complete(record: Record, row: Row) -> Record:
+    """Add what any layout may carry beside its prompt and answers."""
+    if len(record.answers) > MAX_ANSWERS:
+        raise RowError(f"it has {len(record.answers):,} answers, and the limit is {MAX_ANSWERS}")
+    if not row.keys().isdisjoint(MEDIA_FIELDS):
+        for field in MEDIA_FIELDS:
+            if values.unpacked(row.get(field)) not in (None, "", []):
+                raise RowError("only text can be trained on. Remove this column to use the text alone", field)
+    if (system := row.get("system")) is not None and record.prompt is not None and not record.final_token:
+        turns = [user(record.prompt)] if isinstance(record.prompt, str) else record.prompt
+        if text(system, "system").strip() and turns[0]["role"] != "system":
+            turns = [{"role": "system", "content": system}, *turns]
+        record.prompt = turns
+    if "tools" in row:
+        record.tools = record.tools or messages.tools(row["tools"], "tools")
+    if options := row.get("chat_template_kwargs"):
+        options = mapping(options, "chat_template_kwargs")
+        record.template_kwargs = values.json_value(options, "chat_template_kwargs")
+    if "weight" in row and (weight := optional_number(row, "weight")) is not None:
+        if weight < 0:
+            raise RowError(f"a weight cannot be negative, got {weight}", "weight")
+        record.weight = weight
+    if isinstance(record.prompt, str) and (record.tools or any(answer.turns for answer in record.answers)):
+        record.prompt = [user(record.prompt)]
+    return record
