@@ -86,14 +86,13 @@ def evaluate(
     settings, given = _settings(model, data, tokenizer, sections)
     settings["reference"], loaded = _split(reference)
     path = settings["reference"].pop("path", None)
-    folder = run.path if isinstance(run, Run) else None if run is None else Path(run)
+    folder = None if run is None else _folder(run)
     return commands.evaluate(folder, settings, (), given, loaded if path is None else str(path), judge)
 
 
 def report(*runs: PathLike | Run, out: PathLike | None = None) -> Path:
     """Write one self-contained HTML page about a run, or one that compares several."""
-    folders = [run.path if isinstance(run, Run) else Path(run) for run in runs]
-    return commands.report(folders, None if out is None else Path(out))
+    return commands.report([_folder(run) for run in runs], None if out is None else Path(out))
 
 
 def export(
@@ -103,9 +102,13 @@ def export(
 
     `model` holds settings that beat the run's: a base that has moved, or the opt-in to run a model's code.
     """
-    return commands.export(
-        run.path if isinstance(run, Run) else Path(run), Path(out), checkpoint, merge, {"model": model}
-    )
+    return commands.export(_folder(run), Path(out), checkpoint, merge, {"model": model})
+
+
+def _folder(run: PathLike | Run) -> Path:
+    if not isinstance(run, str | os.PathLike | Run):
+        raise InputError(f"run: expected a run or its folder's path, one an argument, got {type(run).__name__}.")
+    return run.path if isinstance(run, Run) else Path(run)
 
 
 def _parse(

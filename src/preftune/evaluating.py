@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from preftune.data import Corpus
 from preftune.errors import InputError
 from preftune.evaluation import subjects
 from preftune.evaluation.assessment import assess
-from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import EVALUATION, REPORT, History, store
 from preftune.evaluation.judge import find_judge, try_out, win_rate
 from preftune.evaluation.models import measure
@@ -30,6 +31,8 @@ from preftune.scoring.engine import Blueprint
 from preftune.scoring.source import ModelSource, find_model, load_tokenizer
 
 _KEYS = ("model", "data", "objective", "eval.samples", "eval.sample_tokens", "reference.cache", "train.pack_tokens")
+# However the run held its reference, here it is scored once and may be cached.
+_PRECOMPUTED = ("reference.mode=precompute", "reference.sync_every=null", "reference.sync_alpha=null")
 _BATCH_SIZE = 32
 
 
@@ -40,13 +43,14 @@ def evaluate(
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("preftune eval runs in one process. Start it without torchrun.")
     asked = load_config(None, settings, overrides)
-    _check_keys(asked)
     names_model, names_data = asked.model.path or given.model is not None, asked.data.path or given.rows is not None
+    _check_keys(asked, bool(names_model))
     if run is None and not (names_model and names_data and reference is not None):
         raise InputError("Name a run folder, or else all of --model, --reference and --data.")
     folder = None if run is None else RunFolder(run.expanduser())
     history = None if folder is None else History.read(folder)
-    config = asked if folder is None else load_run_config(folder.config_file, settings, overrides)
+    config = asked if folder is None else load_run_config(folder.config_file, settings, [*_PRECOMPUTED, *overrides])
+    reward = _reward(asked.objective, history)
     # The run's model and data as it had them. Its opt-ins to run code count only as the user has repeated them.
     trained = asked if folder is None else load_config(folder.config_file)
     opt_ins = asked.model.model_dump(include={"imports", "trust_remote_code", "allow_pickle"})
@@ -78,7 +82,7 @@ def evaluate(
     elif split is None or not len(split[1]):
         raise InputError(f"{run} has no held-out data to be found. Pass --data with prompts that it did not train on.")
     else:
-        corpus, name = split[1], "the prompts held out of the training data"
+        corpus, name = split[1], HOLDOUT_NAME
 
     held_out = HeldOut(
         name,
@@ -89,7 +93,6 @@ def evaluate(
         sample_tokens=config.eval.sample_tokens,
         seed=config.train.seed,
     )
-    reward = history.reward if history and not asked.objective else Reward.of(build_objective(asked.objective).spec())
     blueprints = [_blueprint(config, source) for source in models]
     if judge is not None:
         if not held_out.prompts:
@@ -114,10 +117,26 @@ def evaluate(
     return dict(evaluation["result"])
 
 
-def _check_keys(asked: Config) -> None:
+def _check_keys(asked: Config, names_model: bool) -> None:
     for key in _dotted(asked.model_dump(exclude_unset=True)):
         if not any(f"{key}.".startswith(f"{known}.") for known in _KEYS):
             raise InputError(f"{key} has no effect on an evaluation. It takes: {', '.join(_KEYS)}.")
+    if asked.model.recompute:
+        raise InputError("model.recompute has no effect on an evaluation, which takes no gradients. Remove it.")
+    for key in ("revision", "tokenizer"):
+        if getattr(asked.model, key) and not names_model:
+            raise InputError(f"model.{key} applies to another model than the run's. Pass --model too, or remove it.")
+
+
+def _reward(objective: Any, history: History | None) -> Reward:
+    """Settings that name no objective amend the run's reward. The run's objective is never built: it may be code."""
+    if history is None or not isinstance(objective, dict) or "name" in objective:
+        return Reward.of(build_objective(objective).spec())
+    fields = {"beta": "beta", "length_average": "per_token"}
+    if idle := objective.keys() - fields.keys():
+        raise InputError(f"objective.{min(idle)} has no effect on an evaluation. It takes: name, {', '.join(fields)}.")
+    asked = Reward.of(build_objective(objective).spec())
+    return replace(history.reward, **{fields[key]: getattr(asked, fields[key]) for key in objective})
 
 
 def _dotted(sections: Mapping[str, Any]) -> Iterator[str]:

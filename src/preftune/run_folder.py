@@ -30,6 +30,15 @@ def read_versioned(path: Path, newest: int, remedy: str) -> dict[str, Any]:
     return dict(content)
 
 
+def _metrics_line(text: bytes) -> dict[str, Any]:
+    line = json.loads(text)
+    if not (isinstance(line, dict) and "step" in line and isinstance(line.get("split"), str)):
+        raise ValueError("no step or split")
+    if not all(isinstance(value, int | float) for key, value in line.items() if key != "split"):
+        raise ValueError("not a number")
+    return line
+
+
 @dataclass(frozen=True)
 class Run:
     """A run, as its folder has it now."""
@@ -107,9 +116,8 @@ class RunFolder:
         lines = []
         for number, line in enumerate(text.split(b"\n")[:-1], 1):
             try:
-                lines.append(json.loads(line))
-                lines[-1]["step"], lines[-1]["split"]
-            except (ValueError, KeyError, TypeError):
+                lines.append(_metrics_line(line))
+            except ValueError:
                 raise InputError(f"{self._metrics_file}, line {number} is damaged. Delete that line.") from None
         return lines
 

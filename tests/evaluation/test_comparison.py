@@ -1,5 +1,7 @@
 """The held-out figures, on log-probabilities that a reader can check by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -61,8 +63,27 @@ def test_unchanged_samples_raise_nothing(answers):
     assert (result["verdict"], result["findings"]) == ("better", [])
 
 
-def test_one_spoilt_sample_is_chance():
-    assert judged(RIGHT, samples_of(FLUENT, [[1, 2] * 4, *FLUENT[1:]]))["findings"] == []
+@pytest.mark.parametrize(
+    ("sign", "spoil"),
+    [
+        ("8 of 8 loop", lambda one: replace(one, tokens=one.tokens * 4)),
+        ("8 of 8 do not end", lambda one: replace(one, ended=False)),
+        ("8 of 8 are empty", lambda one: replace(one, text=" ")),
+        ("their diversity fell", lambda one: replace(one, tokens=FLUENT[0])),
+    ],
+)
+def test_each_sign_of_degeneration_is_named(sign, spoil):
+    fluent = samples_of(FLUENT, FLUENT)
+    result = judged(RIGHT, replace(fluent, after=[spoil(one) for one in fluent.after]))
+    assert result["verdict"] == "worse"
+    assert sign in result["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize(("spoilt", "verdict"), [(5, "better"), (6, "worse")])
+def test_a_fault_must_appear_in_six_of_sixteen_samples(spoilt, verdict):
+    answers = FLUENT * 2
+    cut_off = [tokens[:-1] for tokens in answers[:spoilt]]
+    assert judged(RIGHT, samples_of(answers, cut_off + answers[spoilt:]))["verdict"] == verdict
 
 
 @pytest.mark.parametrize(("tokens", "warns"), [(4, True), (100, False)])

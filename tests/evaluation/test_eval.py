@@ -74,8 +74,30 @@ def test_swapping_the_models_is_worse(healthy, speaker):
     assert found["verdict"] == "worse"
 
 
-def test_prompts_that_were_trained_on_are_called_out(copy):
-    assert checks(preftune.evaluate(copy, data=tiny.pairs(24), eval=NO_SAMPLES)) == {"not_held_out"}
+@pytest.mark.parametrize(("rows", "verdict"), [(tiny.pairs(24), "unclear"), (tiny.pairs(4) + UNSEEN, "better")])
+def test_prompts_that_were_trained_on_are_called_out(copy, rows, verdict):
+    found = preftune.evaluate(copy, data=rows, eval=NO_SAMPLES)
+    assert (checks(found), found["verdict"]) == ({"not_held_out"}, verdict)
+
+
+def test_a_verdict_without_samples_says_so(copy, healthy):
+    assert "were not checked" in preftune.evaluate(copy, eval=NO_SAMPLES)["summary"][-1]
+    assert "were not checked" not in str(result_of(healthy)["summary"])
+
+
+def test_another_beta_only_scales_the_runs_own_reward(tune, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(20))
+    run = tune(rows, objective={"name": "simpo", "beta": 2}, eval=NO_SAMPLES)
+    own = result_of(run)
+    assert preftune.evaluate(run, objective={"beta": 4})["rewards/margins"] == pytest.approx(2 * own["rewards/margins"])
+    summed = preftune.evaluate(run, objective={"length_average": False})
+    assert summed["rewards/chosen"] == pytest.approx(2 * own["logps/chosen_change"], abs=1e-4)
+
+
+def test_a_run_with_a_moving_reference_takes_a_cache(tune, tmp_path):
+    run = tune(tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(20)), reference={"sync_every": 2}, eval=NO_SAMPLES)
+    preftune.evaluate(run, reference={"cache": tmp_path / "scores"})
+    assert list((tmp_path / "scores").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -150,12 +172,19 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+def cut(path, before):
+    path.write_text(path.read_text().partition(before)[0])
+
+
 DAMAGE = {
     "missing": (shutil.rmtree, "is not a run folder"),
     "cut record": (lambda run: (run / "run.json").write_text('{"vers'), "run.json is damaged"),
     "bare record": (lambda run: (run / "run.json").write_text('{"version": 1}'), "run.json is damaged"),
     "no config": (lambda run: (run / "config.yaml").unlink(), "half-written"),
     "cut config": (lambda run: (run / "config.yaml").write_text("version: 1\n"), "config.yaml is damaged"),
+    "short config": (lambda run: cut(run / "config.yaml", "\neval:"), "config.yaml is damaged"),
+    "no step": (lambda run: edit(run / "metrics.jsonl", '"step": 2,', ""), "line 3 is damaged"),
+    "no number": (lambda run: edit(run / "metrics.jsonl", '"step": 2,', '"step": null,'), "line 3 is damaged"),
     "newer": (lambda run: (run / "observations.json").write_text('{"version": 2}'), "Upgrade preftune"),
 }
 
@@ -186,6 +215,12 @@ def test_models_with_different_tokenizers_are_refused(copy, speaker, unseen, com
     ("arguments", "message"),
     [
         (["optim.lr=1"], "optim.lr has no effect"),
+        (["objective.gamma=1"], "objective.gamma has no effect"),
+        (["objective.beta=-1"], "objective.beta"),
+        (["objective=3"], "objective"),
+        (["model.recompute=true"], "model.recompute has no effect"),
+        (["model.revision=main"], "Pass --model too"),
+        (["model.tokenizer=other"], "Pass --model too"),
         (["data.limit=3"], "Pass --data too"),
         (["--judge", "math:sqrt"], "It must take a prompt"),
         (["--judge", "math:pi"], "expected a reward model or a function"),

@@ -59,6 +59,7 @@ def test_a_failure_in_judging_costs_a_warning_and_not_the_model(tune, monkeypatc
     assert run.status == "finished"
     assert (run.model_path / "model.safetensors").exists()
     assert any("planted" in record.message and record.levelname == "WARNING" for record in caplog.records)
+    assert "was not measured" not in caplog.text
 
 
 def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path):

@@ -132,6 +132,10 @@ def test_a_report_needs_neither_torch_nor_the_model(copy, tmp_path):
 def test_a_damaged_evaluation_or_an_unwritable_page_gets_a_clear_error(copy):
     with pytest.raises(preftune.InputError, match="Cannot write"):
         preftune.report(copy, out=copy.path / "absent/page.html")
+    with pytest.raises(preftune.InputError, match="is a folder"):
+        preftune.report(copy, out=".")
+    with pytest.raises(preftune.InputError, match="got list"):
+        preftune.report([copy, copy])
     (copy.path / "evaluation.json").write_text('{"version": 1, "result": {}}')
     with pytest.raises(preftune.InputError, match="not as preftune wrote it"):
         preftune.report(copy)

@@ -10,7 +10,7 @@ import numpy as np
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.exhibits import ranking_exhibits, sample_exhibits
 from preftune.evaluation.health import Finding, held_out_findings, training_findings
-from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.held_out import HeldOut, TokenLogps
 from preftune.evaluation.history import History
 from preftune.evaluation.reward import Reward
 from preftune.evaluation.samples import Samples
@@ -20,8 +20,8 @@ from preftune.evaluation.verdict import conclude
 
 def assess(
     held_out: HeldOut,
-    before: list[list[np.ndarray]],
-    after: list[list[np.ndarray]],
+    before: TokenLogps,
+    after: TokenLogps,
     samples: Samples | None,
     reward: Reward,
     *,
@@ -46,7 +46,10 @@ def assess(
         findings += [finding for finding in training_findings(history) if finding.check != "chosen_collapse"]
     if trained_prompts:
         evidence = f"{trained_prompts:,} of these prompts were also trained on, so the figures flatter."
-        findings.append(Finding("not_held_out", evidence, "Give eval.data, or --data, only unseen prompts."))
+        advice, mostly = "Give eval.data, or --data, only unseen prompts.", 2 * trained_prompts > metrics["prompts"]
+        findings.append(Finding("not_held_out", evidence, advice, "doubt" if mostly else "none"))
+    if not held_out.prompts:
+        notes = [*notes, "With eval.samples=0, the model's own answers were not checked."]
     evaluation |= ranking_exhibits(comparison, held_out)
     evaluation["samples"] = sample_exhibits(samples, held_out) if samples else []
     return evaluation | {"result": conclude(metrics, findings, notes)}

@@ -20,7 +20,9 @@ from preftune.scoring.scorer import unwrapped
 from preftune.types import Answer, Example, Tokens
 
 Score = Callable[[Sequence[Example]], list[Readout]]
+TokenLogps = list[list[np.ndarray]]  # by example, then by answer
 
+HOLDOUT_NAME = "the prompts held out of the training data"
 _DEFAULT_SAMPLES = 16
 _SAMPLE_TOKENS = range(64, 513)
 
@@ -53,8 +55,7 @@ class HeldOut:
         described = [prompt_key(prompt) for prompt in self.prompts], self.sample_tokens, self.seed
         return xxhash.xxh3_64_hexdigest(repr(described).encode())
 
-    def token_logps(self, score: Score, title: str) -> list[list[np.ndarray]]:
-        """By example, then by answer."""
+    def token_logps(self, score: Score, title: str) -> TokenLogps:
         found = []
         with progress(title, len(self.batches)) as advance:
             for batch in self.batches:

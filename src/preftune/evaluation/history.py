@@ -46,7 +46,7 @@ class History:
         settings = read_yaml(folder.config_file)
         try:
             reward = Reward.of(settings["objective"], uses_reference=settings["reference"]["mode"] != "auto")
-            float(settings["optim"]["lr"])
+            float(settings["optim"]["lr"]), settings["train"]["seed"], settings["eval"]["holdout"]
         except (KeyError, TypeError, ValueError, AttributeError):
             raise InputError(f"{folder.config_file} is damaged: a run writes every key. Restore it.") from None
         return cls(record, settings, folder.metrics(), stored(folder, OBSERVATIONS), reward)

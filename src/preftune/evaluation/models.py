@@ -12,14 +12,12 @@ import numpy as np
 import torch
 
 from preftune.console import log
-from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.held_out import HeldOut, TokenLogps
 from preftune.evaluation.samples import Sample, Samples
 from preftune.scoring.engine import Blueprint, Engine, build_engine
 from preftune.scoring.readout import Readout
 from preftune.scoring.reference import PrecomputedReference
 from preftune.types import Example, Needs
-
-TokenLogps = list[list[np.ndarray]]
 
 
 def measure(

@@ -16,7 +16,7 @@ from preftune.errors import Interrupted, RunError, first_line
 from preftune.evaluation.assessment import assess
 from preftune.evaluation.exhibits import audit_of, sample_exhibits
 from preftune.evaluation.health import Finding, sample_findings, training_findings
-from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut, TokenLogps
 from preftune.evaluation.history import EVALUATION, OBSERVATIONS, REPORT, History, store
 from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Sample, Samples
@@ -48,7 +48,7 @@ class Judging:
         self._reserve: Callable[[], float] = float
         self._history: History | None = None
         self._held_out: HeldOut | None = None
-        self._before: list[list[np.ndarray]] | None = None
+        self._before: TokenLogps | None = None
         self._first_samples: dict[str, Any] | None = None
         self._warned: set[str] = set()
         self._notes: list[str] = []
@@ -66,7 +66,7 @@ class Judging:
         name = ", ".join(batches.corpus.audit.names)
         with self._contained("The starting model was not measured"):
             self._held_out = HeldOut(
-                name if settings.test_data or settings.data else "the prompts held out of the training data",
+                name if settings.test_data or settings.data else HOLDOUT_NAME,
                 batches.corpus,
                 batches,
                 self._inputs.tokenizer,
@@ -76,7 +76,8 @@ class Judging:
             )
             with self._timed("Judging"):
                 self._before = self._starting_scores(self._held_out, reference, fingerprint)
-            self._sample_starting_model(self._held_out)
+            with self._contained("Nothing is sampled in this run"):
+                self._sample_starting_model(self._held_out)
 
     def observe(self, line: dict[str, Any]) -> None:
         """A listener of the loop."""
@@ -106,7 +107,7 @@ class Judging:
             with self._contained("The model is saved, but there is no verdict", collective=False):
                 self._report(after, samples)
 
-    def _report(self, after: list[list[np.ndarray]] | None, samples: Samples | None) -> None:
+    def _report(self, after: TokenLogps | None, samples: Samples | None) -> None:
         history, held_out = History.read(self._folder), self._held_out
         if held_out is not None and self._before is not None and after is not None:
             evaluation = assess(
@@ -139,9 +140,7 @@ class Judging:
         self._add_seconds("Loading and the reference pass", time.monotonic() - self._interruption.started)
         self._keep(audit=audit_of(self._inputs.plan.corpus), sampled=kept)
 
-    def _starting_scores(
-        self, held_out: HeldOut, reference: Reference | None, fingerprint: str
-    ) -> list[list[np.ndarray]]:
+    def _starting_scores(self, held_out: HeldOut, reference: Reference | None, fingerprint: str) -> TokenLogps:
         """Gains count from the model as it starts, also where the objective's reference is another or none."""
         settings = self._config.reference
         if isinstance(reference, PrecomputedReference) and not settings.path:

@@ -12,12 +12,15 @@ from markupsafe import Markup
 
 from preftune.console import printable
 from preftune.errors import InputError, first_line
+from preftune.evaluation.history import REPORT
 from preftune.evaluation.report.page import RunView, page_of
 from preftune.paths import write_atomically
 from preftune.run_folder import RunFolder
 
 
 def write_report(folders: Sequence[RunFolder], out: Path) -> None:
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Name a file with --out, such as {out / REPORT}.")
     try:
         page = page_of([RunView.read(folder) for folder in folders])
         html = _templates().get_template("page.html").render(page)
