@@ -145,6 +145,18 @@ def test_a_wrong_import_path_or_parameter_says_what_is_wrong(folder, spec, messa
         build_objective(spec)
 
 
+def takes_a_tensor(chosen, rejected, scale: torch.Tensor | None = None):
+    return chosen.logp
+
+
+def takes_an_unknown_type(chosen, rejected, scale: "Absent" = 1):  # noqa: F821
+    return chosen.logp
+
+
+class HoldsATensor(OwnSimpo):
+    scale: torch.Tensor | None = None
+
+
 class ReadsTheReference(OwnSimpo):
     def loss(self, chosen, rejected):
         return -chosen.logratio
@@ -157,7 +169,11 @@ class ReadsTheReference(OwnSimpo):
         (lambda chosen, rejected: None, "got NoneType"),
         (lambda chosen, rejected: (chosen.logp, rejected.logp), "a dict of metrics"),
         (lambda chosen, rejected: (chosen.logp, {"gap": 1.0}), "`gap` must be a tensor"),
-        (lambda chosen, rejected: (chosen.logp, {"step": chosen.logp}), "a name that every run logs"),
+        (lambda chosen, rejected: (chosen.logp, {"step": chosen.logp}), "a name that preftune logs"),
+        (lambda chosen, rejected: (chosen.logp, {"rewards/chosen": chosen.logp}), "a name that preftune logs"),
+        (takes_a_tensor, "a parameter of takes_a_tensor has a type that a config cannot hold"),
+        (HoldsATensor, "a parameter of HoldsATensor has a type that a config cannot hold"),
+        (takes_an_unknown_type, "'Absent' is not defined"),
         (lambda chosen, rejected: chosen.ref_logp, "has no gradient"),
         (lambda chosen, rejected: chosen.logprob, "failed on a trial batch (AttributeError"),
         (lambda chosen, rejected: chosen.data_reward, "needs_rewards = True"),

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import create_model
+from pydantic import PydanticUserError, create_model
 
 from preftune.errors import InputError, did_you_mean, first_line
 from preftune.objectives.layout import Answers
@@ -89,15 +89,19 @@ class _FunctionObjective(PairObjective):
 
 def term_class(definition: object, key: str) -> type[Term]:
     """The class behind a user's function or class."""
-    if inspect.isfunction(definition):
-        term = _from_function(definition)
-    elif isinstance(definition, type) and issubclass(definition, Term):
-        term = definition
-    else:
+    if not (inspect.isfunction(definition) or (isinstance(definition, type) and issubclass(definition, Term))):
         raise InputError(
             f"{key}: expected an objective's name, an import path such as my_losses:my_loss, a function of "
             f"(chosen, rejected), or a subclass of PairObjective or UnpairedObjective; got {definition!r}."
         )
+    try:
+        term = definition if isinstance(definition, type) else _from_function(definition)
+        term.model_rebuild()
+    except (NameError, PydanticUserError) as error:
+        raise InputError(
+            f"{key}: a parameter of {definition.__name__} has a type that a config cannot hold "
+            f"({first_line(error).partition('. ')[0]}). Use numbers, strings, booleans or lists of those."
+        ) from None
     if inspect.isabstract(term):
         raise InputError(f"{key}: {term.__name__} needs a `loss` method.")
     for name in {"name", "weight"}.intersection(term.model_fields):

@@ -17,7 +17,13 @@ from preftune.types import Scores, Totals
 Losses = Tensor | tuple[Tensor, Mapping[str, Tensor]]
 
 _MEAN_SQUARE = "rewards/mean_square"
-_RESERVED = {"loss", "tokens", "step", "split", "epoch", "examples", "lr", "grad_norm", "step_time"}
+# An objective's own metric under one of these names would be averaged into the standard one, or lost.
+_RESERVED = {
+    *("loss", "tokens", "step", "split", "epoch", "examples", "lr", "grad_norm", "step_time"),
+    *("token_accuracy", "preference_loss", "sft_loss", _MEAN_SQUARE),
+    *(f"rewards/{name}" for name in ("chosen", "rejected", "margins", "accuracies", "mean", "std")),
+    *(f"logps/{name}" for name in ("chosen", "rejected", "accuracies")),
+}
 
 
 def add_means(totals: Totals, values: Mapping[str, Tensor], shares: ArrayLike, like: Tensor) -> None:
@@ -58,7 +64,7 @@ def split_losses(returned: Losses, count: int, unit: str) -> tuple[Tensor, Mappi
     if not isinstance(metrics, Mapping):
         raise InputError("The objective must return its losses, or its losses and a dict of metrics.")
     for name in _RESERVED.intersection(metrics):
-        raise InputError(f"The objective's metric `{name}` has a name that every run logs. Give it another.")
+        raise InputError(f"The objective's metric `{name}` has a name that preftune logs itself. Give it another.")
     for name, value in {"loss": losses, **metrics}.items():
         if not isinstance(value, Tensor) or value.shape != (count,):
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
