@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -118,9 +119,7 @@ def evaluate(
     from preftune import commands
     from preftune.evaluation.verdict import verdict_lines
 
-    overrides = list(arguments or [])
-    has_run = bool(overrides) and ("=" not in overrides[0] or os.path.isdir(overrides[0]))
-    run = Path(overrides.pop(0)) if has_run else None
+    run, overrides = _path_and_overrides(arguments or [], os.path.isdir)
     result = commands.evaluate(run, {"model": model, "data": data or None}, overrides, Given(), reference, judge)
     _result(json.dumps(result) if as_json else "\n".join(verdict_lines(result)))
 
@@ -150,12 +149,18 @@ def export(
     _result(commands.export(run, out, checkpoint, merge, {}, settings or ()))
 
 
+def _path_and_overrides(arguments: list[str], exists: Callable[[str], bool]) -> tuple[Path | None, list[str]]:
+    has_path = arguments and ("=" not in arguments[0] or exists(arguments[0]))
+    return (Path(arguments[0]), arguments[1:]) if has_path else (None, arguments)
+
+
 def _config(arguments: list[str] | None, **flags: Any) -> Config:
     from preftune.config import load_config
 
-    overrides = list(arguments or [])
-    has_file = bool(overrides) and ("=" not in overrides[0] or os.path.isfile(overrides[0]))
-    file = overrides.pop(0) if has_file else None
+    file, overrides = _path_and_overrides(arguments or [], os.path.isfile)
+    for flag, value in flags.items():
+        if value == "" or (isinstance(value, list) and "" in value):  # as from an unset shell variable
+            raise InputError(f"--{flag} is empty. Give it a value, or leave it out.")
     if flags.get("data") and len(flags["data"]) == 1:
         flags["data"] = flags["data"][0]
     return load_config(file, {key: value for key, value in flags.items() if value}, overrides)

@@ -36,16 +36,15 @@ def score(config: Config, given: Given, out: Path) -> Path:
     from preftune.scoring.device import choose_device
     from preftune.training.score_file import write_scores
 
+    out = out.expanduser()
     with parallel.processes(choose_device(config.model.device)):
-        write_scores(config, given, out.expanduser())
+        write_scores(config, given, out)
     return out
 
 
 def check(config: Config, given: Given, dump: Path | None) -> dict[str, Any]:
     from preftune import data
 
-    if not config.data.path and given.rows is None:
-        raise InputError("No data was given. Pass --data with a file of preferences, or set data.path.")
     tokenizer, context, vocab_size = given.tokenizer, None, None
     if config.model.path or given.model is not None:
         from preftune.scoring.source import find_model, load_tokenizer
@@ -55,17 +54,14 @@ def check(config: Config, given: Given, dump: Path | None) -> dict[str, Any]:
         context, vocab_size = source.context, source.vocab_size
     elif config.model.tokenizer:
         raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")
-    validation = None
-    if config.eval.data:
-        validation = config.data.model_copy(update={"path": config.eval.data, "limit": None})
     return data.check(
         config.data,
         tokenizer,
         context=context,
         vocab_size=vocab_size,
         rows=given.rows,
-        validation=validation,
-        dump=dump,
+        validation=config.data.held_out(config.eval.data) if config.eval.data else None,
+        dump=None if dump is None else dump.expanduser(),
     )
 
 
@@ -84,8 +80,8 @@ def report(runs: Sequence[Path], out: Path | None) -> Path:
     if not runs:
         raise InputError("No run was given. Name the --out of a run, or several to compare.")
     folders = [RunFolder(run.expanduser()) for run in runs]
-    out = out or (folders[0].path / REPORT if len(runs) == 1 else Path("comparison.html"))
-    write_report(folders, out.expanduser())
+    out = (out or (folders[0].path / REPORT if len(runs) == 1 else Path("comparison.html"))).expanduser()
+    write_report(folders, out)
     return out
 
 
@@ -96,8 +92,8 @@ def export(
 
     if other := [key for key in overrides if not key.startswith("model.")]:
         raise InputError(f"{other[0]}: an export takes only model settings, such as model.path for a base that moved.")
-    folder = RunFolder(run.expanduser())
+    folder, out = RunFolder(run.expanduser()), out.expanduser()
     folder.record()  # says so if this is no run
     config = load_run_config(folder.config_file, settings, overrides)
-    export_checkpoint(folder, config, out.expanduser(), checkpoint, merge)
+    export_checkpoint(folder, config, out, checkpoint, merge)
     return out

@@ -7,9 +7,9 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from preftune.data.config import DataConfig
 from preftune.errors import InputError
@@ -48,12 +48,13 @@ def load_config(
     overrides: Sequence[str] = (),
 ) -> Config:
     """Later beats earlier: the defaults, the file, `settings` by section, then KEY=VALUE overrides."""
-    values = {} if file is None else _expanded(read_yaml(Path(file)))
+    file = None if file is None else Path(file).expanduser()
+    values = {} if file is None else _expanded(read_yaml(file))
     if isinstance(values.get("version"), int) and values["version"] > 1:
         raise InputError(f"{file} has format version {values['version']}. Upgrade preftune to read it.")
-    if file is not None and Path(file).name == "config.yaml" and Path(file).with_name("run.json").exists():
-        values["out"] = str(Path(file).parent)  # wherever the run folder now lies
-    values = _merged(values, _expanded(settings or {}))
+    if file is not None and file.name == "config.yaml" and file.with_name("run.json").exists():
+        values["out"] = str(file.parent)  # wherever the run folder now lies
+    _update(values, settings or {})
     for override in overrides:
         _apply(values, override)
     return parse_section(Config, values)
@@ -91,6 +92,16 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _update(values: dict[str, Any], sections: Mapping[str, Any]) -> None:
+    for key, later in _expanded(sections).items():
+        earlier = values.get(key)
+        if key == "objective" and isinstance(earlier, dict) and isinstance(later, dict):
+            names = earlier.get("name"), later.get("name")
+            if None not in names and names[0] != names[1]:
+                earlier = None  # another objective does not inherit this one's parameters
+        values[key] = _merged(earlier, later)
+
+
 def _merged(earlier: Any, later: Any) -> Any:
     if not (isinstance(earlier, dict) and isinstance(later, dict)):
         return later
@@ -102,12 +113,11 @@ def _apply(values: dict[str, Any], override: str) -> None:
     if not equals or not key:
         raise InputError(f"{override!r} is not a setting. Write KEY=VALUE, such as train.batch_size=8.")
     *parents, last = path = key.split(".")
-    is_text = _holds_text(path) and text not in ("", "null") and not text.startswith("[")
+    wants_text = not text.startswith("{") if key in _SHORTHANDS else _holds_text(path)
+    is_text = wants_text and text not in ("", "null") and not text.startswith("[")
     value = text if is_text else parse_yaml(text, key)
     if not parents:
-        section = _expanded({key: value})
-        # Another objective does not inherit this one's parameters.
-        values.update(section if key == "objective" else _merged(values, section))
+        _update(values, {key: value})
         return
     holder: Any = values
     for depth, part in enumerate(parents):
@@ -130,11 +140,13 @@ def _slot(holder: Any, part: str, parents: Sequence[str]) -> str | int:
 
 def _holds_text(path: Sequence[str]) -> bool:
     """Whether a key takes only text, so that a folder named `007` or `true` keeps its name."""
-    section: type[BaseModel] | None = Config
+    annotation: Any = Config
     for part in path:
-        field = section.model_fields.get(part) if section else None
-        if field is None:
+        section = next(sections_in(annotation), None)
+        if get_origin(annotation) is dict:
+            annotation = get_args(annotation)[1]
+        elif section and part in section.model_fields:
+            annotation = section.model_fields[part].annotation
+        else:
             return False
-        section = next(sections_in(field.annotation), None)
-    assert field is not None
-    return types_in(field.annotation) - {type(None)} == {str}
+    return get_origin(annotation) is not dict and types_in(annotation) - {type(None)} == {str}

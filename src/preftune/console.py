@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Protocol
@@ -65,10 +65,10 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
 
             yield advance
     else:
-        yield _plain_lines(title, total, done, stderr.print)
+        yield _plain_lines(title, total, done)
 
 
-def _plain_lines(title: str, total: int | None, first: int, write: Callable[[str], None]) -> Advance:
+def _plain_lines(title: str, total: int | None, first: int) -> Advance:
     started = last_line = time.monotonic()
     done = first
 
@@ -82,6 +82,6 @@ def _plain_lines(title: str, total: int | None, first: int, write: Callable[[str
         parts = [f"{title} {done}/{total}" if total else f"{title} {done}", status]
         if total and done > first:
             parts.append(f"{timedelta(seconds=round((now - started) / (done - first) * (total - done)))} left")
-        write("  ".join(part for part in parts if part))
+        stderr.print("  ".join(part for part in parts if part))
 
     return advance

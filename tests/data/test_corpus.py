@@ -198,9 +198,10 @@ def test_of_several_callers_one_does_the_work(builds):
     assert [make_tokenizer().decode(corpus[599].prompt.tolist()) for corpus in corpora] == ["Row 599"] * 3
 
 
-def test_importing_the_package_does_not_import_torch():
-    code = "import sys, preftune.data; print(sorted({'torch', 'transformers', 'datasets'} & set(sys.modules)))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+def test_reading_text_imports_no_heavy_library(tmp_path):
+    code = "import sys, preftune; preftune.check(data=sys.argv[1]); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code, jsonl(tmp_path / "a.jsonl", [pair()])], text=True)
+    assert {"torch", "transformers", "datasets", "pandas", "pyarrow"}.isdisjoint(imported.split())
 
 
 @pytest.fixture

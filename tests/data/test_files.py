@@ -118,6 +118,10 @@ FIRST = json.dumps(pair()) + "\n"
         ),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", "PAR1 cut short", "cannot be read"),
+        ("a.arrow", "ARROW1 cut short", "cannot be read"),
+        ("a.arrow", b"\xff\xff\xff\xff cut short", "cannot be read"),
+        ("a.json.zst", SAVINGS["a.json.zst"][:-12], "cannot be read"),
+        ("a.json.zst", SAVINGS["a.json.zst"][:4] + b"damaged" * 9, "cannot be read"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
         ("a.alm", b"\x80\x04", "pickle"),
@@ -187,7 +191,7 @@ def test_globs_lists_and_folders_are_sorted_and_each_file_has_its_own_layout(tmp
     jsonl(tmp_path / ".hidden/c.jsonl", [pair("c")])
     assert prompts(path=tmp_path) == prompts(path=tmp_path / "*.jsonl") == ["a", "b"]
     assert prompts(path=[tmp_path / "b.jsonl", tmp_path / "a.jsonl"], limit=1) == ["b"]
-    with pytest.raises(InputError, match="no file matches"):
+    with pytest.raises(InputError, match="No file matches"):
         read(path=tmp_path / "*.csv")
     with pytest.raises(InputError, match=r"does not exist. Did you mean .*a\.jsonl"):
         read(path=tmp_path / "aa.jsonl")

@@ -4,13 +4,29 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 
 from preftune.data.values import LABELS, decoded, verdict_word
 
 BATCH_ROWS = 512
+
+
+def file_rows(stream: IO[bytes], start: bytes) -> Iterator[tuple[int, Any]]:
+    """The rows of a Parquet file, an Arrow file or an Arrow stream, told apart by their first bytes."""
+    try:
+        if start.startswith(b"PAR1"):
+            from pyarrow import parquet
+
+            yield from arrow_rows(parquet.ParquetFile(stream).iter_batches(BATCH_ROWS))
+        elif start.startswith(b"ARROW1"):
+            table = pa.ipc.open_file(stream)
+            yield from arrow_rows(map(table.get_batch, range(table.num_record_batches)))
+        else:
+            yield from arrow_rows(pa.ipc.open_stream(stream))
+    except pa.ArrowException as error:
+        raise OSError(str(error)) from error
 
 
 def arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:

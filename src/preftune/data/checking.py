@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 import tempfile
-import uuid
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from preftune.data.preparing import cached, opened, refusals, token_limit
 from preftune.data.sources import Source, find_sources
 from preftune.data.summary import cautions, notes, phrase
 from preftune.errors import InputError
+from preftune.paths import write_atomically
 from preftune.types import Answer
 
 _SAMPLE_ANSWERS = 4
@@ -44,7 +43,7 @@ def check(
     sources = find_sources(config, rows)
     held_sources = find_sources(validation) if validation else []
     if dump is not None:
-        _refuse_own_input(Path(dump), [*sources, *held_sources])
+        _refuse_own_input(dump, [*sources, *held_sources])
 
     with ExitStack() as stack:
 
@@ -63,7 +62,7 @@ def check(
         if validation:
             _add_validation(result, corpus, read(held_sources, validation), validation)
         if dump is not None:
-            _dump(corpus, Path(dump))
+            _dump(corpus, dump)
             result["dump"] = {"path": str(dump), "examples": len(corpus)}
     return result
 
@@ -176,17 +175,9 @@ def _refuse_own_input(dump: Path, sources: list[Source]) -> None:
 
 
 def _dump(corpus: Corpus, path: Path) -> None:
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    lines = (json.dumps(corpus.canonical(index), ensure_ascii=False) + "\n" for index in range(len(corpus)))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("w", encoding="utf-8", newline="\n") as file:
-                for index in range(len(corpus)):
-                    file.write(json.dumps(corpus.canonical(index), ensure_ascii=False) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_atomically(path, lines)
     except OSError as error:
         raise InputError(f"--dump: {path} cannot be written: {error.strerror}. Name another file.") from None

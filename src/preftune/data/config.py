@@ -96,8 +96,6 @@ class DataConfig(Section):
             raise ValueError(f"no layout has a field {field!r}. {did_you_mean(field, FIELDS)}")
         return columns
 
-    @field_validator("template", mode="before")
-    @classmethod
-    def _null_is_none(cls, value: Any) -> Any:
-        # A parser of overrides may have read the word `none` as a null.
-        return "none" if value is None else value
+    def held_out(self, path: str | list[str]) -> DataConfig:
+        """The settings for validation or test data, which `limit` does not cut."""
+        return self.model_copy(update={"path": path, "limit": None})

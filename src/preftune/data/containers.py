@@ -15,9 +15,6 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Literal
 
-import pyarrow as pa
-
-from preftune.data.arrowrows import BATCH_ROWS, arrow_rows
 from preftune.data.csvrows import csv_rows, find_header
 from preftune.data.jsonrows import json_lines, json_values, wrapped_rows
 from preftune.errors import InputError, first_line
@@ -68,15 +65,10 @@ def _open(name: str, path: Path, fields: Collection[str], stack: ExitStack) -> R
         if start.startswith(magic):
             raise InputError(f"{name} {problem}.")
     stream = stack.enter_context(_decompressed(path))
-    if start.startswith(b"PAR1"):
-        from pyarrow import parquet
+    if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        from preftune.data.arrowrows import file_rows  # pyarrow is slow to import, and text needs none
 
-        return Rows(arrow_rows(parquet.ParquetFile(stream).iter_batches(BATCH_ROWS)))
-    if start.startswith(b"ARROW1"):
-        table = pa.ipc.open_file(stream)
-        return Rows(arrow_rows(map(table.get_batch, range(table.num_record_batches))))
-    if start.startswith(b"\xff\xff\xff\xff"):
-        return Rows(arrow_rows(pa.ipc.open_stream(stream)))
+        return Rows(file_rows(stream, start))
     if inner_suffix(path) in (".parquet", ".arrow") and not start.lstrip().startswith((b"{", b"[")):
         raise InputError(f"{name} is not the Parquet or Arrow file that its name says. Export it again.")
 
@@ -126,6 +118,8 @@ def _decompressed(path: Path) -> IO[bytes]:
     if magic.startswith(b"\x1f\x8b"):
         opened = gzip.open(path)  # noqa: SIM115
     elif magic.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow as pa
+
         opened = io.BufferedReader(pa.CompressedInputStream(pa.OSFile(str(path)), "zstd"))
     elif magic.startswith(b"BZh") and magic[4:] == b"1A":
         opened = bz2.open(path)  # noqa: SIM115
@@ -158,7 +152,7 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except UnicodeError as error:
         raise InputError(f"{name} cannot be decoded ({first_line(error)}). Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException, OverflowError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, OverflowError) as error:
         raise InputError(
             f"{name} cannot be read: {first_line(error)}. If it is damaged or cut short, get it again."
         ) from None

@@ -19,11 +19,11 @@ import numpy as np
 import xxhash
 
 from preftune.console import log
-from preftune.data.arrowrows import BATCH_ROWS, arrow_rows
 from preftune.data.config import DataConfig
 from preftune.data.containers import DATA_SUFFIXES, Rows, inner_suffix, open_rows
 from preftune.data.records import MAX_DEPTH, TOO_DEEP, RowError
 from preftune.errors import InputError, did_you_mean, first_line
+from preftune.paths import file_digest
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
@@ -53,7 +53,7 @@ def find_sources(config: DataConfig, rows: Any = None) -> list[Source]:
         return [source]
     paths = [config.path] if isinstance(config.path, str) else config.path
     if not paths or not all(path.strip() for path in paths):
-        raise InputError("data.path: no data was given. Pass --data FILE, or set data.path.")
+        raise InputError("No data was given. Pass --data with a file of preferences, or set data.path.")
     try:
         sources = [source for path in paths for source in _resolve(path, config)]
     except OSError as error:
@@ -63,10 +63,16 @@ def find_sources(config: DataConfig, rows: Any = None) -> list[Source]:
     return sources
 
 
+def path_and_split(given: str) -> tuple[str, str | None]:
+    """The parts of `PATH:SPLIT`, unless a file has that whole name."""
+    name = os.path.expanduser(given)
+    parts = None if os.path.exists(name) else re.fullmatch(r"(.{2,}):([\w.-]+)", name)
+    return (parts[1], parts[2]) if parts else (name, None)
+
+
 def _resolve(given: str, config: DataConfig) -> list[Source]:
-    name, split, named = os.path.expanduser(given), config.split, False
-    if not os.path.exists(name) and (parts := re.fullmatch(r"(.{2,}):([\w.-]+)", name)):
-        name, split, named = parts[1], parts[2], True
+    name, own_split = path_and_split(given)
+    split, named = own_split or config.split, own_split is not None
     if os.path.isdir(name):
         return _folder(Path(name), split, named)
     if os.path.exists(name):
@@ -75,7 +81,7 @@ def _resolve(given: str, config: DataConfig) -> list[Source]:
         matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]
         files = [path for path in matches if path.is_file() and path.name not in _NOT_ROWS]
         if not files:
-            raise InputError(f"data.path: no file matches {name}. Check the pattern and the current folder.")
+            raise InputError(f"No file matches {name}. Check the pattern and the current folder.")
         return [_file(path, split, named) for path in files]
     path = Path(name)
     if _HUB_NAME.fullmatch(name) and inner_suffix(path) not in DATA_SUFFIXES:
@@ -83,18 +89,15 @@ def _resolve(given: str, config: DataConfig) -> list[Source]:
     nearby = os.listdir(path.parent) if os.path.isdir(path.parent) else []
     close = difflib.get_close_matches(path.name, nearby, n=1)
     fix = f"Did you mean {path.with_name(close[0])}?" if close else "Check the path and the current folder."
-    raise InputError(f"data.path: {name} does not exist. {fix}")
+    raise InputError(f"{name} does not exist. {fix}")
 
 
 def _file(path: Path, split: str | None = None, split_named: bool = False) -> Source:
     if not path.is_file():
         raise InputError(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
-    digest = xxhash.xxh3_128(inner_suffix(path).encode(errors="replace"))
-    with path.open("rb") as file:
-        while chunk := file.read(2**22):
-            digest.update(chunk)
+    digest = file_digest(path) + inner_suffix(path)
     opener = partial(open_rows, str(path), path)
-    return Source(str(path), digest.hexdigest(), opener, path, split, split_named, *_described(path))
+    return Source(str(path), digest, opener, path, split, split_named, *_described(path))
 
 
 def _described(path: Path) -> tuple[dict[str, str], dict[str, str]]:
@@ -141,7 +144,7 @@ def _folder(folder: Path, split: str | None, named: bool) -> list[Source]:
         and path.is_file()
     ]
     if not files:
-        raise InputError(f"data.path: the folder {folder} has no file ending in {', '.join(DATA_SUFFIXES)}.")
+        raise InputError(f"The folder {folder} has no file ending in {', '.join(DATA_SUFFIXES)}.")
     splits = sorted({word for path in files for word in _SPLIT_WORD.findall(inside[path])})
     if split:
         word = re.compile(rf"(?<![a-z]){re.escape(split.lower())}(?![a-z])")
@@ -175,7 +178,7 @@ def _hub(name: str, subset: str | None, split: str | None) -> Source:
         splits = datasets.load_dataset(name, subset)
     except Exception as error:  # the hub, the network and each file format raise their own kinds
         raise InputError(
-            f"data.path: {name} is not a file or folder here, and it could not be loaded as a hub dataset "
+            f"{name} is not a file or folder here, and it could not be loaded as a hub dataset "
             f"({first_line(error)}). Check the path or the name, and data.subset if the dataset has subsets."
         ) from None
     chosen = _pick_split(name, [str(key) for key in splits], split)
@@ -183,6 +186,8 @@ def _hub(name: str, subset: str | None, split: str | None) -> Source:
 
 
 def _dataset(name: str, dataset: Any) -> Source:
+    from preftune.data.arrowrows import BATCH_ROWS, arrow_rows
+
     def batches() -> Iterator[Any]:
         for table in dataset.with_format("arrow").iter(BATCH_ROWS):
             yield from table.to_batches()

@@ -89,7 +89,7 @@ class Writer:
             _pack_example(
                 self._tokens,
                 len(prompt),
-                prompt_key(prompt),
+                xxh3_64_intdigest(prompt),
                 self._answers,
                 len(encoded.answers),
                 record.weight,
@@ -128,10 +128,6 @@ class Writer:
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
-
-
-def prompt_key(tokens: array[int]) -> int:
-    return xxh3_64_intdigest(tokens)
 
 
 def write_manifest(folder: Path, audit: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import glob
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from preftune import data, parallel, world
 from preftune.config import Config
 from preftune.console import log
 from preftune.data import Corpus
-from preftune.data.order import split_holdout
+from preftune.data.sources import path_and_split
 from preftune.errors import InputError, did_you_mean
 from preftune.given import Given
 from preftune.objectives import Objective, build_objective
@@ -62,9 +63,7 @@ def read_corpus(
     config: Config, source: ModelSource, tokenizer: Any, name: str, path: Any = None, rows: Any = None
 ) -> Corpus:
     """The training data or, with `path`, other data under the same settings."""
-    settings = config.data if path is None else config.data.model_copy(update={"path": path, "limit": None})
-    if not settings.path and rows is None:
-        raise InputError("No data was given. Pass --data with a file of preferences, or set data.path.")
+    settings = config.data if path is None else config.data.held_out(path)
     corpus = data.prepare(settings, tokenizer, context=source.context, vocab_size=source.vocab_size, rows=rows)
     data.announce(corpus, name)
     return corpus
@@ -158,7 +157,7 @@ def _held_out(config: Config, corpus: Corpus) -> dict[str, Corpus]:
         config.eval = config.eval.model_copy(update={"holdout": fraction})
     if not fraction:
         return {}
-    train, held_out = split_holdout(corpus, fraction, config.train.seed)
+    train, held_out = data.split_holdout(corpus, fraction, config.train.seed)
     log.info(f"Holding out {len(held_out)} of {len(corpus)} examples, split by prompt (eval.holdout).")
     return {"train": train, "val": held_out}
 
@@ -173,11 +172,13 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
     adapted = config.lora.rank is not None or source.has_adapter
     settle("optim", lr=config.optim.lr or default_rate(width, lora=adapted))
     settle("train", shuffle=config.train.shuffle or objective.default_shuffle)
-    settle("model", **{key: _anchored(getattr(config.model, key)) for key in ("path", "tokenizer", "imports")})
+    model = config.model
+    settle("model", path=_anchored(model.path), tokenizer=_anchored(model.tokenizer))
+    settle("model", imports=_anchored(model.imports, is_name=lambda name: not name.endswith(".py")))
     settle(
         "data",
         path=_anchored(config.data.path),
-        template=_anchored(config.data.template, ("auto", "chat", "none")),
+        template=_anchored(config.data.template, is_name=lambda name: name in ("auto", "chat", "none")),
     )
     settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
     settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))
@@ -186,14 +187,15 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
     config.objective = objective.spec()
 
 
-def _anchored(value: Any, keywords: tuple[str, ...] = ()) -> Any:
-    """Local paths made absolute. Hub and module names stay."""
+def _anchored(value: Any, is_name: Callable[[str], bool] = lambda name: False) -> Any:
+    """Local paths made absolute. Hub names stay, as does whatever `is_name`, even beside a folder so called."""
     if isinstance(value, list):
-        return [_anchored(item) for item in value]
-    if not isinstance(value, str) or value in keywords:
+        return [_anchored(item, is_name) for item in value]
+    if not isinstance(value, str) or is_name(value):
         return value
-    path = Path(value).expanduser()
-    return str(path.absolute()) if path.exists() or glob.glob(str(path), recursive=True) else value
+    path, _ = path_and_split(value)
+    is_local = Path(path).exists() or glob.glob(path, recursive=True)
+    return str(Path(value).expanduser().absolute()) if is_local else value
 
 
 def _check_watched_metrics(config: Config, objective: Objective, plan: Plan, validation: FixedBatches | None) -> None:
