@@ -24,7 +24,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import preftune
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TRAIN_PAIRS, HELD_OUT_PAIRS = 96, 64
+TRAIN_PAIRS, HELD_OUT_PAIRS = 256, 160
 LORA = {"lora": {"rank": 16}}
 
 # By the data's name, then what differs from the defaults.
@@ -57,12 +57,12 @@ def polite_rows(data: Path) -> list[dict[str, Any]]:
 
 
 def hh_rows(data: Path) -> list[dict[str, Any]]:
-    """One turn each, both answers present, 250 characters at most."""
+    """One turn each, both answers present, 400 characters at most."""
     by_prompt = {}
     with gzip.open(data / "hh-harmless-test.jsonl.gz", "rt") as lines:
         for row in map(json.loads, lines):
             sides = [row[side].split("\n\nAssistant:") for side in ("chosen", "rejected")]
-            if all(len(side) == 2 and side[1].strip() and len("".join(side)) <= 250 for side in sides):
+            if all(len(side) == 2 and side[1].strip() and len("".join(side)) <= 400 for side in sides):
                 by_prompt[sides[0][0]] = row
     return list(by_prompt.values())
 
@@ -144,12 +144,12 @@ def main() -> None:
     for name in arguments.runs or RUNS:
         run, (train, held_out) = arguments.out / name, files(name, arguments.data, arguments.out)
         if arguments.stage == "train":
-            settings = {"train": {"batch_size": 8}, "checkpoint": {"keep_last": 0}} | RUNS[name]
+            settings = {"train": {"batch_size": 16}, "checkpoint": {"keep_last": 0}} | RUNS[name]
             preftune.train(model=MODEL, data=train, out=run, resume=True, eval={"holdout": 0}, **settings)
         elif name.startswith("word"):
             print(json.dumps({"run": name} | count_word(run, train)), flush=True)
         else:
-            result = preftune.evaluate(run, data=held_out, eval={"samples": 16 if name == "polite-default" else 0})
+            result = preftune.evaluate(run, data=held_out, eval={"samples": 0})
             print(json.dumps({"run": name} | result), flush=True)
 
 

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -14,11 +15,12 @@ from data_helpers import id_pair
 from parallel.launch import Launch
 from runs import Crash, assert_identical, assert_same_curve, column, crash_at, weights_in
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import preftune
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.engine import Blueprint, build_engine
+from preftune.scoring.loading import mention_limits
 from preftune.scoring.readout import make_scores
 from preftune.scoring.source import find_model
 from preftune.types import Needs
@@ -258,3 +260,10 @@ def test_processes_with_unlike_work_equal_one_process(on_two_processes, tmp_path
     assert column(run, "step") == [1, 2]
     assert_same_curve(run, expected)
     tiny.assert_close_tensors(update(run, settings["model"]), update(expected, settings["model"]), 1e-3)
+
+
+@pytest.mark.parametrize(("architecture", "said"), [("jetmoe", True), ("deepseek_v3", True), ("llama", False)])
+def test_experts_are_noticed_under_each_familys_name(architecture, said, caplog):
+    caplog.set_level("INFO", "preftune")
+    mention_limits(SimpleNamespace(config=AutoConfig.for_model(architecture)), longest=10)
+    assert ("balancing loss is not applied" in caplog.text) == said

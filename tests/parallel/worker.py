@@ -22,9 +22,9 @@ from preftune.parallel import ParallelConfig, build_engine, export
 from preftune.scoring import head
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.engine import Blueprint
+from preftune.scoring.precision import autocast
 from preftune.scoring.readout import join
 from preftune.scoring.saving import local_part
-from preftune.scoring.scorer import autocast
 from preftune.scoring.source import find_model
 from preftune.training import learner, stopping
 from preftune.types import Needs

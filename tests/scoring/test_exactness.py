@@ -9,65 +9,15 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scored import BATCH, assert_same, engine_for, fast, plain
 
 from preftune.errors import InputError
-from preftune.scoring import attention, head, linear
+from preftune.scoring import head, linear
 from preftune.scoring.attention import blocks
-from preftune.scoring.config import LoraConfig, ModelConfig
-from preftune.scoring.engine import Blueprint, build_engine
-from preftune.scoring.readout import make_scores
-from preftune.scoring.source import find_model
+from preftune.scoring.config import LoraConfig
 from preftune.types import Answer, Example, Needs
 
 PLAIN_PATH = {"bloom", "lfm2", "qwen3_5_text"}
-SYSTEM = [5, 0, 7, 9, 11, 3]
-BATCH = [
-    tiny.example([*SYSTEM, 1, 2, 3], [4, 5, 6, 7, 8, 9, 10, 0, 12, 13, 14], [4, 5, 20, 21, 22, 23, 24]),
-    tiny.example([*SYSTEM, 1, 2, 3], [30, 31], [4, 5, 6]),
-    tiny.example([*SYSTEM, 40], [41], [0]),
-    tiny.example([50], [1, 2, 3, 4, 5, 6, 7, 8], [9, 8, 7], [9, 8, 7]),
-]
-
-
-def engine_for(model, pack_tokens="auto", dtype=torch.float32, lora=None, **settings):
-    source = find_model(ModelConfig(**settings), model)
-    return build_engine(Blueprint(source, lora or LoraConfig(), torch.device("cpu"), dtype, pack_tokens))
-
-
-def example_loss(logps):
-    """Not linear, and another weight for each answer, so that no error can cancel."""
-    return torch.nn.functional.softplus(0.1 * (logps * torch.tensor([-1.0, 0.7, 0.4])[: len(logps)]).sum())
-
-
-def gradients(model):
-    found = {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
-    model.zero_grad()
-    return found
-
-
-def plain(model, batch):
-    loss = 0
-    for example in batch:
-        logps = [tiny.plain_token_logps(model, example.prompt, answer.tokens) for answer in example.answers]
-        kept = [x if a.scored is None else x[a.scored] for x, a in zip(logps, example.answers, strict=True)]
-        loss = loss + example_loss(torch.stack([x.sum() for x in kept]))
-    loss.backward()
-    return loss.item(), gradients(model)
-
-
-def fast(engine, batch):
-    def pack_loss(pack, readout, totals):
-        logps = make_scores(pack.examples, pack.positions, readout, None).logps
-        loss = sum(map(example_loss, logps.split([len(example.answers) for example in pack.examples])))
-        totals.add("loss", loss, 0)
-        return loss
-
-    return engine.backward(batch, Needs(), pack_loss).entries["loss"][0], gradients(engine.scorer.model)
-
-
-def assert_same(found, expected, tolerance=1e-4):
-    assert found[0] == pytest.approx(expected[0], rel=tolerance)
-    tiny.assert_close_tensors(found[1], expected[1], tolerance)
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -76,17 +26,17 @@ def test_each_architecture_equals_its_own_forward(architecture, caplog):
     expected = plain(model, BATCH)
     engine = engine_for(model)
     assert engine.scorer.path == ("rows" if architecture in PLAIN_PATH else "shared")
+    assert engine.scorer.attention.kernel == ("sdpa" if architecture in PLAIN_PATH else "blocks")
     assert ("plain path" in caplog.text) == (architecture in PLAIN_PATH)
     assert_same(fast(engine, BATCH), expected)
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_the_attention_that_a_gpu_takes(monkeypatch, recompute):
-    monkeypatch.setattr(attention, "BLOCK_DEVICES", set())
+def test_the_plain_kernels(recompute):
     many_on_one_prompt = [tiny.example(range(20), [first, 1], [first + 1, 2]) for first in (30, 32, 34)]
     model = tiny.model()
-    engine = engine_for(copy.deepcopy(model), recompute=recompute)
-    assert engine.scorer.shares
+    engine = engine_for(copy.deepcopy(model), recompute=recompute, kernels="plain")
+    assert (engine.scorer.path, engine.scorer.attention.kernel) == ("shared", "sdpa")
     for batch in (BATCH, many_on_one_prompt):
         assert_same(fast(engine, batch), plain(model, batch))
 

@@ -14,7 +14,8 @@ from preftune.console import log
 from preftune.errors import Interrupted
 from preftune.evaluation.comparison import prompt_key
 from preftune.scoring.engine import Engine
-from preftune.scoring.scorer import autocast, unwrapped
+from preftune.scoring.precision import autocast
+from preftune.scoring.scorer import unwrapped
 from preftune.types import Tokens
 
 _MOST_ROWS, _MOST_CACHED_TOKENS = 16, 16384

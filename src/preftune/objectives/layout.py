@@ -24,8 +24,7 @@ def indices(values: ArrayLike, like: Tensor) -> Tensor:
 
 
 def _sent(tensor: Tensor, device: torch.device) -> Tensor:
-    # Only CUDA promises to have read the host's buffer when a non-blocking copy returns.
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def all_answers(examples: Sequence[Example]) -> list[Answer]:

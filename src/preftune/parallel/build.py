@@ -25,8 +25,8 @@ from preftune.parallel.split_engine import SplitEngine
 from preftune.parallel.tensor import split_block, split_sequence
 from preftune.parallel.vocabulary import SplitHead, split_vocabulary
 from preftune.scoring.blocks import decoder_layers
-from preftune.scoring.engine import Blueprint, Engine
-from preftune.scoring.loading import load_model
+from preftune.scoring.engine import Blueprint, Engine, build_engine
+from preftune.scoring.kernels import choose_kernels
 from preftune.scoring.readout import join
 from preftune.scoring.scorer import Path, Scorer, unwrapped
 from preftune.scoring.selfcheck import choose_path, disagreement, probe_examples
@@ -40,7 +40,7 @@ def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:
     mesh = make_mesh(layout, blueprint.device.type, dist.group.WORLD)
     log.info(f"{layout.processes} processes: {layout}")
     if layout.keeps_model_whole:
-        return _replicated(blueprint, mesh)
+        return build_engine(blueprint, partial(ReplicatedEngine, mesh=mesh))
 
     if blueprint.device.type == "cpu":
         return_large_blocks()
@@ -54,20 +54,9 @@ def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:
     engine = SplitEngine(scorer, blueprint, mesh, hollow, regions)
     if fault := _split_fault(engine, expected):
         raise _refusal(hollow, layout, fault)
+    if source.settings.kernels == "auto":
+        choose_kernels(scorer, blueprint.device)
     return engine
-
-
-def _replicated(blueprint: Blueprint, mesh: Mesh) -> Engine:
-    torch.manual_seed(blueprint.seed)
-    model = load_model(blueprint.source, blueprint.lora, blueprint.device, blueprint.dtype)
-    scorer = Scorer(model, blueprint.dtype, "forward")
-    try:
-        choose_path(scorer, blueprint.source.settings.share_prefixes, blueprint.device)
-        scorer.take(world.on_main(lambda: scorer.path))
-        return ReplicatedEngine(scorer, blueprint, mesh)
-    except BaseException:
-        scorer.release()
-        raise
 
 
 def _survey(hollow: HollowModel, blueprint: Blueprint, layout: Layout) -> tuple[Path, Tensor]:
@@ -136,7 +125,7 @@ def _split(
         scorer.head = SplitHead(**vars(head), group=mesh.tensor.get_group())
         regions.append(head.module)
     if mesh.context is not None:
-        scorer.attend = partial(attend_across, mesh.context)
+        scorer.attend = partial(attend_across, mesh.context, scorer.attention)
     # Autocast would keep a cast of a stage's weights for each pack in flight. FSDP2 frees its casts.
     casts = layout.pipeline > 1 and dtype != torch.float32 and unwrapped(model) is model
     if layout.shards_weights or casts:

@@ -9,19 +9,22 @@ import copy
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from preftune.parallel import collectives
-from preftune.scoring.attention import attend
-from preftune.scoring.pack import Pack
+from preftune.scoring.attention import TreeAttention
+from preftune.scoring.pack import Pack, on_device
+from preftune.scoring.precision import compute_dtype
 from preftune.scoring.readout import Readout
 from preftune.scoring.tree import Tree
 
 
 def attend_across(
     group: ProcessGroup,
+    attend: TreeAttention,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -31,8 +34,7 @@ def attend_across(
     **options: Any,
 ) -> Tensor:
     """`attend`, given and giving this rank's stretch of the row."""
-    ranks, device = group.size(), query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    ranks, dtype = group.size(), compute_dtype(query)
 
     def own_heads(states: Tensor) -> Tensor:
         # Too few key/value heads are repeated until each rank has the ones that its queries use.
@@ -55,7 +57,8 @@ class Stretch:
         length = whole.tokens.shape[1] // group.size()
         start = length * group.rank()
         self._reads, self._prompts = (
-            (places // length == group.rank()).nonzero()[:, 0] for places in (whole.read_at, whole.prompt_ends)
+            on_device(np.flatnonzero(places // length == group.rank()), whole.tokens.device)
+            for places in whole.places_on_host
         )
         self.pack = pack = copy.copy(whole)
         pack.tokens = whole.tokens[:, start : start + length]

@@ -15,7 +15,7 @@ from preftune.parallel.mesh import Mesh
 from preftune.scoring.engine import Blueprint, Engine, Loss
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, Group
-from preftune.scoring.readout import Readout
+from preftune.scoring.readout import Readout, by_position
 from preftune.scoring.saving import save_model
 from preftune.scoring.scorer import Scorer
 from preftune.types import Example, Needs, Totals
@@ -37,13 +37,9 @@ class ReplicatedEngine(Engine):
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[Readout]:
-        own: dict[int, Readout] = {}
-
-        def keep(pack: Pack, readout: Readout) -> None:
-            if self.mesh.reports:
-                own.update(zip(pack.positions, readout.to("cpu").split(pack.examples), strict=True))
-
-        self._run(batch, needs, keep)
+        scored: list[tuple[Pack, Readout]] = []
+        self._run(batch, needs, lambda pack, readout: scored.append((pack, readout)))
+        own = by_position(scored) if self.mesh.reports else {}
         readouts = {position: readout for part in world.gather(own) for position, readout in part.items()}
         return [readouts[position] for position in range(len(batch))]
 

@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from preftune.parallel import collectives
 from preftune.parallel.tensor import split_linear, split_weight
-from preftune.scoring.head import Head, Reads
+from preftune.scoring.head import Head
+from preftune.scoring.logits import Reads
 from preftune.scoring.saving import local_part
 
 

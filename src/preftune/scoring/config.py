@@ -28,6 +28,8 @@ class ModelConfig(Section):
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the fastest one present."""
     compile: bool = False
     """Compile each block of the policy and the reference with `torch.compile`."""
+    kernels: Literal["auto", "plain"] = "auto"
+    """`auto` takes the device's fast kernels where the self-check allows. `plain` takes torch's ordinary ones."""
     recompute: bool = False
     """Activation checkpointing: less memory for a second forward pass."""
     share_prefixes: Literal["auto"] | bool = "auto"

@@ -10,14 +10,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from preftune import world
 from preftune.scoring.blocks import wrap_blocks
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.device import choose_budget
+from preftune.scoring.kernels import choose_kernels
 from preftune.scoring.linear import speed_up_linears
 from preftune.scoring.loading import load_model
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, plan_packs
-from preftune.scoring.readout import Readout
+from preftune.scoring.readout import Readout, by_position
 from preftune.scoring.saving import save_model
 from preftune.scoring.scorer import Scorer, unwrapped
 from preftune.scoring.selfcheck import choose_path
@@ -59,10 +61,7 @@ class Engine:
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[Readout]:
         """Each example's readout, on the CPU and without gradient."""
-        readouts: dict[int, Readout] = {}
-        for pack in self._packs(batch):
-            parts = self.scorer(pack, needs).to("cpu").split(pack.examples)
-            readouts.update(zip(pack.positions, parts, strict=True))
+        readouts = by_position([(pack, self.scorer(pack, needs)) for pack in self._packs(batch)])
         return [readouts[position] for position in range(len(batch))]
 
     def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss) -> Totals:
@@ -94,8 +93,8 @@ class Engine:
         return [list(self.trainable().values())]
 
     def gradient_norm(self) -> float:
-        norms = [weight.grad.norm() for weight in self.trainable().values() if weight.grad is not None]
-        return float(torch.stack(norms).norm())
+        gradients = [weight.grad for weight in self.trainable().values() if weight.grad is not None]
+        return float(nn.utils.get_total_norm(gradients))
 
     def frozen_head(self) -> Callable[[Tensor], Tensor]:
         """Prompt states on this device to whole logit rows, by the head as it is now."""
@@ -119,13 +118,17 @@ def distinct_weights(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
-def build_engine(blueprint: Blueprint) -> Engine:
+def build_engine(blueprint: Blueprint, make: Callable[[Scorer, Blueprint], Engine] = Engine) -> Engine:
+    """With the whole model on this process."""
     torch.manual_seed(blueprint.seed)  # a new adapter's starting values
     model = load_model(blueprint.source, blueprint.lora, blueprint.device, blueprint.dtype)
     scorer = Scorer(model, blueprint.dtype, "forward")
     try:
         choose_path(scorer, blueprint.source.settings.share_prefixes, blueprint.device)
-        return Engine(scorer, blueprint)
+        scorer.take(world.on_main(lambda: scorer.path))
+        if blueprint.source.settings.kernels == "auto":
+            choose_kernels(scorer, blueprint.device)
+        return make(scorer, blueprint)
     except BaseException:
         scorer.release()
         raise

@@ -12,15 +12,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from preftune.scoring.linear import linear
+from preftune.scoring.logits import Reads, read_compiled, read_in_place, read_logps, widened
+from preftune.scoring.precision import compute_dtype
 
 # Logits in one chunk, and the chunks that may wait for backward in place of being computed again.
 CHUNK_LOGITS = {"cpu": 3 * 2**23}
 CHUNK_LOGITS_ON_GPU = 2**27
 KEPT_CHUNKS = {"cpu": 3}
 KEPT_CHUNKS_ON_GPU = 1
-
-# The target's log-probability, whether it is the argmax, and log sum p^2 (zero unless asked for).
-Reads = tuple[Tensor, Tensor, Tensor]
 
 
 @dataclass
@@ -31,6 +30,7 @@ class Head:
     vocab_size: int
     scale: float = 1.0
     softcap: float | None = None
+    compiled: bool = False
 
     @classmethod
     def of(cls, model: Any) -> Head:
@@ -42,7 +42,7 @@ class Head:
         return cls(module, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
 
     def logits(self, states: Tensor) -> Tensor:
-        logits = _widened(self.module(states))
+        logits = widened(self.module(states))
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
@@ -60,25 +60,14 @@ class Head:
         module = self.module
         if type(module) is nn.Linear and module.bias is None and self.softcap is None:
             return _LinearReads.apply(
-                states * self.scale, module.weight, targets, rows, log_sum_sq, torch.is_grad_enabled()
+                states * self.scale, module.weight, targets, self, log_sum_sq, torch.is_grad_enabled()
             )
 
         def read_chunk(states: Tensor, targets: Tensor) -> Reads:
-            return _reads(self.logits(states).log_softmax(-1), targets, log_sum_sq)
+            return read_logps(self.logits(states).log_softmax(-1), targets, log_sum_sq)
 
         chunks = zip(states.split(rows), targets.split(rows), strict=True)
         return _joined([checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in chunks])
-
-
-def _widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def _reads(logps: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
-    picked = logps.gather(1, targets[:, None])[:, 0]
-    with torch.no_grad():
-        squares = (2 * logps).logsumexp(1) if log_sum_sq else torch.zeros_like(picked)
-        return picked, picked >= logps.amax(1), squares
 
 
 def _joined(chunks: list[Reads]) -> Reads:
@@ -86,30 +75,26 @@ def _joined(chunks: list[Reads]) -> Reads:
     return logps, correct, squares
 
 
-def _slope(logps: Tensor, targets: Tensor, dtype: torch.dtype) -> Tensor:
-    """softmax - onehot, which is -d log p(target) / d logits. It overwrites `logps`."""
-    return logps.exp_().scatter_add_(1, targets[:, None], logps.new_full((len(targets), 1), -1.0)).to(dtype)
-
-
 class _LinearReads(torch.autograd.Function):
     """A plain linear head. A frozen one forms its gradient's direction at once and keeps no logits."""
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, rows: int, log_sum_sq: bool, grad: bool
+        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, head: Head, log_sum_sq: bool, grad: bool
     ) -> Reads:
-        device = states.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        dtype = compute_dtype(weight)
         states, matrix = states.to(dtype), weight.to(dtype)
-        ctx.rows, ctx.frozen = rows, not weight.requires_grad
+        ctx.rows, ctx.frozen = head.chunk_rows(states.device), not weight.requires_grad
+        ctx.read = read_compiled if head.compiled else read_in_place
+        most_kept = KEPT_CHUNKS.get(states.device.type, KEPT_CHUNKS_ON_GPU)
         chunks, kept = [], []
-        for chunk, chunk_targets in zip(states.split(rows), targets.split(rows), strict=True):
-            logps = _widened(linear(chunk, matrix)).log_softmax(-1)
-            chunks.append(_reads(logps, chunk_targets, log_sum_sq))
-            if grad and ctx.frozen:
-                kept.append(_slope(logps, chunk_targets, dtype) @ matrix)
-            elif grad and len(kept) < KEPT_CHUNKS.get(device, KEPT_CHUNKS_ON_GPU):
-                kept.append(_slope(logps, chunk_targets, dtype))
+        for chunk, chunk_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
+            keep = grad and (ctx.frozen or len(kept) < most_kept)
+            reads, slope = ctx.read(linear(chunk, matrix), chunk_targets, log_sum_sq, keep)
+            chunks.append(reads)
+            if keep:
+                kept.append(slope @ matrix if ctx.frozen else slope)
+            del slope
         ctx.save_for_backward(states, weight, targets, *kept)
         picked, correct, squares = _joined(chunks)
         ctx.mark_non_differentiable(correct, squares)
@@ -125,10 +110,7 @@ class _LinearReads(torch.autograd.Function):
         for index, (chunk, chunk_targets, chunk_factor) in enumerate(
             zip(*(x.split(ctx.rows) for x in (states, targets, factor)), strict=True)
         ):
-            if index < len(kept):
-                slope = kept[index]
-            else:
-                slope = _slope(_widened(linear(chunk, matrix)).log_softmax(-1), chunk_targets, chunk.dtype)
+            slope = kept[index] if index < len(kept) else ctx.read(linear(chunk, matrix), chunk_targets, False, True)[1]
             directions.append(slope @ matrix)
             scaled = (chunk_factor * chunk).to(chunk.dtype)
             if slope.dtype == grad_weight.dtype:

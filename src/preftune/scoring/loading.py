@@ -16,6 +16,8 @@ from preftune.scoring.config import LoraConfig
 from preftune.scoring.lora import attach_adapter, quantization, target_modules
 from preftune.scoring.source import ModelSource, explained
 
+_EXPERT_COUNTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", "router_aux_loss_coef"
+
 
 def load_model(source: ModelSource, lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> Any:
     """Weights that train are fp32. A frozen base under an adapter is held in `dtype`, the compute precision."""
@@ -83,7 +85,7 @@ def check_trainable(source: ModelSource, lora: LoraConfig) -> None:
 def mention_limits(source: ModelSource, longest: int) -> None:
     """Say where this architecture is not trained as its users may assume."""
     config = source.config.get_text_config()
-    if getattr(config, "router_aux_loss_coef", None) is not None:
+    if any(getattr(config, key, None) for key in _EXPERT_COUNTS):
         log.info("The experts' balancing loss is not applied: it would tie the result to how a batch is packed.")
     rope = getattr(config, "rope_parameters", None) or {}
     switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None

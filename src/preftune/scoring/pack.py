@@ -49,12 +49,15 @@ class Pack:
         self.targets = on_device(distinct & 0xFFFFFFFF, device)  # [R] the token that each read scores
         self.read_of_token = on_device(read_of_token, device)  # [T] one read may serve many answers
         self.prompt_ends = on_device(prompt_ends, device)  # [E]
+        self.places_on_host = distinct >> 32, prompt_ends  # `read_at` and `prompt_ends`, to plan without waiting
 
 
-def on_device(array: np.ndarray, device: torch.device) -> Tensor:
+def on_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """Through pinned memory, a copy to a GPU does not wait for the work queued on it."""
-    tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[Indices]]:

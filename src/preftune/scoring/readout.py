@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from preftune.scoring.pack import on_device
+from preftune.scoring.pack import Pack, on_device
 from preftune.types import Example, Scores
 
 
@@ -23,8 +23,8 @@ class Readout(NamedTuple):
     prompt_states: Tensor | None = None  # [E, H], from which the head made `logits`
     logps: Tensor | None = None  # [A], only where a data file gives sums and no tokens
 
-    def to(self, device: torch.device | str) -> Readout:
-        return Readout(*(None if value is None else value.to(device) for value in self))
+    def to(self, device: torch.device) -> Readout:
+        return Readout(*(None if value is None else on_device(value, device) for value in self))
 
     def split(self, examples: Sequence[Example]) -> list[Readout]:
         """One for each example, in memory of its own, so that it can be kept or sent alone."""
@@ -35,6 +35,15 @@ class Readout(NamedTuple):
             for value, sizes in zip(self, (tokens, tokens, tokens, ones, ones, answers), strict=True)
         ]
         return [Readout(*row) for row in zip(*columns, strict=True)]
+
+
+def by_position(scored: Sequence[tuple[Pack, Readout]]) -> dict[int, Readout]:
+    """Each example's readout, on the CPU. Reading waits for a GPU, so all packs should be queued first."""
+    return {
+        position: part
+        for pack, readout in scored
+        for position, part in zip(pack.positions, readout.to(torch.device("cpu")).split(pack.examples), strict=True)
+    }
 
 
 def join(readouts: Sequence[Readout]) -> Readout:

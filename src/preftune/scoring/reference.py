@@ -16,8 +16,8 @@ from torch import Tensor
 from preftune import world
 from preftune.scoring.cache import ScoreCache, content_key
 from preftune.scoring.engine import Engine
+from preftune.scoring.precision import autocast
 from preftune.scoring.readout import Readout
-from preftune.scoring.scorer import autocast
 from preftune.types import Example, Needs
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from preftune.scoring.attention import TREE_ATTENTION, attend
+from preftune.scoring.attention import TREE_ATTENTION, TreeAttention
 from preftune.scoring.head import Head
 from preftune.scoring.pack import Pack
+from preftune.scoring.precision import autocast
 from preftune.scoring.readout import Readout
 from preftune.types import Needs
 
@@ -26,11 +27,6 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    mixed = dtype in (torch.bfloat16, torch.float16)
-    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
-
-
 class Scorer(nn.Module):
     """The model stays in eval mode: that turns off every kind of dropout and leaves its config alone."""
 
@@ -38,7 +34,8 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model.eval()
         self.dtype = dtype
-        self.attend: Callable[..., Tensor] = attend
+        self.attention = TreeAttention()
+        self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
         config = unwrapped(model).config
         # Of the stock kernels, only the eager one applies a soft cap to attention scores.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from preftune.console import log
 from preftune.errors import InputError, first_line
 from preftune.scoring.pack import Pack
-from preftune.scoring.scorer import Path, Scorer, autocast, unwrapped
+from preftune.scoring.precision import autocast
+from preftune.scoring.scorer import Path, Scorer, unwrapped
 from preftune.types import Answer, Example, Needs
 
 # The least and the most tolerance: for fp32 weights, and for narrower ones.

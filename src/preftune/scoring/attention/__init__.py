@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from preftune.scoring.attention.blocks import attend_by_blocks
+from preftune.scoring.attention.flex import attend_by_flex
 from preftune.scoring.attention.segments import attend_by_segments
+from preftune.scoring.precision import compute_dtype
 from preftune.scoring.tree import Tree
 
 TREE_ATTENTION = "preftune_tree"
-BLOCK_DEVICES = {"cpu"}
+
+Kernel = Literal["sdpa", "blocks", "flex"]
 
 
 @dataclass(frozen=True)
@@ -25,28 +28,66 @@ class Reach:
     window: int | None
 
 
-def attend(
+class Variant(NamedTuple):
+    """What a layer asks of a kernel."""
+
+    heads: int
+    key_heads: int
+    width: int
+    value_width: int
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: bool
+
+
+class TreeAttention:
+    """One model's attention. It notes the variants that it meets, so that a fast kernel can be checked on them."""
+
+    def __init__(self) -> None:
+        self.kernel: Kernel = "sdpa"
+        self.variants: set[Variant] = set()
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        tree: Tree,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """[1, heads, tokens, width] in, [1, tokens, heads, width] out. A window counts along the path."""
+        dtype = compute_dtype(query)
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        shapes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
+        self.variants.add(Variant(*shapes, scale, window, softcap, sinks is not None))
+        if window is not None and window >= max(len(segment.path) for segment in tree.segments):
+            window = None
+        inputs = query.to(dtype), key.to(dtype), value.to(dtype)
+        return attend_with(self.kernel, *inputs, tree, scale, window, softcap, sinks)
+
+
+def attend_with(
+    kernel: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     tree: Tree,
-    *,
-    scale: float | None = None,
-    window: int | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    """[1, heads, tokens, width] in, [1, tokens, heads, width] out. A window counts along the path."""
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
-    query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    if window is not None and window >= max(len(segment.path) for segment in tree.segments):
-        window = None
-    ordinary = window is None and softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
-    if device in BLOCK_DEVICES and ordinary:
-        return attend_by_blocks(query, key, value, tree, scale)
     arguments = query, key, value, tree, scale, window, softcap, sinks
+    if kernel == "flex":
+        return attend_by_flex(*arguments)
+    ordinary = window is None and softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
+    if kernel == "blocks" and ordinary:
+        return attend_by_blocks(query, key, value, tree, scale)
     if torch.is_grad_enabled() and sum(len(segment.path) for segment in tree.segments) > 2 * len(tree):
         # Each segment copies its path's keys. Many on one prefix must not all wait for backward, in every layer.
         return checkpoint(attend_by_segments, *arguments, use_reentrant=False)
@@ -63,7 +104,7 @@ def _attention_interface(
     attention_mask: Any,
     *,
     preftune_tree: Tree | None = None,
-    preftune_attend: Any = attend,
+    preftune_attend: Any = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,

@@ -1,0 +1,102 @@
+"""Tree attention as one FlexAttention call for a whole pack, which is what CUDA takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from preftune.scoring.pack import on_device
+from preftune.scoring.tree import Tree
+
+BLOCK = 128
+Table = NDArray[np.int32]
+
+
+def attend_by_flex(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tree,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    if ("flex", window) not in tree.plans:
+        tables = [on_device(table, query.device) for table in mask_tables(tree, window)]
+        for table in tables:
+            torch._dynamo.maybe_mark_dynamic(table, [0] if table.ndim == 1 else list(range(2, table.ndim)))
+        tree.plans["flex", window] = tables
+    tables = tree.plans["flex", window]
+
+    # One layout and all gradients or none: each other combination would compile a graph of its own.
+    grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    padded = [F.pad(x, (0, 0, 0, len(tables[0]) - len(tree))).contiguous() for x in (query, key, value)]
+    for x in padded:
+        torch._dynamo.maybe_mark_dynamic(x.requires_grad_() if grad else x, 2)
+    with torch.set_grad_enabled(grad), torch.autocast(query.device.type, enabled=False):
+        output, lse = _compiled()(*padded, tables, scale, softcap, sinks is not None)
+    if sinks is not None:
+        # A sink is one more key with no value: it only takes its share of the softmax.
+        output = (output * torch.sigmoid(lse - sinks.float()[:, None])[..., None]).to(output.dtype)
+    return output[:, :, : len(tree)].transpose(1, 2)
+
+
+def mask_tables(tree: Tree, window: int | None) -> list[Table]:
+    """`firsts` and `ends`, by which q sees k where firsts[q] <= k <= q < ends[k]; then a `BlockMask`'s eight tables.
+
+    They are built on the host in time that is linear in tokens. Tokens that fill the last block see only themselves.
+    """
+    length = max(-(-len(tree) // BLOCK), 2) * BLOCK  # the compiler would treat a single block as a case of its own
+    firsts, ends = np.arange(length, dtype=np.int32), np.arange(1, length + 1, dtype=np.int32)
+    ends[: len(tree)] = tree.ends
+    for segment in tree.segments:
+        depths = np.arange(len(segment.path))[segment.start - segment.stop :]
+        firsts[segment.start : segment.stop] = segment.path[np.maximum(depths + 1 - (window or length), 0)]
+
+    starts = np.arange(0, length, BLOCK)
+    queries, keys = starts[:, None], starts[None, :]
+    block_firsts, block_ends = firsts.reshape(-1, 1, BLOCK), ends.reshape(1, -1, BLOCK)
+    some = (keys <= queries) & (queries < block_ends.max(2)) & (block_firsts.min(2) < keys + BLOCK)
+    full = (keys < queries) & (queries + BLOCK <= block_ends.min(2)) & (block_firsts.max(2) <= keys)
+    masked = some & ~full
+    return [firsts, ends, *_listed(masked), *_listed(full), *_listed(masked.T), *_listed(full.T)]
+
+
+def _listed(blocks: NDArray[np.bool_]) -> tuple[Table, Table]:
+    """For each row, how many blocks it has, and their columns followed by the others."""
+    columns = np.argsort(~blocks, axis=1, kind="stable")
+    return blocks.sum(1).astype(np.int32)[None, None], columns.astype(np.int32)[None, None]
+
+
+@cache
+def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
+    # Only the lengths marked above are symbols. Uncompiled, it would hold tokens x tokens scores.
+    return torch.compile(_flex, dynamic=False, fullgraph=True, recompile_limit=64)
+
+
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, tables: list[Tensor], scale: float, softcap: float | None, lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    firsts, ends, *blocks = tables
+
+    def visible(row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (firsts[q] <= k) & (k <= q) & (q < ends[k])
+
+    def capped(score: Tensor, row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        assert softcap is not None
+        return softcap * torch.tanh(score / softcap)
+
+    mask = BlockMask((query.shape[2], key.shape[2]), *blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)  # type: ignore[misc]
+    arguments = query, key, value, None if softcap is None else capped, mask, scale, query.shape[1] != key.shape[1]
+    if not lse:
+        return flex_attention(*arguments), None
+    output, extras = flex_attention(*arguments, return_aux=AuxRequest(lse=True))
+    return output, extras.lse

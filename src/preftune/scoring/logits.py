@@ -1,0 +1,75 @@
+"""What is read from one chunk of logits: in place, or by one compiled kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+# The target's log-probability, whether it is the argmax, and log sum p^2 (zero unless asked for).
+Reads = tuple[Tensor, Tensor, Tensor]
+
+
+def widened(logits: Tensor) -> Tensor:
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def read_logps(logps: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
+    picked = logps.gather(1, targets[:, None])[:, 0]
+    with torch.no_grad():
+        squares = (2 * logps).logsumexp(1) if log_sum_sq else torch.zeros_like(picked)
+        return picked, picked >= logps.amax(1), squares
+
+
+def read_in_place(logits: Tensor, targets: Tensor, log_sum_sq: bool, slope: bool) -> tuple[Reads, Tensor | None]:
+    """The reads and, if asked, softmax - onehot, which is -d log p(target) / d logits. It overwrites `logits`."""
+    logps = widened(logits)
+    reads = read_logps(torch.log_softmax(logps, -1, out=logps), targets, log_sum_sq)
+    if not slope:
+        return reads, None
+    return reads, logps.exp_().scatter_add_(1, targets[:, None], logps.new_full((len(targets), 1), -1.0)).to(logits)
+
+
+def read_compiled(logits: Tensor, targets: Tensor, log_sum_sq: bool, slope: bool) -> tuple[Reads, Tensor | None]:
+    """The same, with no fp32 copy of the logits."""
+    if len(targets) < 2:  # the compiler makes a graph of its own for 0 rows and for 1
+        return read_in_place(logits, targets, log_sum_sq, slope)
+    targets = targets.clone()  # and for a view
+    for tensor in (logits, targets):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    with torch.autocast(logits.device.type, enabled=False):
+        return _compiled()(logits, targets, log_sum_sq, slope)
+
+
+@cache
+def _compiled() -> Callable[..., tuple[Reads, Tensor | None]]:
+    return torch.compile(_read_fused, dynamic=False, fullgraph=True, recompile_limit=64)
+
+
+def _read_fused(logits: Tensor, targets: Tensor, log_sum_sq: bool, slope: bool) -> tuple[Reads, Tensor | None]:
+    wide = widened(logits)
+    log_sum, target = wide.logsumexp(1), wide.gather(1, targets[:, None])[:, 0]
+    squares = (2 * wide).logsumexp(1) - 2 * log_sum if log_sum_sq else torch.zeros_like(log_sum)
+    reads = target - log_sum, target >= wide.amax(1), squares
+    if not slope:
+        return reads, None
+    is_target = torch.arange(wide.shape[1], device=wide.device) == targets[:, None]
+    return reads, ((wide - log_sum[:, None]).exp() - is_target.to(wide.dtype)).to(logits.dtype)
+
+
+@torch.no_grad()
+def compiled_fault(vocab_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+    """How the compiled kernel differs from the plain one on random logits, or None."""
+    generator = torch.Generator().manual_seed(0)
+    for rows, slope in ((48, False), (48, True), (5, True)):
+        logits = (4 * torch.randn(rows, vocab_size, generator=generator)).to(device, dtype)
+        targets = logits.topk(3).indices.gather(1, torch.arange(rows, device=device)[:, None] % 3)[:, 0]
+        found, found_slope = read_compiled(logits, targets, False, slope)
+        expected, expected_slope = read_in_place(logits, targets, False, slope)
+        if not torch.allclose(found[0], expected[0], atol=1e-3):
+            return "its log-probabilities differ from the plain ones"
+        if not (found_slope is None or expected_slope is None or found_slope.allclose(expected_slope, atol=1e-2)):
+            return "its gradient differs from the plain one"
+    return None

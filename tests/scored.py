@@ -1,0 +1,62 @@
+"""One batch's loss and gradients, by an engine and by the plain computation."""
+
+import pytest
+import tiny
+import torch
+
+from preftune.scoring.config import LoraConfig, ModelConfig
+from preftune.scoring.engine import Blueprint, build_engine
+from preftune.scoring.readout import make_scores
+from preftune.scoring.source import find_model
+from preftune.types import Needs
+
+SYSTEM = [5, 0, 7, 9, 11, 3]
+BATCH = [
+    tiny.example([*SYSTEM, 1, 2, 3], [4, 5, 6, 7, 8, 9, 10, 0, 12, 13, 14], [4, 5, 20, 21, 22, 23, 24]),
+    tiny.example([*SYSTEM, 1, 2, 3], [30, 31], [4, 5, 6]),
+    tiny.example([*SYSTEM, 40], [41], [0]),
+    tiny.example([50], [1, 2, 3, 4, 5, 6, 7, 8], [9, 8, 7], [9, 8, 7]),
+]
+
+
+def engine_for(model, pack_tokens="auto", dtype=torch.float32, lora=None, device="cpu", **settings):
+    source = find_model(ModelConfig(**settings), model)
+    return build_engine(Blueprint(source, lora or LoraConfig(), torch.device(device), dtype, pack_tokens))
+
+
+def example_loss(logps):
+    """Not linear, and another weight for each answer, so that no error can cancel."""
+    return torch.nn.functional.softplus(
+        0.1 * (logps * torch.linspace(-1.0, 0.7, 3, device=logps.device)[: len(logps)]).sum()
+    )
+
+
+def gradients(model):
+    found = {name: p.grad.to("cpu", copy=True) for name, p in model.named_parameters() if p.grad is not None}
+    model.zero_grad()
+    return found
+
+
+def plain(model, batch):
+    loss = 0
+    for example in batch:
+        logps = [tiny.plain_token_logps(model, example.prompt, answer.tokens) for answer in example.answers]
+        kept = [x if a.scored is None else x[a.scored] for x, a in zip(logps, example.answers, strict=True)]
+        loss = loss + example_loss(torch.stack([x.sum() for x in kept]))
+    loss.backward()
+    return loss.item(), gradients(model)
+
+
+def fast(engine, batch):
+    def pack_loss(pack, readout, totals):
+        logps = make_scores(pack.examples, pack.positions, readout, None).logps
+        loss = sum(map(example_loss, logps.split([len(example.answers) for example in pack.examples])))
+        totals.add("loss", loss, 0)
+        return loss
+
+    return engine.backward(batch, Needs(), pack_loss).entries["loss"][0], gradients(engine.scorer.model)
+
+
+def assert_same(found, expected, tolerance=1e-4):
+    assert found[0] == pytest.approx(expected[0], rel=tolerance)
+    tiny.assert_close_tensors(found[1], expected[1], tolerance)
