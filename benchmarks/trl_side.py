@@ -2,22 +2,24 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import torch
 import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from workloads import MODEL, STEPS, WORKLOADS
+from workloads import MODEL, STEPS, WORKLOADS, Rows, Workload
 
 
-def main(name: str, rows: str, out: str, micro_batch: str) -> None:
-    workload = WORKLOADS[name]
+def build_trainer(
+    workload: Workload, rows: Rows, load: Callable[[], Any], tokenizer: Any, micro_batch: int, **settings: Any
+) -> Any:
     method = workload.objective.upper()
     config = getattr(trl, f"{method}Config")(
-        output_dir=out,
-        per_device_train_batch_size=int(micro_batch),
-        gradient_accumulation_steps=workload.batch // int(micro_batch),
-        max_steps=STEPS,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.batch // micro_batch,
         train_sampling_strategy="sequential",
         optim="adamw_torch_fused",
         learning_rate=1e-5,
@@ -26,12 +28,12 @@ def main(name: str, rows: str, out: str, micro_batch: str) -> None:
         max_grad_norm=1.0,
         beta=0.1,
         max_length=None,
-        use_cpu=True,
-        bf16=False,
         activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        seed=0,
+        **settings,
     )
     if workload.lora_rank:
         from peft import LoraConfig
@@ -39,18 +41,33 @@ def main(name: str, rows: str, out: str, micro_batch: str) -> None:
         rank = workload.lora_rank
         tuning = {"peft_config": LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")}
     else:
-        tuning = {"ref_model": AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")}
-    trainer = getattr(trl, f"{method}Trainer")(
-        model=AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
-        args=config,
-        train_dataset=Dataset.from_list([json.loads(line) for line in Path(rows).read_text().splitlines()]),
-        processing_class=AutoTokenizer.from_pretrained(MODEL),
-        **tuning,
+        tuning = {"ref_model": load()}
+    model, dataset = load(), Dataset.from_list(rows)
+    torch.manual_seed(0)  # the adapter then starts from preftune's numbers
+    return getattr(trl, f"{method}Trainer")(
+        model=model, args=config, train_dataset=dataset, processing_class=tokenizer, **tuning
+    )
+
+
+def logged_steps(trainer: Any) -> list[dict[str, Any]]:
+    return [line for line in trainer.state.log_history if "loss" in line]
+
+
+def main(name: str, rows: str, out: str, micro_batch: str) -> None:
+    trainer = build_trainer(
+        WORKLOADS[name],
+        [json.loads(line) for line in Path(rows).read_text().splitlines()],
+        lambda: AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
+        AutoTokenizer.from_pretrained(MODEL),
+        int(micro_batch),
+        output_dir=out,
+        max_steps=STEPS,
+        use_cpu=True,
+        bf16=False,
     )
     trainer.train()
     trainer.save_model(out)
-    lines = [line for line in trainer.state.log_history if "loss" in line]
-    Path(out, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    Path(out, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in logged_steps(trainer)))
 
 
 if __name__ == "__main__":

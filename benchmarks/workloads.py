@@ -1,23 +1,44 @@
-"""The rows of each speed workload, in the form that both trainers read."""
+"""The rows of each speed workload, in the form that each trainer reads, and the work that they need."""
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 2
+CUTS = 4  # of each answer, in the final-token workload
+
+Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Workload:
     file: str
     batch: int
-    micro_batch: int  # TRL's
+    micro_batch: int  # TRL's fastest on two cores
     limit: int = 640
     objective: str = "dpo"
     lora_rank: int | None = None
+    final_token: bool = False
+
+    @property
+    def same_maths(self) -> bool:
+        """TRL shuffles KTO's rows and takes its KL by micro-batch, and it ends a one-token answer with EOS."""
+        return self.objective == "dpo" and not self.final_token
+
+    def settings(self, steps: int) -> dict[str, dict[str, Any]]:
+        """preftune's, to equal those in trl_side.py."""
+        return {
+            "objective": {"name": self.objective, "beta": 0.1},
+            "train": {"batch_size": self.batch, "max_steps": steps, "shuffle": "none", "seed": 0},
+            "optim": {"lr": 1e-5, "schedule": "constant", "clip": 1},
+            "eval": {"holdout": 0},
+            "checkpoint": {"keep_last": 0},
+            "lora": {"rank": self.lora_rank} if self.lora_rank else {},
+        }
 
 
 WORKLOADS = {
@@ -26,25 +47,80 @@ WORKLOADS = {
     "ranked": Workload("finegrained-qa-pairs.jsonl.gz", batch=6, micro_batch=1, limit=768),
     "short": Workload("polite-pairs.json", batch=32, micro_batch=4, lora_rank=16),
     "unpaired": Workload("sharegpt-kto.json", batch=8, micro_batch=2, objective="kto"),
+    "final-token": Workload("sharegpt-dpo.json", batch=8, micro_batch=1, final_token=True),
 }
 
 
-def select(workload: Workload, folder: Path) -> tuple[list[dict[str, Any]], int, int]:
-    """The first usable rows that fit, as chat messages; their tokens unshared; and their distinct tokens."""
-    from transformers import AutoTokenizer
+@dataclass(frozen=True)
+class Work:
+    unshared: int  # tokens, each sequence on its own
+    distinct: int  # tokens, each prefix of a batch once
+    flops: float  # in the products that the distinct tokens need, for policy and reference
+
+
+def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
+    """Write `preftune.jsonl` and `TRL.jsonl` from the first usable rows that fit."""
+    from transformers import AutoConfig, AutoTokenizer
 
     from preftune.data import DataConfig, prepare
-    from preftune.scoring.pack import fed_sequences
-    from preftune.scoring.tree import Tree
 
-    config = DataConfig(path=str(folder / workload.file), max_tokens=workload.limit, overlong="drop", invalid="drop")
-    corpus = prepare(config, AutoTokenizer.from_pretrained(MODEL), context=None)
-    places = range(STEPS * workload.batch)
-    examples = [corpus[place] for place in places]
+    tokenizer, places = AutoTokenizer.from_pretrained(MODEL), range(STEPS * workload.batch)
+    config = DataConfig(path=str(source / workload.file), max_tokens=workload.limit, overlong="drop", invalid="drop")
+    corpus = prepare(config, tokenizer, context=None)
+    ours = theirs = [_as_messages(corpus.canonical(place)) for place in places]
+    if workload.final_token:
+        theirs = [row for place in places[: len(places) // CUTS] for row in _cuts(corpus[place], tokenizer)]
+        ours = list(map(as_final_token, theirs))
+    for side, rows in (("preftune", ours), ("TRL", theirs)):
+        (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    corpus = prepare(DataConfig(path=str(folder / "preftune.jsonl")), tokenizer, context=None)
+    return count_work(workload, [corpus[place] for place in places], AutoConfig.from_pretrained(MODEL))
+
+
+def count_work(workload: Workload, examples: list[Any], model: Any) -> Work:
+    """`model` is the config of a Llama."""
+    import torch
+
+    from preftune.objectives import build_objective
+    from preftune.scoring.pack import Pack
+
+    heads = model.num_attention_heads + model.num_key_value_heads
+    in_blocks = model.num_hidden_layers * model.hidden_size * (2 * heads * model.head_dim + 3 * model.intermediate_size)
+    distinct, flops = 0, 0.0
+    for start in range(0, len(examples), workload.batch):
+        batch = examples[start : start + workload.batch]
+        probes = build_objective(workload.objective).probes(batch, None)
+        # In forward passes: the reference, the policy, and a backward pass for inputs and one for trained weights.
+        for part, passes, attention_passes in ((batch, 3 if workload.lora_rank else 4, 4), (probes, 2, 2)):
+            if part:
+                pack = Pack(part, range(len(part)), share=True, device=torch.device("cpu"))
+                tokens, scored = pack.tokens.numel(), len(pack.read_at.unique())
+                flops += 2 * passes * (tokens * in_blocks + scored * model.vocab_size * model.hidden_size)
+                visible = int((pack.position_ids + 1).sum()) * model.num_hidden_layers
+                flops += 4 * attention_passes * visible * model.num_attention_heads * model.head_dim
+                distinct += tokens if part is batch else 0
     unshared = sum(len(example.prompt) + len(answer.tokens) for example in examples for answer in example.answers)
-    batches = (examples[start : start + workload.batch] for start in places[:: workload.batch])
-    distinct = sum(len(Tree([fed for example in batch for fed in fed_sequences(example)])) for batch in batches)
-    return [_as_messages(corpus.canonical(place)) for place in places], unshared, distinct
+    return Work(unshared, distinct, flops)
+
+
+def as_final_token(pair: dict[str, Any]) -> dict[str, Any]:
+    names = {"context_with_chat_template": "prompt", "chosen_decoded": "chosen", "rejected_decoded": "rejected"}
+    return {name: pair[key] for name, key in names.items()}
+
+
+def _cuts(example: Any, tokenizer: Any) -> Rows:
+    """Before evenly spaced words of the chosen answer. The word is chosen, and the answer's next other one rejected."""
+    answer = example.answers[0].tokens.tolist()
+    texts = [tokenizer.decode(token) for token in answer]
+    words = [place for place, text in enumerate(texts) if text.startswith(" ") and text[1:].isalpha()]
+    rows = []
+    for cut in range(1, CUTS + 1):
+        number = len(words) * cut // (CUTS + 1)
+        place = words[number]
+        other = next(texts[later] for later in words[number:] + words if texts[later] != texts[place])
+        context = tokenizer.decode([*example.prompt.tolist(), *answer[:place]])
+        rows.append({"prompt": context, "chosen": texts[place], "rejected": other})
+    return rows
 
 
 def _as_messages(record: dict[str, Any]) -> dict[str, Any]:

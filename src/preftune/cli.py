@@ -18,6 +18,7 @@ from rich.console import Console
 from preftune.console import is_main_process, printable
 from preftune.errors import InputError, RunError
 from preftune.given import Given
+from preftune.process import tune_process
 
 if TYPE_CHECKING:
     from preftune.config import Config
@@ -172,6 +173,8 @@ def _result(value: object) -> None:
 
 
 def main() -> None:
+    if "torch" not in sys.modules:
+        tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for a locale that cannot spell a user's text
     try:

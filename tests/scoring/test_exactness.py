@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scored import BATCH, assert_same, engine_for, fast, plain
 
 from preftune.errors import InputError
-from preftune.scoring import head, linear
+from preftune.scoring import head
 from preftune.scoring.attention import blocks
 from preftune.scoring.config import LoraConfig
 from preftune.types import Answer, Example, Needs
@@ -45,22 +45,6 @@ def test_the_plain_kernels(recompute):
 def test_a_misread_head_is_noticed_under_a_bf16_base(scale, path):
     model = tiny.model(logit_scale=scale).bfloat16()  # a key that Llama ignores
     assert engine_for(model, dtype=torch.bfloat16, lora=LoraConfig(rank=2)).scorer.path == path
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
-@pytest.mark.parametrize("recompute", [False, True])
-def test_the_onednn_product(monkeypatch, recompute):
-    monkeypatch.setattr(linear, "SMALLEST_PRODUCT", 1)
-    monkeypatch.setattr(linear, "onednn_is_faster", lambda: True)
-    model = tiny.model("qwen2")  # it has biases
-    model.model.layers[1].mlp.requires_grad_(False)
-    expected = plain(model, BATCH)
-    engine = engine_for(model, recompute=recompute)
-    assert "_Linear" in model.lm_head(torch.ones(2, 32)).grad_fn.name()
-    model.lm_head(torch.ones(1, 2, 32)).add_(1)
-    assert_same(fast(engine, BATCH), expected)
-    engine.release()
-    assert "_Linear" not in model.lm_head(torch.ones(2, 32)).grad_fn.name()
 
 
 @functools.cache

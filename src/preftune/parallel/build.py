@@ -54,8 +54,7 @@ def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:
     engine = SplitEngine(scorer, blueprint, mesh, hollow, regions)
     if fault := _split_fault(engine, expected):
         raise _refusal(hollow, layout, fault)
-    if source.settings.kernels == "auto":
-        choose_kernels(scorer, blueprint.device)
+    choose_kernels(scorer, source.settings, blueprint.device, whole=False)
     return engine
 
 

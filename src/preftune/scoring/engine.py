@@ -15,7 +15,6 @@ from preftune.scoring.blocks import wrap_blocks
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.device import choose_budget
 from preftune.scoring.kernels import choose_kernels
-from preftune.scoring.linear import speed_up_linears
 from preftune.scoring.loading import load_model
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, plan_packs
@@ -51,8 +50,6 @@ class Engine:
         self.scorer, self.blueprint, self.device = scorer, blueprint, blueprint.device
         settings = blueprint.source.settings
         self._unwrap_blocks = wrap_blocks(scorer.model, recompute=settings.recompute, compile=settings.compile)
-        eager_on_cpu = self.device.type == "cpu" and not settings.compile
-        self._restore_linears = speed_up_linears(scorer.model) if eager_on_cpu else lambda: None
         config = blueprint.source.config.get_text_config()
         self.budget: Budget = choose_budget(
             blueprint.pack_tokens, self.device, config, self.trainable().values(), settings.recompute
@@ -106,7 +103,6 @@ class Engine:
     def release(self) -> None:
         """Leave the model as transformers expects it."""
         self._unwrap_blocks()
-        self._restore_linears()
         self.scorer.release()
         self.scorer.zero_grad()
 
@@ -126,8 +122,7 @@ def build_engine(blueprint: Blueprint, make: Callable[[Scorer, Blueprint], Engin
     try:
         choose_path(scorer, blueprint.source.settings.share_prefixes, blueprint.device)
         scorer.take(world.on_main(lambda: scorer.path))
-        if blueprint.source.settings.kernels == "auto":
-            choose_kernels(scorer, blueprint.device)
+        choose_kernels(scorer, blueprint.source.settings, blueprint.device, whole=True)
         return make(scorer, blueprint)
     except BaseException:
         scorer.release()

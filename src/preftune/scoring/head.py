@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from preftune.scoring.linear import linear
+from preftune.scoring.cpu.layers import gradient_of
+from preftune.scoring.cpu.products import add_product, product
 from preftune.scoring.logits import Reads, read_compiled, read_in_place, read_logps, widened
 from preftune.scoring.precision import compute_dtype
 
@@ -31,6 +32,7 @@ class Head:
     scale: float = 1.0
     softcap: float | None = None
     compiled: bool = False
+    accumulates: bool = False  # whether backward may add straight into the weight's `.grad`
 
     @classmethod
     def of(cls, model: Any) -> Head:
@@ -86,14 +88,15 @@ class _LinearReads(torch.autograd.Function):
         states, matrix = states.to(dtype), weight.to(dtype)
         ctx.rows, ctx.frozen = head.chunk_rows(states.device), not weight.requires_grad
         ctx.read = read_compiled if head.compiled else read_in_place
+        ctx.accumulated = weight if head.accumulates else None
         most_kept = KEPT_CHUNKS.get(states.device.type, KEPT_CHUNKS_ON_GPU)
         chunks, kept = [], []
         for chunk, chunk_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
             keep = grad and (ctx.frozen or len(kept) < most_kept)
-            reads, slope = ctx.read(linear(chunk, matrix), chunk_targets, log_sum_sq, keep)
+            reads, slope = ctx.read(product(chunk, matrix.T), chunk_targets, log_sum_sq, keep)
             chunks.append(reads)
             if keep:
-                kept.append(slope @ matrix if ctx.frozen else slope)
+                kept.append(product(slope, matrix) if ctx.frozen else slope)
             del slope
         ctx.save_for_backward(states, weight, targets, *kept)
         picked, correct, squares = _joined(chunks)
@@ -106,15 +109,15 @@ class _LinearReads(torch.autograd.Function):
         factor = -grad[:, None]
         if ctx.frozen:
             return factor * torch.cat(kept), None, None, None, None, None
-        matrix, grad_weight, directions = weight.to(states.dtype), torch.zeros_like(weight), []
+        matrix, directions = weight.to(states.dtype), []
+        total = torch.zeros_like(weight) if ctx.accumulated is None else gradient_of(ctx.accumulated)
         for index, (chunk, chunk_targets, chunk_factor) in enumerate(
             zip(*(x.split(ctx.rows) for x in (states, targets, factor)), strict=True)
         ):
-            slope = kept[index] if index < len(kept) else ctx.read(linear(chunk, matrix), chunk_targets, False, True)[1]
-            directions.append(slope @ matrix)
-            scaled = (chunk_factor * chunk).to(chunk.dtype)
-            if slope.dtype == grad_weight.dtype:
-                grad_weight.addmm_(slope.T, scaled)
+            if index < len(kept):
+                slope = kept[index]
             else:
-                grad_weight += slope.T @ scaled
-        return factor * torch.cat(directions), grad_weight, None, None, None, None
+                _, slope = ctx.read(product(chunk, matrix.T), chunk_targets, False, True)
+            directions.append(product(slope, matrix))
+            add_product(total, slope.T, (chunk_factor * chunk).to(chunk.dtype))
+        return factor * torch.cat(directions), total if ctx.accumulated is None else None, None, None, None, None

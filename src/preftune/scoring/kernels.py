@@ -11,6 +11,8 @@ from preftune.console import log
 from preftune.errors import first_line
 from preftune.scoring.attention import Kernel
 from preftune.scoring.attention.check import attention_fault
+from preftune.scoring.config import ModelConfig
+from preftune.scoring.cpu.fusing import fuse_layers, fusion_fault
 from preftune.scoring.logits import compiled_fault
 from preftune.scoring.scorer import Scorer
 
@@ -18,31 +20,38 @@ FAST_ATTENTION: dict[str, Kernel] = {"cpu": "blocks", "cuda": "flex"}
 COMPILED_HEAD = {"cuda"}
 
 
-def choose_kernels(scorer: Scorer, device: torch.device) -> None:
-    """The scorer must have run a pack, which shows what kinds of attention its model has. Every process calls this."""
+def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, *, whole: bool) -> None:
+    """`whole` says that this process holds all of the model. Every process calls this.
+
+    The scorer must have run a pack, which shows what kinds of attention its model has.
+    """
+    if settings.kernels == "plain":
+        return
     attention, head, dtype = scorer.attention, scorer.head, scorer.dtype
+    head.accumulates = whole
     if device.type in COMPILED_HEAD:
         log.info("Compiling and checking the GPU kernels. model.kernels=plain does without them.")
-        if fault := _first_fault(lambda: compiled_fault(head.vocab_size, dtype, device)):
-            log.warning(f"The compiled head cannot be used here: {fault}. Taking the plain one, which is slower.")
-        head.compiled = not fault
+        head.compiled = _passes("compiled head", lambda: compiled_fault(head.vocab_size, dtype, device))
 
     kernel = FAST_ATTENTION.get(device.type)
-    if kernel is None or not scorer.shares:
-        return
-    faults = (attention_fault(kernel, variant, dtype, device) for variant in attention.variants)
-    if fault := _first_fault(lambda: next(filter(None, faults), None)):
-        log.warning(f"The {kernel} attention kernel cannot be used here: {fault}. Taking SDPA, which is slower.")
-    else:
-        attention.kernel = kernel
+    if kernel is not None and scorer.shares:
+        faults = (attention_fault(kernel, variant, dtype, device) for variant in attention.variants)
+        if _passes(f"{kernel} attention kernel", lambda: next(filter(None, faults), None)):
+            attention.kernel = kernel
+
+    fusible = whole and device.type == "cpu" and dtype == torch.float32 and not settings.compile
+    if fusible and _passes("fused layers", lambda: fusion_fault(scorer.model)):
+        scorer.unfuse = fuse_layers(scorer.model)
 
 
-def _first_fault(check: Callable[[], str | None]) -> str | None:
-    """Of any process, so that all take the same kernels."""
+def _passes(name: str, find_fault: Callable[[], str | None]) -> bool:
+    """On every process, so that all take the same kernels."""
     try:
-        fault = check()
+        fault = find_fault()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a compiler can fail in any way
         fault = first_line(error)
-    return next(filter(None, world.gather(fault)), None)
+    if fault := next(filter(None, world.gather(fault)), None):
+        log.warning(f"The {name} cannot be used here: {fault}. Taking the plain way, which is slower.")
+    return not fault

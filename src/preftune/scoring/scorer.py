@@ -36,6 +36,7 @@ class Scorer(nn.Module):
         self.dtype = dtype
         self.attention = TreeAttention()
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
+        self.unfuse: Callable[[], None] = lambda: None
         config = unwrapped(model).config
         # Of the stock kernels, only the eager one applies a soft cap to attention scores.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -98,7 +99,8 @@ class Scorer(nn.Module):
             self._set_attention(TREE_ATTENTION if self.shares else self._own_attention)
 
     def release(self) -> None:
-        """Hand the model back with the attention that it came with."""
+        """Hand the model back with the attention and the layers that it came with."""
+        self.unfuse()
         self._set_attention(self._loaded_attention)
 
     def _set_attention(self, name: str | None) -> None:

@@ -69,8 +69,8 @@ class Optimizer:
             # A weight that no token reached has a zero gradient, as it would on one process of many.
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-            elif factor != 1:
-                local_part(weight.grad).mul_(factor)
+        if factor != 1:
+            torch._foreach_mul_([local_part(weight.grad) for weight in self._weights.values()], factor)
         for group in self._inner.param_groups:
             group["lr"] = rate
         self._inner.step()

@@ -1,0 +1,79 @@
+"""From paired measurements to the row of a benchmark's table."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from workloads import WORKLOADS, Work
+
+COLUMNS = (
+    "Workload",
+    "preftune",
+    "TRL (micro-batch)",
+    "Speed-up",
+    "Memory, of TRL's",
+    "Fewer tokens, and their share of the gain",
+    "Useful FLOP/s, of the matmul rate",
+    "Speed-up at that rate",
+    "Largest gap",
+)
+HEADER = f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    gigabytes: float
+    curve: list[tuple[float, float]]  # each step's loss and gradient norm
+
+
+def table_row(
+    name: str, pairs: list[list[Measured]], work: Work, rate: float, micro_batch: int, tolerance: float
+) -> str:
+    """`pairs` holds ours and then theirs. `rate` is the machine's, in FLOP/s."""
+    gap = max(_gap(name, *pair) for pair in pairs)
+    ours, theirs = (statistics.median(run.seconds for run in runs) for runs in zip(*pairs, strict=True))
+    our_peak, their_peak = (max(run.gigabytes for run in runs) for runs in zip(*pairs, strict=True))
+    cells = [name, f"{ours:.3g} s, {our_peak:.2f} GB", f"{theirs:.3g} s, {their_peak:.2f} GB ({micro_batch})"]
+    fewer = work.unshared / work.distinct
+    ratios = [
+        _spread([theirs.seconds / ours.seconds for ours, theirs in pairs]),
+        _spread([ours.gigabytes / theirs.gigabytes for ours, theirs in pairs]),
+        f"{fewer:.2f}, {math.log(fewer) / math.log(theirs / ours):.0%}" if theirs > ours else f"{fewer:.2f}, no gain",
+        f"{work.flops / ours / rate:.0%} of {rate / 1e9:.0f} G",
+        f"{theirs * rate / work.flops:.1f}",
+    ]
+    cells += ratios if gap <= tolerance else ["void: the results differ"] * len(ratios)
+    return f"| {' | '.join(cells)} | {gap:.0e}{'' if WORKLOADS[name].same_maths else ', first loss only'} |"
+
+
+def matmul_rate(rows: int, width: int, outputs: int, dtype: str = "float32", device: str = "cpu") -> float:
+    """FLOP/s of one linear layer's product, in the best of many turns and by the faster library."""
+    import torch
+
+    left, right = (torch.randn(size, width, dtype=getattr(torch, dtype), device=device) for size in (rows, outputs))
+    ways: list[Any] = [torch.nn.functional.linear]
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        ways.append(lambda *sides: torch.ops.mkldnn._linear_pointwise(*sides, None, "none", [], ""))
+    seconds = []
+    for way in ways * 8:
+        started = time.perf_counter()
+        float([way(left, right)[0, 0].clone() for _ in range(10)][-1])  # reading it waits for a GPU
+        seconds.append((time.perf_counter() - started) / 10)
+    return 2 * rows * width * outputs / min(seconds)
+
+
+def _gap(name: str, ours: Measured, theirs: Measured) -> float:
+    """The largest relative gap in what can be compared."""
+    found, expected = ([value for step in side.curve for value in step] for side in (ours, theirs))
+    gaps = [abs(a - b) / abs(b) for a, b in zip(found, expected, strict=True)]
+    return max(gaps) if WORKLOADS[name].same_maths else gaps[0]
+
+
+def _spread(ratios: list[float]) -> str:
+    middle = f"{statistics.median(ratios):.2f}"
+    return middle if len(ratios) == 1 else f"{middle} ({min(ratios):.2f} to {max(ratios):.2f})"

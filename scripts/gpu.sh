@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# The GPU tests, then the benchmark. With PYTHON set to an interpreter that has the dev extra, nothing is installed.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python="${PYTHON:-.venv/bin/python}"
+[ -n "${PYTHON:-}" ] || scripts/setup.sh "[dev]"
+"$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA device.")'
+export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}" HF_HUB_OFFLINE=1
+status=0
+"$python" -m pytest --quiet -m gpu --numprocesses 4 tests/scoring || status=$?
+"$python" benchmarks/gpu.py "$@"
+exit "$status"

@@ -1,0 +1,18 @@
+"""Settings of a whole process, which only the command makes: a library must leave them to its caller."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import os
+from pathlib import Path
+
+
+def tune_process() -> None:
+    """Call it before torch is imported."""
+    # Imports make millions of lasting objects, which the collector would walk again and again, and once more at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    # A CPU step otherwise spends a tenth of its time on first touches of small pages.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

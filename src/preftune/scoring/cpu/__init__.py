@@ -1,0 +1,1 @@
+"""Faster layers for a whole fp32 model on a CPU."""

@@ -1,0 +1,132 @@
+"""Common layers in fp32 with hand-written backward passes. They keep less for backward and allocate less.
+
+Each adds its weights' gradients straight into `.grad`, so they suit neither a sharded model nor `autograd.grad`.
+Weights are passed to `apply` only so that autograd knows that a backward pass is wanted.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from preftune.scoring.cpu.products import add_product, product
+
+
+def gradient_of(weight: Tensor) -> Tensor:
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
+def _add_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    if weight.requires_grad:
+        weight.grad = product(left, right) if weight.grad is None else add_product(weight.grad, left, right)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer, with its LoRA factors if it has any."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+    factors: tuple[Tensor, Tensor] | None = None
+    scale: float = 1.0
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and the adapter's narrow middle, which `backward` needs."""
+        output, middle = product(inputs, self.weight.T), None
+        if self.factors is not None:
+            middle = (inputs @ self.factors[0].T).mul_(self.scale)
+            output.addmm_(middle, self.factors[1].T)
+        return output if self.bias is None else output.add_(self.bias), middle
+
+    def backward(self, grad: Tensor, inputs: Tensor, middle: Tensor, total: Tensor | None = None) -> Tensor:
+        """The inputs' gradient, added to `total` if there is one."""
+        _add_gradient(self.weight, grad.T, inputs)
+        if self.bias is not None and self.bias.requires_grad:
+            gradient_of(self.bias).add_(grad.sum(0))
+        total = product(grad, self.weight) if total is None else add_product(total, grad, self.weight)
+        if self.factors is not None:
+            of_middle = (grad @ self.factors[1]).mul_(self.scale)
+            _add_gradient(self.factors[1], grad.T, middle)
+            _add_gradient(self.factors[0], of_middle.T, inputs)
+            total.addmm_(of_middle, self.factors[0])
+        return total
+
+
+class Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, projection: Projection, *_: Tensor) -> Tensor:
+        output, middle = projection.forward(inputs)
+        ctx.projection = projection
+        ctx.save_for_backward(inputs, middle)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _of_inputs_alone(ctx, ctx.projection.backward(grad, *ctx.saved_tensors))
+
+
+class GatedMLP(torch.autograd.Function):
+    """down(silu(gate(x)) * up(x)), keeping two of its four wide tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, projections: tuple[Projection, ...], *_: Tensor) -> Tensor:
+        (gate, gate_middle), (up, up_middle) = (projection.forward(inputs) for projection in projections[:2])
+        output, down_middle = projections[2].forward(F.silu(gate).mul_(up))
+        ctx.projections = projections
+        ctx.save_for_backward(inputs, gate, up, gate_middle, up_middle, down_middle)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, gate, up, gate_middle, up_middle, down_middle = ctx.saved_tensors
+        to_gate, to_up, down = ctx.projections
+        active = F.silu(gate)
+        of_hidden = down.backward(grad, active * up, down_middle)
+        total = to_up.backward(active.mul_(of_hidden), inputs, up_middle)
+        of_gate = torch.ops.aten.silu_backward.grad_input(of_hidden.mul_(up), gate, grad_input=of_hidden)
+        return _of_inputs_alone(ctx, to_gate.backward(of_gate, inputs, gate_middle, total))
+
+
+class RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, epsilon: float, weight: Tensor) -> Tensor:
+        squares = inputs.square()
+        scale = squares.mean(1, keepdim=True).add_(epsilon).rsqrt_()
+        ctx.weight = weight
+        ctx.save_for_backward(inputs, scale)
+        return torch.mul(inputs, scale, out=squares).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, scale), weight = ctx.saved_tensors, ctx.weight
+        overlap = grad * inputs
+        if weight.requires_grad:
+            gradient_of(weight).addmv_(overlap.T, scale[:, 0])
+        along = (overlap @ weight)[:, None] * scale.square() / len(weight)
+        return _of_inputs_alone(ctx, torch.mul(grad, weight, out=overlap).addcmul_(inputs, -along).mul_(scale))
+
+
+class Lookup(torch.autograd.Function):
+    """An embedding whose gradient touches only the rows that were looked up."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, padding: int | None, weight: Tensor) -> Tensor:
+        ctx.ids, ctx.padding, ctx.weight = ids, padding, weight
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        if ctx.padding is not None:
+            grad = grad * (ctx.ids != ctx.padding)[..., None]
+        gradient_of(ctx.weight).index_add_(0, ctx.ids.flatten(), grad.flatten(0, -2))
+        return None, None, None
+
+
+def _of_inputs_alone(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    return gradient, *[None] * (len(ctx.needs_input_grad) - 1)

@@ -1,0 +1,105 @@
+"""The hand-written CPU layers and the choice of a matrix library."""
+
+import copy
+
+import pytest
+import tiny
+import torch
+from peft import LoraConfig as PeftLora
+from peft import get_peft_model
+from scored import BATCH, assert_same, engine_for, fast, plain
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from preftune.scoring.cpu import fusing, layers, products
+
+NEEDS_ONEDNN = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+
+
+def fused(model):
+    return {type(module).__name__ for module in model.modules() if "forward" in vars(module)}
+
+
+def varied(model):
+    """Norms start at one, and biases and adapters at zero, which would hide a missing term."""
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)
+    return model.eval()
+
+
+def assert_exact(model, kinds, **settings):
+    expected = plain(model, BATCH)
+    engine = engine_for(model, pack_tokens=20, **settings)  # several packs add to one gradient
+    assert fused(model) == kinds
+    assert_same(fast(engine, BATCH), expected)
+    engine.release()
+    assert not fused(model)
+
+
+LLAMA = {"Embedding", "Linear", "LlamaRMSNorm", "LlamaMLP"}
+
+
+@pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
+@pytest.mark.parametrize("tied", [False, True])
+def test_biases_frozen_parts_ties_and_a_padding_row(monkeypatch, onednn, tied):
+    monkeypatch.setattr(products, "_suits_onednn", lambda *_: onednn)
+    model = varied(tiny.model(mlp_bias=True, attention_bias=True, tie_word_embeddings=tied, pad_token_id=5))
+    model.model.layers[1].mlp.up_proj.requires_grad_(False)
+    model.model.norm.requires_grad_(False)
+    assert_exact(model, LLAMA)
+
+
+def test_other_families_share_only_the_layers_that_they_write_alike():
+    assert_exact(varied(tiny.model("qwen3")), {"Embedding", "Linear", "Qwen3RMSNorm", "Qwen3MLP"})
+    assert_exact(varied(tiny.model("gemma3_text")), {"Linear"})
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}])
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_adapters_of_each_kind(options):
+    adapter = PeftLora(r=2, lora_alpha=6, lora_dropout=0.5, target_modules=["q_proj", "up_proj"], **options)
+    unusual = "use_dora" in options or "lora_bias" in options
+    assert_exact(varied(get_peft_model(tiny.model(), adapter)), LLAMA - {"LlamaMLP"} if unusual else LLAMA)
+
+
+def test_a_changed_or_watched_layer_is_left_alone():
+    class Clamped(LlamaMLP):
+        def forward(self, x):
+            return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=0.5)) * self.up_proj(x))
+
+    model = tiny.model()
+    model.model.layers[0].mlp.__class__ = Clamped
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert_exact(model, LLAMA - {"LlamaMLP"})
+
+
+def test_a_wrong_gradient_is_caught_at_start(monkeypatch, caplog):
+    monkeypatch.setattr(layers, "_add_gradient", lambda weight, left, right: layers.gradient_of(weight))
+    assert_exact(tiny.model(), set())
+    assert "fused layers cannot be used here: LlamaMLP computes something else" in caplog.text
+
+
+def test_less_waits_for_backward():
+    def kept(model):
+        weights, held = {weight.data_ptr() for weight in model.parameters()}, {}
+
+        def note(tensor):
+            held[tensor.untyped_storage().data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            model.model.layers[0].mlp(model.model.norm(torch.ones(1, 50, 32, requires_grad=True)))
+        return sum(tensor.numel() for pointer, tensor in held.items() if pointer not in weights) // 50
+
+    model = tiny.model()
+    ours = copy.deepcopy(model)
+    fusing.fuse_layers(ours)
+    assert (kept(model), kept(ours)) == (3 * 32 + 4 * 48 + 1, 2 * 32 + 2 * 48 + 1)
+
+
+@NEEDS_ONEDNN
+@pytest.mark.parametrize(("first", "later"), [(2.0, 0.5), (1.05, 2.0)])
+def test_the_library_is_timed_once_for_a_machine(monkeypatch, first, later):
+    assert products._gain_of_onednn() > 0
+    for gain in (first, later):
+        monkeypatch.setattr(products, "_gain_of_onednn", lambda gain=gain: gain)
+        assert products.onednn_is_faster.__wrapped__() == (first == 2.0)
