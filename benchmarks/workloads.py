@@ -32,7 +32,7 @@ class Workload:
     def settings(self, steps: int) -> dict[str, dict[str, Any]]:
         """preftune's, to equal those in trl_side.py."""
         return {
-            "objective": {"name": self.objective, "beta": 0.1},
+            "objective": {"name": "dpo_final_token" if self.final_token else self.objective, "beta": 0.1},
             "train": {"batch_size": self.batch, "max_steps": steps, "shuffle": "none", "seed": 0},
             "optim": {"lr": 1e-5, "schedule": "constant", "clip": 1},
             "eval": {"holdout": 0},

@@ -5,6 +5,8 @@ import torch
 
 from preftune.evaluation import generation
 from preftune.evaluation.generation import generate
+from preftune.evaluation.samples import Sample, Samples
+from preftune.evaluation.verdict import samples_line
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.engine import Blueprint, build_engine
 from preftune.scoring.source import find_model
@@ -51,3 +53,10 @@ def test_a_class_with_only_a_forward_generates():
 
     answers = generate(engine_of(OwnModel(OwnConfig())), PROMPTS, 5, set(), seed=0)
     assert [len(answer) for answer in answers] == [5, 5, 5]
+
+
+@pytest.mark.parametrize(("ended", "said"), [(True, "ending 100% to 100%"), (False, "within 3 tokens 100% to 50%")])
+def test_the_summary_names_the_limit_that_cut_an_answer(ended, said):
+    short = Sample([1], "a", True)
+    samples = Samples([short, short], [short, Sample([1, 2, 3], "a b c", ended)], [0.0, 0.0])
+    assert said in samples_line(samples.metrics())

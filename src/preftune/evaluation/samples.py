@@ -49,7 +49,7 @@ class Samples:
 
     def metrics(self) -> Metrics:
         prompts, traits = np.arange(len(self.before)), self.traits()
-        found: Metrics = {"samples": len(prompts)}
+        found: Metrics = {"samples": len(prompts), "samples/longest": int(traits["length"].max())}
         for name, (before, after) in traits.items():
             found |= mean_of(f"samples/{name}_before", before, prompts, is_share=before.dtype == bool)
             found |= mean_of(f"samples/{name}", after, prompts, is_share=after.dtype == bool)

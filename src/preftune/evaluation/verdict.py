@@ -93,7 +93,9 @@ def samples_line(metrics: Metrics) -> str:
     def change(name: str, form: str) -> str:
         return f"{metrics[f'samples/{name}_before']:{form}} to {metrics[f'samples/{name}']:{form}}"
 
+    cut = "samples/longest" in metrics and min(metrics["samples/ended"], metrics["samples/ended_before"]) < 1
+    ending = f"ending within {metrics['samples/longest']} tokens" if cut else "ending"
     return (
-        f"{metrics['samples']} sampled answers, before to after: ending {change('ended', '.0%')}, length "
+        f"{metrics['samples']} sampled answers, before to after: {ending} {change('ended', '.0%')}, length "
         f"{change('length', '.0f')}, repetition {change('repetition', '.0%')}. KL {metrics['samples/kl']:.2f} a token."
     )
