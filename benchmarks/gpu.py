@@ -31,7 +31,6 @@ import preftune
 from preftune.data import DataConfig, prepare
 from preftune.training import session
 
-COMPARED_STEPS = 2  # bf16 runs drift apart after the first updates
 TOLERANCE = {"cuda": 5e-2, "cpu": 1e-3}
 # About as in the public files: a prompt's and an answer's mean tokens, and how many answers a prompt has.
 SHAPES = {
@@ -69,7 +68,7 @@ class Setting:
         """The time of all steps, at the pace of those after the first."""
         seconds = before + (ends[-1] - ends[0]) * self.steps / (self.steps - 1)
         peak = torch.cuda.max_memory_allocated() / 1e9 if self.device == "cuda" else float("nan")
-        return Measured(seconds, peak, [(line["loss"], line["grad_norm"]) for line in lines[:COMPARED_STEPS]])
+        return Measured(seconds, peak, [(line["loss"], line["grad_norm"]) for line in lines])
 
 
 def generated_rows(name: str, count: int, config: Any) -> Rows:

@@ -21,6 +21,7 @@ from table import HEADER, Measured, matmul_rate, table_row
 from workloads import MODEL, STEPS, WORKLOADS, write_workload
 
 TOLERANCE = 1e-3
+AIDED = "aided TRL"  # with the huge pages that our command turns on, and with no second model
 
 
 def our_command(name: str, rows: Path, out: Path) -> list[str]:
@@ -30,12 +31,13 @@ def our_command(name: str, rows: Path, out: Path) -> list[str]:
 
 
 def measure(side: str, name: str, folder: Path, micro_batch: int) -> Measured:
-    rows = folder / f"{side}.jsonl"
+    rows = folder / ("preftune.jsonl" if side == "preftune" else "TRL.jsonl")
     with tempfile.TemporaryDirectory() as scratch:
         out, log = Path(scratch, "out"), Path(scratch, "log")
         peer = [str(Path(__file__).with_name("trl_side.py")), name, str(rows), str(out), str(micro_batch)]
-        arguments = peer if side == "TRL" else our_command(name, rows, out)
+        arguments = our_command(name, rows, out) if side == "preftune" else peer + ["precompute"] * (side == AIDED)
         cold = {"PREFTUNE_CACHE": f"{scratch}/cache", "HF_DATASETS_CACHE": f"{scratch}/datasets"}
+        cold |= {"THP_MEM_ALLOC_ENABLE": "1"} if side == AIDED else {}
         with log.open("w") as output:
             started = time.perf_counter()
             child = subprocess.Popen([sys.executable, *arguments], env=os.environ | cold, stdout=output, stderr=output)
@@ -47,23 +49,23 @@ def measure(side: str, name: str, folder: Path, micro_batch: int) -> Measured:
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     measured = Measured(seconds, peak, [(line["loss"], line["grad_norm"]) for line in lines])
     curve = "; ".join(f"{loss:.6f}, {norm:.4f}" for loss, norm in measured.curve)
-    side += f" at {micro_batch}" * (side == "TRL")
+    side += f" at {micro_batch}" * (side != "preftune")
     print(f"{name}, {side}: {seconds:.1f} s, {peak:.2f} GB; loss and gradient norm {curve}", file=sys.stderr)
     return measured
 
 
-def compare(name: str, source: Path, repeats: int, micro_batches: list[int]) -> str:
+def compare(name: str, source: Path, repeats: int, micro_batches: list[int], peer: str) -> str:
     # In another process: a child's peak memory starts from its parent's.
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as pool:
         folder = Path(scratch)
         work = pool.submit(write_workload, WORKLOADS[name], source, folder).result()
         micro_batch = micro_batches[0]
         if len(micro_batches) > 1:
-            micro_batch = min(micro_batches, key=lambda size: measure("TRL", name, folder, size).seconds)
+            micro_batch = min(micro_batches, key=lambda size: measure(peer, name, folder, size).seconds)
         pairs, rates = [], []
         for _ in range(repeats):
             rates.append(pool.submit(matmul_rate, 1024, 576, 1536).result())
-            pairs.append([measure(side, name, folder, micro_batch) for side in ("preftune", "TRL")])
+            pairs.append([measure(side, name, folder, micro_batch) for side in ("preftune", peer)])
     print(f"{name}: {work.distinct:,} of {work.unshared:,} tokens, {work.flops / 1e12:.2f} TFLOP", file=sys.stderr)
     return table_row(name, pairs, work, max(rates), micro_batch, TOLERANCE)
 
@@ -74,6 +76,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--micro-batch", type=int, action="append", help="TRL's; given several, the fastest is used")
+    parser.add_argument("--aided", action="store_true", help="give TRL huge pages and a precomputed reference")
     options = parser.parse_args()
     names = options.workloads or list(WORKLOADS)
     for name in names:
@@ -87,7 +90,7 @@ def main() -> None:
     print(HEADER)
     for name in names:
         sizes = options.micro_batch or [WORKLOADS[name].micro_batch]
-        print(compare(name, options.data, options.repeats, sizes), flush=True)
+        print(compare(name, options.data, options.repeats, sizes, AIDED if options.aided else "TRL"), flush=True)
 
 
 def warm_up() -> None:

@@ -48,7 +48,7 @@ def table_row(
         f"{theirs * rate / work.flops:.1f}",
     ]
     cells += ratios if gap <= tolerance else ["void: the results differ"] * len(ratios)
-    return f"| {' | '.join(cells)} | {gap:.0e}{'' if WORKLOADS[name].same_maths else ', first loss only'} |"
+    return f"| {' | '.join(cells)} | {gap:.0e}{', step 1' * (WORKLOADS[name].compared_steps == 1)} |"
 
 
 def matmul_rate(rows: int, width: int, outputs: int, dtype: str = "float32", device: str = "cpu") -> float:
@@ -68,10 +68,10 @@ def matmul_rate(rows: int, width: int, outputs: int, dtype: str = "float32", dev
 
 
 def _gap(name: str, ours: Measured, theirs: Measured) -> float:
-    """The largest relative gap in what can be compared."""
-    found, expected = ([value for step in side.curve for value in step] for side in (ours, theirs))
-    gaps = [abs(a - b) / abs(b) for a, b in zip(found, expected, strict=True)]
-    return max(gaps) if WORKLOADS[name].same_maths else gaps[0]
+    """The largest relative gap in losses and gradient norms."""
+    steps = WORKLOADS[name].compared_steps
+    found, expected = ([value for step in side.curve[:steps] for value in step] for side in (ours, theirs))
+    return max(abs(a - b) / abs(b) for a, b in zip(found, expected, strict=True))
 
 
 def _spread(ratios: list[float]) -> str:

@@ -1,4 +1,4 @@
-"""TRL's side of one speed workload: NAME ROWS OUT MICRO_BATCH."""
+"""TRL's side of one speed workload: NAME ROWS OUT MICRO_BATCH [precompute]."""
 
 import json
 import sys
@@ -6,11 +6,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl.trainer.dpo_trainer import DataCollatorForPreference
 from workloads import MODEL, STEPS, WORKLOADS, Rows, Workload
+
+
+class WithoutEnd(DataCollatorForPreference):
+    """TRL ends each text answer with EOS, which a final token does not have."""
+
+    def torch_call(self, examples: Rows) -> Any:
+        sides = "chosen_ids", "rejected_ids"
+        return super().torch_call([row | {side: row[side][:-1] for side in sides} for row in examples])
 
 
 def build_trainer(
@@ -41,8 +51,13 @@ def build_trainer(
         rank = workload.lora_rank
         tuning = {"peft_config": LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")}
     else:
-        tuning = {"ref_model": load()}
+        tuning = {} if config.precompute_ref_log_probs else {"ref_model": load()}
+    if workload.final_token:
+        tuning["data_collator"] = WithoutEnd(pad_token_id=tokenizer.pad_token_id)
     model, dataset = load(), Dataset.from_list(rows)
+    if workload.objective == "kto":  # it shuffles the rows once; this order comes out of that as the file's
+        order = Dataset.from_dict({"place": range(len(rows))}).shuffle(seed=config.seed)["place"]
+        dataset = dataset.select(np.argsort(list(order)))
     torch.manual_seed(0)  # the adapter then starts from preftune's numbers
     return getattr(trl, f"{method}Trainer")(
         model=model, args=config, train_dataset=dataset, processing_class=tokenizer, **tuning
@@ -53,7 +68,7 @@ def logged_steps(trainer: Any) -> list[dict[str, Any]]:
     return [line for line in trainer.state.log_history if "loss" in line]
 
 
-def main(name: str, rows: str, out: str, micro_batch: str) -> None:
+def main(name: str, rows: str, out: str, micro_batch: str, precompute: str = "") -> None:
     trainer = build_trainer(
         WORKLOADS[name],
         [json.loads(line) for line in Path(rows).read_text().splitlines()],
@@ -64,6 +79,7 @@ def main(name: str, rows: str, out: str, micro_batch: str) -> None:
         max_steps=STEPS,
         use_cpu=True,
         bf16=False,
+        precompute_ref_log_probs=bool(precompute),
     )
     trainer.train()
     trainer.save_model(out)

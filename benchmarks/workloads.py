@@ -25,9 +25,9 @@ class Workload:
     final_token: bool = False
 
     @property
-    def same_maths(self) -> bool:
-        """TRL shuffles KTO's rows and takes its KL by micro-batch, and it ends a one-token answer with EOS."""
-        return self.objective == "dpo" and not self.final_token
+    def compared_steps(self) -> int:
+        """TRL takes KTO's KL by micro-batch. It is 0 on both sides until the first update."""
+        return 1 if self.objective == "kto" else STEPS
 
     def settings(self, steps: int) -> dict[str, dict[str, Any]]:
         """preftune's, to equal those in trl_side.py."""

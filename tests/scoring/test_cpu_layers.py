@@ -103,3 +103,18 @@ def test_the_library_is_timed_once_for_a_machine(monkeypatch, first, later):
     for gain in (first, later):
         monkeypatch.setattr(products, "_gain_of_onednn", lambda gain=gain: gain)
         assert products.onednn_is_faster.__wrapped__() == (first == 2.0)
+
+
+def test_a_layer_with_two_parents():
+    model = tiny.model()
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    assert_exact(model, LLAMA)
+
+
+def test_a_weight_stored_by_columns_trains_as_one_stored_by_rows(train):
+    by_rows, by_columns = tiny.model(), tiny.model()
+    weight = by_columns.model.layers[0].mlp.up_proj.weight
+    weight.data = weight.data.T.contiguous().T
+    for name, model in (("rows", by_rows), ("columns", by_columns)):
+        train(name, model=model, tokenizer=tiny.tokenizer())
+    tiny.assert_close_tensors(by_columns.state_dict(), by_rows.state_dict())

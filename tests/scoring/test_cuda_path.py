@@ -7,6 +7,7 @@ tables, so other tests hold those to the dense mask and run them through the CPU
 import copy
 import shutil
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from preftune.objectives import build_objective
 from preftune.scoring import attention, head, kernels, logits
 from preftune.scoring.attention import flex
 from preftune.scoring.config import LoraConfig
+from preftune.scoring.device import choose_budget
 from preftune.scoring.packing import Budget
 from preftune.scoring.readout import join, make_scores
 from preftune.scoring.tree import Tree
@@ -58,7 +60,8 @@ def long_batch(prompt_length, seed=0):
 
 def flex_engine(model, device, **settings):
     engine = engine_for(copy.deepcopy(model), 4096, device=device, **settings)
-    assert (engine.scorer.attention.kernel, engine.scorer.head.compiled) == ("flex", True)
+    assert engine.scorer.attention.kernel == "flex"
+    assert engine.scorer.head.compiled == (model.config.model_type != "gemma2")  # its logits are capped
     return engine
 
 
@@ -113,9 +116,9 @@ def test_the_fused_forward_kernels_on_a_cpu():
         expected = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, torch.from_numpy(dense_mask(tree, window)), scale=0.3, enable_gqa=True
         )
-        found = flex.attend_by_flex(query, key, value, tree, 0.3, window, None, None)
+        found = flex.attend_by_flex(query, key, value, tree, attention.Rules(0.3, window))
         torch.testing.assert_close(found, expected.transpose(1, 2), atol=1e-4, rtol=1e-4)
-    assert logits.compiled_fault(1000, torch.bfloat16, torch.device("cpu")) is None
+    assert logits.compiled_fault(48, 1000, torch.bfloat16, torch.device("cpu")) is None
 
 
 @pytest.mark.parametrize(
@@ -139,13 +142,14 @@ def test_bf16_with_an_adapter_is_close(device):
 
 
 def test_no_pack_compiles_anything_after_the_first(device, monkeypatch):
-    model, calls = model_for_flex(), []
+    model, calls = model_for_flex(num_key_value_heads=1), []
+    whole_blocks = [tiny.example([1], [2] * 256)]
     engine = flex_engine(model, device, dtype=torch.bfloat16, compile=True)
     monkeypatch.setattr(attention, "attend_by_flex", lambda *given: calls.append(1) or flex.attend_by_flex(*given))
     fast(engine, long_batch(150))
     engine.score(long_batch(150), Needs())
     graphs = counters["stats"]["unique_graphs"]
-    for batch in (BATCH, long_batch(20, seed=1), long_batch(500, seed=2)):
+    for batch in (BATCH, whole_blocks, long_batch(20, seed=1), long_batch(500, seed=2)):
         calls.clear()
         engine.score(batch, Needs())
         assert len(calls) == model.config.num_hidden_layers
@@ -217,3 +221,14 @@ def test_the_host_waits_for_nothing_until_a_steps_packs_are_all_queued(device, m
         with pytest.raises(RuntimeError, match="synchronizing"):
             totals.means()
     assert totals.means()["loss"] == pytest.approx(np.log(2), abs=1e-3)
+
+
+def test_the_automatic_pack_size_follows_free_memory(monkeypatch):
+    config = SimpleNamespace(hidden_size=2048, num_hidden_layers=16, intermediate_size=8192)
+
+    def tokens(free, reserved, recompute=False):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * 1e9, 80e9))
+        return choose_budget("auto", torch.device("cuda"), config, recompute, reserved * 1e9).tokens
+
+    assert 1024 == tokens(18, 17) < tokens(30, 22) < tokens(30, 17) < tokens(40, 17) < tokens(75, 0) <= 16384
+    assert tokens(22, 17, recompute=True) > 3 * tokens(22, 17)

@@ -33,7 +33,7 @@ class HollowModel:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._source = source = blueprint.source
-        adapted = blueprint.lora.rank is not None or source.has_adapter
+        adapted = source.trains_adapter(blueprint.lora)
         dtype = blueprint.dtype if adapted else torch.float32
         # The base's weights are allocated here but never touched, so they take no memory. On the meta device
         # the model would lose its computed buffers, and peft would drop the adapter's values.

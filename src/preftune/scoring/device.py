@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from preftune.errors import InputError
 from preftune.scoring.packing import Budget
-from preftune.scoring.saving import local_part
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -48,9 +45,9 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def choose_budget(
-    pack_tokens: int | str, device: torch.device, config: Any, trainable: Iterable[Tensor], recompute: bool
+    pack_tokens: int | str, device: torch.device, config: Any, recompute: bool, reserved: float
 ) -> Budget:
-    """On a GPU, an estimate from free memory. A step that proves it too large shrinks it."""
+    """On a GPU, an estimate from free memory less `reserved` bytes. A step that proves it too large shrinks it."""
     if isinstance(pack_tokens, int):
         return Budget(pack_tokens, pack_tokens)
     if device.type != "cuda":
@@ -58,8 +55,8 @@ def choose_budget(
     width, layers = getattr(config, "hidden_size", 4096), getattr(config, "num_hidden_layers", 32)
     block_bytes = 32 * width + 10 * (getattr(config, "intermediate_size", None) or 4 * width)
     token_bytes = 2 * block_bytes + 4 * width * layers if recompute else block_bytes * layers
-    # Gradients and AdamW's two moments are yet to be allocated.
-    room = torch.cuda.mem_get_info(device)[0] - 3 * sum(local_part(weight).nbytes for weight in trainable)
+    torch.cuda.empty_cache()  # what the self-check used counts as free
+    room = torch.cuda.mem_get_info(device)[0] - reserved
     tokens = min(max(int(0.6 * room / token_bytes), _GPU_PACK_TOKENS[0]), _GPU_PACK_TOKENS[-1])
     return Budget(tokens, tokens)
 

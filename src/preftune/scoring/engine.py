@@ -19,7 +19,7 @@ from preftune.scoring.loading import load_model
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, plan_packs
 from preftune.scoring.readout import Readout, by_position
-from preftune.scoring.saving import save_model
+from preftune.scoring.saving import local_part, save_model
 from preftune.scoring.scorer import Scorer, unwrapped
 from preftune.scoring.selfcheck import choose_path
 from preftune.scoring.source import ModelSource
@@ -39,6 +39,7 @@ class Blueprint:
     dtype: torch.dtype
     pack_tokens: int | Literal["auto"] = "auto"
     seed: int = 0
+    copies: int = 0  # of the trainable weights, which are yet to be made: gradients, moments, a live reference
 
 
 class Engine:
@@ -51,9 +52,9 @@ class Engine:
         settings = blueprint.source.settings
         self._unwrap_blocks = wrap_blocks(scorer.model, recompute=settings.recompute, compile=settings.compile)
         config = blueprint.source.config.get_text_config()
-        self.budget: Budget = choose_budget(
-            blueprint.pack_tokens, self.device, config, self.trainable().values(), settings.recompute
-        )
+        casts = 0 if blueprint.dtype == torch.float32 else 0.5
+        reserved = (blueprint.copies + casts) * sum(local_part(weight).nbytes for weight in self.trainable().values())
+        self.budget: Budget = choose_budget(blueprint.pack_tokens, self.device, config, settings.recompute, reserved)
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[Readout]:

@@ -43,6 +43,11 @@ class Head:
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(module, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one whole matrix, and nothing more."""
+        return type(self) is Head and type(self.module) is nn.Linear and self.module.bias is None and not self.softcap
+
     def logits(self, states: Tensor) -> Tensor:
         logits = widened(self.module(states))
         if self.scale != 1:
@@ -59,10 +64,9 @@ class Head:
     def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
         """With no rows it still runs one empty chunk, so that every rank uses the same weights."""
         rows = self.chunk_rows(states.device)
-        module = self.module
-        if type(module) is nn.Linear and module.bias is None and self.softcap is None:
+        if self.is_plain:
             return _LinearReads.apply(
-                states * self.scale, module.weight, targets, self, log_sum_sq, torch.is_grad_enabled()
+                states * self.scale, self.module.weight, targets, self, log_sum_sq, torch.is_grad_enabled()
             )
 
         def read_chunk(states: Tensor, targets: Tensor) -> Reads:
@@ -90,7 +94,8 @@ class _LinearReads(torch.autograd.Function):
         ctx.read = read_compiled if head.compiled else read_in_place
         ctx.accumulated = weight if head.accumulates else None
         most_kept = KEPT_CHUNKS.get(states.device.type, KEPT_CHUNKS_ON_GPU)
-        chunks, kept = [], []
+        chunks = []
+        kept: list[Tensor] = []
         for chunk, chunk_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
             keep = grad and (ctx.frozen or len(kept) < most_kept)
             reads, slope = ctx.read(product(chunk, matrix.T), chunk_targets, log_sum_sq, keep)

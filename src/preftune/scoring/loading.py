@@ -21,7 +21,7 @@ _EXPERT_COUNTS = "num_local_experts", "num_experts", "n_routed_experts", "moe_nu
 
 def load_model(source: ModelSource, lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> Any:
     """Weights that train are fp32. A frozen base under an adapter is held in `dtype`, the compute precision."""
-    adapted = lora.rank is not None or source.has_adapter
+    adapted = source.trains_adapter(lora)
     if source.loaded is None:
         model = _load_base(source, lora, device, dtype if adapted else torch.float32)
     else:
@@ -32,8 +32,10 @@ def load_model(source: ModelSource, lora: LoraConfig, device: torch.device, dtyp
                     parameter.data = parameter.data.float()
     model = attach_adapter(model, source, lora)
     for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype in (torch.bfloat16, torch.float16):
-            parameter.data = parameter.data.float()
+        if parameter.requires_grad:
+            # Fused optimisers and checkpoints take a weight and its gradient as rows in order.
+            narrow = parameter.dtype in (torch.bfloat16, torch.float16)
+            parameter.data = (parameter.data.float() if narrow else parameter.data).contiguous()
     return model if getattr(model, "is_quantized", False) else model.to(device)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-
 import torch
 from torch import Tensor
+
+from preftune.scoring.compiling import compiled
 
 # The target's log-probability, whether it is the argmax, and log sum p^2 (zero unless asked for).
 Reads = tuple[Tensor, Tensor, Tensor]
@@ -34,25 +33,19 @@ def read_in_place(logits: Tensor, targets: Tensor, log_sum_sq: bool, slope: bool
 
 def read_compiled(logits: Tensor, targets: Tensor, log_sum_sq: bool, slope: bool) -> tuple[Reads, Tensor | None]:
     """The same, with no fp32 copy of the logits."""
-    if len(targets) < 2:  # the compiler makes a graph of its own for 0 rows and for 1
+    if log_sum_sq or len(targets) < 2:  # each would be a graph that the self-check has not seen
         return read_in_place(logits, targets, log_sum_sq, slope)
-    targets = targets.clone()  # and for a view
+    targets = targets.clone()  # and so would a view
     for tensor in (logits, targets):
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     with torch.autocast(logits.device.type, enabled=False):
-        return _compiled()(logits, targets, log_sum_sq, slope)
+        return compiled(_read_fused)(logits, targets, slope)
 
 
-@cache
-def _compiled() -> Callable[..., tuple[Reads, Tensor | None]]:
-    return torch.compile(_read_fused, dynamic=False, fullgraph=True, recompile_limit=64)
-
-
-def _read_fused(logits: Tensor, targets: Tensor, log_sum_sq: bool, slope: bool) -> tuple[Reads, Tensor | None]:
+def _read_fused(logits: Tensor, targets: Tensor, slope: bool) -> tuple[Reads, Tensor | None]:
     wide = widened(logits)
     log_sum, target = wide.logsumexp(1), wide.gather(1, targets[:, None])[:, 0]
-    squares = (2 * wide).logsumexp(1) - 2 * log_sum if log_sum_sq else torch.zeros_like(log_sum)
-    reads = target - log_sum, target >= wide.amax(1), squares
+    reads = target - log_sum, target >= wide.amax(1), torch.zeros_like(log_sum)
     if not slope:
         return reads, None
     is_target = torch.arange(wide.shape[1], device=wide.device) == targets[:, None]
@@ -60,11 +53,11 @@ def _read_fused(logits: Tensor, targets: Tensor, log_sum_sq: bool, slope: bool) 
 
 
 @torch.no_grad()
-def compiled_fault(vocab_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
+def compiled_fault(chunk_rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
     """How the compiled kernel differs from the plain one on random logits, or None."""
-    generator = torch.Generator().manual_seed(0)
-    for rows, slope in ((48, False), (48, True), (5, True)):
-        logits = (4 * torch.randn(rows, vocab_size, generator=generator)).to(device, dtype)
+    generator, most = torch.Generator(device).manual_seed(0), min(chunk_rows, 1024)
+    for rows, slope in ((most, False), (most, True), (5, True)):  # the compiler tunes for the first size that it sees
+        logits = 4 * torch.randn(rows, vocab_size, generator=generator, device=device, dtype=dtype)
         targets = logits.topk(3).indices.gather(1, torch.arange(rows, device=device)[:, None] % 3)[:, 0]
         found, found_slope = read_compiled(logits, targets, False, slope)
         expected, expected_slope = read_in_place(logits, targets, False, slope)

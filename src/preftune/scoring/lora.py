@@ -25,7 +25,7 @@ def check_lora(source: ModelSource, lora: LoraConfig) -> None:
         )
     if lora.quantize is None:
         return
-    if lora.rank is None and not source.has_adapter:
+    if not source.trains_adapter(lora):
         raise InputError("lora.quantize freezes the base model, so it needs an adapter: set lora.rank, such as 16.")
     if source.loaded is not None:
         raise InputError("lora.quantize applies as weights load: pass the model's path, or quantise it yourself.")

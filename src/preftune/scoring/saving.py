@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from preftune.console import log
+from preftune.scoring.precision import dtype_name
 from preftune.scoring.scorer import unwrapped
 
 # The rounding error, as a share of the update's norm, above which weights are kept in fp32.
@@ -54,7 +55,7 @@ def dtype_to_save(stored: torch.dtype, rounding: float) -> torch.dtype:
     if rounding <= _TOLERATED_ROUNDING:
         return stored
     log.info(
-        f"Saving in float32: rounding to the source's {str(stored).removeprefix('torch.')} would add an error "
+        f"Saving in float32: rounding to the source's {dtype_name(stored)} would add an error "
         f"{rounding:.0%} the size of the update. Load it with dtype=torch.float32 to keep all of the update."
     )
     return torch.float32

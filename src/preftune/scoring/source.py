@@ -21,7 +21,7 @@ from transformers.utils import cached_file
 
 from preftune.errors import InputError, first_line
 from preftune.paths import file_digest
-from preftune.scoring.config import ModelConfig
+from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.scorer import unwrapped
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "block_size")
@@ -57,6 +57,9 @@ class ModelSource:
     @property
     def has_adapter(self) -> bool:
         return self.adapter is not None or unwrapped(self.loaded) is not self.loaded
+
+    def trains_adapter(self, lora: LoraConfig) -> bool:
+        return lora.rank is not None or self.has_adapter
 
     @cached_property
     def weight_files(self) -> list[Path]:

@@ -87,6 +87,8 @@ def read_inputs(config: Config, given: Given) -> Inputs:
             )
         reference = replace(policy, source=other, lora=LoraConfig())
         parallel.check_layout(config.parallel, other, reference.lora, world.size())
+    copies_itself = config.reference.mode == "live" and reference is None
+    policy = replace(policy, copies=(1 if config.optim.name == "sgd" else 3) + copies_itself)
 
     corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=given.rows)}
     for split, name, path in (
@@ -169,8 +171,7 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
     width = getattr(source.config.get_text_config(), "hidden_size", 0)
     if config.optim.lr is None and not width:
         raise InputError("optim.lr: the default follows the model's hidden_size, which its config lacks. Set a rate.")
-    adapted = config.lora.rank is not None or source.has_adapter
-    settle("optim", lr=config.optim.lr or default_rate(width, lora=adapted))
+    settle("optim", lr=config.optim.lr or default_rate(width, lora=source.trains_adapter(config.lora)))
     settle("train", shuffle=config.train.shuffle or objective.default_shuffle)
     model = config.model
     settle("model", path=_anchored(model.path), tokenizer=_anchored(model.tokenizer))

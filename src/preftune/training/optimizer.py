@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from preftune.scoring.cpu.layers import gradient_of
 from preftune.scoring.engine import Engine
 from preftune.scoring.saving import local_part
 from preftune.training.config import OptimConfig
@@ -65,12 +66,10 @@ class Optimizer:
         """`norm` is the true gradient's; `.grad` holds that gradient times `loss_scale`."""
         clip = self._config.clip
         factor = (min(clip / (norm + 1e-6), 1.0) if clip else 1.0) / loss_scale
-        for weight in self._weights.values():
-            # A weight that no token reached has a zero gradient, as it would on one process of many.
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
+        # A weight that no token reached has a zero gradient, as it would on one process of many.
+        gradients = [local_part(gradient_of(weight)) for weight in self._weights.values()]
         if factor != 1:
-            torch._foreach_mul_([local_part(weight.grad) for weight in self._weights.values()], factor)
+            torch._foreach_mul_(gradients, factor)
         for group in self._inner.param_groups:
             group["lr"] = rate
         self._inner.step()

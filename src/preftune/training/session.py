@@ -20,6 +20,7 @@ from preftune.paths import write_atomically
 from preftune.run_folder import RunFolder
 from preftune.scoring.engine import Engine
 from preftune.scoring.pack import Pack
+from preftune.scoring.precision import dtype_name
 from preftune.scoring.readout import Readout
 from preftune.scoring.saving import WeightSample, dtype_to_save, rounding_share
 from preftune.training.checkpoints import Checkpoint, Checkpoints
@@ -174,7 +175,7 @@ class _Session:
 
     @property
     def _is_adapter(self) -> bool:
-        return self.config.lora.rank is not None or self.inputs.policy.source.has_adapter
+        return self.inputs.policy.source.trains_adapter(self.config.lora)
 
     def _checkpoint_to_resume(self, record: dict[str, Any]) -> Checkpoint | None:
         world.on_main(self.checkpoints.clear_leftovers)
@@ -195,7 +196,7 @@ class _Session:
         before = world.on_main(lambda: read_yaml(self.folder.config_file))
         for change in differences(before.get("optim"), self.config.optim.model_dump(mode="json"), "optim"):
             log.warning(f"From here on, {change}.")
-        if record["precision"] != (precision := str(self.inputs.policy.dtype).removeprefix("torch.")):
+        if record["precision"] != (precision := dtype_name(self.inputs.policy.dtype)):
             log.warning(f"From here on, policy and reference compute in {precision}, not {record['precision']}.")
         if record["steps"] != steps:
             log.info(f"The run now has {steps} steps, not {record['steps']}; the schedule follows the new length.")
@@ -213,11 +214,12 @@ class _Session:
             versions={name: version(name) for name in ("preftune", "torch", "transformers", "peft")},
             base_model=None if source.base is None or Path(source.base).exists() else source.base,
             adapter=self._is_adapter,
-            source_dtype=str(source.stored_dtype).removeprefix("torch."),
+            source_dtype=dtype_name(source.stored_dtype),
             device=engine.device.type,
-            precision=str(inputs.policy.dtype).removeprefix("torch."),
+            precision=dtype_name(inputs.policy.dtype),
             processes=world.size(),
             scoring_path=engine.scorer.path,
+            attention=engine.scorer.attention.kernel if engine.scorer.shares else None,
             counts=inputs.counts,
             **self.identity,
         )
@@ -232,7 +234,7 @@ class _Session:
         return self.config.model_dump(mode="json")
 
     def _announce(self, engine: Engine) -> None:
-        plan, precision = self.inputs.plan, str(engine.blueprint.dtype).removeprefix("torch.")
+        plan, precision = self.inputs.plan, dtype_name(engine.blueprint.dtype)
         log.info(
             f"Training {'an adapter' if self._is_adapter else 'every weight'} on {len(plan.corpus)} examples: "
             f"{plan.steps} steps of {self.config.train.batch_size} at a rate of {self.config.optim.lr:g}, on "

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from preftune.scoring.attention.blocks import attend_by_blocks
 from preftune.scoring.attention.flex import attend_by_flex
+from preftune.scoring.attention.rules import Rules
 from preftune.scoring.attention.segments import attend_by_segments
 from preftune.scoring.precision import compute_dtype
 from preftune.scoring.tree import Tree
@@ -67,27 +68,19 @@ class TreeAttention:
         self.variants.add(Variant(*shapes, scale, window, softcap, sinks is not None))
         if window is not None and window >= max(len(segment.path) for segment in tree.segments):
             window = None
-        inputs = query.to(dtype), key.to(dtype), value.to(dtype)
-        return attend_with(self.kernel, *inputs, tree, scale, window, softcap, sinks)
+        rules = Rules(scale, window, softcap, sinks)
+        return attend_with(self.kernel, query.to(dtype), key.to(dtype), value.to(dtype), tree, rules)
 
 
-def attend_with(
-    kernel: str,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    tree: Tree,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    arguments = query, key, value, tree, scale, window, softcap, sinks
+def attend_with(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, tree: Tree, rules: Rules) -> Tensor:
+    arguments = query, key, value, tree, rules
     if kernel == "flex":
         return attend_by_flex(*arguments)
-    ordinary = window is None and softcap is None and sinks is None and value.shape[-1] == query.shape[-1]
+    ordinary = (
+        all(rule is None for rule in (rules.window, rules.softcap, rules.sinks)) and value.shape[-1] == query.shape[-1]
+    )
     if kernel == "blocks" and ordinary:
-        return attend_by_blocks(query, key, value, tree, scale)
+        return attend_by_blocks(query, key, value, tree, rules.scale)
     if torch.is_grad_enabled() and sum(len(segment.path) for segment in tree.segments) > 2 * len(tree):
         # Each segment copies its path's keys. Many on one prefix must not all wait for backward, in every layer.
         return checkpoint(attend_by_segments, *arguments, use_reentrant=False)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from preftune.scoring.attention import Kernel, Variant, attend_with
+from preftune.scoring.attention.rules import Rules
 from preftune.scoring.tree import Tree
 
 # A prompt's length and its answers'. Both trees span blocks, and a compiled kernel must serve both lengths.
@@ -23,6 +24,7 @@ def attention_fault(kernel: Kernel, variant: Variant, dtype: torch.dtype, device
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
+    ways: list[tuple[Kernel, torch.dtype]] = [("sdpa", torch.float32), (kernel, dtype)]
     window = variant.window and min(variant.window, _WIDEST_WINDOW)
     for prompt, answers in _SHAPES:
         sequences = [np.repeat([0, 1 + number], [prompt, length]) for number, length in enumerate(answers)]
@@ -32,16 +34,16 @@ def attention_fault(kernel: Kernel, variant: Variant, dtype: torch.dtype, device
         key, value = (random(1, variant.key_heads, len(tree), width) for width in (variant.width, variant.value_width))
         sinks = random(variant.heads) if variant.sinks else None
         direction = random(1, len(tree), variant.heads, variant.value_width)
-        options = tree, variant.scale, window, variant.softcap, sinks
+        rules = Rules(variant.scale, window, variant.softcap, sinks)
 
         results = []
-        for name, precision in (("sdpa", torch.float32), (kernel, dtype)):
-            inputs = [x.to(precision).detach().requires_grad_() for x in (query, key, value)]
+        for name, precision in ways:
+            q, k, v = (x.to(precision).detach().requires_grad_() for x in (query, key, value))
             with torch.no_grad():
-                scored = attend_with(name, *inputs, *options)
+                scored = attend_with(name, q, k, v, tree, rules)
             with torch.enable_grad():
-                output = attend_with(name, *inputs, *options)
-            results.append([scored, output.detach(), *torch.autograd.grad(output, inputs, direction.to(precision))])
+                output = attend_with(name, q, k, v, tree, rules)
+            results.append([scored, output.detach(), *torch.autograd.grad(output, (q, k, v), direction.to(precision))])
         parts = "output", "output", "query gradient", "key gradient", "value gradient"
         for part, expected, found in zip(parts, *results, strict=True):
             error = float((found - expected).norm() / expected.norm())

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from preftune.scoring.attention.rules import Rules
+from preftune.scoring.compiling import compiled
 from preftune.scoring.pack import on_device
 from preftune.scoring.tree import Tree
 
@@ -19,16 +19,8 @@ BLOCK = 128
 Table = NDArray[np.int32]
 
 
-def attend_by_flex(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    tree: Tree,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
+def attend_by_flex(query: Tensor, key: Tensor, value: Tensor, tree: Tree, rules: Rules) -> Tensor:
+    scale, window, softcap, sinks = rules
     if ("flex", window) not in tree.plans:
         tables = [on_device(table, query.device) for table in mask_tables(tree, window)]
         for table in tables:
@@ -38,11 +30,12 @@ def attend_by_flex(
 
     # One layout and all gradients or none: each other combination would compile a graph of its own.
     grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
-    padded = [F.pad(x, (0, 0, 0, len(tables[0]) - len(tree))).contiguous() for x in (query, key, value)]
-    for x in padded:
-        torch._dynamo.maybe_mark_dynamic(x.requires_grad_() if grad else x, 2)
+    padded = [x.new_zeros((*x.shape[:2], len(tables[0]), x.shape[3])) for x in (query, key, value)]
+    for whole, given in zip(padded, (query, key, value), strict=True):
+        whole[:, :, : len(tree)] = given
+        torch._dynamo.maybe_mark_dynamic(whole.requires_grad_() if grad else whole, 2)
     with torch.set_grad_enabled(grad), torch.autocast(query.device.type, enabled=False):
-        output, lse = _compiled()(*padded, tables, scale, softcap, sinks is not None)
+        output, lse = compiled(_flex)(*padded, tables, scale, softcap, sinks is not None)
     if sinks is not None:
         # A sink is one more key with no value: it only takes its share of the softmax.
         output = (output * torch.sigmoid(lse - sinks.float()[:, None])[..., None]).to(output.dtype)
@@ -76,12 +69,6 @@ def _listed(blocks: NDArray[np.bool_]) -> tuple[Table, Table]:
     return blocks.sum(1).astype(np.int32)[None, None], columns.astype(np.int32)[None, None]
 
 
-@cache
-def _compiled() -> Callable[..., tuple[Tensor, Tensor]]:
-    # Only the lengths marked above are symbols. Uncompiled, it would hold tokens x tokens scores.
-    return torch.compile(_flex, dynamic=False, fullgraph=True, recompile_limit=64)
-
-
 def _flex(
     query: Tensor, key: Tensor, value: Tensor, tables: list[Tensor], scale: float, softcap: float | None, lse: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -94,9 +81,10 @@ def _flex(
         assert softcap is not None
         return softcap * torch.tanh(score / softcap)
 
-    mask = BlockMask((query.shape[2], key.shape[2]), *blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)  # type: ignore[misc]
+    mask = BlockMask((query.shape[2], key.shape[2]), *blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)  # type: ignore[misc, arg-type]
     arguments = query, key, value, None if softcap is None else capped, mask, scale, query.shape[1] != key.shape[1]
+    options: Any = {"IS_DIVISIBLE": True}  # the compiler cannot tell that a symbolic length is whole blocks
     if not lse:
-        return flex_attention(*arguments), None
-    output, extras = flex_attention(*arguments, return_aux=AuxRequest(lse=True))
+        return flex_attention(*arguments, kernel_options=options), None
+    output, extras = flex_attention(*arguments, kernel_options=options, return_aux=AuxRequest(lse=True))
     return output, extras.lse

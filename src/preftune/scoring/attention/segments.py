@@ -7,20 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from preftune.scoring.attention.rules import Rules
 from preftune.scoring.pack import on_device
 from preftune.scoring.tree import Tree
 
 
-def attend_by_segments(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    tree: Tree,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
+def attend_by_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, rules: Rules) -> Tensor:
+    scale, window, softcap, sinks = rules
     sizes = [segment.stop - segment.start for segment in tree.segments]
     if ("segments", window) not in tree.plans:
         paths = [

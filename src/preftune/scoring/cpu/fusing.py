@@ -21,7 +21,7 @@ _TOLERANCE = 1e-4
 
 def fuse_layers(model: nn.Module) -> Callable[[], None]:
     """Return the function that undoes it."""
-    fused = list(_fusible(model))
+    fused = list(dict(_fusible(model)).items())  # a module with two parents is found twice
     for module, forward in fused:
         module.forward = forward
 

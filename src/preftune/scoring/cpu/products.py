@@ -6,6 +6,7 @@ import platform
 import time
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def onednn_is_faster() -> bool:
 def _gain_of_onednn() -> float:
     """On a linear layer's three products. The best of several turns is little moved by other programs."""
     inputs, weight, grad = torch.ones(512, 512), torch.ones(1024, 512), torch.ones(512, 1024)
-    best = {torch.mm: float("inf"), _by_onednn: float("inf")}
+    best: dict[Any, float] = {torch.mm: float("inf"), _by_onednn: float("inf")}
     for _ in range(5):
         for multiply in best:
             started = time.perf_counter()
