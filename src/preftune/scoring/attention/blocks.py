@@ -18,7 +18,7 @@ from preftune.scoring.tree import Tree
 # Segments this short are cheaper under one explicit mask than in calls of their own.
 TILE_TOKENS = 96
 # The kernel computes most of a causal tile's masked half, so longer segments are cut up.
-CAUSAL_TOKENS = 128
+CAUSAL_TOKENS = 192
 
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
