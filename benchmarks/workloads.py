@@ -45,7 +45,7 @@ WORKLOADS = {
     "chat": Workload("sharegpt-dpo.json", batch=8, micro_batch=1),
     "dialogue": Workload("hh-harmless-test.jsonl.gz", batch=16, micro_batch=1),
     "ranked": Workload("finegrained-qa-pairs.jsonl.gz", batch=6, micro_batch=1, limit=768),
-    "short": Workload("polite-pairs.json", batch=32, micro_batch=4, lora_rank=16),
+    "short": Workload("polite-pairs.json", batch=32, micro_batch=2, lora_rank=16),
     "unpaired": Workload("sharegpt-kto.json", batch=8, micro_batch=2, objective="kto"),
     "final-token": Workload("sharegpt-dpo.json", batch=8, micro_batch=1, final_token=True),
 }
