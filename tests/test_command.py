@@ -211,3 +211,9 @@ def test_yaml_keeps_text_and_numbers_apart():
 
 def test_durations():
     assert [seconds(text) for text in (90, "1h30m", "01:30:00", "1-00:00:05", "0.5d")] == [90, 5400, 5400, 86405, 43200]
+
+
+@pytest.mark.parametrize("flag", ["--model", "--reference", "--data", "--judge"])
+def test_eval_refuses_an_empty_flag(command, flag):
+    status, _, error = command("eval", f"{flag}=")
+    assert (status, error) == (2, f"error: {flag} is empty. Give it a value, or leave it out.\n")

@@ -120,6 +120,7 @@ def evaluate(
     from preftune import commands
     from preftune.evaluation.verdict import verdict_lines
 
+    _refuse_empty(model=model, reference=reference, data=data, judge=judge)
     run, overrides = _path_and_overrides(arguments or [], os.path.isdir)
     result = commands.evaluate(run, {"model": model, "data": data or None}, overrides, Given(), reference, judge)
     _result(json.dumps(result) if as_json else "\n".join(verdict_lines(result)))
@@ -159,12 +160,16 @@ def _config(arguments: list[str] | None, **flags: Any) -> Config:
     from preftune.config import load_config
 
     file, overrides = _path_and_overrides(arguments or [], os.path.isfile)
-    for flag, value in flags.items():
-        if value == "" or (isinstance(value, list) and "" in value):  # as from an unset shell variable
-            raise InputError(f"--{flag} is empty. Give it a value, or leave it out.")
+    _refuse_empty(**flags)
     if flags.get("data") and len(flags["data"]) == 1:
         flags["data"] = flags["data"][0]
     return load_config(file, {key: value for key, value in flags.items() if value}, overrides)
+
+
+def _refuse_empty(**flags: Any) -> None:
+    for flag, value in flags.items():
+        if value == "" or (isinstance(value, list) and "" in value):  # as from an unset shell variable
+            raise InputError(f"--{flag} is empty. Give it a value, or leave it out.")
 
 
 def _result(value: object) -> None:
