@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from preftune.scoring.cpu.layers import gradient_of
 from preftune.scoring.saving import local_part
 
 _BUCKET_ELEMENTS = 2**24
@@ -26,8 +27,7 @@ def summed(weights: Iterable[nn.Parameter], sums: Sequence[Sum], device: torch.d
         weight.grad = None
     yield
     for weight in earlier:
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
+        gradient_of(weight)  # zeros where no token reached it, since every rank must bring its part
     for group, members in sums:
         if group.size() > 1:
             for bucket in _buckets([_local_gradient(weight) for weight in members]):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,14 +26,22 @@ def decoder_layers(model: nn.Module) -> nn.ModuleList | nn.Sequential:
 
 def wrap_blocks(model: nn.Module, *, recompute: bool, compile: bool) -> Callable[[], None]:
     """Return the function that undoes it. transformers' own switch would need training mode, and dropout."""
-    blocks = list(decoder_layers(model)) if recompute or compile else []
-    for block in blocks:
+    forwards = {}
+    for block in decoder_layers(model) if recompute or compile else []:
         forward = torch.compile(block.forward, dynamic=True) if compile else block.forward
-        block.forward = partial(_recomputed, forward) if recompute else forward
+        forwards[block] = partial(_recomputed, forward) if recompute else forward
+    return replace_forwards(forwards)
+
+
+def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:
+    """Return the function that undoes it, which may be called more than once."""
+    modules = list(forwards)
+    for module in modules:
+        module.forward = forwards[module]
 
     def undo() -> None:
-        while blocks:
-            del blocks.pop().forward
+        while modules:
+            del modules.pop().forward
 
     return undo
 

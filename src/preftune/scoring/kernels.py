@@ -31,9 +31,8 @@ def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, 
     head.accumulates = whole
     if device.type in COMPILED_HEAD:
         log.info("Compiling and checking the GPU kernels. model.kernels=plain does without them.")
-    if device.type in COMPILED_HEAD and head.is_plain:
         chunk = head.chunk_rows(device), head.vocab_size
-        head.compiled = _passes("compiled head", lambda: compiled_fault(*chunk, dtype, device))
+        head.compiled = head.is_plain and _passes("compiled head", lambda: compiled_fault(*chunk, dtype, device))
 
     kernel = FAST_ATTENTION.get(device.type)
     if kernel is not None and scorer.shares:

@@ -45,7 +45,7 @@ def attend_by_flex(query: Tensor, key: Tensor, value: Tensor, tree: Tree, rules:
 def mask_tables(tree: Tree, window: int | None) -> list[Table]:
     """`firsts` and `ends`, by which q sees k where firsts[q] <= k <= q < ends[k]; then a `BlockMask`'s eight tables.
 
-    They are built on the host in time that is linear in tokens. Tokens that fill the last block see only themselves.
+    They are built on the host, without a dense mask. Tokens that fill the last block see only themselves.
     """
     length = max(-(-len(tree) // BLOCK), 2) * BLOCK  # the compiler would treat a single block as a case of its own
     firsts, ends = np.arange(length, dtype=np.int32), np.arange(1, length + 1, dtype=np.int32)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from preftune.scoring.blocks import replace_forwards
 from preftune.scoring.cpu import layers
 from preftune.scoring.cpu.layers import Projection
 
@@ -21,15 +22,7 @@ _TOLERANCE = 1e-4
 
 def fuse_layers(model: nn.Module) -> Callable[[], None]:
     """Return the function that undoes it."""
-    fused = list(dict(_fusible(model)).items())  # a module with two parents is found twice
-    for module, forward in fused:
-        module.forward = forward
-
-    def undo() -> None:
-        while fused:
-            del fused.pop()[0].forward
-
-    return undo
+    return replace_forwards(dict(_fusible(model)))
 
 
 def fusion_fault(model: nn.Module) -> str | None:
