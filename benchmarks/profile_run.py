@@ -20,7 +20,7 @@ from speed import our_command
 from workloads import WORKLOADS, write_workload
 
 from preftune import cli
-from preftune.process import tune_process
+from preftune.core.process import tune_process
 
 KINDS = {
     "Matrix products": ("aten::mm", "aten::addmm", "mkldnn::"),

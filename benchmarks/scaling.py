@@ -21,12 +21,12 @@ import torch
 from random_model import llama, llama_config, word_tokenizer, words
 
 import preftune
+from preftune.core.types import Answer, Example, Needs
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.device import peak_memory
 from preftune.scoring.engine import Blueprint, build_engine
 from preftune.scoring.head import Head
 from preftune.scoring.source import find_model
-from preftune.types import Answer, Example, Needs
 
 CPU = torch.device("cpu")
 PROMPT_TOKENS, ANSWER_TOKENS = 400, 50

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from preftune.config import Config
-from preftune.section import sections_in
+from preftune.core.section import sections_in
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 INTRODUCTION = """\

@@ -6,11 +6,11 @@ from functools import cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from preftune.core.errors import InputError
 from preftune.data import DataConfig, prepare
 from preftune.data.audit import Audit
 from preftune.data.reading import Fault, read_entries
 from preftune.data.sources import find_sources
-from preftune.errors import InputError
 
 CHATML = """\
 {%- if tools %}{{ '<turn>system\n' + tools | tojson + '<end>\n' }}{% endif %}

@@ -4,11 +4,11 @@ import pytest
 import tiny
 import torch
 
+from preftune.core.types import Needs
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.engine import Blueprint, build_engine
 from preftune.scoring.readout import make_scores
 from preftune.scoring.source import find_model
-from preftune.types import Needs
 
 SYSTEM = [5, 0, 7, 9, 11, 3]
 BATCH = [

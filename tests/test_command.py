@@ -9,9 +9,9 @@ import transformers
 
 import preftune
 from preftune.config import load_config
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.yaml_text import dump_yaml, parse_yaml
 from preftune.training.config import seconds
-from preftune.yaml_text import dump_yaml, parse_yaml
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from trl.experimental.cpo import CPOConfig
 from trl.experimental.orpo import ORPOConfig
 
 from preftune.config import Config, load_config
+from preftune.core.section import sections_in
 from preftune.objectives import build_objective
 from preftune.objectives.term import BUILTINS
-from preftune.section import sections_in
 
 PAGE = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text(encoding="utf-8")
 # A row's mark, and the groups of classes that must each have its settings.

@@ -18,12 +18,12 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import preftune
+from preftune.core.types import Needs
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.engine import Blueprint, build_engine
 from preftune.scoring.loading import mention_limits
 from preftune.scoring.readout import make_scores
 from preftune.scoring.source import find_model
-from preftune.types import Needs
 
 TESTS = Path(__file__).parent
 SGD = {"name": "sgd", "lr": 0.05, "schedule": "constant", "clip": 0}

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from preftune.types import Answer, Example
+from preftune.core.types import Answer, Example
 
 WORDS = [f"w{index}" for index in range(56)]
 # Token 0 is a real word, and there is no pad token.

@@ -8,15 +8,15 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from preftune.errors import InputError, RunError
+from preftune.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from preftune.api import check, evaluate, export, report, score, train
-    from preftune.run_folder import Run
+    from preftune.core.run_folder import Run
 
 __all__ = ["InputError", "Run", "RunError", "check", "evaluate", "export", "report", "score", "train"]
 
-_HOMES = {"Run": "run_folder"}
+_HOMES = {"Run": "core.run_folder"}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,9 +10,9 @@ from typing import Any
 
 from preftune import commands
 from preftune.config import Config, load_config
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.run_folder import Run
 from preftune.given import Given
-from preftune.run_folder import Run
 
 PathLike = str | os.PathLike[str]
 

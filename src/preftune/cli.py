@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
-from preftune.console import is_main_process, printable
-from preftune.errors import InputError, RunError
+from preftune.core.console import is_main_process, printable
+from preftune.core.errors import InputError, RunError
+from preftune.core.process import tune_process
 from preftune.given import Given
-from preftune.process import tune_process
 
 if TYPE_CHECKING:
     from preftune.config import Config

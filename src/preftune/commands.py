@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from preftune.config import Config, load_run_config
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.run_folder import Run, RunFolder
 from preftune.given import Given
-from preftune.run_folder import Run, RunFolder
 
 
 def train(

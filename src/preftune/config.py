@@ -11,13 +11,13 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import Field
 
+from preftune.core.errors import InputError
+from preftune.core.section import Section, parse_section, sections_in, types_in
+from preftune.core.yaml_text import parse_yaml, read_yaml
 from preftune.data.config import DataConfig
-from preftune.errors import InputError
 from preftune.parallel.config import ParallelConfig
 from preftune.scoring.config import LoraConfig, ModelConfig, ReferenceConfig
-from preftune.section import Section, parse_section, sections_in, types_in
 from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
-from preftune.yaml_text import parse_yaml, read_yaml
 
 # A bare value in place of these sections sets this key.
 _SHORTHANDS = {"model": "path", "data": "path", "objective": "name"}

@@ -10,9 +10,10 @@ from typing import Any
 
 from preftune import data
 from preftune.config import Config, load_config, load_run_config
-from preftune.console import log
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
 from preftune.data import Corpus
-from preftune.errors import InputError
 from preftune.evaluation import subjects
 from preftune.evaluation.assessment import assess
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
@@ -23,7 +24,6 @@ from preftune.evaluation.report import write_report
 from preftune.evaluation.reward import Reward
 from preftune.given import Given
 from preftune.objectives import build_objective
-from preftune.run_folder import RunFolder
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.device import choose_device, choose_dtype

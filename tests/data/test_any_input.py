@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 from rich.console import Console
 
+from preftune.core.errors import InputError
 from preftune.data import DataConfig, check, render_check
 from preftune.data.layouts import FIELDS
-from preftune.errors import InputError
 
 TOKENIZER = make_tokenizer(CHATML)
 CALL = assistant(None, tool_calls=[{"function": {"name": "f", "arguments": '{"a": 1}'}}])

@@ -5,8 +5,8 @@ import pytest
 from data_helpers import CHATML, assistant, id_pair, jsonl, make_tokenizer, pair, plain, prepared, user
 from rich.console import Console
 
+from preftune.core.errors import InputError
 from preftune.data import DataConfig, announce, check, render_check
-from preftune.errors import InputError
 
 
 def checked(rows=None, tokenizer=None, validation=None, dump=None, **settings):

@@ -18,8 +18,8 @@ from data_helpers import (
     user,
 )
 
+from preftune.core.errors import InputError
 from preftune.data import epoch_order, preparing, shared_prompts, split_holdout
-from preftune.errors import InputError
 
 LONG = id_pair(range(30), [7] * 5, [8] * 50, ref_chosen_logps=-1, ref_rejected_logps=-2)
 SHORT = id_pair([1], [2], [3])

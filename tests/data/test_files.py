@@ -12,9 +12,9 @@ import pytest
 from data_helpers import assistant, jsonl, pair, prepared, read, user
 from pyarrow import parquet
 
+from preftune.core.errors import InputError
 from preftune.data import jsonrows
 from preftune.data.records import MAX_RECORD_SIZE
-from preftune.errors import InputError
 
 ROWS = [
     pair('Say "two", then\nstop; ok?', "zwei\u2028„Stück“", "NA"),

@@ -3,10 +3,10 @@ import json
 import pytest
 from data_helpers import assistant, jsonl, pair, read, system, user
 
+from preftune.core.errors import InputError
+from preftune.core.section import parse_section
 from preftune.data import DataConfig
 from preftune.data.layouts import LAYOUTS
-from preftune.errors import InputError
-from preftune.section import parse_section
 
 Q, GOOD, BAD = "Which way is north?", "Up the map.", "Down it."
 TURN = [user(Q)]

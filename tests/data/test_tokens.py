@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 
 CHAT = [user("The sea?"), assistant("blue"), user("The sky?")]
 

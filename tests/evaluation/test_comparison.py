@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from preftune.core.types import Answer, Example
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.health import held_out_findings
 from preftune.evaluation.reward import Reward
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.statistics import mean_of
 from preftune.evaluation.verdict import conclude
-from preftune.types import Answer, Example
 
 
 def scored(prompt, before, after, lengths=None, label=None, final_token=False, ranks=None):

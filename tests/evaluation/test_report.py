@@ -13,9 +13,9 @@ from runs import Crash, crash_at
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import preftune
+from preftune.core.types import Answer
 from preftune.evaluation.exhibits import _shaded_tokens
 from preftune.evaluation.report.charts import Series, line_chart
-from preftune.types import Answer
 
 MARKUP = "<script>console.error(1)</script><img src=absent.png> [red]x[/red] {{ 7 * 7 }} \x1b[31m"
 SHOWN = MARKUP.replace("\x1b", "\\x1b")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from preftune.core.types import Answer, DataProfile, Example, Scores, Totals
 from preftune.objectives import build_objective
-from preftune.types import Answer, DataProfile, Example, Scores, Totals
 
 
 @dataclass

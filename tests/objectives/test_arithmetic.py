@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from objectives.harness import Batch, Reply, Row, final_token, labelled, pair, run, splits
 
+from preftune.core.types import Answer, Example, Totals
 from preftune.objectives import build_objective
-from preftune.types import Answer, Example, Totals
 
 
 @pytest.mark.parametrize(("name", "loss"), [("sigmoid", 0.437488), ("hinge", 0.4), ("ipo", 1.0)])

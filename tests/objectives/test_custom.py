@@ -9,7 +9,7 @@ import torch
 from objectives.harness import labelled, pair, profile, run, splits
 from torch.nn.functional import logsigmoid
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 from preftune.objectives import PairObjective, UnpairedObjective, build_objective
 
 ROWS = [pair([-1.0, -0.5], -3.0, [-2.0, -0.5], -2.5, weight=2.0), pair(-2.0, -1.0, -2.5, -4.0)]

@@ -5,9 +5,9 @@ import re
 import pytest
 from objectives.harness import profile
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.types import Needs
 from preftune.objectives import build_objective
-from preftune.types import Needs
 
 
 def check(spec, batch_size=8, reference_from_data=False, **counts):

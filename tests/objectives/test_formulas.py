@@ -9,9 +9,9 @@ import torch
 from objectives.harness import Batch, Reply, Row, final_token, made_up_mismatch, pair, run, splits
 from objectives.plain import Item, Scored, plain_loss
 
+from preftune.core.types import Totals
 from preftune.objectives import build_objective
 from preftune.objectives.term import BUILTINS
-from preftune.types import Totals
 
 # A value for each parameter that is no objective's default, and what else it needs to have an effect.
 CHANGES = {

@@ -9,8 +9,8 @@ from datetime import timedelta
 
 import torch
 
-from preftune import world
-from preftune.errors import InputError
+from preftune.core import world
+from preftune.core.errors import InputError
 from preftune.parallel import job, processes, watch
 
 

@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import preftune
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.section import parse_section
 from preftune.parallel import Layout, ParallelConfig, check_layout
 from preftune.parallel.balance import deal_packs
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.packing import Budget
 from preftune.scoring.source import ModelSource
-from preftune.section import parse_section
 
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 

@@ -17,7 +17,8 @@ from parallel import probe
 from transformers import AutoModelForCausalLM
 
 import preftune
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.types import Needs
 from preftune.parallel import ParallelConfig, build_engine, export
 from preftune.scoring import head
 from preftune.scoring.config import LoraConfig, ModelConfig
@@ -27,7 +28,6 @@ from preftune.scoring.readout import join
 from preftune.scoring.saving import local_part
 from preftune.scoring.source import find_model
 from preftune.training import learner, stopping
-from preftune.types import Needs
 
 
 def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=False):

@@ -21,6 +21,7 @@ from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
+from preftune.core.types import Needs, Totals
 from preftune.objectives import build_objective
 from preftune.scoring import attention, head, kernels, logits
 from preftune.scoring.attention import flex
@@ -29,7 +30,6 @@ from preftune.scoring.device import choose_budget
 from preftune.scoring.packing import Budget
 from preftune.scoring.readout import join, make_scores
 from preftune.scoring.tree import Tree
-from preftune.types import Needs, Totals
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 NEEDS_COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++ on a CPU")

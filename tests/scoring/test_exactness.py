@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scored import BATCH, assert_same, engine_for, fast, plain
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.types import Answer, Example, Needs
 from preftune.scoring import head
 from preftune.scoring.attention import blocks
 from preftune.scoring.config import LoraConfig
-from preftune.types import Answer, Example, Needs
 
 PLAIN_PATH = {"bloom", "lfm2", "qwen3_5_text"}
 

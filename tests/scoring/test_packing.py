@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from preftune.core.types import Needs
 from preftune.scoring import head
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, plan_packs
 from preftune.scoring.scorer import Scorer
-from preftune.types import Needs
 
 CPU = torch.device("cpu")
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=8)

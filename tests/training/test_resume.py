@@ -12,8 +12,8 @@ import torch
 from runs import Crash, assert_identical, assert_same_weights, column, crash_at, saved_steps, weights_in
 
 import preftune
+from preftune.core.run_folder import RunFolder
 from preftune.objectives import PairObjective
-from preftune.run_folder import RunFolder
 from preftune.training import stopping
 
 SIX_STEPS = {"train": {"epochs": 2}, "checkpoint": {"every": 2}}

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from preftune.console import progress
+from preftune.core.console import progress
+from preftune.core.errors import InputError
 from preftune.data import screening
 from preftune.data.audit import Audit, Place
 from preftune.data.config import DataConfig
@@ -19,7 +20,6 @@ from preftune.data.records import RowError
 from preftune.data.sources import Source
 from preftune.data.store import Store, Writer, write_manifest
 from preftune.data.survey import survey
-from preftune.errors import InputError
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 2**21

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from preftune.core.errors import InputError
+from preftune.core.paths import write_atomically
+from preftune.core.types import Answer
 from preftune.data.audit import KINDS, READINGS
 from preftune.data.building import Job, build
 from preftune.data.config import DataConfig
@@ -18,9 +21,6 @@ from preftune.data.encoding import CharacterEncoder
 from preftune.data.preparing import cached, opened, refusals, token_limit
 from preftune.data.sources import Source, find_sources
 from preftune.data.summary import cautions, notes, phrase
-from preftune.errors import InputError
-from preftune.paths import write_atomically
-from preftune.types import Answer
 
 _SAMPLE_ANSWERS = 4
 _BALANCED = 4 / 3  # KTO's authors keep the weighted ratio of desirable to undesirable between 1 and this

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from preftune.core.errors import did_you_mean
+from preftune.core.section import Section
 from preftune.data.layouts import FIELDS, LAYOUTS
 from preftune.data.values import verdict_word
-from preftune.errors import did_you_mean
-from preftune.section import Section
 
 
 def _as_text(value: Any) -> Any:

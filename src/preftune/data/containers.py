@@ -15,9 +15,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from preftune.core.errors import InputError, first_line
 from preftune.data.csvrows import csv_rows, find_header
 from preftune.data.jsonrows import json_lines, json_values, wrapped_rows
-from preftune.errors import InputError, first_line
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")

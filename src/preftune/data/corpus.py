@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
+from preftune.core.types import Answer, DataProfile, Example, Trait
 from preftune.data.audit import Audit
 from preftune.data.store import Store
-from preftune.types import Answer, DataProfile, Example, Trait
 
 
 class Corpus(Sequence[Example]):

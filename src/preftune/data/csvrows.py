@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TextIO
 
+from preftune.core.errors import InputError
 from preftune.data.columns import field_name
 from preftune.data.records import MAX_RECORD_SIZE, TOO_LARGE, RowError
-from preftune.errors import InputError
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 30  # rows

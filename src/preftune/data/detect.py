@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from preftune.core.errors import InputError
 from preftune.data.config import DataConfig
 from preftune.data.fields import PROMPT_FIELDS
 from preftune.data.layouts import LAYOUTS, Layout, Verdict
 from preftune.data.records import Row
 from preftune.data.values import common_length, show
-from preftune.errors import InputError
 
 _PROMPT_LIKE = (*PROMPT_FIELDS, "query", "problem", "task", "user", "text", "request", "history", "post")
 

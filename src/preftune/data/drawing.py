@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from preftune.console import printable
+from preftune.core.console import printable
 from preftune.data.audit import rows_of
 from preftune.data.summary import count_line
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Protocol
 
+from preftune.core.errors import InputError
 from preftune.data.config import DataConfig
 from preftune.data.messages import user
 from preftune.data.records import Message, Record, Reply, RowError
 from preftune.data.template import ChatTemplate, custom_template
 from preftune.data.values import common_length, show
 from preftune.data.vocabulary import Vocabulary
-from preftune.errors import InputError
 
 Ids = list[int]
 _THINK_TAG = re.compile(r"</?think>")

@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from preftune.core.errors import InputError
 from preftune.data.corpus import Corpus
-from preftune.errors import InputError
 
 _HOLDOUT_STREAM = 2**32  # beyond any epoch
 

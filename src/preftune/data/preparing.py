@@ -11,6 +11,8 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
+from preftune.core.errors import InputError
+from preftune.core.paths import cache_root
 from preftune.data.audit import KINDS, Audit, rows_of
 from preftune.data.building import Job, build, refusal
 from preftune.data.config import DataConfig
@@ -18,8 +20,6 @@ from preftune.data.corpus import Corpus
 from preftune.data.encoding import TokenEncoder
 from preftune.data.sources import Source, find_sources
 from preftune.data.store import FORMAT, Store, read_manifest
-from preftune.errors import InputError
-from preftune.paths import cache_root
 
 
 def prepare(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
+from preftune.core.errors import InputError, did_you_mean
 from preftune.data.audit import Audit, Place, SourceInfo
 from preftune.data.columns import Renamer, field_name, has_column
 from preftune.data.config import DataConfig
@@ -18,7 +19,6 @@ from preftune.data.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.records import MAX_ANSWERS, MAX_RECORD_SIZE, TOO_LARGE, Record, Row, RowError, rank_by_reward
 from preftune.data.sources import Source
 from preftune.data.values import show
-from preftune.errors import InputError, did_you_mean
 
 _SAMPLE_ROWS = 200
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode

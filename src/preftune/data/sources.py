@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from preftune.console import log
+from preftune.core.console import log
+from preftune.core.errors import InputError, did_you_mean, first_line
+from preftune.core.paths import file_digest
 from preftune.data.config import DataConfig
 from preftune.data.containers import DATA_SUFFIXES, Rows, inner_suffix, open_rows
 from preftune.data.records import MAX_DEPTH, TOO_DEEP, RowError
-from preftune.errors import InputError, did_you_mean, first_line
-from preftune.paths import file_digest
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")

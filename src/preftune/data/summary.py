@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from preftune.console import log
+from preftune.core.console import log
 from preftune.data.audit import KINDS, READINGS, Audit, rows_of
 from preftune.data.corpus import Corpus
 

@@ -10,10 +10,10 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from jinja2.runtime import new_context
 
+from preftune.core.errors import InputError, first_line
 from preftune.data.config import DataConfig
 from preftune.data.records import Message, Record, RowError
 from preftune.data.values import common_length
-from preftune.errors import InputError, first_line
 
 # Text that holds one of these is a rendered conversation, whichever model it was rendered for.
 _COMMON_MARKERS = (

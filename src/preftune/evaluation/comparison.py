@@ -11,9 +11,9 @@ from itertools import product
 import numpy as np
 import xxhash
 
+from preftune.core.types import Answer, Example, Tokens
 from preftune.evaluation.reward import Reward
 from preftune.evaluation.statistics import Metrics, mean_of, wins
-from preftune.types import Answer, Example, Tokens
 
 # In nats. Scoring one answer in two different packs can differ by nearly this much.
 _TIE = 1e-3

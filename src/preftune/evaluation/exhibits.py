@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from preftune.core.types import Answer, Tokens
 from preftune.data import Corpus
 from preftune.data.audit import KINDS, rows_of
 from preftune.data.summary import cautions, count_line, reading_lines
 from preftune.evaluation.comparison import Comparison
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.samples import Samples
-from preftune.types import Answer, Tokens
 
 _BINS, _MOST_POINTS = 24, 400
 _MOST_WRONG, _MOST_RIGHT, _MOST_SAMPLES = 5, 3, 16

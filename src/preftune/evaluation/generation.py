@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preftune.console import log
-from preftune.errors import Interrupted
+from preftune.core.console import log
+from preftune.core.errors import Interrupted
+from preftune.core.types import Tokens
 from preftune.evaluation.comparison import prompt_key
 from preftune.scoring.engine import Engine
 from preftune.scoring.precision import autocast
 from preftune.scoring.scorer import unwrapped
-from preftune.types import Tokens
 
 _MOST_ROWS, _MOST_CACHED_TOKENS = 16, 16384
 

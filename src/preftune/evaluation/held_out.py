@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from preftune.console import progress
+from preftune.core.console import progress
+from preftune.core.types import Answer, Example, Tokens
 from preftune.data import Corpus
 from preftune.evaluation.comparison import prompt_key
 from preftune.evaluation.generation import generate
@@ -17,7 +18,6 @@ from preftune.evaluation.samples import Sample
 from preftune.scoring.engine import Engine
 from preftune.scoring.readout import Readout
 from preftune.scoring.scorer import unwrapped
-from preftune.types import Answer, Example, Tokens
 
 Score = Callable[[Sequence[Example]], list[Readout]]
 TokenLogps = list[list[np.ndarray]]  # by example, then by answer

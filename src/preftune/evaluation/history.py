@@ -6,11 +6,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.paths import write_atomically
+from preftune.core.run_folder import RunFolder, read_versioned
+from preftune.core.yaml_text import read_yaml
 from preftune.evaluation.reward import Reward
-from preftune.paths import write_atomically
-from preftune.run_folder import RunFolder, read_versioned
-from preftune.yaml_text import read_yaml
 
 EVALUATION, OBSERVATIONS, REPORT = "evaluation.json", "observations.json", "report.html"
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from preftune.errors import InputError, first_line
+from preftune.core.errors import InputError, first_line
 from preftune.evaluation.models import free_memory
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.statistics import Metrics, mean_of, wins

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from preftune.console import log
+from preftune.core.console import log
+from preftune.core.types import Example, Needs
 from preftune.evaluation.held_out import HeldOut, TokenLogps
 from preftune.evaluation.samples import Sample, Samples
 from preftune.scoring.engine import Blueprint, Engine, build_engine
 from preftune.scoring.readout import Readout
 from preftune.scoring.reference import PrecomputedReference
-from preftune.types import Example, Needs
 
 
 def measure(

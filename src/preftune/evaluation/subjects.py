@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from preftune import data
-from preftune.console import log
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
 from preftune.data import Corpus, DataConfig
-from preftune.errors import InputError
 from preftune.evaluation.history import History
-from preftune.run_folder import RunFolder
 from preftune.scoring.config import ModelConfig
 from preftune.scoring.source import ModelSource, find_model, find_reference, load_tokenizer
 

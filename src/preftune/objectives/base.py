@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from preftune.types import DataProfile, Example, Needs, Scores, Totals
+from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 
 # One pack's share of the batch's loss: the shares of any split add up to the whole. Metrics go to the totals.
 PackLoss = Callable[[Scores, Totals], Tensor]

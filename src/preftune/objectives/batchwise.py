@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from preftune.core.types import DataProfile, Example, Scores
 from preftune.objectives.functional import cross_entropy, softplus
 from preftune.objectives.layout import Pairing, floats, ordered_pairs
 from preftune.objectives.metrics import Losses
 from preftune.objectives.modifiers import PolicyWeighting, TailDiscount
 from preftune.objectives.pairwise import Pairs
 from preftune.objectives.term import Probe, Smoothing, builtin, rows_with
-from preftune.types import DataProfile, Example, Scores
 
 
 def whole_batch(batch: Sequence[Example], max_tokens: int | None) -> list[Example]:

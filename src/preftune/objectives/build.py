@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from preftune.errors import InputError, did_you_mean
+from preftune.core.errors import InputError, did_you_mean
+from preftune.core.section import Section, parse_section
 from preftune.objectives import custom
 from preftune.objectives.base import Objective
 from preftune.objectives.term import BUILTINS, NonNegative, Term
 from preftune.objectives.weighted_sum import Entry, WeightedSum
-from preftune.section import Section, parse_section
 
 
 class _ListEntry(Section):

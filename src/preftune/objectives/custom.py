@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from pydantic import PydanticUserError, create_model
 
-from preftune.errors import InputError, did_you_mean, first_line
+from preftune.core.errors import InputError, did_you_mean, first_line
+from preftune.core.types import Answer, Example, Scores, Totals
 from preftune.objectives.layout import Answers
 from preftune.objectives.metrics import Losses
 from preftune.objectives.pairwise import PairObjective
 from preftune.objectives.term import Positive, Term
-from preftune.types import Answer, Example, Scores, Totals
 
 # Lambdas and local definitions have no import path. This process can still build them again from a spec.
 _UNIMPORTABLE: dict[str, object] = {}

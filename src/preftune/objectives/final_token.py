@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from preftune.core.types import DataProfile, Example, Needs, Scores, Totals, Trait
 from preftune.objectives.base import PackLoss
 from preftune.objectives.dpo import DpoLoss
 from preftune.objectives.functional import softplus
 from preftune.objectives.layout import Answers, all_answers, answer_weights, floats, indices
 from preftune.objectives.metrics import add_means
 from preftune.objectives.term import NonNegative, Positive, Term, builtin, rows_with
-from preftune.types import DataProfile, Example, Needs, Scores, Totals, Trait
 
 
 @builtin("dpo_final_token")

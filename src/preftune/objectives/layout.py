@@ -11,8 +11,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from preftune.errors import InputError
-from preftune.types import Answer, Example, Scores
+from preftune.core.errors import InputError
+from preftune.core.types import Answer, Example, Scores
 
 
 def floats(values: ArrayLike, like: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.types import Scores, Totals
 from preftune.objectives.layout import Pairing, all_answers, answer_lengths, best_answers, floats, indices
-from preftune.types import Scores, Totals
 
 # What a `loss` method returns: one loss for each pair or answer, alone or with metrics of the same shape.
 Losses = Tensor | tuple[Tensor, Mapping[str, Tensor]]

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor
 
+from preftune.core.types import Needs, Scores, Totals
 from preftune.objectives.functional import box_cox, softplus
 from preftune.objectives.layout import Answers, answer_lengths, token_sums
 from preftune.objectives.metrics import add_means
 from preftune.objectives.pairwise import PairObjective, Pairs, Pairwise
 from preftune.objectives.term import NonNegative
-from preftune.types import Needs, Scores, Totals
 
 
 class TailDiscount(Pairwise):

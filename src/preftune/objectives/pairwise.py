@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from preftune.core.types import Example, Scores, Totals, Trait
 from preftune.objectives.base import PackLoss
 from preftune.objectives.layout import Answers, Pairing, floats, pick_answers
 from preftune.objectives.metrics import (
@@ -24,7 +25,6 @@ from preftune.objectives.metrics import (
 )
 from preftune.objectives.sft import Reduction, nll_count, nll_sum
 from preftune.objectives.term import NonNegative, Positive, Term
-from preftune.types import Example, Scores, Totals, Trait
 
 
 @dataclass(frozen=True)

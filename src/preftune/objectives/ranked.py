@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from preftune.core.types import Example, Scores, Totals
 from preftune.objectives.base import PackLoss
 from preftune.objectives.layout import Pairing, answer_weights, floats, indices
 from preftune.objectives.metrics import add_likelihoods, add_pair_rewards
 from preftune.objectives.term import Positive, Term, builtin
-from preftune.types import Example, Scores, Totals
 
 
 @builtin("plackett_luce")

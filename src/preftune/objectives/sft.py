@@ -8,11 +8,11 @@ from typing import Literal
 import numpy as np
 from torch import Tensor
 
+from preftune.core.types import DataProfile, Example, Scores, Totals
 from preftune.objectives.base import PackLoss
 from preftune.objectives.layout import Pairing, answer_lengths, answer_weights, best_answers, floats
 from preftune.objectives.metrics import add_likelihoods
 from preftune.objectives.term import Term, builtin
-from preftune.types import DataProfile, Example, Scores, Totals
 
 Reduction = Literal["token_mean", "sequence_mean", "sequence_sum"]
 

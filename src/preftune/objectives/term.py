@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import ConfigDict, Field
 
+from preftune.core.section import Section
+from preftune.core.types import DataProfile, Example, Needs, Scores, Trait
 from preftune.objectives.base import PackLoss
-from preftune.section import Section
-from preftune.types import DataProfile, Example, Needs, Scores, Trait
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

@@ -12,7 +12,8 @@ import torch
 from pydantic import PrivateAttr, model_validator
 from torch import Tensor
 
-from preftune.console import log
+from preftune.core.console import log
+from preftune.core.types import Answer, DataProfile, Example, Scores, Totals, Trait
 from preftune.objectives.base import PackLoss
 from preftune.objectives.layout import (
     Answers,
@@ -26,7 +27,6 @@ from preftune.objectives.layout import (
 )
 from preftune.objectives.metrics import Losses, add_likelihoods, add_means, add_reward_spread, split_losses
 from preftune.objectives.term import NonNegative, Positive, Probe, Term, builtin
-from preftune.types import Answer, DataProfile, Example, Scores, Totals, Trait
 
 _MOST_DESIRABLE = 4 / 3  # KTO's authors advise a weighted ratio of the classes from 1 to this
 _ROUNDING = 1.005  # the advice has three digits, and following it must end the warning

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
+from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 from preftune.objectives.base import Objective, PackLoss
 from preftune.objectives.layout import answer_lengths, slice_scores
 from preftune.objectives.metrics import finished
 from preftune.objectives.term import BUILTINS, Probe, Term, rows_with
-from preftune.types import DataProfile, Example, Needs, Scores, Totals
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ __all__ = ["ParallelConfig", "build_engine", "check_layout", "processes"]
 
 def build_engine(blueprint: Blueprint, config: ParallelConfig) -> Engine:
     """The engine for this job's processes. All of them call this together."""
-    from preftune import world
+    from preftune.core import world
     from preftune.scoring import engine
 
     check_layout(config, blueprint.source, blueprint.lora, world.size())

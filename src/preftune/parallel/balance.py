@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from preftune.core.types import Example
 from preftune.scoring.packing import Budget, Group, plan_packs
-from preftune.types import Example
 
 # The search for a smaller pack size stops when it could gain less than this share.
 _RESOLUTION = 0.03

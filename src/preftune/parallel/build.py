@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from preftune import world
-from preftune.console import log
-from preftune.errors import InputError, first_line
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, first_line
+from preftune.core.types import Needs
 from preftune.parallel.allocator import return_large_blocks
 from preftune.parallel.context import attend_across
 from preftune.parallel.engine import ReplicatedEngine
@@ -30,7 +31,6 @@ from preftune.scoring.kernels import choose_kernels
 from preftune.scoring.readout import join
 from preftune.scoring.scorer import Path, Scorer, unwrapped
 from preftune.scoring.selfcheck import choose_path, disagreement, probe_examples
-from preftune.types import Needs
 
 
 def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from preftune.section import Section
+from preftune.core.section import Section
 
 
 class ParallelConfig(Section):

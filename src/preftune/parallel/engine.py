@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from preftune import world
+from preftune.core import world
+from preftune.core.types import Example, Needs, Totals
 from preftune.parallel.balance import deal_packs
 from preftune.parallel.gradients import Sum, summed
 from preftune.parallel.mesh import Mesh
@@ -18,7 +19,6 @@ from preftune.scoring.packing import Budget, Group
 from preftune.scoring.readout import Readout, by_position
 from preftune.scoring.saving import save_model
 from preftune.scoring.scorer import Scorer
-from preftune.types import Example, Needs, Totals
 
 # Takes a pack's whole readout, and gives the loss to run backward from, if any.
 Consumer = Callable[[Pack, Readout], Tensor | None]

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging as transformers_logging
 
-from preftune import world
+from preftune.core import world
 from preftune.scoring.engine import distinct_weights
 from preftune.scoring.saving import save_model
 from preftune.scoring.scorer import unwrapped

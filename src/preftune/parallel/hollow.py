@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 from preftune.parallel.parts import own_part
 from preftune.parallel.stored import StoredWeights
 from preftune.scoring.engine import Blueprint

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 
 if TYPE_CHECKING:
     import torch

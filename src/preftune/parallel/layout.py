@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 from preftune.parallel.config import ParallelConfig
 
 if TYPE_CHECKING:

@@ -16,13 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
+from preftune.core.types import Needs
 from preftune.parallel.mesh import Mesh
 from preftune.parallel.sharding import expect_gradients
 from preftune.scoring.blocks import decoder_layers
 from preftune.scoring.pack import Pack
 from preftune.scoring.readout import Readout
 from preftune.scoring.scorer import Path, Scorer, unwrapped
-from preftune.types import Needs
 
 # Given a pack's index and its readout on the last stage, the scalar to run backward from.
 Finish = Callable[[int, Readout], Tensor]

@@ -15,8 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from preftune import world
-from preftune.errors import InputError
+from preftune.core import world
+from preftune.core.errors import InputError
+from preftune.core.types import Example, Needs
 from preftune.parallel.context import Stretch
 from preftune.parallel.engine import Consumer, ReplicatedEngine
 from preftune.parallel.export import save_gathered
@@ -34,7 +35,6 @@ from preftune.scoring.packing import Group
 from preftune.scoring.readout import Readout
 from preftune.scoring.saving import local_part
 from preftune.scoring.scorer import Scorer, unwrapped
-from preftune.types import Example, Needs
 
 
 class SplitEngine(ReplicatedEngine):

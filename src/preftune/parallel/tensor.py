@@ -19,7 +19,7 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 from preftune.parallel import collectives
 
 _Exchange = Callable[[Tensor, ProcessGroup], Tensor]

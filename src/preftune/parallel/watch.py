@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from preftune.console import printable
-from preftune.errors import InputError, RunError, first_line
+from preftune.core.console import printable
+from preftune.core.errors import InputError, RunError, first_line
 
 _BEAT_SECONDS = 0.25
 # A dead process closes its sockets at once. Only a machine that freezes or vanishes runs into this limit.

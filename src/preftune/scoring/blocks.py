@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 
 
 def decoder_layers(model: nn.Module) -> nn.ModuleList | nn.Sequential:

@@ -11,9 +11,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from preftune.errors import RunError
-from preftune.paths import cache_root
-from preftune.types import Answer, Tokens
+from preftune.core.errors import RunError
+from preftune.core.paths import cache_root
+from preftune.core.types import Answer, Tokens
 
 _FORMAT_VERSION = 1
 

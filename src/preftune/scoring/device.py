@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 from preftune.scoring.packing import Budget
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

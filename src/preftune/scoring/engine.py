@@ -10,7 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from preftune import world
+from preftune.core import world
+from preftune.core.types import Example, Needs, Totals
 from preftune.scoring.blocks import wrap_blocks
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.device import choose_budget
@@ -23,7 +24,6 @@ from preftune.scoring.saving import local_part, save_model
 from preftune.scoring.scorer import Scorer, unwrapped
 from preftune.scoring.selfcheck import choose_path
 from preftune.scoring.source import ModelSource
-from preftune.types import Example, Needs, Totals
 
 # A pack's share of the batch's loss. It adds its metrics to the totals.
 Loss = Callable[[Pack, Readout, Totals], Tensor]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from preftune import world
-from preftune.console import log
-from preftune.errors import first_line
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import first_line
 from preftune.scoring.attention import Kernel
 from preftune.scoring.attention.check import attention_fault
 from preftune.scoring.config import ModelConfig

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
-from preftune.console import log
-from preftune.errors import InputError
+from preftune.core.console import log
+from preftune.core.errors import InputError
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.lora import attach_adapter, quantization, target_modules
 from preftune.scoring.source import ModelSource, explained

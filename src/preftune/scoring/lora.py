@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from preftune.errors import InputError, did_you_mean
+from preftune.core.errors import InputError, did_you_mean
 from preftune.scoring.config import LoraConfig
 from preftune.scoring.saving import WeightSample, rounding_share
 from preftune.scoring.source import ModelSource, explained

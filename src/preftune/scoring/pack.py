@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from preftune.core.types import Example, Tokens
 from preftune.scoring.tree import Indices, Tree
-from preftune.types import Example, Tokens
 
 
 def fed_sequences(example: Example) -> list[Tokens]:

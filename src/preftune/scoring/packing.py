@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from preftune.core.types import Example, Tokens
 from preftune.scoring.pack import fed_sequences
 from preftune.scoring.tree import common_prefix, sort_key
-from preftune.types import Example, Tokens
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from preftune.core.types import Example, Scores
 from preftune.scoring.pack import Pack, on_device
-from preftune.types import Example, Scores
 
 
 class Readout(NamedTuple):

@@ -13,12 +13,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from preftune import world
+from preftune.core import world
+from preftune.core.types import Example, Needs
 from preftune.scoring.cache import ScoreCache, content_key
 from preftune.scoring.engine import Engine
 from preftune.scoring.precision import autocast
 from preftune.scoring.readout import Readout
-from preftune.types import Example, Needs
 
 
 class Reference(ABC):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preftune.console import log
+from preftune.core.console import log
 from preftune.scoring.precision import dtype_name
 from preftune.scoring.scorer import unwrapped
 

@@ -10,12 +10,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from preftune.core.types import Needs
 from preftune.scoring.attention import TREE_ATTENTION, TreeAttention
 from preftune.scoring.head import Head
 from preftune.scoring.pack import Pack
 from preftune.scoring.precision import autocast
 from preftune.scoring.readout import Readout
-from preftune.types import Needs
 
 # shared: trees and the chunked head. rows: one sequence a row and the chunked head.
 # forward: one sequence a row through the model's own forward, with its full logits.

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from preftune.console import log
-from preftune.errors import InputError, first_line
+from preftune.core.console import log
+from preftune.core.errors import InputError, first_line
+from preftune.core.types import Answer, Example, Needs
 from preftune.scoring.pack import Pack
 from preftune.scoring.precision import autocast
 from preftune.scoring.scorer import Path, Scorer, unwrapped
-from preftune.types import Answer, Example, Needs
 
 # The least and the most tolerance: for fp32 weights, and for narrower ones.
 _FINE, _NOISIEST = 3e-4, 2e-2

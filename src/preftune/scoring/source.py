@@ -19,8 +19,8 @@ import xxhash
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
-from preftune.errors import InputError, first_line
-from preftune.paths import file_digest
+from preftune.core.errors import InputError, first_line
+from preftune.core.paths import file_digest
 from preftune.scoring.config import LoraConfig, ModelConfig
 from preftune.scoring.scorer import unwrapped
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from preftune.types import Tokens
+from preftune.core.types import Tokens
 
 Indices = NDArray[np.int64]
 

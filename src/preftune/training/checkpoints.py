@@ -16,10 +16,10 @@ import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
-from preftune import world
-from preftune.console import log
-from preftune.errors import InputError, RunError, first_line
-from preftune.paths import file_digest, sync_folder, unused_name, write_atomically
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, RunError, first_line
+from preftune.core.paths import file_digest, sync_folder, unused_name, write_atomically
 from preftune.training.config import CheckpointConfig, goal_sign
 
 FORMAT_VERSION = 1

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from preftune.config import Config
-from preftune.console import log
-from preftune.errors import InputError
-from preftune.run_folder import RunFolder
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
 from preftune.scoring.engine import distinct_weights
 from preftune.scoring.loading import load_model
 from preftune.scoring.lora import merge_adapter

@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from preftune import world
-from preftune.errors import InputError
+from preftune.core import world
+from preftune.core.errors import InputError
 from preftune.training.inputs import Inputs
 
 _FINGERPRINTED = {

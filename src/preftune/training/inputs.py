@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from preftune import data, parallel, world
+from preftune import data, parallel
 from preftune.config import Config
-from preftune.console import log
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, did_you_mean
+from preftune.core.types import Example, Scores, Totals
 from preftune.data import Corpus
 from preftune.data.sources import path_and_split
-from preftune.errors import InputError, did_you_mean
 from preftune.given import Given
 from preftune.objectives import Objective, build_objective
 from preftune.scoring.config import LoraConfig, ReferenceConfig
@@ -30,7 +32,6 @@ from preftune.training.config import CheckpointConfig
 from preftune.training.optimizer import default_rate
 from preftune.training.plan import FixedBatches, Plan
 from preftune.training.trackers import check_trackers
-from preftune.types import Example, Scores, Totals
 
 _HOLDOUT, _HOLDOUT_FROM, _HOLDOUT_MOST = 0.05, 100, 1000
 

@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from preftune import data, world
-from preftune.console import log
-from preftune.errors import Interrupted, RunError, first_line
+from preftune import data
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import Interrupted, RunError, first_line
+from preftune.core.run_folder import RunFolder
+from preftune.core.types import Example, Needs
 from preftune.evaluation.assessment import assess
 from preftune.evaluation.exhibits import audit_of, sample_exhibits
 from preftune.evaluation.health import Finding, sample_findings, training_findings
@@ -22,7 +25,6 @@ from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
 from preftune.parallel.layout import Layout
-from preftune.run_folder import RunFolder
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.readout import Readout
@@ -30,7 +32,6 @@ from preftune.scoring.reference import PrecomputedReference, Reference
 from preftune.training.inputs import Inputs
 from preftune.training.memory import within_memory
 from preftune.training.stopping import Interruption
-from preftune.types import Example, Needs
 
 _CHECKS_IN_A_RUN = 50
 

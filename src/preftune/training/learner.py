@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
-from preftune import world
-from preftune.console import progress
+from preftune.core import world
+from preftune.core.console import progress
+from preftune.core.types import Example, Scores, Totals
 from preftune.objectives import Objective, PackLoss
 from preftune.scoring.engine import Engine
 from preftune.scoring.pack import Pack
@@ -21,7 +22,6 @@ from preftune.scoring.reference import Reference
 from preftune.training.memory import within_memory
 from preftune.training.optimizer import LossScale, Optimizer
 from preftune.training.plan import FixedBatches
-from preftune.types import Example, Scores, Totals
 
 _MOST_ROWS_NAMED = 5
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from preftune import world
 from preftune.config import Config
-from preftune.console import log, progress
-from preftune.errors import RunError
-from preftune.run_folder import RunFolder
+from preftune.core import world
+from preftune.core.console import log, progress
+from preftune.core.errors import RunError
+from preftune.core.run_folder import RunFolder
 from preftune.scoring.device import peak_memory
 from preftune.scoring.saving import local_part
 from preftune.training.checkpoints import Checkpoint, Checkpoints

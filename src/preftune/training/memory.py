@@ -8,11 +8,11 @@ from typing import TypeVar
 
 import torch
 
-from preftune.console import log
-from preftune.errors import RunError
+from preftune.core.console import log
+from preftune.core.errors import RunError
+from preftune.core.types import Example
 from preftune.scoring.engine import Engine
 from preftune.scoring.packing import Budget, plan_packs
-from preftune.types import Example
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from preftune.core.types import Example
 from preftune.data import Corpus
 from preftune.data.order import epoch_order
 from preftune.training.config import TrainConfig
-from preftune.types import Example
 
 
 def portion(amount: int | float, whole: int) -> int:

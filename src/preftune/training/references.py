@@ -7,14 +7,14 @@ from functools import partial
 from itertools import chain
 
 from preftune import parallel
-from preftune.console import log, progress
+from preftune.core.console import log, progress
+from preftune.core.types import Example
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import DataReference, LiveReference, PrecomputedReference, Reference
 from preftune.training.inputs import Inputs
 from preftune.training.memory import within_memory
 from preftune.training.stopping import Interruption
-from preftune.types import Example
 
 _SYNC_ALPHA = 0.6
 

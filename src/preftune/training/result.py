@@ -10,12 +10,12 @@ from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
-from preftune import world
-from preftune.errors import RunError, first_line
-from preftune.paths import sync_folder
-from preftune.run_folder import RunFolder
+from preftune.core import world
+from preftune.core.errors import RunError, first_line
+from preftune.core.paths import sync_folder
+from preftune.core.run_folder import RunFolder
+from preftune.core.yaml_text import dump_yaml
 from preftune.scoring.scorer import unwrapped
-from preftune.yaml_text import dump_yaml
 
 
 def save_companions(folder: RunFolder, model: Any, tokenizer: Any) -> None:

@@ -8,15 +8,16 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from preftune import parallel, world
+from preftune import parallel
 from preftune.config import Config
-from preftune.console import progress
-from preftune.errors import InputError
+from preftune.core import world
+from preftune.core.console import progress
+from preftune.core.errors import InputError
+from preftune.core.types import Needs
 from preftune.given import Given
 from preftune.scoring.readout import join, make_scores
 from preftune.training.inputs import model_blueprint, read_corpus
 from preftune.training.memory import within_memory
-from preftune.types import Needs
 
 
 def write_scores(config: Config, given: Given, out: Path) -> None:

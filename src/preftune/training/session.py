@@ -11,13 +11,16 @@ from typing import Any
 
 import torch
 
-from preftune import parallel, world
+from preftune import parallel
 from preftune.config import Config
-from preftune.console import log
-from preftune.errors import InputError, RunError, first_line
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, RunError, first_line
+from preftune.core.paths import write_atomically
+from preftune.core.run_folder import RunFolder
+from preftune.core.types import Totals
+from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.given import Given
-from preftune.paths import write_atomically
-from preftune.run_folder import RunFolder
 from preftune.scoring.engine import Engine
 from preftune.scoring.pack import Pack
 from preftune.scoring.precision import dtype_name
@@ -36,8 +39,6 @@ from preftune.training.references import build_reference
 from preftune.training.result import save_companions, write_result
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
 from preftune.training.trackers import Trackers
-from preftune.types import Totals
-from preftune.yaml_text import dump_yaml, read_yaml
 
 _SWAPPING_DEVICES = {"cpu"}
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from preftune import world
-from preftune.errors import Interrupted
+from preftune.core import world
+from preftune.core.errors import Interrupted
 from preftune.training.config import StopConfig, goal_sign
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from preftune.console import log
-from preftune.errors import InputError, first_line
+from preftune.core.console import log
+from preftune.core.errors import InputError, first_line
 
 
 class _Tracker(Protocol):

@@ -10,12 +10,12 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from preftune.console import printable
-from preftune.errors import InputError, first_line
+from preftune.core.console import printable
+from preftune.core.errors import InputError, first_line
+from preftune.core.paths import write_atomically
+from preftune.core.run_folder import RunFolder
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.report.page import RunView, page_of
-from preftune.paths import write_atomically
-from preftune.run_folder import RunFolder
 
 
 def write_report(folders: Sequence[RunFolder], out: Path) -> None:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from preftune.core.run_folder import RunFolder
 from preftune.evaluation.health import training_findings
 from preftune.evaluation.history import EVALUATION, History, stored
 from preftune.evaluation.report.charts import Chart, Series, histogram, line_chart, scatter
 from preftune.evaluation.verdict import conclude
-from preftune.run_folder import RunFolder
 
 _COLOURS = 6
 _FIGURES = {

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from preftune.paths import cache_root, write_atomically
+from preftune.core.paths import cache_root, write_atomically
 
 # In multiplications. Below it, oneDNN's set-up costs more than it saves.
 SMALLEST_PRODUCT = 2**25

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from preftune.errors import InputError
+from preftune.core.errors import InputError
 
 _SCALARS = {
     "null": r"~|null|Null|NULL|",

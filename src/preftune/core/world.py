@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from preftune.errors import InputError, RunError
+from preftune.core.errors import InputError, RunError
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from preftune.errors import InputError, did_you_mean
+from preftune.core.errors import InputError, did_you_mean
 
 
 class Section(BaseModel):

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from preftune.errors import InputError
-from preftune.paths import write_atomically
+from preftune.core.errors import InputError
+from preftune.core.paths import write_atomically
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
