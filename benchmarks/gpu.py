@@ -28,8 +28,8 @@ from trl_side import build_trainer, logged_steps
 from workloads import CUTS, WORKLOADS, Rows, Workload, as_final_token, count_work
 
 import preftune
+from preftune.commands.train import session
 from preftune.data import DataConfig, prepare
-from preftune.training import session
 
 TOLERANCE = {"cuda": 5e-2, "cpu": 1e-3}
 # About as in the public files: a prompt's and an answer's mean tokens, and how many answers a prompt has.

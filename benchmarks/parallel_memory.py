@@ -40,7 +40,7 @@ def work(peaks: Path, arguments: list[str]) -> None:
     import torch
 
     from preftune import cli
-    from preftune.scoring.device import peak_memory
+    from preftune.models.device import peak_memory
 
     sys.argv = ["preftune", *arguments]
     try:

@@ -22,11 +22,12 @@ from random_model import llama, llama_config, word_tokenizer, words
 
 import preftune
 from preftune.core.types import Answer, Example, Needs
-from preftune.scoring.config import LoraConfig, ModelConfig
-from preftune.scoring.device import peak_memory
-from preftune.scoring.engine import Blueprint, build_engine
+from preftune.models.config import LoraConfig, ModelConfig
+from preftune.models.device import peak_memory
+from preftune.models.precision import Precision
+from preftune.models.source import find_model
+from preftune.scoring.engine import EngineSpec, whole_engine
 from preftune.scoring.head import Head
-from preftune.scoring.source import find_model
 
 CPU = torch.device("cpu")
 PROMPT_TOKENS, ANSWER_TOKENS = 400, 50
@@ -38,7 +39,7 @@ def peak_gigabytes() -> float:
 
 def answers_to_a_prompt(count: int) -> str:
     config, rng = llama_config("small"), np.random.default_rng(0)
-    engine = build_engine(Blueprint(find_model(ModelConfig(), llama(config)), LoraConfig(), CPU, torch.float32))
+    engine = whole_engine(EngineSpec(find_model(ModelConfig(), llama(config)), LoraConfig(), CPU, Precision()))
     prompt = rng.integers(0, config.vocab_size, PROMPT_TOKENS)
     answers = tuple(Answer(rng.integers(0, config.vocab_size, ANSWER_TOKENS)) for _ in range(count))
     seconds, fed = [], []

@@ -97,7 +97,7 @@ def warm_up() -> None:
     """So that neither side waits for the network or compiles its libraries to bytecode."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     program = (
-        "import peft, preftune.training.session, transformers as t; from trl import DPOTrainer, KTOTrainer; "
+        "import peft, preftune.commands.train.session, transformers as t; from trl import DPOTrainer, KTOTrainer; "
         f"t.AutoModelForCausalLM.from_pretrained({MODEL!r}); t.AutoTokenizer.from_pretrained({MODEL!r})"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

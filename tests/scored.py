@@ -5,10 +5,11 @@ import tiny
 import torch
 
 from preftune.core.types import Needs
-from preftune.scoring.config import LoraConfig, ModelConfig
-from preftune.scoring.engine import Blueprint, build_engine
-from preftune.scoring.readout import make_scores
-from preftune.scoring.source import find_model
+from preftune.models.config import LoraConfig, ModelConfig
+from preftune.models.precision import Precision
+from preftune.models.source import find_model
+from preftune.scoring.engine import EngineSpec, whole_engine
+from preftune.scoring.output import make_scores
 
 SYSTEM = [5, 0, 7, 9, 11, 3]
 BATCH = [
@@ -21,7 +22,7 @@ BATCH = [
 
 def engine_for(model, pack_tokens="auto", dtype=torch.float32, lora=None, device="cpu", **settings):
     source = find_model(ModelConfig(**settings), model)
-    return build_engine(Blueprint(source, lora or LoraConfig(), torch.device(device), dtype, pack_tokens))
+    return whole_engine(EngineSpec(source, lora or LoraConfig(), torch.device(device), Precision(dtype), pack_tokens))
 
 
 def example_loss(logps):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ import preftune
 from preftune.config import load_config
 from preftune.core.errors import InputError
 from preftune.core.yaml_text import dump_yaml, parse_yaml
+from preftune.objectives import build_objective
 from preftune.training.config import seconds
 
 
@@ -25,7 +27,7 @@ def here(tmp_path, monkeypatch, tiny_model):
 def test_training_prints_the_model_folder_and_plain_progress(here, command):
     status, out, error = command("train", "--model", "m", "--data", "good.jsonl", "--out", "a", "train.batch_size=2")
     assert (status, out) == (0, "a/model\n")
-    assert "step 1/2  loss 0.6931  accuracy 0.00" in error
+    assert "step 1/2  loss 0.6931  reward accuracy 0.00" in error
     assert "\x1b" not in error
     assert {"config.yaml", "run.json", "metrics.jsonl", "model"} <= {path.name for path in (here / "a").iterdir()}
 
@@ -93,7 +95,7 @@ def test_wrong_input_gets_one_message_before_weights_load(here, command, monkeyp
     tiny.saved_model(here / "pickled")
     (here / "pickled/model.safetensors").unlink()
     torch.save({}, here / "pickled/pytorch_model.bin")
-    monkeypatch.setattr("preftune.parallel.build_engine", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("preftune.commands.train.session.build_engine", lambda *_: pytest.fail("weights were loaded"))
     before = sorted(here.rglob("*"))
 
     status, out, error = command("train", "--model", "m", "--data", "good.jsonl", "--out", "a", *arguments.split())
@@ -116,13 +118,53 @@ def test_damaged_weights_get_a_message(here, command):
     assert (status, "cannot load the weights of cut" in error) == (2, True)
 
 
-def test_help_does_not_import_torch():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "preftune", "train", "--help"], capture_output=True
-    )
-    assert b"--resume" in done.stdout
-    assert b"typer" in done.stderr
-    assert b"torch" not in done.stderr
+WITHOUT_TORCH = {
+    "train --help": (0, "Examples:"),
+    "check --data good.jsonl": (0, "4 kept"),
+    "train --data good.jsonl --out a": (2, "--model"),
+    "train --model m --out a": (2, "--data"),
+    "train --model m --data good.jsonl": (2, "--out"),
+    "train --model m --data good.jsonl --out a optim.learning_rate=1": (2, "optim.learning_rate: unknown key"),
+    "train --model m --data good.jsonl --out a objective.bta=1": (2, "Did you mean beta?"),
+    "train --model m --data good.jsonl --out a objective.name=dop": (2, "Did you mean dpop?"),
+    "score --data good.jsonl --out s.jsonl": (2, "--model"),
+    "eval --model m": (2, "--reference"),
+    "eval --model m --reference m --data good.jsonl objective.bta=1": (2, "Did you mean beta?"),
+    "export absent --out b": (2, "not a run folder"),
+}
+
+
+def test_help_and_wrong_arguments_do_not_wait_for_torch(here):
+    script = """if True:
+        import contextlib, io, json, sys
+        from preftune.cli import main
+
+        for line in sys.argv[1:]:
+            sys.argv, said = ["preftune", *line.split()], io.StringIO()
+            with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+                try:
+                    main()
+                except SystemExit as end:
+                    status = end.code
+            print(json.dumps([status, said.getvalue(), "torch" in sys.modules]))
+    """
+    done = subprocess.run([sys.executable, "-c", script, *WITHOUT_TORCH], capture_output=True, text=True, check=True)
+    for (line, (status, words)), found in zip(WITHOUT_TORCH.items(), done.stdout.splitlines(), strict=True):
+        found_status, said, imported_torch = json.loads(found)
+        assert (found_status, words in said, imported_torch) == (status, True, False), (line, said)
+
+
+def test_the_help_shows_ten_settings_that_work_together(command):
+    _, manual, _ = command("train", "--help")
+    settings = re.findall(r"(?m)^ +(\w+\.\w+=\S+)  ", manual)
+    assert len(settings) == 10
+    build_objective(load_config(overrides=settings).objective)
+
+
+@pytest.mark.parametrize("name", ["train", "check", "score", "eval", "report", "export"])
+def test_the_help_shows_no_python_type(command, name):
+    status, manual, _ = command(name, "--help")
+    assert (status, re.findall(r"<\w.*>", manual)) == (0, [])
 
 
 def test_later_settings_beat_earlier_ones(tmp_path):

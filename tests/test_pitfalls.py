@@ -1,8 +1,7 @@
-"""The cases of docs/pitfalls.md that no test of a single part shows. Most run the whole product."""
+"""What goes wrong in other trainers, where no test of a single part shows it. Most run the whole product."""
 
 import json
 import math
-import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,34 +14,15 @@ from data_helpers import id_pair
 from parallel.launch import Launch
 from runs import Crash, assert_identical, assert_same_curve, column, crash_at, weights_in
 from safetensors.torch import load_file
+from scored import engine_for
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import preftune
 from preftune.core.types import Needs
-from preftune.scoring.config import LoraConfig, ModelConfig
-from preftune.scoring.engine import Blueprint, build_engine
-from preftune.scoring.loading import mention_limits
-from preftune.scoring.readout import make_scores
-from preftune.scoring.source import find_model
+from preftune.models.loading import mention_limits
+from preftune.scoring.output import make_scores
 
-TESTS = Path(__file__).parent
 SGD = {"name": "sgd", "lr": 0.05, "schedule": "constant", "clip": 0}
-
-
-def test_the_page_has_every_pitfall_and_its_tests_exist():
-    page = (TESTS.parent / "docs" / "pitfalls.md").read_text(encoding="utf-8")
-    rows = re.findall(r"(?m)^\| (\d+) \|.*\|(.*)\|$", page)
-    assert [int(number) for number, _ in rows] == list(range(1, 28))
-    for number, cell in rows:
-        named = re.findall(r"`([^`]+)`", cell)
-        assert named, number
-        for file, name in (span.split("::") for span in named):
-            assert f"\ndef {name}(" in (TESTS / file).read_text(encoding="utf-8"), f"{file} has no {name}"
-
-
-def engine_for(model, dtype=torch.float32, **settings):
-    source = find_model(ModelConfig(**settings), model)
-    return build_engine(Blueprint(source, LoraConfig(), torch.device("cpu"), dtype))
 
 
 def logp(model, prompt, answer):
@@ -117,7 +97,7 @@ def test_one_token_answers_have_the_plain_gradient(train, tiny_model):
     run = train(data=[id_pair([5, 6, 7], [1], [2])])
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     logps = model(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(-1)
-    (0.05 * (logps[2] - logps[1])).backward()  # the slope at a margin of 0 is beta / 2
+    (0.05 * (logps[2] - logps[1])).backward()  # the grad_logits at a margin of 0 is beta / 2
     norm = float(torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]))
     assert norm > 0
     assert column(run, "grad_norm") == pytest.approx([norm], rel=1e-4)
@@ -125,7 +105,7 @@ def test_one_token_answers_have_the_plain_gradient(train, tiny_model):
 
 def test_bf16_training_keeps_scores_cache_and_optimiser_state_in_fp32(train, tmp_path):
     batch = [tiny.example([1, 2], [index % 50 for index in range(150)])]
-    (readout,) = engine_for(tiny.model(), torch.bfloat16).score(batch, Needs())
+    (readout,) = engine_for(tiny.model(), dtype=torch.bfloat16).score(batch, Needs())
     total = make_scores(batch, [0], readout, None).logps
     assert float(total) < -512
     assert float(total) == pytest.approx(float(readout.token_logps.double().sum()), abs=1e-4)

@@ -8,11 +8,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from preftune import commands
+from preftune.commands import check as _check
+from preftune.commands import evaluate as _evaluate
+from preftune.commands import export as _export
+from preftune.commands import report as _report
+from preftune.commands import score as _score
+from preftune.commands import train as _train
+from preftune.commands.arguments import InMemory
 from preftune.config import Config, load_config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import Run
-from preftune.given import Given
 
 PathLike = str | os.PathLike[str]
 
@@ -38,8 +43,8 @@ def train(
     started = time.monotonic()
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise InputError("callbacks: expected a list of functions, each of which takes a line of metrics.")
-    settings, given = _parse(config, model, data, tokenizer, sections | {"out": out})
-    return commands.train(settings, given, resume, callbacks, started)
+    settings, objects = _parse(config, model, data, tokenizer, sections | {"out": out})
+    return _train.train(settings, objects, resume, callbacks, started)
 
 
 def score(
@@ -52,7 +57,7 @@ def score(
     **sections: Any,
 ) -> Path:
     """Write the examples to `out` with each answer's summed log-probability as `ref_logp`."""
-    return commands.score(*_parse(config, model, data, tokenizer, sections), Path(out))
+    return _score.score(*_parse(config, model, data, tokenizer, sections), Path(out))
 
 
 def check(
@@ -65,7 +70,7 @@ def check(
     **sections: Any,
 ) -> dict[str, Any]:
     """How the data reads and what is wrong with it, as `preftune check --json` gives it. Loads no weights."""
-    return commands.check(*_parse(config, model, data, tokenizer, sections), None if dump is None else Path(dump))
+    return _check.check(*_parse(config, model, data, tokenizer, sections), None if dump is None else Path(dump))
 
 
 def evaluate(
@@ -83,16 +88,16 @@ def evaluate(
     `reference` is a path, a loaded model, or a section with that as its `path`.
     `judge` is a reward model's path, or a function from a prompt and an answer to a score.
     """
-    settings, given = _settings(model, data, tokenizer, sections)
+    settings, objects = _settings(model, data, tokenizer, sections)
     settings["reference"], loaded = _split(reference)
     path = settings["reference"].pop("path", None)
     folder = None if run is None else _folder(run)
-    return commands.evaluate(folder, settings, (), given, loaded if path is None else str(path), judge)
+    return _evaluate.evaluate(folder, settings, (), objects, loaded if path is None else str(path), judge)
 
 
 def report(*runs: PathLike | Run, out: PathLike | None = None) -> Path:
     """Write one self-contained HTML page about a run, or one that compares several."""
-    return commands.report([_folder(run) for run in runs], None if out is None else Path(out))
+    return _report.report([_folder(run) for run in runs], None if out is None else Path(out))
 
 
 def export(
@@ -102,7 +107,7 @@ def export(
 
     `model` holds settings that beat the run's: a base that has moved, or the opt-in to run a model's code.
     """
-    return commands.export(_folder(run), Path(out), checkpoint, merge, {"model": model})
+    return _export.export(_folder(run), Path(out), checkpoint, merge, {"model": model})
 
 
 def _folder(run: PathLike | Run) -> Path:
@@ -113,22 +118,22 @@ def _folder(run: PathLike | Run) -> Path:
 
 def _parse(
     file: PathLike | None, model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]
-) -> tuple[Config, Given]:
+) -> tuple[Config, InMemory]:
     if file is not None and not isinstance(file, str | os.PathLike):
         raise InputError("The first argument is a YAML file's path. Pass the rest by keyword: model=, data=, ...")
-    settings, given = _settings(model, data, tokenizer, sections)
-    return load_config(file, settings), given
+    settings, objects = _settings(model, data, tokenizer, sections)
+    return load_config(file, settings), objects
 
 
-def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -> tuple[dict[str, Any], Given]:
-    given = Given()
-    model_section, given.model = _split(model)
-    data_section, given.rows = _split(data)
+def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -> tuple[dict[str, Any], InMemory]:
+    objects = InMemory()
+    model_section, objects.model = _split(model)
+    data_section, objects.rows = _split(data)
     if isinstance(tokenizer, str | os.PathLike):
         model_section["tokenizer"] = tokenizer
     else:
-        given.tokenizer = tokenizer
-    return sections | {"model": model_section, "data": data_section}, given
+        objects.tokenizer = tokenizer
+    return sections | {"model": model_section, "data": data_section}, objects
 
 
 def _split(value: Any) -> tuple[dict[str, Any], Any]:

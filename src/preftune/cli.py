@@ -10,18 +10,25 @@ import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 
+from preftune.commands import help_text
+from preftune.commands.arguments import InMemory
+from preftune.commands.check import check as run_check
+from preftune.commands.evaluate import evaluate as run_evaluate
+from preftune.commands.export import export as run_export
+from preftune.commands.report import report as run_report
+from preftune.commands.score import score as run_score
+from preftune.commands.train import train as run_train
+from preftune.config import Config, load_config
 from preftune.core.console import is_main_process, printable
 from preftune.core.errors import InputError, RunError
 from preftune.core.process import tune_process
-from preftune.given import Given
-
-if TYPE_CHECKING:
-    from preftune.config import Config
+from preftune.data import render_check
+from preftune.evaluation.verdict import verdict_lines
 
 _STARTED = time.monotonic()
 
@@ -33,12 +40,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Settings = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[CONFIG.yaml] [KEY=VALUE]...", help="A config file, then settings that beat it."),
+# Arguments are hidden, and described in each command's text, since typer would list them by their Python types.
+Settings = Annotated[list[str] | None, typer.Argument(metavar="CONFIG.yaml KEY=VALUE", hidden=True)]
+Model = Annotated[str | None, typer.Option(metavar="PATH", help="A model folder, a hub name or a PEFT adapter.")]
+Data = Annotated[
+    list[str] | None, typer.Option(metavar="PATH", help="A file, folder, glob or hub dataset. May be repeated.")
 ]
-Model = Annotated[str | None, typer.Option(help="A model folder, a hub name or a PEFT adapter.")]
-Data = Annotated[list[str] | None, typer.Option(help="A file, folder, glob or hub dataset. May be repeated.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -55,35 +62,34 @@ def _options(
     pass
 
 
-@app.command()
+@app.command(epilog=help_text.TRAIN)
 def train(
     settings: Settings = None,
     model: Model = None,
     data: Data = None,
-    out: Annotated[str | None, typer.Option(help="The run folder.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the newest whole checkpoint.")] = False,
+    out: Annotated[str | None, typer.Option(metavar="FOLDER", help="The run folder.")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the newest checkpoint, or start if there is none.")
+    ] = False,
 ) -> None:
-    """Train, and print the folder of the tuned model."""
-    from preftune import commands
-
-    run = commands.train(_config(settings, model=model, data=data, out=out), Given(), resume, (), _STARTED)
+    """Train, and print the folder of the tuned model. Settings come from a YAML file, KEY=VALUE or both."""
+    run = run_train(_config(settings, model=model, data=data, out=out), InMemory(), resume, (), _STARTED)
     if run.model_path.exists():
         _result(run.model_path)
 
 
-@app.command()
+@app.command(epilog=help_text.CHECK)
 def check(
     settings: Settings = None,
     data: Data = None,
     model: Model = None,
     as_json: AsJson = False,
-    dump: Annotated[Path | None, typer.Option(help="Write each example as it was read, one a line.")] = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write each example as it was read, one a line.")
+    ] = None,
 ) -> None:
     """Say how the data reads and what is wrong with it. Loads no weights."""
-    from preftune import commands
-    from preftune.data import render_check
-
-    result = commands.check(_config(settings, model=model, data=data), Given(), dump)
+    result = run_check(_config(settings, model=model, data=data), InMemory(), dump)
     if as_json:
         print(json.dumps(result))
     else:
@@ -94,61 +100,57 @@ def check(
 
 @app.command()
 def score(
-    out: Annotated[Path, typer.Option(help="The JSONL file to write.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSONL file to write.")],
     settings: Settings = None,
     model: Model = None,
     data: Data = None,
 ) -> None:
     """Write the data with the model's log-probabilities, to train with reference.mode=data."""
-    from preftune import commands
-
-    _result(commands.score(_config(settings, model=model, data=data), Given(), out))
+    _result(run_score(_config(settings, model=model, data=data), InMemory(), out))
 
 
-@app.command("eval")
+@app.command("eval", epilog=help_text.EVAL)
 def evaluate(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help="A run folder, then settings.")
-    ] = None,
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="RUN KEY=VALUE", hidden=True)] = None,
     model: Model = None,
-    reference: Annotated[str | None, typer.Option(help="The model to compare with. Default: the run's start.")] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The model to compare with. Default: the one that the run started from."),
+    ] = None,
     data: Data = None,
-    judge: Annotated[str | None, typer.Option(help="A reward model, or module:function, for a win rate.")] = None,
+    judge: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A reward model, or module:function, for a win rate.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a tuned model with its reference on held-out data, and say whether it is better."""
-    from preftune import commands
-    from preftune.evaluation.verdict import verdict_lines
-
     _refuse_empty(model=model, reference=reference, data=data, judge=judge)
     run, overrides = _path_and_overrides(arguments or [], os.path.isdir)
-    result = commands.evaluate(run, {"model": model, "data": data or None}, overrides, Given(), reference, judge)
+    result = run_evaluate(run, {"model": model, "data": data or None}, overrides, InMemory(), reference, judge)
     _result(json.dumps(result) if as_json else "\n".join(verdict_lines(result)))
 
 
 @app.command()
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
-    out: Annotated[Path | None, typer.Option(help="Default: RUN/report.html, or comparison.html for several.")] = None,
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", hidden=True)],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: RUN/report.html, or comparison.html for several.")
+    ] = None,
 ) -> None:
-    """Write one self-contained HTML page, and print its path. Several runs are compared."""
-    from preftune import commands
-
-    _result(commands.report(runs, out))
+    """Write an HTML page about a run folder, finished or not. Several runs are compared."""
+    _result(run_report(runs, out))
 
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
-    out: Annotated[Path, typer.Option(help="The folder to write.")],
-    settings: Annotated[list[str] | None, typer.Argument(metavar="[model.KEY=VALUE]...")] = None,
-    checkpoint: Annotated[str, typer.Option(help="last, best or a step.")] = "last",
+    run: Annotated[Path, typer.Argument(metavar="RUN", hidden=True)],
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    settings: Annotated[list[str] | None, typer.Argument(metavar="model.KEY=VALUE", hidden=True)] = None,
+    checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="last, best or a step.")] = "last",
     merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base.")] = False,
 ) -> None:
-    """Write a Hugging Face folder from any checkpoint."""
-    from preftune import commands
-
-    _result(commands.export(run, out, checkpoint, merge, {}, settings or ()))
+    """Write a Hugging Face folder from any checkpoint of a run folder."""
+    _result(run_export(run, out, checkpoint, merge, {}, settings or ()))
 
 
 def _path_and_overrides(arguments: list[str], exists: Callable[[str], bool]) -> tuple[Path | None, list[str]]:
@@ -157,8 +159,6 @@ def _path_and_overrides(arguments: list[str], exists: Callable[[str], bool]) -> 
 
 
 def _config(arguments: list[str] | None, **flags: Any) -> Config:
-    from preftune.config import load_config
-
     file, overrides = _path_and_overrides(arguments or [], os.path.isfile)
     _refuse_empty(**flags)
     if flags.get("data") and len(flags["data"]) == 1:

@@ -15,8 +15,9 @@ from preftune.core.errors import InputError
 from preftune.core.section import Section, parse_section, sections_in, types_in
 from preftune.core.yaml_text import parse_yaml, read_yaml
 from preftune.data.config import DataConfig
+from preftune.models.config import LoraConfig, ModelConfig
 from preftune.parallel.config import ParallelConfig
-from preftune.scoring.config import LoraConfig, ModelConfig, ReferenceConfig
+from preftune.scoring.config import ReferenceConfig
 from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
 
 # A bare value in place of these sections sets this key.

@@ -8,10 +8,11 @@ import pytest
 from preftune.core.types import Answer, Example
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.health import held_out_findings
-from preftune.evaluation.reward import Reward
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.statistics import mean_of
 from preftune.evaluation.verdict import conclude
+from preftune.objectives import build_objective
+from preftune.objectives.traits import Traits
 
 
 def scored(prompt, before, after, lengths=None, label=None, final_token=False, ranks=None):
@@ -29,12 +30,12 @@ def scored(prompt, before, after, lengths=None, label=None, final_token=False, r
 
 
 def figures(rows, **reward):
-    return Comparison(rows, Reward(**reward)).metrics()
+    return Comparison(rows, Traits(**reward)).metrics()
 
 
 def judged(rows, samples=None):
     metrics = figures(rows) | (samples.metrics() if samples else {})
-    return conclude(metrics, held_out_findings(metrics, samples))
+    return conclude(metrics, held_out_findings(metrics, samples, Traits.of(build_objective().spec()), 0))
 
 
 def samples_of(before, after):
@@ -118,7 +119,6 @@ def test_a_length_averaged_reward_is_judged_per_token():
     rows = [scored(0, (-50, -50), (-54, -52), (8, 2))]
     assert figures(rows)["rewards/accuracies"] == 0
     assert figures(rows, per_token=True, beta=2)["rewards/margins"] == pytest.approx(2 * (-0.5 + 1))
-    assert Reward.of([{"name": "sft"}, {"name": "simpo", "beta": 2.0}]) == Reward(2.0, True, None)
 
 
 def test_more_pairs_on_the_same_prompts_do_not_narrow_the_interval():
@@ -167,7 +167,7 @@ def test_labelled_answers_are_ranked_across_prompts():
 
 def test_many_labelled_answers_each_meet_some_of_the_other_kind():
     rows = [scored(row, [-9], [-9 + row % 2], label=bool(row % 2)) for row in range(400)]
-    comparison = Comparison(rows, Reward())
+    comparison = Comparison(rows, Traits())
     assert len(comparison.chosen) <= 5000
     assert len({*comparison.chosen, *comparison.rejected}) == 400
     assert (comparison.gap(comparison.rewards) > 0).all()

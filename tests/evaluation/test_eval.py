@@ -65,7 +65,7 @@ def test_a_model_compared_with_itself_shows_no_clear_change(speaker, unseen, com
     status, out, _ = command("eval", "--model", speaker, "--reference", speaker, "--data", unseen)
     assert status == 0
     assert out.startswith("Verdict: no clear change.")
-    assert "accuracy 0.50 (0.50 to 0.50)" in out
+    assert "accuracy is 0.50 (0.50 to 0.50)" in out
     assert "!" not in out
 
 

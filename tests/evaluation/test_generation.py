@@ -2,28 +2,22 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from scored import engine_for
 
-from preftune.evaluation import generation
-from preftune.evaluation.generation import generate
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.verdict import samples_line
-from preftune.scoring.config import LoraConfig, ModelConfig
-from preftune.scoring.engine import Blueprint, build_engine
-from preftune.scoring.source import find_model
+from preftune.sampling import generation
+from preftune.sampling.generation import generate
 
 END = tiny.VOCABULARY.index("</s>")
 PROMPTS = [np.arange(3, 3 + length, dtype=np.int32) for length in (7, 2, 11)]
-
-
-def engine_of(model):
-    return build_engine(Blueprint(find_model(ModelConfig(), model), LoraConfig(), torch.device("cpu"), torch.float32))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "lfm2"])
 def test_a_padded_batch_equals_whole_passes_on_each_prompt(architecture, monkeypatch):
     model = tiny.model(architecture)
     model.generation_config.repetition_penalty = 5.0
-    engine, state = engine_of(model), torch.get_rng_state()
+    engine, state = engine_for(model), torch.get_rng_state()
     assert generation._keeps_a_cache(model)
     batched = generate(engine, PROMPTS, 12, {END}, seed=0)
     assert torch.equal(torch.get_rng_state(), state)
@@ -41,7 +35,7 @@ def test_the_noise_draws_from_the_softmax():
 
 
 def test_an_answer_stops_at_its_end_token_or_the_context():
-    engine = engine_of(tiny.model("gpt2", max_position_embeddings=64))
+    engine = engine_for(tiny.model("gpt2", max_position_embeddings=64))
     prompts = [PROMPTS[1], np.ones(60, np.int32)]
     free, cramped = generate(engine, prompts, 10, set(), seed=0)
     assert (len(free), len(cramped)) == (10, 4)
@@ -51,11 +45,17 @@ def test_an_answer_stops_at_its_end_token_or_the_context():
 def test_a_class_with_only_a_forward_generates():
     from own_model import OwnConfig, OwnModel
 
-    answers = generate(engine_of(OwnModel(OwnConfig())), PROMPTS, 5, set(), seed=0)
+    answers = generate(engine_for(OwnModel(OwnConfig())), PROMPTS, 5, set(), seed=0)
     assert [len(answer) for answer in answers] == [5, 5, 5]
 
 
-@pytest.mark.parametrize(("ended", "said"), [(True, "ending 100% to 100%"), (False, "within 3 tokens 100% to 50%")])
+@pytest.mark.parametrize(
+    ("ended", "said"),
+    [
+        (True, "All of them end"),
+        (False, "1 of them end by themselves (before tuning: 2). Answers are cut off at 3 tokens"),
+    ],
+)
 def test_the_summary_names_the_limit_that_cut_an_answer(ended, said):
     short = Sample([1], "a", True)
     samples = Samples([short, short], [short, Sample([1, 2, 3], "a b c", ended)], [0.0, 0.0])

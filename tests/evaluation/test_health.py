@@ -88,7 +88,7 @@ def test_length_exploited(tune, caplog):
     assert "the chosen answer is the longer in 74%" in caplog.text
     assert result["rewards/accuracies_interval"][0] > 0.5
     assert (result["verdict"], checks(result)) == ("unclear", {"length"})
-    assert [finding["evidence"].split()[1] for finding in result["findings"]] == ["grew", "reward"]
+    assert [finding["evidence"].split()[1] for finding in result["findings"]] == ["grew", "model"]
 
 
 def test_overfitting(tune):
@@ -102,8 +102,8 @@ def test_degenerate_generations_are_caught_during_the_run(tune, caplog):
     result = result_of(run)
     assert (result["rewards/accuracies"], result["verdict"]) == (1, "worse")
     assert result["samples/looping"] > 0.5 > result["samples/looping_before"]
-    assert "degenerated" in caplog.text.partition("Verdict")[0]
-    assert "<figcaption>Repetition" in (run.path / "report.html").read_text()
+    assert "own answers got worse" in caplog.text.partition("Verdict")[0]
+    assert "<figcaption>Share of phrases that are repeats" in (run.path / "report.html").read_text()
 
 
 def test_a_first_step_at_which_policy_and_reference_disagree(tune, tiny_model, tmp_path, caplog):

@@ -5,14 +5,15 @@ import signal
 
 import pytest
 import tiny
+import transformers
 from evaluation import cases
 from evaluation.cases import result_of
 from parallel.launch import Launch
 from runs import Crash, assert_identical, crash_at
 
 import preftune
-from preftune.evaluation import held_out
-from preftune.training import judging
+from preftune.commands.train import monitor
+from preftune.evaluation import evaluator
 
 ROWS = tiny.pairs(20)
 SHORT = {"train": {"batch_size": 4}, "eval": {"samples": 4, "every": 1, "sample_tokens": 12}}
@@ -20,8 +21,8 @@ SHORT = {"train": {"batch_size": 4}, "eval": {"samples": 4, "every": 1, "sample_
 
 @pytest.fixture
 def generations(monkeypatch):
-    calls, generate = [], held_out.generate
-    monkeypatch.setattr(held_out, "generate", lambda *arguments: calls.append(1) or generate(*arguments))
+    calls, generate = [], evaluator.generate
+    monkeypatch.setattr(evaluator, "generate", lambda *arguments: calls.append(1) or generate(*arguments))
     return calls
 
 
@@ -49,17 +50,35 @@ def test_without_held_out_data_it_cannot_tell(tune, generations, caplog):
         tune(ROWS, "other", eval={"holdout": 0, "samples": 4})
 
 
-@pytest.mark.parametrize(("owner", "name"), [(held_out, "generate"), (judging, "assess"), (judging, "write_report")])
-def test_a_failure_in_judging_costs_a_warning_and_not_the_model(tune, monkeypatch, caplog, owner, name):
+def failing(error):
     def fail(*arguments, **keywords):
-        raise RuntimeError("planted")
+        raise error
 
-    monkeypatch.setattr(owner, name, fail)
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [(transformers.LlamaForCausalLM, "generate", KeyError), (monitor, "write_report", OSError)],
+)
+def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(tune, monkeypatch, caplog, owner, name, error):
+    monkeypatch.setattr(owner, name, failing(error("planted")))
     run = tune(ROWS)
+    assert (run.status, result_of(run)["prompts"]) == ("finished", 4)
+    assert any("planted" in record.message and record.levelname == "WARNING" for record in caplog.records)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(evaluator, "generate"), (evaluator, "Comparison"), (monitor, "training_findings"), (monitor, "write_report")],
+)
+def test_a_bug_in_evaluation_is_raised_once_the_model_is_saved(tune, tmp_path, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, failing(KeyError("planted")))
+    with pytest.raises(KeyError, match="planted"):
+        tune(ROWS)
+    run = preftune.Run(tmp_path / "run")
     assert run.status == "finished"
     assert (run.model_path / "model.safetensors").exists()
-    assert any("planted" in record.message and record.levelname == "WARNING" for record in caplog.records)
-    assert "was not measured" not in caplog.text
 
 
 def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path):
@@ -72,7 +91,7 @@ def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path):
     settings = {"tokenizer": tiny.tokenizer(), "eval": {"sample_tokens": 2}, "callbacks": [poison]}
     run = cases.tune(model, ROWS, tmp_path / "run", **settings)
     assert json.loads(json.dumps(result_of(run), allow_nan=False))["verdict"] == "worse"
-    assert "not finite" in (run.path / "report.html").read_text()
+    assert "NaN or infinite" in (run.path / "report.html").read_text()
 
 
 def test_a_stopped_run_is_not_judged_until_asked(tune, tmp_path, generations):
@@ -87,14 +106,14 @@ def test_a_stopped_run_is_not_judged_until_asked(tune, tmp_path, generations):
 
 
 def test_a_signal_cuts_the_last_sampling_short(tune, monkeypatch, generations):
-    generate = held_out.generate
+    generate = evaluator.generate
 
     def interrupted(*arguments):
         if generations:
             signal.raise_signal(signal.SIGTERM)
         return generate(*arguments)
 
-    monkeypatch.setattr(held_out, "generate", interrupted)
+    monkeypatch.setattr(evaluator, "generate", interrupted)
     run = tune(ROWS)
     result = result_of(run)
     assert (run.status, result["prompts"], "samples" in result) == ("finished", 4, False)

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import preftune
 from preftune.core.types import Answer
-from preftune.evaluation.exhibits import _shaded_tokens
+from preftune.evaluation.evidence import _shaded_tokens
 from preftune.evaluation.report.charts import Series, line_chart
 
 MARKUP = "<script>console.error(1)</script><img src=absent.png> [red]x[/red] {{ 7 * 7 }} \x1b[31m"
@@ -55,7 +56,10 @@ def test_the_report_opens_offline_and_fits(browser, healthy, width, scheme):
         *headings
     }
     assert browser.value("document.documentElement.scrollWidth") <= width
-    assert browser.value("document.querySelector('polyline').getBoundingClientRect().width") > 200
+    chart, curve = (
+        browser.value(f"document.querySelector('{tag}').getBoundingClientRect().width") for tag in ("svg", "path")
+    )
+    assert 2 * curve > chart > 280
     page_red, ink_red = (
         int(browser.value(f"getComputedStyle(document.body).{name}")[4:].split(",")[0])
         for name in ("backgroundColor", "color")
@@ -86,11 +90,11 @@ def test_runs_are_compared(browser, healthy, tune, command, tmp_path, monkeypatc
     assert command("report", healthy.path, other.path)[:2] == (0, "comparison.html\n")
     assert browser.open(tmp_path / "comparison.html", 340)[1] == []
     assert browser.value("[...document.querySelectorAll('h1')].map(h => h.textContent)") == ["Better", "Cannot tell"]
-    assert browser.value("document.querySelector('svg').querySelectorAll('polyline').length") == 4
+    assert browser.value("document.querySelector('svg').querySelectorAll('path').length") == 4
     assert browser.value("document.documentElement.scrollWidth") <= 340
     text = browser.value("document.body.innerText")
     assert "optim.lr\t0.001\t1e-09" in text
-    assert "judged on different data" in text
+    assert "evaluated on different data" in text
 
 
 def test_a_planted_label_error_is_the_most_wrongly_ranked(copy, tmp_path):
@@ -118,7 +122,7 @@ def test_an_unfinished_run_has_a_report(tune, tmp_path, command):
         file.write('{"step": 3, "spl')
     page = preftune.report(tmp_path / "run").read_text()
     assert "it is at step 2 of 4" in page
-    assert all(part in page for part in ("<h1>Cannot tell", "<polyline", "Generations", "Data audit"))
+    assert all(part in page for part in ("<h1>Cannot tell", "<path", "Generations", "Data audit"))
     assert "has no final model" in command("eval", tmp_path / "run")[2]
 
 
@@ -141,10 +145,15 @@ def test_a_damaged_evaluation_or_an_unwritable_page_gets_a_clear_error(copy):
         preftune.report(copy)
 
 
-@pytest.mark.parametrize("values", [[0.0], [0.69314] * 3, [1e-9, 3e-9], list(range(100_000))], ids=len)
+@pytest.mark.parametrize(
+    "values",
+    [[0.0], [0.69314] * 3, [1e-9, 3e-9], [-250.0, -250.0], [0.693147, 0.693148], list(range(100_000))],
+    ids=len,
+)
 def test_any_curve_stays_small_and_inside_its_frame(values):
-    chart = line_chart("", [Series("", list(enumerate(values)))])
-    heights = [float(point.split(",")[1]) for point in chart.lines[0][1].split()]
-    assert len(heights) <= 200
-    assert 8 <= min(heights) <= max(heights) <= 160
-    assert len({label for _, label in chart.y_ticks()}) >= 2
+    chart = line_chart("", [Series(list(enumerate(values)))])
+    heights = [float(height) for height in re.findall(r"[ML] \S+ ([^ \"]+)", chart)]
+    assert 0 < len(heights) <= 200
+    assert -1e-6 <= min(heights) <= max(heights) <= 200
+    labels = re.findall(r'text-anchor="end"[^>]*>([^<]+)<', chart)
+    assert len(set(labels)) == len(labels) >= 2

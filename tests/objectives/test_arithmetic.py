@@ -58,10 +58,10 @@ def test_round_off_does_not_switch_the_penalty_on():
 
 @pytest.mark.parametrize("tau", [0.05, 0.3])
 def test_discopop_starts_by_lowering_the_margin_when_its_tau_is_small(tau):
-    slope = (1 - math.log(2)) / (4 * tau) - 0.75
-    assert (slope > 0) == (tau < 0.1)
+    grad_logits = (1 - math.log(2)) / (4 * tau) - 0.75
+    assert (grad_logits > 0) == (tau < 0.1)
     result = run({"name": "discopop", "discopop_tau": tau}, [pair(-2.0, -3.0, -2.0, -3.0)])
-    assert result.grad == pytest.approx([0.1 * slope, -0.1 * slope])
+    assert result.grad == pytest.approx([0.1 * grad_logits, -0.1 * grad_logits])
 
 
 def test_the_sft_term_is_a_mean_over_the_whole_batchs_tokens():

@@ -11,7 +11,7 @@ import torch
 
 from preftune.core import world
 from preftune.core.errors import InputError
-from preftune.parallel import job, processes, watch
+from preftune.parallel import job, watch
 
 
 def wait_for_ever():
@@ -28,7 +28,7 @@ def error_beside_a_stuck_rank():
 def error_beside_a_collective():
     if world.rank() == 1:
         raise ValueError("row 7 is cursed")
-    world.gather(None)
+    world.all_gather(None)
 
 
 def killed_beside_a_stuck_rank():
@@ -48,7 +48,7 @@ def wrong_input_everywhere():
 def train_until_killed():
     """The command, on which rank 1 is killed once the first checkpoint is whole."""
     from preftune import cli
-    from preftune.training.learner import Learner
+    from preftune.training.step import Learner
 
     train = Learner.train
 
@@ -69,8 +69,8 @@ if __name__ == "__main__":
     if scenario is long_wait:
         job._TIME_TO_JOIN = watch._SILENCE = timedelta(seconds=20)
     try:
-        with processes(torch.device("cpu")):
-            world.gather(None)
+        with job.process_group(torch.device("cpu")):
+            world.all_gather(None)
             print(f"failing at {time.time()}", flush=True)
             scenario()
     except InputError as error:

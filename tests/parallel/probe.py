@@ -3,7 +3,7 @@
 import tiny
 import torch
 
-from preftune.scoring.readout import make_scores
+from preftune.scoring.output import make_scores
 
 SYSTEM = [5, 0, 7, 9, 11, 3]
 BATCH = [

@@ -156,4 +156,4 @@ def test_a_split_model_equals_the_plain_computation(case, split):
 def test_the_self_check_refuses_a_split_that_would_be_wrong(case, split):
     for result in split(case)[0]:
         assert "cannot be split as parallel." in result["refusal"]
-        assert "This layout would work: parallel.shard=2" in result["refusal"]
+        assert "These settings would work: parallel.shard=2" in result["refusal"]

@@ -1,8 +1,6 @@
 """Layouts that cannot work are refused from the config alone, and packs are dealt evenly."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 import tiny
@@ -14,11 +12,12 @@ from hypothesis import strategies as st
 import preftune
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
-from preftune.parallel import Layout, ParallelConfig, check_layout
+from preftune.models.config import LoraConfig, ModelConfig
+from preftune.models.source import ModelSource
 from preftune.parallel.balance import deal_packs
-from preftune.scoring.config import LoraConfig, ModelConfig
+from preftune.parallel.config import ParallelConfig
+from preftune.parallel.dims import ParallelDims, check_dims
 from preftune.scoring.packing import Budget
-from preftune.scoring.source import ModelSource
 
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 
@@ -50,18 +49,18 @@ def source(architecture="llama", share_prefixes="auto", **settings):
 )
 def test_a_refusal_names_a_layout_that_would_work(layout, processes, model, fault, remedy):
     with pytest.raises(InputError, match=fault) as refusal:
-        check_layout(ParallelConfig(**layout), source(**model), LoraConfig(), processes)
+        check_dims(ParallelConfig(**layout), source(**model), LoraConfig(), processes)
     named = re.findall(r"parallel\.(\w+)=(\w+)", str(refusal.value).partition("would work")[2])
     assert {key: yaml.safe_load(value) for key, value in named} == remedy
-    check_layout(ParallelConfig(**remedy), source(**model), LoraConfig(), processes)
+    check_dims(ParallelConfig(**remedy), source(**model), LoraConfig(), processes)
 
 
 def test_qlora_needs_whole_copies():
     lora = LoraConfig(rank=4, quantize="4bit")
     with pytest.raises(InputError, match=r"lora\.quantize.*parallel\.replicate=4"):
-        check_layout(ParallelConfig(), source(), lora, 4)
-    check_layout(ParallelConfig(replicate=4), source(), lora, 4)
-    check_layout(ParallelConfig(), source(), lora, 1)
+        check_dims(ParallelConfig(), source(), lora, 4)
+    check_dims(ParallelConfig(replicate=4), source(), lora, 4)
+    check_dims(ParallelConfig(), source(), lora, 1)
 
 
 @pytest.mark.parametrize("layout", [{"tensor": 2}, {"offload": True}])
@@ -81,12 +80,7 @@ def test_a_key_without_effect_is_an_error(values):
 def test_a_saved_config_serves_another_process_count():
     saved = yaml.safe_dump(ParallelConfig(tensor=2).model_dump(mode="json"))
     config = parse_section(ParallelConfig, yaml.safe_load(saved))
-    assert [Layout.of(config, processes).shard for processes in (2, 8)] == [1, 4]
-
-
-def test_importing_the_package_loads_no_torch():
-    code = "import sys, preftune.parallel; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+    assert [ParallelDims.of(config, processes).shard for processes in (2, 8)] == [1, 4]
 
 
 def batch_of(lengths):

@@ -18,33 +18,35 @@ from transformers import AutoModelForCausalLM
 
 import preftune
 from preftune.core.errors import InputError
+from preftune.core.tensors import to_local
 from preftune.core.types import Needs
-from preftune.parallel import ParallelConfig, build_engine, export
+from preftune.models.config import LoraConfig, ModelConfig
+from preftune.models.precision import Precision, autocast
+from preftune.models.source import find_model
+from preftune.parallel import export
+from preftune.parallel.build import build_engine
+from preftune.parallel.config import ParallelConfig
 from preftune.scoring import head
-from preftune.scoring.config import LoraConfig, ModelConfig
-from preftune.scoring.engine import Blueprint
-from preftune.scoring.precision import autocast
-from preftune.scoring.readout import join
-from preftune.scoring.saving import local_part
-from preftune.scoring.source import find_model
-from preftune.training import learner, stopping
+from preftune.scoring.engine import EngineSpec
+from preftune.scoring.output import concatenate
+from preftune.training import step, stopping
 
 
 def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=False):
     """Scores, gradients and a saved copy of an untrained model."""
     given = AutoModelForCausalLM.from_pretrained(model["path"]) if loaded else None
     source = find_model(ModelConfig(**model), given)
-    blueprint = Blueprint(source, LoraConfig(), torch.device("cpu"), getattr(torch, dtype), pack_tokens=20)
+    spec = EngineSpec(source, LoraConfig(), torch.device("cpu"), Precision(getattr(torch, dtype)), pack_tokens=20)
     head_of = mock.Mock(side_effect=NotImplementedError("it is opaque")) if opaque_head else head.Head.of
     with mock.patch.object(head.Head, "of", head_of):
-        built = build_engine(blueprint, ParallelConfig(**parallel))
+        built = build_engine(spec, ParallelConfig(**parallel))
     needs = Needs(logits=True, log_sum_sq=True)
     with mock.patch.dict(head.CHUNK_LOGITS, cpu=3 * source.vocab_size):
-        scores = join(built.score(probe.BATCH, needs))
+        scores = concatenate(built.score(probe.BATCH, needs))
         totals = [built.backward(batch, needs, probe.pack_loss).entries["loss"] for batch in probe.PASSES]
     with mock.patch.object(export, "FILE_BYTES", 60_000):
         built.save(Path(out), torch.float32)
-    with autocast(blueprint.device, blueprint.dtype):
+    with autocast(spec.device, spec.precision.compute):
         frozen_logits = built.frozen_head()(scores.prompt_states.float())
     gradients = {name: weight.grad for name, weight in built.trainable().items()}
     return {
@@ -54,7 +56,7 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
         "examples": sum(count for _, count in totals),
         "norm": built.gradient_norm(),
         "gradients": {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in gradients.items()},
-        "held": sum(local_part(weight).numel() for weight in built.scorer.parameters()),
+        "held": sum(to_local(weight).numel() for weight in built.scorer.parameters()),
         "path": built.scorer.path,
     }
 
@@ -66,20 +68,20 @@ def train(**settings):
 
 def train_until_sigterm(at_step, **settings):
     """Only the last rank is told to stop."""
-    after_update = learner.LossScale.after_update
+    after_update = step.LossScale.after_update
 
     def signal_self(scale, updates):
         if updates == at_step and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), signal.SIGTERM)
         after_update(scale, updates)
 
-    with mock.patch.object(learner.LossScale, "after_update", signal_self):
+    with mock.patch.object(step.LossScale, "after_update", signal_self):
         return train(**settings)
 
 
 def train_until_time_is_up(at_step, **settings):
     """Only the last rank's clock passes the limit."""
-    after_update, lead = learner.LossScale.after_update, [0.0]
+    after_update, lead = step.LossScale.after_update, [0.0]
 
     def advance_clock(scale, updates):
         if updates == at_step and dist.get_rank() == dist.get_world_size() - 1:
@@ -88,7 +90,7 @@ def train_until_time_is_up(at_step, **settings):
 
     clock = mock.Mock(monotonic=lambda: time.monotonic() + lead[0])
     with (
-        mock.patch.object(learner.LossScale, "after_update", advance_clock),
+        mock.patch.object(step.LossScale, "after_update", advance_clock),
         mock.patch.object(stopping, "time", clock),
     ):
         return train(**settings)
@@ -96,14 +98,14 @@ def train_until_time_is_up(at_step, **settings):
 
 def train_with_infinite_gradient(source, **settings):
     """On the one rank that gets the row named by `source`. Its loss stays finite."""
-    scaled_loss = learner.Learner._scaled_loss
+    scaled_loss = step.Learner._scaled_loss
 
     def poisoned(self, pack_loss, references, places, pack, policy, totals):
         if any(example.source.endswith(source) for example in pack.examples):
             policy.token_logps.register_hook(lambda gradient: gradient * math.inf)
         return scaled_loss(self, pack_loss, references, places, pack, policy, totals)
 
-    with mock.patch.object(learner.Learner, "_scaled_loss", poisoned):
+    with mock.patch.object(step.Learner, "_scaled_loss", poisoned):
         return train(**settings)
 
 

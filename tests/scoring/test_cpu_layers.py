@@ -1,6 +1,7 @@
 """The hand-written CPU layers and the choice of a matrix library."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -10,7 +11,7 @@ from peft import get_peft_model
 from scored import BATCH, assert_same, engine_for, fast, plain
 from transformers.models.llama.modeling_llama import LlamaMLP
 
-from preftune.scoring.cpu import fusing, layers, products
+from preftune.scoring.kernels.cpu import fusing, layers, matmul
 
 NEEDS_ONEDNN = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 
@@ -35,13 +36,13 @@ def assert_exact(model, kinds, **settings):
     assert not fused(model)
 
 
-LLAMA = {"Embedding", "Linear", "LlamaRMSNorm", "LlamaMLP"}
+LLAMA = {"Linear", "LlamaRMSNorm", "LlamaMLP"}
 
 
 @pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
 @pytest.mark.parametrize("tied", [False, True])
 def test_biases_frozen_parts_ties_and_a_padding_row(monkeypatch, onednn, tied):
-    monkeypatch.setattr(products, "_suits_onednn", lambda *_: onednn)
+    monkeypatch.setattr(matmul, "_suits_onednn", lambda *_: onednn)
     model = varied(tiny.model(mlp_bias=True, attention_bias=True, tie_word_embeddings=tied, pad_token_id=5))
     model.model.layers[1].mlp.up_proj.requires_grad_(False)
     model.model.norm.requires_grad_(False)
@@ -49,7 +50,7 @@ def test_biases_frozen_parts_ties_and_a_padding_row(monkeypatch, onednn, tied):
 
 
 def test_other_families_share_only_the_layers_that_they_write_alike():
-    assert_exact(varied(tiny.model("qwen3")), {"Embedding", "Linear", "Qwen3RMSNorm", "Qwen3MLP"})
+    assert_exact(varied(tiny.model("qwen3")), {"Linear", "Qwen3RMSNorm", "Qwen3MLP"})
     assert_exact(varied(tiny.model("gemma3_text")), {"Linear"})
 
 
@@ -73,7 +74,7 @@ def test_a_changed_or_watched_layer_is_left_alone():
 
 
 def test_a_wrong_gradient_is_caught_at_start(monkeypatch, caplog):
-    monkeypatch.setattr(layers, "_add_gradient", lambda weight, left, right: layers.gradient_of(weight))
+    monkeypatch.setattr(layers, "_add_gradient", lambda weight, left, right: layers.ensure_grad(weight))
     assert_exact(tiny.model(), set())
     assert "fused layers cannot be used here: LlamaMLP computes something else" in caplog.text
 
@@ -97,12 +98,25 @@ def test_less_waits_for_backward():
 
 
 @NEEDS_ONEDNN
+@pytest.mark.parametrize(("seconds", "gain"), [(3, 0.5), (1, 1.5)])
+def test_the_gain_is_torchs_time_over_onednns(monkeypatch, seconds, gain):
+    clock = [0.0]
+
+    def taking(step):
+        return lambda left, right: clock.append(clock.pop() + step)
+
+    monkeypatch.setattr(matmul, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(torch, "mm", taking(1.5))
+    monkeypatch.setattr(matmul, "_by_onednn", taking(seconds))
+    assert matmul._gain_of_onednn() == gain
+
+
+@NEEDS_ONEDNN
 @pytest.mark.parametrize(("first", "later"), [(2.0, 0.5), (1.05, 2.0)])
 def test_the_library_is_timed_once_for_a_machine(monkeypatch, first, later):
-    assert products._gain_of_onednn() > 0
     for gain in (first, later):
-        monkeypatch.setattr(products, "_gain_of_onednn", lambda gain=gain: gain)
-        assert products.onednn_is_faster.__wrapped__() == (first == 2.0)
+        monkeypatch.setattr(matmul, "_gain_of_onednn", lambda gain=gain: gain)
+        assert matmul.onednn_is_faster.__wrapped__() == (first == 2.0)
 
 
 def test_a_layer_with_two_parents():

@@ -22,13 +22,14 @@ from torch.nn.attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
 from preftune.core.types import Needs, Totals
+from preftune.models.config import LoraConfig
 from preftune.objectives import build_objective
-from preftune.scoring import attention, head, kernels, logits
-from preftune.scoring.attention import flex
-from preftune.scoring.config import LoraConfig
-from preftune.scoring.device import choose_budget
+from preftune.scoring import head
+from preftune.scoring.budget import choose_budget
+from preftune.scoring.kernels import attention, choice, logits
+from preftune.scoring.kernels.attention import flex
+from preftune.scoring.output import concatenate, make_scores
 from preftune.scoring.packing import Budget
-from preftune.scoring.readout import join, make_scores
 from preftune.scoring.tree import Tree
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
@@ -41,8 +42,8 @@ def device(request, monkeypatch):
     if request.param == "cuda":
         yield "cuda:0"
         return
-    monkeypatch.setitem(kernels.FAST_ATTENTION, "cpu", "flex")
-    monkeypatch.setattr(kernels, "COMPILED_HEAD", {"cpu"})
+    monkeypatch.setitem(choice.FAST_ATTENTION, "cpu", "flex")
+    monkeypatch.setattr(choice, "COMPILED_HEAD", {"cpu"})
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)  # it refuses backward on a CPU
     with torch.compiler.set_stance(force_backend=CompileCounterWithBackend("aot_eager")):
         yield "cpu"
@@ -116,7 +117,7 @@ def test_the_fused_forward_kernels_on_a_cpu():
         expected = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, torch.from_numpy(dense_mask(tree, window)), scale=0.3, enable_gqa=True
         )
-        found = flex.attend_by_flex(query, key, value, tree, attention.Rules(0.3, window))
+        found = flex.attend_by_flex(query, key, value, tree, attention.AttentionOptions(0.3, window))
         torch.testing.assert_close(found, expected.transpose(1, 2), atol=1e-4, rtol=1e-4)
     assert logits.compiled_fault(48, 1000, torch.bfloat16, torch.device("cpu")) is None
 
@@ -168,8 +169,8 @@ def no_compiler(*_):
 @pytest.mark.parametrize(("kernel", "fault"), [(halved_gradient, "key gradient is off"), (no_compiler, "no compiler")])
 def test_faulty_kernels_give_way_to_the_plain_ones_with_a_warning(device, kernel, fault, monkeypatch, caplog):
     def skewed(*given):
-        reads, slope = logits.read_in_place(given[0].clone(), *given[1:])
-        return reads, None if slope is None else slope * 0.9
+        reads, grad_logits = logits.read_in_place(given[0].clone(), *given[1:])
+        return reads, None if grad_logits is None else grad_logits * 0.9
 
     monkeypatch.setattr(attention, "attend_by_flex", kernel)
     monkeypatch.setattr(logits, "read_compiled", skewed)
@@ -212,7 +213,7 @@ def test_the_host_waits_for_nothing_until_a_steps_packs_are_all_queued(device, m
     references, pack_loss = engine.score(batch, Needs()), objective.begin(batch, None)
 
     def loss(pack, readout, totals):
-        reference = join([references[position] for position in pack.positions])
+        reference = concatenate([references[position] for position in pack.positions])
         return pack_loss(make_scores(pack.examples, pack.positions, readout, reference), totals)
 
     monkeypatch.setattr(Totals, "floats", lambda totals: totals)  # the one wait, after the last pack

@@ -13,9 +13,9 @@ from scored import BATCH, assert_same, engine_for, fast, plain
 
 from preftune.core.errors import InputError
 from preftune.core.types import Answer, Example, Needs
+from preftune.models.config import LoraConfig
 from preftune.scoring import head
-from preftune.scoring.attention import blocks
-from preftune.scoring.config import LoraConfig
+from preftune.scoring.kernels.attention import blocks
 
 PLAIN_PATH = {"bloom", "lfm2", "qwen3_5_text"}
 

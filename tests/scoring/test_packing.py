@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from preftune.core.types import Needs
 from preftune.scoring import head
 from preftune.scoring.pack import Pack
-from preftune.scoring.packing import Budget, plan_packs
+from preftune.scoring.packing import Budget, group_into_packs
 from preftune.scoring.scorer import Scorer
 
 CPU = torch.device("cpu")
@@ -28,18 +28,18 @@ def test_a_prompt_is_fed_once_and_more_answers_cost_only_their_tokens():
 @given(st.lists(st.tuples(sequences, sequences, sequences), min_size=1, max_size=8), st.integers(1, 30), st.booleans())
 def test_packs_hold_every_example_once_within_the_budget(rows, tokens, share):
     batch = [tiny.example(*row) for row in rows]
-    groups = plan_packs(batch, Budget(tokens, tokens), share=share)
+    groups = group_into_packs(batch, Budget(tokens, tokens), share=share)
     assert sorted(position for group in groups for position in group.positions) == list(range(len(batch)))
     for group in groups:
         assert Pack(batch, group.positions, share=share, device=CPU).tokens.numel() == group.tokens
-        alone = max(plan_packs([batch[p]], Budget(1, 1), share=share)[0].tokens for p in group.positions)
+        alone = max(group_into_packs([batch[p]], Budget(1, 1), share=share)[0].tokens for p in group.positions)
         assert group.tokens <= max(tokens, alone) or len({tuple(rows[p][0]) for p in group.positions}) == 1
 
 
 def test_a_pack_grows_to_keep_a_prompts_examples_together():
     batch = [tiny.example(range(30), [first, 1, 1], [first + 1, 1, 1]) for first in (40, 42, 44)]
-    assert [group.tokens for group in plan_packs(batch, Budget(20, 60), share=True)] == [42]
-    assert [group.tokens for group in plan_packs(batch, Budget(20, 20), share=True)] == [34, 34, 34]
+    assert [group.tokens for group in group_into_packs(batch, Budget(20, 60), share=True)] == [42]
+    assert [group.tokens for group in group_into_packs(batch, Budget(20, 20), share=True)] == [34, 34, 34]
 
 
 def test_a_filler_and_a_tail_score_nothing():

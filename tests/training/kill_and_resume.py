@@ -18,19 +18,20 @@ import tiny
 import torch.distributed.checkpoint  # noqa: F401
 
 import preftune
-import preftune.training.session
+import preftune.commands.train.session
+from preftune.commands import model_folder
 from preftune.scoring import cache
-from preftune.training import checkpoints, learner, result
+from preftune.training import checkpoints, step
 
 VARIANTS = {"dpo": {}, "kto": {"objective": "kto", "lora": {"rank": 2}}}
 MOMENTS = {
     "in a save": (checkpoints, "file_digest"),
     "around a save": (checkpoints, "_transfer"),
     "around a commit": (checkpoints, "sync_folder"),
-    "in a step": (learner.Learner, "train"),
-    "while starting": (preftune.training.session, "save_companions"),
+    "in a step": (step.Learner, "train"),
+    "while starting": (preftune.commands.train.session, "save_base_files"),
     "while scoring the reference": (cache.ScoreCache, "put"),
-    "while finishing": (result, "_model_card"),
+    "while finishing": (model_folder, "_model_card"),
 }
 
 

@@ -92,11 +92,11 @@ def test_an_example_that_cannot_fit_is_named_and_the_steps_before_it_are_kept(tr
 
 
 def test_the_longest_example_is_tried_before_the_reference_pass(train, monkeypatch, caplog):
-    monkeypatch.setattr("preftune.training.session._SWAPPING_DEVICES", set())
+    monkeypatch.setattr("preftune.commands.train.session._SWAPPING_DEVICES", set())
     limit_memory(monkeypatch, 18)
     with pytest.raises(preftune.RunError, match="one example"):
         train()
-    assert "Reference:" not in caplog.text
+    assert "Reference log-probabilities" not in caplog.text
 
 
 @pytest.fixture

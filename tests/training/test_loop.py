@@ -10,7 +10,7 @@ from runs import assert_identical, assert_same_curve, column, weights_in
 
 import preftune
 from preftune.training.config import OptimConfig
-from preftune.training.optimizer import default_rate, rate_at
+from preftune.training.optimizer import lr_at
 
 
 def plain_dpo(model, reference, rows):
@@ -52,16 +52,11 @@ def test_an_epoch_equals_a_plain_torch_loop(train, tiny_model, name, rate):
 
 def test_rates_warm_up_and_fall():
     def rates(**settings):
-        return [rate_at(OptimConfig(lr=1, **settings), step, 6) for step in range(1, 7)]
+        return [lr_at(OptimConfig(lr=1, **settings), step, 6) for step in range(1, 7)]
 
     assert rates(schedule="linear", warmup=2) == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert rates(schedule="cosine", warmup=0.5) == pytest.approx([1 / 3, 2 / 3, 1, 1, 0.75, 0.25])
     assert rates(schedule="constant") == [1] * 6
-
-
-def test_the_default_rate_falls_with_width_and_is_higher_for_lora():
-    assert default_rate(8192, lora=False) == default_rate(4096, lora=False) / 2
-    assert default_rate(4096, lora=True) > default_rate(4096, lora=False)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_signal_saves_and_stops(train, number):
 
 
 def test_the_time_limit_leaves_room_for_another_step(train, monkeypatch):
-    from preftune.training.learner import Learner
+    from preftune.training.step import Learner
 
     ahead, clock, step = [0], time.monotonic, Learner.train
 

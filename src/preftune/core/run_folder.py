@@ -67,7 +67,7 @@ class RunFolder:
         self.config_file = path / "config.yaml"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
-        self.companions = path / "base"  # the starting model's config and tokenizer, for exports
+        self.base_files = path / "base"  # the starting model's config and tokenizer, for exports
         self._record_file = path / "run.json"
         self._metrics_file = path / "metrics.jsonl"
         self._lock = FileLock(path / _LOCK)

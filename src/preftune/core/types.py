@@ -7,12 +7,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Tokens = NDArray[np.int32]
+
+
+def prompt_key(prompt: Tokens) -> int:
+    return xxhash.xxh3_64_intdigest(prompt.astype("<i4").tobytes()) >> 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ def rank() -> int:
     return dist.get_rank() if size() > 1 else 0
 
 
-def gather(value: T) -> list[T]:
+def all_gather(value: T) -> list[T]:
     """Every process's value, on every process."""
     if size() == 1:
         return [value]

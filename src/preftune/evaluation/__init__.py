@@ -1,1 +1,1 @@
-"""Whether it worked: held-out comparison, generations, health checks, the verdict and the report."""
+"""Whether it worked: held-out comparison, health checks, the verdict and the report."""

@@ -9,13 +9,12 @@ from functools import partial
 from itertools import product
 
 import numpy as np
-import xxhash
 
-from preftune.core.types import Answer, Example, Tokens
-from preftune.evaluation.reward import Reward
+from preftune.core.types import Answer, Example, prompt_key
 from preftune.evaluation.statistics import Metrics, mean_of, wins
+from preftune.objectives.traits import Traits
 
-# In nats. Scoring one answer in two different packs can differ by nearly this much.
+# One answer's log-probability can differ by nearly this much between two packs, through rounding.
 _TIE = 1e-3
 _MOST_LABELLED_PAIRS = 5000
 
@@ -29,14 +28,10 @@ class Scored:
     after: Sequence[np.ndarray]
 
 
-def prompt_key(prompt: Tokens) -> int:
-    return xxhash.xxh3_64_intdigest(prompt.astype("<i4").tobytes()) >> 1
-
-
 class Comparison:
     """Answers lie example after example. Every example counts as 1, which its pairs share."""
 
-    def __init__(self, scored: Sequence[Scored], reward: Reward) -> None:
+    def __init__(self, scored: Sequence[Scored], traits: Traits) -> None:
         # In an order of their own, so that no figure depends on how the data was batched.
         self.scored = sorted(_pairs_rejoined(scored), key=_content)
         answers = [(item, place) for item in self.scored for place in range(len(item.example.answers))]
@@ -46,8 +41,8 @@ class Comparison:
         self.after = np.array([item.after[place].sum(dtype=np.float64) for item, place in answers])
         self.is_whole = np.array([not item.example.final_token for item, _ in answers])
         self.owners = np.repeat(np.arange(len(self.scored)), [len(item.after) for item in self.scored])
-        self._beta, self._divisors = reward.beta, self.lengths if reward.per_token else np.ones(len(answers))
-        self.rewards = reward.beta * (self.after - self.before) / self._divisors
+        self._beta, self._divisors = traits.beta, self.lengths if traits.per_token else np.ones(len(answers))
+        self.rewards = traits.beta * (self.after - self.before) / self._divisors
         self._find_pairs([item.example.answers[place] for item, place in answers])
 
     def _find_pairs(self, answers: list[Answer]) -> None:

@@ -13,10 +13,11 @@ import numpy as np
 from preftune.evaluation.history import History
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.statistics import Metrics, shown
+from preftune.objectives.traits import Traits
 
 _FEWEST_STEPS, _RECENT_STEPS = 10, 5
 _PAST_WARM_UP = 0.3  # of the run
-_STUCK_NATS = 0.05
+_STUCK_MARGIN = 0.05
 _STUCK_LOSS_SHARE = 1e-3
 _DISAGREEMENT_PER_TOKEN = 0.01
 _COLLAPSE_PER_TOKEN = 0.5
@@ -27,8 +28,8 @@ _DIVERSITY_LEFT = 1 / 3
 _FEWEST_SAMPLES = 4
 _DRIFT_PER_TOKEN = 0.5
 
-_GENTLER = "Lower optim.lr, raise objective.beta, or add an NLL term with objective.sft_weight."
-_LENGTH_BLIND = "Balance the lengths in the data, or set objective.length_average=true."
+_GENTLER = "lower optim.lr", "raise {beta}", "add an SFT loss with {sft_weight}"
+_LENGTH_BLIND = "balance the lengths in the data", "set {length_average}=true"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Finding:
     check: str
     evidence: str
     advice: str
-    # On the verdict: `doubt` withholds "better", and `harm` makes it "worse".
+    # On the verdict: `doubt` rules out "better", and `harm` makes it "worse".
     effect: Literal["none", "doubt", "harm"] = "none"
 
     def __str__(self) -> str:
@@ -49,33 +50,38 @@ def training_findings(history: History) -> Iterator[Finding]:
         yield from check(history)
 
 
-def held_out_findings(metrics: Metrics, samples: Samples | None) -> Iterator[Finding]:
+def held_out_findings(metrics: Metrics, samples: Samples | None, traits: Traits, trained: int) -> Iterator[Finding]:
+    """`trained` counts the held-out prompts that were trained on."""
     if samples is not None:
-        yield from sample_findings(metrics, samples)
-    yield from _chosen_fell(metrics)
-    yield from _ranked_by_length(metrics)
+        yield from sample_findings(metrics, samples, traits)
+    yield from _chosen_fell(metrics, traits)
+    yield from _ranked_by_length(metrics, traits)
+    if trained:
+        evidence = f"{trained:,} of these prompts were also trained on, so the figures look better than they are."
+        advice = "Give eval.data, or --data, only unseen prompts."
+        yield Finding("not_held_out", evidence, advice, "doubt" if 2 * trained > metrics["prompts"] else "none")
 
 
-def sample_findings(metrics: Metrics, samples: Samples) -> Iterator[Finding]:
+def sample_findings(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[Finding]:
     if len(samples.before) >= _FEWEST_SAMPLES:
-        yield from _degenerate(metrics, samples)
-        yield from _drift(metrics)
-        yield from _growth(samples)
+        yield from _degenerate(metrics, samples, traits)
+        yield from _drift(metrics, traits)
+        yield from _growth(samples, traits)
 
 
 def _first_step(history: History) -> Iterator[Finding]:
-    if history.reward.logged_beta is None:
+    if history.traits.logged_beta is None:
         return
     untrained = [line for line in history.lines[:2] if (line["split"], line["step"]) in (("val", 0), ("train", 1))]
     rewards = [abs(line.get(f"rewards/{side}", 0.0)) for line in untrained for side in ("chosen", "rejected")]
-    gap = history.in_nats(max(rewards, default=0.0))
+    gap = history.logp_change(max(rewards, default=0.0))
     if gap > _DISAGREEMENT_PER_TOKEN * max(history.answer_tokens, 10):
         advice = "Set reference.cache=false, or model.precision=fp32, to find the cause."
         if history.settings["reference"].get("mode") == "data":
             advice = "The data's ref_logp is another model's or template's: run `preftune score` again."
         if history.settings["reference"].get("path"):
             advice = "Remove reference.path, unless you mean it to be another model."
-        evidence = f"Before any update, policy and reference disagree by {gap:.3g} nats an answer; it should be 0."
+        evidence = f"Before any update, the reference's log-probability of an answer is {gap:.3g} off the model's."
         yield Finding("first_step", evidence, advice)
 
 
@@ -87,10 +93,10 @@ def _nothing_learned(history: History) -> Iterator[Finding]:
     if history.settings["reference"].get("sync_every"):
         advice = "The reference follows the policy: raise reference.sync_every, or optim.lr."
     margins, losses = _recent(history, "rewards/margins"), history.curve("val", "loss")
-    if history.reward.logged_beta is not None and margins:
-        if abs(history.in_nats(fmean(margins))) < _STUCK_NATS:
+    if history.traits.logged_beta is not None and margins:
+        if abs(history.logp_change(fmean(margins))) < _STUCK_MARGIN:
             evidence = (
-                f"Nothing is learned: by step {history.step} the margin is {fmean(margins):.1e} "
+                f"Nothing is learned: by step {history.step} the reward margin is {fmean(margins):.1e} "
                 f"and the loss is stuck at {fmean(_recent(history, 'loss') or [math.nan]):.4f}."
             )
             yield Finding("nothing_learned", evidence, advice, "doubt")
@@ -104,28 +110,29 @@ def _nothing_learned(history: History) -> Iterator[Finding]:
 def _chosen_falling(history: History) -> Iterator[Finding]:
     validated, rewards = history.curve("val", "logps/chosen"), _recent(history, "rewards/chosen")
     reference = history.settings["reference"]
-    own_reference = not reference.get("path") and history.reward.logged_beta is not None
+    own_reference = not reference.get("path") and history.traits.logged_beta is not None
     if validated:
         fall = validated[0][1] - validated[-1][1]
     elif own_reference and len(rewards) >= _RECENT_STEPS:
-        fall = -history.in_nats(median(rewards[-_RECENT_STEPS:]))
+        fall = -history.logp_change(median(rewards[-_RECENT_STEPS:]))
     else:
         return
     if fall / history.answer_tokens > _COLLAPSE_PER_TOKEN:
-        yield _collapse(f"{fall:.3g} nats, about {fall / history.answer_tokens:.2f} a token")
+        yield _collapse(fall, fall / history.answer_tokens, history.traits)
 
 
-def _chosen_fell(metrics: Metrics) -> Iterator[Finding]:
+def _chosen_fell(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
     name = "logps/chosen_change_per_token"
     if name in metrics and metrics[name] < -_COLLAPSE_PER_TOKEN and metrics[f"{name}_interval"][1] < 0:
-        yield _collapse(f"{-metrics['logps/chosen_change']:.3g} nats, {-metrics[name]:.2f} a token")
+        yield _collapse(-metrics["logps/chosen_change"], -metrics[name], traits)
 
 
-def _collapse(amount: str) -> Finding:
+def _collapse(fall: float, per_token: float, traits: Traits) -> Finding:
     return Finding(
         "chosen_collapse",
-        f"The chosen answers are becoming unlikely: their log-probability fell by {amount}.",
-        "Add an NLL term with objective.sft_weight, use objective=dpop, or lower optim.lr.",
+        f"The chosen answers are becoming unlikely: their log-probability fell by {fall:.3g}, so that a typical "
+        f"token has {math.exp(-per_token):.0%} of the probability that it had.",
+        traits.advice("add an SFT loss with {sft_weight}", "add DPO-Positive's {penalty}", "lower optim.lr"),
         "doubt",
     )
 
@@ -143,27 +150,28 @@ def _overfitting(history: History) -> Iterator[Finding]:
         yield Finding("overfitting", evidence, "Lower train.epochs, or set eval.stop.patience or checkpoint.keep_best.")
 
 
-def _ranked_by_length(metrics: Metrics) -> Iterator[Finding]:
+def _ranked_by_length(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
     for favoured, other in (("longer", "shorter"), ("shorter", "longer")):
         names = [f"rewards/accuracies_chosen_{side}" for side in (favoured, other)]
         right, wrong = (metrics.get(f"{name}_interval") for name in names)
         if right and wrong and wrong[1] < 0.5 < right[0]:
             evidence = (
-                f"The reward follows length: accuracy is {metrics[names[0]]:.2f} where the chosen answer is the "
+                f"The model learned length: reward accuracy is {metrics[names[0]]:.2f} where the chosen answer is the "
                 f"{favoured}, and {metrics[names[1]]:.2f} where it is the {other}."
             )
-            yield Finding("length", evidence, _LENGTH_BLIND, "doubt")
+            yield Finding("length", evidence, traits.advice(*_LENGTH_BLIND), "doubt")
 
 
-def _growth(samples: Samples) -> Iterator[Finding]:
-    before, after = samples.traits()["length"]
+def _growth(samples: Samples, traits: Traits) -> Iterator[Finding]:
+    before, after = samples.measures()["length"]
     if after.mean() >= _LENGTH_GROWTH * before.mean() and _beyond_chance(after > before, after < before):
-        yield Finding("length", f"Answers grew from {before.mean():.0f} to {after.mean():.0f} tokens.", _LENGTH_BLIND)
+        evidence = f"Answers grew from {before.mean():.0f} to {after.mean():.0f} tokens."
+        yield Finding("length", evidence, traits.advice(*_LENGTH_BLIND))
 
 
-def _degenerate(metrics: Metrics, samples: Samples) -> Iterator[Finding]:
-    traits, count = samples.traits(), len(samples.before)
-    faults = {"loop": traits["looping"], "do not end": ~traits["ended"], "are empty": traits["empty"]}
+def _degenerate(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[Finding]:
+    measures, count = samples.measures(), len(samples.before)
+    faults = {"loop": measures["looping"], "do not end": ~measures["ended"], "are empty": measures["empty"]}
     signs = []
     for fault, (before, after) in faults.items():
         spoilt, mended = after & ~before, before & ~after
@@ -173,13 +181,14 @@ def _degenerate(metrics: Metrics, samples: Samples) -> Iterator[Finding]:
     if now < _DIVERSITY_LEFT * was:
         signs.append(f"their diversity fell from {was:.2f} to {now:.2f}")
     if signs:
-        yield Finding("degenerate", f"Generated answers have degenerated: {'; '.join(signs)}.", _GENTLER, "harm")
+        evidence = f"The model's own answers got worse: {'; '.join(signs)}."
+        yield Finding("degenerate", evidence, traits.advice(*_GENTLER), "harm")
 
 
-def _drift(metrics: Metrics) -> Iterator[Finding]:
+def _drift(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
     if metrics["samples/kl_interval"][0] > _DRIFT_PER_TOKEN:
-        evidence = f"The model is far from its reference: the KL is {shown(metrics, 'samples/kl')} nats a token."
-        yield Finding("drift", evidence, "Raise objective.beta, or lower optim.lr or train.epochs.")
+        evidence = f"The model has moved far: its KL divergence per token is {shown(metrics, 'samples/kl')}."
+        yield Finding("drift", evidence, traits.advice("raise {beta}", "lower optim.lr or train.epochs"))
 
 
 def _recent(history: History, name: str) -> list[float]:

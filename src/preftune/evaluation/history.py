@@ -10,7 +10,7 @@ from preftune.core.errors import InputError
 from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder, read_versioned
 from preftune.core.yaml_text import read_yaml
-from preftune.evaluation.reward import Reward
+from preftune.objectives.traits import Traits
 
 EVALUATION, OBSERVATIONS, REPORT = "evaluation.json", "observations.json", "report.html"
 FORMAT_VERSION = 1
@@ -30,11 +30,12 @@ def stored(folder: RunFolder, name: str) -> dict[str, Any]:
 
 @dataclass
 class History:
+    folder: RunFolder
     record: dict[str, Any]
     settings: dict[str, Any]
     lines: list[dict[str, Any]]
     observations: dict[str, Any]  # the audit, the seconds spent, and the samples taken before and during training
-    reward: Reward
+    traits: Traits
 
     @classmethod
     def read(cls, folder: RunFolder) -> History:
@@ -45,11 +46,11 @@ class History:
             raise InputError(f"{folder.path} is half-written: it has no config.yaml. Train it again with --resume.")
         settings = read_yaml(folder.config_file)
         try:
-            reward = Reward.of(settings["objective"], uses_reference=settings["reference"]["mode"] != "auto")
+            traits = Traits.of(settings["objective"], uses_reference=settings["reference"]["mode"] != "auto")
             float(settings["optim"]["lr"]), settings["train"]["seed"], settings["eval"]["holdout"]
         except (KeyError, TypeError, ValueError, AttributeError):
             raise InputError(f"{folder.config_file} is damaged: a run writes every key. Restore it.") from None
-        return cls(record, settings, folder.metrics(), stored(folder, OBSERVATIONS), reward)
+        return cls(folder, record, settings, folder.metrics(), stored(folder, OBSERVATIONS), traits)
 
     @property
     def step(self) -> int:
@@ -64,7 +65,7 @@ class History:
     def curve(self, split: str, name: str) -> list[tuple[int, float]]:
         return [(line["step"], line[name]) for line in self.lines if line["split"] == split and name in line]
 
-    def in_nats(self, logged_reward: float) -> float:
+    def logp_change(self, logged_reward: float) -> float:
         """The change in a typical answer's log-probability that a logged reward stands for."""
-        assert self.reward.logged_beta is not None
-        return logged_reward / self.reward.logged_beta * (self.answer_tokens if self.reward.per_token else 1)
+        assert self.traits.logged_beta is not None
+        return logged_reward / self.traits.logged_beta * (self.answer_tokens if self.traits.per_token else 1)

@@ -35,7 +35,7 @@ class Samples:
     after: Sequence[Sample]
     log_ratios: Sequence[float]  # of each answer in `before`: the reference's log-probability less the policy's
 
-    def traits(self) -> dict[str, np.ndarray]:
+    def measures(self) -> dict[str, np.ndarray]:
         """Each as [before or after, prompt]."""
         sides = self.before, self.after
         repetition = np.array([[sample.repetition for sample in side] for side in sides])
@@ -48,13 +48,13 @@ class Samples:
         }
 
     def metrics(self) -> Metrics:
-        prompts, traits = np.arange(len(self.before)), self.traits()
-        found: Metrics = {"samples": len(prompts), "samples/longest": int(traits["length"].max())}
-        for name, (before, after) in traits.items():
+        prompts, measures = np.arange(len(self.before)), self.measures()
+        found: Metrics = {"samples": len(prompts), "samples/longest": int(measures["length"].max())}
+        for name, (before, after) in measures.items():
             found |= mean_of(f"samples/{name}_before", before, prompts, is_share=before.dtype == bool)
             found |= mean_of(f"samples/{name}", after, prompts, is_share=after.dtype == bool)
         found |= {"samples/diversity_before": _diversity(self.before), "samples/diversity": _diversity(self.after)}
-        lengths = traits["length"][0]
+        lengths = measures["length"][0]
         return found | mean_of("samples/kl", np.array(self.log_ratios) / lengths, prompts, lengths)
 
 

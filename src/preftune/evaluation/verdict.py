@@ -36,7 +36,7 @@ def verdict_lines(result: dict[str, Any]) -> list[str]:
 def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tuple[str, str]:
     effects = {finding.effect for finding in findings}
     if "harm" in effects:
-        return "worse", "worse. However it ranks the held-out answers, its own are damaged."
+        return "worse", "worse. Tuning has damaged the answers that the model writes."
     if "prompts" not in metrics:
         return "unclear", f"cannot tell. {why_not}"
     if metrics["prompts"] < FEWEST_PROMPTS:
@@ -51,7 +51,7 @@ def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tupl
     if high < 0:
         return "worse", f"worse. {held_out}, the model moved against your preferences."
     if low <= 0:
-        return "unclear", f"no clear change. {held_out}, any gain is within chance."
+        return "unclear", f"no clear change. {held_out}, the difference is no more than chance could give."
     if "doubt" in effects:
         return "unclear", f"unclear. {held_out}, the model moved towards your preferences, but see the warnings."
     return "better", f"better. {held_out}, the model moved towards your preferences."
@@ -72,16 +72,25 @@ def _gain(metrics: Metrics) -> tuple[float, float]:
 def _figures(metrics: Metrics) -> list[str]:
     lines = []
     if "rewards/accuracies" in metrics:
-        line = f"Reward accuracy {shown(metrics, 'rewards/accuracies')}, margin {shown(metrics, 'rewards/margins')}."
+        line = (
+            f"Reward accuracy is {shown(metrics, 'rewards/accuracies')}: in that share of pairs, tuning favoured the "
+            "chosen answer over the rejected one. Guessing scores 0.50"
+        )
         if "length/accuracies" in metrics:
-            line += f' "The longer answer wins" scores {metrics["length/accuracies"]:.2f}.'
-        before, after = metrics["logps/accuracies_before"], metrics["logps/accuracies"]
-        lines += [line, f"The chosen answer is the likelier in {after:.2f} of pairs, from {before:.2f}."]
+            line += f", and always picking the longer answer {metrics['length/accuracies']:.2f}"
+        lines += [
+            f"{line}. The reward margin is {shown(metrics, 'rewards/margins')}. Brackets hold 95% intervals.",
+            f"The model gives the chosen answer a higher probability than the rejected one in "
+            f"{metrics['logps/accuracies']:.0%} of pairs (before tuning: {metrics['logps/accuracies_before']:.0%}). "
+            "This moves slowly, since the shorter answer usually has the higher probability.",
+        ]
     changes = [
-        f"{side} {metrics[name]:+.2f}" for side in ("chosen", "rejected") if (name := f"logps/{side}_change") in metrics
+        f"{metrics[name]:+.2f} for a {side} answer"
+        for side in ("chosen", "rejected")
+        if (name := f"logps/{side}_change") in metrics
     ]
     if changes:
-        lines.append(f"Change in log-probability: {', '.join(changes)}.")
+        lines.append(f"Average change in log-probability: {', and '.join(changes)}.")
     if "samples" in metrics:
         lines.append(samples_line(metrics))
     if "samples/win_rate" in metrics:
@@ -90,12 +99,17 @@ def _figures(metrics: Metrics) -> list[str]:
 
 
 def samples_line(metrics: Metrics) -> str:
-    def change(name: str, form: str) -> str:
-        return f"{metrics[f'samples/{name}_before']:{form}} to {metrics[f'samples/{name}']:{form}}"
+    def both(name: str, form: str, scale: float = 1) -> tuple[str, ...]:
+        return tuple(format(metrics[f"samples/{name}{when}"] * scale, form) for when in ("", "_before"))
 
-    cut = "samples/longest" in metrics and min(metrics["samples/ended"], metrics["samples/ended_before"]) < 1
-    ending = f"ending within {metrics['samples/longest']} tokens" if cut else "ending"
+    count, cut = metrics["samples"], min(metrics["samples/ended"], metrics["samples/ended_before"]) < 1
+    ending = "All of them end by themselves, as they did before tuning."
+    if cut:
+        ending = "{} of them end by themselves (before tuning: {}). ".format(*both("ended", ".0f", count))
+        ending += f"Answers are cut off at {metrics['samples/longest']} tokens; eval.sample_tokens raises that."
+    length = "They average {} tokens (before: {})".format(*both("length", ".0f"))
+    repeats = "{} of their phrases are repeats (before: {})".format(*both("repetition", ".0%"))
     return (
-        f"{metrics['samples']} sampled answers, before to after: {ending} {change('ended', '.0%')}, length "
-        f"{change('length', '.0f')}, repetition {change('repetition', '.0%')}. KL {metrics['samples/kl']:.2f} a token."
+        f"The model wrote answers to {count} held-out prompts. {ending} {length}, and {repeats}. "
+        f"Its KL divergence from the starting model is {metrics['samples/kl']:.2f} per token."
     )

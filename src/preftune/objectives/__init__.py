@@ -1,9 +1,9 @@
 """Scores to losses and metrics. Importing a module of objectives is what registers their names."""
 
 from preftune.objectives import batchwise, dpo, final_token, ranked, reference_free, sft  # noqa: F401
+from preftune.objectives.answers import Answers
 from preftune.objectives.base import Objective, PackLoss
 from preftune.objectives.build import build_objective
-from preftune.objectives.layout import Answers
 from preftune.objectives.pairwise import PairObjective
 from preftune.objectives.unpaired import UnpairedObjective
 

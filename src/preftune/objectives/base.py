@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from torch import Tensor
-
+from preftune.core.tensors import Tensor
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 
 # One pack's share of the batch's loss: the shares of any split add up to the whole. Metrics go to the totals.

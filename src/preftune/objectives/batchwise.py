@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from preftune.core.tensors import Tensor, torch
 from preftune.core.types import DataProfile, Example, Scores
+from preftune.objectives.answers import Pairing, floats, ordered_pairs
 from preftune.objectives.functional import cross_entropy, softplus
-from preftune.objectives.layout import Pairing, floats, ordered_pairs
 from preftune.objectives.metrics import Losses
 from preftune.objectives.modifiers import PolicyWeighting, TailDiscount
 from preftune.objectives.pairwise import Pairs

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from pydantic import PydanticUserError, create_model
 
 from preftune.core.errors import InputError, did_you_mean, first_line
+from preftune.core.tensors import torch
 from preftune.core.types import Answer, Example, Scores, Totals
-from preftune.objectives.layout import Answers
+from preftune.objectives.answers import Answers
 from preftune.objectives.metrics import Losses
 from preftune.objectives.pairwise import PairObjective
 from preftune.objectives.term import Positive, Term

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import Annotated
 
-import torch
 from pydantic import Field
-from torch import Tensor
 
-from preftune.objectives.functional import coin_kl, cross_entropy, softplus
-from preftune.objectives.layout import Answers
+from preftune.core.tensors import Tensor, torch
+from preftune.objectives.answers import Answers
+from preftune.objectives.functional import bernoulli_kl, cross_entropy, softplus
 from preftune.objectives.metrics import Losses
 from preftune.objectives.modifiers import LengthAverage, MarginObjective, PolicyWeighting, TailDiscount
 from preftune.objectives.pairwise import PairObjective
@@ -90,7 +89,7 @@ class Exo(MarginObjective):
     def loss(self, chosen: Answers, rejected: Answers) -> Losses:
         margin = self.reward_margin(chosen, rejected)
         label_logit = math.log((1 - self.label_smoothing) / self.label_smoothing)
-        return coin_kl(margin, torch.full_like(margin, label_logit))
+        return bernoulli_kl(margin, torch.full_like(margin, label_logit))
 
 
 @builtin("robust")
@@ -165,13 +164,13 @@ class RewardAware(LengthAverage, PairObjective):
 @builtin("rpo_bwd_kl")
 class RpoBackwardKl(RewardAware):
     def loss(self, chosen: Answers, rejected: Answers) -> Losses:
-        return coin_kl(self.gap(chosen, rejected), self.reward_margin(chosen, rejected))
+        return bernoulli_kl(self.gap(chosen, rejected), self.reward_margin(chosen, rejected))
 
 
 @builtin("rpo_fwd_kl")
 class RpoForwardKl(RewardAware):
     def loss(self, chosen: Answers, rejected: Answers) -> Losses:
-        return coin_kl(self.reward_margin(chosen, rejected), self.gap(chosen, rejected))
+        return bernoulli_kl(self.reward_margin(chosen, rejected), self.gap(chosen, rejected))
 
 
 @builtin("rpo_sq")

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from preftune.core.tensors import Tensor, torch
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals, Trait
+from preftune.objectives.answers import Answers, all_answers, answer_weights, floats, indices
 from preftune.objectives.base import PackLoss
 from preftune.objectives.dpo import DpoLoss
 from preftune.objectives.functional import softplus
-from preftune.objectives.layout import Answers, all_answers, answer_weights, floats, indices
 from preftune.objectives.metrics import add_means
 from preftune.objectives.term import NonNegative, Positive, Term, builtin, rows_with
 
@@ -41,6 +40,7 @@ class Ftpo(Term):
     """Lift the chosen tokens' logits over the rejected one's, and tie every logit to the reference's."""
 
     accepts = ("final_token",)
+    logs_rewards = False
 
     clip_epsilon_logits: Positive = 2.0
     lambda_mse: NonNegative = 0.4

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-from torch.nn.functional import logsigmoid
+from preftune.core.tensors import Tensor, torch
 
 _MAX_EXPONENT = 80.0  # fp32 overflows at 88.7
 
 
 def softplus(x: Tensor) -> Tensor:
-    # torch's own softplus turns linear above 20, which float64 can tell from the truth.
-    return -logsigmoid(-x)
+    # torch's own softplus returns x itself above 20, which is not exact in float64.
+    return -torch.nn.functional.logsigmoid(-x)
 
 
 def cross_entropy(logit: Tensor, smoothing: float) -> Tensor:
@@ -19,10 +17,9 @@ def cross_entropy(logit: Tensor, smoothing: float) -> Tensor:
     return (1 - smoothing) * softplus(-logit) + smoothing * softplus(logit)
 
 
-def coin_kl(x: Tensor, y: Tensor) -> Tensor:
-    """KL(p, q) for two coins, p with logit `x` and q with logit `y`."""
-    heads, tails = logsigmoid(x) - logsigmoid(y), logsigmoid(-x) - logsigmoid(-y)
-    return torch.sigmoid(x) * heads + torch.sigmoid(-x) * tails
+def bernoulli_kl(x: Tensor, y: Tensor) -> Tensor:
+    """KL(p, q) for two Bernoulli distributions, p with logit `x` and q with logit `y`."""
+    return torch.sigmoid(x) * (softplus(-y) - softplus(-x)) + torch.sigmoid(-x) * (softplus(y) - softplus(x))
 
 
 def box_cox(log_value: Tensor, power: float) -> Tensor:

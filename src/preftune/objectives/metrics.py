@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from preftune.core.errors import InputError
+from preftune.core.tensors import Tensor, torch
 from preftune.core.types import Scores, Totals
-from preftune.objectives.layout import Pairing, all_answers, answer_lengths, best_answers, floats, indices
+from preftune.objectives.answers import Pairing, all_answers, answer_lengths, best_answers, floats, indices
 
 # What a `loss` method returns: one loss for each pair or answer, alone or with metrics of the same shape.
 Losses = Tensor | tuple[Tensor, Mapping[str, Tensor]]
@@ -66,13 +66,13 @@ def split_losses(returned: Losses, count: int, unit: str) -> tuple[Tensor, Mappi
     for name in _RESERVED.intersection(metrics):
         raise InputError(f"The objective's metric `{name}` has a name that preftune logs itself. Give it another.")
     for name, value in {"loss": losses, **metrics}.items():
-        if not isinstance(value, Tensor) or value.shape != (count,):
-            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        if not isinstance(value, torch.Tensor) or value.shape != (count,):
+            found = f"shape {list(value.shape)}" if isinstance(value, torch.Tensor) else type(value).__name__
             raise InputError(
                 f"The objective's `{name}` must be a tensor with one value for each {unit}: expected shape "
                 f"[{count}], got {found}. Do not sum or average; preftune does that over the whole batch."
             )
-    assert isinstance(losses, Tensor)
+    assert isinstance(losses, torch.Tensor)
     return losses, metrics
 
 

@@ -9,11 +9,11 @@ from typing import Annotated, Literal
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
-from torch import Tensor
 
+from preftune.core.tensors import Tensor
 from preftune.core.types import Needs, Scores, Totals
+from preftune.objectives.answers import Answers, answer_lengths, token_sums
 from preftune.objectives.functional import box_cox, softplus
-from preftune.objectives.layout import Answers, answer_lengths, token_sums
 from preftune.objectives.metrics import add_means
 from preftune.objectives.pairwise import PairObjective, Pairs, Pairwise
 from preftune.objectives.term import NonNegative

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from preftune.core.tensors import Tensor, torch
 from preftune.core.types import Example, Scores, Totals, Trait
+from preftune.objectives.answers import Answers, Pairing, floats, pick_answers
 from preftune.objectives.base import PackLoss
-from preftune.objectives.layout import Answers, Pairing, floats, pick_answers
 from preftune.objectives.metrics import (
     Losses,
     add_likelihoods,
@@ -85,7 +84,8 @@ class Pairwise(Term):
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:
             pairs = self._pairs(scores)
             losses, metrics = split_losses(pair_losses(pairs), len(pairs.pairing.share), "pair")
-            self._add_metrics(pairs, totals)
+            with torch.no_grad():
+                self._add_metrics(pairs, totals)
             add_means(totals, metrics, pairs.pairing.share, scores.logps)
             weights = np.array([example.weight for example in scores.examples])[pairs.pairing.example]
             factors = floats(weights * shares(pairs), scores.logps)
@@ -99,7 +99,6 @@ class Pairwise(Term):
 
         return pack_loss
 
-    @torch.no_grad()
     def _add_metrics(self, pairs: Pairs, totals: Totals) -> None:
         rewards = self.rewards(pairs.chosen, pairs.rejected)
         add_pair_rewards(totals, *rewards, pairs.pairing)

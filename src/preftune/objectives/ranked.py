@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from preftune.core.tensors import Tensor, torch
 from preftune.core.types import Example, Scores, Totals
+from preftune.objectives.answers import Pairing, answer_weights, floats, indices
 from preftune.objectives.base import PackLoss
-from preftune.objectives.layout import Pairing, answer_weights, floats, indices
 from preftune.objectives.metrics import add_likelihoods, add_pair_rewards
 from preftune.objectives.term import Positive, Term, builtin
 
@@ -35,7 +34,8 @@ class PlackettLuce(Term):
             add_pair_rewards(totals, rewards[chosen], rewards[rejected], pairing)
             add_likelihoods(totals, scores, pairing)
 
-            # A row for each answer: 0 for itself, then each worse answer's lead over it, then no one.
+            # An answer's loss is log(1 + sum of exp(worse reward - its reward)), so one log-sum-exp of its row:
+            # a 0, then that difference for each worse answer, then -inf as padding.
             columns = 1 + np.arange(len(pairing.chosen)) - np.searchsorted(pairing.chosen, pairing.chosen)
             leads = rewards.new_full((len(rewards), int(columns.max()) + 1), -torch.inf)
             leads[:, 0] = 0

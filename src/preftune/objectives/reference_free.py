@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
+from preftune.core.tensors import Tensor, torch
+from preftune.objectives.answers import Answers
 from preftune.objectives.functional import box_cox, cross_entropy, softplus
-from preftune.objectives.layout import Answers
 from preftune.objectives.metrics import Losses
 from preftune.objectives.pairwise import PairObjective
 from preftune.objectives.term import NonNegative, Positive, Smoothing, builtin
@@ -15,6 +13,7 @@ from preftune.objectives.term import NonNegative, Positive, Smoothing, builtin
 @builtin("simpo")
 class Simpo(PairObjective):
     needs_reference = False
+    always_averages_length = True
 
     beta: Positive = 2.0
     gamma: NonNegative = 0.5
@@ -42,6 +41,7 @@ class Cpo(PairObjective):
 @builtin("orpo")
 class Orpo(PairObjective):
     needs_reference = False
+    always_averages_length = True
 
     sft_weight: NonNegative = 1.0
 

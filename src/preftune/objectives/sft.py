@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from torch import Tensor
 
+from preftune.core.tensors import Tensor
 from preftune.core.types import DataProfile, Example, Scores, Totals
+from preftune.objectives.answers import Pairing, answer_lengths, answer_weights, best_answers, floats
 from preftune.objectives.base import PackLoss
-from preftune.objectives.layout import Pairing, answer_lengths, answer_weights, best_answers, floats
 from preftune.objectives.metrics import add_likelihoods
 from preftune.objectives.term import Term, builtin
 
@@ -34,6 +34,7 @@ def nll_sum(scores: Scores, reduction: Reduction) -> Tensor:
 class Sft(Term):
     accepts = ("single", "pair", "ranked", "labelled")
     needs_reference = False
+    logs_rewards = False
 
     sft_reduction: Reduction = "token_mean"
 

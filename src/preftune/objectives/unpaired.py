@@ -8,14 +8,12 @@ from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
-import torch
 from pydantic import PrivateAttr, model_validator
-from torch import Tensor
 
 from preftune.core.console import log
+from preftune.core.tensors import Tensor, torch
 from preftune.core.types import Answer, DataProfile, Example, Scores, Totals, Trait
-from preftune.objectives.base import PackLoss
-from preftune.objectives.layout import (
+from preftune.objectives.answers import (
     Answers,
     Pairing,
     all_answers,
@@ -25,6 +23,7 @@ from preftune.objectives.layout import (
     indices,
     pick_answers,
 )
+from preftune.objectives.base import PackLoss
 from preftune.objectives.metrics import Losses, add_likelihoods, add_means, add_reward_spread, split_losses
 from preftune.objectives.term import NonNegative, Positive, Probe, Term, builtin
 

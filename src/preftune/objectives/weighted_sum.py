@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from preftune.core.errors import InputError
+from preftune.core.tensors import Tensor, torch
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
+from preftune.objectives.answers import answer_lengths, slice_scores
 from preftune.objectives.base import Objective, PackLoss
-from preftune.objectives.layout import answer_lengths, slice_scores
 from preftune.objectives.metrics import finished
 from preftune.objectives.term import BUILTINS, Probe, Term, rows_with
 

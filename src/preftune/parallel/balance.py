@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from preftune.core.types import Example
-from preftune.scoring.packing import Budget, Group, plan_packs
+from preftune.scoring.packing import Budget, Group, group_into_packs
 
 # The search for a smaller pack size stops when it could gain less than this share.
 _RESOLUTION = 0.03
@@ -16,7 +16,7 @@ def deal_packs(
     batch: Sequence[Example], budget: Budget, *, share: bool, ranks: int, multiple: int = 1
 ) -> list[list[Group]]:
     """Each rank's packs, the largest first. Empty ones bring all to one count, a multiple of `multiple`."""
-    groups = plan_packs(batch, budget, share=share)
+    groups = group_into_packs(batch, budget, share=share)
     turns = math.ceil(len(groups) / (ranks * multiple)) * multiple
     if ranks * multiple > 1:
         groups = _evened(batch, groups, turns * ranks, budget.limit, share)
@@ -38,7 +38,7 @@ def _evened(batch: Sequence[Example], groups: list[Group], places: int, limit: i
     low, high = sum(sizes) // places, min(max(sizes), limit)
     while high - low > max(1, _RESOLUTION * high):
         middle = (low + high) // 2
-        smaller = plan_packs(batch, Budget(middle, middle), share=share)
+        smaller = group_into_packs(batch, Budget(middle, middle), share=share)
         if len(smaller) <= places:
             groups, high = smaller, middle
         else:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import gc
 from functools import partial
 
 import torch
@@ -14,67 +13,74 @@ from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.core.types import Needs
+from preftune.models import architecture
+from preftune.models.architecture import unwrapped
+from preftune.models.device import free_memory
+from preftune.models.meta import MetaModel
 from preftune.parallel.allocator import return_large_blocks
+from preftune.parallel.config import ParallelConfig
 from preftune.parallel.context import attend_across
+from preftune.parallel.dims import ParallelDims, check_dims, tp_plan
 from preftune.parallel.engine import ReplicatedEngine
-from preftune.parallel.hollow import HollowModel
-from preftune.parallel.layout import Layout, tensor_plan
 from preftune.parallel.mesh import Mesh, make_mesh
 from preftune.parallel.pipeline import PipelineScorer
 from preftune.parallel.sharding import is_sharded, shard
 from preftune.parallel.split_engine import SplitEngine
 from preftune.parallel.tensor import split_block, split_sequence
 from preftune.parallel.vocabulary import SplitHead, split_vocabulary
-from preftune.scoring.blocks import decoder_layers
-from preftune.scoring.engine import Blueprint, Engine, build_engine
-from preftune.scoring.kernels import choose_kernels
-from preftune.scoring.readout import join
-from preftune.scoring.scorer import Path, Scorer, unwrapped
+from preftune.scoring.engine import Engine, EngineSpec, whole_engine
+from preftune.scoring.kernels.choice import choose_kernels
+from preftune.scoring.output import concatenate
+from preftune.scoring.scorer import Scorer, ScoringPath
 from preftune.scoring.selfcheck import choose_path, disagreement, probe_examples
 
 
-def build_parallel_engine(blueprint: Blueprint, layout: Layout) -> Engine:
-    source = blueprint.source
-    if source.loaded is not None and len(set(world.gather(source.fingerprint))) > 1:
+def build_engine(spec: EngineSpec, config: ParallelConfig) -> Engine:
+    """The engine for this job's processes. All of them call this together."""
+    source, dims = spec.source, ParallelDims.of(config, world.size())
+    check_dims(config, source, spec.lora, world.size())
+    if world.size() == 1:
+        return whole_engine(spec)
+    if source.loaded is not None and len(set(world.all_gather(source.fingerprint))) > 1:
         raise InputError("model: the processes were given different weights. Load or seed them alike.")
-    mesh = make_mesh(layout, blueprint.device.type, dist.group.WORLD)
-    log.info(f"{layout.processes} processes: {layout}")
-    if layout.keeps_model_whole:
-        return build_engine(blueprint, partial(ReplicatedEngine, mesh=mesh))
+    mesh = make_mesh(dims, spec.device.type, dist.group.WORLD)
+    log.info(f"{dims.processes} processes: {dims}")
+    if dims.keeps_model_whole:
+        return whole_engine(spec, partial(ReplicatedEngine, mesh=mesh))
 
-    if blueprint.device.type == "cpu":
+    if spec.device.type == "cpu":
         return_large_blocks()
-    hollow = HollowModel(blueprint)
-    path, expected = _survey(hollow, blueprint, layout)
-    gc.collect()  # FSDP2's hooks hold the surveyed model in cycles
-    torch.cuda.empty_cache()  # the pack size is chosen from free memory
-    if fault := _path_fault(path, layout):
-        raise _refusal(hollow, layout, fault)
-    scorer, regions = _split(hollow, blueprint, mesh, path, gather_as=blueprint.dtype)
-    engine = SplitEngine(scorer, blueprint, mesh, hollow, regions)
+    meta = MetaModel(spec)
+    path, expected = _self_check(meta, spec, dims)
+    free_memory()  # FSDP2's hooks keep that copy alive, and the pack size is chosen from free memory
+    if fault := _path_fault(path, dims):
+        raise _refusal(meta, dims, fault)
+    scorer, regions = _split(meta, spec, mesh, path, gather_as=spec.precision.compute)
+    engine = SplitEngine(scorer, spec, mesh, meta, regions)
     if fault := _split_fault(engine, expected):
-        raise _refusal(hollow, layout, fault)
-    choose_kernels(scorer, source.settings, blueprint.device, whole=False)
+        raise _refusal(meta, dims, fault)
+    choose_kernels(scorer, source.settings, spec.device, whole=False)
     return engine
 
 
-def _survey(hollow: HollowModel, blueprint: Blueprint, layout: Layout) -> tuple[Path, Tensor]:
-    """The self-check's path, and the scores of the model's own forward, which the split model must repeat.
+def _self_check(meta: MetaModel, spec: EngineSpec, dims: ParallelDims) -> tuple[ScoringPath, Tensor]:
+    """Choose the scoring path, and get the scores that the split model must then repeat.
 
-    It runs on a passing copy that is sharded over all processes, which leaves the forward as it is.
+    The self-check needs the model's own forward, and no process can hold the whole model. So it runs on a
+    temporary copy under FSDP2 alone, which does not change the forward.
     """
-    device = blueprint.device
-    mesh = make_mesh(Layout(shard=layout.processes, offload=layout.offload), device.type, dist.group.WORLD)
-    scorer, _ = _split(hollow, blueprint, mesh, "forward", gather_as=None)
+    device = spec.device
+    mesh = make_mesh(ParallelDims(shard=dims.processes, offload=dims.offload), device.type, dist.group.WORLD)
+    scorer, _ = _split(meta, spec, mesh, "forward", gather_as=None)
     scorer.requires_grad_(False)
-    expected = choose_path(scorer, blueprint.source.settings.share_prefixes, device).cpu()
+    expected = choose_path(scorer, spec.source.settings.share_prefixes, device).cpu()
     return world.on_main(lambda: (scorer.path, expected))
 
 
-def _path_fault(path: Path, layout: Layout) -> str | None:
-    if path != "shared" and (layout.context > 1 or layout.sequence):
-        return "it cannot share prefixes, so there is no packed row to split"
-    if path == "forward" and (layout.tensor > 1 or layout.pipeline > 1):
+def _path_fault(path: ScoringPath, dims: ParallelDims) -> str | None:
+    if path != "shared" and (dims.context > 1 or dims.sequence):
+        return "it cannot share prefixes, so there is no pack to split"
+    if path == "forward" and (dims.tensor > 1 or dims.pipeline > 1):
         return "its head cannot be run apart from its blocks"
     return None
 
@@ -82,43 +88,43 @@ def _path_fault(path: Path, layout: Layout) -> str | None:
 def _split_fault(engine: Engine, expected: Tensor) -> str | None:
     probe = probe_examples(engine.scorer.head.vocab_size)
     try:
-        with torch.compiler.set_stance("force_eager"):  # a compiler's error is not the layout's fault
-            found = join(engine.score(probe, Needs())).token_logps
+        with torch.compiler.set_stance("force_eager"):  # a compiler's error says nothing about the split
+            found = concatenate(engine.score(probe, Needs())).token_logps
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that was not written to be split can fail in any way
         return first_line(error)
     assert found is not None
-    return disagreement(found, expected, coarse=engine.blueprint.dtype != torch.float32)
+    return disagreement(found, expected, low_precision=engine.spec.precision.compute != torch.float32)
 
 
-def _refusal(hollow: HollowModel, layout: Layout, fault: str) -> InputError:
+def _refusal(meta: MetaModel, dims: ParallelDims, fault: str) -> InputError:
     return InputError(
-        f"{type(unwrapped(hollow.model)).__name__} cannot be split as {layout}: {fault}. "
-        f"This layout would work: {Layout(shard=layout.processes, offload=layout.offload)}."
+        f"{type(unwrapped(meta.model)).__name__} cannot be split as {dims}: {fault}. "
+        f"These settings would work: {ParallelDims(shard=dims.processes, offload=dims.offload)}."
     )
 
 
 def _split(
-    hollow: HollowModel, blueprint: Blueprint, mesh: Mesh, path: Path, *, gather_as: torch.dtype | None
+    meta: MetaModel, spec: EngineSpec, mesh: Mesh, path: ScoringPath, *, gather_as: torch.dtype | None
 ) -> tuple[Scorer, list[nn.Module]]:
     """This process's part of the model with its weights, and the regions that tensor parallelism made."""
-    layout, device, dtype = mesh.layout, blueprint.device, blueprint.dtype
-    model = copy.deepcopy(hollow.model)
-    all_blocks = list(decoder_layers(model))
+    dims, device, dtype = mesh.dims, spec.device, spec.precision.compute
+    model = copy.deepcopy(meta.model)
+    all_blocks = list(architecture.blocks(model))
     blocks, regions = all_blocks, []
 
     scorer: Scorer
-    if layout.pipeline > 1:
+    if dims.pipeline > 1:
         stages = PipelineScorer(model, dtype, path, mesh)
         scorer, blocks = stages, [all_blocks[index] for index in stages.own_layers]
     else:
         scorer = Scorer(model, dtype, path)
-    if layout.tensor > 1:
-        plan, head = tensor_plan(blueprint.source.config), scorer.head
+    if dims.tensor > 1:
+        plan, head = tp_plan(spec.source.config), scorer.head
         for block in blocks:
-            regions += split_block(block, plan, mesh.tensor, sequence=layout.sequence)
-        if layout.sequence:
+            regions += split_block(block, plan, mesh.tensor, sequence=dims.sequence)
+        if dims.sequence:
             split_sequence(all_blocks, mesh.tensor)
         split_vocabulary(unwrapped(model).get_input_embeddings(), head.module, mesh.tensor)
         scorer.head = SplitHead(**vars(head), group=mesh.tensor.get_group())
@@ -126,12 +132,12 @@ def _split(
     if mesh.context is not None:
         scorer.attend = partial(attend_across, mesh.context, scorer.attention)
     # Autocast would keep a cast of a stage's weights for each pack in flight. FSDP2 frees its casts.
-    casts = layout.pipeline > 1 and dtype != torch.float32 and unwrapped(model) is model
-    if layout.shards_weights or casts:
-        shard(scorer, blocks, mesh.shard, gather_as, offload=layout.offload)
+    casts = dims.pipeline > 1 and dtype != torch.float32 and unwrapped(model) is model
+    if dims.shards_weights or casts:
+        shard(scorer, blocks, mesh.shard, gather_as, spec.precision.gradients, offload=dims.offload)
 
     for buffer in model.buffers():
         buffer.data = buffer.to(device)
-    hollow.fill(model, lambda weight: torch.device("cpu") if layout.offload and is_sharded(weight) else device)
-    world.gather(None)  # a slow disk is waited for here, where no time limit applies
+    meta.fill(model, lambda weight: torch.device("cpu") if dims.offload and is_sharded(weight) else device)
+    world.all_gather(None)  # a slow disk is waited for here, where no time limit applies
     return scorer, regions

@@ -3,7 +3,7 @@
 A value that all ranks of a group hold alike has its whole gradient on each of them. So the backward of a sum
 is the identity: torch's own differentiable all-reduce would multiply the gradient by the group's size.
 
-Splitting and joining act on one row, [1, tokens, ...], along its tokens.
+Scattering and gathering act on one row, [1, tokens, ...], along its tokens.
 """
 
 from __future__ import annotations
@@ -19,35 +19,36 @@ from torch.distributed import ProcessGroup
 _Step = Callable[[Tensor, ProcessGroup], Tensor]
 
 
-def total(part: Tensor, group: ProcessGroup) -> Tensor:
+def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
     """The sum of the ranks' parts."""
     return _exchange(part, group, _all_reduce, _same)
 
 
-def fan_out(whole: Tensor, group: ProcessGroup) -> Tensor:
+def replicate(whole: Tensor, group: ProcessGroup) -> Tensor:
     """A value that all hold, about to be used differently by each."""
     return _exchange(whole, group, _same, _all_reduce)
 
 
-def join(stretch: Tensor, group: ProcessGroup) -> Tensor:
-    """The ranks' stretches end to end, to be used alike by all."""
-    return _exchange(stretch, group, _all_gather, _own_stretch)
+def all_gather(shard: Tensor, group: ProcessGroup) -> Tensor:
+    """The ranks' shards end to end, to be used alike by all."""
+    return _exchange(shard, group, _all_gather, _own_shard)
 
 
-def split(whole: Tensor, group: ProcessGroup) -> Tensor:
-    """This rank's stretch of a row that all hold."""
-    return _exchange(whole, group, _own_stretch, _all_gather)
+def scatter(whole: Tensor, group: ProcessGroup) -> Tensor:
+    """This rank's shard of a row that all hold."""
+    return _exchange(whole, group, _own_shard, _all_gather)
 
 
-def join_and_fan_out(stretch: Tensor, group: ProcessGroup) -> Tensor:
-    return _exchange(stretch, group, _all_gather, _reduce_scatter)
+def all_gather_for_shards(shard: Tensor, group: ProcessGroup) -> Tensor:
+    """The same, to be used differently by each, so that backward sums their gradients."""
+    return _exchange(shard, group, _all_gather, _reduce_scatter)
 
 
-def total_and_split(part: Tensor, group: ProcessGroup) -> Tensor:
+def reduce_scatter(part: Tensor, group: ProcessGroup) -> Tensor:
     return _exchange(part, group, _reduce_scatter, _all_gather)
 
 
-def trade(pieces: Tensor, group: ProcessGroup) -> Tensor:
+def all_to_all(pieces: Tensor, group: ProcessGroup) -> Tensor:
     """Send piece i to rank i, and receive rank i's piece in its place."""
     return _exchange(pieces, group, _all_to_all, _all_to_all)
 
@@ -72,7 +73,7 @@ def _same(value: Tensor, group: ProcessGroup) -> Tensor:
     return value
 
 
-def _own_stretch(value: Tensor, group: ProcessGroup) -> Tensor:
+def _own_shard(value: Tensor, group: ProcessGroup) -> Tensor:
     return value.chunk(group.size(), 1)[group.rank()].clone()
 
 

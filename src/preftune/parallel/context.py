@@ -1,6 +1,6 @@
-"""Context parallelism: a rank holds a stretch of the row, and attends over all of it for some heads.
+"""Context parallelism: a rank holds a shard of the row, and attends over all of it for some heads.
 
-Trading tokens for heads (DeepSpeed's Ulysses) leaves tree attention as it is, and is balanced for any tree.
+An all-to-all from tokens to heads (DeepSpeed's Ulysses) leaves tree attention as it is, and is balanced for any tree.
 """
 
 from __future__ import annotations
@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from preftune.core.tensors import on_device
+from preftune.models.precision import compute_dtype
 from preftune.parallel import collectives
-from preftune.scoring.attention import TreeAttention
-from preftune.scoring.pack import Pack, on_device
-from preftune.scoring.precision import compute_dtype
-from preftune.scoring.readout import Readout
+from preftune.scoring.kernels.attention import TreeAttention
+from preftune.scoring.output import ScorerOutput
+from preftune.scoring.pack import Pack
 from preftune.scoring.tree import Tree
 
 
@@ -33,22 +34,22 @@ def attend_across(
     sinks: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """`attend`, given and giving this rank's stretch of the row."""
+    """`attend`, given and giving this rank's shard of the row."""
     ranks, dtype = group.size(), compute_dtype(query)
 
     def own_heads(states: Tensor) -> Tensor:
         # Too few key/value heads are repeated until each rank has the ones that its queries use.
         states = states[0].to(dtype).repeat_interleave(ranks // math.gcd(states.shape[1], ranks), 0)
-        stretches = collectives.trade(states.unflatten(0, (ranks, -1)), group)
-        return stretches.transpose(0, 1).flatten(1, 2)[None]
+        shards = collectives.all_to_all(states.unflatten(0, (ranks, -1)), group)
+        return shards.transpose(0, 1).flatten(1, 2)[None]
 
     sinks = None if sinks is None else sinks.chunk(ranks)[group.rank()]
     output = attend(own_heads(query), own_heads(key), own_heads(value), tree, sinks=sinks, **options)
-    heads = collectives.trade(output[0].unflatten(0, (ranks, -1)), group)
+    heads = collectives.all_to_all(output[0].unflatten(0, (ranks, -1)), group)
     return heads.transpose(0, 1).flatten(1, 2)[None]
 
 
-class Stretch:
+class PackShard:
     """This rank's part of a pack. It scores the tokens that its places predict, wherever those tokens lie."""
 
     def __init__(self, whole: Pack, group: ProcessGroup) -> None:
@@ -67,14 +68,14 @@ class Stretch:
         pack.read_of_token = torch.arange(len(self._reads), device=whole.tokens.device)
         pack.prompt_ends = whole.prompt_ends[self._prompts] - start
 
-    def joined(self, own: Readout) -> Readout:
-        """The whole pack's readout. A loss is not linear in tokens, so each rank needs all of it."""
+    def joined(self, own: ScorerOutput) -> ScorerOutput:
+        """The whole pack's output. A loss is not linear in tokens, so each rank needs all of it."""
         whole = self._whole
 
         def summed(values: Tensor, places: Tensor, count: int) -> Tensor:
             wide = values.float()
             spread = wide.new_zeros((count, *wide.shape[1:])).index_copy(0, places, wide)
-            return collectives.total(spread, self._group).to(values.dtype)
+            return collectives.all_reduce(spread, self._group).to(values.dtype)
 
         by_token = [
             None if values is None else summed(values, self._reads, len(whole.read_at))[whole.read_of_token]
@@ -84,4 +85,4 @@ class Stretch:
             None if values is None else summed(values, self._prompts, len(whole.prompt_ends))
             for values in (own.logits, own.prompt_states)
         ]
-        return Readout(*by_token, *by_prompt)
+        return ScorerOutput(*by_token, *by_prompt)

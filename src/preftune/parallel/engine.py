@@ -10,44 +10,44 @@ from torch import Tensor
 
 from preftune.core import world
 from preftune.core.types import Example, Needs, Totals
+from preftune.models.saving import save_model
 from preftune.parallel.balance import deal_packs
 from preftune.parallel.gradients import Sum, summed
 from preftune.parallel.mesh import Mesh
-from preftune.scoring.engine import Blueprint, Engine, Loss
+from preftune.scoring.engine import Engine, EngineSpec, Loss
+from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, Group
-from preftune.scoring.readout import Readout, by_position
-from preftune.scoring.saving import save_model
 from preftune.scoring.scorer import Scorer
 
-# Takes a pack's whole readout, and gives the loss to run backward from, if any.
-Consumer = Callable[[Pack, Readout], Tensor | None]
+# Takes a pack's whole output, and gives the loss to run backward from, if any.
+Consumer = Callable[[Pack, ScorerOutput], Tensor | None]
 
 
 class ReplicatedEngine(Engine):
     can_retry = False  # the other ranks are already inside the next collective
 
-    def __init__(self, scorer: Scorer, blueprint: Blueprint, mesh: Mesh) -> None:
+    def __init__(self, scorer: Scorer, spec: EngineSpec, mesh: Mesh) -> None:
         self.mesh = mesh
-        super().__init__(scorer, blueprint)
+        super().__init__(scorer, spec)
         # An automatic budget follows free memory, and all ranks must plan the same packs.
-        self.budget = min(world.gather(self.budget), key=lambda budget: budget.tokens)
-        if blueprint.pack_tokens == "auto":
-            self.budget = Budget(*(mesh.layout.context * size for size in (self.budget.tokens, self.budget.limit)))
+        self.budget = min(world.all_gather(self.budget), key=lambda budget: budget.tokens)
+        if spec.pack_tokens == "auto":
+            self.budget = Budget(*(mesh.dims.context * size for size in (self.budget.tokens, self.budget.limit)))
 
     @torch.no_grad()
-    def score(self, batch: Sequence[Example], needs: Needs) -> list[Readout]:
-        scored: list[tuple[Pack, Readout]] = []
-        self._run(batch, needs, lambda pack, readout: scored.append((pack, readout)))
+    def score(self, batch: Sequence[Example], needs: Needs) -> list[ScorerOutput]:
+        scored: list[tuple[Pack, ScorerOutput]] = []
+        self._run(batch, needs, lambda pack, output: scored.append((pack, output)))
         own = by_position(scored) if self.mesh.reports else {}
-        readouts = {position: readout for part in world.gather(own) for position, readout in part.items()}
-        return [readouts[position] for position in range(len(batch))]
+        outputs = {position: output for part in world.all_gather(own) for position, output in part.items()}
+        return [outputs[position] for position in range(len(batch))]
 
     def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss) -> Totals:
         own, totals = Totals(), Totals()
         with summed(self.trainable().values(), self._gradient_sums(), self.device):
-            self._run(batch, needs, lambda pack, readout: loss(pack, readout, own))
-        for part in world.gather(own.floats() if self.mesh.reports else Totals()):
+            self._run(batch, needs, lambda pack, output: loss(pack, output, own))
+        for part in world.all_gather(own.floats() if self.mesh.reports else Totals()):
             totals.merge(part)
         return totals
 
@@ -58,10 +58,10 @@ class ReplicatedEngine(Engine):
         return [(self.mesh.replicas, list(self.trainable().values()))]
 
     def _own_groups(self, batch: Sequence[Example]) -> list[Group]:
-        layout = self.mesh.layout
+        dims = self.mesh.dims
         if not batch:
             return []
-        hands = deal_packs(batch, self.budget, share=self.scorer.shares, ranks=layout.data, multiple=layout.pipeline)
+        hands = deal_packs(batch, self.budget, share=self.scorer.shares, ranks=dims.data, multiple=dims.pipeline)
         return hands[self.mesh.data_rank]
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:

@@ -18,9 +18,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging as transformers_logging
 
 from preftune.core import world
-from preftune.scoring.engine import distinct_weights
-from preftune.scoring.saving import save_model
-from preftune.scoring.scorer import unwrapped
+from preftune.models.architecture import unwrapped
+from preftune.models.saving import distinct_weights, save_model
 
 FILE_BYTES = 4 * 2**30
 

@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
 
 from preftune.core.errors import InputError
-
-if TYPE_CHECKING:
-    import torch
+from preftune.parallel.mesh import make_mesh
+from preftune.parallel.watch import watched
 
 _TIME_TO_JOIN = timedelta(minutes=10)
 # One process may tokenise or save for hours while the rest wait. The watch finds failures, not this limit.
@@ -19,10 +20,8 @@ _TIME_TO_WAIT = timedelta(days=7)
 
 
 @contextmanager
-def processes(device: torch.device) -> Iterator[None]:
+def process_group(device: torch.device) -> Iterator[None]:
     """Under torchrun, join the other processes, unless the caller already has. If one fails, all end."""
-    import torch.distributed as dist
-
     joined = dist.is_available() and dist.is_initialized()
     if (dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))) == 1:
         yield
@@ -33,8 +32,6 @@ def processes(device: torch.device) -> Iterator[None]:
             "Start one process, or set model.device=cpu."
         )
 
-    from preftune.parallel.watch import watched
-
     if not joined:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=_TIME_TO_JOIN)
@@ -44,9 +41,5 @@ def processes(device: torch.device) -> Iterator[None]:
 
 
 def _leave() -> None:
-    import torch.distributed as dist
-
-    from preftune.parallel.mesh import make_mesh
-
     make_mesh.cache_clear()
     dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""The process groups of a layout."""
+"""The process groups of the parallel dimensions."""
 
 from __future__ import annotations
 
@@ -10,37 +10,37 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import init_device_mesh
 
-from preftune.parallel.layout import Layout
+from preftune.parallel.dims import ParallelDims
 
 
 class Mesh:
     """Ranks run over (pipeline, replicate, shard, context, tensor), so the busiest groups are adjacent."""
 
-    def __init__(self, layout: Layout, device_type: str) -> None:
-        self.layout = layout
+    def __init__(self, dims: ParallelDims, device_type: str) -> None:
+        self.dims = dims
         # Context ranks hold different tokens, as data ranks do, so the weights are sharded over both.
-        sizes = layout.pipeline, layout.replicate, layout.shard * layout.context, layout.tensor
+        sizes = dims.pipeline, dims.replicate, dims.shard * dims.context, dims.tensor
         mesh = init_device_mesh(device_type, sizes, mesh_dim_names=("pipeline", "replicate", "shard", "tensor"))
         self.shard, self.tensor = mesh["shard"], mesh["tensor"]
         self.replicas, self.pipeline = mesh.get_group("replicate"), mesh.get_group("pipeline")
 
-        ranks = torch.arange(layout.processes).view(layout.pipeline, layout.data, layout.context, layout.tensor)
+        ranks = torch.arange(dims.processes).view(dims.pipeline, dims.data, dims.context, dims.tensor)
         _, self.data_rank, context_rank, tensor_rank = (ranks == dist.get_rank()).nonzero()[0].tolist()
         # Context and tensor ranks all get a pack's whole result. One of them reports it.
         self.reports = context_rank == tensor_rank == 0
-        self.context = _own_group(ranks.movedim(2, -1)) if layout.context > 1 else None
+        self.context = _own_group(ranks.movedim(2, -1)) if dims.context > 1 else None
         self.pipeline_ends: ProcessGroup | None = self.pipeline
-        if layout.pipeline > 2:
+        if dims.pipeline > 2:
             self.pipeline_ends = _own_group(ranks[[0, -1]].movedim(0, -1))
-        if layout.pipeline > 1:
+        if dims.pipeline > 1:
             # NCCL wants every member in a group's first call, which a schedule's sends would not give.
             dist.all_reduce(torch.zeros(1, device=device_type), group=self.pipeline)
 
 
 @cache
-def make_mesh(layout: Layout, device_type: str, world_group: Any) -> Mesh:
+def make_mesh(dims: ParallelDims, device_type: str, world_group: Any) -> Mesh:
     """A policy and its reference share their groups, since each costs GPU memory. `world_group` keys them."""
-    return Mesh(layout, device_type)
+    return Mesh(dims, device_type)
 
 
 def _own_group(ranks: torch.Tensor) -> ProcessGroup | None:

@@ -17,15 +17,16 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from preftune.core.types import Needs
+from preftune.models import architecture
+from preftune.models.architecture import unwrapped
 from preftune.parallel.mesh import Mesh
 from preftune.parallel.sharding import expect_gradients
-from preftune.scoring.blocks import decoder_layers
+from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
-from preftune.scoring.readout import Readout
-from preftune.scoring.scorer import Path, Scorer, unwrapped
+from preftune.scoring.scorer import Scorer, ScoringPath
 
-# Given a pack's index and its readout on the last stage, the scalar to run backward from.
-Finish = Callable[[int, Readout], Tensor]
+# Given a pack's index and its output on the last stage, the scalar to run backward from.
+Finish = Callable[[int, ScorerOutput], Tensor]
 
 
 def stage_layers(layers: int, stages: int) -> list[range]:
@@ -34,7 +35,7 @@ def stage_layers(layers: int, stages: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
-class _Elsewhere(nn.Module):
+class _Placeholder(nn.Module):
     """Stands in for a module of another stage. `action` maps its first input to its output."""
 
     def __init__(self, module: nn.Module, action: Callable[[Tensor], Tensor] = lambda states: states) -> None:
@@ -50,23 +51,23 @@ class _Elsewhere(nn.Module):
 class PipelineScorer(Scorer):
     """This rank's stages, which with P ranks are every Pth of the model's."""
 
-    def __init__(self, model: Any, dtype: torch.dtype, path: Path, mesh: Mesh) -> None:
-        layout, inner = mesh.layout, unwrapped(model)
+    def __init__(self, model: Any, dtype: torch.dtype, path: ScoringPath, mesh: Mesh) -> None:
+        dims, inner = mesh.dims, unwrapped(model)
         self._mesh = mesh
-        blocks = decoder_layers(model)
-        self._layers = stage_layers(len(blocks), layout.pipeline * layout.virtual_stages)
-        self._stages = range(mesh.pipeline.rank(), len(self._layers), layout.pipeline)
+        blocks = architecture.blocks(model)
+        self._layers = stage_layers(len(blocks), dims.pipeline * dims.virtual_stages)
+        self._stages = range(mesh.pipeline.rank(), len(self._layers), dims.pipeline)
         self.own_layers = [index for stage in self._stages for index in self._layers[stage]]
         embedding, head = inner.get_input_embeddings(), inner.get_output_embeddings()
         self._width, self._wire = width, wire = embedding.weight.shape[1], embedding.weight.dtype
 
         for index in set(range(len(blocks))).difference(self.own_layers):
-            blocks[index] = _Elsewhere(blocks[index])
+            blocks[index] = _Placeholder(blocks[index])
         if 0 not in self._stages:
-            blank = _Elsewhere(embedding, lambda ids: ids.new_zeros((*ids.shape, width), dtype=wire))
+            blank = _Placeholder(embedding, lambda ids: ids.new_zeros((*ids.shape, width), dtype=wire))
             inner.set_input_embeddings(blank)
         if len(self._layers) - 1 not in self._stages:
-            inner.set_output_embeddings(_Elsewhere(head))
+            inner.set_output_embeddings(_Placeholder(head))
         super().__init__(model, dtype, path)
         vars(self)["_blocks"] = blocks  # as a submodule it would give its weights second names
 
@@ -78,7 +79,7 @@ class PipelineScorer(Scorer):
 
         def forward(stage: int, received: Tensor, index: int) -> Tensor:
             output = self(packs[index], needs, stage, received)
-            if isinstance(output, Readout):
+            if isinstance(output, ScorerOutput):
                 output = finish(index, output)
             else:
                 output = F.pad(output.flatten(0, 1).to(self._wire), (0, 0, 0, longest - output[..., 0].numel()))
@@ -108,7 +109,7 @@ class PipelineScorer(Scorer):
         except RuntimeError as error:
             raise error.__cause__ or error from None  # torch wraps a stage's error in a list of its inputs
 
-    def forward(self, pack: Pack, needs: Needs, stage: int, received: Tensor) -> Readout | Tensor:  # type: ignore[override]
+    def forward(self, pack: Pack, needs: Needs, stage: int, received: Tensor) -> ScorerOutput | Tensor:  # type: ignore[override]
         layers, sent = self._layers[stage], []
 
         def receive(_: Tensor) -> Tensor:
@@ -124,8 +125,8 @@ class PipelineScorer(Scorer):
         return sent[0] if sent else self.read(states, pack, needs)
 
     def _held_tokens(self, pack: Pack) -> int:
-        layout = self._mesh.layout
-        return pack.tokens.numel() // (layout.tensor if layout.sequence else 1)
+        dims = self._mesh.dims
+        return pack.tokens.numel() // (dims.tensor if dims.sequence else 1)
 
     @contextmanager
     def _only(self, layers: range, actions: dict[int, Any]) -> Iterator[None]:
@@ -135,7 +136,7 @@ class PipelineScorer(Scorer):
         held = {index: blocks[index] for index in others}
         try:
             for index, block in held.items():
-                blocks[index] = _Elsewhere(block, actions[index]) if index in actions else _Elsewhere(block)
+                blocks[index] = _Placeholder(block, actions[index]) if index in actions else _Placeholder(block)
             yield
         finally:
             for index, block in held.items():

@@ -20,14 +20,20 @@ from preftune.scoring.scorer import Scorer
 
 
 def shard(
-    scorer: Scorer, blocks: list[nn.Module], mesh: DeviceMesh, gather_as: torch.dtype | None, *, offload: bool
+    scorer: Scorer,
+    blocks: list[nn.Module],
+    mesh: DeviceMesh,
+    gather_as: torch.dtype | None,
+    reduce_as: torch.dtype,
+    *,
+    offload: bool,
 ) -> None:
     """Each block is gathered while it runs. Embedding and head belong to the root, so they may be tied."""
     # Norms and biases are too small to gain from it. Left whole they stay fp32, as on one process.
     small = {weight for weight in scorer.parameters() if weight.ndim < 2}
     place = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
     # Under autocast alone, each block's cast weights would be kept whole for backward.
-    cast = MixedPrecisionPolicy(gather_as, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    cast = MixedPrecisionPolicy(gather_as, reduce_dtype=reduce_as, cast_forward_inputs=False)
     for block in blocks:
         fully_shard(block, mesh=mesh, mp_policy=cast, offload_policy=place, ignored_params=small)
     fully_shard(scorer, mesh=mesh, offload_policy=place, ignored_params=small)

@@ -17,38 +17,36 @@ from torch.distributed.tensor import DTensor
 
 from preftune.core import world
 from preftune.core.errors import InputError
+from preftune.core.tensors import to_local
 from preftune.core.types import Example, Needs
-from preftune.parallel.context import Stretch
+from preftune.models.architecture import unwrapped
+from preftune.models.meta import MetaModel
+from preftune.parallel.context import PackShard
 from preftune.parallel.engine import Consumer, ReplicatedEngine
 from preftune.parallel.export import save_gathered
 from preftune.parallel.gradients import Sum
-from preftune.parallel.hollow import HollowModel
 from preftune.parallel.mesh import Mesh
-from preftune.parallel.parts import gather_whole
 from preftune.parallel.pipeline import PipelineScorer
 from preftune.parallel.sharding import is_sharded, reshard
 from preftune.parallel.tensor import is_split
-from preftune.scoring.engine import Blueprint
+from preftune.scoring.engine import EngineSpec
 from preftune.scoring.head import Head
+from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Group
-from preftune.scoring.readout import Readout
-from preftune.scoring.saving import local_part
-from preftune.scoring.scorer import Scorer, unwrapped
+from preftune.scoring.scorer import Scorer
 
 
 class SplitEngine(ReplicatedEngine):
-    def __init__(
-        self, scorer: Scorer, blueprint: Blueprint, mesh: Mesh, hollow: HollowModel, regions: list[nn.Module]
-    ) -> None:
+    def __init__(self, scorer: Scorer, spec: EngineSpec, mesh: Mesh, meta: MetaModel, regions: list[nn.Module]) -> None:
         """`regions` are the modules in which tensor ranks each get a part of an unsplit weight's gradient."""
-        self._whole_model, self._names, self._regions = hollow.model, hollow.names, regions
-        super().__init__(scorer, blueprint, mesh)
-        held: list[Any] = [None] * mesh.layout.pipeline
+        self._whole_model, self._names, self._regions = meta.model, meta.names, regions
+        super().__init__(scorer, spec, mesh)
+        held: list[Any] = [None] * mesh.dims.pipeline
         dist.all_gather_object(held, list(self._tensors()), group=mesh.pipeline)
         self._stages_holding = Counter(name for names in held for name in names)
         self._first_holder = {name: rank for rank, names in reversed(list(enumerate(held))) for name in names}
-        if not all(world.gather(bool(self.trainable()))):
+        if not all(world.all_gather(bool(self.trainable()))):
             raise InputError(
                 "parallel.pipeline: some stage has no weight to train. Let lora.targets name layers of every "
                 "block, or set parallel.pipeline=1."
@@ -71,10 +69,10 @@ class SplitEngine(ReplicatedEngine):
         for name, weight in self.trainable().items():
             if weight.grad is not None:
                 shards = weight.device_mesh.size() if isinstance(weight, DTensor) else 1
-                copies = self._stages_holding[name] * world.size() // self.mesh.layout.pipeline // shards
-                norm = local_part(weight.grad).norm()
+                copies = self._stages_holding[name] * world.size() // self.mesh.dims.pipeline // shards
+                norm = to_local(weight.grad).norm()
                 squares.setdefault(norm.device, []).append(norm.double().square() / copies)
-        return math.sqrt(sum(world.gather(sum(float(torch.stack(part).sum()) for part in squares.values()))))
+        return math.sqrt(sum(world.all_gather(sum(float(torch.stack(part).sum()) for part in squares.values()))))
 
     def frozen_head(self) -> Callable[[Tensor], Tensor]:
         if self.scorer.path == "forward":
@@ -99,10 +97,11 @@ class SplitEngine(ReplicatedEngine):
         def whole(name: str) -> Tensor:
             holder = self._first_holder[name]
             if holder == self.mesh.pipeline.rank():
-                tensor = gather_whole(own[name], self.device)
+                tensor = own[name].to(self.device, copy=True)
+                tensor = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).contiguous()
             else:
                 tensor = torch.empty_like(shapes[name], device=self.device)
-            if self.mesh.layout.pipeline > 1:
+            if self.mesh.dims.pipeline > 1:
                 dist.broadcast(tensor, group=self.mesh.pipeline, group_src=holder)
             return tensor
 
@@ -117,7 +116,7 @@ class SplitEngine(ReplicatedEngine):
             (mesh.tensor.get_group(), [w for w in weights.values() if w in in_regions and not is_split(w)]),
         ]
         # All stages hold what lies outside blocks, embedding and head. The two ends hold a tied weight.
-        stages = mesh.layout.pipeline
+        stages = mesh.dims.pipeline
         sums.append((mesh.pipeline, [w for name, w in weights.items() if self._stages_holding[name] == stages]))
         if stages > 2 and mesh.pipeline_ends is not None:
             sums.append((mesh.pipeline_ends, [w for name, w in weights.items() if self._stages_holding[name] == 2]))
@@ -136,24 +135,24 @@ class SplitEngine(ReplicatedEngine):
         reshard(self.scorer)
 
     def _pack(self, batch: Sequence[Example], group: Group) -> Pack:
-        layout = self.mesh.layout
-        stretches = layout.context * (layout.tensor if layout.sequence else 1)
-        length = math.ceil(max(group.tokens, 1) / stretches) * stretches if stretches > 1 else 1
+        dims = self.mesh.dims
+        shards = dims.context * (dims.tensor if dims.sequence else 1)
+        length = math.ceil(max(group.tokens, 1) / shards) * shards if shards > 1 else 1
         return Pack(batch, group.positions, share=self.scorer.shares, device=self.device, min_length=length)
 
 
 class _Job:
-    """A pack, what this rank feeds of it, and the way from this rank's readout to the loss."""
+    """A pack, what this rank feeds of it, and the way from this rank's output to the loss."""
 
     def __init__(self, pack: Pack, mesh: Mesh, consume: Consumer) -> None:
         self._pack, self._consume = pack, consume
-        self._stretch = None if mesh.context is None else Stretch(pack, mesh.context)
-        self.fed = pack if self._stretch is None else self._stretch.pack
+        self._shard = None if mesh.context is None else PackShard(pack, mesh.context)
+        self.fed = pack if self._shard is None else self._shard.pack
 
-    def finish(self, own: Readout) -> Tensor:
+    def finish(self, own: ScorerOutput) -> Tensor:
         assert own.token_logps is not None
         nothing = own.token_logps[:0].sum()  # zero, but its backward passes through every layer
         if not self._pack.examples:
             return nothing
-        loss = self._consume(self._pack, own if self._stretch is None else self._stretch.joined(own))
+        loss = self._consume(self._pack, own if self._shard is None else self._shard.joined(own))
         return nothing if loss is None else nothing + loss

@@ -34,8 +34,8 @@ def split_block(block: nn.Module, plan: Mapping[str, str], mesh: DeviceMesh, *, 
             split_linear(modules[name], mesh, by_output=style == "colwise")
             parent = name.rpartition(".")[0]
             regions[parent] = modules[parent]
-    enter = collectives.join_and_fan_out if sequence else collectives.fan_out
-    leave = collectives.total_and_split if sequence else collectives.total
+    enter = collectives.all_gather_for_shards if sequence else collectives.replicate
+    leave = collectives.reduce_scatter if sequence else collectives.all_reduce
     for region in regions.values():
         _on_input(region, enter, mesh.get_group())
         _on_output(region, leave, mesh.get_group())
@@ -43,9 +43,9 @@ def split_block(block: nn.Module, plan: Mapping[str, str], mesh: DeviceMesh, *, 
 
 
 def split_sequence(blocks: Sequence[nn.Module], mesh: DeviceMesh) -> None:
-    """From the first block to the last, each rank holds its own stretch of the row between regions."""
-    _on_input(blocks[0], collectives.split, mesh.get_group())
-    _on_output(blocks[-1], collectives.join, mesh.get_group())
+    """From the first block to the last, each rank holds its own shard of the row between regions."""
+    _on_input(blocks[0], collectives.scatter, mesh.get_group())
+    _on_output(blocks[-1], collectives.all_gather, mesh.get_group())
 
 
 def split_linear(layer: nn.Module, mesh: DeviceMesh, *, by_output: bool) -> None:
@@ -75,7 +75,7 @@ def is_split(weight: nn.Parameter) -> bool:
 
 def _local_linear(module: nn.Linear, summands: int, inputs: Tensor) -> Tensor:
     """Where the ranks' outputs are summed, each adds its share of the bias."""
-    # Not `local_part`: under torch.compile, hasattr does not see a DTensor's methods.
+    # Not `to_local`: under torch.compile, hasattr does not see a DTensor's methods.
     weight, bias = (x.to_local() if isinstance(x, DTensor) else x for x in (module.weight, module.bias))
     return F.linear(inputs, weight, None if bias is None else bias / summands)
 

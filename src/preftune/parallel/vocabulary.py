@@ -14,11 +14,11 @@ from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
+from preftune.core.tensors import to_local
 from preftune.parallel import collectives
 from preftune.parallel.tensor import split_linear, split_weight
 from preftune.scoring.head import Head
-from preftune.scoring.logits import Reads
-from preftune.scoring.saving import local_part
+from preftune.scoring.kernels.logits import Reads
 
 
 def split_vocabulary(embedding: nn.Module, head: nn.Module, mesh: DeviceMesh) -> None:
@@ -42,7 +42,7 @@ def _width(vocab_size: int, group: ProcessGroup) -> int:
 def _local_lookup(table: Any, forward: Callable[[Tensor], Tensor], group: ProcessGroup, ids: Tensor) -> Tensor:
     """Through the module's own forward, which may scale what it looks up."""
     weight, padding = table.weight, table.padding_idx
-    rows, start = local_part(weight), group.rank() * _width(len(weight), group)
+    rows, start = to_local(weight), group.rank() * _width(len(weight), group)
     foreign = (ids < start) | (ids >= start + len(rows))
     table._parameters["weight"] = rows
     table.padding_idx = padding - start if padding is not None and 0 <= padding - start < len(rows) else None
@@ -50,7 +50,7 @@ def _local_lookup(table: Any, forward: Callable[[Tensor], Tensor], group: Proces
         found = forward((ids - start).masked_fill(foreign, 0))
     finally:
         table._parameters["weight"], table.padding_idx = weight, padding
-    return collectives.total(found.masked_fill(foreign[..., None], 0), group)
+    return collectives.all_reduce(found.masked_fill(foreign[..., None], 0), group)
 
 
 @dataclass
@@ -60,18 +60,18 @@ class SplitHead(Head):
     group: ProcessGroup = field(kw_only=True)
 
     def logits(self, states: Tensor) -> Tensor:
-        own = super().logits(collectives.fan_out(states, self.group))
+        own = super().logits(collectives.replicate(states, self.group))
         padded = F.pad(own, (0, _width(self.vocab_size, self.group) - own.shape[1]))
-        whole = collectives.join(padded.T[None], self.group)[0, : self.vocab_size].T
+        whole = collectives.all_gather(padded.T[None], self.group)[0, : self.vocab_size].T
         return whole.clone(memory_format=torch.contiguous_format)  # FSDP2 warns of an output that is a view
 
     def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
-        states = collectives.fan_out(states, self.group)
+        states = collectives.replicate(states, self.group)
         targets = targets - self.group.rank() * _width(self.vocab_size, self.group)
         rows = self.chunk_rows(states.device) * self.group.size()
         chunks = zip(states.split(rows), targets.split(rows), strict=True)
         own = torch.cat([checkpoint(self._summary, *chunk, log_sum_sq, use_reentrant=False) for chunk in chunks])
-        picked, log_sums, largest, log_squares = collectives.join(own[None, None], self.group)[0].unbind(2)
+        picked, log_sums, largest, log_squares = collectives.all_gather(own[None, None], self.group)[0].unbind(2)
         picked, log_sum = picked.sum(0), log_sums.logsumexp(0)
         squares = (log_squares.logsumexp(0) - 2 * log_sum).detach() if log_sum_sq else torch.zeros_like(picked)
         return picked - log_sum, picked >= largest.amax(0), squares

@@ -1,1 +1,1 @@
-"""Packs to scores: token trees, attention, the head, model loading, LoRA and the reference."""
+"""Examples to scores: token trees, packs, the scorer, the head and the reference."""

@@ -10,24 +10,13 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from preftune.core.errors import InputError
-
-
-def decoder_layers(model: nn.Module) -> nn.ModuleList | nn.Sequential:
-    """The model's stack of blocks: the list of modules that holds the most weights."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
-    if not stacks:
-        raise InputError(
-            f"{type(model).__name__} has no list of blocks, which model.recompute, model.compile and "
-            "sharding work on. Turn them off, or keep its blocks in an nn.ModuleList."
-        )
-    return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+from preftune.models import architecture
 
 
 def wrap_blocks(model: nn.Module, *, recompute: bool, compile: bool) -> Callable[[], None]:
     """Return the function that undoes it. transformers' own switch would need training mode, and dropout."""
     forwards = {}
-    for block in decoder_layers(model) if recompute or compile else []:
+    for block in architecture.blocks(model) if recompute or compile else []:
         forward = torch.compile(block.forward, dynamic=True) if compile else block.forward
         forwards[block] = partial(_recomputed, forward) if recompute else forward
     return replace_forwards(forwards)

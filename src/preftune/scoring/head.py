@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from preftune.scoring.cpu.layers import gradient_of
-from preftune.scoring.cpu.products import add_product, product
-from preftune.scoring.logits import Reads, read_compiled, read_in_place, read_logps, widened
-from preftune.scoring.precision import compute_dtype
+from preftune.core.tensors import ensure_grad
+from preftune.models import architecture
+from preftune.models.precision import compute_dtype
+from preftune.scoring.kernels.cpu.matmul import addmm_, matmul
+from preftune.scoring.kernels.logits import Reads, read_compiled, read_in_place, read_logps, widened
 
 # Logits in one chunk, and the chunks that may wait for backward in place of being computed again.
 CHUNK_LOGITS = {"cpu": 3 * 2**23}
@@ -37,11 +38,8 @@ class Head:
     @classmethod
     def of(cls, model: Any) -> Head:
         """The head as the config describes it. The self-check says whether that is all of it."""
-        config, module = model.config.get_text_config(), model.get_output_embeddings()
-        if module is None:
-            raise NotImplementedError("it names no output embedding")
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        return cls(module, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
+        module, scale, softcap = architecture.head(model)
+        return cls(module, model.config.get_text_config().vocab_size, scale, softcap)
 
     @property
     def is_plain(self) -> bool:
@@ -82,7 +80,7 @@ def _joined(chunks: list[Reads]) -> Reads:
 
 
 class _LinearReads(torch.autograd.Function):
-    """A plain linear head. A frozen one forms its gradient's direction at once and keeps no logits."""
+    """A plain linear head. A frozen one multiplies `grad_logits` by its weight at once, and keeps no logits."""
 
     @staticmethod
     def forward(
@@ -98,11 +96,11 @@ class _LinearReads(torch.autograd.Function):
         kept: list[Tensor] = []
         for chunk, chunk_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
             keep = grad and (ctx.frozen or len(kept) < most_kept)
-            reads, slope = ctx.read(product(chunk, matrix.T), chunk_targets, log_sum_sq, keep)
+            reads, grad_logits = ctx.read(matmul(chunk, matrix.T), chunk_targets, log_sum_sq, keep)
             chunks.append(reads)
             if keep:
-                kept.append(product(slope, matrix) if ctx.frozen else slope)
-            del slope
+                kept.append(matmul(grad_logits, matrix) if ctx.frozen else grad_logits)
+            del grad_logits
         ctx.save_for_backward(states, weight, targets, *kept)
         picked, correct, squares = _joined(chunks)
         ctx.mark_non_differentiable(correct, squares)
@@ -115,14 +113,14 @@ class _LinearReads(torch.autograd.Function):
         if ctx.frozen:
             return factor * torch.cat(kept), None, None, None, None, None
         matrix, directions = weight.to(states.dtype), []
-        total = torch.zeros_like(weight) if ctx.accumulated is None else gradient_of(ctx.accumulated)
+        total = torch.zeros_like(weight) if ctx.accumulated is None else ensure_grad(ctx.accumulated)
         for index, (chunk, chunk_targets, chunk_factor) in enumerate(
             zip(*(x.split(ctx.rows) for x in (states, targets, factor)), strict=True)
         ):
             if index < len(kept):
-                slope = kept[index]
+                grad_logits = kept[index]
             else:
-                _, slope = ctx.read(product(chunk, matrix.T), chunk_targets, False, True)
-            directions.append(product(slope, matrix))
-            add_product(total, slope.T, (chunk_factor * chunk).to(chunk.dtype))
+                _, grad_logits = ctx.read(matmul(chunk, matrix.T), chunk_targets, False, True)
+            directions.append(matmul(grad_logits, matrix))
+            addmm_(total, grad_logits.T, (chunk_factor * chunk).to(chunk.dtype))
         return factor * torch.cat(directions), total if ctx.accumulated is None else None, None, None, None, None

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from preftune.core.tensors import on_device
 from preftune.core.types import Example, Tokens
 from preftune.scoring.tree import Indices, Tree
 
@@ -50,14 +50,6 @@ class Pack:
         self.read_of_token = on_device(read_of_token, device)  # [T] one read may serve many answers
         self.prompt_ends = on_device(prompt_ends, device)  # [E]
         self.places_on_host = distinct >> 32, prompt_ends  # `read_at` and `prompt_ends`, to plan without waiting
-
-
-def on_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory, a copy to a GPU does not wait for the work queued on it."""
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.ascontiguousarray(values))
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
 
 
 def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[Indices]]:

@@ -50,7 +50,7 @@ class Group:
             self.tokens = len(self._sequences) * max(map(len, self._sequences))
 
 
-def plan_packs(batch: Sequence[Example], budget: Budget, *, share: bool) -> list[Group]:
+def group_into_packs(batch: Sequence[Example], budget: Budget, *, share: bool) -> list[Group]:
     """Whole examples, similar prompts side by side. An example over the budget gets a pack of its own."""
     groups: list[Group] = []
     for positions in _units(batch, budget, share):

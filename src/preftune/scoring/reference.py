@@ -15,18 +15,18 @@ from torch import Tensor
 
 from preftune.core import world
 from preftune.core.types import Example, Needs
+from preftune.models.precision import autocast
 from preftune.scoring.cache import ScoreCache, content_key
 from preftune.scoring.engine import Engine
-from preftune.scoring.precision import autocast
-from preftune.scoring.readout import Readout
+from preftune.scoring.output import ScorerOutput
 
 
 class Reference(ABC):
     engine: Engine | None = None  # the one that `score` runs, if any
 
     @abstractmethod
-    def score(self, batch: Sequence[Example]) -> list[Readout]:
-        """Each example's readout, on the CPU and on every process."""
+    def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
+        """Each example's output, on the CPU and on every process."""
 
     def after_step(self, step: int) -> None:  # noqa: B027 (only a moving reference changes)
         """The policy has had `step` updates."""
@@ -40,9 +40,9 @@ class Reference(ABC):
 
 
 class DataReference(Reference):
-    def score(self, batch: Sequence[Example]) -> list[Readout]:
+    def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
         sums = ([answer.ref_logp for answer in example.answers] for example in batch)
-        return [Readout(logps=torch.tensor(values, dtype=torch.float32)) for values in sums]
+        return [ScorerOutput(logps=torch.tensor(values, dtype=torch.float32)) for values in sums]
 
 
 class LiveReference(Reference):
@@ -67,7 +67,7 @@ class LiveReference(Reference):
         trainable = engine.trainable() if is_policy else {}
         self._frozen = {name: weight.detach().clone() for name, weight in trainable.items()}
 
-    def score(self, batch: Sequence[Example]) -> list[Readout]:
+    def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
         with self._swapped_in() if self._frozen else nullcontext():
             return self.engine.score(batch, self._needs)
 
@@ -105,16 +105,16 @@ class PrecomputedReference(Reference):
     """Scored before training. For logit rows it keeps each prompt's last state and the starting head."""
 
     def __init__(self, engine: Engine, needs: Needs, fingerprint: str, folder: Path | None) -> None:
-        blueprint = engine.blueprint
+        spec = engine.spec
         # A frozen base is held in the compute precision, which rounds otherwise than fp32 under autocast.
         held = sorted({str(weight.dtype) for weight in engine.scorer.parameters()})
         separable = engine.scorer.path != "forward"
-        parts = fingerprint, blueprint.dtype, blueprint.lora.quantize, blueprint.device.type, held, separable
+        parts = fingerprint, spec.precision.compute, spec.lora.quantize, spec.device.type, held, separable
         model_key = xxhash.xxh3_128_hexdigest(repr(parts).encode())
         self._cache = world.on_main(lambda: ScoreCache(folder, model_key), share=False)
         self._needs, self._device = Needs(logits=needs.logits), engine.device
         self._head = engine.frozen_head() if needs.logits else None
-        self._dtype = blueprint.dtype
+        self._dtype = spec.precision.compute
 
     def fill(self, engine: Engine, batch: Sequence[Example]) -> bool:
         """Score what the cache lacks of the batch, and say whether there was any.
@@ -132,29 +132,29 @@ class PrecomputedReference(Reference):
         if not lacking:
             return False
         values = {}
-        for example, readout in zip(lacking, engine.score(lacking, self._needs), strict=True):
-            assert readout.token_logps is not None
-            parts = readout.token_logps.split([answer.length for answer in example.answers])
+        for example, output in zip(lacking, engine.score(lacking, self._needs), strict=True):
+            assert output.token_logps is not None
+            parts = output.token_logps.split([answer.length for answer in example.answers])
             for answer, part in zip(example.answers, parts, strict=True):
                 values[content_key(example.prompt, answer)] = part.numpy()
-            if readout.prompt_states is not None:
-                values[content_key(example.prompt, None)] = readout.prompt_states[0].float().numpy()
+            if output.prompt_states is not None:
+                values[content_key(example.prompt, None)] = output.prompt_states[0].float().numpy()
         world.on_main(lambda: self._cache.put(values))
         return True
 
     @torch.no_grad()
-    def score(self, batch: Sequence[Example]) -> list[Readout]:
+    def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
         known = self._fetch(batch)
-        readouts = [
-            Readout(torch.from_numpy(np.concatenate([known[content_key(e.prompt, a)] for a in e.answers])))
+        outputs = [
+            ScorerOutput(torch.from_numpy(np.concatenate([known[content_key(e.prompt, a)] for a in e.answers])))
             for e in batch
         ]
         if self._head is None:
-            return readouts
+            return outputs
         states = torch.from_numpy(np.stack([known[content_key(example.prompt, None)] for example in batch]))
         with autocast(self._device, self._dtype):
             rows = self._head(states.to(self._device)).cpu().split(1)
-        return [readout._replace(logits=row) for readout, row in zip(readouts, rows, strict=True)]
+        return [output._replace(logits=row) for output, row in zip(outputs, rows, strict=True)]
 
     def close(self) -> None:
         if self._cache is not None:

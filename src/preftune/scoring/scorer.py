@@ -1,4 +1,4 @@
-"""The scorer: one module that owns backbone and head, and turns a pack into a readout."""
+"""The scorer: one module that owns decoder and head, and turns a pack into log-probabilities."""
 
 from __future__ import annotations
 
@@ -11,26 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from preftune.core.types import Needs
-from preftune.scoring.attention import TREE_ATTENTION, TreeAttention
+from preftune.models.architecture import decoder, unwrapped
+from preftune.models.precision import autocast
 from preftune.scoring.head import Head
+from preftune.scoring.kernels.attention import TREE_ATTENTION, TreeAttention
+from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
-from preftune.scoring.precision import autocast
-from preftune.scoring.readout import Readout
 
 # shared: trees and the chunked head. rows: one sequence a row and the chunked head.
 # forward: one sequence a row through the model's own forward, with its full logits.
-Path = Literal["shared", "rows", "forward"]
-
-
-def unwrapped(model: Any) -> Any:
-    """The transformers model inside a PEFT one. Its layers hold the adapters."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+ScoringPath = Literal["shared", "rows", "forward"]
 
 
 class Scorer(nn.Module):
     """The model stays in eval mode: that turns off every kind of dropout and leaves its config alone."""
 
-    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, path: Path = "shared") -> None:
+    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, path: ScoringPath = "shared") -> None:
         super().__init__()
         self.model = model.eval()
         self.dtype = dtype
@@ -42,9 +38,9 @@ class Scorer(nn.Module):
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         self._loaded_attention = config._attn_implementation
         self._own_attention = "eager" if capped else self._loaded_attention
-        self.take(path)
+        self.use_path(path)
 
-    def take(self, path: Path) -> None:
+    def use_path(self, path: ScoringPath) -> None:
         model = unwrapped(self.model)
         self.path = path
         self.head = Head(nn.Identity(), model.config.get_text_config().vocab_size)
@@ -56,16 +52,12 @@ class Scorer(nn.Module):
     def shares(self) -> bool:
         return self.path == "shared"
 
-    def forward(self, pack: Pack, needs: Needs) -> Readout:
+    def forward(self, pack: Pack, needs: Needs) -> ScorerOutput:
         return self.read(self.states(pack), pack, needs)
 
     def states(self, pack: Pack) -> Tensor:
         """[rows x length, width]: the head's input at every place of the pack."""
-        model = unwrapped(self.model)
-        if self.path != "forward":
-            if model.base_model is model:
-                raise NotImplementedError("it has no backbone apart from its head")
-            model = model.base_model
+        model = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
         # Padding lies on the right, where a causal model never looks, so nothing need be masked.
         inputs: dict[str, Any] = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
         if self.shares:
@@ -81,13 +73,13 @@ class Scorer(nn.Module):
             output = model(pack.tokens, **inputs)
         return _first_tensor(output).flatten(0, 1)
 
-    def read(self, states: Tensor, pack: Pack, needs: Needs) -> Readout:
+    def read(self, states: Tensor, pack: Pack, needs: Needs) -> ScorerOutput:
         with autocast(states.device, self.dtype):
             reads = self.head.read(states.index_select(0, pack.read_at), pack.targets, needs.log_sum_sq)
             logps, correct, squares = (values.index_select(0, pack.read_of_token) for values in reads)
             prompt_states = states.index_select(0, pack.prompt_ends) if needs.logits else None
             logits = None if prompt_states is None else self.head.logits(prompt_states)
-        return Readout(logps, correct, squares if needs.log_sum_sq else None, logits, prompt_states)
+        return ScorerOutput(logps, correct, squares if needs.log_sum_sq else None, logits, prompt_states)
 
     @contextmanager
     def own_attention(self) -> Iterator[Any]:

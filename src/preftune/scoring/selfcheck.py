@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.core.types import Answer, Example, Needs
+from preftune.models.architecture import unwrapped
+from preftune.models.precision import autocast
 from preftune.scoring.pack import Pack
-from preftune.scoring.precision import autocast
-from preftune.scoring.scorer import Path, Scorer, unwrapped
+from preftune.scoring.scorer import Scorer, ScoringPath
 
 # The least and the most tolerance: for fp32 weights, and for narrower ones.
 _FINE, _NOISIEST = 3e-4, 2e-2
-_LEAST_COARSE, _COARSE = 0.2, 0.75
+_LEAST_LOW_PRECISION, _LOW_PRECISION = 0.2, 0.75
 
 
 def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: torch.device) -> Tensor:
@@ -26,11 +27,11 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
     Return the token log-probabilities that the model's own forward gives to `probe_examples`.
     """
     name = type(unwrapped(scorer.model)).__name__
-    dtype, coarse = scorer.dtype, _has_coarse_weights(scorer)
-    # Without autocast, rounding cannot hide a small fault. Coarse weights may need it to run at all.
-    scorer.dtype = dtype if coarse else torch.float32
+    dtype, low_precision = scorer.dtype, _has_low_precision_weights(scorer)
+    # Without autocast, rounding cannot hide a small fault. Low-precision weights may need it to run at all.
+    scorer.dtype = dtype if low_precision else torch.float32
     try:
-        scorer.take("forward")
+        scorer.use_path("forward")
         probe = probe_examples(scorer.head.vocab_size)
         try:
             expected = _one_at_a_time(scorer, probe, device)
@@ -41,11 +42,11 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
             ) from error
         if not expected.isfinite().all():
             raise InputError(f"{name} gives scores that are not finite. If model.precision is fp16, use bf16 or fp32.")
-        tolerance = _tolerance(scorer, probe, expected, coarse, device)
-        paths: list[Path] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
-        faults: dict[Path, str] = {}
+        tolerance = _tolerance(scorer, probe, expected, low_precision, device)
+        paths: list[ScoringPath] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
+        faults: dict[ScoringPath, str] = {}
         for path in paths:
-            fault = _fault(scorer, path, probe, expected, tolerance, coarse, device)
+            fault = _fault(scorer, path, probe, expected, tolerance, low_precision, device)
             if fault is None:
                 break
             faults[path] = fault
@@ -57,15 +58,20 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
     if "shared" in faults and share_prefixes is True:
         raise InputError(f"{name} cannot share prefixes: {faults['shared']}. Set model.share_prefixes=auto.")
     if "shared" in faults:
-        log.warning(f"{name} cannot share prefixes: {faults['shared']}. Taking the plain path, which is slower.")
+        log.warning(
+            f"{name} cannot share prefixes: {faults['shared']}. "
+            "Taking the plain path: each answer is run with its own copy of the prompt, which is slower."
+        )
     if "rows" in faults:
-        log.warning(f"The head of {name} cannot be chunked, so its full logits are computed.")
+        log.warning(
+            f"The output layer of {name} cannot be run in chunks, so full logits are kept, which takes more memory."
+        )
     return expected
 
 
-def disagreement(found: Tensor, expected: Tensor, coarse: bool, tolerance: float = _FINE) -> str | None:
+def disagreement(found: Tensor, expected: Tensor, low_precision: bool, tolerance: float = _FINE) -> str | None:
     """How two sets of token log-probabilities differ by more than rounding, or None."""
-    if _gap(found, expected) <= (_COARSE if coarse else tolerance):
+    if _gap(found, expected) <= (_LOW_PRECISION if low_precision else tolerance):
         return None
     return f"its scores differ by {float((found - expected).abs().max()):.2g} from its own forward's"
 
@@ -75,14 +81,16 @@ def _gap(found: Tensor, expected: Tensor) -> float:
 
 
 @torch.no_grad()
-def _tolerance(scorer: Scorer, probe: list[Example], expected: Tensor, coarse: bool, device: torch.device) -> float:
+def _tolerance(
+    scorer: Scorer, probe: list[Example], expected: Tensor, low_precision: bool, device: torch.device
+) -> float:
     """A deep model, or TF32, rounds more. Its own forward on a batch, against one row at a time, shows how much."""
     batched = scorer(Pack(probe, range(len(probe)), share=False, device=device), Needs()).token_logps
-    least, most = (_LEAST_COARSE, _COARSE) if coarse else (_FINE, _NOISIEST)
+    least, most = (_LEAST_LOW_PRECISION, _LOW_PRECISION) if low_precision else (_FINE, _NOISIEST)
     return min(max(least, 10 * _gap(batched, expected)), most)
 
 
-def _has_coarse_weights(scorer: Scorer) -> bool:
+def _has_low_precision_weights(scorer: Scorer) -> bool:
     return any(parameter.dtype not in (torch.float32, torch.float64) for parameter in scorer.parameters())
 
 
@@ -103,18 +111,18 @@ def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -
 
 def _fault(
     scorer: Scorer,
-    path: Path,
+    path: ScoringPath,
     probe: list[Example],
     expected: Tensor,
     tolerance: float,
-    coarse: bool,
+    low_precision: bool,
     device: torch.device,
 ) -> str | None:
     """Why the path is wrong for this model, or None."""
     try:
-        if path != "forward" and _head_error(scorer, probe, device) > (1e-2 if coarse else 1e-4):
+        if path != "forward" and _head_error(scorer, probe, device) > (1e-2 if low_precision else 1e-4):
             return "its logits are not what its head and config describe"
-        scorer.take(path)
+        scorer.use_path(path)
         pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
         with torch.no_grad():
             found = scorer(pack, Needs()).token_logps
@@ -131,10 +139,10 @@ def _fault(
 
 @torch.no_grad()
 def _head_error(scorer: Scorer, probe: list[Example], device: torch.device) -> float:
-    """On the same rows the backbone rounds alike both ways, so this is sharp in any precision."""
+    """On the same rows the decoder rounds alike both ways, so this is sharp in any precision."""
     pack, logits = Pack(probe, [1], share=False, device=device), []
     for path in ("forward", "rows"):
-        scorer.take(path)
+        scorer.use_path(path)
         with autocast(device, scorer.dtype):
             logits.append(scorer.head.logits(scorer.states(pack)))
     return float((logits[1] - logits[0]).norm() / logits[0].norm())

@@ -31,7 +31,7 @@ class Tree:
         self.paths: list[Indices] = [np.empty(0, np.int64)] * len(sequences)
         self.segments: list[Segment] = []
         # What attention kernels derive from the tree, once for all layers.
-        self.plans: dict[Any, Any] = {}
+        self.cache: dict[Any, Any] = {}
 
         capacity = max(sum(map(len, sequences)), min_length)
         tokens, positions, ends = np.zeros((3, capacity), np.int64)

@@ -57,7 +57,7 @@ class Checkpoint:
             raise
         except (OSError, ValueError) as error:
             found = first_line(error)
-        return next(filter(None, world.gather(found)), None)
+        return next(filter(None, world.all_gather(found)), None)
 
     def tensor_names(self) -> set[str]:
         names: set[str] = set()
@@ -67,13 +67,13 @@ class Checkpoint:
         return names
 
     def load(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Overwrite the tensors in place, under any layout, and return the state."""
+        """Overwrite the tensors in place, however the model is split, and return the state."""
         manifest = self.manifest()
         _transfer(
             lambda dcp: dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder))),
             f"Cannot load {self.folder}",
         )
-        if len(steps := set(world.gather(manifest["step"]))) > 1:
+        if len(steps := set(world.all_gather(manifest["step"]))) > 1:
             raise RunError(f"The processes loaded different steps ({sorted(steps)}). They must share one run folder.")
         return dict(manifest["state"])
 
@@ -95,7 +95,7 @@ class Checkpoints:
         for checkpoint in reversed(world.on_main(self.all)):
             if (damage := checkpoint.damage()) is None:
                 return checkpoint
-            log.warning(f"{checkpoint.folder} is damaged, so it is passed over: {damage}.")
+            log.warning(f"{checkpoint.folder} is damaged, so it is skipped: {damage}.")
             if set_aside:
                 aside = unused_name(self.folder / f"{checkpoint.folder.name}.damaged")
                 world.on_main(lambda: checkpoint.folder.rename(aside))  # noqa: B023 (called at once)
@@ -112,6 +112,27 @@ class Checkpoints:
             if merit is not None:
                 found.append((merit, checkpoint))
         return sorted(found, key=lambda pair: -pair[0])
+
+    def choose(self, which: str) -> Checkpoint:
+        """`last`, `best` or a step."""
+        every = self.all()
+        if not every:
+            raise InputError(f"{self.folder} holds no checkpoint. A finished run's result is its model folder.")
+        if which == "last":
+            if found := self.newest_whole(set_aside=False):
+                return found
+            raise InputError(f"Every checkpoint in {self.folder} is damaged.")
+        if which == "best":
+            candidates = [checkpoint for _, checkpoint in self.ranked()]
+            problem = f"no checkpoint has a validation {self._config.metric}. Train with checkpoint.keep_best"
+        else:
+            candidates = [checkpoint for checkpoint in every if which in (str(checkpoint.step), checkpoint.folder.name)]
+            problem = f"there is no checkpoint {which!r}. Name last, best"
+        if not candidates:
+            raise InputError(f"--checkpoint: {problem}, or name a step: {', '.join(str(c.step) for c in every)}.")
+        if damage := candidates[0].damage():
+            raise InputError(f"{candidates[0].folder} is damaged: {damage}. Name another with --checkpoint.")
+        return candidates[0]
 
     def is_among_best(self, validation: Mapping[str, float]) -> bool:
         merit, places = self._merit(validation), self._config.keep_best
@@ -134,7 +155,7 @@ class Checkpoints:
                 failure,
             )
             mine = world.on_main(lambda: sorted(draft.iterdir()))[world.rank() :: world.size()]
-            digests = world.gather({path.name: file_digest(path) for path in mine})
+            digests = world.all_gather({path.name: file_digest(path) for path in mine})
             manifest = {"version": FORMAT_VERSION, "step": step, "state": state}
             manifest["files"] = {name: digest for part in digests for name, digest in part.items()}
             world.on_main(lambda: self._commit(draft, final, manifest))
@@ -142,7 +163,9 @@ class Checkpoints:
             if world.rank() == 0:
                 shutil.rmtree(draft, ignore_errors=True)
             cause = str(error) if isinstance(error, RunError) else f"{failure}: {error.strerror}."
-            raise RunError(f"{cause} Earlier checkpoints are whole: make room, then add --resume.") from error
+            raise RunError(
+                f"{cause} Earlier checkpoints are intact: free some disk space, then add --resume."
+            ) from error
 
     def amend(self, step: int, state: dict[str, Any]) -> None:
         """For a step whose validation came after its checkpoint."""
@@ -182,7 +205,7 @@ def _json_digest(value: Any) -> str:
 
 def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """Over every process's tensors, since pipeline stages hold different ones."""
-    parts = world.gather({name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()})
+    parts = world.all_gather({name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()})
     numbers, total = {}, 0
     for name, size in sorted({name: size for part in parts for name, size in part.items()}.items()):
         numbers[name] = 1 + total // (_FILE_BYTES * world.size())

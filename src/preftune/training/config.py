@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
@@ -71,11 +71,11 @@ class OptimConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """The optimiser."""
     lr: float | None = Field(default=None, gt=0)
-    """The peak rate. Default, for AdamW: a rate for full or LoRA tuning, scaled by the model's width."""
+    """The peak learning rate. Default, for AdamW: one for full or LoRA tuning, scaled by the model's width."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate falls towards 0 after the warm-up."""
+    """How the learning rate falls towards 0 after the warm-up."""
     warmup: Annotated[int | float, BeforeValidator(_count_or_fraction), Field(ge=0)] | None = None
-    """Steps, or a fraction of the run. Default: 0.1, and none for a constant rate."""
+    """Steps, or a fraction of the run. Default: 0.1, and none for a constant schedule."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Applied to matrices, and not to norms or biases."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] | None = None
@@ -90,7 +90,7 @@ class OptimConfig(Section):
         if self.name == "sgd" and (self.betas or self.eps):
             raise ValueError("optim.betas and optim.eps are AdamW's: remove them, or set optim.name=adamw")
         if self.name == "sgd" and self.lr is None:
-            raise ValueError("sgd has no default rate: set optim.lr")
+            raise ValueError("sgd has no default learning rate: set optim.lr")
         return self
 
 
@@ -100,7 +100,7 @@ class StopConfig(Section):
     threshold: float | None = None
     """Stop once the metric is this good."""
     patience: int | None = Field(default=None, gt=0)
-    """Stop after so many readings in a row without a new best."""
+    """Stop after so many validations, or steps, in a row without a new best."""
     goal: Literal["min", "max"] | None = None
     """Default: `min` for losses, KL, penalties and errors, else `max`."""
     split: Literal["val", "train"] | None = None
@@ -166,6 +166,16 @@ class LogConfig(Section):
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+class LoopConfig(Protocol):
+    """The sections that the loop reads."""
+
+    train: TrainConfig
+    optim: OptimConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    log: LogConfig
 
 
 def goal_sign(metric: str, goal: str | None) -> int:

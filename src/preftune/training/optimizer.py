@@ -1,4 +1,4 @@
-"""The update: the rate's schedule, clipping, and an optimiser whose state is known by the weights' names."""
+"""The update: the learning rate's schedule, clipping, and an optimiser whose state is known by the weights' names."""
 
 from __future__ import annotations
 
@@ -7,23 +7,12 @@ import math
 import torch
 from torch import Tensor
 
-from preftune.scoring.cpu.layers import gradient_of
+from preftune.core.tensors import ensure_grad, to_local
 from preftune.scoring.engine import Engine
-from preftune.scoring.saving import local_part
 from preftune.training.config import OptimConfig
 
-# AdamW's rates at the width of a 7B model. A step moves a layer's output in proportion to its width.
-_DEFAULT_RATES = {"full": 5e-7, "lora": 5e-6}
-_DEFAULT_WIDTH = 4096
-_MOST_SCALED = 10
 
-
-def default_rate(width: int, *, lora: bool) -> float:
-    rate = _DEFAULT_RATES["lora" if lora else "full"] * min(_DEFAULT_WIDTH / width, _MOST_SCALED)
-    return float(f"{rate:.2g}")
-
-
-def rate_at(config: OptimConfig, step: int, steps: int) -> float:
+def lr_at(config: OptimConfig, step: int, steps: int) -> float:
     """For the update that makes `step`. The warm-up starts above 0, so that no step is wasted."""
     assert config.lr is not None
     warmup = config.warmup if config.warmup is not None else 0 if config.schedule == "constant" else 0.1
@@ -53,25 +42,23 @@ class Optimizer:
             self._inner = torch.optim.SGD(groups)
             return
         self._inner = torch.optim.AdamW(groups, betas=config.betas or (0.9, 0.999), eps=config.eps or 1e-8, fused=True)
-        # Made now, so that a lack of memory shows before the long work and a checkpoint can load in place.
-        for weight in self._weights.values():
-            self._inner.state[weight] = {
-                "step": torch.zeros((), device=local_part(weight).device),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
+        # A step that changes nothing allocates the state. A lack of memory then shows early,
+        # and a checkpoint can load in place.
+        self.update(lr=0.0, norm=0.0, loss_scale=1.0)
+        self._inner.zero_grad()
+        self.restore(0)
 
     @torch.no_grad()
-    def update(self, rate: float, norm: float, loss_scale: float) -> None:
+    def update(self, lr: float, norm: float, loss_scale: float) -> None:
         """`norm` is the true gradient's; `.grad` holds that gradient times `loss_scale`."""
         clip = self._config.clip
         factor = (min(clip / (norm + 1e-6), 1.0) if clip else 1.0) / loss_scale
         # A weight that no token reached has a zero gradient, as it would on one process of many.
-        gradients = [local_part(gradient_of(weight)) for weight in self._weights.values()]
+        gradients = [to_local(ensure_grad(weight)) for weight in self._weights.values()]
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
         for group in self._inner.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         self._inner.step()
         self.updates += 1
 

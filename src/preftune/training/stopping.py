@@ -40,7 +40,7 @@ class EarlyStop:
         if config.threshold is not None and sign * value >= sign * config.threshold:
             return f"{config.metric} reached {value:.4g} (eval.stop.threshold is {config.threshold:g})"
         if config.patience is not None and self.stale >= config.patience:
-            return f"{config.metric} has not bettered {self.best:.4g} in {self.stale} readings"
+            return f"{config.metric} has not improved on {self.best:.4g} (eval.stop.patience is {config.patience})"
         return None
 
 
@@ -54,7 +54,7 @@ class Interruption:
 
     def reason(self, needed_seconds: float = 0.0) -> str | None:
         """`needed_seconds` is what it would take to go on and still end in good order."""
-        return next(filter(None, world.gather(self.own_reason(needed_seconds))), None)
+        return next(filter(None, world.all_gather(self.own_reason(needed_seconds))), None)
 
     def check(self, needed_seconds: float = 0.0) -> None:
         if reason := self.reason(needed_seconds):

@@ -11,31 +11,14 @@ import jinja2
 from markupsafe import Markup
 
 from preftune.core.console import printable
-from preftune.core.errors import InputError, first_line
 from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
-from preftune.evaluation.history import REPORT
 from preftune.evaluation.report.page import RunView, page_of
 
 
 def write_report(folders: Sequence[RunFolder], out: Path) -> None:
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Name a file with --out, such as {out / REPORT}.")
-    try:
-        page = page_of([RunView.read(folder) for folder in folders])
-        html = _templates().get_template("page.html").render(page)
-    except InputError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
-        names = " or ".join(str(folder.path) for folder in folders)
-        raise InputError(
-            f"A file in {names} is not as preftune wrote it ({type(error).__name__}: {first_line(error)}). "
-            "Restore it, or delete evaluation.json and run `preftune eval`."
-        ) from error
-    try:
-        write_atomically(out, html)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    page = page_of([RunView.read(folder) for folder in folders])
+    write_atomically(out, _templates().get_template("page.html").render(page))
 
 
 @cache

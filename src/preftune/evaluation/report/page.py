@@ -9,29 +9,31 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from markupsafe import Markup
+
 from preftune.core.run_folder import RunFolder
 from preftune.evaluation.health import training_findings
 from preftune.evaluation.history import EVALUATION, History, stored
-from preftune.evaluation.report.charts import Chart, Series, histogram, line_chart, scatter
+from preftune.evaluation.report.charts import Series, histogram, line_chart, scatter
 from preftune.evaluation.verdict import conclude
 
 _COLOURS = 6
 _FIGURES = {
     "prompts": ("Held-out prompts", ",d"),
     "rewards/accuracies": ("Reward accuracy", ".2f"),
-    "length/accuracies": ("Baseline: the longer answer wins", ".2f"),
+    "length/accuracies": ("Accuracy of always picking the longer answer", ".2f"),
     "rewards/accuracies_chosen_longer": ("Reward accuracy, chosen is longer", ".2f"),
     "rewards/accuracies_chosen_shorter": ("Reward accuracy, chosen is shorter", ".2f"),
     "rewards/margins": ("Reward margin", ".2f"),
-    "logps/accuracies": ("Chosen is the likelier", ".2f"),
+    "logps/accuracies": ("Pairs where chosen has the higher probability", ".2f"),
     "logps/chosen_change": ("Change in chosen log-probability", "+.2f"),
     "logps/rejected_change": ("Change in rejected log-probability", "+.2f"),
     "samples": ("Sampled answers", ",d"),
-    "samples/ended": ("Samples that end", ".2f"),
-    "samples/length": ("Sample length, tokens", ".0f"),
-    "samples/repetition": ("Repetition", ".2f"),
-    "samples/diversity": ("Diversity", ".2f"),
-    "samples/kl": ("KL, nats a token", ".3f"),
+    "samples/ended": ("Share of answers that end by themselves", ".2f"),
+    "samples/length": ("Answer length, in tokens", ".0f"),
+    "samples/repetition": ("Share of phrases that are repeats", ".2f"),
+    "samples/diversity": ("Diversity: distinct token pairs, as a share", ".2f"),
+    "samples/kl": ("KL divergence from the start, per token", ".3f"),
     "samples/win_rate": ("Judge's win rate", ".2f"),
 }
 _CURVES = {
@@ -74,16 +76,24 @@ class RunView:
         spec = settings["objective"]
         objective = " + ".join(entry["name"] for entry in (spec if isinstance(spec, list) else [spec]))
         return (
-            f"{settings['model']['path'] or 'A model from Python'} · {objective} · rate {settings['optim']['lr']:g} · "
-            f"step {self.history.step} of {record['steps']} · {record['status']}"
+            f"{settings['model']['path'] or 'A model from Python'} · {objective} · "
+            f"learning rate {settings['optim']['lr']:g} · step {self.history.step} of {record['steps']} · "
+            f"{record['status']}"
         )
 
-    def margin_charts(self) -> list[Chart]:
+    def margin_charts(self) -> list[Markup]:
         charts = []
         if bins := self.evaluation.get("histogram"):
-            charts.append(histogram("Held-out margins", "margin; below 0 is wrong", bins["counts"], bins["edges"]))
+            charts.append(
+                histogram(
+                    "Held-out pairs, by reward margin",
+                    "reward margin; below 0 is the wrong way",
+                    bins["counts"],
+                    bins["edges"],
+                )
+            )
         if points := self.evaluation.get("points"):
-            charts.append(scatter("Margin against length", "chosen less rejected length, tokens", points))
+            charts.append(scatter("Reward margin against length", "tokens in chosen minus tokens in rejected", points))
         return charts
 
     def samples(self) -> list[dict[str, Any]]:
@@ -133,14 +143,14 @@ def _figures(runs: Sequence[RunView]) -> Iterator[tuple[str, list[dict[str, str]
             yield label, cells
 
 
-def _curves(runs: Sequence[RunView]) -> Iterator[Chart | None]:
+def _curves(runs: Sequence[RunView]) -> Iterator[Markup | None]:
     alone = len(runs) == 1
     for name, title in _CURVES.items():
         every = []
         for number, run in enumerate(runs):
             colour = number % _COLOURS
-            every.append(Series("training", run.history.curve("train", name), colour, dashed=True))
-            every.append(Series("validation", run.history.curve("val", name), 1 if alone else colour))
+            every.append(Series(run.history.curve("train", name), colour, dashed=True))
+            every.append(Series(run.history.curve("val", name), 1 if alone else colour))
         yield line_chart(title, every)
     for name in _SAMPLED_CURVES:
         every = []
@@ -148,7 +158,7 @@ def _curves(runs: Sequence[RunView]) -> Iterator[Chart | None]:
             lines = run.history.observations.get("sampled", [])
             points = [(0, line.get(f"{name}_before", 0.0)) for line in lines[:1]]
             points += [(line["step"], line[name]) for line in lines if math.isfinite(line[name])]
-            every.append(Series("samples", points, 1 if alone else number % _COLOURS))
+            every.append(Series(points, 1 if alone else number % _COLOURS))
         yield line_chart(_FIGURES[name][0], every)
 
 

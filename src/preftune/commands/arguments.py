@@ -1,0 +1,25 @@
+"""What a command is given beside its config, and the checks that need no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from preftune.config import Config
+from preftune.core.errors import InputError
+
+
+@dataclass
+class InMemory:
+    """The objects that a Python caller passed in place of paths."""
+
+    model: Any = None
+    tokenizer: Any = None
+    rows: Any = None
+
+
+def require_model_and_data(config: Config, objects: InMemory) -> None:
+    if not config.model.path and objects.model is None:
+        raise InputError("No model was given. Pass --model with a folder or a hub name, or set model.path.")
+    if not config.data.path and objects.rows is None:
+        raise InputError("No data was given. Pass --data with a file, a folder or a hub dataset, or set data.path.")

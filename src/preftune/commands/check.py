@@ -1,0 +1,32 @@
+"""`preftune check`: how the data reads. Without a model, it does not import torch."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from preftune import data
+from preftune.commands.arguments import InMemory
+from preftune.config import Config
+from preftune.core.errors import InputError
+
+
+def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any]:
+    tokenizer, context, vocab_size = objects.tokenizer, None, None
+    if config.model.path or objects.model is not None:
+        from preftune.models.source import find_model, load_tokenizer
+
+        source = find_model(config.model, objects.model)
+        tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+        context, vocab_size = source.context, source.vocab_size
+    elif config.model.tokenizer:
+        raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")
+    return data.check(
+        config.data,
+        tokenizer,
+        context=context,
+        vocab_size=vocab_size,
+        rows=objects.rows,
+        validation=config.data.held_out(config.eval.data) if config.eval.data else None,
+        dump=None if dump is None else dump.expanduser(),
+    )

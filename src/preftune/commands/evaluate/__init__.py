@@ -1,0 +1,69 @@
+"""`preftune eval`. This file reads the settings, `inputs.py` finds the models and data, and `session.py` runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from preftune.commands.arguments import InMemory
+from preftune.config import Config, load_config, load_run_config
+from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
+from preftune.evaluation.history import History
+from preftune.objectives import build_objective
+from preftune.objectives.traits import Traits
+
+_KEYS = ("model", "data", "objective", "eval.samples", "eval.sample_tokens", "reference.cache", "train.pack_tokens")
+# However the run held its reference, here it is scored once and may be cached.
+_PRECOMPUTED = ("reference.mode=precompute", "reference.sync_every=null", "reference.sync_alpha=null")
+
+
+def evaluate(
+    run: Path | None, settings: dict[str, Any], overrides: Sequence[str], objects: InMemory, reference: Any, judge: Any
+) -> dict[str, Any]:
+    """`settings` and `overrides` are the user's own. A model or data in them replaces the run's."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("preftune eval runs in one process. Start it without torchrun.")
+    asked = load_config(None, settings, overrides)
+    names_model, names_data = asked.model.path or objects.model is not None, asked.data.path or objects.rows is not None
+    _check_keys(asked, bool(names_model))
+    if run is None and not (names_model and names_data and reference is not None):
+        raise InputError("Name a run folder, or else all of --model, --reference and --data.")
+    folder = None if run is None else RunFolder(run.expanduser())
+    history = None if folder is None else History.read(folder)
+    config = asked if folder is None else load_run_config(folder.config_file, settings, [*_PRECOMPUTED, *overrides])
+    traits = _traits(asked.objective, history)
+
+    from preftune.commands.evaluate.session import run_evaluation
+
+    return run_evaluation(asked, config, history, traits, objects, reference, judge)
+
+
+def _check_keys(asked: Config, names_model: bool) -> None:
+    for key in _dotted(asked.model_dump(exclude_unset=True)):
+        if not any(f"{key}.".startswith(f"{known}.") for known in _KEYS):
+            raise InputError(f"{key} has no effect on an evaluation. It takes: {', '.join(_KEYS)}.")
+    if asked.model.recompute:
+        raise InputError("model.recompute has no effect on an evaluation, which takes no gradients. Remove it.")
+    for key in ("revision", "tokenizer"):
+        if getattr(asked.model, key) and not names_model:
+            raise InputError(f"model.{key} applies to another model than the run's. Pass --model too, or remove it.")
+
+
+def _traits(objective: Any, history: History | None) -> Traits:
+    """Settings that name no objective amend the run's reward. The run's objective is never built: it may be code."""
+    if history is None or not isinstance(objective, dict) or "name" in objective:
+        return Traits.of(build_objective(objective).spec())
+    fields = {"beta": "beta", "length_average": "per_token"}
+    if idle := objective.keys() - fields.keys():
+        raise InputError(f"objective.{min(idle)} has no effect on an evaluation. It takes: name, {', '.join(fields)}.")
+    asked = Traits.of(build_objective(objective).spec())
+    return replace(history.traits, **{fields[key]: getattr(asked, fields[key]) for key in objective})
+
+
+def _dotted(sections: Mapping[str, Any]) -> Iterator[str]:
+    for name, section in sections.items():
+        yield from (f"{name}.{key}" for key in section) if isinstance(section, dict) else [name]

@@ -1,0 +1,124 @@
+"""What `preftune eval` compares, and on which data: all found and checked before any weights load."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preftune import data
+from preftune.commands.arguments import InMemory
+from preftune.config import Config, load_config
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.data import Corpus, DataConfig
+from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
+from preftune.evaluation.history import History
+from preftune.models.config import ModelConfig
+from preftune.models.source import ModelSource, find_model, find_reference, load_tokenizer
+from preftune.training.batches import EvalBatches
+from preftune.training.config import TrainConfig
+
+_BATCH_SIZE = 32
+
+
+def find_models(
+    asked: Config, config: Config, history: History | None, objects: InMemory, reference: Any
+) -> tuple[ModelSource, ModelSource, Any]:
+    """The tuned model, the one to compare it with, and their tokenizer."""
+    # A run's opt-ins to run code count only as the user has repeated them.
+    own = asked.model.model_dump(include={"imports", "trust_remote_code", "allow_pickle", "compile", "revision"})
+    loading = config.model.model_copy(update=own | {"recompute": False})
+    names_model = asked.model.path or objects.model is not None
+    if history is None or names_model:
+        policy = find_model(loading, objects.model, "--model")
+    else:
+        policy = _tuned_model(history, loading)
+    tokenizer = load_tokenizer(policy) if objects.tokenizer is None else objects.tokenizer
+    if history is None or reference is not None:
+        return policy, _named_reference(reference, policy, tokenizer), tokenizer
+    trained = load_config(history.folder.config_file).model
+    start = _starting_model(history, loading.model_copy(update=trained.model_dump(include={"path", "revision"})))
+    if names_model and (
+        start.vocab_size != policy.vocab_size or load_tokenizer(start).get_vocab() != tokenizer.get_vocab()
+    ):
+        raise InputError("--model has another tokenizer than the run's model. Name one that came from this run.")
+    return policy, start, tokenizer
+
+
+def find_held_out(
+    asked: Config, config: Config, history: History | None, models: list[ModelSource], tokenizer: Any, rows: Any
+) -> tuple[HeldOut, int]:
+    """The data to compare on, and how many of its prompts the run trained on."""
+    split = None if history is None else _training_split(history, models, tokenizer)
+    names_data = asked.data.path or rows is not None
+    path = asked.data.path if names_data else config.eval.test_data or config.eval.data
+    if path or names_data:
+        reading = config.data.model_copy(update={"path": path, "limit": asked.data.limit})
+        corpus = _read_examples(reading, models, tokenizer, rows)
+        data.announce(corpus, "held-out data")
+        name = ", ".join(corpus.audit.names)
+    elif asked.data.model_fields_set:
+        raise InputError(f"data.{min(asked.data.model_fields_set)} applies to other data. Pass --data too.")
+    elif split is None or not len(split[1]):
+        raise InputError("The run has no held-out data to be found. Pass --data with prompts that it did not train on.")
+    else:
+        corpus, name = split[1], HOLDOUT_NAME
+    batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts"))
+    held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.train.seed)
+    return held_out, data.shared_prompts(split[0], corpus) if split else 0
+
+
+def _tuned_model(history: History, settings: ModelConfig) -> ModelSource:
+    folder, status = history.folder, history.record["status"]
+    if status not in ("finished", "stopped") or not folder.model.is_dir():
+        raise InputError(
+            f"{folder.path} has no final model: its status is {status}. See its curves with `preftune report`, or "
+            "write a checkpoint with `preftune export` and add that folder here as --model."
+        )
+    own = settings.model_copy(update={"path": str(folder.model), "revision": None, "tokenizer": None})
+    return find_model(own, key=str(folder.path))
+
+
+def _starting_model(history: History, settings: ModelConfig) -> ModelSource:
+    if settings.path is None:
+        raise InputError("This run's model was passed from Python. Name the model that it started from as --reference.")
+    source = find_model(settings)
+    if source.fingerprint != history.record["fingerprints"]["model"]:
+        raise InputError(
+            f"{settings.path} is not the model that this run started from, or it has changed. "
+            "To compare with it anyway, name it as --reference."
+        )
+    return source
+
+
+def _named_reference(named: Any, policy: ModelSource, tokenizer: Any) -> ModelSource:
+    """From a path or a loaded model."""
+    if isinstance(named, str):
+        return find_reference(named, policy, tokenizer, key="--reference")
+    source = find_model(policy.settings, named)
+    if source.vocab_size != policy.vocab_size:
+        raise InputError("reference: it has another tokenizer than the model. Pass one with the same vocabulary.")
+    return source
+
+
+def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: Any, rows: Any = None) -> Corpus:
+    context = min(filter(None, (model.context for model in models)), default=None)
+    return data.prepare(settings, tokenizer, context=context, vocab_size=models[0].vocab_size, rows=rows)
+
+
+def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:
+    """The examples that the run trained on and those it held out, or None where they cannot be had again."""
+    settings = load_config(history.folder.config_file).data
+    if not settings.path:
+        log.info("The training data was passed from Python, so its prompts are not known here.")
+        return None
+    try:
+        whole = _read_examples(settings, models, tokenizer)
+    except InputError as error:
+        log.warning(f"The training data cannot be read again, so its prompts are not known here. {error}")
+        return None
+    fraction, seed = history.settings["eval"]["holdout"] or 0.0, history.settings["train"]["seed"]
+    trained, held_out = data.split_holdout(whole, fraction, seed)
+    if history.record["fingerprints"]["data"] not in (trained.fingerprint, trained.unpaired().fingerprint):
+        log.warning("The training data has changed since the run, so its prompts are not known here.")
+        return None
+    return trained, held_out

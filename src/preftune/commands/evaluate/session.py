@@ -1,0 +1,96 @@
+"""Two saved models compared in one process. Only one is in memory at a time."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.evaluate.inputs import find_held_out, find_models
+from preftune.commands.setup import engine_spec
+from preftune.config import Config
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
+from preftune.core.types import Needs
+from preftune.evaluation.evaluator import Evaluator
+from preftune.evaluation.history import EVALUATION, REPORT, History, store
+from preftune.evaluation.report import write_report
+from preftune.models.config import LoraConfig
+from preftune.models.device import choose_device, free_memory
+from preftune.models.source import ModelSource
+from preftune.objectives.traits import Traits
+from preftune.sampling.judge import find_judge, try_out
+from preftune.scoring.cache import cache_folder
+from preftune.scoring.engine import Engine, whole_engine
+from preftune.scoring.reference import PrecomputedReference
+
+
+def run_evaluation(
+    asked: Config,
+    config: Config,
+    history: History | None,
+    traits: Traits,
+    objects: InMemory,
+    reference: Any,
+    judge: Any,
+) -> dict[str, Any]:
+    """`asked` holds the user's own settings, and `config` those laid over the run's."""
+    policy, start, tokenizer = find_models(asked, config, history, objects, reference)
+    held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows)
+    if judge is not None:
+        if not held_out.prompts:
+            raise InputError("--judge compares sampled answers. Set eval.samples above 0.")
+        judge = find_judge(judge, choose_device(config.model.device))
+        try_out(judge, held_out.written_prompt(held_out.prompts[0]))
+
+    evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, _cache_folder(asked, config)
+    with _loaded(config, start) as engine, closing(PrecomputedReference(engine, Needs(), fingerprint, cache)) as cached:
+        evaluator.score_start(engine, cached)
+        evaluator.sample_start(engine)
+    del engine, cached
+    with _loaded(config, policy) as engine:
+        evaluator.score(engine)
+        samples = evaluator.sample(engine)
+    del engine  # a reward model loads next
+
+    own = None if asked.model.path or objects.model is not None else history
+    evaluation = evaluator.assess(samples, traits, history=own, trained_prompts=seen, judge=judge)
+    if own is not None and reference is None:
+        _keep(own.folder, evaluation)
+    return dict(evaluation["result"])
+
+
+@contextmanager
+def _loaded(config: Config, source: ModelSource) -> Iterator[Engine]:
+    free_memory()
+    as_trained = LoraConfig(quantize=config.lora.quantize)
+    engine = whole_engine(replace(engine_spec(config, source), lora=as_trained))
+    try:
+        yield engine
+    finally:
+        engine.release()
+
+
+def _cache_folder(asked: Config, config: Config) -> Path | None:
+    """A run from another machine does not get to make folders on this one."""
+    cache = config.reference.cache
+    # os.path, since pathlib raises for the home of a user who is unknown here.
+    if isinstance(cache, str) and cache != asked.reference.cache and not os.path.isdir(os.path.expanduser(cache)):
+        log.info(f"The run's reference.cache, {cache}, is not here, so the usual cache is used.")
+        cache = True
+    return cache_folder(cache)
+
+
+def _keep(folder: RunFolder, evaluation: dict[str, Any]) -> None:
+    try:
+        store(folder, EVALUATION, evaluation)
+        write_report([folder], folder.path / REPORT)
+    except OSError as error:
+        log.warning(f"The run's report was not updated: {error}")
+    else:
+        log.info(f"Updated {folder.path / REPORT}.")

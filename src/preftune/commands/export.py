@@ -1,0 +1,67 @@
+"""`preftune export`: a Hugging Face folder from any checkpoint, in one process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from preftune.config import Config, load_run_config
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
+
+
+def export(
+    run: Path, out: Path, checkpoint: str | int, merge: bool, settings: dict[str, Any], overrides: Sequence[str] = ()
+) -> Path:
+    if other := [key for key in overrides if not key.startswith("model.")]:
+        raise InputError(f"{other[0]}: an export takes only model settings, such as model.path for a base that moved.")
+    folder, out = RunFolder(run.expanduser()), out.expanduser()
+    record, config = folder.record(), load_run_config(folder.config_file, settings, overrides)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty. Name a new or empty folder with --out.")
+    if merge and not record["adapter"]:
+        raise InputError(f"{folder.path} tuned every weight, so there is no adapter to merge. Leave out --merge.")
+    if record["adapter"] and config.model.path is None:
+        raise InputError(
+            "This run's base model was passed from Python, so it cannot be loaded again. "
+            "Its adapter is in the run's model folder; for other checkpoints, train from a saved model."
+        )
+    _write(folder, config, out, str(checkpoint), merge)
+    return out
+
+
+def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool) -> None:
+    import torch
+
+    from preftune.commands.model_folder import write_model_folder
+    from preftune.models.loading import ModelSpec, blank_model, load_model
+    from preftune.models.lora import merge_adapter
+    from preftune.models.precision import Precision
+    from preftune.models.saving import distinct_weights, dtype_to_save, save_model
+    from preftune.models.source import find_model
+    from preftune.training.checkpoints import Checkpoints
+
+    record, checkpoint = folder.record(), Checkpoints(folder.checkpoints, config.checkpoint).choose(which)
+    # A fully tuned checkpoint holds every weight, so it needs only the config that the run kept.
+    kept = {} if record["adapter"] else {"path": str(folder.base_files), "revision": None}
+    source = find_model(config.model.model_copy(update=kept))
+    spec = ModelSpec(source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), Precision())
+    if not record["adapter"]:
+        model = blank_model(spec, {name.removeprefix("weights/") for name in checkpoint.tensor_names()})
+        weights = distinct_weights(model)
+    elif source.fingerprint == record["fingerprints"]["model"]:
+        model = load_model(spec)
+        weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
+    else:
+        raise InputError(f"{config.model.path} has changed since this adapter was trained on it. Restore it.")
+
+    rounding = checkpoint.load({f"weights/{name}": weight for name, weight in weights.items()})["rounding"]
+    dtype = getattr(torch, record["source_dtype"])
+    if merge:
+        model, rounding = merge_adapter(model, dtype)
+    if merge or not record["adapter"]:
+        dtype = dtype_to_save(dtype, rounding)
+    write_model_folder(folder, out.absolute(), checkpoint.step, lambda draft: save_model(model, draft, dtype))
+    log.info(f"Exported step {checkpoint.step}.")

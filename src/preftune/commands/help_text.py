@@ -1,0 +1,36 @@
+"""What `--help` prints under each command's flags. A line of `\\b` keeps the paragraph after it as written."""
+
+TRAIN = """\b
+Examples:
+  preftune train --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+      --data pairs.jsonl --out runs/a
+  preftune train --model MODEL --data votes.csv --out runs/b \\
+      objective.name=kto lora.rank=16
+  preftune train runs/a/config.yaml --resume
+
+\b
+The most used settings (docs/config.md has all):
+  objective.name=dpo     Or kto, simpo, orpo, ipo, sft and more.
+  objective.beta=0.1     Higher keeps the model nearer to its start.
+  optim.lr=1e-6          Learning rate. The default suits the model's size.
+  train.epochs=1         Passes over the data.
+  train.batch_size=32    Examples in a step. It does not change memory use.
+  lora.rank=16           Train a LoRA adapter. Default: train all weights.
+  data.max_tokens=2048   Longest prompt plus answer. Default: model's limit.
+  data.overlong=drop     Or truncate. By default a longer row is an error.
+  eval.holdout=0.05      Share of prompts held out to evaluate on.
+  model.recompute=true   Activation checkpointing, to save memory.
+"""
+
+CHECK = """\b
+Examples:
+  preftune check --data pairs.jsonl
+  preftune check --data votes.csv --model MODEL data.columns.prompt=Question
+"""
+
+EVAL = """\b
+Examples:
+  preftune eval runs/a
+  preftune eval runs/a --data unseen.jsonl eval.samples=64
+  preftune eval --model TUNED --reference BASE --data unseen.jsonl
+"""

@@ -1,0 +1,83 @@
+"""The folder that a user takes away: weights, tokenizer, generation config and a model card."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import custom_object_save
+
+from preftune.core import world
+from preftune.core.errors import RunError, first_line
+from preftune.core.paths import sync_folder
+from preftune.core.run_folder import RunFolder
+from preftune.core.yaml_text import dump_yaml
+from preftune.models.architecture import unwrapped
+
+
+def save_base_files(folder: RunFolder, model: Any, tokenizer: Any) -> None:
+    """All but the weights, so that a checkpoint can be exported after its starting model has gone."""
+    model = unwrapped(model)
+    draft = folder.base_files.with_name(".base.partial")
+    tokenizer.save_pretrained(draft / "tokenizer")
+    model.config.save_pretrained(draft)
+    if model._auto_class is not None:  # the code that came with the model
+        custom_object_save(model, draft)
+    if generation := getattr(model, "generation_config", None):
+        generation.to_json_file(draft / "generation_config.json")
+    draft.rename(folder.base_files)
+
+
+def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Callable[[Path], None]) -> None:
+    """`out` appears whole or not at all. Every process calls this."""
+    draft, old = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "old"))
+
+    def begin() -> None:
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.copytree(folder.base_files / "tokenizer", draft)
+
+    def finish() -> None:
+        card = _model_card(folder, step, adapter=(draft / "adapter_config.json").exists())
+        (draft / "README.md").write_text(card, encoding="utf-8")
+        if out.exists():
+            out.rename(old)
+        draft.rename(out)
+        sync_folder(out.parent)
+        shutil.rmtree(old, ignore_errors=True)
+
+    try:
+        world.on_main(begin)
+        save_weights(draft)
+        world.on_main(finish)
+    except Exception as error:
+        # safetensors reports a full disk with an error of its own.
+        if not isinstance(error, OSError) and type(error).__name__ != "SafetensorError":
+            raise
+        shutil.rmtree(draft, ignore_errors=True)
+        raise RunError(
+            f"Cannot write {out}: {first_line(error)}. The checkpoints are whole: make room and try again."
+        ) from error
+
+
+def _model_card(folder: RunFolder, step: int, adapter: bool) -> str:
+    record = folder.record()
+    header = {"library_name": "peft" if adapter else "transformers", "tags": ["preftune"]}
+    header["pipeline_tag"] = "text-generation"
+    if record["base_model"]:
+        header["base_model"] = record["base_model"]
+    facts = {"steps": step, "training examples": record["counts"]["train"]["examples"], **record["settings"]}
+    del facts["reference"]
+    validation = [line for line in folder.metrics() if line["split"] == "val" and line["step"] == step]
+    if validation:
+        facts["validation"] = {key: value for key, value in validation[0].items() if "time" not in key}
+    # An indented block, which nothing in a user's names can end.
+    block = "".join(f"    {line}\n" for line in dump_yaml(json.loads(json.dumps(facts))).splitlines())
+    kind = "adapter" if adapter else "model"
+    return (
+        f"---\n{dump_yaml(header)}---\n\n# A preference-tuned {kind}\n\n"
+        f"Trained with preftune {record['versions']['preftune']}. The starting model's licence applies.\n\n{block}"
+    )

@@ -1,0 +1,34 @@
+"""`preftune report`: one page about a run, or about several."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from preftune.core.errors import InputError, first_line
+from preftune.core.run_folder import RunFolder
+from preftune.evaluation.history import REPORT
+from preftune.evaluation.report import write_report
+
+
+def report(runs: Sequence[Path], out: Path | None) -> Path:
+    if not runs:
+        raise InputError("No run was given. Name the --out of a run, or several to compare.")
+    folders = [RunFolder(run.expanduser()) for run in runs]
+    out = (out or (folders[0].path / REPORT if len(runs) == 1 else Path("comparison.html"))).expanduser()
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Name a file with --out, such as {out / REPORT}.")
+    try:
+        write_report(folders, out)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    except (LookupError, TypeError, ValueError, AttributeError, jinja2.UndefinedError) as error:
+        raise InputError(
+            f"A file in {' or '.join(map(str, runs))} is not as preftune wrote it ({type(error).__name__}: "
+            f"{first_line(error)}). Restore it, or delete evaluation.json and run `preftune eval`."
+        ) from error
+    return out

@@ -1,0 +1,41 @@
+"""The model and the data that a config names, found and checked before any weights load."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preftune import data
+from preftune.commands.arguments import InMemory
+from preftune.config import Config
+from preftune.core import world
+from preftune.data import Corpus
+from preftune.models.device import choose_device
+from preftune.models.lora import check_lora
+from preftune.models.precision import Precision
+from preftune.models.source import ModelSource, find_model, load_tokenizer
+from preftune.parallel.dims import check_dims
+from preftune.scoring.engine import EngineSpec
+
+
+def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
+    device = choose_device(config.model.device)
+    precision = Precision.of(config.model.precision, device)
+    return EngineSpec(source, config.lora, device, precision, config.train.pack_tokens, seed=config.train.seed)
+
+
+def find_policy(config: Config, objects: InMemory) -> tuple[EngineSpec, Any]:
+    """The model to load, and its tokenizer."""
+    source = find_model(config.model, objects.model)
+    check_lora(source, config.lora)
+    check_dims(config.parallel, source, config.lora, world.size())
+    return engine_spec(config, source), load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
+
+
+def read_corpus(
+    config: Config, source: ModelSource, tokenizer: Any, name: str, path: Any = None, rows: Any = None
+) -> Corpus:
+    """The training data or, with `path`, other data under the same settings."""
+    settings = config.data if path is None else config.data.held_out(path)
+    corpus = data.prepare(settings, tokenizer, context=source.context, vocab_size=source.vocab_size, rows=rows)
+    data.announce(corpus, name)
+    return corpus

@@ -1,0 +1,223 @@
+"""Everything that a run needs, read and checked before any weights load."""
+
+from __future__ import annotations
+
+import copy
+import glob
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preftune import data
+from preftune.commands.arguments import InMemory
+from preftune.commands.setup import find_policy, read_corpus
+from preftune.config import Config
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, did_you_mean
+from preftune.core.types import Example, Scores, Totals
+from preftune.data import Corpus
+from preftune.data.sources import path_and_split
+from preftune.models.config import LoraConfig
+from preftune.models.loading import check_trainable, mention_limits
+from preftune.models.source import ModelSource, find_reference
+from preftune.objectives import Objective
+from preftune.objectives.traits import Traits
+from preftune.parallel.dims import check_dims
+from preftune.scoring.config import ReferenceConfig
+from preftune.scoring.engine import EngineSpec
+from preftune.scoring.output import ScorerOutput, make_scores, token_count
+from preftune.training.batches import EvalBatches, TrainBatches
+from preftune.training.config import CheckpointConfig
+from preftune.training.trackers import check_trackers
+
+_HOLDOUT, _HOLDOUT_FROM, _HOLDOUT_MOST = 0.05, 100, 1000
+
+
+@dataclass
+class Inputs:
+    config: Config  # resolved: it repeats the run from any folder
+    objective: Objective
+    tokenizer: Any
+    policy: EngineSpec
+    reference: EngineSpec | None  # only where it is another model
+    batches: TrainBatches
+    validation: EvalBatches | None
+    test: EvalBatches | None
+    counts: dict[str, dict[str, int]]
+
+
+def read_inputs(config: Config, objects: InMemory, objective: Objective) -> Inputs:
+    config = config.model_copy(deep=False)
+    check_trackers(config.log.trackers)
+    policy, tokenizer = find_policy(config, objects)
+    source = policy.source
+    check_trainable(source, config.lora)
+    config.reference = _resolved_reference(config.reference, objective)
+    reference = None
+    if config.reference.path:
+        other = find_reference(config.reference.path, source, tokenizer)
+        if objective.needs.logits and other.vocab_size != source.vocab_size:
+            raise InputError(
+                f"reference.path: its logit rows have {other.vocab_size} entries and the model's {source.vocab_size}, "
+                "but this objective compares them whole. Name a model with the same vocab_size."
+            )
+        reference = replace(policy, source=other, lora=LoraConfig())
+        check_dims(config.parallel, other, reference.lora, world.size())
+    copies_itself = config.reference.mode == "live" and reference is None
+    policy = replace(policy, weight_copies=(1 if config.optim.name == "sgd" else 3) + copies_itself)
+
+    corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=objects.rows)}
+    for split, name, path in (
+        ("val", "validation", config.eval.data),
+        ("test", "test", config.eval.test_data),
+    ):
+        if path:
+            corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path)
+            if common := data.shared_prompts(corpora["train"], corpora[split]):
+                log.warning(f"{common} prompts of the {name} data are also trained on, which inflates its metrics.")
+    counts = {split: dict(corpus.counts) for split, corpus in corpora.items()}
+    for split, corpus in corpora.items():
+        _check_suits(config, objective, corpus, warn=split == "train")
+    if not config.eval.data:
+        corpora |= _held_out(config, corpora["train"])
+    if objective.splits_pairs:
+        corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
+    for split, corpus in corpora.items():
+        counts[split] = counts.get(split, {}) | {"examples": len(corpus)}
+    mention_limits(source, int(corpora["train"].sizes.max()))
+
+    if template := data.custom_template(config.data):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = template  # the result must chat as it was trained to
+    _resolve_defaults(config, objective, source, "val" in corpora)
+    batches = TrainBatches(corpora["train"], config.train)
+    if isinstance(config.optim.warmup, int) and config.optim.warmup > batches.steps:
+        log.warning(f"optim.warmup is longer than the run's {batches.steps} steps, so optim.lr is never reached.")
+    validation = EvalBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None
+    test = EvalBatches(corpora["test"], config.train) if "test" in corpora else None
+    _check_watched_metrics(config, objective, batches, validation)
+    for key in ("samples", "sample_tokens"):
+        if getattr(config.eval, key) and not (validation or test):
+            raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
+    return Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts)
+
+
+def _resolved_reference(settings: ReferenceConfig, objective: Objective) -> ReferenceConfig:
+    if isinstance(settings.cache, str) and Path(settings.cache).expanduser().is_file():
+        raise InputError(f"reference.cache: {settings.cache} is a file. Name a folder, or false.")
+    if objective.needs.reference:
+        automatic = "live" if settings.sync_every else "precompute"
+        return settings.model_copy(update={"mode": automatic}) if settings.mode == "auto" else settings
+    if idle := [key for key in settings.model_dump(exclude_defaults=True) if key != "cache"]:
+        raise InputError(
+            f"reference.{idle[0]}: this objective uses no reference. Remove it, or choose one such as dpo."
+        )
+    return settings
+
+
+def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: bool) -> None:
+    profile, from_data = corpus.profile, config.reference.mode == "data"
+    warnings = objective.check(profile, batch_size=config.train.batch_size, reference_from_data=from_data)
+    if warn:
+        for warning in warnings:
+            log.warning(warning)
+        if objective.needs.reference and not from_data and profile.counts.get("no_ref_logp", 0) < profile.size:
+            log.info("The data's reference log-probabilities are not used. To use them, set reference.mode=data.")
+
+
+def _held_out(config: Config, corpus: Corpus) -> dict[str, Corpus]:
+    fraction = config.eval.holdout
+    if fraction is None:
+        enough = len(corpus) >= _HOLDOUT_FROM and len(set(corpus.prompt_keys[:100_000].tolist())) >= 1 / _HOLDOUT
+        fraction = min(_HOLDOUT, _HOLDOUT_MOST / len(corpus)) if enough else 0.0
+        if not enough:
+            log.info("Too little data to hold some out. For validation and a verdict, set eval.holdout or eval.data.")
+        config.eval = config.eval.model_copy(update={"holdout": fraction})
+    if not fraction:
+        return {}
+    train, held_out = data.split_holdout(corpus, fraction, config.train.seed)
+    log.info(f"Holding out {len(held_out)} of {len(corpus)} examples for validation (eval.holdout).")
+    return {"train": train, "val": held_out}
+
+
+def _resolve_defaults(config: Config, objective: Objective, source: ModelSource, validates: bool) -> None:
+    def settle(section: str, **values: Any) -> None:
+        setattr(config, section, getattr(config, section).model_copy(update=values))
+
+    width = getattr(source.config.get_text_config(), "hidden_size", 0)
+    if config.optim.lr is None and not width:
+        raise InputError("optim.lr: the default follows the model's hidden_size, which its config lacks. Set optim.lr.")
+    adapted = source.trains_adapter(config.lora)
+    settle("optim", lr=config.optim.lr or Traits.of(objective.spec()).default_lr(width, lora=adapted))
+    settle("train", shuffle=config.train.shuffle or objective.default_shuffle)
+    model = config.model
+    settle("model", path=_anchored(model.path), tokenizer=_anchored(model.tokenizer))
+    settle("model", imports=_anchored(model.imports, is_name=lambda name: not name.endswith(".py")))
+    settle(
+        "data",
+        path=_anchored(config.data.path),
+        template=_anchored(config.data.template, is_name=lambda name: name in ("auto", "chat", "none")),
+    )
+    settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
+    settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))
+    if stop := config.eval.stop:
+        settle("eval", stop=stop.model_copy(update={"split": stop.split or ("val" if validates else "train")}))
+    config.objective = objective.spec()
+
+
+def _anchored(value: Any, is_name: Callable[[str], bool] = lambda name: False) -> Any:
+    """Local paths made absolute. Hub names stay, as does whatever `is_name`, even beside a folder so called."""
+    if isinstance(value, list):
+        return [_anchored(item, is_name) for item in value]
+    if not isinstance(value, str) or is_name(value):
+        return value
+    path, _ = path_and_split(value)
+    is_local = Path(path).exists() or glob.glob(path, recursive=True)
+    return str(Path(value).expanduser().absolute()) if is_local else value
+
+
+def _check_watched_metrics(
+    config: Config, objective: Objective, batches: TrainBatches, validation: EvalBatches | None
+) -> None:
+    stop, checkpoint = config.eval.stop, config.checkpoint
+    needing_validation = {
+        "eval.every": config.eval.every,
+        "eval.limit": config.eval.limit,
+        "eval.stop.split": stop and stop.split == "val",
+        "checkpoint.keep_best": checkpoint.keep_best,
+    }
+    for key, value in needing_validation.items():
+        if value and validation is None:
+            raise InputError(f"{key} needs validation data. Set eval.data or eval.holdout, or remove it.")
+    watched = {"eval.stop.metric": stop.metric} if stop else {}
+    if checkpoint.metric != CheckpointConfig().metric:
+        watched["checkpoint.metric"] = checkpoint.metric
+    if watched:
+        known = _metric_names(objective, batches)
+        for key, name in watched.items():
+            by_step = key == "eval.stop.metric" and stop is not None and stop.split == "train"
+            if name not in known | ({"grad_norm"} if by_step else set()):
+                raise InputError(f"{key}: this objective reports no {name!r}. {did_you_mean(name, known)}")
+
+
+def _metric_names(objective: Objective, batches: TrainBatches) -> set[str]:
+    """What the objective reports on made-up scores, for examples from all over the data."""
+    corpus = batches.corpus
+    batch = [corpus[row] for row in range(0, len(corpus), max(len(corpus) // 256, 1))]
+
+    def made_up(examples: list[Example]) -> Scores:
+        logps = -torch.ones(sum(map(token_count, examples)))
+        width = max(int(answer.tokens.max()) for example in examples for answer in example.answers) + 2
+        logits = torch.zeros(len(examples), width) if objective.needs.logits else None
+        output = ScorerOutput(logps, logps < 0, logps, logits)
+        return make_scores(examples, range(len(examples)), output, output)
+
+    state, totals = copy.deepcopy(objective.state_dict()), Totals()
+    probes = objective.probes(batch, corpus.max_tokens)
+    objective.begin(batch, made_up(probes) if probes else None)(made_up(batch), totals)
+    objective.load_state_dict(state)
+    return set(objective.report(totals.floats()))

@@ -1,0 +1,190 @@
+"""A run evaluates itself: health checks as it goes, then a verdict and a report. It loads no second model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from preftune import data
+from preftune.commands.train.inputs import Inputs
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, Interrupted, RunError, first_line
+from preftune.core.run_folder import RunFolder
+from preftune.core.types import Needs
+from preftune.evaluation.evaluator import Evaluator
+from preftune.evaluation.evidence import audit_of, sample_evidence
+from preftune.evaluation.health import Finding, sample_findings, training_findings
+from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
+from preftune.evaluation.history import EVALUATION, OBSERVATIONS, REPORT, History, store
+from preftune.evaluation.report import write_report
+from preftune.evaluation.samples import Samples
+from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
+from preftune.parallel.dims import ParallelDims
+from preftune.sampling.generation import GenerationError
+from preftune.scoring.cache import cache_folder
+from preftune.scoring.engine import Engine
+from preftune.scoring.reference import PrecomputedReference, Reference
+from preftune.training.stopping import Interruption
+
+_CHECKS_IN_A_RUN = 50
+
+
+class Monitor:
+    """Every process makes each call. The first alone reads and writes the folder."""
+
+    def __init__(self, inputs: Inputs, engine: Engine, folder: RunFolder, interruption: Interruption) -> None:
+        self._inputs, self._config, self._engine = inputs, inputs.config, engine
+        self._folder, self._interruption = folder, interruption
+        self._seconds_to_stop: Callable[[], float] = lambda: 0.0
+        self._history: History | None = None
+        self._evaluator: Evaluator | None = None
+        self._warned: set[str] = set()
+        self._notes: list[str] = []
+        self._bug: Exception | None = None
+
+    def begin(self, reference: Reference | None, fingerprint: str, seconds_to_stop: Callable[[], float]) -> None:
+        """Call it while the engine still holds the starting weights.
+
+        Evaluation gives up when `train.max_time` has only `seconds_to_stop()` left, which saving needs.
+        """
+        self._seconds_to_stop = seconds_to_stop
+        with self._optional("Health checks are off", collective=False):
+            if world.rank() == 0:
+                self._open()
+        batches, settings = self._inputs.test or self._inputs.validation, self._config.eval
+        if batches is None:
+            return
+        name = ", ".join(batches.corpus.audit.names) if settings.test_data or settings.data else HOLDOUT_NAME
+        held_out = HeldOut(name, batches.corpus, batches, self._inputs.tokenizer, settings, self._config.train.seed)
+        evaluator = Evaluator(held_out, lambda: self._interruption.own_reason(self._seconds_to_stop()))
+        with self._optional("The starting model was not measured"):
+            with self._timed("Evaluation"):
+                self._score_start(evaluator, reference, fingerprint)
+            self._evaluator = evaluator
+            with self._optional("Nothing is sampled in this run"), self._timed("Sampling"):
+                self._sample_start(evaluator)
+
+    def observe(self, line: dict[str, Any]) -> None:
+        """A listener of the loop."""
+        step, steps = line["step"], self._inputs.batches.steps
+        if self._evaluator and self._config.eval.samples and line["split"] == "val" and 0 < step < steps:
+            with self._optional(f"Nothing was sampled at step {step}"), self._timed("Sampling"):
+                self._note_samples(step, self._evaluator.sample(self._engine))
+        if self._history is None:
+            return
+        lines = self._history.lines
+        lines.append(line)
+        if line["split"] == "val" or len(lines) <= 2 or len(lines) % max(steps // _CHECKS_IN_A_RUN, 1) == 0:
+            with self._optional("A health check failed", collective=False):
+                self._warn_once(training_findings(self._history))
+
+    def end(self, *, finished: bool) -> None:
+        """Call it after the model is saved. A run that was stopped gets no verdict."""
+        self._seconds_to_stop, evaluator, samples = (lambda: 0.0), self._evaluator, None
+        if finished and evaluator:
+            with self._optional("The held-out data was not scored"):
+                with self._timed("Evaluation"):
+                    evaluator.score(self._engine)
+                with self._optional("Nothing was sampled at the end"), self._timed("Sampling"):
+                    samples = evaluator.sample(self._engine)
+        if finished and world.rank() == 0:
+            with self._optional("The model is saved, but there is no verdict", collective=False):
+                self._report(samples)
+        if self._bug is not None:
+            raise self._bug
+
+    def _report(self, samples: Samples | None) -> None:
+        history, evaluator = History.read(self._folder), self._evaluator
+        if evaluator and evaluator.after:
+            seen = data.shared_prompts(self._inputs.batches.corpus, evaluator.held_out.corpus)
+            evaluation = evaluator.assess(
+                samples, history.traits, history=history, trained_prompts=seen, notes=self._notes
+            )
+            if self._config.eval.samples:
+                self._note_samples(history.step, samples)
+        else:
+            why_not = f"Run `preftune eval {self._folder.path}`."
+            if not (self._inputs.test or self._inputs.validation):
+                why_not = "Nothing was held out. Set eval.holdout, or run `preftune eval` with unseen --data."
+            evaluation = {"result": conclude({}, training_findings(history), self._notes, why_not)}
+        store(self._folder, EVALUATION, evaluation)
+        log.info("\n".join(verdict_lines(evaluation["result"])))
+        write_report([self._folder], self._folder.path / REPORT)
+        log.info(f"Report: {self._folder.path / REPORT}")
+
+    def _open(self) -> None:
+        for outdated in (EVALUATION, REPORT):
+            (self._folder.path / outdated).unlink(missing_ok=True)
+        self._history = history = History.read(self._folder)
+        kept = [line for line in history.observations.get("sampled", []) if line["step"] <= history.step]
+        self._keep(audit=audit_of(self._inputs.batches.corpus), sampled=kept)
+        self._add_seconds("Loading and the reference pass", self._interruption.started)
+
+    def _score_start(self, evaluator: Evaluator, reference: Reference | None, fingerprint: str) -> None:
+        """Gains count from the model as it starts, also where the objective's reference is another or none."""
+        settings, engine = self._config.reference, self._engine
+        if isinstance(reference, PrecomputedReference) and not settings.path:
+            evaluator.score_start(engine, reference)
+            return
+        with closing(PrecomputedReference(engine, Needs(), fingerprint, cache_folder(settings.cache))) as cached:
+            evaluator.score_start(engine, cached)
+
+    def _sample_start(self, evaluator: Evaluator) -> None:
+        if ParallelDims.of(self._config.parallel, world.size()).keeps_model_whole:
+            kept = world.on_main(lambda: self._history.observations.get("first_samples") if self._history else None)
+            evaluator.sample_start(self._engine, kept)
+            self._keep(first_samples=evaluator.first_samples or kept)
+        elif evaluator.held_out.prompts:
+            note = f"A split model cannot generate. For sampled answers, run `preftune eval {self._folder.path}`."
+            self._notes.append(note)
+            log.info(note)
+
+    def _note_samples(self, step: int, samples: Samples | None) -> None:
+        if samples is None or self._history is None or self._evaluator is None:
+            return
+        metrics = samples.metrics()
+        if step < self._inputs.batches.steps:
+            log.info(f"Step {step}: {samples_line(metrics)}")
+            self._warn_once(sample_findings(metrics, samples, self._history.traits))
+        earlier = [line for line in self._history.observations["sampled"] if line["step"] != step]
+        latest = sample_evidence(samples, self._evaluator.held_out)
+        self._keep(sampled=[*earlier, {"step": step} | metrics], latest_samples=latest)
+
+    def _warn_once(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if finding.check not in self._warned:
+                self._warned.add(finding.check)
+                log.warning(str(finding))
+
+    def _keep(self, **entries: Any) -> None:
+        if self._history is not None:
+            self._history.observations |= entries
+            with self._optional(f"{OBSERVATIONS} was not written", collective=False):
+                store(self._folder, OBSERVATIONS, self._history.observations)
+
+    def _add_seconds(self, part: str, since: float) -> None:
+        spent = self._history.observations.get("seconds", {}) if self._history else {}
+        self._keep(seconds=spent | {part: spent.get(part, 0.0) + time.monotonic() - since})
+
+    @contextmanager
+    def _timed(self, part: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._add_seconds(part, started)
+
+    @contextmanager
+    def _optional(self, consequence: str, collective: bool = True) -> Iterator[None]:
+        """Training goes on if this work fails. A known cause is a warning. A bug is raised once the model is saved."""
+        try:
+            yield
+        except Exception as error:
+            on_every_process = isinstance(error, Interrupted | GenerationError)
+            if collective and world.size() > 1 and not on_every_process:
+                raise  # the others would wait for this process for ever
+            if not (on_every_process or isinstance(error, InputError | RunError | OSError)):
+                self._bug = self._bug or error
+            self._notes.append(f"{consequence} ({first_line(error).rstrip('.')}).")
+            log.warning(self._notes[-1])

@@ -1,0 +1,273 @@
+"""A run from start to finish: claim the folder, build the parts, run the loop, and leave the result."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.model_folder import save_base_files, write_model_folder
+from preftune.commands.train.identity import check_same_run, differences, identify
+from preftune.commands.train.inputs import Inputs, read_inputs
+from preftune.commands.train.monitor import Monitor
+from preftune.commands.train.reference import build_reference
+from preftune.config import Config
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, RunError, first_line
+from preftune.core.paths import write_atomically
+from preftune.core.run_folder import RunFolder
+from preftune.core.types import Totals
+from preftune.core.yaml_text import dump_yaml, read_yaml
+from preftune.models.device import choose_device
+from preftune.models.precision import dtype_name
+from preftune.models.saving import WeightSample, dtype_to_save, rounding_share
+from preftune.objectives import Objective
+from preftune.parallel.build import build_engine
+from preftune.parallel.job import process_group
+from preftune.scoring.engine import Engine
+from preftune.scoring.memory import ADVICE, is_out_of_memory, within_memory
+from preftune.scoring.output import ScorerOutput
+from preftune.scoring.pack import Pack
+from preftune.training.checkpoints import Checkpoint, Checkpoints
+from preftune.training.config import seconds
+from preftune.training.loop import Listener, Loop
+from preftune.training.optimizer import Optimizer
+from preftune.training.step import Learner
+from preftune.training.stopping import EarlyStop, Interrupted, Interruption
+from preftune.training.trackers import Trackers
+
+_SWAPPING_DEVICES = {"cpu"}
+
+
+def run_training(
+    config: Config,
+    objects: InMemory,
+    objective: Objective,
+    out: Path,
+    resume: bool,
+    callbacks: Sequence[Listener],
+    started: float,
+) -> None:
+    folder, limit = RunFolder(out), config.train.max_time
+    interruption = Interruption(None if limit is None else seconds(limit), started)
+    with process_group(choose_device(config.model.device)), ExitStack() as cleanup:
+        world.on_main(lambda: folder.check_usable(resume))
+        inputs = read_inputs(config, objects, objective)
+        identity = identify(inputs)
+        world.on_main(folder.lock)
+        cleanup.callback(folder.unlock)
+        world.on_main(lambda: folder.check_usable(resume))  # another run may have come and gone meanwhile
+        cleanup.enter_context(interruption.listening())
+        session = _Session(inputs, folder, identity, interruption, cleanup)
+        try:
+            session.run(callbacks)
+        except BaseException as error:
+            session.note_failure(error)
+            if is_out_of_memory(error) and not isinstance(error, RunError):
+                raise RunError(f"Out of memory: {first_line(error)}. To fit the model, {ADVICE}.") from error
+            raise
+
+
+class _Session:
+    def __init__(
+        self,
+        inputs: Inputs,
+        folder: RunFolder,
+        identity: dict[str, Any],
+        interruption: Interruption,
+        cleanup: ExitStack,
+    ) -> None:
+        self.inputs, self.config, self.folder = inputs, inputs.config, folder
+        self.identity, self.interruption, self.cleanup = identity, interruption, cleanup
+        self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
+        held_out = inputs.validation.corpus.fingerprint if inputs.validation else None
+        self.early = EarlyStop(self.config.eval.stop, held_out)
+        self.status: str | None = None  # None until this process has written the record
+
+    def run(self, callbacks: Sequence[Listener]) -> None:
+        inputs, folder, checkpoint = self.inputs, self.folder, None
+        if world.on_main(lambda: folder.holds_run):
+            record = world.on_main(folder.record)
+            check_same_run(record, self.identity, folder.path)
+            as_before = (record.get("stop_rule"), record["steps"]) == (self.early.rule, inputs.batches.steps)
+            complete = as_before or record["step"] == inputs.batches.steps
+            if record["status"] == "finished" and complete and world.on_main(folder.model.exists):
+                log.info(f"{folder.path} has already finished, at step {record['step']}.")
+                return
+            checkpoint = self._checkpoint_to_resume(record)
+
+        engine = build_engine(inputs.policy, self.config.parallel)
+        self.cleanup.callback(engine.release)
+        world.on_main(lambda: self._open_folder(engine, checkpoint))
+        self._announce(engine)
+        sample, stored = WeightSample(engine.trainable()), inputs.policy.source.stored_dtype
+
+        def rounding() -> float:
+            parts = world.all_gather(sample.squared_errors(engine.trainable(), stored))
+            return rounding_share(*map(sum, zip(*parts, strict=True)))
+
+        optimizer = Optimizer(engine, self.config.optim)
+        self._try_longest_example(engine)
+        try:
+            reference = build_reference(inputs, engine, self.identity["fingerprints"], self.interruption)
+        except Interrupted as reason:
+            log.info(f"Stopped in the reference pass: {reason}. Add --resume to go on.")
+            self._set_status("stopped")
+            return
+        if reference is not None:
+            self.cleanup.callback(reference.close)
+
+        learner = Learner(engine, inputs.objective, reference, optimizer, inputs.batches.corpus.max_tokens)
+        monitor = Monitor(inputs, engine, folder, self.interruption)
+        listeners = [monitor.observe, *([*self._trackers(checkpoint), *callbacks] if world.rank() == 0 else [])]
+        loop = Loop(
+            config=self.config,
+            learner=learner,
+            batches=inputs.batches,
+            validation=inputs.validation,
+            folder=folder,
+            checkpoints=self.checkpoints,
+            interruption=self.interruption,
+            early=self.early,
+            listeners=listeners,
+            rounding=rounding,
+        )
+        monitor.begin(reference, self.identity["fingerprints"]["model"], loop.seconds_to_go_on)
+        if checkpoint is not None:
+            loop.restore(checkpoint)
+        first_step, interrupted = loop.state.step, loop.run()
+        if interrupted and loop.state.step == first_step and "max_time" in interrupted:
+            log.warning("train.max_time left no time for a step, after loading and what is kept for saving. Raise it.")
+        self._finish(loop, interrupted)
+        monitor.end(finished=self.status == "finished")
+
+    def _finish(self, loop: Loop, interrupted: str | None) -> None:
+        state, engine = loop.state, loop.learner.engine
+        if state.step > 0 or not interrupted:
+            stored = torch.float32 if self.inputs.policy.adapted else self.inputs.policy.source.stored_dtype
+            dtype = stored if stored == torch.float32 else dtype_to_save(stored, loop.rounding())
+            write_model_folder(self.folder, self.folder.model, state.step, partial(engine.save, dtype=dtype))
+        if state.early_stop and not interrupted:
+            log.info(f"Stopped early at step {state.step}: {state.early_stop}.")
+        if self.inputs.test and not interrupted:
+            try:
+                loop.score("test", self.inputs.test)
+            except Interrupted as reason:
+                interrupted = str(reason)
+                loop.save()
+        if interrupted:
+            log.info(f"Stopped at step {state.step} of {loop.batches.steps}: {interrupted}. Add --resume to go on.")
+        self._set_status(
+            "stopped" if interrupted else "finished",
+            step=state.step,
+            early_stop=state.early_stop,
+            stop_rule=self.early.rule,
+            skipped_steps=state.skipped,
+            loss_scale_retries=loop.learner.loss_scale_retries,
+        )
+
+    def note_failure(self, error: BaseException) -> None:
+        if self.status == "running" and world.rank() == 0:
+            self.status = "failed"
+            with suppress(OSError):  # the disk may be the cause
+                self.folder.update_record(status=self.status, error=first_line(error))
+
+    def _checkpoint_to_resume(self, record: dict[str, Any]) -> Checkpoint | None:
+        world.on_main(self.checkpoints.clear_leftovers)
+        checkpoint, steps = self.checkpoints.newest_whole(set_aside=True), self.inputs.batches.steps
+        if checkpoint is None and record["status"] == "finished":
+            raise InputError(
+                f"{self.folder.path} has finished and has no complete checkpoint to go on from. "
+                "Start a new run with its model folder as --model."
+            )
+        if checkpoint is None:
+            log.info("There is no complete checkpoint, so training starts from the first step.")
+            return None
+        if checkpoint.step > steps:
+            raise InputError(
+                f"Cannot resume {self.folder.path}: it is at step {checkpoint.step}, past the {steps} now asked "
+                "for. Raise train.max_steps or train.epochs."
+            )
+        before = world.on_main(lambda: read_yaml(self.folder.config_file))
+        for change in differences(before.get("optim"), self.config.optim.model_dump(mode="json"), "optim"):
+            log.warning(f"From here on, {change}.")
+        if record["precision"] != (precision := dtype_name(self.inputs.policy.precision.compute)):
+            log.warning(f"From here on, policy and reference compute in {precision}, not {record['precision']}.")
+        if record["steps"] != steps:
+            log.info(f"The run now has {steps} steps, not {record['steps']}; the schedule follows the new length.")
+        log.info(f"Resuming from {checkpoint.folder}.")
+        return checkpoint
+
+    def _open_folder(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
+        """The record comes first: it is what marks the folder as a run's."""
+        inputs, source = self.inputs, self.inputs.policy.source
+        self.folder.update_record(
+            status="running",
+            error=None,
+            step=checkpoint.step if checkpoint else 0,
+            steps=inputs.batches.steps,
+            versions={name: version(name) for name in ("preftune", "torch", "transformers", "peft")},
+            base_model=None if source.base is None or Path(source.base).exists() else source.base,
+            adapter=self.inputs.policy.adapted,
+            source_dtype=dtype_name(source.stored_dtype),
+            device=engine.device.type,
+            precision=dtype_name(inputs.policy.precision.compute),
+            processes=world.size(),
+            scoring_path=engine.scorer.path,
+            attention=engine.scorer.attention.kernel if engine.scorer.shares else None,
+            counts=inputs.counts,
+            **self.identity,
+        )
+        self.status = "running"
+        write_atomically(self.folder.config_file, dump_yaml(self._settings()))
+        validated = checkpoint is not None and checkpoint.manifest()["state"]["validation"] is not None
+        self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
+        if not self.folder.base_files.exists():
+            save_base_files(self.folder, engine.scorer.model, inputs.tokenizer)
+
+    def _settings(self) -> dict[str, Any]:
+        return self.config.model_dump(mode="json")
+
+    def _announce(self, engine: Engine) -> None:
+        batches, precision = self.inputs.batches, dtype_name(engine.spec.precision.compute)
+        log.info(
+            f"Training {'an adapter' if engine.spec.adapted else 'all weights'} on {len(batches.corpus):,} examples: "
+            f"{batches.steps:,} steps, batch size {self.config.train.batch_size}, learning rate "
+            f"{self.config.optim.lr:g}, {precision} on {engine.device.type}."
+        )
+
+    def _try_longest_example(self, engine: Engine) -> None:
+        """A GPU that cannot hold it should say so now. A CPU would spend long on it, and can swap."""
+        if engine.device.type in _SWAPPING_DEVICES:
+            return
+        corpus = self.inputs.batches.corpus
+        batch = [corpus[int(corpus.sizes.argmax())]]
+        needs = self.inputs.objective.needs
+
+        def any_loss(pack: Pack, output: ScorerOutput, totals: Totals) -> torch.Tensor:
+            assert output.token_logps is not None
+            return output.token_logps.mean()
+
+        within_memory(engine, batch, lambda: engine.backward(batch, needs, any_loss))
+        engine.scorer.zero_grad()
+
+    def _trackers(self, checkpoint: Checkpoint | None) -> list[Listener]:
+        if not self.config.log.trackers:
+            return []
+        run_ids = self.folder.record().get("trackers", {})
+        next_step = checkpoint.step + 1 if checkpoint else 0
+        trackers = Trackers(self.config.log.trackers, self.folder.path, self._settings(), run_ids, next_step)
+        self.cleanup.callback(lambda: trackers.close(self.status or "failed"))
+        self.folder.update_record(trackers=trackers.run_ids)
+        return [trackers.log]
+
+    def _set_status(self, status: str, **entries: Any) -> None:
+        self.status = status
+        world.on_main(lambda: self.folder.update_record(status=status, **entries))

@@ -1,0 +1,156 @@
+"""How a model is compared with its start, both at the end of a run and in `preftune eval`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from preftune.core import world
+from preftune.core.console import log, progress
+from preftune.core.errors import Interrupted
+from preftune.core.types import Answer, Example, Needs
+from preftune.evaluation.comparison import Comparison, Scored
+from preftune.evaluation.evidence import ranking_evidence, sample_evidence
+from preftune.evaluation.health import Finding, held_out_findings, training_findings
+from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.history import History
+from preftune.evaluation.samples import Sample, Samples
+from preftune.evaluation.statistics import mean_of, wins
+from preftune.evaluation.verdict import conclude
+from preftune.objectives.traits import Traits
+from preftune.sampling.generation import GenerationError, generate
+from preftune.sampling.judge import Judge, judge_score
+from preftune.scoring.engine import Engine
+from preftune.scoring.memory import within_memory
+from preftune.scoring.reference import PrecomputedReference
+
+TokenLogps = list[list[np.ndarray]]  # by example, then by answer
+
+
+class Evaluator:
+    """Call `score_start` and `sample_start`, then `score` and `sample`, then `assess`.
+
+    The two models may be one engine before and after training, or two that are loaded in turn.
+    Every process makes each call but the last.
+    """
+
+    def __init__(self, held_out: HeldOut, stop_reason: Callable[[], str | None] = lambda: None) -> None:
+        self.held_out, self._stop_reason = held_out, stop_reason
+        self.before: TokenLogps | None = None
+        self.after: TokenLogps | None = None
+        self.first_samples: dict[str, Any] | None = None  # JSON values, which a run keeps for resuming
+
+    def score_start(self, engine: Engine, cached: PrecomputedReference) -> None:
+        def score(batch: Sequence[Example]) -> TokenLogps:
+            self._stop_if_asked()
+            within_memory(engine, batch, partial(cached.fill, engine, batch))
+            return _by_answer(batch, cached.score(batch))
+
+        self.before = self._over_batches(score, "scoring the starting model")
+
+    def score(self, engine: Engine) -> None:
+        self.after = self._over_batches(partial(self._logps, engine), "scoring the tuned model")
+
+    def sample_start(self, engine: Engine, kept: dict[str, Any] | None = None) -> None:
+        """`kept` is an earlier `first_samples`, which is used if it is of the same prompts and settings."""
+        key = self.held_out.sampling_key
+        if kept and kept["key"] == key:
+            self.first_samples = kept
+        elif self.held_out.prompts:
+            log.info(f"Sampling the starting model's answers to {len(self.held_out.prompts)} prompts (eval.samples).")
+            samples = self._generate(engine)
+            self.first_samples = {"key": key, "samples": list(map(vars, samples)), "logps": self._sums(engine, samples)}
+
+    def sample(self, engine: Engine) -> Samples | None:
+        if self.first_samples is None:
+            return None
+        before, after = [Sample(**sample) for sample in self.first_samples["samples"]], self._generate(engine)
+        return Samples(before, after, np.subtract(self.first_samples["logps"], self._sums(engine, before)).tolist())
+
+    def assess(
+        self,
+        samples: Samples | None,
+        traits: Traits,
+        *,
+        history: History | None,
+        trained_prompts: int,
+        judge: Judge | None = None,
+        notes: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """What evaluation.json holds. `trained_prompts` counts the held-out prompts that were trained on."""
+        held_out, before, after = self.held_out, self.before or [], self.after or []
+        evaluation: dict[str, Any] = {"data": held_out.name, "data_fingerprint": held_out.corpus.fingerprint}
+        logps = [part for answers in (*before, *after) for part in answers]
+        if not np.isfinite(np.concatenate([*logps, samples.log_ratios if samples else []])).all():
+            advice = "Lower optim.lr, or set model.precision=fp32."
+            broken = Finding("degenerate", "Some log-probabilities are NaN or infinite.", advice, "harm")
+            return evaluation | {"result": conclude({}, [broken], notes)}
+
+        comparison = Comparison([Scored(*row) for row in zip(held_out.examples, before, after, strict=True)], traits)
+        metrics = comparison.metrics() | (samples.metrics() if samples else {})
+        if judge is not None and samples:
+            rows = zip(map(held_out.written_prompt, held_out.prompts), samples.before, samples.after, strict=True)
+            leads = [judge_score(judge, p, new.text) - judge_score(judge, p, old.text) for p, old, new in rows]
+            metrics |= mean_of("samples/win_rate", wins(leads), np.arange(len(leads)), is_share=True)
+        findings = list(held_out_findings(metrics, samples, traits, trained_prompts))
+        if history is not None:
+            # The curves only estimate the chosen answers' fall, which has now been measured.
+            findings += [finding for finding in training_findings(history) if finding.check != "chosen_collapse"]
+        if not held_out.prompts:
+            notes = [*notes, "With eval.samples=0, the model's own answers were not checked."]
+        evaluation |= ranking_evidence(comparison, held_out)
+        evaluation["samples"] = sample_evidence(samples, held_out) if samples else []
+        return evaluation | {"result": conclude(metrics, findings, notes)}
+
+    def _over_batches(self, score: Callable[[Sequence[Example]], TokenLogps], title: str) -> TokenLogps:
+        found = []
+        with progress(title, len(self.held_out.batches)) as advance:
+            for batch in self.held_out.batches:
+                found += score(batch)
+                advance()
+        return found
+
+    def _logps(self, engine: Engine, batch: Sequence[Example]) -> TokenLogps:
+        self._stop_if_asked()
+        return _by_answer(batch, within_memory(engine, batch, partial(engine.score, batch, Needs())))
+
+    def _sums(self, engine: Engine, samples: Sequence[Sample]) -> list[float]:
+        batch = [
+            Example(prompt, (Answer(np.array(sample.tokens, np.int32)),), source="a sampled answer")
+            for prompt, sample in zip(self.held_out.prompts, samples, strict=True)
+        ]
+        return [float(logps.sum(dtype=np.float64)) for (logps,) in self._logps(engine, batch)]
+
+    def _generate(self, engine: Engine) -> list[Sample]:
+        """Each process takes some prompts. One that fails still joins the gather, so that none waits for it."""
+        held_out, stops = self.held_out, self.held_out.stop_tokens(engine.scorer.model)
+        count = -(-len(held_out.prompts) // world.size())
+        prompts = held_out.prompts[world.rank() * count : (world.rank() + 1) * count]
+        own: list[list[int]] | Exception
+        try:
+            own = generate(engine, prompts, held_out.sample_tokens, stops, held_out.seed, self._stop_reason)
+        except (Interrupted, GenerationError) as error:
+            own = error
+        answers = []
+        for part in world.all_gather(own):
+            if isinstance(part, Exception):
+                raise part
+            answers += part
+        decode = held_out.tokenizer.decode
+        return [
+            Sample(ids, decode([token for token in ids if token not in stops]), ids[-1] in stops) for ids in answers
+        ]
+
+    def _stop_if_asked(self) -> None:
+        if reason := next(filter(None, world.all_gather(self._stop_reason())), None):
+            raise Interrupted(reason)
+
+
+def _by_answer(batch: Sequence[Example], outputs: Sequence[Any]) -> TokenLogps:
+    return [
+        [part.numpy() for part in output.token_logps.split([answer.length for answer in example.answers])]
+        for example, output in zip(batch, outputs, strict=True)
+    ]

@@ -1,0 +1,107 @@
+"""The evidence that the report shows, as plain data: it must outlive the model and the data files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from preftune.core.types import Answer, Tokens
+from preftune.data import Corpus
+from preftune.data.audit import KINDS, rows_of
+from preftune.data.summary import cautions, count_line, reading_lines
+from preftune.evaluation.comparison import Comparison
+from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.samples import Samples
+
+_BINS, _MOST_POINTS = 24, 400
+_MOST_WRONG, _MOST_RIGHT, _MOST_SAMPLES = 5, 3, 16
+_MOST_TOKENS, _MOST_PROMPT_CHARACTERS = 400, 1200
+
+
+def audit_of(corpus: Corpus) -> dict[str, Any]:
+    audit = corpus.audit
+    flagged = [
+        f"{kind.effect}: {rows_of(audit.totals[name])} {kind.about} ({audit.examples(name, 3)})"
+        for name, kind in KINDS.items()
+        if name in audit.totals
+    ]
+    lines = [count_line(audit.counts), *reading_lines(audit), *flagged, *cautions(audit)]
+    return {"lines": lines, "lengths": audit.statistics.get("lengths", {})}
+
+
+def ranking_evidence(comparison: Comparison, held_out: HeldOut) -> dict[str, Any]:
+    margins, gaps = comparison.gap(comparison.rewards), comparison.gap(comparison.lengths)
+    found: dict[str, Any] = {}
+    if len(margins):
+        reach = float(np.abs(margins).max()) or 1.0
+        counts, edges = np.histogram(margins, _BINS, (-reach, reach), weights=comparison.shares)
+        found["histogram"] = {"counts": counts.tolist(), "edges": edges.tolist()}
+        whole = np.flatnonzero(comparison.is_whole[comparison.chosen])
+        spread = np.random.default_rng(0).permutation(whole)[:_MOST_POINTS]
+        found["points"] = [[int(gaps[pair]), float(margins[pair])] for pair in spread]
+
+    # An example's margin, or a lone answer's reward in the direction that its label asks for.
+    merits = np.bincount(comparison.owners, comparison.rewards * (comparison.as_chosen - comparison.as_rejected))
+    order = np.argsort(merits, kind="stable")
+    wrong = [row for row in order[:_MOST_WRONG] if merits[row] < 0]
+    right = [row for row in order[::-1][:_MOST_RIGHT] if merits[row] > 0]
+    for name, rows in (("wrong", wrong), ("right", right)):
+        found[name] = [_shaded_example(comparison, held_out, row) | {"margin": float(merits[row])} for row in rows]
+    return found
+
+
+def sample_evidence(samples: Samples, held_out: HeldOut) -> list[dict[str, Any]]:
+    return [
+        {
+            "prompt": _prompt_text(held_out, prompt),
+            "answers": [{"text": one.text, "ended": one.ended, "length": len(one.tokens)} for one in both],
+        }
+        for prompt, *both in zip(held_out.prompts[:_MOST_SAMPLES], samples.before, samples.after, strict=False)
+    ]
+
+
+def _shaded_example(comparison: Comparison, held_out: HeldOut, row: int) -> dict[str, Any]:
+    item = comparison.scored[row]
+    rewards = comparison.rewards[comparison.owners == row]
+    worst = max(answer.rank or 0 for answer in item.example.answers)
+    answers = [
+        {
+            "role": _role(answer, worst),
+            "reward": float(reward),
+            "tokens": _shaded_tokens(held_out.tokenizer, answer, after - before),
+            "left_out": max(len(answer.tokens) - _MOST_TOKENS, 0),
+        }
+        for answer, reward, before, after in zip(item.example.answers, rewards, item.before, item.after, strict=True)
+    ]
+    return {"source": item.example.source, "prompt": _prompt_text(held_out, item.example.prompt), "answers": answers}
+
+
+def _role(answer: Answer, worst_rank: int) -> str:
+    if answer.rank is None:
+        return {True: "desirable", False: "undesirable", None: "answer"}[answer.label]
+    return f"rank {answer.rank + 1}" if worst_rank > 1 else ("chosen", "rejected")[answer.rank]
+
+
+def _shaded_tokens(tokenizer: Any, answer: Answer, changes: np.ndarray) -> list[tuple[str, float]]:
+    """Pieces of text with their change in log-probability. Tokens that split a character become one piece."""
+    every = np.zeros(len(answer.tokens))
+    every[slice(None) if answer.scored is None else answer.scored] = changes
+    ids, pieces = answer.tokens[:_MOST_TOKENS].tolist(), []
+    start = previous = 0
+    for end in range(1, len(ids) + 1):
+        # Decoded after its neighbour, since a token alone can lose its leading space.
+        text = tokenizer.decode(ids[previous:end])[len(tokenizer.decode(ids[previous:start])) :]
+        if not text.endswith("\ufffd") or end == len(ids):
+            pieces.append((text, round(float(every[start:end].sum()), 4)))
+            previous, start = start, end
+    return pieces
+
+
+def _prompt_text(held_out: HeldOut, prompt: Tokens) -> str:
+    written = held_out.written_prompt(prompt)
+    if not isinstance(written, str):
+        turns = [(f"{turn.get('role')}: " if len(written) > 1 else "", turn.get("content") or "") for turn in written]
+        written = "\n".join(f"{role}{content}" for role, content in turns)
+    cut = len(written) - _MOST_PROMPT_CHARACTERS
+    return written if cut <= 0 else f"[{cut:,} earlier characters] {written[cut:]}"

@@ -1,0 +1,46 @@
+"""The device, and its memory."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+
+import torch
+
+from preftune.core.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kinds = [kind for kind, available in present.items() if available]
+    kind, _, index = (kinds[0] if name == "auto" else name).partition(":")
+    if kind not in kinds or not (index == "" or (kind == "cuda" and index.isdigit())):
+        raise InputError(f"model.device: there is no {name!r} here. Choose from: auto, {', '.join(kinds)}.")
+    if kind != "cuda":
+        return torch.device(kind)
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
+    if number >= torch.cuda.device_count():
+        raise InputError(
+            f"model.device: there is no cuda:{number}; this machine has {torch.cuda.device_count()} GPUs. "
+            "Name one of them, or start at most one process for each."
+        )
+    torch.cuda.set_device(number)
+    return torch.device("cuda", number)
+
+
+def free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes: allocated on a GPU, else resident in this process. None where the system does not say."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

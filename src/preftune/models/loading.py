@@ -1,0 +1,119 @@
+"""A source's weights into memory, ready to train or to score."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+from transformers.utils import logging as transformers_logging
+
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.models import architecture
+from preftune.models.config import LoraConfig
+from preftune.models.lora import attach_adapter, quantization, target_modules
+from preftune.models.precision import Precision
+from preftune.models.source import ModelSource, explained
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model to load, and how to hold it."""
+
+    source: ModelSource
+    lora: LoraConfig
+    device: torch.device
+    precision: Precision
+    seed: int = field(default=0, kw_only=True)  # of a new adapter's starting values
+
+    @property
+    def adapted(self) -> bool:
+        return self.source.trains_adapter(self.lora)
+
+
+def load_model(spec: ModelSpec) -> Any:
+    torch.manual_seed(spec.seed)
+    model = spec.source.loaded
+    if model is None:
+        model = _load_base(spec.source, spec.lora, spec.device, spec.precision.of_base(spec.adapted))
+    else:
+        for weight in model.parameters():
+            weight.data = weight.data.to(spec.precision.of_loaded(weight, spec.adapted))
+    model = attach_adapter(model, spec.source, spec.lora)
+    for weight in model.parameters():
+        if weight.requires_grad:  # fused optimisers and checkpoints need it contiguous
+            weight.data = weight.data.to(spec.precision.of_weight(weight)).contiguous()
+    return model if getattr(model, "is_quantized", False) else model.to(spec.device)
+
+
+def blank_model(spec: ModelSpec, stored: Container[str]) -> Any:
+    """The model's structure, to be filled from a checkpoint that holds the weights named in `stored`."""
+    model = spec.source.without_weights(spec.precision.trained)
+    model.tie_weights()
+    # A config may claim a tie that the starting weights did not have.
+    distinct = dict(model.named_parameters())
+    for name, weight in list(model.named_parameters(remove_duplicate=False)):
+        if name not in distinct and name in stored:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(torch.empty_like(weight)))
+    read_generation_config(model, spec.source)
+    return model
+
+
+def read_generation_config(model: Any, source: ModelSource) -> None:
+    with suppress(OSError):  # not every model comes with one
+        model.generation_config = GenerationConfig.from_pretrained(source.base, revision=source.base_revision)
+
+
+def _load_base(source: ModelSource, lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    transformers_logging.disable_progress_bar()
+    with explained(f"{source.key}: cannot load the weights of {source.base}"):
+        model, loading = architecture.AUTO_CLASS.from_pretrained(
+            source.portable_base,
+            revision=source.base_revision,
+            dtype=dtype,
+            trust_remote_code=source.settings.trust_remote_code,
+            use_safetensors=source.weight_files[0].suffix == ".safetensors",
+            output_loading_info=True,
+            **quantization(lora, device, dtype),
+        )
+    if missing := sorted(loading["missing_keys"]):
+        raise InputError(
+            f"{source.key}: {source.base} lacks {len(missing)} of {type(model).__name__}'s weights, such as "
+            f"{missing[0]}, which would start out random. Name a whole causal language model."
+        )
+    return model
+
+
+def check_trainable(source: ModelSource, lora: LoraConfig) -> None:
+    if generation := getattr(source.loaded, "generation_config", None):
+        with explained("model: its generation_config could not be saved", "Set do_sample=True, or unset the rest."):
+            generation.validate(strict=True)
+    if lora.rank is not None:
+        if lora.targets is not None:
+            with torch.device("meta"):
+                target_modules(source.without_weights(torch.float32) if source.loaded is None else source.loaded, lora)
+    elif getattr(source.config, "quantization_config", None) and not source.has_adapter:
+        raise InputError("The model is quantised, so only an adapter on it can train: set lora.rank, such as 16.")
+    elif source.loaded is not None and not any(weight.requires_grad for weight in source.loaded.parameters()):
+        raise InputError("Every weight of the loaded model is frozen. Load an adapter with is_trainable=True.")
+
+
+def mention_limits(source: ModelSource, longest: int) -> None:
+    """Say where this architecture is not trained as its users may assume."""
+    config = source.config.get_text_config()
+    if architecture.has_experts(config):
+        log.info(
+            "The experts' load-balancing loss is not applied: the result would then depend on how a batch is split."
+        )
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    if switch and longest > switch:
+        log.warning(
+            f"This model changes its position encoding for a whole forward pass that goes past {switch} tokens, "
+            f"so shorter sequences beside a longer one score differently. Set data.max_tokens={switch} to avoid it."
+        )

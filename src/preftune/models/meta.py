@@ -1,0 +1,137 @@
+"""A model without its weights, to be split first and filled after, so that no process holds it whole."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from preftune.core.errors import InputError
+from preftune.core.tensors import to_local
+from preftune.models.loading import ModelSpec, read_generation_config
+from preftune.models.lora import attach_adapter
+from preftune.models.source import ModelSource, explained
+from preftune.models.stored import StoredWeights
+
+Reader = Callable[[Container[str]], Iterator[tuple[str, Tensor]]]
+# With any other `init_lora_weights`, such as PiSSA, peft rewrites the base's weights as the adapter loads.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class MetaModel:
+    """`model` has real buffers, and parameters on the meta device with the dtypes that `load_model` gives."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._source = source = spec.source
+        # Not on the meta device yet: the model would lose its computed buffers, and peft the adapter's values.
+        dtype = spec.precision.of_base(spec.adapted)
+        base, self._read = _blank(source, dtype) if source.loaded is None else _blank_copy(spec)
+        stored_as: dict[nn.Parameter, list[str]] = {}
+        for name, weight in base.named_parameters(remove_duplicate=False):
+            stored_as.setdefault(weight, []).append(name)
+
+        torch.manual_seed(spec.seed)
+        self.model = attach_adapter(base, source, spec.lora)
+        if source.adapter is not None:
+            start = getattr(self.model.active_peft_config, "init_lora_weights", True)
+            if start not in _PLAIN_STARTS:
+                raise InputError(
+                    f"{source.key}: a {start} adapter changes its base as it loads, which needs the whole "
+                    "model. Set parallel.replicate to the number of processes."
+                )
+
+        weights = dict(self.model.named_parameters())
+        self._stored_as = {name: stored_as[weight] for name, weight in weights.items() if weight in stored_as}
+        self._adapter = {name: weight.data for name, weight in weights.items() if weight not in stored_as}
+        first_name = {weight: name for name, weight in weights.items()}
+        # Each parameter's name however the model is split: a tied head has the embedding's.
+        self.names = {name: first_name[weight] for name, weight in self.model.named_parameters(remove_duplicate=False)}
+        on_meta = {weight: _on_meta(weight, spec.precision.of_weight(weight)) for weight in weights.values()}
+        for module in self.model.modules():
+            for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                setattr(module, name, on_meta.get(weight, weight))
+
+    @torch.no_grad()
+    def fill(self, model: nn.Module, device_of: Callable[[nn.Parameter], torch.device]) -> None:
+        """Give a split copy of `self.model` this process's part of each weight."""
+        weights = {self.names[name]: weight for name, weight in model.named_parameters()}
+        for weight in weights.values():
+            real = nn.Parameter(torch.empty_like(weight, device=device_of(weight)), weight.requires_grad)
+            torch.utils.swap_tensors(weight, real)
+        for name, whole in self._wholes(weights):
+            if name not in weights:
+                continue  # another stage's, or a tied weight that is stored twice
+            weight = weights.pop(name)
+            if whole.shape != weight.shape:
+                raise InputError(
+                    f"{self._source.key}: {name} is stored as {list(whole.shape)}, but the config makes it "
+                    f"{list(weight.shape)}. Check that config.json belongs to these weights."
+                )
+            to_local(weight).copy_(_local_slice(whole, weight))
+        if weights:
+            raise InputError(
+                f"{self._source.key}: {self._source.base} lacks some of the model's weights, such as "
+                f"{min(weights)}, which would start out random. Name a whole causal language model."
+            )
+
+    def _wholes(self, names: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+        wanted = {stored: name for name in names for stored in self._stored_as.get(name, ())}
+        yield from self._adapter.items()
+        with explained(f"{self._source.key}: cannot load the weights of {self._source.base}"):
+            for stored, whole in self._read(wanted):
+                yield wanted[stored], whole
+
+
+def _local_slice(whole: Tensor, weight: Tensor) -> Tensor:
+    """A view of the part that this process holds of a DTensor, so that the rest is never read from disk."""
+    if not isinstance(weight, DTensor):
+        return whole
+    (chunk,) = weight.__create_chunk_list__()  # as torch's checkpoints find it
+    return whole[tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))]
+
+
+def _on_meta(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+    return nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), weight.requires_grad)
+
+
+def _blank(source: ModelSource, dtype: torch.dtype) -> tuple[Any, Reader]:
+    with explained(f"{source.key}: cannot load the weights of {source.base}"), torch.no_grad():
+        model = source.without_weights(dtype)
+        model.name_or_path = model.config.name_or_path = source.portable_base
+        read_generation_config(model, source)
+        tensors = model.state_dict(keep_vars=True)
+        for pattern, wider in model._get_dtype_plan(dtype).items():
+            for key in filter(re.compile(pattern.replace("*", ".*")).search, tensors):
+                tensors[key].data = torch.empty_like(tensors[key], dtype=wider)
+        stored = StoredWeights(source.weight_files, model)
+        model._weight_conversions = stored.conversions
+        for key, value in stored.read(tensors.keys() & dict(model.named_buffers())):
+            tensors[key].copy_(value)
+        if not _stored_apart(stored, model.all_tied_weights_keys):
+            model.tie_weights()
+    return model, stored.read
+
+
+def _stored_apart(stored: StoredWeights, ties: Mapping[str, str]) -> bool:
+    """transformers leaves weights untied, whatever the config says, where the files hold different ones."""
+    pairs = ([tensor for _, tensor in stored.read(tie)] for tie in ties.items())
+    return any(len(pair) == 2 and not torch.equal(*pair) for pair in pairs)
+
+
+def _blank_copy(spec: ModelSpec) -> tuple[Any, Reader]:
+    """The caller's own model is read and never changed."""
+    loaded = spec.source.loaded
+
+    def blank(weight: nn.Parameter) -> nn.Parameter:
+        held = spec.precision.of_loaded(weight, spec.adapted)
+        return nn.Parameter(torch.empty(weight.shape, dtype=held), weight.requires_grad)
+
+    def read(wanted: Container[str]) -> Iterator[tuple[str, Tensor]]:
+        return ((name, weight.data) for name, weight in loaded.named_parameters() if name in wanted)
+
+    return copy.deepcopy(loaded, {id(weight): blank(weight) for weight in loaded.parameters()}), read

@@ -1,0 +1,248 @@
+"""Where a model comes from, and all that can be known of it before its weights load."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from transformers import AutoConfig, AutoTokenizer
+from transformers.initialization import no_init_weights
+from transformers.utils import cached_file
+
+from preftune.core.errors import InputError, first_line
+from preftune.core.paths import file_digest
+from preftune.models import architecture
+from preftune.models.architecture import unwrapped
+from preftune.models.config import LoraConfig, ModelConfig
+
+# Config entries that say how a model was stored or run, and not what it computes.
+_INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache", "dtype", "architectures")
+
+
+@dataclass
+class ModelSource:
+    settings: ModelConfig
+    config: Any  # transformers' config of the base model
+    base: str | None = None  # a folder or hub name; None for a loaded model
+    base_revision: str | None = None
+    adapter: str | None = None
+    loaded: Any = None
+    key: str = "model.path"  # the setting to name in errors
+
+    def __post_init__(self) -> None:
+        # Noted now, since loading widens a loaded model in place.
+        self.stored_dtype = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+        if self.loaded is not None:
+            self.stored_dtype = next(p.dtype for p in unwrapped(self.loaded).parameters() if p.is_floating_point())
+
+    @property
+    def context(self) -> int | None:
+        return architecture.context_length(self.config)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.config.get_text_config().vocab_size)
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.adapter is not None or unwrapped(self.loaded) is not self.loaded
+
+    def trains_adapter(self, lora: LoraConfig) -> bool:
+        return lora.rank is not None or self.has_adapter
+
+    @property
+    def portable_base(self) -> str:
+        """The name that an adapter records, by which it finds its base from any folder."""
+        assert self.base is not None
+        return str(Path(self.base).resolve()) if Path(self.base).is_dir() else self.base
+
+    def without_weights(self, dtype: torch.dtype) -> Any:
+        """The base model. Its weights are allocated and never written, so they take no memory yet."""
+        with no_init_weights():
+            return architecture.from_config(self.config, dtype, self.settings.trust_remote_code)
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        """The base model's, downloaded if need be."""
+        assert self.base is not None
+        return self._weights(self.base, self.base_revision, "model.safetensors", "pytorch_model.bin")
+
+    @cached_property
+    def adapter_files(self) -> list[Path]:
+        if self.adapter is None:
+            return []
+        return self._weights(self.adapter, self.settings.revision, "adapter_model.safetensors", "adapter_model.bin")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the weights, config, adapter and custom code as they are now, and never of a path or name."""
+        digest = xxhash.xxh3_128()
+        # The file itself, where there is one: a parsed config gains defaults with each transformers release.
+        config_file = self.base and _find(self.base, "config.json", self.base_revision)
+        entries = json.loads(config_file.read_bytes()) if config_file else self.config.to_dict()
+        described = {key: value for key, value in entries.items() if key not in _INCIDENTAL_KEYS}
+        digest.update(json.dumps(described, sort_keys=True, default=str).encode())
+        model_class = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
+        if self.loaded is None:
+            model_class = architecture.model_class(self.config) or model_class
+        if not model_class.__module__.startswith("transformers."):
+            with suppress(OSError, TypeError):  # a class typed into a notebook has no file
+                digest.update(Path(inspect.getfile(model_class)).read_bytes())
+        if self.loaded is None:
+            for file in (*self.weight_files, *self.adapter_files):
+                digest.update(file_digest(file).encode())
+            adapters = [] if self.adapter is None else [_adapter_config(self.adapter, self.settings.revision)]
+        else:
+            for name, tensor in self.loaded.state_dict().items():
+                digest.update(name.encode())
+                digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            adapters = [config.to_dict() for config in getattr(self.loaded, "peft_config", {}).values()]
+        for adapter in adapters:
+            digest.update(repr([adapter.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")]).encode())
+        return digest.hexdigest()
+
+    def _weights(self, name: str, revision: str | None, safe: str, pickled: str) -> list[Path]:
+        for filename in (safe, pickled):
+            whole = _find(name, filename, revision)
+            index = None if whole else _find(name, f"{filename}.index.json", revision)
+            if whole is None and index is None:
+                continue
+            if filename == pickled and not self.settings.allow_pickle:
+                raise InputError(
+                    f"{self.key}: {name} has only pickled weights ({pickled}), which can run code as they load. "
+                    "Set model.allow_pickle=true if you trust them."
+                )
+            if index is None:
+                assert whole is not None
+                return [whole]
+            with explained(f"{self.key}: cannot read the weights of {name}"):
+                shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+                return [Path(cached_file(name, shard, revision=revision)) for shard in shards]
+        raise InputError(f"{self.key}: {name} holds no weights ({safe}). Name a folder that save_pretrained wrote.")
+
+
+def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path") -> ModelSource:
+    run_imports(settings.imports)
+    if loaded is not None:
+        if not hasattr(getattr(loaded, "config", None), "get_text_config"):
+            raise InputError(f"model: expected a path or a transformers model, got {type(loaded).__name__}.")
+        if unwrapped(loaded) is loaded and any(hasattr(module, "base_layer") for module in loaded.modules()):
+            raise InputError(
+                "model: it holds adapter layers, from an earlier run or from transformers, but is no PeftModel. "
+                "Pass the adapter's folder to train it further, or load the base model afresh."
+            )
+        return ModelSource(settings, unwrapped(loaded).config, loaded=loaded)
+    assert settings.path
+    base, revision, adapter = str(Path(settings.path).expanduser()), settings.revision, None
+    if Path(base).is_file():
+        raise InputError(f"{key}: {base} is a file. Name the folder that holds config.json and the weights.")
+    if (Path(base) / "run.json").exists():
+        raise InputError(f"{key}: {base} is a run folder. Its model is {Path(base) / 'model'}.")
+    # First, since many trainers save the base model's config.json beside an adapter.
+    if _find(base, "adapter_config.json", revision) is not None:
+        adapter, described = base, _adapter_config(base, revision)
+        base, revision = described.get("base_model_name_or_path") or "", described.get("revision")
+        if not base or _find(base, "config.json", revision) is None:
+            raise InputError(
+                f"{key}: the adapter {adapter} belongs to {base!r}, which was not found. "
+                "Correct base_model_name_or_path in its adapter_config.json."
+            )
+    elif _find(base, "config.json", revision) is None:
+        raise InputError(
+            f"{key}: found no model at {settings.path!r}: it is neither a folder with a config.json nor a hub "
+            "model that can be reached from here. Check the spelling; for a private model, run `hf auth login`."
+        )
+    hint = "For a class of your own set model.imports; for code that comes with it, model.trust_remote_code=true."
+    with explained(f"{key}: cannot read the config of {base}", hint):
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=settings.trust_remote_code)
+    if not architecture.is_causal_lm(config, settings.trust_remote_code):
+        raise InputError(f"{key}: {base} ({config.model_type}) is not a causal language model. {hint}")
+    return ModelSource(settings, config, base, revision, adapter, key=key)
+
+
+def find_reference(path: str, policy: ModelSource, tokenizer: Any, key: str = "reference.path") -> ModelSource:
+    """Another model to compare the policy with, which must mean the same by each token id."""
+    other = find_model(policy.settings.model_copy(update={"path": path, "revision": None}), key=key)
+    has_tokenizer = policy.settings.tokenizer is None and _tokenizer_place(other) is not None
+    if other.vocab_size < min(policy.vocab_size, len(tokenizer)) or (
+        has_tokenizer and load_tokenizer(other).get_vocab() != tokenizer.get_vocab()
+    ):
+        raise InputError(
+            f"{key}: {path} has another tokenizer than the model, so their scores cannot be compared. "
+            "Name a model with the same vocabulary."
+        )
+    return other
+
+
+def load_tokenizer(source: ModelSource) -> Any:
+    settings, place = source.settings, _tokenizer_place(source)
+    if place is None and source.loaded is not None:
+        raise InputError("A loaded model needs its tokenizer: pass tokenizer=, too.")
+    if place is None:
+        raise InputError(
+            f"Found no tokenizer at {settings.tokenizer or settings.path}. Set model.tokenizer to a folder or "
+            "hub name that has one."
+        )
+    with explained(f"model.tokenizer: cannot load the tokenizer of {place[0]}"):
+        return AutoTokenizer.from_pretrained(place[0], revision=place[1], trust_remote_code=settings.trust_remote_code)
+
+
+def _tokenizer_place(source: ModelSource) -> tuple[str, str | None] | None:
+    places = [(source.adapter, source.settings.revision), (source.base, source.base_revision)]
+    if source.settings.tokenizer:
+        places = [(str(Path(source.settings.tokenizer).expanduser()), None)]
+    for name, revision in places:
+        files = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
+        if name and any(_find(name, file, revision) for file in files):
+            return name, revision
+    return None
+
+
+def run_imports(imports: str | list[str]) -> None:
+    for name in [imports] if isinstance(imports, str) else imports:
+        folder, module = (Path(name).parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
+        sys.path.insert(0, str(folder.expanduser().resolve()))
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            raise InputError(
+                f"model.imports: importing {name} failed: {type(error).__name__}: {first_line(error)}. "
+                "Name a module that Python can find, or a .py file."
+            ) from error
+        finally:
+            sys.path.pop(0)
+
+
+@contextmanager
+def explained(what: str, hint: str = "Check that its files are whole.") -> Iterator[None]:
+    """Libraries meet a damaged or foreign file with errors of many types."""
+    try:
+        yield
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{what}: {first_line(error).rstrip('.')}. {hint}") from error
+
+
+def _find(name: str, filename: str, revision: str | None) -> Path | None:
+    try:
+        found = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError):
+        return None
+    return None if found is None else Path(found)
+
+
+def _adapter_config(name: str, revision: str | None) -> dict[str, Any]:
+    with explained(f"Cannot read adapter_config.json of {name}"):
+        return dict(json.loads(Path(cached_file(name, "adapter_config.json", revision=revision)).read_text()))

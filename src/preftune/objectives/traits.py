@@ -1,0 +1,58 @@
+"""What other parts need to know of an objective: its reward, its default learning rate, and which advice applies.
+
+All is read from the resolved `objective` config. A user's own objective is never imported for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from preftune.objectives.term import BUILTINS, Term
+
+# One update moves a layer's output in proportion to its width, so a narrower model takes a higher learning rate.
+_WIDTH_OF_7B, _MOST_SCALED = 4096, 10
+
+
+@dataclass(frozen=True)
+class Traits:
+    """An answer's reward is `beta` times the change in its log-probability, in all or per token."""
+
+    beta: float = 0.1
+    per_token: bool = False
+    logged_beta: float | None = None  # the factor in training's `rewards/chosen`; None where that is something else
+    default_lrs: tuple[float, float] = Term.default_lrs
+    keys: Mapping[str, str] = field(default_factory=dict)  # the config key of each parameter that advice may name
+
+    @classmethod
+    def of(cls, spec: Any, uses_reference: bool = True) -> Traits:
+        """A weighted sum has the traits of its first entry that logs rewards."""
+        entries = {"objective": spec}
+        if isinstance(spec, list):
+            entries = {f"objective.{number}": entry for number, entry in enumerate(spec)}
+        terms = {key: BUILTINS.get(entry.get("name"), Term) for key, entry in entries.items()}
+        key = max(terms, key=lambda key: terms[key].logs_rewards)
+        entry, term = entries[key], terms[key]
+        beta = float(entry.get("beta") or cls.beta)
+        is_change = uses_reference and term.needs_reference and term.logs_rewards
+        return cls(
+            beta,
+            per_token=bool(entry.get("length_average")) or term.always_averages_length,
+            logged_beta=float(entry.get("beta_chosen") or beta) if is_change else None,
+            default_lrs=term.default_lrs,
+            keys={name: f"{key}.{name}" for name, value in entry.items() if value is not True},
+        )
+
+    def default_lr(self, width: int, *, lora: bool) -> float:
+        return float(f"{self.default_lrs[lora] * min(_WIDTH_OF_7B / width, _MOST_SCALED):.2g}")
+
+    def advice(self, *options: str) -> str:
+        """One sentence of the options that apply. `{beta}` stands for that parameter's key, and needs it to exist."""
+        usable = []
+        for option in options:
+            with suppress(KeyError):
+                usable.append(option.format_map(self.keys))
+        sentence = ", or ".join(usable)
+        return f"{sentence[0].upper()}{sentence[1:]}."

@@ -1,0 +1,90 @@
+"""Tree attention as one FlexAttention call for a whole pack, which is what CUDA takes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from preftune.core.tensors import on_device
+from preftune.scoring.kernels.attention.options import AttentionOptions
+from preftune.scoring.kernels.compiling import compiled
+from preftune.scoring.tree import Tree
+
+BLOCK = 128
+Table = NDArray[np.int32]
+
+
+def attend_by_flex(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions) -> Tensor:
+    scale, window, softcap, sinks = options
+    if ("flex", window) not in tree.cache:
+        tables = [on_device(table, query.device) for table in mask_tables(tree, window)]
+        for table in tables:
+            torch._dynamo.maybe_mark_dynamic(table, [0] if table.ndim == 1 else list(range(2, table.ndim)))
+        tree.cache["flex", window] = tables
+    tables = tree.cache["flex", window]
+
+    # All three get the same strides and `requires_grad`, since each other combination would compile a new graph.
+    grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    padded = [x.new_zeros((*x.shape[:2], len(tables[0]), x.shape[3])) for x in (query, key, value)]
+    for whole, given in zip(padded, (query, key, value), strict=True):
+        whole[:, :, : len(tree)] = given
+        torch._dynamo.maybe_mark_dynamic(whole.requires_grad_() if grad else whole, 2)
+    with torch.set_grad_enabled(grad), torch.autocast(query.device.type, enabled=False):
+        output, lse = compiled(_flex)(*padded, tables, scale, softcap, sinks is not None)
+    if sinks is not None:
+        # A sink is one more key with no value: it only takes its share of the softmax.
+        output = (output * torch.sigmoid(lse - sinks.float()[:, None])[..., None]).to(output.dtype)
+    return output[:, :, : len(tree)].transpose(1, 2)
+
+
+def mask_tables(tree: Tree, window: int | None) -> list[Table]:
+    """`firsts` and `ends`, by which q sees k where firsts[q] <= k <= q < ends[k]; then a `BlockMask`'s eight tables.
+
+    They are built on the host, without a dense mask. Tokens that fill the last block see only themselves.
+    """
+    length = max(-(-len(tree) // BLOCK), 2) * BLOCK  # the compiler would treat a single block as a case of its own
+    firsts, ends = np.arange(length, dtype=np.int32), np.arange(1, length + 1, dtype=np.int32)
+    ends[: len(tree)] = tree.ends
+    for segment in tree.segments:
+        depths = np.arange(len(segment.path))[segment.start - segment.stop :]
+        firsts[segment.start : segment.stop] = segment.path[np.maximum(depths + 1 - (window or length), 0)]
+
+    starts = np.arange(0, length, BLOCK)
+    queries, keys = starts[:, None], starts[None, :]
+    block_firsts, block_ends = firsts.reshape(-1, 1, BLOCK), ends.reshape(1, -1, BLOCK)
+    some = (keys <= queries) & (queries < block_ends.max(2)) & (block_firsts.min(2) < keys + BLOCK)
+    full = (keys < queries) & (queries + BLOCK <= block_ends.min(2)) & (block_firsts.max(2) <= keys)
+    masked = some & ~full
+    return [firsts, ends, *_listed(masked), *_listed(full), *_listed(masked.T), *_listed(full.T)]
+
+
+def _listed(blocks: NDArray[np.bool_]) -> tuple[Table, Table]:
+    """For each row, how many blocks it has, and their columns followed by the others."""
+    columns = np.argsort(~blocks, axis=1, kind="stable")
+    return blocks.sum(1).astype(np.int32)[None, None], columns.astype(np.int32)[None, None]
+
+
+def _flex(
+    query: Tensor, key: Tensor, value: Tensor, tables: list[Tensor], scale: float, softcap: float | None, lse: bool
+) -> tuple[Tensor, Tensor | None]:
+    firsts, ends, *blocks = tables
+
+    def visible(row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return (firsts[q] <= k) & (k <= q) & (q < ends[k])
+
+    def capped(score: Tensor, row: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        assert softcap is not None
+        return softcap * torch.tanh(score / softcap)
+
+    mask = BlockMask((query.shape[2], key.shape[2]), *blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)  # type: ignore[misc, arg-type]
+    arguments = query, key, value, None if softcap is None else capped, mask, scale, query.shape[1] != key.shape[1]
+    options: Any = {"IS_DIVISIBLE": True}  # the compiler cannot tell that a symbolic length is whole blocks
+    if not lse:
+        return flex_attention(*arguments, kernel_options=options), None
+    output, extras = flex_attention(*arguments, kernel_options=options, return_aux=AuxRequest(lse=True))
+    return output, extras.lse

@@ -1,0 +1,58 @@
+"""Tree attention with one SDPA call for each segment. It serves any device and every attention variant."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from preftune.core.tensors import on_device
+from preftune.scoring.kernels.attention.options import AttentionOptions
+from preftune.scoring.tree import Tree
+
+
+def attend_by_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions) -> Tensor:
+    scale, window, softcap, sinks = options
+    sizes = [segment.stop - segment.start for segment in tree.segments]
+    if ("segments", window) not in tree.cache:
+        paths = [
+            segment.path if window is None else segment.path[-(size + window - 1) :]
+            for segment, size in zip(tree.segments, sizes, strict=True)
+        ]
+        tree.cache["segments", window] = on_device(np.concatenate(paths), key.device), [*map(len, paths)]
+    index, path_sizes = tree.cache["segments", window]
+
+    # One gather and one split: a slice for each segment would cost a whole row of zeros in backward.
+    groups = query.shape[1] // key.shape[1]
+    keys = key.index_select(2, index).repeat_interleave(groups, 1).split(path_sizes, 2)
+    values = value.index_select(2, index).repeat_interleave(groups, 1).split(path_sizes, 2)
+    outputs = []
+    for q, k, v in zip(query.split(sizes, 2), keys, values, strict=True):
+        if softcap is not None or sinks is not None:
+            output = _attend_eagerly(q, k, v, _mask(q, k, window), scale, softcap, sinks)
+        elif window is None and q.shape[2] == k.shape[2]:
+            output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
+        else:
+            output = F.scaled_dot_product_attention(q, k, v, attn_mask=_mask(q, k, window), scale=scale)
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1)
+
+
+def _mask(query: Tensor, key: Tensor, window: int | None) -> Tensor:
+    """The queries are the last of the keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+    return mask if window is None else mask.triu(keys - queries - window + 1)
+
+
+def _attend_eagerly(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    scores = (q @ k.mT).float() * scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., : k.shape[2]].to(v.dtype) @ v

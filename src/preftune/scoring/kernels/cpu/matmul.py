@@ -1,0 +1,70 @@
+"""Large fp32 matrix products on a CPU, by torch's default library or by oneDNN, whichever is faster on this one."""
+
+from __future__ import annotations
+
+import platform
+import time
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from preftune.core.paths import cache_root, write_atomically
+
+# In multiplications. Below it, oneDNN's set-up costs more than it saves.
+SMALLEST_PRODUCT = 2**25
+_LEAST_GAIN = 1.15
+_FORMAT_VERSION = 1
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return _by_onednn(left, right) if _suits_onednn(left, right) else left @ right
+
+
+def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype != total.dtype or _suits_onednn(left, right):
+        return total.add_(matmul(left, right))
+    return total.addmm_(left, right)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    large = left.numel() * right.shape[1] >= SMALLEST_PRODUCT and min(*left.shape, right.shape[1]) > 64
+    return large and left.is_cpu and left.dtype == torch.float32 and onednn_is_faster()
+
+
+def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
+    if not left.is_contiguous() and left.numel() > right.numel():  # it copies a transposed left side
+        return _by_onednn(right.T.contiguous(), left.T).T.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """Timed once for a machine and then remembered, so that a resumed run rounds as the first one did."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    machine = platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__
+    path = cache_root() / "products" / f"v{_FORMAT_VERSION}-{'-'.join(machine)}"
+    with suppress(OSError):
+        return path.read_bytes() == b"onednn"
+    faster = _gain_of_onednn() > _LEAST_GAIN
+    with suppress(OSError):  # without a cache, each process times it
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, "onednn" if faster else "default")
+    return faster
+
+
+@torch.no_grad()
+def _gain_of_onednn() -> float:
+    """On a linear layer's three products. The best of several turns is little moved by other programs."""
+    inputs, weight, grad = torch.ones(512, 512), torch.ones(1024, 512), torch.ones(512, 1024)
+    best: dict[Any, float] = {torch.mm: float("inf"), _by_onednn: float("inf")}
+    for _ in range(5):
+        for multiply in best:
+            started = time.perf_counter()
+            for left, right in ((inputs, weight.T), (grad, weight), (grad.T, inputs)):
+                multiply(left, right)
+            best[multiply] = min(best[multiply], time.perf_counter() - started)
+    return best[torch.mm] / best[_by_onednn]

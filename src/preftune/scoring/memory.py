@@ -1,0 +1,60 @@
+"""What to do when a pass runs out of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+
+from preftune.core.console import log
+from preftune.core.errors import RunError
+from preftune.core.types import Example
+from preftune.models.device import free_memory
+from preftune.scoring.engine import Engine
+from preftune.scoring.packing import Budget, group_into_packs
+
+T = TypeVar("T")
+
+ADVICE = (
+    "set model.recompute=true or shard over more devices, and add --resume; or start a new run with a lower "
+    "data.max_tokens or with an adapter (lora.rank)"
+)
+
+
+class OutOfMemory(RunError):
+    """A pass did not fit, and no weight has changed."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has a type for it; the CPU and MPS allocators raise a plain RuntimeError."""
+    words = ("can't allocate memory", "out of memory", "not enough memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+    )
+
+
+def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T]) -> T:
+    """Do work that changes no weight, and do it again with smaller packs for as long as memory runs out."""
+    while True:
+        try:
+            return work()
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        # Outside the handler, where the traceback no longer holds the failed pass's tensors.
+        largest = max(
+            group_into_packs(batch, engine.budget, share=engine.scorer.shares), key=lambda group: group.tokens
+        )
+        if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2:
+            source = batch[largest.positions[0]].source
+            raise OutOfMemory(
+                f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {ADVICE}."
+            )
+        tokens = max(largest.tokens // 2, 1)
+        if not engine.can_retry or Budget(tokens, tokens) == engine.budget:
+            raise OutOfMemory(f"Out of memory. Set train.pack_tokens={tokens} or {ADVICE}.")
+        log.warning(f"Out of memory. Going on with train.pack_tokens={tokens}, which does not change the result.")
+        engine.budget = Budget(tokens, tokens)
+        engine.scorer.zero_grad()
+        free_memory()
