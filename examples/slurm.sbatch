@@ -1,5 +1,5 @@
 #!/bin/bash
-# Full tuning of a 70B model on four nodes of eight GPUs. docs/parallel.md explains the layout.
+# Full tuning of a 70B model on four nodes of eight GPUs. docs/parallel.md explains the parallel settings.
 #
 #     sbatch examples/slurm.sbatch MODEL DATA RUN_FOLDER
 #
