@@ -8,9 +8,9 @@ from transformers import PreTrainedTokenizerFast
 
 from preftune.core.errors import InputError
 from preftune.data import DataConfig, prepare
-from preftune.data.audit import Audit
-from preftune.data.reading import Fault, read_entries
-from preftune.data.sources import find_sources
+from preftune.data.audit.findings import Audit
+from preftune.data.io.sources import find_sources
+from preftune.data.reading import BadRow, read_rows
 
 CHATML = """\
 {%- if tools %}{{ '<turn>system\n' + tools | tojson + '<end>\n' }}{% endif %}
@@ -116,11 +116,11 @@ def jsonl(path, rows):
 def read(rows=None, **settings):
     """The canonical records, before any row is judged. The first malformed row raises."""
     config = DataConfig(**settings)
-    sources = find_sources(config, rows)
+    sources = find_sources(config.path, config.split, config.subset, rows)
     audit = Audit(names=[source.name for source in sources])
     records = []
-    for entry in read_entries(sources, config, audit):
-        if isinstance(entry, Fault):
+    for entry in read_rows(sources, config, audit):
+        if isinstance(entry, BadRow):
             raise InputError(f"{audit.where(*entry.place)}: {entry.problem}")
         records.append(json.loads(entry.written))
     return records

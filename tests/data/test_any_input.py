@@ -14,7 +14,7 @@ from rich.console import Console
 
 from preftune.core.errors import InputError
 from preftune.data import DataConfig, check, render_check
-from preftune.data.layouts import FIELDS
+from preftune.data.formats.layouts import FIELDS
 
 TOKENIZER = make_tokenizer(CHATML)
 CALL = assistant(None, tool_calls=[{"function": {"name": "f", "arguments": '{"a": 1}'}}])

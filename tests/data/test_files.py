@@ -13,8 +13,8 @@ from data_helpers import assistant, jsonl, pair, prepared, read, user
 from pyarrow import parquet
 
 from preftune.core.errors import InputError
-from preftune.data import jsonrows
-from preftune.data.records import MAX_RECORD_SIZE
+from preftune.data.io import json_rows
+from preftune.data.io.rows import MAX_RECORD_SIZE
 
 ROWS = [
     pair('Say "two", then\nstop; ok?', "zwei\u2028„Stück“", "NA"),
@@ -83,7 +83,7 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default(tmp_path):
 
 @pytest.mark.parametrize("chunk", [1, 7, 64])
 def test_an_array_is_read_across_the_edges_of_its_window(tmp_path, monkeypatch, chunk):
-    monkeypatch.setattr(jsonrows, "_CHUNK", chunk)
+    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
     rows = [{**row, "weight": 1.25e1, "seen": True, "none": None, "face": "\U0001f600"} for row in ROWS * 3]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
     assert read(path=tmp_path / "a.json") == read(rows)

@@ -6,7 +6,7 @@ from data_helpers import assistant, jsonl, pair, read, system, user
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
 from preftune.data import DataConfig
-from preftune.data.layouts import LAYOUTS
+from preftune.data.formats.layouts import LAYOUTS
 
 Q, GOOD, BAD = "Which way is north?", "Up the map.", "Down it."
 TURN = [user(Q)]

@@ -1,21 +1,24 @@
-"""Files to examples: containers, layouts, templates, the audit and the order of an epoch."""
+"""Files to examples: reading, layouts, tokenization, the audit and the order of an epoch."""
 
+from preftune.data.audit.summary import audit_lines
+from preftune.data.audit.terminal import render_check
 from preftune.data.checking import check
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus, shared_prompts
-from preftune.data.drawing import render_check
+from preftune.data.io.sources import path_and_split
 from preftune.data.order import epoch_order, split_holdout
-from preftune.data.preparing import prepare
-from preftune.data.summary import announce
-from preftune.data.template import custom_template
+from preftune.data.preparing import announce, prepare
+from preftune.data.tokenization.chat_template import custom_template
 
 __all__ = [
     "Corpus",
     "DataConfig",
     "announce",
+    "audit_lines",
     "check",
     "custom_template",
     "epoch_order",
+    "path_and_split",
     "prepare",
     "render_check",
     "shared_prompts",

@@ -11,24 +11,24 @@ from pathlib import Path
 
 from preftune.core.console import progress
 from preftune.core.errors import InputError
-from preftune.data import screening
-from preftune.data.audit import Audit, Place
+from preftune.data.audit import row_checks
+from preftune.data.audit.findings import Audit, Location
+from preftune.data.audit.statistics import add_statistics
 from preftune.data.config import DataConfig
-from preftune.data.encoding import Encoded, Encoder, Ids, Plan, verify
-from preftune.data.reading import Entry, Fault, read_entries
-from preftune.data.records import RowError
-from preftune.data.sources import Source
-from preftune.data.store import Store, Writer, write_manifest
-from preftune.data.survey import survey
+from preftune.data.io.rows import RowError
+from preftune.data.io.sources import Source
+from preftune.data.reading import BadRow, ParsedRow, read_rows
+from preftune.data.tokenization.encoder import Encoded, Encoder, Ids, Rendered, verify
+from preftune.data.tokenization.store import StoreWriter, TokenStore, write_manifest
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 2**21
 
-Batch = list[tuple[Entry, Plan] | Fault]
+Batch = list[tuple[ParsedRow, Rendered] | BadRow]
 
 
 @dataclass(frozen=True)
-class Job:
+class BuildSettings:
     sources: Sequence[Source]
     config: DataConfig
     encoder: Encoder
@@ -48,32 +48,32 @@ def refusal(kind: str, config: DataConfig, where: str, detail: str) -> InputErro
     return InputError(f"{where}: {detail}. {fix}; `preftune check` lists them all.")
 
 
-def build(job: Job, folder: Path) -> None:
+def build(job: BuildSettings, folder: Path) -> None:
     audit = Audit(job.encoder.unit, names=[source.name for source in job.sources])
     with ExitStack() as stack:
-        writer = Writer(folder, stack)
+        writer = StoreWriter(folder, stack)
         advance = stack.enter_context(progress("Preparing rows", job.config.limit))
         sink = _Sink(job, audit, writer)
         for batch, encodings in _encoded(job, _batches(job, audit), stack.enter_context(ThreadPoolExecutor(1))):
             sink.take(batch, iter(encodings))
             advance(len(batch))
         writer.flush()
-    survey(Store.open(folder), audit)
+    add_statistics(TokenStore.open(folder), audit)
     write_manifest(folder, audit.stored())
 
 
-def _batches(job: Job, audit: Audit) -> Iterator[Batch]:
+def _batches(job: BuildSettings, audit: Audit) -> Iterator[Batch]:
     batch: Batch = []
     size = 0
-    for entry in read_entries(job.sources, job.config, audit):
-        if isinstance(entry, Fault):
+    for entry in read_rows(job.sources, job.config, audit):
+        if isinstance(entry, BadRow):
             batch.append(entry)
         else:
             size += len(entry.written)
             try:
-                batch.append((entry, job.encoder.plan(entry.record)))
+                batch.append((entry, job.encoder.render(entry.record)))
             except RowError as error:
-                batch.append(Fault(entry.place, str(error)))
+                batch.append(BadRow(entry.place, str(error)))
             except InputError as error:
                 raise InputError(f"{audit.where(*entry.place)}: {error}") from None
         if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
@@ -82,11 +82,13 @@ def _batches(job: Job, audit: Audit) -> Iterator[Batch]:
     yield batch
 
 
-def _encoded(job: Job, batches: Iterator[Batch], pool: ThreadPoolExecutor) -> Iterator[tuple[Batch, list[Ids]]]:
+def _encoded(
+    job: BuildSettings, batches: Iterator[Batch], pool: ThreadPoolExecutor
+) -> Iterator[tuple[Batch, list[Ids]]]:
     """Each batch with the ids of its texts. The tokenizer works on one while the next is rendered."""
     waiting: list[tuple[Batch, Future[list[Ids]]]] = []
     for batch in batches:
-        texts = [text for item in batch if not isinstance(item, Fault) for text in item[1].texts]
+        texts = [text for item in batch if not isinstance(item, BadRow) for text in item[1].texts]
         waiting.append((batch, pool.submit(job.encoder.encode, texts)))
         if len(waiting) > 1:
             earlier, future = waiting.pop(0)
@@ -98,13 +100,13 @@ def _encoded(job: Job, batches: Iterator[Batch], pool: ThreadPoolExecutor) -> It
 class _Sink:
     """Applies the policy for bad rows, and stores the rest."""
 
-    def __init__(self, job: Job, audit: Audit, writer: Writer) -> None:
+    def __init__(self, job: BuildSettings, audit: Audit, writer: StoreWriter) -> None:
         self._job, self._audit, self._writer = job, audit, writer
         self._shapes = audit.statistics.setdefault("conversations", {"multi_turn": 0, "with_system": 0})
 
     def take(self, batch: Batch, encodings: Iterator[Ids]) -> None:
         for item in batch:
-            if isinstance(item, Fault):
+            if isinstance(item, BadRow):
                 self._drop("malformed", item.place, item.problem)
                 continue
             entry, plan = item
@@ -118,12 +120,12 @@ class _Sink:
             self._audit.readings[plan.reading] = self._audit.readings.get(plan.reading, 0) + 1
             for kind in plan.findings:
                 self._audit.flag(kind, entry.place)
-            if reason := screening.teaches_nothing(encoded, entry.record):
+            if reason := row_checks.skip_reason(encoded, entry.record):
                 self._drop(reason, entry.place)
             elif plan.reading == "no_tokenizer" or self._fits(entry, encoded):
                 self._keep(entry, encoded)
 
-    def _fits(self, entry: Entry, encoded: Encoded) -> bool:
+    def _fits(self, entry: ParsedRow, encoded: Encoded) -> bool:
         limit = self._job.max_tokens
         prompt, answer = len(encoded.prompt), max(map(len, encoded.answers))
         if limit is None or prompt + answer <= limit:
@@ -131,22 +133,22 @@ class _Sink:
         detail = f"it has {prompt + answer:,} tokens (prompt {prompt:,}, answer {answer:,}), "
         detail += f"and the limit is {limit:,}"
         may_cut = self._job.config.overlong == "truncate"
-        if reason := screening.truncate(encoded, entry.record, limit) if may_cut else "overlong":
+        if reason := row_checks.truncate(encoded, entry.record, limit) if may_cut else "overlong":
             self._drop(reason, entry.place, detail)
             return False
         self._audit.flag("cut", entry.place, detail)
         return True
 
-    def _keep(self, entry: Entry, encoded: Encoded) -> None:
-        for kind in screening.oddities(encoded, entry.record):
+    def _keep(self, entry: ParsedRow, encoded: Encoded) -> None:
+        for kind in row_checks.row_findings(encoded, entry.record):
             self._audit.flag(kind, entry.place)
         if isinstance(prompt := entry.record.prompt, list) and len(prompt) > 1:
             self._shapes["multi_turn"] += sum(turn["role"] == "user" for turn in prompt) > 1
             self._shapes["with_system"] += prompt[0]["role"] == "system"
-        self._writer.add(entry, encoded)
+        self._writer.add(entry.place, entry.record, entry.written, encoded)
         self._audit.kept += 1
 
-    def _drop(self, kind: str, place: Place, detail: str = "") -> None:
+    def _drop(self, kind: str, place: Location, detail: str = "") -> None:
         if self._job.stop_early and (error := refusal(kind, self._job.config, self._audit.where(*place), detail)):
             raise error
         self._audit.flag(kind, place, detail)

@@ -13,14 +13,14 @@ import numpy as np
 from preftune.core.errors import InputError
 from preftune.core.paths import write_atomically
 from preftune.core.types import Answer
-from preftune.data.audit import KINDS, READINGS
-from preftune.data.building import Job, build
+from preftune.data.audit.findings import FINDINGS, TEMPLATE_MODES
+from preftune.data.audit.summary import data_warnings, notes, phrase
+from preftune.data.building import BuildSettings, build
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus, shared_prompts
-from preftune.data.encoding import CharacterEncoder
+from preftune.data.io.sources import Source, find_sources
 from preftune.data.preparing import cached, opened, refusals, token_limit
-from preftune.data.sources import Source, find_sources
-from preftune.data.summary import cautions, notes, phrase
+from preftune.data.tokenization.encoder import CharacterEncoder
 
 _SAMPLE_ANSWERS = 4
 _BALANCED = 4 / 3  # KTO's authors keep the weighted ratio of desirable to undesirable between 1 and this
@@ -40,8 +40,8 @@ def check(
 
     Without a tokenizer, lengths are in characters. A file that cannot be read at all raises InputError.
     """
-    sources = find_sources(config, rows)
-    held_sources = find_sources(validation) if validation else []
+    sources = find_sources(config.path, config.split, config.subset, rows)
+    held_sources = find_sources(validation.path, validation.split, validation.subset) if validation else []
     if dump is not None:
         _refuse_own_input(dump, [*sources, *held_sources])
 
@@ -52,7 +52,7 @@ def check(
             if tokenizer is not None:
                 return cached(found, settings, tokenizer, max_tokens, vocab_size, stop_early=False)
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-            job = Job(found, settings, CharacterEncoder(), max_tokens, vocab_size, stop_early=False)
+            job = BuildSettings(found, settings, CharacterEncoder(), max_tokens, vocab_size, stop_early=False)
             build(job, folder)
             return opened(job, folder)
 
@@ -76,18 +76,18 @@ def _report(corpus: Corpus, config: DataConfig) -> dict[str, Any]:
     return {
         "ok": not errors,
         "errors": errors,
-        "warnings": [*cautions(audit), *_label_advice(audit.statistics.get("labels"))],
+        "warnings": [*data_warnings(audit), *_label_advice(audit.statistics.get("labels"))],
         "notes": remarks,
         "sources": [
             {"name": name, "layout": info.layout or None, "about": info.about, "unused_columns": info.unused}
             for name, info in zip(audit.names, audit.sources, strict=False)
         ],
-        "readings": {name: {"rows": count, "about": READINGS[name]} for name, count in audit.readings.items()},
+        "readings": {name: {"rows": count, "about": TEMPLATE_MODES[name]} for name, count in audit.readings.items()},
         "counts": corpus.counts,
         "findings": {
             kind: {
                 "count": audit.totals[kind],
-                "effect": KINDS[kind].effect,
+                "effect": FINDINGS[kind].effect,
                 "about": phrase(kind),
                 "rows": [
                     {"source": audit.names[source], "unit": audit.sources[source].unit, "row": row}
@@ -95,7 +95,7 @@ def _report(corpus: Corpus, config: DataConfig) -> dict[str, Any]:
                     for source, row, detail in audit.listed[kind]
                 ],
             }
-            for kind in KINDS
+            for kind in FINDINGS
             if kind in audit.totals
         },
         "unit": "tokens" if audit.readings.keys() == {"ids"} else audit.unit,

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from preftune.core.errors import did_you_mean
 from preftune.core.section import Section
-from preftune.data.layouts import FIELDS, LAYOUTS
-from preftune.data.values import verdict_word
+from preftune.data.formats.layouts import FIELDS, LAYOUTS
+from preftune.data.io.values import normalize_label
 
 
 def _as_text(value: Any) -> Any:
@@ -45,7 +45,7 @@ class Verdicts(Section):
         found: dict[str, int] = {}
         for sign, values in ((-1, self.first), (1, self.second), (0, self.tie)):
             for value in values:
-                if found.setdefault(verdict_word(value), sign) != sign:
+                if found.setdefault(normalize_label(value), sign) != sign:
                     raise ValueError(f"{value!r} has two meanings. List it under one of first, second and tie")
         return found
 

@@ -14,14 +14,14 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from preftune.core.types import Answer, DataProfile, Example, Trait
-from preftune.data.audit import Audit
-from preftune.data.store import Store
+from preftune.data.audit.findings import Audit
+from preftune.data.tokenization.store import TokenStore
 
 
 class Corpus(Sequence[Example]):
     """Examples over a memory-mapped cache. Views share the tokens, `audit` and `counts` of the whole."""
 
-    def __init__(self, store: Store, audit: Audit, max_tokens: int | None) -> None:
+    def __init__(self, store: TokenStore, audit: Audit, max_tokens: int | None) -> None:
         self._store = store
         self.audit = audit
         self.max_tokens = max_tokens

@@ -13,13 +13,14 @@ from filelock import FileLock
 
 from preftune.core.errors import InputError
 from preftune.core.paths import cache_root
-from preftune.data.audit import KINDS, Audit, rows_of
-from preftune.data.building import Job, build, refusal
+from preftune.data.audit.findings import FINDINGS, Audit, n_rows
+from preftune.data.audit.summary import log_audit
+from preftune.data.building import BuildSettings, build, refusal
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus
-from preftune.data.encoding import TokenEncoder
-from preftune.data.sources import Source, find_sources
-from preftune.data.store import FORMAT, Store, read_manifest
+from preftune.data.io.sources import Source, find_sources
+from preftune.data.tokenization.encoder import TokenEncoder
+from preftune.data.tokenization.store import FORMAT, TokenStore, read_manifest
 
 
 def prepare(
@@ -32,10 +33,21 @@ def prepare(
 ) -> Corpus:
     """The examples of `config.path`, or of `rows`. Several processes may ask at once; one does the work."""
     max_tokens = token_limit(config, context)
-    corpus = cached(find_sources(config, rows), config, tokenizer, max_tokens, vocab_size, stop_early=True)
+    corpus = cached(
+        find_sources(config.path, config.split, config.subset, rows),
+        config,
+        tokenizer,
+        max_tokens,
+        vocab_size,
+        stop_early=True,
+    )
     if errors := refusals(corpus, config):
         raise errors[0]
     return corpus
+
+
+def announce(corpus: Corpus, name: str) -> None:
+    log_audit(corpus.audit, name)
 
 
 def token_limit(config: DataConfig, context: int | None) -> int | None:
@@ -56,10 +68,10 @@ def refusals(corpus: Corpus, config: DataConfig) -> list[InputError]:
     if errors or len(corpus):
         return errors
     reasons = [
-        f"{rows_of(audit.totals[kind])} {KINDS[kind].about}, the first at {audit.where(source, row)}"
+        f"{n_rows(audit.totals[kind])} {FINDINGS[kind].about}, the first at {audit.where(source, row)}"
         + (f" ({detail})" if detail else "")
         for source, row, detail, kind in firsts
-        if KINDS[kind].effect == "dropped"
+        if FINDINGS[kind].effect == "dropped"
     ]
     return [InputError(f"{', '.join(audit.names[:5])}: no usable rows. Found {'; '.join(reasons) or 'no rows'}.")]
 
@@ -73,7 +85,7 @@ def cached(
     stop_early: bool,
 ) -> Corpus:
     encoder = TokenEncoder(tokenizer, config)
-    job = Job(sources, config, encoder, max_tokens, vocab_size, stop_early)
+    job = BuildSettings(sources, config, encoder, max_tokens, vocab_size, stop_early)
     # Stopping and dropping leave the same rows, so `check` fills the cache that `train` reads.
     key = [
         _code_digest(),
@@ -98,15 +110,15 @@ def cached(
         ) from None
 
 
-def opened(job: Job, folder: Path) -> Corpus:
+def opened(job: BuildSettings, folder: Path) -> Corpus:
     stored = read_manifest(folder)
     if stored is None:
         raise OSError("it was removed while in use")
     audit = Audit.restored(stored, [source.name for source in job.sources])
-    return Corpus(Store.open(folder), audit, job.max_tokens)
+    return Corpus(TokenStore.open(folder), audit, job.max_tokens)
 
 
-def _build_atomically(job: Job, folder: Path) -> None:
+def _build_atomically(job: BuildSettings, folder: Path) -> None:
     draft = folder.with_suffix(".draft")
     # Under the lock, whatever lies here was left by a process that died.
     for leftover in (draft, folder):
@@ -122,5 +134,5 @@ def _build_atomically(job: Job, folder: Path) -> None:
 @cache
 def _code_digest() -> str:
     """A release that reads or encodes rows differently must not reuse an older one's tokens."""
-    modules = sorted(Path(__file__).parent.glob("*.py"))
+    modules = sorted(Path(__file__).parent.rglob("*.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(module.read_bytes() for module in modules))

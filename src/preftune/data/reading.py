@@ -9,37 +9,37 @@ from itertools import chain, islice
 from typing import Any
 
 from preftune.core.errors import InputError, did_you_mean
-from preftune.data.audit import Audit, Place, SourceInfo
-from preftune.data.columns import Renamer, field_name, has_column
+from preftune.data.audit.findings import Audit, Location, SourceInfo
 from preftune.data.config import DataConfig
-from preftune.data.containers import Rows
-from preftune.data.detect import detect
-from preftune.data.fields import PROMPT_FIELDS, complete, prompt_field
-from preftune.data.layouts import FIELDS, LAYOUTS, Layout
-from preftune.data.records import MAX_ANSWERS, MAX_RECORD_SIZE, TOO_LARGE, Record, Row, RowError, rank_by_reward
-from preftune.data.sources import Source
-from preftune.data.values import show
+from preftune.data.formats.columns import ColumnMapper, has_column
+from preftune.data.formats.detect import detect_layout, with_verdicts
+from preftune.data.formats.fields import PROMPT_FIELDS, add_common_fields, prompt_field
+from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
+from preftune.data.formats.records import MAX_ANSWERS, Record, rank_by_reward
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, Row, RowError, Rows, field_name
+from preftune.data.io.sources import Source
+from preftune.data.io.values import describe
 
 _SAMPLE_ROWS = 200
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
-class Entry:
+class ParsedRow:
     """A record with its place and its canonical JSON."""
 
-    place: Place
+    place: Location
     record: Record
     written: bytes
 
 
 @dataclass(slots=True)
-class Fault:
-    place: Place
+class BadRow:
+    place: Location
     problem: str
 
 
-def read_entries(sources: Sequence[Source], config: DataConfig, audit: Audit) -> Iterator[Entry | Fault]:
+def read_rows(sources: Sequence[Source], config: DataConfig, audit: Audit) -> Iterator[ParsedRow | BadRow]:
     """Every record or fault. `audit` learns each source's layout and how many rows were read."""
     for index, source in enumerate(sources):
         if audit.read == config.limit:
@@ -53,17 +53,17 @@ def read_entries(sources: Sequence[Source], config: DataConfig, audit: Audit) ->
                 yield _entry((index, number), result)
 
 
-def _entry(place: Place, record: Record | RowError) -> Entry | Fault:
+def _entry(place: Location, record: Record | RowError) -> ParsedRow | BadRow:
     if isinstance(record, RowError):
-        return Fault(place, str(record))
+        return BadRow(place, str(record))
     written = _to_json(record.canonical())
     if len(written) > MAX_RECORD_SIZE:
-        return Fault(place, TOO_LARGE)
+        return BadRow(place, TOO_LARGE)
     try:
-        return Entry(place, record, written.encode())
+        return ParsedRow(place, record, written.encode())
     except UnicodeEncodeError as error:
         near = written[max(error.start - 20, 0) : error.start].rpartition('"')[2]
-        return Fault(place, f"the text after {near!r} is not valid Unicode. Save the file as UTF-8")
+        return BadRow(place, f"the text after {near!r} is not valid Unicode. Save the file as UTF-8")
 
 
 def _records(
@@ -77,7 +77,7 @@ def _records(
     described = {field: column for field, column in source.columns.items() if field in FIELDS}
     if described:
         info.notes.append("column names come from dataset_info.json")
-    rename = Renamer({**described, **config.columns}, source.tags, rows.cells)
+    rename = ColumnMapper({**described, **config.columns}, source.tags, rows.all_text)
     layout = _layout(source, sample, raws, rename, config, info)
     spelling = {field_name(key): str(key) for raw in raws for key in raw} | dict(rename.columns)
 
@@ -93,7 +93,7 @@ def _records(
                 if source.split not in (None, split):
                     audit.other_split += 1
                     continue
-            result = complete(layout.read(row), row)
+            result = add_common_fields(layout.read(row), row)
             if layout.merges_rows:
                 audit.merged += _merge(merged, number, result)
         except RowError as error:
@@ -111,19 +111,19 @@ def _records(
     _note_splits(source, sorted(splits), info)
 
 
-def _row(raw: Any, rename: Renamer) -> Row:
+def _row(raw: Any, rename: ColumnMapper) -> Row:
     if isinstance(raw, dict):
         return rename(raw)
     if isinstance(raw, RowError):
         raise raw
-    raise RowError(f"a row must be an object with named fields, got {show(raw)}")
+    raise RowError(f"a row must be an object with named fields, got {describe(raw)}")
 
 
 def _layout(
     source: Source,
     sample: list[tuple[int, Any]],
     raws: list[dict[Any, Any]],
-    rename: Renamer,
+    rename: ColumnMapper,
     config: DataConfig,
     info: SourceInfo,
 ) -> Layout:
@@ -142,7 +142,9 @@ def _layout(
             first_fault = first_fault or f"{source.name}, {info.unit} {number}: {error}."
     if not rows:
         raise InputError(first_fault)
-    layout = detect(source.name, rows, keys, config, f"{info.unit} {sample[0][0]}")
+    layout = detect_layout(source.name, rows, keys, f"{info.unit} {sample[0][0]}", config.columns, config.format)
+    meanings = config.verdicts.meanings() if config.verdicts else None
+    layout = with_verdicts(source.name, layout, rows, config.columns.get("verdict"), meanings)
     named = {field_name(column.split(".")[0]) for column in rename.columns.values()}
     info.layout, info.about = layout.name, layout.about
     info.unused = [key for key in keys[:100] if field_name(key) not in layout.fields | named]
@@ -158,18 +160,18 @@ def _left_out_of_prompts(rows: list[Row], layout: Layout) -> list[str]:
     found: dict[str, None] = {}
     for row in rows:
         taken = prompt_field(row)
-        rivals = [key for key in PROMPT_FIELDS if key != taken and isinstance(row.get(key), str)]
+        synonyms = [key for key in PROMPT_FIELDS if key != taken and isinstance(row.get(key), str)]
         try:
-            prompt = layout.read(row).prompt if rivals else None
+            prompt = layout.read(row).prompt if synonyms else None
         except RowError:
             continue
         if prompt is not None:
             said = prompt if isinstance(prompt, str) else "\n".join(turn["content"] for turn in prompt)
-            found |= dict.fromkeys(key for key in rivals if row[key].strip() not in said)
+            found |= dict.fromkeys(key for key in synonyms if row[key].strip() not in said)
     return list(found)
 
 
-def _other_layout(raw: Any, rename: Renamer, layout: Layout) -> str:
+def _other_layout(raw: Any, rename: ColumnMapper, layout: Layout) -> str:
     """A hint for a row that is sound in itself, but unlike the rest of its file."""
     try:
         row = _row(raw, rename)

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from preftune.core.types import Answer, Tokens
-from preftune.data import Corpus
-from preftune.data.audit import KINDS, rows_of
-from preftune.data.summary import cautions, count_line, reading_lines
+from preftune.data import Corpus, audit_lines
 from preftune.evaluation.comparison import Comparison
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.samples import Samples
@@ -20,14 +18,7 @@ _MOST_TOKENS, _MOST_PROMPT_CHARACTERS = 400, 1200
 
 
 def audit_of(corpus: Corpus) -> dict[str, Any]:
-    audit = corpus.audit
-    flagged = [
-        f"{kind.effect}: {rows_of(audit.totals[name])} {kind.about} ({audit.examples(name, 3)})"
-        for name, kind in KINDS.items()
-        if name in audit.totals
-    ]
-    lines = [count_line(audit.counts), *reading_lines(audit), *flagged, *cautions(audit)]
-    return {"lines": lines, "lengths": audit.statistics.get("lengths", {})}
+    return {"lines": audit_lines(corpus.audit), "lengths": corpus.audit.statistics.get("lengths", {})}
 
 
 def ranking_evidence(comparison: Comparison, held_out: HeldOut) -> dict[str, Any]:

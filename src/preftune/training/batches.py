@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from preftune.core.types import Example
-from preftune.data import Corpus
-from preftune.data.order import epoch_order
+from preftune.data import Corpus, epoch_order
 from preftune.training.config import TrainConfig
 
 

@@ -19,8 +19,7 @@ from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
 from preftune.core.types import Example, Scores, Totals
-from preftune.data import Corpus
-from preftune.data.sources import path_and_split
+from preftune.data import Corpus, path_and_split
 from preftune.models.config import LoraConfig
 from preftune.models.loading import check_trainable, mention_limits
 from preftune.models.source import ModelSource, find_reference

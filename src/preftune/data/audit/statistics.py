@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from preftune.data.audit import MAX_LISTED, Audit
-from preftune.data.store import Store
+from preftune.data.audit.findings import MAX_LISTED, Audit
+from preftune.data.tokenization.store import TokenStore
 
 Keys = NDArray[np.uint64]
 Indices = NDArray[np.int64]
 
 
-def survey(store: Store, audit: Audit) -> None:
+def add_statistics(store: TokenStore, audit: Audit) -> None:
     examples, answers = store.examples, store.answers
     if not len(examples):
         return

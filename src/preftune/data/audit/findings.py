@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Place = tuple[int, int]  # a source's index, and a line or row in it
+Location = tuple[int, int]  # a source's index, and a line or row in it
 MAX_LISTED = 10_000  # rows of one kind; all are counted
 
-READINGS = {
+TEMPLATE_MODES = {
     "chat": "conversations, rendered with the chat template",
     "wrapped": "plain text, put into the chat template as a user turn and an assistant turn "
     "(data.template=none uses it as it is)",
@@ -22,32 +22,32 @@ READINGS = {
 
 
 @dataclass(frozen=True)
-class Kind:
+class Finding:
     effect: Literal["dropped", "warning", "note"]
     about: str  # completes "3 rows ..."
 
 
-KINDS = {
-    "malformed": Kind("dropped", "malformed"),
-    "overlong": Kind("dropped", "over data.max_tokens"),
-    "identical": Kind("dropped", "with identical answers"),
-    "tied": Kind("dropped", "with no answer ranked above another"),
-    "identical_after_cut": Kind("dropped", "whose answers are identical once cut"),
-    "cut": Kind("warning", "cut to data.max_tokens"),
-    "lost_text": Kind("warning", "from whose answers the chat template drops text, reasoning or a tool call"),
-    "lost_tools": Kind("warning", "whose tool definitions the chat template leaves out"),
-    "rewritten": Kind("warning", "whose prompt the chat template writes differently once an answer follows"),
-    "blank": Kind("warning", "with a blank answer"),
-    "blank_prompt": Kind("warning", "with a blank prompt"),
-    "duplicate": Kind("warning", "repeating an earlier row"),
-    "contradictory": Kind("warning", "contradicted by another row"),
-    "repeated_answer": Kind("warning", "listing one answer at two ranks"),
-    "reward_disagrees": Kind("note", "whose rewards favour the answer ranked lower; the ranks decide"),
-    "partly_tied": Kind("note", "in which some answers tie"),
-    "prefix": Kind("note", "in which one answer is the beginning of the other"),
-    "marker_in_answer": Kind("note", "with a Human: or Assistant: marker inside an answer"),
-    "repeated_role": Kind("note", "with two turns of one role in a row"),
-    "repeated_prompt": Kind("note", "repeating an earlier prompt"),
+FINDINGS = {
+    "malformed": Finding("dropped", "malformed"),
+    "overlong": Finding("dropped", "over data.max_tokens"),
+    "identical": Finding("dropped", "with identical answers"),
+    "tied": Finding("dropped", "with no answer ranked above another"),
+    "identical_after_cut": Finding("dropped", "whose answers are identical once cut"),
+    "cut": Finding("warning", "cut to data.max_tokens"),
+    "lost_text": Finding("warning", "from whose answers the chat template drops text, reasoning or a tool call"),
+    "lost_tools": Finding("warning", "whose tool definitions the chat template leaves out"),
+    "rewritten": Finding("warning", "whose prompt the chat template writes differently once an answer follows"),
+    "blank": Finding("warning", "with a blank answer"),
+    "blank_prompt": Finding("warning", "with a blank prompt"),
+    "duplicate": Finding("warning", "repeating an earlier row"),
+    "contradictory": Finding("warning", "contradicted by another row"),
+    "repeated_answer": Finding("warning", "listing one answer at two ranks"),
+    "reward_disagrees": Finding("note", "whose rewards favour the answer ranked lower; the ranks decide"),
+    "partly_tied": Finding("note", "in which some answers tie"),
+    "prefix": Finding("note", "in which one answer is the beginning of the other"),
+    "marker_in_answer": Finding("note", "with a Human: or Assistant: marker inside an answer"),
+    "repeated_role": Finding("note", "with two turns of one role in a row"),
+    "repeated_prompt": Finding("note", "repeating an earlier prompt"),
 }
 
 
@@ -75,7 +75,7 @@ class Audit:
     statistics: dict[str, Any] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)  # of the sources, for this run only
 
-    def flag(self, kind: str, place: Place, detail: str = "") -> None:
+    def flag(self, kind: str, place: Location, detail: str = "") -> None:
         self.totals[kind] = self.totals.get(kind, 0) + 1
         if self.totals[kind] <= MAX_LISTED:
             self.listed.setdefault(kind, []).append((*place, detail))
@@ -100,8 +100,8 @@ class Audit:
         """`read` is `kept` plus `dropped` plus `merged`. Reasons that never applied are left out."""
         dropped = {
             f"dropped_{kind}": self.totals[kind]
-            for kind in KINDS
-            if KINDS[kind].effect == "dropped" and kind in self.totals
+            for kind in FINDINGS
+            if FINDINGS[kind].effect == "dropped" and kind in self.totals
         }
         rare = {name: count for name in ("merged", "other_split") if (count := getattr(self, name))}
         always = {"read": self.read, "kept": self.kept, "dropped": sum(dropped.values())}
@@ -115,5 +115,5 @@ class Audit:
         return cls(**{**stored, "sources": [SourceInfo(**info) for info in stored["sources"]], "names": names})
 
 
-def rows_of(count: int) -> str:
+def n_rows(count: int) -> str:
     return f"{count:,} row{'s' * (count != 1)}"

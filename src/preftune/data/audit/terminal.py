@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from rich.text import Text
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
-from rich.text import Text
 
 from preftune.core.console import printable
-from preftune.data.audit import rows_of
-from preftune.data.summary import count_line
+from preftune.data.audit.findings import n_rows
+from preftune.data.audit.summary import count_line
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_ROWS = 20
@@ -58,7 +58,7 @@ def _reading(result: dict[str, Any], console: Console) -> None:
         if source["unused_columns"]:
             lines.append(_text(f"  columns not read: {', '.join(source['unused_columns'])}"))
     lines.append(_text(count_line(result["counts"])))
-    lines += [_text(f"{rows_of(how['rows'])} read as {how['about']}") for how in result["readings"].values()]
+    lines += [_text(f"{n_rows(how['rows'])} read as {how['about']}") for how in result["readings"].values()]
     lines += [_text(("note: ", "dim"), note) for note in result["notes"]]
     for line in lines:
         console.print(line, soft_wrap=True)
@@ -137,9 +137,9 @@ def _findings(title: str, result: dict[str, Any], console: Console) -> None:
         shown = finding["rows"][: 5 if finding["effect"] == "note" else _SHOWN_ROWS]
         places = [f"{row['source']}, " * several_files + f"{row['unit']} {row['row']}" for row in shown]
         more = f" and {finding['count'] - len(shown):,} more (see --json)" * (finding["count"] > len(shown))
-        about = f"{rows_of(finding['count'])} {finding['about']}"
+        about = f"{n_rows(finding['count'])} {finding['about']}"
         if kind in ("malformed", "overlong"):
-            lines.append(_text((f"  {kind}: ", style), rows_of(finding["count"])))
+            lines.append(_text((f"  {kind}: ", style), n_rows(finding["count"])))
             lines += [_text(f"    {place}: {row['detail']}") for place, row in zip(places, shown, strict=True)]
             lines += [_text(f"   {more}")] if more else []
         else:

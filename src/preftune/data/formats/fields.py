@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from preftune.data import messages, values
-from preftune.data.messages import conversation, user
-from preftune.data.records import MAX_ANSWERS, Message, Record, Row, RowError
-from preftune.data.values import listed, mapping, need, optional_number, show, text
+from preftune.data.formats import messages
+from preftune.data.formats.messages import parse_messages, user
+from preftune.data.formats.records import MAX_ANSWERS, Message, Record
+from preftune.data.io import values
+from preftune.data.io.rows import Row, RowError
+from preftune.data.io.values import as_dict, as_list, as_text, describe, optional_number, required
 
 PROMPT_FIELDS = ("conversations", "messages", "prompt", "instruction", "question", "input", "context")
 ANSWER_FIELDS = ("completion", "response", "output")
@@ -43,28 +45,28 @@ def prompt_of(row: Row, as_turn: bool = False) -> Prompt:
         raise RowError("it is null" if field in row else "it is missing", field)
     value = row[field]
     if isinstance(value, list | dict) or field in ("conversations", "messages"):
-        return conversation(value, field)
-    said = text(value, field)
+        return parse_messages(value, field)
+    said = as_text(value, field)
     if field == "instruction" and row.get("input") is not None:
-        said = "\n".join(filter(None, (said, text(row["input"], "input"))))
+        said = "\n".join(filter(None, (said, as_text(row["input"], "input"))))
     earlier = _history(row["history"]) if row.get("history") else []
     return said if field == "prompt" and not as_turn and not earlier else [*earlier, user(said)]
 
 
 def _history(value: Any) -> list[Message]:
     turns: list[Message] = []
-    for exchange in listed(value, "history"):
+    for exchange in as_list(value, "history"):
         if isinstance(exchange, dict):
-            turns += conversation(exchange, "history")
+            turns += parse_messages(exchange, "history")
         elif isinstance(exchange, list | tuple) and len(exchange) == 2:
-            asked, answered = (text(said, "history") for said in exchange)
+            asked, answered = (as_text(said, "history") for said in exchange)
             turns += [user(asked), {"role": "assistant", "content": answered}]
         else:
-            raise RowError(f"expected [user, assistant] pairs, got {show(exchange)}", "history")
+            raise RowError(f"expected [user, assistant] pairs, got {describe(exchange)}", "history")
     return turns
 
 
-def marked_prompt(row: Row) -> Prompt:
+def transcript_prompt(row: Row) -> Prompt:
     """A prompt that is a user's turn, or several turns written into one string."""
     said = row.get("prompt")
     if messages.is_transcript(said):
@@ -75,25 +77,25 @@ def marked_prompt(row: Row) -> Prompt:
 def label_of(row: Row) -> bool:
     fields = [field for field in LABEL_FIELDS if row.get(field) is not None]
     field = fields[0] if fields else next((field for field in LABEL_FIELDS if field in row), "label")
-    label = values.label(need(row, field), field)
+    label = values.as_label(required(row, field), field)
     for other in fields[1:]:
-        if values.LABELS.get(values.verdict_word(row[other]), label) != label:
+        if values.LABELS.get(values.normalize_label(row[other]), label) != label:
             raise RowError(f"`{field}` and `{other}` disagree. Name the one to use in data.columns.label")
     return label
 
 
-def answer_items(row: Row, field: str, *required: str) -> list[dict[str, Any]]:
-    items = [mapping(item, field) for item in listed(need(row, field), field)]
+def answer_items(row: Row, field: str, *keys: str) -> list[dict[str, Any]]:
+    items = [as_dict(item, field) for item in as_list(required(row, field), field)]
     if not items:
         raise RowError("it holds no answers", field)
     for place, item in enumerate(items, 1):
-        for key in required:
+        for key in keys:
             if item.get(key) is None:
                 raise RowError(f"answer {place} has no `{key}`", field)
     return items
 
 
-def preferred(record: Record, row: Row) -> Record:
+def rank_pair(record: Record, row: Row) -> Record:
     """Rank the first answer above the second, and give each the numbers that the row holds for it."""
     for rank, (answer, side) in enumerate(zip(record.answers, REWARD_FIELDS, strict=True)):
         answer.rank = rank
@@ -104,24 +106,24 @@ def preferred(record: Record, row: Row) -> Record:
     return record
 
 
-def complete(record: Record, row: Row) -> Record:
+def add_common_fields(record: Record, row: Row) -> Record:
     """Add what any layout may carry beside its prompt and answers."""
     if len(record.answers) > MAX_ANSWERS:
         raise RowError(f"it has {len(record.answers):,} answers, and the limit is {MAX_ANSWERS}")
     if not row.keys().isdisjoint(MEDIA_FIELDS):
         for field in MEDIA_FIELDS:
-            if values.unpacked(row.get(field)) not in (None, "", []):
+            if values.parse_nested(row.get(field)) not in (None, "", []):
                 raise RowError("only text can be trained on. Remove this column to use the text alone", field)
     if (system := row.get("system")) is not None and record.prompt is not None and not record.final_token:
         turns = [user(record.prompt)] if isinstance(record.prompt, str) else record.prompt
-        if text(system, "system").strip() and turns[0]["role"] != "system":
+        if as_text(system, "system").strip() and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": system}, *turns]
         record.prompt = turns
     if "tools" in row:
         record.tools = record.tools or messages.tools(row["tools"], "tools")
     if options := row.get("chat_template_kwargs"):
-        options = mapping(options, "chat_template_kwargs")
-        record.template_kwargs = values.json_value(options, "chat_template_kwargs")
+        options = as_dict(options, "chat_template_kwargs")
+        record.template_kwargs = values.as_json(options, "chat_template_kwargs")
     if "weight" in row and (weight := optional_number(row, "weight")) is not None:
         if weight < 0:
             raise RowError(f"a weight cannot be negative, got {weight}", "weight")

@@ -10,8 +10,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from preftune.core.errors import InputError
-from preftune.data.columns import field_name
-from preftune.data.records import MAX_RECORD_SIZE, TOO_LARGE, RowError
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, RowError, field_name
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 30  # rows

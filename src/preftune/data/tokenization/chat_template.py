@@ -12,8 +12,9 @@ from jinja2.runtime import new_context
 
 from preftune.core.errors import InputError, first_line
 from preftune.data.config import DataConfig
-from preftune.data.records import Message, Record, RowError
-from preftune.data.values import common_length
+from preftune.data.formats.records import Message, Record
+from preftune.data.io.rows import RowError
+from preftune.data.io.values import common_prefix_length
 
 # Text that holds one of these is a rendered conversation, whichever model it was rendered for.
 _COMMON_MARKERS = (
@@ -25,9 +26,9 @@ _COMMON_MARKERS = (
     "<|assistant|>",
     "<extra_id_1>",
 )
-_STAND_IN = "\ue000"
-_QUESTION = {"role": "user", "content": "\ue001"}
-_PROBE = [_QUESTION, {"role": "assistant", "content": _STAND_IN}]
+_PLACEHOLDER = "\ue000"
+_PROBE_QUESTION = {"role": "user", "content": "\ue001"}
+_PROBE = [_PROBE_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}]
 _RESERVED = {"messages", "tools", "chat_template", "tokenize", "add_generation_prompt", "return_dict"}
 
 
@@ -54,7 +55,7 @@ class ChatTemplate:
         self._compiled: Any = None
         try:
             self._probe = self._apply(_PROBE, False, None)
-            self._opening = self._apply([_QUESTION], True, None)
+            self._opening = self._apply([_PROBE_QUESTION], True, None)
         except TemplateSyntaxError as error:
             raise InputError(
                 f"data.template: the chat template is not valid Jinja, line {error.lineno}: {error.message}"
@@ -62,10 +63,10 @@ class ChatTemplate:
         except Exception:  # it may insist on a system turn or on tools; real rows will tell
             self._probe = self._opening = ""
         else:
-            if custom is not None and _STAND_IN not in self._probe:
+            if custom is not None and _PLACEHOLDER not in self._probe:
                 raise InputError("data.template: the template leaves out the assistant's `content`.")
             self._compiled = self._compile()
-        self.ending = self._probe.partition(_STAND_IN)[2]  # all that follows an answer's text
+        self.ending = self._probe.partition(_PLACEHOLDER)[2]  # all that follows an answer's text
 
     def render(self, turns: list[Message], record: Record, open_turn: bool = False) -> str:
         if self._compiled and not (record.tools or record.template_kwargs) and max(map(len, turns)) == 2:
@@ -79,7 +80,7 @@ class ChatTemplate:
         return list(self._checked(turns, open_turn, record, tokenize=True))
 
     @cached_property
-    def closer(self) -> str:
+    def end_of_turn(self) -> str:
         """The special token that ends an assistant's turn, if there is one."""
         found = [token for token in self._special_tokens if self.ending.lstrip().startswith(token)]
         return max(found, key=len, default="")
@@ -89,7 +90,7 @@ class ChatTemplate:
         """Matches text that has already been through a chat template."""
         # `<s>` and `</s>` are also HTML, so alone they prove nothing.
         own = [token for token in self._special_tokens if token in self._probe and token not in ("<s>", "</s>")]
-        lead_in = self._opening.partition(_QUESTION["content"])[2].strip()
+        lead_in = self._opening.partition(_PROBE_QUESTION["content"])[2].strip()
         found = [*_COMMON_MARKERS, *own, *([lead_in] if len(lead_in) > 3 else [])]
         return re.compile("|".join(map(re.escape, found)))
 
@@ -106,9 +107,9 @@ class ChatTemplate:
                 # The template rewrites turns once others follow: see what changes when this one is replaced.
                 other = self.render([*turns[:index], _PROBE[1], *turns[index + 1 :]], record)
                 if not whole.startswith(before):
-                    start = common_length(whole, other)
+                    start = common_prefix_length(whole, other)
                 if not whole.startswith(through):
-                    end = len(whole) - common_length(whole[start:][::-1], other[::-1])
+                    end = len(whole) - common_prefix_length(whole[start:][::-1], other[::-1])
                     endings = (self.ending, *self._special_tokens)  # a last turn may close differently
                     end += max((len(part) for part in endings if whole.startswith(part, end)), default=0)
             spans.append((start, end))

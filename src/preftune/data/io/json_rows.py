@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from preftune.core.errors import InputError
-from preftune.data.records import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, RowError
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, RowError
 
 _CHUNK = 2**20
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")

@@ -11,11 +11,12 @@ from typing import Any, Protocol
 
 from preftune.core.errors import InputError
 from preftune.data.config import DataConfig
-from preftune.data.messages import user
-from preftune.data.records import Message, Record, Reply, RowError
-from preftune.data.template import ChatTemplate, custom_template
-from preftune.data.values import common_length, show
-from preftune.data.vocabulary import Vocabulary
+from preftune.data.formats.messages import user
+from preftune.data.formats.records import Message, RawAnswer, Record
+from preftune.data.io.rows import RowError
+from preftune.data.io.values import common_prefix_length, describe
+from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
+from preftune.data.tokenization.tokenizer import BatchTokenizer
 
 Ids = list[int]
 _THINK_TAG = re.compile(r"</?think>")
@@ -30,7 +31,7 @@ class Encoded:
 
 
 @dataclass(slots=True)
-class Plan:
+class Rendered:
     """The texts to encode for one record, and how their ids become its prompt and answers."""
 
     reading: str  # a key of audit.READINGS
@@ -42,7 +43,7 @@ class Plan:
 class Encoder(Protocol):
     unit: str
 
-    def plan(self, record: Record) -> Plan: ...
+    def render(self, record: Record) -> Rendered: ...
 
     def encode(self, texts: list[str]) -> list[Ids]: ...
 
@@ -52,14 +53,14 @@ class CharacterEncoder:
 
     unit = "characters"
 
-    def plan(self, record: Record) -> Plan:
+    def render(self, record: Record) -> Rendered:
         if record.prompt_ids is not None:
             return _given(record)
         texts = [
             _flat(record.prompt or ""),
             *(_flat(answer.turns or answer.text or "") for answer in record.answers),
         ]
-        return Plan("no_tokenizer", texts, lambda ids: Encoded(ids[0], ids[1:], [None] * (len(ids) - 1)))
+        return Rendered("no_tokenizer", texts, lambda ids: Encoded(ids[0], ids[1:], [None] * (len(ids) - 1)))
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return [list(map(ord, text)) for text in texts]
@@ -74,10 +75,10 @@ def _flat(value: str | list[Message]) -> str:
     )
 
 
-def _given(record: Record) -> Plan:
+def _given(record: Record) -> Rendered:
     answers = [answer.token_ids or [] for answer in record.answers]
     encoded = Encoded(record.prompt_ids or [], answers, [answer.scored for answer in record.answers])
-    return Plan("ids", [], lambda ids: encoded)
+    return Rendered("ids", [], lambda ids: encoded)
 
 
 class TokenEncoder:
@@ -85,7 +86,7 @@ class TokenEncoder:
 
     def __init__(self, tokenizer: Any, config: DataConfig) -> None:
         self._tokenizer = tokenizer
-        self._vocabulary = Vocabulary(tokenizer)
+        self._batch_tokenizer = BatchTokenizer(tokenizer)
         self._custom = custom_template(config)
         self._mode = "chat" if self._custom is not None else config.template
         self._source = None if self._mode == "none" else self._custom or getattr(tokenizer, "chat_template", None)
@@ -97,22 +98,22 @@ class TokenEncoder:
         self._tails: dict[str, Ids] = {}
 
     def digest(self) -> list[Any]:
-        return [self._vocabulary.digest(), self._mode, self._source]
+        return [self._batch_tokenizer.digest(), self._mode, self._source]
 
     def encode(self, texts: list[str]) -> list[Ids]:
-        return self._vocabulary.encode(texts)
+        return self._batch_tokenizer.encode(texts)
 
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, self._custom)
 
-    def plan(self, record: Record) -> Plan:
+    def render(self, record: Record) -> Rendered:
         prompt = record.prompt
         if record.prompt_ids is not None or prompt is None:
             return _given(record)
         if isinstance(prompt, str):
             if record.final_token:
-                return Plan("final_token", [prompt], partial(self._final_token, record))
+                return Rendered("final_token", [prompt], partial(self._final_token, record))
             if not self._source:
                 return self._plain("text", prompt, record)
             if self._mode == "auto" and self._template.markers.search(prompt):
@@ -130,31 +131,31 @@ class TokenEncoder:
         return self._plain("joined", "".join(f"{turn['content']}\n\n" for turn in prompt), record)
 
     def _final_token(self, record: Record, ids: list[Ids]) -> Encoded:
-        answers = [self._vocabulary.continuation(answer.text or "") for answer in record.answers]
+        answers = [self._batch_tokenizer.continuation(answer.text or "") for answer in record.answers]
         return Encoded(ids[0], answers, [None] * len(answers))
 
-    def _plain(self, reading: str, prompt: str, record: Record) -> Plan:
-        eos, end_text = self._vocabulary.eos, self._end_text
+    def _plain(self, reading: str, prompt: str, record: Record) -> Rendered:
+        eos, end_text = self._batch_tokenizer.eos, self._end_text
         if eos is None:
             raise InputError("the tokenizer has no end token to close answers with. Set its `eos_token`.")
-        closer = self._template.closer if reading == "templated" else ""
+        end_of_turn = self._template.end_of_turn if reading == "templated" else ""
         texts, endings = [prompt], []
         for answer in record.answers:
             text = answer.text or ""
             while end_text and text.rstrip().endswith(end_text * 2):
                 text = text.rstrip().removesuffix(end_text)
             texts.append(prompt + text)
-            endings.append([] if text.rstrip().endswith((end_text, closer or end_text)) else [eos])
+            endings.append([] if text.rstrip().endswith((end_text, end_of_turn or end_text)) else [eos])
 
         def finish(ids: list[Ids]) -> Encoded:
-            start = self._vocabulary.start
+            start = self._batch_tokenizer.start
             start = [] if ids[0][: len(start)] == start else start
             wholes = [start + whole + ending for whole, ending in zip(ids[1:], endings, strict=True)]
             return self._split(start + ids[0], wholes)
 
-        return Plan(reading, texts, finish)
+        return Rendered(reading, texts, finish)
 
-    def _chat(self, reading: str, prompt: list[Message], record: Record) -> Plan:
+    def _chat(self, reading: str, prompt: list[Message], record: Record) -> Rendered:
         template = self._template
         opening = template.render(prompt, record, open_turn=True)
         chats = [prompt + self._turns(answer) for answer in record.answers]
@@ -162,7 +163,7 @@ class TokenEncoder:
         follows = all(whole.startswith(opening) for whole in wholes)
         findings = []
         for chat, whole in zip(chats, wholes, strict=True):
-            if _loses_text(chat[len(prompt) :], whole[len(opening) :] if follows else whole):
+            if _drops_text(chat[len(prompt) :], whole[len(opening) :] if follows else whole):
                 findings = ["lost_text"]
         if record.tools and not all(tool["function"]["name"] in opening for tool in record.tools):
             findings.append("lost_tools")
@@ -179,7 +180,7 @@ class TokenEncoder:
             # Such a tokenizer encodes control tokens inside messages as text, which only it can do.
             start = template.token_ids(prompt, record, open_turn=True)
             encoded = self._split(start, [template.token_ids(chat, record) for chat in chats])
-            return Plan(reading, [], lambda ids: encoded, findings)
+            return Rendered(reading, [], lambda ids: encoded, findings)
         if not is_regular:
             spans = [
                 template.assistant_spans(chat, len(prompt), whole, record)
@@ -190,22 +191,22 @@ class TokenEncoder:
                 for whole, found in zip(wholes, spans, strict=True)
                 for text in (whole, *(whole[:edge] for span in found for edge in span))
             ]
-            return Plan(reading, texts, partial(self._masked, [len(found) for found in spans]), findings)
+            return Rendered(reading, texts, partial(self._masked, [len(found) for found in spans]), findings)
 
         # Nothing merges across a special token, so the prompt up to its last one is encoded only once.
-        cut = self._vocabulary.last_boundary(opening) if follows else 0
+        cut = self._batch_tokenizer.last_boundary(opening) if follows else 0
         if not cut:
-            return Plan(reading, [opening, *wholes], lambda ids: self._split(ids[0], ids[1:]), findings)
+            return Rendered(reading, [opening, *wholes], lambda ids: self._split(ids[0], ids[1:]), findings)
         texts = [opening, *(whole[cut:] for whole in wholes)]
-        return Plan(reading, texts, partial(self._from_tail, opening[cut:], wholes), findings)
+        return Rendered(reading, texts, partial(self._from_tail, opening[cut:], wholes), findings)
 
-    def _turns(self, answer: Reply) -> list[Message]:
+    def _turns(self, answer: RawAnswer) -> list[Message]:
         """The answer's messages, less an end token in its text, which the template is about to write."""
         turns = answer.messages()
-        closer, end_text = self._template.closer, self._end_text
-        endings = (closer or end_text, end_text or closer)
+        end_of_turn, end_text = self._template.end_of_turn, self._end_text
+        endings = (end_of_turn or end_text, end_text or end_of_turn)
         said = turns[-1]["content"]
-        while closer and said.rstrip().endswith(endings):
+        while end_of_turn and said.rstrip().endswith(endings):
             said = said.rstrip().removesuffix(endings[0]).removesuffix(endings[1])
             turns = [*turns[:-1], {**turns[-1], "content": said}]
         return turns
@@ -218,13 +219,13 @@ class TokenEncoder:
         opening, lead = ids[0], self._tails[tail]
         if opening[-len(lead) :] != lead:
             return self._split(opening, self.encode(wholes))
-        kept = min(common_length(lead, answer) for answer in ids[1:])
+        kept = min(common_prefix_length(lead, answer) for answer in ids[1:])
         answers = [answer[kept:] for answer in ids[1:]]
         return self._started(opening[: len(opening) - len(lead) + kept], answers, [None] * len(answers))
 
     def _split(self, opening: Ids, wholes: list[Ids]) -> Encoded:
         """Cut where every joint encoding still agrees with the prompt's own."""
-        kept = min(common_length(opening, whole) for whole in wholes)
+        kept = min(common_prefix_length(opening, whole) for whole in wholes)
         return self._started(opening[:kept], [whole[kept:] for whole in wholes], [None] * len(wholes))
 
     def _masked(self, span_counts: list[int], ids: list[Ids]) -> Encoded:
@@ -235,24 +236,24 @@ class TokenEncoder:
             whole = next(pieces)
             mask = [False] * len(whole)
             for _ in range(count):
-                start, end = common_length(next(pieces), whole), common_length(next(pieces), whole)
+                start, end = common_prefix_length(next(pieces), whole), common_prefix_length(next(pieces), whole)
                 mask[start:end] = [True] * (end - start)
             if not any(mask):
                 raise RowError("the chat template renders nothing for an answer")
             wholes.append(whole)
             masks.append(mask)
-        kept = min(*(mask.index(True) for mask in masks), *(common_length(wholes[0], whole) for whole in wholes))
+        kept = min(*(mask.index(True) for mask in masks), *(common_prefix_length(wholes[0], whole) for whole in wholes))
         scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
         return self._started(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
 
     def _started(self, prompt: Ids, answers: list[Ids], scored: list[list[bool] | None]) -> Encoded:
         """The first token of an answer needs a token before it."""
-        if not prompt and self._vocabulary.bos is not None:
-            prompt = [self._vocabulary.bos]
+        if not prompt and self._batch_tokenizer.bos is not None:
+            prompt = [self._batch_tokenizer.bos]
         return Encoded(prompt, answers, scored)
 
 
-def _loses_text(turns: list[Message], rendered: str) -> bool:
+def _drops_text(turns: list[Message], rendered: str) -> bool:
     for turn in turns:
         if turn["role"] != "assistant" or (len(turn) == 2 and turn["content"] in rendered):
             continue
@@ -271,7 +272,7 @@ def verify(encoded: Encoded, record: Record, vocab_size: int | None) -> None:
     if record.final_token:
         for ids, answer in zip(encoded.answers, record.answers, strict=True):
             if len(ids) != 1:
-                candidate = show(answer.text) if answer.token_ids is None else "a candidate"
+                candidate = describe(answer.text) if answer.token_ids is None else "a candidate"
                 raise RowError(f"{candidate} is {len(ids)} tokens for this tokenizer, and must be exactly one")
         if len({ids[0] for ids in encoded.answers}) < len(encoded.answers):
             raise RowError("two candidates are the same token: a rejected token cannot also be chosen")

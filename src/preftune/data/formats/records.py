@@ -7,26 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
-Row = dict[str, Any]
 
-MAX_RECORD_SIZE = 16 * 2**20  # characters
-MAX_DEPTH = 64
 MAX_ANSWERS = 256
-TOO_LARGE = f"the record is over the limit of {MAX_RECORD_SIZE:,} characters"
-TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit"
-
-
-class RowError(Exception):
-    """One row is malformed. Whoever catches this knows the file and the row."""
-
-    def __init__(self, problem: str, field: str = "") -> None:
-        super().__init__(f"field `{field}`: {problem}" if field else problem)
-        self.problem = problem
-        self.field = field
 
 
 @dataclass(slots=True)
-class Reply:
+class RawAnswer:
     """An answer. `turns` is set only when it is more than the text of one assistant message."""
 
     text: str | None = None
@@ -59,7 +45,7 @@ class Record:
     """A prompt and its answers. Either all of them have token ids, or none has."""
 
     prompt: str | list[Message] | None
-    answers: list[Reply]
+    answers: list[RawAnswer]
     prompt_ids: list[int] | None = None
     tools: list[dict[str, Any]] | None = None
     template_kwargs: dict[str, Any] | None = None
@@ -82,7 +68,7 @@ class Record:
         return form
 
 
-def rank_by(answers: list[Reply], costs: Sequence[float]) -> list[Reply]:
+def rank_by(answers: list[RawAnswer], costs: Sequence[float]) -> list[RawAnswer]:
     """Ranks without gaps: the lowest cost is best, and equal costs tie."""
     places = {cost: place for place, cost in enumerate(sorted(set(costs)))}
     for answer, cost in zip(answers, costs, strict=True):
@@ -90,7 +76,7 @@ def rank_by(answers: list[Reply], costs: Sequence[float]) -> list[Reply]:
     return answers
 
 
-def rank_by_reward(answers: list[Reply], rewards: Sequence[float]) -> list[Reply]:
+def rank_by_reward(answers: list[RawAnswer], rewards: Sequence[float]) -> list[RawAnswer]:
     for answer, reward in zip(answers, rewards, strict=True):
         answer.reward = reward
     return rank_by(answers, [-reward for reward in rewards])

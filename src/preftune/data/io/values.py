@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from preftune.data.records import MAX_DEPTH, TOO_DEEP, Row, RowError
+from preftune.data.io.rows import MAX_DEPTH, TOO_DEEP, Row, RowError
 
 LABELS = {
     **dict.fromkeys(("true", "1", "yes", "chosen"), True),
@@ -18,7 +18,7 @@ LABELS = {
 _MAX_LITERAL_SIZE = 2**21  # Python's parser needs hundreds of bytes for each character
 
 
-def show(value: Any) -> str:
+def describe(value: Any) -> str:
     """A value, short enough for a message."""
     if isinstance(value, dict):
         return f"an object with the keys {', '.join(str(key)[:30] for key in list(value)[:8]) or '(none)'}"
@@ -30,21 +30,21 @@ def show(value: Any) -> str:
     return written if len(written) <= 60 else f"{written[:57]}..."
 
 
-def need(row: Row, field: str) -> Any:
+def required(row: Row, field: str) -> Any:
     value = row.get(field)
     if value is None:
         raise RowError("it is null" if field in row else "it is missing", field)
     return value
 
 
-def text(value: Any, field: str) -> str:
+def as_text(value: Any, field: str) -> str:
     if isinstance(value, str):
         return value
     advice = " (put it in quotes)" if isinstance(value, int | float) else ""
-    raise RowError(f"expected text, got {show(value)}{advice}", field)
+    raise RowError(f"expected text, got {describe(value)}{advice}", field)
 
 
-def number(value: Any, field: str) -> float:
+def as_number(value: Any, field: str) -> float:
     """A finite number, which may arrive as text."""
     try:
         if isinstance(value, bool) or (isinstance(value, str) and "_" in value):
@@ -52,9 +52,9 @@ def number(value: Any, field: str) -> float:
         parsed = float(value)
     except (TypeError, ValueError, OverflowError):
         advice = " (write it as 1234.5)" if isinstance(value, str) and "," in value else ""
-        raise RowError(f"expected a number, got {show(value)}{advice}", field) from None
+        raise RowError(f"expected a number, got {describe(value)}{advice}", field) from None
     if not math.isfinite(parsed):
-        raise RowError(f"expected a finite number, got {show(value)}", field)
+        raise RowError(f"expected a finite number, got {describe(value)}", field)
     return parsed
 
 
@@ -62,7 +62,7 @@ def optional_number(row: Row, *fields: str) -> float | None:
     """The first of `fields` that has a value. An empty cell has none."""
     for field in fields:
         if (value := row.get(field)) is not None and value != "":
-            return number(value, field)
+            return as_number(value, field)
     return None
 
 
@@ -75,25 +75,25 @@ def log_probability(row: Row, *fields: str) -> float | None:
     return None
 
 
-def verdict_word(value: Any) -> str:
+def normalize_label(value: Any) -> str:
     """One spelling for values that mean the same: `1`, `1.0` and `" 1"`, or `True` and `"TRUE"`."""
-    word = (value if isinstance(value, str) else show(value)).strip().lower()
+    word = (value if isinstance(value, str) else describe(value)).strip().lower()
     try:
         return format(float(word) + 0.0, ".17g")
     except ValueError:
         return word
 
 
-def label(value: Any, field: str) -> bool:
+def as_label(value: Any, field: str) -> bool:
     if isinstance(value, bool):
         return value
-    meaning = LABELS.get(verdict_word(value))
+    meaning = LABELS.get(normalize_label(value))
     if meaning is None:
-        raise RowError(f"{show(value)} is no label. Use true/false, 1/0, yes/no or chosen/rejected", field)
+        raise RowError(f"{describe(value)} is no label. Use true/false, 1/0, yes/no or chosen/rejected", field)
     return meaning
 
 
-def decoded(source: str) -> Any:
+def parse_literal(source: str) -> Any:
     """The value that `source` spells as JSON or as a Python literal, else None. Nothing is run."""
     try:
         return json.loads(source)
@@ -108,53 +108,53 @@ def decoded(source: str) -> Any:
         return None
 
 
-def unpacked(value: Any) -> Any:
+def parse_nested(value: Any) -> Any:
     """`value`, or the list or object that it spells."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        found = decoded(value)
+        found = parse_literal(value)
         return found if isinstance(found, list | dict) else value
     return value
 
 
-def listed(value: Any, field: str) -> list[Any]:
-    value = unpacked(value)
+def as_list(value: Any, field: str) -> list[Any]:
+    value = parse_nested(value)
     if not isinstance(value, list | tuple):
-        raise RowError(f"expected a list, got {show(value)}", field)
+        raise RowError(f"expected a list, got {describe(value)}", field)
     return list(value)
 
 
-def mapping(value: Any, field: str) -> dict[str, Any]:
-    value = unpacked(value)
+def as_dict(value: Any, field: str) -> dict[str, Any]:
+    value = parse_nested(value)
     if not isinstance(value, dict):
-        raise RowError(f"expected an object, got {show(value)}", field)
+        raise RowError(f"expected an object, got {describe(value)}", field)
     return value
 
 
-def integers(value: Any, field: str, lowest: int = 0) -> list[int]:
+def as_token_ids(value: Any, field: str, lowest: int = 0) -> list[int]:
     """Token ids, at least one."""
-    items = listed(value, field)
+    items = as_list(value, field)
     if not items:
         raise RowError("it holds no token ids", field)
     if set(map(type, items)) != {int} or min(items) < lowest or max(items) >= 2**31:
         wrong = next(item for item in items if type(item) is not int or not lowest <= item < 2**31)
-        raise RowError(f"{show(wrong)} is no token id", field)
+        raise RowError(f"{describe(wrong)} is no token id", field)
     return items
 
 
-def json_value(value: Any, field: str, depth: int = 0) -> Any:
+def as_json(value: Any, field: str, depth: int = 0) -> Any:
     """`value`, once it is known to hold only JSON's types, at a depth that templates can walk."""
     if depth > MAX_DEPTH:
         raise RowError(TOO_DEEP, field)
     if isinstance(value, dict):
-        return {str(key): json_value(item, field, depth + 1) for key, item in value.items()}
+        return {str(key): as_json(item, field, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [json_value(item, field, depth + 1) for item in value]
+        return [as_json(item, field, depth + 1) for item in value]
     if value is None or isinstance(value, str | int | float):
         return value
     raise RowError(f"it holds a {type(value).__name__}, which JSON cannot express", field)
 
 
-def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+def common_prefix_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """The length of the common beginning of two texts or lists."""
     if other[: len(one)] == one:
         return len(one)

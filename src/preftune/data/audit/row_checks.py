@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from preftune.data.encoding import Encoded
-from preftune.data.records import Record
+from preftune.data.formats.records import Record
+from preftune.data.tokenization.encoder import Encoded
 
 
-def teaches_nothing(encoded: Encoded, record: Record) -> str | None:
+def skip_reason(encoded: Encoded, record: Record) -> str | None:
     """The reason to skip a row whose answers give no preference."""
     if record.answers[0].rank is None:
         return None
@@ -17,7 +17,7 @@ def teaches_nothing(encoded: Encoded, record: Record) -> str | None:
     return "identical" if encoded.answers.count(encoded.answers[0]) == len(encoded.answers) else None
 
 
-def clashes(encoded: Encoded, record: Record) -> int:
+def count_conflicts(encoded: Encoded, record: Record) -> int:
     """How many answers equal another of a different rank."""
     ranked = {(tuple(ids), answer.rank) for ids, answer in zip(encoded.answers, record.answers, strict=True)}
     return len(ranked) - len({ids for ids, _ in ranked})
@@ -28,17 +28,17 @@ def truncate(encoded: Encoded, record: Record, max_tokens: int) -> str | None:
     room = max_tokens - len(encoded.prompt)
     if room < 1 or any(mask is not None and not any(mask[:room]) for mask in encoded.scored):
         return "overlong"
-    before = clashes(encoded, record)
+    before = count_conflicts(encoded, record)
     for index, answer in enumerate(record.answers):
         if len(encoded.answers[index]) > room:
             encoded.answers[index] = encoded.answers[index][:room]
             mask = encoded.scored[index]
             encoded.scored[index] = None if mask is None or all(mask[:room]) else mask[:room]
             answer.ref_logp = None  # it was a sum over the whole answer
-    return "identical_after_cut" if clashes(encoded, record) > before else None
+    return "identical_after_cut" if count_conflicts(encoded, record) > before else None
 
 
-def oddities(encoded: Encoded, record: Record) -> list[str]:
+def row_findings(encoded: Encoded, record: Record) -> list[str]:
     """Kinds of finding that need only this row."""
     found = []
     prompt, answers = record.prompt, record.answers
@@ -60,7 +60,7 @@ def oddities(encoded: Encoded, record: Record) -> list[str]:
     if len(answers) > 2:
         if len({answer.rank for answer in answers}) < len(answers):
             found.append("partly_tied")
-        if clashes(encoded, record):
+        if count_conflicts(encoded, record):
             found.append("repeated_answer")
     elif len(texts) == 2 and (texts[0].startswith(texts[1]) or texts[1].startswith(texts[0])):
         found.append("prefix")

@@ -11,7 +11,7 @@ import xxhash
 _PROBE = "A probe: 1,024 naïve  words.\n"
 
 
-class Vocabulary:
+class BatchTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.bos: int | None = tokenizer.bos_token_id

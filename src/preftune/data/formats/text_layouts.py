@@ -5,30 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from preftune.data import messages, values
-from preftune.data.fields import (
+from preftune.data.formats import messages
+from preftune.data.formats.fields import (
     ANSWER_FIELDS,
     Prompt,
     answer_items,
     first_field,
     label_of,
-    marked_prompt,
-    preferred,
     prompt_field,
     prompt_of,
+    rank_pair,
+    transcript_prompt,
 )
-from preftune.data.messages import conversation, holds_user_turn, reply, reply_of
-from preftune.data.records import Record, Reply, Row, RowError, rank_by, rank_by_reward
-from preftune.data.values import listed, mapping, need, number, optional_number, show, text
+from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
+from preftune.data.formats.records import RawAnswer, Record, rank_by, rank_by_reward
+from preftune.data.io import values
+from preftune.data.io.rows import Row, RowError
+from preftune.data.io.values import as_dict, as_list, as_number, as_text, describe, optional_number, required
 
 # Pairs
 
 
 def two_answers(row: Row, first: str, second: str) -> Record:
     """Two answers, with the prompt beside them or at the start of both."""
-    one, other = need(row, first), need(row, second)
+    one, other = required(row, first), required(row, second)
     if type(one) is str and type(other) is str:
-        record = Record(prompt_of(row), [Reply(one), Reply(other)])
+        record = Record(prompt_of(row), [RawAnswer(one), RawAnswer(other)])
     elif holds_user_turn(one) and not isinstance(row.get("prompt"), list):
         return two_conversations(row, first, second)
     else:
@@ -44,17 +46,17 @@ def two_answers(row: Row, first: str, second: str) -> Record:
     return record
 
 
-def _after(prompt: Prompt, value: Any, field: str) -> Reply:
+def _after(prompt: Prompt, value: Any, field: str) -> RawAnswer:
     """An answer, less the copy of the prompt that some files put before it."""
     if not isinstance(value, list):
-        return reply(value, field)
-    turns = conversation(value, field)
+        return parse_answer(value, field)
+    turns = parse_messages(value, field)
     repeats = len(turns) > len(prompt) and turns[: len(prompt)] == prompt
-    return reply_of(turns[len(prompt) :] if repeats else turns, field)
+    return answer_from_turns(turns[len(prompt) :] if repeats else turns, field)
 
 
 def two_conversations(row: Row, first: str, second: str) -> Record:
-    one, other = conversation(need(row, first), first), conversation(need(row, second), second)
+    one, other = parse_messages(required(row, first), first), parse_messages(required(row, second), second)
     common = 0
     for left, right in zip(one[:-1], other[:-1], strict=False):
         if any(left.get(key) != right.get(key) for key in ("role", "content", "tool_calls")):
@@ -62,48 +64,48 @@ def two_conversations(row: Row, first: str, second: str) -> Record:
         common += 1
     if not any(turn["role"] == "user" for turn in one[:common]):
         raise RowError(f"`{first}` and `{second}` do not begin with the same user turn, so no prompt is shared")
-    return Record(one[:common], [reply_of(one[common:], first), reply_of(other[common:], second)])
+    return Record(one[:common], [answer_from_turns(one[common:], first), answer_from_turns(other[common:], second)])
 
 
 def pair(row: Row, chosen: str = "chosen", rejected: str = "rejected") -> Record:
-    return preferred(two_answers(row, chosen, rejected), row)
+    return rank_pair(two_answers(row, chosen, rejected), row)
 
 
 def conversation_pair(row: Row, chosen: str, rejected: str) -> Record:
-    return preferred(two_conversations(row, chosen, rejected), row)
+    return rank_pair(two_conversations(row, chosen, rejected), row)
 
 
 def openai_pair(row: Row) -> Record:
-    request = mapping(need(row, "input"), "input")
+    request = as_dict(required(row, "input"), "input")
     if request.get("messages") is None:
         raise RowError("it has no `messages`", "input")
-    answers = [reply(need(row, field), field) for field in ("preferred_output", "non_preferred_output")]
+    answers = [parse_answer(required(row, field), field) for field in ("preferred_output", "non_preferred_output")]
     tools = messages.tools(request.get("tools"), "input")
-    return preferred(Record(conversation(request["messages"], "input"), answers, tools=tools), row)
+    return rank_pair(Record(parse_messages(request["messages"], "input"), answers, tools=tools), row)
 
 
 def swift_pair(row: Row) -> Record:
-    turns = conversation(need(row, "messages"), "messages")
+    turns = parse_messages(required(row, "messages"), "messages")
     asked = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
     if asked is None:
         raise RowError("it has no user turn", "messages")
-    rejected = reply(need(row, "rejected_response"), "rejected_response")
-    return preferred(Record(turns[: asked + 1], [reply_of(turns[asked + 1 :], "messages"), rejected]), row)
+    rejected = parse_answer(required(row, "rejected_response"), "rejected_response")
+    return rank_pair(Record(turns[: asked + 1], [answer_from_turns(turns[asked + 1 :], "messages"), rejected]), row)
 
 
 def transcript_pair(row: Row) -> Record:
-    both = [text(need(row, field), field) for field in ("chosen", "rejected")]
+    both = [as_text(required(row, field), field) for field in ("chosen", "rejected")]
     marker = "\n\nAssistant:"
-    cut = both[0][: values.common_length(*both)].rfind(marker) + len(marker)
+    cut = both[0][: values.common_prefix_length(*both)].rfind(marker) + len(marker)
     if cut < len(marker) or not messages.is_transcript(both[0]):
         raise RowError("`chosen` and `rejected` do not share a start of the form `Human: ... Assistant:`")
-    answers = [Reply(whole[cut:].removeprefix(" ")) for whole in both]
-    return preferred(Record(messages.transcript_turns(both[0][:cut]), answers), row)
+    answers = [RawAnswer(whole[cut:].removeprefix(" ")) for whole in both]
+    return rank_pair(Record(messages.transcript_turns(both[0][:cut]), answers), row)
 
 
 def implicit_text_pair(row: Row) -> Record:
-    both = [text(need(row, field), field) for field in ("chosen", "rejected")]
-    prompt = both[0][: values.common_length(*both)].removesuffix(" ")
+    both = [as_text(required(row, field), field) for field in ("chosen", "rejected")]
+    prompt = both[0][: values.common_prefix_length(*both)].removesuffix(" ")
     if (field := prompt_field(row)) and not str(row[field]).startswith(prompt[:1] or "\0"):
         raise RowError("this row has a prompt, but the file's other rows have none", field)
     if not prompt.strip():
@@ -111,13 +113,13 @@ def implicit_text_pair(row: Row) -> Record:
             "there is no prompt, and `chosen` and `rejected` share no beginning that could be one. "
             "Name the prompt's column in data.columns.prompt"
         )
-    return preferred(Record(prompt, [Reply(whole[len(prompt) :]) for whole in both]), row)
+    return rank_pair(Record(prompt, [RawAnswer(whole[len(prompt) :]) for whole in both]), row)
 
 
 # Two answers and a verdict
 
 
-def judged(
+def verdict_pair(
     row: Row,
     fields: tuple[str, str, str],
     meanings: Mapping[str, int] | None,
@@ -128,12 +130,14 @@ def judged(
     if prompt is None:
         record = two_answers(row, first, second)
     else:
-        record = Record(prompt(row), [reply(need(row, first), first), reply(need(row, second), second)])
-    verdict = need(row, field)
-    sign = number(verdict, field) if meanings is None else meanings.get(values.verdict_word(verdict))
+        record = Record(
+            prompt(row), [parse_answer(required(row, first), first), parse_answer(required(row, second), second)]
+        )
+    verdict = required(row, field)
+    sign = as_number(verdict, field) if meanings is None else meanings.get(values.normalize_label(verdict))
     if sign is None:
         known = ", ".join(map(repr, meanings or ()))
-        raise RowError(f"{show(verdict)} is none of the verdicts {known}. List it in data.verdicts", field)
+        raise RowError(f"{describe(verdict)} is none of the verdicts {known}. List it in data.verdicts", field)
     for answer, lost, side in zip(record.answers, (sign > 0, sign < 0), "ab", strict=True):
         answer.rank = int(lost)
         answer.reward = optional_number(row, f"score_{side}")
@@ -145,27 +149,27 @@ def judged(
 
 def ranked_list(row: Row, field: str, answer_key: str) -> Record:
     items = answer_items(row, field, answer_key, "rank")
-    answers = [reply(item[answer_key], field) for item in items]
-    return Record(marked_prompt(row), rank_by(answers, [number(item["rank"], field) for item in items]))
+    answers = [parse_answer(item[answer_key], field) for item in items]
+    return Record(transcript_prompt(row), rank_by(answers, [as_number(item["rank"], field) for item in items]))
 
 
 def rated_list(row: Row) -> Record:
     items = answer_items(row, "completions", "response", "annotations")
     rewards = []
     for place, item in enumerate(items, 1):
-        aspects = mapping(item["annotations"], "completions").values()
-        given = [mapping(aspect, "completions").get("Rating") for aspect in aspects if aspect is not None]
-        ratings = [number(rating, "completions") for rating in given if rating not in (None, "N/A")]
+        aspects = as_dict(item["annotations"], "completions").values()
+        given = [as_dict(aspect, "completions").get("Rating") for aspect in aspects if aspect is not None]
+        ratings = [as_number(rating, "completions") for rating in given if rating not in (None, "N/A")]
         if not ratings:
             raise RowError(f"answer {place} has no `Rating` in its annotations", "completions")
-        rewards.append(number(sum(ratings) / len(ratings), "completions"))
-    answers = [reply(item["response"], "completions") for item in items]
+        rewards.append(as_number(sum(ratings) / len(ratings), "completions"))
+    answers = [parse_answer(item["response"], "completions") for item in items]
     return Record(prompt_of(row, as_turn=True), rank_by_reward(answers, rewards))
 
 
 def scored_list(row: Row) -> Record:
-    answers = [reply(item, "completions") for item in listed(need(row, "completions"), "completions")]
-    scores = [number(score, "scores") for score in listed(need(row, "scores"), "scores")]
+    answers = [parse_answer(item, "completions") for item in as_list(required(row, "completions"), "completions")]
+    scores = [as_number(score, "scores") for score in as_list(required(row, "scores"), "scores")]
     if len(scores) != len(answers) or not answers:
         raise RowError(f"it has {len(scores)} scores for {len(answers)} completions", "scores")
     return Record(prompt_of(row), rank_by_reward(answers, scores))
@@ -173,9 +177,9 @@ def scored_list(row: Row) -> Record:
 
 def rated_answer(row: Row) -> Record:
     """One of a prompt's answers. It gets its rank once the rows of that prompt are merged."""
-    answer = reply(need(row, "response"), "response")
-    answer.reward = number(need(row, "helpfulness"), "helpfulness")
-    return Record(marked_prompt(row), [answer])
+    answer = parse_answer(required(row, "response"), "response")
+    answer.reward = as_number(required(row, "helpfulness"), "helpfulness")
+    return Record(transcript_prompt(row), [answer])
 
 
 # One answer
@@ -190,12 +194,12 @@ def one_answer(row: Row) -> Record:
         field = field or first_field(row, ("conversations", "messages"))
         if field is None:
             field = next((name for name in ANSWER_FIELDS if name in row), "completion")
-        *earlier, last = conversation(need(row, field), field)
+        *earlier, last = parse_messages(required(row, field), field)
         if last["role"] != "assistant":
             raise RowError(f"it ends with a {last['role']} turn, so there is no answer to learn from", field)
         if not earlier:
             raise RowError("it holds an answer but no prompt before it", field)
-        record = Record(earlier, [reply_of([last], field)])
+        record = Record(earlier, [answer_from_turns([last], field)])
     record.answers[0].ref_logp = values.log_probability(row, "ref_logp")
     return record
 

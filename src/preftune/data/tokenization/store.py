@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from preftune.data.encoding import Encoded
-from preftune.data.reading import Entry
+from preftune.data.formats.records import Record
+from preftune.data.tokenization.encoder import Encoded
 
 FORMAT = 1
 
@@ -59,7 +59,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 @dataclass(frozen=True)
-class Store:
+class TokenStore:
     examples: NDArray[Any]
     answers: NDArray[Any]
     tokens: NDArray[np.int32]
@@ -67,7 +67,7 @@ class Store:
     texts: NDArray[np.uint8]  # each record's canonical JSON
 
     @classmethod
-    def open(cls, folder: Path) -> Store:
+    def open(cls, folder: Path) -> TokenStore:
         def mapped(name: str) -> NDArray[Any]:
             if not (folder / name).stat().st_size:
                 return np.empty(0, _DTYPES[name])
@@ -77,13 +77,13 @@ class Store:
         return cls(*map(mapped, _DTYPES))
 
 
-class Writer:
+class StoreWriter:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / name).open("wb", 2**20)) for name in _DTYPES}
         self._tokens = self._answers = self._masks = self._texts = 0
 
-    def add(self, entry: Entry, encoded: Encoded) -> None:
-        files, record = self._files, entry.record
+    def add(self, location: tuple[int, int], record: Record, canonical_json: bytes, encoded: Encoded) -> None:
+        files = self._files
         prompt = array("i", encoded.prompt)
         files["examples"].write(
             _pack_example(
@@ -94,14 +94,14 @@ class Writer:
                 len(encoded.answers),
                 record.weight,
                 record.final_token,
-                *entry.place,
+                *location,
                 self._texts,
-                len(entry.written),
+                len(canonical_json),
             )
         )
         files["tokens"].write(prompt)
         self._tokens += len(prompt)
-        self._texts += files["texts"].write(entry.written)
+        self._texts += files["texts"].write(canonical_json)
         self._answers += len(encoded.answers)
         for slot, answer in enumerate(record.answers):
             tokens, mask = array("i", encoded.answers[slot]), encoded.scored[slot]

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import difflib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from preftune.core.errors import InputError
-from preftune.data.config import DataConfig
-from preftune.data.fields import PROMPT_FIELDS
-from preftune.data.layouts import LAYOUTS, Layout, Verdict
-from preftune.data.records import Row
-from preftune.data.values import common_length, show
+from preftune.data.formats.fields import PROMPT_FIELDS
+from preftune.data.formats.layouts import LAYOUTS, Layout, VerdictReader
+from preftune.data.io.rows import Row
+from preftune.data.io.values import common_prefix_length, describe
 
 _PROMPT_LIKE = (*PROMPT_FIELDS, "query", "problem", "task", "user", "text", "request", "history", "post")
 
 
-def detect(name: str, rows: Sequence[Row], keys: Sequence[str], config: DataConfig, first: str) -> Layout:
-    """The layout of `rows`, set up as `config` asks. `keys` and `first` (a place) are for errors."""
-    named = set(config.columns)
-    if config.format:
-        layout = LAYOUTS[config.format]
+def detect_layout(
+    name: str, rows: Sequence[Row], keys: Sequence[str], first: str, columns: Mapping[str, str], forced: str | None
+) -> Layout:
+    """The layout of `rows`, or the one that `data.format` forces. `name`, `keys` and `first` go into errors."""
+    named = set(columns)
+    if forced:
+        layout = LAYOUTS[forced]
         rows = [_with_verdict(layout, row, named) for row in rows]
         if missing := [field for field in layout.required if not any(field in row for row in rows)]:
             raise InputError(
@@ -35,11 +36,11 @@ def detect(name: str, rows: Sequence[Row], keys: Sequence[str], config: DataConf
             f"{name}: the rows read as the layout {layout.name}, which has no field `{unused[0]}`. "
             f"Remove data.columns.{unused[0]}, or name the other fields of the layout that you mean."
         )
-    return _configured(name, layout, rows, config)
+    return layout
 
 
 def _with_verdict(layout: Layout, row: Row, named: set[str]) -> Row:
-    if "verdict" in named and "verdict" in row and isinstance(layout.read, Verdict):
+    if "verdict" in named and "verdict" in row and isinstance(layout.read, VerdictReader):
         return {**row, layout.read.fields[2]: row["verdict"]}
     return row
 
@@ -75,7 +76,7 @@ def _best(name: str, rows: Sequence[Row], keys: Sequence[str], named: set[str], 
 
 def _shares_a_word(row: Row) -> bool:
     one, other = str(row.get("chosen")), str(row.get("rejected"))
-    common = one[: common_length(one, other)].lstrip()
+    common = one[: common_prefix_length(one, other)].lstrip()
     return len(common) > 3 or " " in common
 
 
@@ -90,22 +91,25 @@ def _possible_prompt(rows: Sequence[Row]) -> str | None:
     return None
 
 
-def _configured(name: str, layout: Layout, rows: Sequence[Row], config: DataConfig) -> Layout:
+def with_verdicts(
+    name: str, layout: Layout, rows: Sequence[Row], column: str | None, meanings: Mapping[str, int] | None
+) -> Layout:
+    """`layout` with the verdict column and the verdict values that the user named."""
     verdict = layout.read
-    if not isinstance(verdict, Verdict):
-        if config.verdicts:
+    if not isinstance(verdict, VerdictReader):
+        if meanings is not None:
             raise InputError(
                 f"{name}: data.verdicts is set, but the rows read as the layout {layout.name}, which has no "
                 "verdict. Name your columns in data.columns.first, .second and .verdict."
             )
         return layout
-    if column := config.columns.get("verdict"):
+    if column:
         verdict = replace(verdict, fields=(*verdict.fields[:2], "verdict"))
         layout = replace(layout, about=f"two answers judged by `{column}`", note="")
-    if config.verdicts:
-        verdict = replace(verdict, meanings=config.verdicts.meanings())
+    if meanings is not None:
+        verdict = replace(verdict, meanings=meanings)
     if verdict.meanings == {}:
-        seen = ", ".join(list(dict.fromkeys(show(row.get("verdict")) for row in rows))[:8])
+        seen = ", ".join(list(dict.fromkeys(describe(row.get("verdict")) for row in rows))[:8])
         raise InputError(
             f"{name}: say what the verdicts mean ({seen}), as in "
             "data.verdicts.first=A data.verdicts.second=B data.verdicts.tie=same."

@@ -6,35 +6,30 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from preftune.data.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
-from preftune.data.layouts import FIELDS
-from preftune.data.messages import is_message
-from preftune.data.records import Row, RowError
-from preftune.data.values import unpacked
+from preftune.data.formats.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
+from preftune.data.formats.layouts import FIELDS
+from preftune.data.formats.messages import is_message
+from preftune.data.io.rows import Row, RowError, field_name
+from preftune.data.io.values import parse_nested
 
-_RIVALS = (PROMPT_FIELDS, ANSWER_FIELDS, LABEL_FIELDS)
+_SYNONYMS = (PROMPT_FIELDS, ANSWER_FIELDS, LABEL_FIELDS)
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
 _ABSENT = object()
 
 
-def field_name(column: Any) -> str:
-    """`Chosen Response` and `chosen_response` are one name."""
-    return re.sub(r"[\s-]+", "_", str(column).replace("\ufeff", "").strip().lower())
-
-
-class Renamer:
+class ColumnMapper:
     """Gives rows their field names, following `columns` (field to column) where it speaks."""
 
-    def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], cells: bool) -> None:
+    def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], all_text: bool) -> None:
         self.columns = columns
         self._tags = tags  # other names for the keys and roles of messages
-        self._cells = cells  # every value arrives as text
+        self._all_text = all_text
         self._names: dict[tuple[Any, ...], dict[Any, str]] = {}
         # A column that the user names beats those that would otherwise fill the same role.
         self._hidden = {field_name(column) for column in columns.values()}
-        for rivals in _RIVALS:
-            if any(field in columns for field in rivals if field != "input"):
-                self._hidden.update(rivals)
+        for synonyms in _SYNONYMS:
+            if any(field in columns for field in synonyms if field != "input"):
+                self._hidden.update(synonyms)
         if "instruction" in columns and "input" not in map(field_name, columns.values()):
             self._hidden.discard("input")
 
@@ -53,7 +48,7 @@ class Renamer:
         for field, value in row.items():
             if type(value) is str and value.startswith(("[", "{")) and field in FIELDS:
                 row[field] = self._messages_or_text(value, field)
-        return {field: self._untagged(value) for field, value in row.items()} if self._tags else row
+        return {field: self._standard_messages(value) for field, value in row.items()} if self._tags else row
 
     def _name(self, keys: tuple[Any, ...]) -> dict[Any, str]:
         owners: dict[str, Any] = {}
@@ -72,18 +67,18 @@ class Renamer:
     def _messages_or_text(self, cell: str, field: str) -> Any:
         """Messages that were written out as text. Any other JSON is somebody's answer, and stays text."""
         written = _WRITTEN_MESSAGES.match(cell)
-        if not (written or self._cells):
+        if not (written or self._all_text):
             return cell
-        value = self._untagged(unpacked(cell))
+        value = self._standard_messages(parse_nested(cell))
         if is_message(value) or (isinstance(value, list) and value and all(map(is_message, value))):
             return value
-        if written and self._cells and isinstance(value, str):
+        if written and self._all_text and isinstance(value, str):
             raise RowError("it starts like a list of messages but is not valid JSON. Write it as JSON", field)
         return cell
 
-    def _untagged(self, value: Any) -> Any:
+    def _standard_messages(self, value: Any) -> Any:
         if self._tags and isinstance(value, list):
-            return [self._untagged(item) if isinstance(item, dict) else item for item in value]
+            return [self._standard_messages(item) if isinstance(item, dict) else item for item in value]
         role_key, content_key = self._tags.get("role_tag", "from"), self._tags.get("content_tag", "value")
         if not (self._tags and isinstance(value, dict) and role_key in value):
             return value
@@ -94,7 +89,7 @@ class Renamer:
 
 def lookup(raw: Any, column: str) -> Any:
     """A column by its name in any letter case, or by a dotted path into nested values."""
-    raw = unpacked(raw)
+    raw = parse_nested(raw)
     if isinstance(raw, list):
         raw = {str(index): item for index, item in enumerate(raw)}
     if not isinstance(raw, Mapping):

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
@@ -21,9 +21,8 @@ import xxhash
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean, first_line
 from preftune.core.paths import file_digest
-from preftune.data.config import DataConfig
-from preftune.data.containers import DATA_SUFFIXES, Rows, inner_suffix, open_rows
-from preftune.data.records import MAX_DEPTH, TOO_DEEP, RowError
+from preftune.data.io.files import DATA_SUFFIXES, inner_suffix, open_rows
+from preftune.data.io.rows import MAX_DEPTH, TOO_DEEP, RowError, Rows
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
@@ -46,20 +45,19 @@ class Source:
     tags: dict[str, str] = field(default_factory=dict)
 
 
-def find_sources(config: DataConfig, rows: Any = None) -> list[Source]:
+def find_sources(path: str | list[str] | None, split: str | None, subset: str | None, rows: Any = None) -> list[Source]:
+    """The sources that `data.path`, `data.split` and `data.subset` name, or `rows` if they are given."""
     if rows is not None:
-        source = _in_memory(rows)
-        source.split = config.split
-        return [source]
-    paths = [config.path] if isinstance(config.path, str) else config.path
-    if not paths or not all(path.strip() for path in paths):
+        return [replace(_in_memory(rows), split=split)]
+    paths = [path] if isinstance(path, str) else path
+    if not paths or not all(map(str.strip, paths)):
         raise InputError("No data was given. Pass --data with a file of preferences, or set data.path.")
     try:
-        sources = [source for path in paths for source in _resolve(path, config)]
+        sources = [source for given in paths for source in _resolve(given, split, subset)]
     except OSError as error:
         raise InputError(f"{error.filename or paths[0]} cannot be read: {error.strerror}.") from None
-    if config.subset and all(source.path for source in sources):
-        log.warning("%s is no hub dataset, so data.subset=%s does not apply to it", paths[0], config.subset)
+    if subset and all(source.path for source in sources):
+        log.warning("%s is not a hub dataset, so data.subset=%s is ignored", paths[0], subset)
     return sources
 
 
@@ -70,9 +68,9 @@ def path_and_split(given: str) -> tuple[str, str | None]:
     return (parts[1], parts[2]) if parts else (name, None)
 
 
-def _resolve(given: str, config: DataConfig) -> list[Source]:
+def _resolve(given: str, split: str | None, subset: str | None) -> list[Source]:
     name, own_split = path_and_split(given)
-    split, named = own_split or config.split, own_split is not None
+    split, named = own_split or split, own_split is not None
     if os.path.isdir(name):
         return _folder(Path(name), split, named)
     if os.path.exists(name):
@@ -85,7 +83,7 @@ def _resolve(given: str, config: DataConfig) -> list[Source]:
         return [_file(path, split, named) for path in files]
     path = Path(name)
     if _HUB_NAME.fullmatch(name) and inner_suffix(path) not in DATA_SUFFIXES:
-        return [_hub(name, config.subset, split)]
+        return [_hub(name, subset, split)]
     nearby = os.listdir(path.parent) if os.path.isdir(path.parent) else []
     close = difflib.get_close_matches(path.name, nearby, n=1)
     fix = f"Did you mean {path.with_name(close[0])}?" if close else "Check the path and the current folder."
@@ -97,10 +95,10 @@ def _file(path: Path, split: str | None = None, split_named: bool = False) -> So
         raise InputError(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
     digest = file_digest(path) + inner_suffix(path)
     opener = partial(open_rows, str(path), path)
-    return Source(str(path), digest, opener, path, split, split_named, *_described(path))
+    return Source(str(path), digest, opener, path, split, split_named, *_llama_factory_names(path))
 
 
-def _described(path: Path) -> tuple[dict[str, str], dict[str, str]]:
+def _llama_factory_names(path: Path) -> tuple[dict[str, str], dict[str, str]]:
     """The column and role names that a LLaMA-Factory `dataset_info.json` gives this file."""
     info = path.with_name("dataset_info.json")
     for entry in _json_object(info).values() if info.is_file() else ():
@@ -186,7 +184,7 @@ def _hub(name: str, subset: str | None, split: str | None) -> Source:
 
 
 def _dataset(name: str, dataset: Any) -> Source:
-    from preftune.data.arrowrows import BATCH_ROWS, arrow_rows
+    from preftune.data.io.arrow_rows import BATCH_ROWS, arrow_rows
 
     def batches() -> Iterator[Any]:
         for table in dataset.with_format("arrow").iter(BATCH_ROWS):
@@ -216,7 +214,7 @@ def _in_memory(rows: Any) -> Source:
     def items() -> Iterator[tuple[int, Any]]:
         for number, row in enumerate(rows, 1):
             try:
-                yield number, _native(row, 0, from_arrow=False)
+                yield number, _to_builtin(row, 0, from_arrow=False)
             except RowError as error:
                 yield number, error
 
@@ -226,7 +224,7 @@ def _in_memory(rows: Any) -> Source:
     return Source(_MEMORY, digest.hexdigest(), lambda fields: nullcontext(Rows(items())))
 
 
-def _native(value: Any, depth: int, from_arrow: bool) -> Any:
+def _to_builtin(value: Any, depth: int, from_arrow: bool) -> Any:
     """`value` in Python's own types. Lists that became arrays came through Arrow, which adds nulls."""
     if value is None or type(value) in (str, int, float, bool):
         return value
@@ -234,9 +232,9 @@ def _native(value: Any, depth: int, from_arrow: bool) -> Any:
         raise RowError(TOO_DEEP)
     if isinstance(value, Mapping):
         kept = ((key, item) for key, item in value.items() if item is not None or not from_arrow)
-        return {key: _native(item, depth + 1, from_arrow) for key, item in kept}
+        return {key: _to_builtin(item, depth + 1, from_arrow) for key, item in kept}
     if isinstance(value, list | tuple):
-        return [_native(item, depth + 1, from_arrow) for item in value]
+        return [_to_builtin(item, depth + 1, from_arrow) for item in value]
     if hasattr(value, "tolist"):
-        return _native(value.tolist(), depth + 1, from_arrow or isinstance(value, np.ndarray))
+        return _to_builtin(value.tolist(), depth + 1, from_arrow or isinstance(value, np.ndarray))
     return float(value) if isinstance(value, Decimal) else value

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from preftune.data.values import LABELS, decoded, verdict_word
+from preftune.data.io.values import LABELS, normalize_label, parse_literal
 
 BATCH_ROWS = 512
 
@@ -37,7 +37,7 @@ def arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
         for start in range(0, batch.num_rows, BATCH_ROWS):
             for row in batch.slice(start, BATCH_ROWS).to_pylist():
                 for field in nested:
-                    row[field.name] = _restored(row[field.name], field.type)
+                    row[field.name] = _to_json_value(row[field.name], field.type)
                 for column, names in classes.items():
                     row[column] = names.get(row[column], row[column])
                 number += 1
@@ -48,19 +48,19 @@ def _is_json(kind: Any) -> bool:
     return getattr(kind, "extension_name", None) == "arrow.json"
 
 
-def _restored(value: Any, kind: Any) -> Any:
+def _to_json_value(value: Any, kind: Any) -> Any:
     if value is None:
         return None
     if _is_json(kind):
-        found = decoded(value)
+        found = parse_literal(value)
         return value if found is None and value != "null" else found
     if pa.types.is_struct(kind):
         # A struct has the keys of all its siblings, with nulls for those that it never had.
-        return {key: _restored(item, kind.field(key).type) for key, item in value.items() if item is not None}
+        return {key: _to_json_value(item, kind.field(key).type) for key, item in value.items() if item is not None}
     if pa.types.is_map(kind):
-        return {str(key): _restored(item, kind.item_type) for key, item in value}
+        return {str(key): _to_json_value(item, kind.item_type) for key, item in value}
     if isinstance(value, list) and (kind.value_type.num_fields or _is_json(kind.value_type)):
-        return [_restored(item, kind.value_type) for item in value]
+        return [_to_json_value(item, kind.value_type) for item in value]
     return value
 
 
@@ -74,7 +74,7 @@ def _label_classes(schema: Any) -> dict[str, dict[int, str]]:
             if column in schema.names
             and isinstance(feature, dict)
             and feature.get("_type") == "ClassLabel"
-            and all(verdict_word(name) in LABELS for name in feature["names"])
+            and all(normalize_label(name) in LABELS for name in feature["names"])
         }
     except (TypeError, KeyError, ValueError, AttributeError):
         return {}

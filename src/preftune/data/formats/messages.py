@@ -6,8 +6,9 @@ import json
 import re
 from typing import Any
 
-from preftune.data.records import Message, Reply, RowError
-from preftune.data.values import json_value, listed, mapping, show, text, unpacked
+from preftune.data.formats.records import Message, RawAnswer
+from preftune.data.io.rows import RowError
+from preftune.data.io.values import as_dict, as_json, as_list, as_text, describe, parse_nested
 
 _CALL = "tool_call"
 ROLES = {
@@ -39,46 +40,46 @@ def user(content: str) -> Message:
     return {"role": "user", "content": content}
 
 
-def conversation(value: Any, field: str) -> list[Message]:
+def parse_messages(value: Any, field: str) -> list[Message]:
     """One message or a list of them, at least one."""
-    items = value if type(value) is list else [value] if isinstance(value, dict) else listed(value, field)
+    items = value if type(value) is list else [value] if isinstance(value, dict) else as_list(value, field)
     if not items:
         raise RowError("it holds no messages", field)
     return [_message(item, field) for item in items]
 
 
-def reply(value: Any, field: str) -> Reply:
+def parse_answer(value: Any, field: str) -> RawAnswer:
     """An answer given as text, one message or a list of messages."""
     if isinstance(value, str):
-        return Reply(value)
+        return RawAnswer(value)
     if not isinstance(value, dict | list):
-        text(value, field)
-    return reply_of(conversation(value, field), field)
+        as_text(value, field)
+    return answer_from_turns(parse_messages(value, field), field)
 
 
-def reply_of(turns: list[Message], field: str) -> Reply:
+def answer_from_turns(turns: list[Message], field: str) -> RawAnswer:
     if len(turns) == 1 and len(turns[0]) == 2 and turns[0]["role"] == "assistant":
-        return Reply(turns[0]["content"])
+        return RawAnswer(turns[0]["content"])
     said = [turn["content"] for turn in turns if turn["role"] == "assistant"]
     if not said:
         raise RowError("the answer holds no assistant message", field)
-    return Reply("\n".join(filter(None, said)), turns)
+    return RawAnswer("\n".join(filter(None, said)), turns)
 
 
 def tools(value: Any, field: str) -> list[dict[str, Any]] | None:
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
-    value = unpacked(value)
-    schemas = [mapping(item, field) for item in ([value] if isinstance(value, dict) else listed(value, field))]
+    value = parse_nested(value)
+    schemas = [as_dict(item, field) for item in ([value] if isinstance(value, dict) else as_list(value, field))]
     wrapped = []
     for schema in schemas:
         if "function" not in schema:
             schema = {"type": "function", "function": schema}
-        function = mapping(schema["function"], field)
+        function = as_dict(schema["function"], field)
         if not isinstance(function.get("name"), str):
             raise RowError("a tool has no `name`", field)
         wrapped.append({**schema, "type": "function", "function": function})
-    return json_value(wrapped, field) or None
+    return as_json(wrapped, field) or None
 
 
 def is_transcript(value: Any) -> bool:
@@ -105,7 +106,7 @@ def steerlm_turns(prompt: str) -> list[Message]:
 
 def _message(item: Any, field: str) -> Message:
     if not isinstance(item, dict):
-        raise RowError(f"expected messages with `role` and `content`, got {show(item)}", field)
+        raise RowError(f"expected messages with `role` and `content`, got {describe(item)}", field)
     role, content = item.get("role"), item.get("content")
     if len(item) == 2 and type(content) is str and type(role) is str and role in _TURN_ROLES:
         return {"role": role, "content": content}
@@ -113,10 +114,10 @@ def _message(item: Any, field: str) -> Message:
     given = {str(key).lower(): value for key, value in item.items() if value is not None}
     name = given.get("role", given.get("from"))
     if name is None:
-        raise RowError(f"a message has no `role` or `from`: it is {show(item)}", field)
+        raise RowError(f"a message has no `role` or `from`: it is {describe(item)}", field)
     role = ROLES.get(name.strip().lower()) if isinstance(name, str) else None
     if role is None:
-        raise RowError(f"unknown role {show(name)}. Use system, user, assistant or tool", field)
+        raise RowError(f"unknown role {describe(name)}. Use system, user, assistant or tool", field)
     content = given.get("content", given.get("value"))
     calls = given.get("tool_calls") or given.get("function_call")
     if role == _CALL:
@@ -125,13 +126,13 @@ def _message(item: Any, field: str) -> Message:
         raise RowError(f"a message of the role {role} has no `content` or `value`", field)
     message: Message = {"role": role, "content": _content(content, field)}
     if calls:
-        calls = unpacked(calls)
-        calls = [calls] if isinstance(calls, dict) else listed(calls, field)
+        calls = parse_nested(calls)
+        calls = [calls] if isinstance(calls, dict) else as_list(calls, field)
         if calls:
             message["tool_calls"] = [_tool_call(call, field) for call in calls]
     for key, value in given.items():
         if key not in _NOT_FOR_TEMPLATES:
-            message[key] = json_value(value, field)
+            message[key] = as_json(value, field)
     return message
 
 
@@ -139,25 +140,25 @@ def _content(content: Any, field: str) -> str:
     if content is None:
         return ""
     if not isinstance(content, list):
-        return text(content, field)
+        return as_text(content, field)
     pieces = []
     for part in content:
         if isinstance(part, dict):
             if part.get("type", "text") not in ("text", "input_text", "output_text"):
-                kind = show(part["type"])
+                kind = describe(part["type"])
                 raise RowError(f"a message has a part of the type {kind}; only text can be trained on", field)
             part = part["text"] if part.get("text") is not None else part.get("value")
-        pieces.append(text(part, field))
+        pieces.append(as_text(part, field))
     return "".join(pieces)
 
 
 def _tool_call(value: Any, field: str) -> dict[str, Any]:
-    call = mapping(value, field)
+    call = as_dict(value, field)
     if call.get("function") is None:
         outer = {"id": call["id"]} if call.get("id") else {}
         function = {key: item for key, item in call.items() if key not in ("id", "type", "function")}
     else:
-        outer, function = call, mapping(call["function"], field)
+        outer, function = call, as_dict(call["function"], field)
     if not isinstance(function.get("name"), str):
         raise RowError("a tool call has no `name`", field)
     arguments = function.get("arguments") or {}
@@ -165,8 +166,8 @@ def _tool_call(value: Any, field: str) -> dict[str, Any]:
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
-            raise RowError(f"a tool call's arguments are not JSON: {show(arguments)}", field) from None
+            raise RowError(f"a tool call's arguments are not JSON: {describe(arguments)}", field) from None
     if not isinstance(arguments, dict):
-        raise RowError(f"a tool call's arguments must be an object, got {show(arguments)}", field)
+        raise RowError(f"a tool call's arguments must be an object, got {describe(arguments)}", field)
     whole = {**outer, "type": "function", "function": {**function, "arguments": arguments}}
-    return json_value(whole, field)
+    return as_json(whole, field)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from preftune.data import readers, tokenreaders
-from preftune.data.canonical import read_canonical
-from preftune.data.fields import (
+from preftune.data.formats import text_layouts, token_layouts
+from preftune.data.formats.canonical import read_canonical
+from preftune.data.formats.fields import (
     ANSWER_FIELDS,
     LABEL_FIELDS,
     LOGP_FIELDS,
@@ -16,12 +16,13 @@ from preftune.data.fields import (
     REWARD_FIELDS,
     Prompt,
     first_field,
-    marked_prompt,
     prompt_field,
+    transcript_prompt,
 )
-from preftune.data.messages import holds_user_turn, is_transcript, user
-from preftune.data.records import Record, Row
-from preftune.data.values import need, text, unpacked
+from preftune.data.formats.messages import holds_user_turn, is_transcript, user
+from preftune.data.formats.records import Record
+from preftune.data.io.rows import Row
+from preftune.data.io.values import as_text, parse_nested, required
 
 _ANY_LAYOUT = (*PROMPT_FIELDS, "history", "system", "tools", "chat_template_kwargs", "weight", "split")
 _PAIR_NUMBERS = tuple(field for table in (REWARD_FIELDS, LOGP_FIELDS) for side in table.values() for field in side)
@@ -31,7 +32,7 @@ _ID_FIELDS = tuple(
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerdictReader:
     """Where a layout keeps its two answers and its verdict, and what the verdict's values mean."""
 
     fields: tuple[str, str, str]
@@ -39,7 +40,7 @@ class Verdict:
     prompt: Callable[[Row], Prompt] | None
 
     def __call__(self, row: Row) -> Record:
-        return readers.judged(row, self.fields, self.meanings, self.prompt)
+        return text_layouts.verdict_pair(row, self.fields, self.meanings, self.prompt)
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Layout:
 
 def _items_have(field: str, *keys: str) -> Callable[[Row], bool]:
     def test(row: Row) -> bool:
-        items = unpacked(row[field])
+        items = parse_nested(row[field])
         first = items[0] if isinstance(items, list) and items else None
         return isinstance(first, dict) and any(first.get(key) is not None for key in keys)
 
@@ -80,7 +81,7 @@ def _pair(
     return Layout(name, about, required, read, _PAIR_NUMBERS, test)
 
 
-def _judged(name: str, verdict: Verdict, note: str = "") -> Layout:
+def _judged(name: str, verdict: VerdictReader, note: str = "") -> Layout:
     about = f"two answers judged by `{verdict.fields[2]}`"
     return Layout(name, about, verdict.fields, verdict, ("verdict", "score_a", "score_b"), note=note)
 
@@ -125,13 +126,13 @@ _TABLE = (
         "allamo",
         "token ids with shifted targets",
         ("chosen_input_ids", "chosen_target_ids", "rejected_input_ids", "rejected_target_ids"),
-        tokenreaders.shifted_targets,
+        token_layouts.shifted_targets,
     ),
     Layout(
         "token-ids",
         "a prompt and answers as token ids",
         (),
-        tokenreaders.token_ids,
+        token_layouts.token_ids,
         (*_ID_FIELDS, *_PAIR_NUMBERS, *LABEL_FIELDS, "ref_logp"),
         _has_ids,
     ),
@@ -139,113 +140,113 @@ _TABLE = (
         "final-token",
         "chosen and rejected next tokens",
         ("context_with_chat_template", "rejected_decoded"),
-        tokenreaders.final_token,
+        token_layouts.final_token,
         ("chosen_decoded", "multi_chosen_decoded"),
     ),
     _pair(
         "openai",
         "pairs of preferred and non-preferred outputs",
         ("preferred_output", "non_preferred_output"),
-        readers.openai_pair,
+        text_layouts.openai_pair,
     ),
     _judged(
         "shp",
-        Verdict(
+        VerdictReader(
             ("human_ref_a", "human_ref_b", "labels"),
             {"1": -1, "0": 1},
-            lambda row: [user(text(need(row, "history"), "history"))],
+            lambda row: [user(as_text(required(row, "history"), "history"))],
         ),
     ),
     _judged(
         "pku-saferlhf",
-        Verdict(("response_0", "response_1", "better_response_id"), {"0": -1, "1": 1}, marked_prompt),
+        VerdictReader(("response_0", "response_1", "better_response_id"), {"0": -1, "1": 1}, transcript_prompt),
         note="`better_response_id` decides, and it can prefer the unsafe answer. "
         "To follow safety, set data.columns.verdict=safer_response_id",
     ),
     _judged(
         "helpsteer2-preference",
-        Verdict(("response_1", "response_2", "preference_strength"), None, marked_prompt),
+        VerdictReader(("response_1", "response_2", "preference_strength"), None, transcript_prompt),
     ),
-    _judged("helpsteer3", Verdict(("response1", "response2", "overall_preference"), None, marked_prompt)),
+    _judged("helpsteer3", VerdictReader(("response1", "response2", "overall_preference"), None, transcript_prompt)),
     Layout(
         "helpsteer",
         "one answer a row, merged by prompt and ranked by `helpfulness`",
         ("response", "helpfulness"),
-        readers.rated_answer,
+        text_layouts.rated_answer,
         merges_rows=True,
     ),
     _pair(
         "conversation-pairs",
         "two whole conversations",
         ("chosen_messages", "rejected_messages"),
-        partial(readers.conversation_pair, chosen="chosen_messages", rejected="rejected_messages"),
+        partial(text_layouts.conversation_pair, chosen="chosen_messages", rejected="rejected_messages"),
     ),
     _pair(
         "swift-conversations",
         "two whole conversations, of which `messages` is the chosen one",
         ("messages", "rejected_messages"),
-        partial(readers.conversation_pair, chosen="messages", rejected="rejected_messages"),
+        partial(text_layouts.conversation_pair, chosen="messages", rejected="rejected_messages"),
     ),
     Layout(
         "nectar",
         "ranked answers, the lowest rank best",
         ("answers",),
-        partial(readers.ranked_list, field="answers", answer_key="answer"),
+        partial(text_layouts.ranked_list, field="answers", answer_key="answer"),
         test=_items_have("answers", "answer"),
     ),
     Layout(
         "nemo-rl",
         "ranked completions, the lowest rank best",
         ("completions",),
-        partial(readers.ranked_list, field="completions", answer_key="completion"),
+        partial(text_layouts.ranked_list, field="completions", answer_key="completion"),
         test=_items_have("completions", "rank"),
     ),
     Layout(
         "ultrafeedback",
         "completions ranked by their mean rating",
         ("completions",),
-        readers.rated_list,
+        text_layouts.rated_list,
         test=_items_have("completions", "response"),
     ),
-    Layout("scored", "completions, the highest score best", ("completions", "scores"), readers.scored_list),
+    Layout("scored", "completions, the highest score best", ("completions", "scores"), text_layouts.scored_list),
     _pair(
         "response-pairs",
         "a prompt with a chosen and a rejected response",
         ("chosen_response", "rejected_response"),
-        partial(readers.pair, chosen="chosen_response", rejected="rejected_response"),
+        partial(text_layouts.pair, chosen="chosen_response", rejected="rejected_response"),
     ),
     _pair(
         "swift",
         "a conversation that ends in the chosen answer, and a rejected response",
         ("messages", "rejected_response"),
-        readers.swift_pair,
+        text_layouts.swift_pair,
     ),
     _pair(
         "pairs",
         "a prompt with a chosen and a rejected answer",
         ("chosen", "rejected"),
-        readers.pair,
+        text_layouts.pair,
         _is_pair,
     ),
     _pair(
         "hh",
         "two Human/Assistant transcripts",
         ("chosen", "rejected"),
-        readers.transcript_pair,
+        text_layouts.transcript_pair,
         lambda row: is_transcript(row["chosen"]),
     ),
     _pair(
         "implicit-text",
         "two texts whose common beginning is the prompt",
         ("chosen", "rejected"),
-        readers.implicit_text_pair,
+        text_layouts.implicit_text_pair,
     ),
-    _judged("verdict", Verdict(("first", "second", "verdict"), {}, None)),
+    _judged("verdict", VerdictReader(("first", "second", "verdict"), {}, None)),
     Layout(
         "labelled",
         "one answer with a label",
         (),
-        readers.labelled,
+        text_layouts.labelled,
         (*ANSWER_FIELDS, *LABEL_FIELDS, "ref_logp"),
         lambda row: _has_one_answer(row) and _has_label(row),
     ),
@@ -253,7 +254,7 @@ _TABLE = (
         "single",
         "one answer with no label, which is not preference data",
         (),
-        readers.single,
+        text_layouts.single,
         (*ANSWER_FIELDS, "ref_logp"),
         _is_single,
     ),

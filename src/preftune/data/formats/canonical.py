@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.data import values
-from preftune.data.fields import answer_items, prompt_of
-from preftune.data.messages import reply
-from preftune.data.records import Record, Reply, Row, RowError, rank_by, rank_by_reward
-from preftune.data.values import listed, optional_number, text
+from preftune.data.formats.fields import answer_items, prompt_of
+from preftune.data.formats.messages import parse_answer
+from preftune.data.formats.records import RawAnswer, Record, rank_by, rank_by_reward
+from preftune.data.io import values
+from preftune.data.io.rows import Row, RowError
+from preftune.data.io.values import as_list, as_text, optional_number
 
 
 def read_canonical(row: Row) -> Record:
     items = answer_items(row, "answers")
     answers = [_answer(item) for item in items]
     record = Record(None, answers)
-    record.final_token = values.label(row.get("final_token") or False, "final_token")
+    record.final_token = values.as_label(row.get("final_token") or False, "final_token")
     if row.get("prompt_ids") is not None:
-        record.prompt_ids = values.integers(row["prompt_ids"], "prompt_ids")
+        record.prompt_ids = values.as_token_ids(row["prompt_ids"], "prompt_ids")
     if any((answer.token_ids is None) != (record.prompt_ids is None) for answer in answers):
         raise RowError("give `prompt_ids` and every answer's `token_ids`, or none of them")
     if record.prompt_ids is None or row.get("prompt") is not None:
@@ -42,26 +43,28 @@ def read_canonical(row: Row) -> Record:
     return record
 
 
-def _answer(item: dict[str, Any]) -> Reply:
+def _answer(item: dict[str, Any]) -> RawAnswer:
     if item.get("messages"):
-        answer = reply(item["messages"], "answers")
+        answer = parse_answer(item["messages"], "answers")
     elif item.get("tool_calls"):
-        answer = reply({"role": "assistant", "content": item.get("text"), "tool_calls": item["tool_calls"]}, "answers")
+        answer = parse_answer(
+            {"role": "assistant", "content": item.get("text"), "tool_calls": item["tool_calls"]}, "answers"
+        )
     elif item.get("text") is not None:
-        answer = Reply(text(item["text"], "text"))
+        answer = RawAnswer(as_text(item["text"], "text"))
     elif item.get("token_ids") is not None:
-        answer = Reply()
+        answer = RawAnswer()
     else:
         raise RowError("an answer has neither `text` nor `token_ids`", "answers")
     if item.get("token_ids") is not None:
-        answer.token_ids = values.integers(item["token_ids"], "token_ids")
+        answer.token_ids = values.as_token_ids(item["token_ids"], "token_ids")
     if item.get("scored") is not None:
-        scored = [values.label(flag, "scored") for flag in listed(item["scored"], "scored")]
+        scored = [values.as_label(flag, "scored") for flag in as_list(item["scored"], "scored")]
         if len(scored) != len(answer.token_ids or ()) or not any(scored):
             raise RowError("expected one flag for each of `token_ids`, at least one of them true", "scored")
         answer.scored = None if all(scored) else scored
     if item.get("label") is not None:
-        answer.label = values.label(item["label"], "label")
+        answer.label = values.as_label(item["label"], "label")
     answer.reward = optional_number(item, "reward")
     answer.ref_logp = values.log_probability(item, "ref_logp")
     return answer

@@ -10,14 +10,14 @@ import lzma
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 from preftune.core.errors import InputError, first_line
-from preftune.data.csvrows import csv_rows, find_header
-from preftune.data.jsonrows import json_lines, json_values, wrapped_rows
+from preftune.data.io.csv_rows import csv_rows, find_header
+from preftune.data.io.json_rows import json_lines, json_values, wrapped_rows
+from preftune.data.io.rows import Rows
 
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
@@ -32,16 +32,6 @@ _NOT_DATA = {
 }
 
 
-@dataclass
-class Rows:
-    """A source's rows in order: each one's number from 1, and its value or its RowError."""
-
-    items: Iterator[tuple[int, Any]]
-    unit: Literal["line", "row"] = "row"
-    cells: bool = False  # every value is text
-    note: str = ""
-
-
 def inner_suffix(path: Path) -> str:
     """The suffix under any compression: `.csv` for `a.CSV.gz`."""
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _COMPRESSED_SUFFIXES]
@@ -52,7 +42,7 @@ def inner_suffix(path: Path) -> str:
 def open_rows(name: str, path: Path, fields: Collection[str]) -> Iterator[Rows]:
     """`fields` are the names by which a table's header is known."""
     with ExitStack() as stack:
-        with _explained(name):
+        with _explain_errors(name):
             rows = _open(name, path, fields, stack)
         rows.items = _guarded(name, rows.items)
         yield rows
@@ -66,7 +56,7 @@ def _open(name: str, path: Path, fields: Collection[str], stack: ExitStack) -> R
             raise InputError(f"{name} {problem}.")
     stream = stack.enter_context(_decompressed(path))
     if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        from preftune.data.arrowrows import file_rows  # pyarrow is slow to import, and text needs none
+        from preftune.data.io.arrow_rows import file_rows  # pyarrow is slow to import, and text needs none
 
         return Rows(file_rows(stream, start))
     if inner_suffix(path) in (".parquet", ".arrow") and not start.lstrip().startswith((b"{", b"[")):
@@ -84,7 +74,7 @@ def _open(name: str, path: Path, fields: Collection[str], stack: ExitStack) -> R
         if is_table or header.known > 1:
             file = io.TextIOWrapper(stream, encoding, errors, newline=None)
             note = f"the header is on line {header.line + 1}; the lines above it are not read"
-            return Rows(csv_rows(name, file, header), "line", cells=True, note=note if header.line else "")
+            return Rows(csv_rows(name, file, header), "line", all_text=True, note=note if header.line else "")
         if "{" not in head:
             raise InputError(
                 f"{name} is not JSON, JSON Lines, Parquet or Arrow. If it is a table, name it .csv or .tsv."
@@ -142,12 +132,12 @@ def _encoding(start: bytes) -> str:
 
 
 def _guarded(name: str, items: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    with _explained(name):
+    with _explain_errors(name):
         yield from items
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:

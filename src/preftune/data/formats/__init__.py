@@ -1,0 +1,1 @@
+"""Rows to records: column names, layouts and messages."""

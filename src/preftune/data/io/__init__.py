@@ -1,0 +1,1 @@
+"""Bytes to rows: finding the files, and reading JSON, CSV, Parquet and Arrow."""

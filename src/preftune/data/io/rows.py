@@ -1,0 +1,39 @@
+"""What every reader of a file gives: numbered rows, or the reason why one is malformed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Row = dict[str, Any]
+
+MAX_RECORD_SIZE = 16 * 2**20  # characters
+MAX_DEPTH = 64
+TOO_LARGE = f"the row is over the limit of {MAX_RECORD_SIZE:,} characters"
+TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit"
+
+
+class RowError(Exception):
+    """One row is malformed. The caller that catches this adds the file and the row number."""
+
+    def __init__(self, problem: str, field: str = "") -> None:
+        super().__init__(f"field `{field}`: {problem}" if field else problem)
+        self.problem = problem
+        self.field = field
+
+
+@dataclass
+class Rows:
+    """A source's rows in order: each one's number from 1, and its value or its RowError."""
+
+    items: Iterator[tuple[int, Any]]
+    unit: Literal["line", "row"] = "row"
+    all_text: bool = False  # every value is a string, as in a CSV file
+    note: str = ""
+
+
+def field_name(column: Any) -> str:
+    """`Chosen Response` and `chosen_response` are one name."""
+    return re.sub(r"[\s-]+", "_", str(column).replace("\ufeff", "").strip().lower())
