@@ -9,8 +9,9 @@ from transformers import PreTrainedTokenizerFast
 from preftune.core.errors import InputError
 from preftune.data import DataConfig, prepare
 from preftune.data.audit.findings import Audit
+from preftune.data.io.rows import RowError
 from preftune.data.io.sources import find_sources
-from preftune.data.reading import BadRow, read_rows
+from preftune.data.reading import read_records
 
 CHATML = """\
 {%- if tools %}{{ '<turn>system\n' + tools | tojson + '<end>\n' }}{% endif %}
@@ -119,10 +120,13 @@ def read(rows=None, **settings):
     sources = find_sources(config.path, config.split, config.subset, rows)
     audit = Audit(names=[source.name for source in sources])
     records = []
-    for entry in read_rows(sources, config, audit):
-        if isinstance(entry, BadRow):
-            raise InputError(f"{audit.where(*entry.place)}: {entry.problem}")
-        records.append(json.loads(entry.written))
+    for location, record in read_records(sources, config, audit):
+        try:
+            if isinstance(record, RowError):
+                raise record
+            records.append(json.loads(record.to_json()))
+        except RowError as error:
+            raise InputError(f"{audit.where(*location)}: {error}") from None
     return records
 
 

@@ -1,11 +1,14 @@
-"""Whatever comes in, the result is sound examples or an InputError that names the data."""
+"""Damage costs only the damaged rows, or gives an InputError that names the data. Undamaged data always reads."""
 
 import copy
 import gzip
 import io
 import json
+from collections import Counter
+from functools import cache
 
 import pyarrow as pa
+import pytest
 from data_helpers import CHATML, assistant, id_pair, make_tokenizer, pair, plain, prepared, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +20,7 @@ from preftune.data import DataConfig, check, render_check
 from preftune.data.formats.layouts import FIELDS
 
 TOKENIZER = make_tokenizer(CHATML)
+LIMIT = 100
 CALL = assistant(None, tool_calls=[{"function": {"name": "f", "arguments": '{"a": 1}'}}])
 CHAT = [user("a"), assistant("b")]
 SOUND = [
@@ -64,8 +68,8 @@ def slots(value):
 
 @st.composite
 def damaged_rows(draw):
-    sound = draw(st.sampled_from(SOUND))
-    rows = [copy.deepcopy(sound) for _ in range(draw(st.integers(1, 6)))]
+    index = draw(st.sampled_from(range(len(SOUND))))
+    rows = [copy.deepcopy(SOUND[index]) for _ in range(draw(st.integers(1, 6)))]
     for row in rows:
         holder, key = draw(st.sampled_from(list(slots(row))))
         match draw(st.integers(0, 3)):
@@ -75,35 +79,71 @@ def damaged_rows(draw):
                 row[draw(KEYS)] = draw(VALUES)
             case _:
                 holder[key] = draw(VALUES)
-    return [sound] * draw(st.integers(0, 2)) + rows
+    return index, rows
 
 
-def assert_sound_or_explained(name, rows=None, **settings):
-    settings = {"invalid": "drop", "overlong": "truncate", "max_tokens": 60, **settings}
+def usable(rows=None, **settings):
+    """The examples that are left once bad rows are dropped, after checking that each can be trained on."""
+    settings = {"invalid": "drop", "overlong": "truncate", "max_tokens": LIMIT, **settings}
+    result = check(DataConfig(**settings), None, context=None, rows=rows)
+    render_check(json.loads(json.dumps(result, allow_nan=False)), Console(file=io.StringIO()))
+    corpus = prepared(rows, TOKENIZER, vocab_size=len(TOKENIZER), **settings)
+    counts = corpus.counts
+    assert counts["read"] == counts["kept"] + counts["dropped"] + counts.get("merged", 0)
+    assert counts["kept"] == len(corpus) > 0
+    for example in corpus:
+        assert len(example.prompt) >= 1
+        assert all(answer.length >= 1 for answer in example.answers)
+        assert len(example.prompt) + max(len(answer.tokens) for answer in example.answers) <= LIMIT
+        assert len(example.answers) == 1 or {0, 1} <= {answer.rank for answer in example.answers}
+    again = prepared([corpus.canonical(index) for index in range(len(corpus))], TOKENIZER)
+    assert list(map(plain, again)) == list(map(plain, corpus))
+    return list(map(plain, corpus))
+
+
+def outcome(name, rows=None, **settings):
     try:
-        result = check(DataConfig(**settings), None, context=None, rows=rows)
-        render_check(json.loads(json.dumps(result, allow_nan=False)), Console(file=io.StringIO()))
-        corpus = prepared(rows, TOKENIZER, vocab_size=len(TOKENIZER), **settings)
+        usable(rows, **settings)
     except InputError as error:
-        message = str(error)
-    else:
-        message = name
-        counts = corpus.counts
-        assert counts["read"] == counts["kept"] + counts["dropped"] + counts.get("merged", 0)
-        for example in corpus:
-            assert len(example.prompt) >= 1
-            assert all(answer.length >= 1 for answer in example.answers)
-            assert len(example.prompt) + max(len(answer.tokens) for answer in example.answers) <= 60
-            assert len(example.answers) == 1 or {0, 1} <= {answer.rank for answer in example.answers}
-        again = prepared([corpus.canonical(index) for index in range(len(corpus))], TOKENIZER)
-        assert list(map(plain, again)) == list(map(plain, corpus))
-    assert name in message
+        return "refused" if name in str(error) else pytest.fail(f"the error does not name {name}: {error}")
+    return "read"
 
 
-@settings(max_examples=100)
-@given(damaged_rows())
-def test_damaged_rows(rows):
-    assert_sound_or_explained("the data", rows)
+def example_rows(row):
+    """The rows that make one example. Rated answers need a second answer to be compared with."""
+    return (
+        [row | {"prompt": "other"}, {"prompt": "other", "response": "c", "helpfulness": 2}]
+        if "helpfulness" in row
+        else [row]
+    )
+
+
+@cache
+def expected(index):
+    (example,) = usable(example_rows(SOUND[index]))
+    return example
+
+
+@pytest.mark.parametrize("index", range(len(SOUND)))
+def test_the_undamaged_rows_read(index):
+    assert expected(index)
+
+
+def test_damaged_rows():
+    outcomes = Counter()
+
+    @settings(max_examples=100)
+    @given(damaged_rows(), st.booleans())
+    def run(drawn, among_sound_rows):
+        index, damaged = drawn
+        if among_sound_rows:  # more of them than damaged ones, so they decide the layout
+            assert usable(example_rows(SOUND[index]) + [SOUND[index]] * 6 + damaged)[0] == expected(index)
+            outcomes["among sound rows"] += 1
+        else:
+            outcomes[outcome("the data", damaged)] += 1
+
+    run()
+    assert outcomes.keys() == {"read", "refused", "among sound rows"}
 
 
 def parquet_bytes(rows):
@@ -112,6 +152,7 @@ def parquet_bytes(rows):
     return out.getvalue()
 
 
+INSERTED = st.binary(max_size=3) | st.sampled_from([b'"', b"\n", b"\r", b",", b"[", b"\0"])
 FILES = {
     "a.jsonl": (json.dumps(pair()) + "\n").encode() * 2,
     "a.json": json.dumps([pair(), pair(CHAT[:1])], indent=1).encode("utf-16"),
@@ -121,12 +162,18 @@ FILES = {
 }
 
 
-@settings(max_examples=150)
-@given(name=st.sampled_from(sorted(FILES)), data=st.data())
-def test_damaged_bytes(tmp_path, name, data):
-    content = FILES[name]
-    start = data.draw(st.integers(0, len(content)))
-    inserted = data.draw(st.binary(max_size=3) | st.sampled_from([b'"', b"\n", b"\r", b",", b"[", b"\0"]))
-    removed = data.draw(st.sampled_from([0, len(inserted), len(content)]))
-    (tmp_path / name).write_bytes(content[:start] + inserted + content[start + removed :])
-    assert_sound_or_explained(name, path=tmp_path / name)
+@pytest.mark.parametrize(("name", "examples"), list(zip(FILES, (2, 2, 2, 1, 1), strict=True)))
+def test_damaged_bytes(tmp_path, name, examples):
+    path, content, outcomes = tmp_path / name, FILES[name], Counter()
+    path.write_bytes(content)
+    assert len(usable(path=path)) == examples
+
+    @settings(max_examples=30)
+    @given(st.integers(0, len(content)), INSERTED, st.data())
+    def run(start, inserted, data):
+        removed = data.draw(st.sampled_from([0, len(inserted), len(content)]))
+        path.write_bytes(content[:start] + inserted + content[start + removed :])
+        outcomes[outcome(name, path=path)] += 1
+
+    run()
+    assert outcomes.keys() == {"read", "refused"}

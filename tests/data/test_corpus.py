@@ -1,9 +1,10 @@
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-import numpy as np
 import pytest
 from data_helpers import (
     CHATML,
@@ -19,7 +20,7 @@ from data_helpers import (
 )
 
 from preftune.core.errors import InputError
-from preftune.data import epoch_order, preparing, shared_prompts, split_holdout
+from preftune.data import preparing
 
 LONG = id_pair(range(30), [7] * 5, [8] * 50, ref_chosen_logps=-1, ref_rejected_logps=-2)
 SHORT = id_pair([1], [2], [3])
@@ -174,11 +175,22 @@ def test_the_cache_is_keyed_by_content_tokenizer_template_and_settings(tmp_path,
     assert len(builds) == 6
 
 
+def test_the_cache_is_keyed_by_the_code_in_every_subfolder(tmp_path, monkeypatch, builds):
+    prepared([pair()])
+    for module in ("", "io/csv_rows.py", "formats/layouts.py", "tokenization/encoder.py", "audit/row_checks.py"):
+        copy = shutil.copytree(Path(preparing.__file__).parent, tmp_path / f"copy-{module[:2]}")
+        if module:
+            (copy / module).write_text((copy / module).read_text() + "# changed")
+        monkeypatch.setattr(preparing, "_PACKAGE", copy)
+        prepared([pair()])
+    assert len(builds) == 5  # the unchanged copy finds the first build
+
+
 def test_a_damaged_cache_is_built_again_and_a_failed_build_leaves_nothing(own_cache):
     expected = plain(prepared([pair()])[0])
     next(own_cache.rglob("tokens")).write_bytes(b"")
     assert plain(prepared([pair()])[0]) == expected
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="row 2: field `chosen`"):
         prepared([pair(), pair(chosen=None)])
     assert len(list(own_cache.rglob("tokens"))) == 1
 
@@ -201,38 +213,5 @@ def test_of_several_callers_one_does_the_work(builds):
 def test_reading_text_imports_no_heavy_library(tmp_path):
     code = "import sys, preftune; preftune.check(data=sys.argv[1]); print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code, jsonl(tmp_path / "a.jsonl", [pair()])], text=True)
+    assert "preftune.data.checking" in imported.split()
     assert {"torch", "transformers", "datasets", "pandas", "pyarrow"}.isdisjoint(imported.split())
-
-
-@pytest.fixture
-def grouped():
-    return prepared([id_pair([index % 20], [index], [99]) for index in range(60)])
-
-
-@pytest.mark.parametrize("shuffle", ["prompts", "examples"])
-def test_order_is_a_function_of_seed_and_epoch(grouped, shuffle):
-    orders = [epoch_order(grouped, shuffle, *key).tolist() for key in ((0, 0), (0, 0), (0, 1), (1, 0))]
-    assert all(sorted(order) == list(range(60)) for order in orders)
-    assert orders[0] == orders[1]
-    assert len(set(map(tuple, orders))) == 3
-    changes = np.count_nonzero(np.diff(np.array(orders[0]) % 20))
-    assert changes == 19 if shuffle == "prompts" else changes > 40
-
-
-def test_file_order(grouped):
-    assert epoch_order(grouped, "none", 5, 2).tolist() == list(range(60))
-
-
-def test_holdout_is_split_by_prompt(grouped):
-    train, held = split_holdout(grouped, 0.25, seed=0)
-    assert (len(train), len(held), shared_prompts(train, held), shared_prompts(grouped, held)) == (
-        45,
-        15,
-        0,
-        5,
-    )
-    assert held.fingerprint == split_holdout(grouped, 0.25, 0)[1].fingerprint
-    assert held.fingerprint != split_holdout(grouped, 0.25, 1)[1].fingerprint
-    assert [len(split_holdout(grouped, fraction, 0)[1]) for fraction in (0, 0.001, 0.999)] == [0, 3, 57]
-    with pytest.raises(InputError, match="only one prompt"):
-        split_holdout(grouped.select([0, 20]), 0.5, 0)

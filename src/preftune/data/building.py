@@ -1,4 +1,4 @@
-"""One pass over the data: read, encode, screen and write."""
+"""One pass over the data: read, tokenize, check and store each row."""
 
 from __future__ import annotations
 
@@ -6,149 +6,108 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 from preftune.core.console import progress
 from preftune.core.errors import InputError
-from preftune.data.audit import row_checks
-from preftune.data.audit.findings import Audit, Location
+from preftune.data.audit.findings import DROPPED, Audit, Location
+from preftune.data.audit.report import blocking_errors
+from preftune.data.audit.row_checks import check_row, verify_ids
 from preftune.data.audit.statistics import add_statistics
 from preftune.data.config import DataConfig
+from preftune.data.formats.records import Record
 from preftune.data.io.rows import RowError
 from preftune.data.io.sources import Source
-from preftune.data.reading import BadRow, ParsedRow, read_rows
-from preftune.data.tokenization.encoder import Encoded, Encoder, Ids, Rendered, verify
+from preftune.data.reading import read_records
+from preftune.data.tokenization.encoder import CharacterEncoder, Ids, Rendered, TokenEncoder
 from preftune.data.tokenization.store import StoreWriter, TokenStore, write_manifest
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 2**21
 
-Batch = list[tuple[ParsedRow, Rendered] | BadRow]
+Batch = list[tuple[Location, tuple[Record, bytes, Rendered] | RowError]]  # the bytes are the record's JSON
 
 
-@dataclass(frozen=True)
+@dataclass
 class BuildSettings:
     sources: Sequence[Source]
     config: DataConfig
-    encoder: Encoder
-    max_tokens: int | None
+    encoder: TokenEncoder | CharacterEncoder
+    context: int | None
     vocab_size: int | None
-    stop_early: bool  # at the first row that the config does not allow, rather than listing them all
+    stop_early: bool  # raise at the first row that the config forbids, instead of listing them all
+
+    def __post_init__(self) -> None:
+        self.max_tokens = self.config.max_tokens or self.context
+        if self.max_tokens and self.context and self.max_tokens > self.context:
+            raise InputError(
+                f"data.max_tokens: {self.max_tokens:,} is more than the model's context of {self.context:,} tokens. "
+                "Lower it, or leave it out."
+            )
 
 
-def refusal(kind: str, config: DataConfig, where: str, detail: str) -> InputError | None:
-    """The error for a row of this kind, unless the config says to go on without it."""
-    if kind == "malformed" and config.invalid == "error":
-        fix = "Correct the row, or set data.invalid=drop to skip such rows"
-    elif kind == "overlong" and config.overlong == "error":
-        fix = "Set data.overlong=drop or data.overlong=truncate, or raise data.max_tokens if the model allows"
-    else:
-        return None
-    return InputError(f"{where}: {detail}. {fix}; `preftune check` lists them all.")
-
-
-def build(job: BuildSettings, folder: Path) -> None:
-    audit = Audit(job.encoder.unit, names=[source.name for source in job.sources])
+def build(settings: BuildSettings, folder: Path) -> None:
+    audit = Audit(settings.encoder.unit, names=[source.name for source in settings.sources])
     with ExitStack() as stack:
         writer = StoreWriter(folder, stack)
-        advance = stack.enter_context(progress("Preparing rows", job.config.limit))
-        sink = _Sink(job, audit, writer)
-        for batch, encodings in _encoded(job, _batches(job, audit), stack.enter_context(ThreadPoolExecutor(1))):
-            sink.take(batch, iter(encodings))
+        advance = stack.enter_context(progress("Preparing rows", settings.config.limit))
+        pool = stack.enter_context(ThreadPoolExecutor(1))
+        started = ((batch, pool.submit(settings.encoder.encode, texts)) for batch, texts in _batches(settings, audit))
+        # `pairwise` stays one batch ahead, so the tokenizer works on one batch while the next is rendered.
+        for (batch, future), _ in pairwise(chain(started, [([], Future())])):
+            _store_batch(batch, iter(future.result()), settings, audit, writer)
             advance(len(batch))
         writer.flush()
     add_statistics(TokenStore.open(folder), audit)
     write_manifest(folder, audit.stored())
 
 
-def _batches(job: BuildSettings, audit: Audit) -> Iterator[Batch]:
+def _batches(settings: BuildSettings, audit: Audit) -> Iterator[tuple[Batch, list[str]]]:
+    """Rendered rows, with all their texts to tokenize."""
     batch: Batch = []
+    texts: list[str] = []
     size = 0
-    for entry in read_rows(job.sources, job.config, audit):
-        if isinstance(entry, BadRow):
-            batch.append(entry)
-        else:
-            size += len(entry.written)
-            try:
-                batch.append((entry, job.encoder.render(entry.record)))
-            except RowError as error:
-                batch.append(BadRow(entry.place, str(error)))
-            except InputError as error:
-                raise InputError(f"{audit.where(*entry.place)}: {error}") from None
+    for location, record in read_records(settings.sources, settings.config, audit):
+        try:
+            if isinstance(record, RowError):
+                raise record
+            as_json, rendered = record.to_json(), settings.encoder.render(record)
+            batch.append((location, (record, as_json, rendered)))
+            texts += rendered.texts
+            size += len(as_json)
+        except RowError as error:
+            batch.append((location, RowError(str(error))))  # a copy, so that no traceback keeps the row in memory
+        except InputError as error:
+            raise InputError(f"{audit.where(*location)}: {error}") from None
         if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-    yield batch
+            yield batch, texts
+            batch, texts, size = [], [], 0
+    yield batch, texts
 
 
-def _encoded(
-    job: BuildSettings, batches: Iterator[Batch], pool: ThreadPoolExecutor
-) -> Iterator[tuple[Batch, list[Ids]]]:
-    """Each batch with the ids of its texts. The tokenizer works on one while the next is rendered."""
-    waiting: list[tuple[Batch, Future[list[Ids]]]] = []
-    for batch in batches:
-        texts = [text for item in batch if not isinstance(item, BadRow) for text in item[1].texts]
-        waiting.append((batch, pool.submit(job.encoder.encode, texts)))
-        if len(waiting) > 1:
-            earlier, future = waiting.pop(0)
-            yield earlier, future.result()
-    for batch, future in waiting:
-        yield batch, future.result()
-
-
-class _Sink:
-    """Applies the policy for bad rows, and stores the rest."""
-
-    def __init__(self, job: BuildSettings, audit: Audit, writer: StoreWriter) -> None:
-        self._job, self._audit, self._writer = job, audit, writer
-        self._shapes = audit.statistics.setdefault("conversations", {"multi_turn": 0, "with_system": 0})
-
-    def take(self, batch: Batch, encodings: Iterator[Ids]) -> None:
-        for item in batch:
-            if isinstance(item, BadRow):
-                self._drop("malformed", item.place, item.problem)
-                continue
-            entry, plan = item
-            try:
-                encoded = plan.finish(list(islice(encodings, len(plan.texts))))
-                if plan.reading != "no_tokenizer":
-                    verify(encoded, entry.record, self._job.vocab_size)
-            except RowError as error:
-                self._drop("malformed", entry.place, str(error))
-                continue
-            self._audit.readings[plan.reading] = self._audit.readings.get(plan.reading, 0) + 1
-            for kind in plan.findings:
-                self._audit.flag(kind, entry.place)
-            if reason := row_checks.skip_reason(encoded, entry.record):
-                self._drop(reason, entry.place)
-            elif plan.reading == "no_tokenizer" or self._fits(entry, encoded):
-                self._keep(entry, encoded)
-
-    def _fits(self, entry: ParsedRow, encoded: Encoded) -> bool:
-        limit = self._job.max_tokens
-        prompt, answer = len(encoded.prompt), max(map(len, encoded.answers))
-        if limit is None or prompt + answer <= limit:
-            return True
-        detail = f"it has {prompt + answer:,} tokens (prompt {prompt:,}, answer {answer:,}), "
-        detail += f"and the limit is {limit:,}"
-        may_cut = self._job.config.overlong == "truncate"
-        if reason := row_checks.truncate(encoded, entry.record, limit) if may_cut else "overlong":
-            self._drop(reason, entry.place, detail)
-            return False
-        self._audit.flag("cut", entry.place, detail)
-        return True
-
-    def _keep(self, entry: ParsedRow, encoded: Encoded) -> None:
-        for kind in row_checks.row_findings(encoded, entry.record):
-            self._audit.flag(kind, entry.place)
-        if isinstance(prompt := entry.record.prompt, list) and len(prompt) > 1:
-            self._shapes["multi_turn"] += sum(turn["role"] == "user" for turn in prompt) > 1
-            self._shapes["with_system"] += prompt[0]["role"] == "system"
-        self._writer.add(entry.place, entry.record, entry.written, encoded)
-        self._audit.kept += 1
-
-    def _drop(self, kind: str, place: Location, detail: str = "") -> None:
-        if self._job.stop_early and (error := refusal(kind, self._job.config, self._audit.where(*place), detail)):
-            raise error
-        self._audit.flag(kind, place, detail)
+def _store_batch(batch: Batch, ids: Iterator[Ids], settings: BuildSettings, audit: Audit, writer: StoreWriter) -> None:
+    """Record each row's findings, and store the row unless one of them drops it."""
+    policy = {"malformed": settings.config.invalid, "overlong": settings.config.overlong}
+    for location, row in batch:
+        try:
+            if isinstance(row, RowError):
+                raise row
+            record, as_json, rendered = row
+            encoded = rendered.finish(list(islice(ids, len(rendered.texts))))
+            found = dict.fromkeys(rendered.findings, "")
+            if rendered.mode == "no_tokenizer":
+                found |= check_row(encoded, record, None, False)
+            else:
+                verify_ids(encoded, record, settings.vocab_size)
+                found |= check_row(encoded, record, settings.max_tokens, policy["overlong"] == "truncate")
+            audit.readings[rendered.mode] = audit.readings.get(rendered.mode, 0) + 1
+        except RowError as error:
+            found = {"malformed": str(error)}
+        for kind, detail in found.items():
+            audit.flag(kind, location, detail)
+            if settings.stop_early and policy.get(kind) == "error":
+                raise InputError(blocking_errors(audit, settings.config)[0])
+        if DROPPED.isdisjoint(found):
+            writer.add(location, record, as_json, encoded)
+            audit.keep(record)

@@ -1,29 +1,26 @@
-"""Says how data reads and what is wrong with it, without stopping at the first fault."""
+"""`preftune check`: how the data reads and what is wrong with it, without stopping at the first bad row."""
 
 from __future__ import annotations
 
 import json
 import tempfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from preftune.core.errors import InputError
-from preftune.core.paths import write_atomically
+from preftune.core.paths import cache_root, write_atomically
 from preftune.core.types import Answer
-from preftune.data.audit.findings import FINDINGS, TEMPLATE_MODES
-from preftune.data.audit.summary import data_warnings, notes, phrase
-from preftune.data.building import BuildSettings, build
+from preftune.data.audit.report import audit_report
+from preftune.data.building import BuildSettings
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus, shared_prompts
 from preftune.data.io.sources import Source, find_sources
-from preftune.data.preparing import cached, opened, refusals, token_limit
-from preftune.data.tokenization.encoder import CharacterEncoder
+from preftune.data.preparing import load_or_build
+from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
 _SAMPLE_ANSWERS = 4
-_BALANCED = 4 / 3  # KTO's authors keep the weighted ratio of desirable to undesirable between 1 and this
 
 
 def check(
@@ -45,85 +42,25 @@ def check(
     if dump is not None:
         _refuse_own_input(dump, [*sources, *held_sources])
 
-    with ExitStack() as stack:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        root = Path(scratch) if tokenizer is None else cache_root()  # training has no use for cached characters
 
-        def read(found: list[Source], settings: DataConfig) -> Corpus:
-            max_tokens = token_limit(settings, context)
-            if tokenizer is not None:
-                return cached(found, settings, tokenizer, max_tokens, vocab_size, stop_early=False)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-            job = BuildSettings(found, settings, CharacterEncoder(), max_tokens, vocab_size, stop_early=False)
-            build(job, folder)
-            return opened(job, folder)
+        def read(found: list[Source], section: DataConfig) -> tuple[Corpus, dict[str, Any]]:
+            encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, section)
+            corpus = load_or_build(BuildSettings(found, section, encoder, context, vocab_size, stop_early=False), root)
+            return corpus, audit_report(corpus.audit, section, corpus.max_tokens)
 
-        corpus = read(sources, config)
-        result = _report(corpus, config)
+        corpus, result = read(sources, config)
         result["sample"] = _sample(corpus, tokenizer) if len(corpus) else None
         if validation:
-            _add_validation(result, corpus, read(held_sources, validation), validation)
+            _add_validation(result, corpus, *read(held_sources, validation))
         if dump is not None:
             _dump(corpus, dump)
             result["dump"] = {"path": str(dump), "examples": len(corpus)}
     return result
 
 
-def _report(corpus: Corpus, config: DataConfig) -> dict[str, Any]:
-    audit = corpus.audit
-    errors = [str(error) for error in refusals(corpus, config)]
-    remarks = notes(audit)
-    if "no_tokenizer" in audit.readings:
-        remarks.append("give --model to check tokens, the chat template and data.max_tokens too")
-    return {
-        "ok": not errors,
-        "errors": errors,
-        "warnings": [*data_warnings(audit), *_label_advice(audit.statistics.get("labels"))],
-        "notes": remarks,
-        "sources": [
-            {"name": name, "layout": info.layout or None, "about": info.about, "unused_columns": info.unused}
-            for name, info in zip(audit.names, audit.sources, strict=False)
-        ],
-        "readings": {name: {"rows": count, "about": TEMPLATE_MODES[name]} for name, count in audit.readings.items()},
-        "counts": corpus.counts,
-        "findings": {
-            kind: {
-                "count": audit.totals[kind],
-                "effect": FINDINGS[kind].effect,
-                "about": phrase(kind),
-                "rows": [
-                    {"source": audit.names[source], "unit": audit.sources[source].unit, "row": row}
-                    | ({"detail": detail} if detail else {})
-                    for source, row, detail in audit.listed[kind]
-                ],
-            }
-            for kind in FINDINGS
-            if kind in audit.totals
-        },
-        "unit": "tokens" if audit.readings.keys() == {"ids"} else audit.unit,
-        "max_tokens": corpus.max_tokens,
-        **audit.statistics,
-    }
-
-
-def _label_advice(labels: dict[str, int] | None) -> list[str]:
-    if not labels:
-        return []
-    good, bad = labels["desirable"], labels["undesirable"]
-    if not (good and bad):
-        return [f"every labelled row is {'desirable' if good else 'undesirable'}; KTO learns best from both"]
-    if 1 / 1.1 <= good / bad <= _BALANCED:
-        return []
-    if good < bad:
-        key, low, high = "desirable_weight", bad / good, _BALANCED * bad / good
-    else:
-        key, low, high = "undesirable_weight", good / bad / _BALANCED, good / bad
-    return [
-        f"{good:,} rows are desirable and {bad:,} undesirable. "
-        f"For KTO, set objective.{key} between {low:.3g} and {high:.3g}"
-    ]
-
-
-def _add_validation(result: dict[str, Any], corpus: Corpus, held: Corpus, config: DataConfig) -> None:
-    report = _report(held, config)
+def _add_validation(result: dict[str, Any], corpus: Corpus, held: Corpus, report: dict[str, Any]) -> None:
     leaked = np.flatnonzero(np.isin(held.prompt_keys, corpus.prompt_keys))
     result["validation"] = report
     result["shared_prompts"] = shared_prompts(corpus, held)
@@ -166,10 +103,8 @@ def _sample(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
 
 
 def _refuse_own_input(dump: Path, sources: list[Source]) -> None:
-    if dump.is_dir():
-        raise InputError(f"--dump: {dump} is a folder. Name a file, such as {dump / 'examples.jsonl'}.")
     if dump.exists() and not dump.is_file():
-        raise InputError(f"--dump: {dump} is not a regular file. Name a file.")
+        raise InputError(f"--dump: {dump} is a folder or a device. Name a file, such as examples.jsonl.")
     if dump.exists() and any(source.path and source.path.samefile(dump) for source in sources):
         raise InputError(f"--dump: {dump} is the data that is being checked. Name another file.")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -12,17 +12,10 @@ from preftune.core.section import Section
 from preftune.data.formats.layouts import FIELDS, LAYOUTS
 from preftune.data.io.values import normalize_label
 
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-PathText = Annotated[str, BeforeValidator(_as_text)]
-VerdictValues = Annotated[list[bool | int | float | str], BeforeValidator(_as_list)]
+PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
+VerdictValues = Annotated[
+    list[bool | int | float | str], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+]
 
 
 class Verdicts(Section):

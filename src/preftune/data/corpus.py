@@ -1,4 +1,4 @@
-"""Tokenised examples, read from the cache one at a time."""
+"""Tokenized examples, read from the cache one at a time."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Corpus(Sequence[Example]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the tokens, ranks, labels, rewards, weights and order; never of paths."""
+        """A hash of the tokens, ranks, labels, rewards, weights and order. Run folders store it: keep it stable."""
         examples, answers = self._store.examples, self._store.answers
         digest = xxhash.xxh3_128()
         for name in ("key", "answers", "weight", "final_token"):
@@ -113,7 +113,7 @@ class Corpus(Sequence[Example]):
         return self._view(examples=self._store.examples[chosen if chosen.size else chosen.astype(np.int64)])
 
     def unpaired(self) -> Corpus:
-        """A view in which each pair is two labelled examples, the chosen one first. Others stay."""
+        """A view in which each pair is two labelled examples, the chosen one first. Other examples are unchanged."""
         examples, answers = self._store.examples, np.array(self._store.answers)
         is_pair = (examples["answers"] == 2) & ~examples["final_token"]
         first = examples["first_answer"][is_pair]
@@ -128,7 +128,7 @@ class Corpus(Sequence[Example]):
         return self._view(examples=examples, answers=answers)
 
     def canonical(self, index: int) -> dict[str, Any]:
-        """The example as a row that reads back the same. A cut answer keeps its whole text, but ids win."""
+        """The example as a row that reads back the same. A truncated answer keeps its whole text beside its ids."""
         stored, example = self._store.examples[index], self[index]
         start, first = int(stored["text_start"]), int(stored["first_answer"])
         record = json.loads(self._store.texts[start : start + int(stored["text_length"])].tobytes())
@@ -136,11 +136,7 @@ class Corpus(Sequence[Example]):
         slots = self._store.answers["slot"][first : first + len(example.answers)]
         record["answers"] = [record["answers"][slot] for slot in slots]
         for form, answer in zip(record["answers"], example.answers, strict=True):
-            current: dict[str, Any] = {
-                "rank": answer.rank,
-                "label": answer.label,
-                "ref_logp": answer.ref_logp,
-            }
+            current: dict[str, Any] = {"rank": answer.rank, "label": answer.label, "ref_logp": answer.ref_logp}
             if has_ids:
                 current["token_ids"] = answer.tokens.tolist()
                 current["scored"] = None if answer.scored is None else answer.scored.tolist()

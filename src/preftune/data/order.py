@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from preftune.core.errors import InputError
 from preftune.data.corpus import Corpus
 
-_HOLDOUT_STREAM = 2**32  # beyond any epoch
+_HOLDOUT_STREAM = 2**32  # a random stream that no epoch uses
 
 
 def epoch_order(
@@ -36,7 +36,7 @@ def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, C
 
 
 def _prompt_groups(corpus: Corpus) -> tuple[NDArray[np.int64], int]:
-    """Each example's prompt, numbered by first appearance so that the tokenizer has no say in the order."""
+    """Each example's prompt, numbered by first appearance so that the order does not depend on the tokenizer."""
     _, firsts, groups = np.unique(corpus.prompt_keys, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(firsts))[groups], len(firsts)
 

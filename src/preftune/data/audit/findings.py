@@ -1,21 +1,26 @@
-"""What preparing the data found. It is stored with the cache, so it names no path."""
+"""Counts and findings from preparing the data. They are stored with the token cache, without any path."""
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from typing import Any, Literal
+
+from preftune.data.formats.records import Record
 
 Location = tuple[int, int]  # a source's index, and a line or row in it
 MAX_LISTED = 10_000  # rows of one kind; all are counted
 
+# How a row became tokens. Each completes "3 rows read as ...".
 TEMPLATE_MODES = {
-    "chat": "conversations, rendered with the chat template",
+    "chat": "conversations, with the chat template applied",
     "wrapped": "plain text, put into the chat template as a user turn and an assistant turn "
-    "(data.template=none uses it as it is)",
-    "templated": "text that already holds chat markers, used as it is (data.template=chat wraps it)",
-    "text": "plain text, used as it is, each answer closed by one end token",
-    "joined": "conversations as bare text, with a blank line after each turn of the prompt",
-    "final_token": "final-token rows, with no template and no end token",
+    "(data.template=none turns that off)",
+    "templated": "text that already holds chat markers, so the chat template was not applied "
+    "(data.template=chat applies it)",
+    "text": "plain text, with no chat template and one EOS token after each answer",
+    "joined": "conversations with no chat template: only their text, with a blank line after each turn of the prompt",
+    "final_token": "next-token choices, with no chat template and no EOS token",
     "ids": "token ids, used as they are",
     "no_tokenizer": "text, measured in characters because no model was given",
 }
@@ -28,32 +33,34 @@ class Finding:
 
 
 FINDINGS = {
-    "malformed": Finding("dropped", "malformed"),
-    "overlong": Finding("dropped", "over data.max_tokens"),
+    "malformed": Finding("dropped", "with an error"),
+    "overlong": Finding("dropped", "longer than data.max_tokens"),
     "identical": Finding("dropped", "with identical answers"),
     "tied": Finding("dropped", "with no answer ranked above another"),
-    "identical_after_cut": Finding("dropped", "whose answers are identical once cut"),
-    "cut": Finding("warning", "cut to data.max_tokens"),
+    "identical_after_cut": Finding("dropped", "whose answers are identical once truncated"),
+    "cut": Finding("warning", "truncated to data.max_tokens"),
     "lost_text": Finding("warning", "from whose answers the chat template drops text, reasoning or a tool call"),
     "lost_tools": Finding("warning", "whose tool definitions the chat template leaves out"),
     "rewritten": Finding("warning", "whose prompt the chat template writes differently once an answer follows"),
     "blank": Finding("warning", "with a blank answer"),
     "blank_prompt": Finding("warning", "with a blank prompt"),
     "duplicate": Finding("warning", "repeating an earlier row"),
-    "contradictory": Finding("warning", "contradicted by another row"),
+    "contradictory": Finding("warning", "whose preference or label another row reverses"),
     "repeated_answer": Finding("warning", "listing one answer at two ranks"),
-    "reward_disagrees": Finding("note", "whose rewards favour the answer ranked lower; the ranks decide"),
+    "reward_disagrees": Finding("note", "whose own scores favour the rejected answer (the chosen one still wins)"),
     "partly_tied": Finding("note", "in which some answers tie"),
     "prefix": Finding("note", "in which one answer is the beginning of the other"),
     "marker_in_answer": Finding("note", "with a Human: or Assistant: marker inside an answer"),
     "repeated_role": Finding("note", "with two turns of one role in a row"),
     "repeated_prompt": Finding("note", "repeating an earlier prompt"),
 }
+DROPPED = frozenset(kind for kind, finding in FINDINGS.items() if finding.effect == "dropped")
 
 
 @dataclass
 class SourceInfo:
     unit: str  # what its rows are counted in: "line" or "row"
+    encoding: str | None = None
     layout: str = ""
     about: str = ""
     unused: list[str] = field(default_factory=list)
@@ -72,37 +79,31 @@ class Audit:
     readings: dict[str, int] = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)  # rows of each kind
     listed: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)  # source, row, detail
-    statistics: dict[str, Any] = field(default_factory=dict)
-    names: list[str] = field(default_factory=list)  # of the sources, for this run only
+    statistics: dict[str, Any] = field(default_factory=lambda: {"conversations": {"multi_turn": 0, "with_system": 0}})
+    names: list[str] = field(default_factory=list)  # of the sources; not stored
 
     def flag(self, kind: str, place: Location, detail: str = "") -> None:
         self.totals[kind] = self.totals.get(kind, 0) + 1
         if self.totals[kind] <= MAX_LISTED:
             self.listed.setdefault(kind, []).append((*place, detail))
 
+    def keep(self, record: Record) -> None:
+        self.kept += 1
+        if isinstance(prompt := record.prompt, list) and len(prompt) > 1:
+            self.statistics["conversations"]["multi_turn"] += sum(turn["role"] == "user" for turn in prompt) > 1
+            self.statistics["conversations"]["with_system"] += prompt[0]["role"] == "system"
+
     def where(self, source: int, row: int) -> str:
         return f"{self.names[source]}, {self.sources[source].unit} {row}"
 
-    def examples(self, kind: str, most: int) -> str:
-        """The first few places of a kind, as in `a.jsonl, lines 3, 8 and 12 more`."""
-        by_source: dict[int, list[str]] = {}
-        for source, row, _ in self.listed[kind][:most]:
-            by_source.setdefault(source, []).append(str(row))
-        places = "; ".join(
-            f"{self.names[source]}, {self.sources[source].unit}{'s' * (len(rows) > 1)} {', '.join(rows)}"
-            for source, rows in by_source.items()
-        )
-        more = self.totals[kind] - most
-        return f"{places} and {more:,} more" if more > 0 else places
+    def first_rows(self, kind: str, most: int) -> str:
+        rows = [(self.names[source], self.sources[source].unit, row) for source, row, _ in self.listed[kind][:most]]
+        return list_rows(rows, self.totals[kind])
 
     @property
     def counts(self) -> dict[str, int]:
         """`read` is `kept` plus `dropped` plus `merged`. Reasons that never applied are left out."""
-        dropped = {
-            f"dropped_{kind}": self.totals[kind]
-            for kind in FINDINGS
-            if FINDINGS[kind].effect == "dropped" and kind in self.totals
-        }
+        dropped = {f"dropped_{kind}": count for kind, count in self.totals.items() if kind in DROPPED}
         rare = {name: count for name in ("merged", "other_split") if (count := getattr(self, name))}
         always = {"read": self.read, "kept": self.kept, "dropped": sum(dropped.values())}
         return {**always, **dropped, "cut": self.totals.get("cut", 0), **rare}
@@ -117,3 +118,12 @@ class Audit:
 
 def n_rows(count: int) -> str:
     return f"{count:,} row{'s' * (count != 1)}"
+
+
+def list_rows(rows: list[tuple[str, str, int]], total: int) -> str:
+    """`a.jsonl, lines 3, 8 and 12 more`, from each row's source, unit and number. A source may be empty."""
+    parts = []
+    for (source, unit), group in groupby(rows, lambda row: row[:2]):
+        numbers = [str(number) for *_, number in group]
+        parts.append(f"{source}, " * bool(source) + f"{unit}{'s' * (len(numbers) > 1)} {', '.join(numbers)}")
+    return "; ".join(parts) + f" and {total - len(rows):,} more" * (total > len(rows))

@@ -1,45 +1,74 @@
-"""Judges one well-formed row: does it teach anything, does it fit, and what is odd about it?"""
+"""Checks on one tokenized row: whether a model can score it, whether it fits, and what is unusual in it."""
 
 from __future__ import annotations
 
 from itertools import pairwise
 
 from preftune.data.formats.records import Record
+from preftune.data.io.rows import RowError
+from preftune.data.io.values import describe
 from preftune.data.tokenization.encoder import Encoded
 
 
-def skip_reason(encoded: Encoded, record: Record) -> str | None:
-    """The reason to skip a row whose answers give no preference."""
-    if record.answers[0].rank is None:
-        return None
-    if not any(answer.rank for answer in record.answers):
-        return "tied"
-    return "identical" if encoded.answers.count(encoded.answers[0]) == len(encoded.answers) else None
+def verify_ids(encoded: Encoded, record: Record, vocab_size: int | None) -> None:
+    """Raise RowError unless a model can score these ids."""
+    if not encoded.prompt:
+        raise RowError("the prompt is empty once tokenized, and the tokenizer has no `bos_token` to put in its place")
+    if record.final_token:
+        for ids, answer in zip(encoded.answers, record.answers, strict=True):
+            if len(ids) != 1:
+                candidate = describe(answer.text) if answer.token_ids is None else "a candidate"
+                raise RowError(f"{candidate} is {len(ids)} tokens for this tokenizer, and must be exactly one")
+        if len({ids[0] for ids in encoded.answers}) < len(encoded.answers):
+            raise RowError("two candidates are the same token: a rejected token cannot also be chosen")
+    if not all(encoded.answers):
+        raise RowError("the chat template renders nothing for an answer")
+    if vocab_size is not None and (top := max(max(encoded.prompt), *map(max, encoded.answers))) >= vocab_size:
+        raise RowError(
+            f"the token id {top} is outside the model's vocabulary of {vocab_size:,}. "
+            "The ids or the tokenizer belong to another model"
+        )
 
 
-def count_conflicts(encoded: Encoded, record: Record) -> int:
+def check_row(encoded: Encoded, record: Record, max_tokens: int | None, may_truncate: bool) -> dict[str, str]:
+    """The row's findings, each with any detail. A row that is too long may be truncated in place."""
+    if record.answers[0].rank is not None:
+        if not any(answer.rank for answer in record.answers):
+            return {"tied": ""}
+        if encoded.answers.count(encoded.answers[0]) == len(encoded.answers):
+            return {"identical": ""}
+    found = {}
+    prompt, answer = len(encoded.prompt), max(map(len, encoded.answers))
+    if max_tokens is not None and (total := prompt + answer) > max_tokens:
+        kind = _truncate(encoded, record, max_tokens) if may_truncate else "overlong"
+        found[kind] = f"it has {total:,} tokens (prompt {prompt:,}, answer {answer:,}), and the limit is {max_tokens:,}"
+        if kind != "cut":
+            return found
+    return found | dict.fromkeys(_unusual(encoded, record), "")
+
+
+def _conflicts(encoded: Encoded, record: Record) -> int:
     """How many answers equal another of a different rank."""
     ranked = {(tuple(ids), answer.rank) for ids, answer in zip(encoded.answers, record.answers, strict=True)}
     return len(ranked) - len({ids for ids, _ in ranked})
 
 
-def truncate(encoded: Encoded, record: Record, max_tokens: int) -> str | None:
-    """Cut the answers' ends in place, adding nothing. Gives the reason if the row is then of no use."""
+def _truncate(encoded: Encoded, record: Record, max_tokens: int) -> str:
+    """Truncate the answers in place, adding no end token. Returns the kind of finding."""
     room = max_tokens - len(encoded.prompt)
     if room < 1 or any(mask is not None and not any(mask[:room]) for mask in encoded.scored):
         return "overlong"
-    before = count_conflicts(encoded, record)
+    before = _conflicts(encoded, record)
     for index, answer in enumerate(record.answers):
         if len(encoded.answers[index]) > room:
             encoded.answers[index] = encoded.answers[index][:room]
             mask = encoded.scored[index]
             encoded.scored[index] = None if mask is None or all(mask[:room]) else mask[:room]
             answer.ref_logp = None  # it was a sum over the whole answer
-    return "identical_after_cut" if count_conflicts(encoded, record) > before else None
+    return "identical_after_cut" if _conflicts(encoded, record) > before else "cut"
 
 
-def row_findings(encoded: Encoded, record: Record) -> list[str]:
-    """Kinds of finding that need only this row."""
+def _unusual(encoded: Encoded, record: Record) -> list[str]:
     found = []
     prompt, answers = record.prompt, record.answers
     if isinstance(prompt, list):
@@ -60,7 +89,7 @@ def row_findings(encoded: Encoded, record: Record) -> list[str]:
     if len(answers) > 2:
         if len({answer.rank for answer in answers}) < len(answers):
             found.append("partly_tied")
-        if count_conflicts(encoded, record):
+        if _conflicts(encoded, record):
             found.append("repeated_answer")
     elif len(texts) == 2 and (texts[0].startswith(texts[1]) or texts[1].startswith(texts[0])):
         found.append("prefix")

@@ -20,7 +20,7 @@ def add_statistics(store: TokenStore, audit: Audit) -> None:
         return
     owner = np.repeat(np.arange(len(examples)), examples["answers"])
     prompts, ranks, labels = examples["key"], answers["rank"], answers["label"]
-    said = _mix(prompts[owner], answers["key"])  # an answer to a prompt
+    hashes = _mix(prompts[owner], answers["key"])  # a hash of each answer with its prompt
 
     def flag(kind: str, found: Indices) -> None:
         if len(found := np.unique(found)):
@@ -28,14 +28,14 @@ def add_statistics(store: TokenStore, audit: Audit) -> None:
             listed = examples[found[:MAX_LISTED]]
             audit.listed[kind] = [(source, row, "") for source, row in listed[["source", "row"]].tolist()]
 
-    judged = _mix(said, (ranks.astype(np.int64) * 4 + labels + 8).astype(np.uint64))
-    flag("duplicate", _repeats(np.add.reduceat(judged, examples["first_answer"])))
+    with_rank = _mix(hashes, (ranks.astype(np.int64) * 4 + labels + 8).astype(np.uint64))
+    flag("duplicate", _repeats(np.add.reduceat(with_rank, examples["first_answer"])))
     flag("repeated_prompt", _repeats(prompts))
 
     better, worse = _ordered_pairs(owner, ranks)
-    differ = said[better] != said[worse]
-    reversed_pair = differ & np.isin(_mix(said[better], said[worse]), _mix(said[worse], said[better]))
-    both_labels = np.isin(said, np.intersect1d(said[labels == 1], said[labels == 0])) & (labels >= 0)
+    differ = hashes[better] != hashes[worse]
+    reversed_pair = differ & np.isin(_mix(hashes[better], hashes[worse]), _mix(hashes[worse], hashes[better]))
+    both_labels = np.isin(hashes, np.intersect1d(hashes[labels == 1], hashes[labels == 0])) & (labels >= 0)
     flag("contradictory", np.concatenate([owner[better[reversed_pair]], owner[both_labels]]))
     flag("reward_disagrees", owner[better[answers["reward"][better] < answers["reward"][worse]]])
 
@@ -64,8 +64,8 @@ def add_statistics(store: TokenStore, audit: Audit) -> None:
     if (labels >= 0).any():
         found["labels"] = {"desirable": int((labels == 1).sum()), "undesirable": int((labels == 0).sum())}
     separate = int(examples["length"][owner].sum(dtype=np.int64) + answers["length"].sum(dtype=np.int64))
-    # A sequence's last token is never fed.
-    fed = np.maximum(answers["length"][_firsts(said)] - 1, 0)
+    # An answer's last token is only predicted, so it is not an input to the model.
+    fed = np.maximum(answers["length"][_firsts(hashes)] - 1, 0)
     shared = int(examples["length"][_firsts(prompts)].sum(dtype=np.int64) + fed.sum(dtype=np.int64))
     found["sharing"] = {"separate": separate, "shared": shared, "saved_share": 1 - shared / max(separate, 1)}
 
@@ -87,7 +87,7 @@ def _repeats(keys: Keys) -> Indices:
 
 
 def _ordered_pairs(owner: Indices, ranks: NDArray[Any]) -> tuple[Indices, Indices]:
-    """The better and the worse answer of every pair, within an example, that is no tie."""
+    """The better and the worse answer of every pair, within an example, that is not a tie."""
     better, worse = [], []
     left, gap = np.arange(len(owner)), 0
     while len(left):

@@ -1,4 +1,4 @@
-"""The audit in a few lines, for the start of a run."""
+"""The audit as lines of text, for the start of a run and for its report."""
 
 from __future__ import annotations
 
@@ -11,65 +11,62 @@ _FEWEST_PAIRS = 10
 
 def log_audit(audit: Audit, name: str) -> None:
     """Log how the data was read, and what was wrong with it."""
-    layouts = dict.fromkeys(f"{info.layout} ({info.about})" for info in audit.sources if info.layout)
-    log.info("%s: %s; layout %s", name, count_line(audit.counts), ", ".join(layouts))
-    for line in (*reading_lines(audit), *notes(audit)):
-        log.info("%s: %s", name, line)
+    sources = dict.fromkeys(
+        source_line(info.layout, info.about, info.encoding) for info in audit.sources if info.layout
+    )
+    lines = ["; ".join([count_line(audit.counts), *sources]), *_mode_lines(audit), *source_notes(audit)]
     if labels := audit.statistics.get("labels"):
-        log.info("%s: %s desirable, %s undesirable", name, f"{labels['desirable']:,}", f"{labels['undesirable']:,}")
-    for kind, about in FINDINGS.items():
-        if kind in audit.totals and about.effect != "note":
-            verb = "skipped" if about.effect == "dropped" else "kept"
-            detail = audit.listed[kind][0][2] if kind == "malformed" else ""
-            places = audit.examples(kind, 5) + (f". The first: {detail}" if detail else "")
-            log.warning("%s: %s %s %s: %s", name, verb, n_rows(audit.totals[kind]), phrase(kind), places)
-    for line in data_warnings(audit):
+        lines.append(f"{labels['desirable']:,} desirable, {labels['undesirable']:,} undesirable")
+    for line in lines:
+        log.info("%s: %s", name, line)
+    for line in (*_finding_lines(audit, ("dropped", "warning")), *data_warnings(audit)):
         log.warning("%s: %s", name, line)
 
 
-def phrase(kind: str) -> str:
-    return "as malformed" if kind == "malformed" else FINDINGS[kind].about
+def audit_lines(audit: Audit) -> list[str]:
+    findings = _finding_lines(audit, ("dropped", "warning", "note"))
+    return [count_line(audit.counts), *_mode_lines(audit), *findings, *data_warnings(audit)]
+
+
+def source_line(layout: str, about: str, encoding: str | None) -> str:
+    return f"layout `{layout}` ({about})" + (f", encoding {encoding}" if encoding else "")
 
 
 def count_line(counts: dict[str, int]) -> str:
-    rest = [f"{counts[key]:,} {key}" for key in ("merged", "dropped", "cut") if counts.get(key)]
+    words = {"merged": "merged into a row with the same prompt", "dropped": "dropped", "cut": "truncated"}
+    rest = [f"{counts[key]:,} {word}" for key, word in words.items() if counts.get(key)]
     return ", ".join([f"{n_rows(counts['read'])} read", f"{counts['kept']:,} kept", *rest])
 
 
-def reading_lines(audit: Audit) -> list[str]:
-    if len(audit.readings) == 1:
-        return [f"read as {TEMPLATE_MODES[reading]}" for reading in audit.readings]
-    return [f"{n_rows(count)} read as {TEMPLATE_MODES[reading]}" for reading, count in audit.readings.items()]
-
-
-def notes(audit: Audit) -> list[str]:
+def source_notes(audit: Audit) -> list[str]:
     return [f"{name}: {note}" for name, info in zip(audit.names, audit.sources, strict=False) for note in info.notes]
 
 
 def data_warnings(audit: Audit) -> list[str]:
-    """Warnings about the data as a whole."""
-    found = [
-        f"{name}: {warning}"
-        for name, info in zip(audit.names, audit.sources, strict=False)
-        for warning in info.warnings
-    ]
+    """Warnings about a file or the data as a whole, and not about single rows."""
+    sources = zip(audit.names, audit.sources, strict=False)
+    found = [f"{name}: {warning}" for name, info in sources for warning in info.warnings]
     if {"wrapped", "templated"} <= audit.readings.keys():
         found.append("only some prompts hold chat markers. To read all alike, set data.template to chat or none")
-    bias = audit.statistics.get("length_bias")
-    for side in ("chosen", "rejected") if bias and bias["pairs"] >= _FEWEST_PAIRS else ():
-        if bias and (share := bias[f"{side}_longer_share"]) >= _LENGTH_BIAS:
+    bias = audit.statistics.get("length_bias", {"pairs": 0})
+    for side in ("chosen", "rejected"):
+        if bias["pairs"] >= _FEWEST_PAIRS and (share := bias[f"{side}_longer_share"]) >= _LENGTH_BIAS:
             found.append(
-                f"the {side} answer is the longer in {share:.0%} of {bias['pairs']:,} pairs, "
+                f"the {side} answer is longer in {share:.0%} of {bias['pairs']:,} pairs, "
                 "so the model may learn length instead of the preference"
             )
     return found
 
 
-def audit_lines(audit: Audit) -> list[str]:
-    """The audit as the lines of a run's report."""
-    flagged = [
-        f"{kind.effect}: {n_rows(audit.totals[name])} {kind.about} ({audit.examples(name, 3)})"
-        for name, kind in FINDINGS.items()
-        if name in audit.totals
-    ]
-    return [count_line(audit.counts), *reading_lines(audit), *flagged, *data_warnings(audit)]
+def _mode_lines(audit: Audit) -> list[str]:
+    return [f"{n_rows(count)} read as {TEMPLATE_MODES[mode]}" for mode, count in audit.readings.items()]
+
+
+def _finding_lines(audit: Audit, effects: tuple[str, ...]) -> list[str]:
+    lines = []
+    for kind, finding in FINDINGS.items():
+        if kind in audit.totals and finding.effect in effects:
+            verb = "dropped" if finding.effect == "dropped" else "kept"
+            detail = f". The first: {audit.listed[kind][0][2]}" if kind == "malformed" else ""
+            lines.append(f"{verb} {n_rows(audit.totals[kind])} {finding.about}: {audit.first_rows(kind, 5)}{detail}")
+    return lines

@@ -2,43 +2,46 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
-from rich.text import Text
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Table
+from rich.text import Text
 
 from preftune.core.console import printable
-from preftune.data.audit.findings import n_rows
-from preftune.data.audit.summary import count_line
+from preftune.data.audit.findings import list_rows, n_rows
+from preftune.data.audit.summary import count_line, source_line
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_ROWS = 20
 _SCORED = "black on green"
-_EFFECTS = {"dropped": ("skipped", "red"), "warning": ("warning", "yellow"), "note": ("note", "dim")}
+_STYLES = {"dropped": "red", "warning": "yellow", "note": "dim"}
 
 
 def render_check(result: dict[str, Any], console: Console) -> None:
-    def say(*parts: str | tuple[str, str]) -> None:
-        console.print(_text(*parts), soft_wrap=True)
+    for part in _report(result):
+        console.print(part, soft_wrap=isinstance(part, Text))
 
-    _reading(result, console)
+
+def _report(result: dict[str, Any]) -> Iterator[RenderableType]:
+    yield from _sources(result)
     if result["sample"]:
-        _sample(result["sample"], console)
+        yield from _sample(result["sample"])
     if "lengths" in result:
-        _statistics(result, console)
-    _findings("Findings", result, console)
+        yield from _statistics(result)
+    yield from _findings("Findings", result)
     if held := result.get("validation"):
-        _findings(f"Validation data: {count_line(held['counts'])}", held, console)
-        say(f"  prompts shared with the training data: {result['shared_prompts']:,}")
-    say()
+        yield from _findings(f"Validation data: {count_line(held['counts'])}", held)
+        yield _text(f"  prompts that are also in the training data: {result['shared_prompts']:,}")
+    yield _text()
     if dump := result.get("dump"):
-        say(f"Wrote {dump['examples']:,} examples to {dump['path']}")
+        yield _text(f"Wrote {dump['examples']:,} examples to {dump['path']}")
     for error in result["errors"]:
-        say(("Training would stop. ", "bold red"), error)
+        yield _text(("Training would stop. ", "bold red"), error)
     if result["ok"]:
-        say(("The data can be trained on.", "bold green"))
+        yield _text(("The data can be trained on.", "bold green"))
 
 
 def _text(*parts: str | tuple[str, str]) -> Text:
@@ -46,26 +49,23 @@ def _text(*parts: str | tuple[str, str]) -> Text:
     return Text.assemble(*((printable(text), style) for text, style in styled))
 
 
-def _heading(title: str, console: Console) -> None:
-    console.print(_text("\n", (title, "bold")), soft_wrap=True)
+def _heading(title: str) -> Text:
+    return _text("\n", (title, "bold"))
 
 
-def _reading(result: dict[str, Any], console: Console) -> None:
-    lines = []
+def _sources(result: dict[str, Any]) -> Iterator[Text]:
     for source in result["sources"]:
-        layout = f"layout {source['layout']}, {source['about']}" if source["layout"] else "no rows"
-        lines.append(_text((source["name"], "bold"), f": {layout}"))
+        about = source_line(source["layout"], source["about"], source["encoding"]) if source["layout"] else "no rows"
+        yield _text((source["name"], "bold"), f": {about}")
         if source["unused_columns"]:
-            lines.append(_text(f"  columns not read: {', '.join(source['unused_columns'])}"))
-    lines.append(_text(count_line(result["counts"])))
-    lines += [_text(f"{n_rows(how['rows'])} read as {how['about']}") for how in result["readings"].values()]
-    lines += [_text(("note: ", "dim"), note) for note in result["notes"]]
-    for line in lines:
-        console.print(line, soft_wrap=True)
+            yield _text(f"  columns not read: {', '.join(source['unused_columns'])}")
+    yield _text(count_line(result["counts"]))
+    yield from (_text(f"{n_rows(mode['rows'])} read as {mode['about']}") for mode in result["readings"].values())
+    yield from (_text(("note: ", "dim"), note) for note in result["notes"])
 
 
-def _sample(sample: dict[str, Any], console: Console) -> None:
-    _heading(f"Sample: {sample['source']}. What is scored stands in ⟦brackets⟧", console)
+def _sample(sample: dict[str, Any]) -> Iterator[RenderableType]:
+    yield _heading(f"First example ({sample['source']}). The loss covers the text in ⟦brackets⟧")
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
@@ -83,7 +83,7 @@ def _sample(sample: dict[str, Any], console: Console) -> None:
         table.add_row(title, _text(*pieces))
     if sample["more_answers"]:
         table.add_row("", f"and {sample['more_answers']} more")
-    console.print(Padding(table, (0, 0, 0, 2), expand=False))
+    yield Padding(table, (0, 0, 0, 2), expand=False)
 
 
 def _abridged(text: str) -> str:
@@ -94,10 +94,9 @@ def _abridged(text: str) -> str:
     return text.replace("\n", "↵")
 
 
-def _statistics(result: dict[str, Any], console: Console) -> None:
-    _heading(f"Lengths in {result['unit']}", console)
-    table = Table(box=None, header_style="dim")
-    table.add_column()
+def _statistics(result: dict[str, Any]) -> Iterator[RenderableType]:
+    yield _heading(f"Lengths in {result['unit']}")
+    table = Table("", box=None, header_style="dim")
     for title in ("min", "median", "90%", "99%", "max"):
         table.add_column(title, justify="right")
     titles = {"longest": "prompt + longest answer"}
@@ -105,48 +104,43 @@ def _statistics(result: dict[str, Any], console: Console) -> None:
         titles |= {"chosen": "desirable", "rejected": "undesirable"}
     for name, points in result["lengths"].items():
         table.add_row(titles.get(name, name), *(f"{value:,}" for value in points.values()))
-    console.print(Padding(table, (0, 0, 1, 1), expand=False))
+    yield Padding(table, (0, 0, 1, 1), expand=False)
 
     shapes, sharing = result["conversations"], result["sharing"]
-    lines = [
-        f"distinct prompts: {result['prompts']:,}; rows with several user turns: {shapes['multi_turn']:,}; "
+    yield _text(
+        f"  distinct prompts: {result['prompts']:,}; rows with several user turns: {shapes['multi_turn']:,}; "
         f"with a system message: {shapes['with_system']:,}"
-    ]
+    )
     if bias := result.get("length_bias"):
-        lines.append(
-            f"the chosen answer is the longer in {bias['chosen_longer']:,} of {bias['pairs']:,} pairs "
-            f"({bias['chosen_longer_share']:.0%}), the rejected one in {bias['rejected_longer']:,} "
+        yield _text(
+            f"  the chosen answer is longer in {bias['chosen_longer']:,} of {bias['pairs']:,} pairs "
+            f"({bias['chosen_longer_share']:.0%}), and shorter in {bias['rejected_longer']:,} "
             f"({bias['rejected_longer_share']:.0%})"
         )
     if labels := result.get("labels"):
-        lines.append(f"labels: {labels['desirable']:,} desirable, {labels['undesirable']:,} undesirable")
-    lines.append(
-        f"computing each prompt once saves {sharing['saved_share']:.0%}: "
-        f"{sharing['shared']:,} {result['unit']} instead of {sharing['separate']:,}"
+        yield _text(f"  labels: {labels['desirable']:,} desirable, {labels['undesirable']:,} undesirable")
+    yield _text(
+        f"  each prompt goes through the model once for all its answers: {sharing['shared']:,} {result['unit']} "
+        f"instead of {sharing['separate']:,} ({sharing['saved_share']:.0%} fewer)"
     )
-    for line in lines:
-        console.print(_text(f"  {line}"), soft_wrap=True)
 
 
-def _findings(title: str, result: dict[str, Any], console: Console) -> None:
-    _heading(title, console)
+def _findings(title: str, result: dict[str, Any]) -> Iterator[Text]:
+    yield _heading(title)
     several_files = len(result["sources"]) > 1
-    lines = []
     for kind, finding in result["findings"].items():
-        word, style = _EFFECTS[finding["effect"]]
-        shown = finding["rows"][: 5 if finding["effect"] == "note" else _SHOWN_ROWS]
-        places = [f"{row['source']}, " * several_files + f"{row['unit']} {row['row']}" for row in shown]
-        more = f" and {finding['count'] - len(shown):,} more (see --json)" * (finding["count"] > len(shown))
+        effect = finding["effect"]
+        shown = finding["rows"][: 5 if effect == "note" else _SHOWN_ROWS]
+        rows = [(row["source"] * several_files, row["unit"], row["row"]) for row in shown]
         about = f"{n_rows(finding['count'])} {finding['about']}"
         if kind in ("malformed", "overlong"):
-            lines.append(_text((f"  {kind}: ", style), n_rows(finding["count"])))
-            lines += [_text(f"    {place}: {row['detail']}") for place, row in zip(places, shown, strict=True)]
-            lines += [_text(f"   {more}")] if more else []
+            more = f" (the first {len(shown)}; --json lists more)" * (finding["count"] > len(shown))
+            yield _text((f"  {kind}: ", _STYLES[effect]), about, more)
+            yield from (
+                _text(f"    {list_rows([at], 1)}: {row['detail']}") for at, row in zip(rows, shown, strict=True)
+            )
         else:
-            if not several_files:
-                places[1:] = [str(row["row"]) for row in shown[1:]]
-                places[0] = places[0].replace(" ", "s " if len(shown) > 1 else " ")
-            lines.append(_text((f"  {word}: ", style), f"{about}: {', '.join(places)}{more}"))
-    lines += [_text(("  warning: ", "yellow"), warning) for warning in result["warnings"]]
-    for line in lines or [_text("  none")]:
-        console.print(line, soft_wrap=True)
+            yield _text((f"  {effect}: ", _STYLES[effect]), f"{about}: {list_rows(rows, finding['count'])}")
+    yield from (_text(("  warning: ", "yellow"), warning) for warning in result["warnings"])
+    if not (result["findings"] or result["warnings"]):
+        yield _text("  none")

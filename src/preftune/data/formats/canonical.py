@@ -7,18 +7,17 @@ from typing import Any
 from preftune.data.formats.fields import answer_items, prompt_of
 from preftune.data.formats.messages import parse_answer
 from preftune.data.formats.records import RawAnswer, Record, rank_by, rank_by_reward
-from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError
-from preftune.data.io.values import as_list, as_text, optional_number
+from preftune.data.io.values import as_label, as_list, as_text, as_token_ids, log_probability, optional_number
 
 
 def read_canonical(row: Row) -> Record:
     items = answer_items(row, "answers")
     answers = [_answer(item) for item in items]
     record = Record(None, answers)
-    record.final_token = values.as_label(row.get("final_token") or False, "final_token")
+    record.final_token = as_label(row.get("final_token") or False, "final_token")
     if row.get("prompt_ids") is not None:
-        record.prompt_ids = values.as_token_ids(row["prompt_ids"], "prompt_ids")
+        record.prompt_ids = as_token_ids(row["prompt_ids"], "prompt_ids")
     if any((answer.token_ids is None) != (record.prompt_ids is None) for answer in answers):
         raise RowError("give `prompt_ids` and every answer's `token_ids`, or none of them")
     if record.prompt_ids is None or row.get("prompt") is not None:
@@ -57,14 +56,14 @@ def _answer(item: dict[str, Any]) -> RawAnswer:
     else:
         raise RowError("an answer has neither `text` nor `token_ids`", "answers")
     if item.get("token_ids") is not None:
-        answer.token_ids = values.as_token_ids(item["token_ids"], "token_ids")
+        answer.token_ids = as_token_ids(item["token_ids"], "token_ids")
     if item.get("scored") is not None:
-        scored = [values.as_label(flag, "scored") for flag in as_list(item["scored"], "scored")]
+        scored = [as_label(flag, "scored") for flag in as_list(item["scored"], "scored")]
         if len(scored) != len(answer.token_ids or ()) or not any(scored):
             raise RowError("expected one flag for each of `token_ids`, at least one of them true", "scored")
         answer.scored = None if all(scored) else scored
     if item.get("label") is not None:
-        answer.label = values.as_label(item["label"], "label")
+        answer.label = as_label(item["label"], "label")
     answer.reward = optional_number(item, "reward")
-    answer.ref_logp = values.log_probability(item, "ref_logp")
+    answer.ref_logp = log_probability(item, "ref_logp")
     return answer

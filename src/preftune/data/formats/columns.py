@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from preftune.data.formats.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
 from preftune.data.formats.layouts import FIELDS
 from preftune.data.formats.messages import is_message
 from preftune.data.io.rows import Row, RowError, field_name
-from preftune.data.io.values import parse_nested
+from preftune.data.io.values import describe, parse_nested
 
 _SYNONYMS = (PROMPT_FIELDS, ANSWER_FIELDS, LABEL_FIELDS)
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
@@ -18,14 +19,14 @@ _ABSENT = object()
 
 
 class ColumnMapper:
-    """Gives rows their field names, following `columns` (field to column) where it speaks."""
+    """Renames a row's columns to field names. `columns` maps a field to the user's column."""
 
     def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], all_text: bool) -> None:
         self.columns = columns
         self._tags = tags  # other names for the keys and roles of messages
         self._all_text = all_text
-        self._names: dict[tuple[Any, ...], dict[Any, str]] = {}
-        # A column that the user names beats those that would otherwise fill the same role.
+        self._names = lru_cache(1024)(self._field_names)
+        # A column that the user names hides the columns that would otherwise fill the same field.
         self._hidden = {field_name(column) for column in columns.values()}
         for synonyms in _SYNONYMS:
             if any(field in columns for field in synonyms if field != "input"):
@@ -33,14 +34,10 @@ class ColumnMapper:
         if "instruction" in columns and "input" not in map(field_name, columns.values()):
             self._hidden.discard("input")
 
-    def __call__(self, raw: Mapping[Any, Any]) -> Row:
-        keys = tuple(raw)
-        names = self._names.get(keys)
-        if names is None:
-            if len(self._names) > 1024:
-                self._names.clear()
-            names = self._names[keys] = self._name(keys)
-        row = {name: raw[key] for key, name in names.items()}
+    def __call__(self, raw: Any) -> Row:
+        if not isinstance(raw, dict):
+            raise raw if isinstance(raw, RowError) else RowError(f"a row must be an object, got {describe(raw)}")
+        row = {name: raw[key] for key, name in self._names(tuple(raw)).items()}
         for field, column in self.columns.items():
             row.pop(field, None)
             if (value := lookup(raw, column)) is not _ABSENT:
@@ -50,7 +47,7 @@ class ColumnMapper:
                 row[field] = self._messages_or_text(value, field)
         return {field: self._standard_messages(value) for field, value in row.items()} if self._tags else row
 
-    def _name(self, keys: tuple[Any, ...]) -> dict[Any, str]:
+    def _field_names(self, keys: tuple[Any, ...]) -> dict[Any, str]:
         owners: dict[str, Any] = {}
         for key in keys:
             name = field_name(key)
@@ -65,7 +62,7 @@ class ColumnMapper:
         return {key: name for name, key in owners.items()}
 
     def _messages_or_text(self, cell: str, field: str) -> Any:
-        """Messages that were written out as text. Any other JSON is somebody's answer, and stays text."""
+        """Parses messages that were saved as a string. Other JSON stays text, since an answer may be JSON."""
         written = _WRITTEN_MESSAGES.match(cell)
         if not (written or self._all_text):
             return cell

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from preftune.core.errors import InputError
 from preftune.data.formats.fields import PROMPT_FIELDS
-from preftune.data.formats.layouts import LAYOUTS, Layout, VerdictReader
+from preftune.data.formats.layouts import LAYOUTS, Layout
+from preftune.data.formats.text_layouts import VerdictReader
 from preftune.data.io.rows import Row
 from preftune.data.io.values import common_prefix_length, describe
 
@@ -54,12 +55,12 @@ def _best(name: str, rows: Sequence[Row], keys: Sequence[str], named: set[str], 
             if layout.fits(_with_verdict(layout, row, named)):
                 votes[layout.name] += 1
                 break
-    # A row that lacks its prompt or label is a faulty row, not a vote for a layout that needs none.
+    # A row that lacks its prompt or label is malformed, so it votes for the layout that needs one.
     for lesser, fuller in (("implicit-text", "pairs"), ("single", "labelled")):
         if votes[fuller] and votes[lesser]:
             votes[fuller] += votes.pop(lesser)
     if not votes:
-        raise InputError(f"{name}, {first}: no layout fits rows with {_listing(keys)}. {_advice(rows[0])}")
+        raise InputError(f"{name}, {first}: no known layout fits rows with {_listing(keys)}. {_advice(rows[0])}")
     layout = max(ordered, key=lambda layout: votes[layout.name])
     if layout.name == "implicit-text" and (column := _possible_prompt(rows)):
         raise InputError(
@@ -105,7 +106,7 @@ def with_verdicts(
         return layout
     if column:
         verdict = replace(verdict, fields=(*verdict.fields[:2], "verdict"))
-        layout = replace(layout, about=f"two answers judged by `{column}`", note="")
+        layout = replace(layout, about=f"two answers judged by `{column}`", warning="")
     if meanings is not None:
         verdict = replace(verdict, meanings=meanings)
     if verdict.meanings == {}:
@@ -119,12 +120,12 @@ def with_verdicts(
 
 def _listing(keys: Sequence[str]) -> str:
     shown = ", ".join(f"`{key[:60]}`" for key in keys[:40])
-    return f"the keys {shown}{' and more' if len(keys) > 40 else ''}" if keys else "no keys"
+    return f"the columns {shown}{' and more' if len(keys) > 40 else ''}" if keys else "no columns"
 
 
 def _advice(row: Row) -> str:
     if "completions" in row and "labels" in row:
-        return "`completions` with `labels` are the steps of one answer, not rival answers to compare."
+        return "`completions` with `labels` are the steps of one answer (stepwise supervision), not preferences."
     for layout in sorted(LAYOUTS.values(), key=lambda layout: layout.name != "pairs"):
         missing = [field for field in layout.required if row.get(field) is None]
         if len(missing) == 1 and len(layout.required) > 1 and set(layout.required) - {"messages", *missing}:

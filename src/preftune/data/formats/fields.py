@@ -1,4 +1,4 @@
-"""The fields that many layouts share: the prompt, a label, a pair's numbers, and what any row may carry."""
+"""Reads the fields that many layouts share: the prompt, the label, rewards, tools and the weight."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def first_field(row: Row, fields: Sequence[str]) -> str | None:
 
 def prompt_field(row: Row) -> str | None:
     field = first_field(row, PROMPT_FIELDS)
-    # A `context` string is as often a passage as a question.
+    # A `context` string is often a passage, and not the question.
     return None if field == "context" and not isinstance(row[field], list) else field
 
 
@@ -96,7 +96,7 @@ def answer_items(row: Row, field: str, *keys: str) -> list[dict[str, Any]]:
 
 
 def rank_pair(record: Record, row: Row) -> Record:
-    """Rank the first answer above the second, and give each the numbers that the row holds for it."""
+    """Rank the first answer above the second, and add their rewards and reference log-probabilities."""
     for rank, (answer, side) in enumerate(zip(record.answers, REWARD_FIELDS, strict=True)):
         answer.rank = rank
         if not row.keys().isdisjoint(REWARD_FIELDS[side]):

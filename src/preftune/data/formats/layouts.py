@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from preftune.data.formats import text_layouts, token_layouts
 from preftune.data.formats.canonical import read_canonical
@@ -14,33 +15,22 @@ from preftune.data.formats.fields import (
     LOGP_FIELDS,
     PROMPT_FIELDS,
     REWARD_FIELDS,
-    Prompt,
     first_field,
     prompt_field,
+    rank_pair,
     transcript_prompt,
 )
 from preftune.data.formats.messages import holds_user_turn, is_transcript, user
 from preftune.data.formats.records import Record
+from preftune.data.formats.text_layouts import VerdictReader, ranked_list, two_answers, two_conversations
 from preftune.data.io.rows import Row
 from preftune.data.io.values import as_text, parse_nested, required
 
 _ANY_LAYOUT = (*PROMPT_FIELDS, "history", "system", "tools", "chat_template_kwargs", "weight", "split")
-_PAIR_NUMBERS = tuple(field for table in (REWARD_FIELDS, LOGP_FIELDS) for side in table.values() for field in side)
+_PAIR_SCORES = tuple(field for table in (REWARD_FIELDS, LOGP_FIELDS) for side in table.values() for field in side)
 _ID_FIELDS = tuple(
     name + ending for name in ("prompt", "chosen", "rejected", "completion") for ending in ("", "_ids", "_input_ids")
 )
-
-
-@dataclass(frozen=True)
-class VerdictReader:
-    """Where a layout keeps its two answers and its verdict, and what the verdict's values mean."""
-
-    fields: tuple[str, str, str]
-    meanings: Mapping[str, int] | None  # None: a negative number favours the first answer
-    prompt: Callable[[Row], Prompt] | None
-
-    def __call__(self, row: Row) -> Record:
-        return text_layouts.verdict_pair(row, self.fields, self.meanings, self.prompt)
 
 
 @dataclass(frozen=True)
@@ -52,7 +42,7 @@ class Layout:
     optional: tuple[str, ...] = ()
     test: Callable[[Row], object] = lambda row: True
     merges_rows: bool = False  # rows with one prompt become one record, ranked by reward
-    note: str = ""
+    warning: str = ""
 
     def fits(self, row: Row) -> bool:
         return all(row.get(field) is not None for field in self.required) and bool(self.test(row))
@@ -71,19 +61,18 @@ def _items_have(field: str, *keys: str) -> Callable[[Row], bool]:
     return test
 
 
-def _pair(
-    name: str,
-    about: str,
-    required: tuple[str, ...],
-    read: Callable[[Row], Record],
-    test: Callable[[Row], object] = lambda row: True,
-) -> Layout:
-    return Layout(name, about, required, read, _PAIR_NUMBERS, test)
+def _pair(name: str, about: str, sides: tuple[str, str], read: Callable[..., Record], **options: Any) -> Layout:
+    return Layout(name, about, sides, lambda row: rank_pair(read(row, *sides), row), _PAIR_SCORES, **options)
 
 
-def _judged(name: str, verdict: VerdictReader, note: str = "") -> Layout:
+def _ranked(name: str, field: str, answer_key: str, test_key: str) -> Layout:
+    read = partial(ranked_list, field=field, answer_key=answer_key)
+    return Layout(name, f"ranked {field}, the lowest rank best", (field,), read, test=_items_have(field, test_key))
+
+
+def _verdict_pair(name: str, verdict: VerdictReader, warning: str = "") -> Layout:
     about = f"two answers judged by `{verdict.fields[2]}`"
-    return Layout(name, about, verdict.fields, verdict, ("verdict", "score_a", "score_b"), note=note)
+    return Layout(name, about, verdict.fields, verdict, ("verdict", "score_a", "score_b"), warning=warning)
 
 
 def _has_ids(row: Row) -> bool:
@@ -96,7 +85,7 @@ def _has_ids(row: Row) -> bool:
 def _is_pair(row: Row) -> bool:
     if prompt_field(row) or not isinstance(row["chosen"], str):
         return True
-    return "prompt" in row and not is_transcript(row["chosen"])  # a null prompt, to be named as one
+    return "prompt" in row and not is_transcript(row["chosen"])  # so that a null prompt is reported as null
 
 
 def _has_one_answer(row: Row) -> bool:
@@ -122,18 +111,19 @@ _TABLE = (
         ("prompt_ids", "final_token"),
         _items_have("answers", "text", "token_ids", "messages", "tool_calls"),
     ),
-    _pair(
+    Layout(
         "allamo",
         "token ids with shifted targets",
         ("chosen_input_ids", "chosen_target_ids", "rejected_input_ids", "rejected_target_ids"),
         token_layouts.shifted_targets,
+        _PAIR_SCORES,
     ),
     Layout(
         "token-ids",
         "a prompt and answers as token ids",
         (),
         token_layouts.token_ids,
-        (*_ID_FIELDS, *_PAIR_NUMBERS, *LABEL_FIELDS, "ref_logp"),
+        (*_ID_FIELDS, *_PAIR_SCORES, *LABEL_FIELDS, "ref_logp"),
         _has_ids,
     ),
     Layout(
@@ -149,7 +139,7 @@ _TABLE = (
         ("preferred_output", "non_preferred_output"),
         text_layouts.openai_pair,
     ),
-    _judged(
+    _verdict_pair(
         "shp",
         VerdictReader(
             ("human_ref_a", "human_ref_b", "labels"),
@@ -157,17 +147,19 @@ _TABLE = (
             lambda row: [user(as_text(required(row, "history"), "history"))],
         ),
     ),
-    _judged(
+    _verdict_pair(
         "pku-saferlhf",
         VerdictReader(("response_0", "response_1", "better_response_id"), {"0": -1, "1": 1}, transcript_prompt),
-        note="`better_response_id` decides, and it can prefer the unsafe answer. "
+        warning="`better_response_id` decides, and it can prefer the unsafe answer. "
         "To follow safety, set data.columns.verdict=safer_response_id",
     ),
-    _judged(
+    _verdict_pair(
         "helpsteer2-preference",
         VerdictReader(("response_1", "response_2", "preference_strength"), None, transcript_prompt),
     ),
-    _judged("helpsteer3", VerdictReader(("response1", "response2", "overall_preference"), None, transcript_prompt)),
+    _verdict_pair(
+        "helpsteer3", VerdictReader(("response1", "response2", "overall_preference"), None, transcript_prompt)
+    ),
     Layout(
         "helpsteer",
         "one answer a row, merged by prompt and ranked by `helpfulness`",
@@ -175,32 +167,15 @@ _TABLE = (
         text_layouts.rated_answer,
         merges_rows=True,
     ),
-    _pair(
-        "conversation-pairs",
-        "two whole conversations",
-        ("chosen_messages", "rejected_messages"),
-        partial(text_layouts.conversation_pair, chosen="chosen_messages", rejected="rejected_messages"),
-    ),
+    _pair("conversation-pairs", "two conversations", ("chosen_messages", "rejected_messages"), two_conversations),
     _pair(
         "swift-conversations",
-        "two whole conversations, of which `messages` is the chosen one",
+        "two conversations; `messages` is the chosen one",
         ("messages", "rejected_messages"),
-        partial(text_layouts.conversation_pair, chosen="messages", rejected="rejected_messages"),
+        two_conversations,
     ),
-    Layout(
-        "nectar",
-        "ranked answers, the lowest rank best",
-        ("answers",),
-        partial(text_layouts.ranked_list, field="answers", answer_key="answer"),
-        test=_items_have("answers", "answer"),
-    ),
-    Layout(
-        "nemo-rl",
-        "ranked completions, the lowest rank best",
-        ("completions",),
-        partial(text_layouts.ranked_list, field="completions", answer_key="completion"),
-        test=_items_have("completions", "rank"),
-    ),
+    _ranked("nectar", "answers", answer_key="answer", test_key="answer"),
+    _ranked("nemo-rl", "completions", answer_key="completion", test_key="rank"),
     Layout(
         "ultrafeedback",
         "completions ranked by their mean rating",
@@ -209,12 +184,7 @@ _TABLE = (
         test=_items_have("completions", "response"),
     ),
     Layout("scored", "completions, the highest score best", ("completions", "scores"), text_layouts.scored_list),
-    _pair(
-        "response-pairs",
-        "a prompt with a chosen and a rejected response",
-        ("chosen_response", "rejected_response"),
-        partial(text_layouts.pair, chosen="chosen_response", rejected="rejected_response"),
-    ),
+    _pair("response-pairs", "a chosen and a rejected response", ("chosen_response", "rejected_response"), two_answers),
     _pair(
         "swift",
         "a conversation that ends in the chosen answer, and a rejected response",
@@ -225,15 +195,15 @@ _TABLE = (
         "pairs",
         "a prompt with a chosen and a rejected answer",
         ("chosen", "rejected"),
-        text_layouts.pair,
-        _is_pair,
+        two_answers,
+        test=_is_pair,
     ),
     _pair(
         "hh",
         "two Human/Assistant transcripts",
         ("chosen", "rejected"),
         text_layouts.transcript_pair,
-        lambda row: is_transcript(row["chosen"]),
+        test=lambda row: is_transcript(row["chosen"]),
     ),
     _pair(
         "implicit-text",
@@ -241,7 +211,7 @@ _TABLE = (
         ("chosen", "rejected"),
         text_layouts.implicit_text_pair,
     ),
-    _judged("verdict", VerdictReader(("first", "second", "verdict"), {}, None)),
+    _verdict_pair("verdict", VerdictReader(("first", "second", "verdict"), {}, None)),
     Layout(
         "labelled",
         "one answer with a label",
@@ -252,7 +222,7 @@ _TABLE = (
     ),
     Layout(
         "single",
-        "one answer with no label, which is not preference data",
+        "one answer with no label, for the sft objective",
         (),
         text_layouts.single,
         (*ANSWER_FIELDS, "ref_logp"),

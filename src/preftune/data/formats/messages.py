@@ -1,4 +1,4 @@
-"""Conversations in their many spellings, read into one: `role`, `content` and `tool_calls`."""
+"""Reads the many forms of a conversation into one: `role`, `content` and `tool_calls`."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def is_transcript(value: Any) -> bool:
 
 
 def transcript_turns(transcript: str) -> list[Message]:
-    """The turns of `Human: ... Assistant: ...`, less an open last one."""
+    """The turns of `Human: ... Assistant: ...`, without an empty last `Assistant:`."""
     parts = _HH_MARKER.split(transcript)
     turns = [
         {"role": ROLES[name.lower()], "content": said} for name, said in zip(parts[1::2], parts[2::2], strict=True)
@@ -98,7 +98,7 @@ def transcript_turns(transcript: str) -> list[Message]:
 
 
 def steerlm_turns(prompt: str) -> list[Message]:
-    """HelpSteer's prompts: a user's turn, then any others parted by `<extra_id_1>` markers."""
+    """HelpSteer's prompts: a user's turn, then any others separated by `<extra_id_1>` markers."""
     first, *parts = _STEERLM_MARKER.split(prompt)
     later = zip(parts[::2], parts[1::2], strict=True)
     return [user(first), *({"role": name.lower(), "content": said} for name, said in later)]

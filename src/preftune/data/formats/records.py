@@ -1,14 +1,18 @@
-"""A row as it is understood, before it has tokens, and its canonical written form."""
+"""A row in the one form that every layout is read into, before it is tokenized."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, RowError
+
 Message = dict[str, Any]
 
 MAX_ANSWERS = 256
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
@@ -29,11 +33,10 @@ class RawAnswer:
 
     def canonical(self) -> dict[str, Any]:
         form: dict[str, Any] = {} if self.text is None else {"text": self.text}
-        if self.turns:
-            if len(self.turns) == 1 and self.turns[0].keys() == {"role", "content", "tool_calls"}:
-                form["tool_calls"] = self.turns[0]["tool_calls"]
-            else:
-                form["messages"] = self.turns
+        if self.turns and len(self.turns) == 1 and self.turns[0].keys() == {"role", "content", "tool_calls"}:
+            form["tool_calls"] = self.turns[0]["tool_calls"]
+        elif self.turns:
+            form["messages"] = self.turns
         for key in ("token_ids", "scored", "rank", "label", "reward", "ref_logp"):
             if (value := getattr(self, key)) is not None:
                 form[key] = value
@@ -66,6 +69,17 @@ class Record:
         if self.final_token:
             form["final_token"] = True
         return form
+
+    def to_json(self) -> bytes:
+        """The canonical form as UTF-8. This is where a damaged byte of the file comes to light."""
+        written = _to_json(self.canonical())
+        if len(written) > MAX_RECORD_SIZE:
+            raise RowError(TOO_LARGE)
+        try:
+            return written.encode()
+        except UnicodeEncodeError as error:
+            near = written[max(error.start - 20, 0) : error.start].rpartition('"')[2]
+            raise RowError(f"the text after {near!r} is damaged or not UTF-8. Save the file as UTF-8") from None
 
 
 def rank_by(answers: list[RawAnswer], costs: Sequence[float]) -> list[RawAnswer]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from preftune.data.formats import messages
@@ -14,7 +15,6 @@ from preftune.data.formats.fields import (
     label_of,
     prompt_field,
     prompt_of,
-    rank_pair,
     transcript_prompt,
 )
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
@@ -23,7 +23,7 @@ from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError
 from preftune.data.io.values import as_dict, as_list, as_number, as_text, describe, optional_number, required
 
-# Pairs
+# Pairs. Each reader returns the chosen answer first.
 
 
 def two_answers(row: Row, first: str, second: str) -> Record:
@@ -35,7 +35,7 @@ def two_answers(row: Row, first: str, second: str) -> Record:
         return two_conversations(row, first, second)
     else:
         prompt = prompt_of(row, as_turn=True)
-        record = Record(prompt, [_after(prompt, one, first), _after(prompt, other, second)])
+        record = Record(prompt, [_answer_after(prompt, one, first), _answer_after(prompt, other, second)])
     last = record.prompt[-1] if isinstance(record.prompt, list) else None
     if last and last["role"] == "assistant" and last["content"] == record.answers[0].text:
         raise RowError(
@@ -46,8 +46,8 @@ def two_answers(row: Row, first: str, second: str) -> Record:
     return record
 
 
-def _after(prompt: Prompt, value: Any, field: str) -> RawAnswer:
-    """An answer, less the copy of the prompt that some files put before it."""
+def _answer_after(prompt: Prompt, value: Any, field: str) -> RawAnswer:
+    """An answer, without the copy of the prompt that some files put before it."""
     if not isinstance(value, list):
         return parse_answer(value, field)
     turns = parse_messages(value, field)
@@ -67,44 +67,36 @@ def two_conversations(row: Row, first: str, second: str) -> Record:
     return Record(one[:common], [answer_from_turns(one[common:], first), answer_from_turns(other[common:], second)])
 
 
-def pair(row: Row, chosen: str = "chosen", rejected: str = "rejected") -> Record:
-    return rank_pair(two_answers(row, chosen, rejected), row)
-
-
-def conversation_pair(row: Row, chosen: str, rejected: str) -> Record:
-    return rank_pair(two_conversations(row, chosen, rejected), row)
-
-
-def openai_pair(row: Row) -> Record:
+def openai_pair(row: Row, *sides: str) -> Record:
     request = as_dict(required(row, "input"), "input")
     if request.get("messages") is None:
         raise RowError("it has no `messages`", "input")
-    answers = [parse_answer(required(row, field), field) for field in ("preferred_output", "non_preferred_output")]
+    answers = [parse_answer(required(row, field), field) for field in sides]
     tools = messages.tools(request.get("tools"), "input")
-    return rank_pair(Record(parse_messages(request["messages"], "input"), answers, tools=tools), row)
+    return Record(parse_messages(request["messages"], "input"), answers, tools=tools)
 
 
-def swift_pair(row: Row) -> Record:
-    turns = parse_messages(required(row, "messages"), "messages")
+def swift_pair(row: Row, chosen: str, rejected: str) -> Record:
+    turns = parse_messages(required(row, chosen), chosen)
     asked = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
     if asked is None:
-        raise RowError("it has no user turn", "messages")
-    rejected = parse_answer(required(row, "rejected_response"), "rejected_response")
-    return rank_pair(Record(turns[: asked + 1], [answer_from_turns(turns[asked + 1 :], "messages"), rejected]), row)
+        raise RowError("it has no user turn", chosen)
+    other = parse_answer(required(row, rejected), rejected)
+    return Record(turns[: asked + 1], [answer_from_turns(turns[asked + 1 :], chosen), other])
 
 
-def transcript_pair(row: Row) -> Record:
-    both = [as_text(required(row, field), field) for field in ("chosen", "rejected")]
+def transcript_pair(row: Row, *sides: str) -> Record:
+    both = [as_text(required(row, field), field) for field in sides]
     marker = "\n\nAssistant:"
     cut = both[0][: values.common_prefix_length(*both)].rfind(marker) + len(marker)
     if cut < len(marker) or not messages.is_transcript(both[0]):
         raise RowError("`chosen` and `rejected` do not share a start of the form `Human: ... Assistant:`")
     answers = [RawAnswer(whole[cut:].removeprefix(" ")) for whole in both]
-    return rank_pair(Record(messages.transcript_turns(both[0][:cut]), answers), row)
+    return Record(messages.transcript_turns(both[0][:cut]), answers)
 
 
-def implicit_text_pair(row: Row) -> Record:
-    both = [as_text(required(row, field), field) for field in ("chosen", "rejected")]
+def implicit_text_pair(row: Row, *sides: str) -> Record:
+    both = [as_text(required(row, field), field) for field in sides]
     prompt = both[0][: values.common_prefix_length(*both)].removesuffix(" ")
     if (field := prompt_field(row)) and not str(row[field]).startswith(prompt[:1] or "\0"):
         raise RowError("this row has a prompt, but the file's other rows have none", field)
@@ -113,35 +105,33 @@ def implicit_text_pair(row: Row) -> Record:
             "there is no prompt, and `chosen` and `rejected` share no beginning that could be one. "
             "Name the prompt's column in data.columns.prompt"
         )
-    return rank_pair(Record(prompt, [RawAnswer(whole[len(prompt) :]) for whole in both]), row)
+    return Record(prompt, [RawAnswer(whole[len(prompt) :]) for whole in both])
 
 
 # Two answers and a verdict
 
 
-def verdict_pair(
-    row: Row,
-    fields: tuple[str, str, str],
-    meanings: Mapping[str, int] | None,
-    prompt: Callable[[Row], Prompt] | None = None,
-) -> Record:
-    """`meanings` gives each verdict's sign; without them the verdict is a signed number itself."""
-    first, second, field = fields
-    if prompt is None:
-        record = two_answers(row, first, second)
-    else:
-        record = Record(
-            prompt(row), [parse_answer(required(row, first), first), parse_answer(required(row, second), second)]
-        )
-    verdict = required(row, field)
-    sign = as_number(verdict, field) if meanings is None else meanings.get(values.normalize_label(verdict))
-    if sign is None:
-        known = ", ".join(map(repr, meanings or ()))
-        raise RowError(f"{describe(verdict)} is none of the verdicts {known}. List it in data.verdicts", field)
-    for answer, lost, side in zip(record.answers, (sign > 0, sign < 0), "ab", strict=True):
-        answer.rank = int(lost)
-        answer.reward = optional_number(row, f"score_{side}")
-    return record
+@dataclass(frozen=True)
+class VerdictReader:
+    fields: tuple[str, str, str]  # the two answers and the verdict
+    meanings: Mapping[str, int] | None  # each verdict's sign, or None if verdicts are numbers. Below 0, the first wins
+    prompt: Callable[[Row], Prompt] | None
+
+    def __call__(self, row: Row) -> Record:
+        first, second, field = self.fields
+        if self.prompt is None:
+            record = two_answers(row, first, second)
+        else:
+            record = Record(self.prompt(row), [parse_answer(required(row, side), side) for side in (first, second)])
+        verdict, meanings = required(row, field), self.meanings
+        sign = as_number(verdict, field) if meanings is None else meanings.get(values.normalize_label(verdict))
+        if sign is None:
+            known = ", ".join(map(repr, meanings or ()))
+            raise RowError(f"{describe(verdict)} is none of the verdicts {known}. List it in data.verdicts", field)
+        for answer, lost, side in zip(record.answers, (sign > 0, sign < 0), "ab", strict=True):
+            answer.rank = int(lost)
+            answer.reward = optional_number(row, f"score_{side}")
+        return record
 
 
 # Lists of answers
@@ -189,7 +179,7 @@ def one_answer(row: Row) -> Record:
     field = first_field(row, ANSWER_FIELDS)
     if field and not (holds_user_turn(row[field]) and not isinstance(row.get("prompt"), list)):
         prompt = prompt_of(row, as_turn=not isinstance(row[field], str))
-        record = Record(prompt, [_after(prompt, row[field], field)])
+        record = Record(prompt, [_answer_after(prompt, row[field], field)])
     else:
         field = field or first_field(row, ("conversations", "messages"))
         if field is None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from preftune.data.formats.fields import LABEL_FIELDS, first_field, label_of, rank_pair
 from preftune.data.formats.records import RawAnswer, Record
-from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError
-from preftune.data.io.values import as_list, as_text, describe, required
+from preftune.data.io.values import as_list, as_text, as_token_ids, describe, log_probability, required
 
 _MASKED = -100
 
@@ -28,12 +27,12 @@ def final_token(row: Row) -> Record:
 def token_ids(row: Row) -> Record:
     def ids(name: str) -> list[int]:
         field = first_field(row, (f"{name}_ids", f"{name}_input_ids", name)) or f"{name}_ids"
-        return values.as_token_ids(required(row, field), field)
+        return as_token_ids(required(row, field), field)
 
     if first_field(row, ("completion_ids", "completion_input_ids", "completion")):
         label = label_of(row) if any(field in row for field in LABEL_FIELDS) else None
         answer = RawAnswer(token_ids=ids("completion"), label=label)
-        answer.ref_logp = values.log_probability(row, "ref_logp")
+        answer.ref_logp = log_probability(row, "ref_logp")
         return Record(None, [answer], prompt_ids=ids("prompt"))
     answers = [RawAnswer(token_ids=ids("chosen")), RawAnswer(token_ids=ids("rejected"))]
     return rank_pair(Record(None, answers, prompt_ids=ids("prompt")), row)
@@ -43,15 +42,15 @@ def shifted_targets(row: Row) -> Record:
     """Inputs beside targets that are already shifted by one, with -100 where nothing is scored."""
     sides = []
     for side in ("chosen", "rejected"):
-        inputs = values.as_token_ids(required(row, f"{side}_input_ids"), f"{side}_input_ids")
+        inputs = as_token_ids(required(row, f"{side}_input_ids"), f"{side}_input_ids")
         field = f"{side}_target_ids"
-        targets = values.as_token_ids(required(row, field), field, lowest=_MASKED)
+        targets = as_token_ids(required(row, field), field, lowest=_MASKED)
         if len(targets) != len(inputs):
             raise RowError(f"it has {len(targets)} targets for {len(inputs)} inputs", field)
         kept = [place for place, target in enumerate(targets) if target != _MASKED]
         if not kept:
             raise RowError("every target is masked, so there is no answer", field)
-        sequence = values.as_token_ids([*inputs[: kept[-1] + 1], targets[kept[-1]]], field)
+        sequence = as_token_ids([*inputs[: kept[-1] + 1], targets[kept[-1]]], field)
         if any(sequence[place + 1] != targets[place] for place in kept):
             raise RowError("the targets are not the inputs shifted by one", field)
         sides.append((sequence, [False, *(target != _MASKED for target in targets[: kept[-1] + 1])]))

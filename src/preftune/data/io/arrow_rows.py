@@ -1,4 +1,4 @@
-"""Rows from Arrow tables, as the JSON that they were before Arrow gave all rows one shape."""
+"""Rows from Parquet and Arrow, as plain JSON values."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _to_json_value(value: Any, kind: Any) -> Any:
         found = parse_literal(value)
         return value if found is None and value != "null" else found
     if pa.types.is_struct(kind):
-        # A struct has the keys of all its siblings, with nulls for those that it never had.
+        # Arrow gives every object in a column the same keys, and fills the missing ones with null.
         return {key: _to_json_value(item, kind.field(key).type) for key, item in value.items() if item is not None}
     if pa.types.is_map(kind):
         return {str(key): _to_json_value(item, kind.item_type) for key, item in value}
@@ -65,7 +65,7 @@ def _to_json_value(value: Any, kind: Any) -> Any:
 
 
 def _label_classes(schema: Any) -> dict[str, dict[int, str]]:
-    """Columns of class numbers whose names say what they mean: class 0 may well be `chosen`."""
+    """The class names of each `ClassLabel` column that holds labels. Class 0 may be `chosen`, so names decide."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {

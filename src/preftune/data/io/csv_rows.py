@@ -13,20 +13,20 @@ from preftune.core.errors import InputError
 from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, RowError, field_name
 
 _DELIMITERS = ",\t;|"
-_HEADER_WITHIN = 30  # rows
+_HEADER_WITHIN = 30  # lines
 
 
 @dataclass(frozen=True)
 class Header:
     delimiter: str
-    line: int  # lines above it
-    known: int  # how many of its names are fields
+    line: int  # from 0
+    known: int  # how many of its column names are known fields
     width: int
     padded: bool  # a space follows each delimiter
 
 
 def find_header(start: str, fields: Collection[str]) -> Header:
-    """The delimiter and line that give the most known names, else the most names."""
+    """The first line, with its delimiter, that has two known column names. Failing that one, then none."""
     options = []
     for delimiter in _DELIMITERS:
         for above, line in enumerate(islice(io.StringIO(start, newline=None), _HEADER_WITHIN)):

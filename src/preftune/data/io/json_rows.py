@@ -1,37 +1,51 @@
-"""Rows from JSON Lines and JSON arrays, one at a time, in memory that does not grow with the file."""
+"""Rows from JSON Lines and JSON arrays, one at a time, in memory that does not grow with the file.
+
+Arrays do not go through ijson, which refuses NaN and large integers, turns a lone surrogate into `?`,
+keeps the last of two equal keys, and names no line in its errors.
+"""
 
 from __future__ import annotations
 
 import json
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any, TextIO
 
 from preftune.core.errors import InputError
-from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, RowError
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, RowError, Rows
 
 _CHUNK = 2**20
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _WRAPPERS = ("data", "rows", "records", "items", "examples")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        seen: set[str] = set()
         for key, value in pairs:
-            if key in seen and value != next(item for name, item in pairs if name == key):
+            if value is not found[key] and value != found[key]:
                 raise RowError("this key occurs twice in one object, with different values. Remove one", key)
-            seen.add(key)
     return found
 
 
-_strict = json.JSONDecoder(object_pairs_hook=_object)
+_strict = json.JSONDecoder(object_pairs_hook=_without_conflicts)
 _lenient = json.JSONDecoder()
 
 
-def json_lines(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
-    """Each line's number, and its value or its RowError."""
+def json_rows(name: str, file: TextIO, head: str) -> Rows:
+    """`head`, the start of the file, tells JSON Lines from JSON that spans lines."""
+    first, _, rest = head.replace("\r", "\n").lstrip().partition("\n")
+    opens_object = first.startswith("{") and not (first.rstrip().endswith("}") or rest.lstrip("\n").startswith("{"))
+    spans_lines = first.startswith("[") or opens_object
+    items = _json_values(name, file) if spans_lines else _json_lines(file)
+    leading = list(islice(items, 2))
+    if len(leading) == 1 and (inner := _wrapped_rows(leading[0][1])):
+        return Rows(enumerate(inner, 1))
+    return Rows(chain(leading, items), "row" if spans_lines else "line")
+
+
+def _json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
     number = 0
     while line := file.readline(MAX_RECORD_SIZE + 1):
         number += 1
@@ -59,7 +73,7 @@ def _parsed(line: str) -> Any:
         return error
 
 
-def json_values(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
+def _json_values(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
     """The items of a JSON array, or objects that follow one another over several lines each."""
     scanner = _Scanner(name, file)
     number = 0
@@ -75,11 +89,11 @@ def json_values(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
             if scanner.peek() == ",":
                 scanner.skip()
             elif scanner.peek() != "]":
-                raise scanner.error("expected `,` or `]`" if scanner.peek() else "the file ends before `]`")
+                raise scanner.error("expected `,` or `]` after a row" if scanner.peek() else "the file ends before `]`")
         scanner.skip()
 
 
-def wrapped_rows(value: Any) -> list[Any] | None:
+def _wrapped_rows(value: Any) -> list[Any] | None:
     """The rows of a document such as `{"data": [...]}`."""
     if isinstance(value, dict):
         lists = [key for key, item in value.items() if isinstance(item, list) and item]
@@ -114,14 +128,14 @@ class _Scanner:
             try:
                 value, end = decoder.raw_decode(self._window, self._at)
             except RowError as error:
-                decoder, fault = _lenient, error  # once more, to find where the row ends
+                decoder, fault = _lenient, error  # parse the row again, only to find its end
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
                 if cut_short and len(self._window) - self._at > MAX_RECORD_SIZE:
                     raise self.error(TOO_LARGE, "The file must be one array of rows") from None
                 if not (cut_short and self._slide()):
                     self._at = error.pos
-                    raise self.error(error.msg.removesuffix(" at")) from None
+                    raise self.error(f"it is not valid JSON ({error.msg.removesuffix(' at')})") from None
             except (RecursionError, ValueError) as error:
                 problem = TOO_DEEP if isinstance(error, RecursionError) else "a number is too long"
                 raise self.error(problem, "Remove that row") from None
@@ -129,11 +143,9 @@ class _Scanner:
                 size, self._at = end - self._at, end
                 return RowError(TOO_LARGE) if size > MAX_RECORD_SIZE else fault or value
 
-    def error(self, problem: str, fix: str = "") -> InputError:
+    def error(self, problem: str, fix: str = "Correct it there") -> InputError:
         line = self._lines_before + self._window.count("\n", 0, self._at) + 1
-        if fix:
-            return InputError(f"{self._name}, line {line}: {problem}. {fix}.")
-        return InputError(f"{self._name}, line {line}: it is not valid JSON ({problem}). Correct it there.")
+        return InputError(f"{self._name}, line {line}: {problem}. {fix}.")
 
     def _slide(self) -> bool:
         more = self._file.read(max(_CHUNK, len(self._window) - self._at))

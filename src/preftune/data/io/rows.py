@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Row = dict[str, Any]
@@ -31,7 +31,9 @@ class Rows:
     items: Iterator[tuple[int, Any]]
     unit: Literal["line", "row"] = "row"
     all_text: bool = False  # every value is a string, as in a CSV file
-    note: str = ""
+    encoding: str | None = None  # of a text file
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def field_name(column: Any) -> str:

@@ -36,12 +36,12 @@ class Source:
     """One file, hub split or collection in memory."""
 
     name: str
-    digest: str  # of the content, and of all that decides how it opens
+    digest: str  # of the content and the file's suffix
     open: Callable[[Collection[str]], AbstractContextManager[Rows]]
     path: Path | None = None
     split: str | None = None  # keep only the rows whose `split` column says this
-    split_named: bool = False  # by the path itself, so the column must exist
-    columns: dict[str, str] = field(default_factory=dict)
+    split_named: bool = False  # given as PATH:SPLIT, so a `split` column must exist
+    columns: dict[str, str] = field(default_factory=dict)  # these two come from dataset_info.json
     tags: dict[str, str] = field(default_factory=dict)
 
 
@@ -92,9 +92,9 @@ def _resolve(given: str, split: str | None, subset: str | None) -> list[Source]:
 
 def _file(path: Path, split: str | None = None, split_named: bool = False) -> Source:
     if not path.is_file():
-        raise InputError(f"{path} is not a regular file, and data is read more than once. Save it to a file.")
+        raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save the data to a file.")
     digest = file_digest(path) + inner_suffix(path)
-    opener = partial(open_rows, str(path), path)
+    opener = partial(open_rows, path)
     return Source(str(path), digest, opener, path, split, split_named, *_llama_factory_names(path))
 
 
@@ -225,7 +225,7 @@ def _in_memory(rows: Any) -> Source:
 
 
 def _to_builtin(value: Any, depth: int, from_arrow: bool) -> Any:
-    """`value` in Python's own types. Lists that became arrays came through Arrow, which adds nulls."""
+    """`value` in Python's own types. A NumPy array came through Arrow, so the nulls that Arrow added are removed."""
     if value is None or type(value) in (str, int, float, bool):
         return value
     if depth > MAX_DEPTH:

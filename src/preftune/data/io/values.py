@@ -89,12 +89,12 @@ def as_label(value: Any, field: str) -> bool:
         return value
     meaning = LABELS.get(normalize_label(value))
     if meaning is None:
-        raise RowError(f"{describe(value)} is no label. Use true/false, 1/0, yes/no or chosen/rejected", field)
+        raise RowError(f"{describe(value)} is not a label. Use true/false, 1/0, yes/no or chosen/rejected", field)
     return meaning
 
 
 def parse_literal(source: str) -> Any:
-    """The value that `source` spells as JSON or as a Python literal, else None. Nothing is run."""
+    """`source` parsed as JSON or as a Python literal, or None if it is neither. No code is run."""
     try:
         return json.loads(source)
     except (ValueError, RecursionError):
@@ -109,7 +109,7 @@ def parse_literal(source: str) -> Any:
 
 
 def parse_nested(value: Any) -> Any:
-    """`value`, or the list or object that it spells."""
+    """The list or object that a string holds as text. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         found = parse_literal(value)
         return found if isinstance(found, list | dict) else value
@@ -137,12 +137,12 @@ def as_token_ids(value: Any, field: str, lowest: int = 0) -> list[int]:
         raise RowError("it holds no token ids", field)
     if set(map(type, items)) != {int} or min(items) < lowest or max(items) >= 2**31:
         wrong = next(item for item in items if type(item) is not int or not lowest <= item < 2**31)
-        raise RowError(f"{describe(wrong)} is no token id", field)
+        raise RowError(f"{describe(wrong)} is not a token id", field)
     return items
 
 
 def as_json(value: Any, field: str, depth: int = 0) -> Any:
-    """`value`, once it is known to hold only JSON's types, at a depth that templates can walk."""
+    """A copy of `value`, which must hold only JSON's types and not be nested too deeply."""
     if depth > MAX_DEPTH:
         raise RowError(TOO_DEEP, field)
     if isinstance(value, dict):

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
-from jinja2.runtime import new_context
+from jinja2 import TemplateError, TemplateSyntaxError
 
+from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.data.config import DataConfig
 from preftune.data.formats.records import Message, Record
@@ -30,6 +30,8 @@ _PLACEHOLDER = "\ue000"
 _PROBE_QUESTION = {"role": "user", "content": "\ue001"}
 _PROBE = [_PROBE_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}]
 _RESERVED = {"messages", "tools", "chat_template", "tokenize", "add_generation_prompt", "return_dict"}
+# A template raises TemplateError on purpose, and the others when an expression meets a value of the wrong kind.
+_RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 def custom_template(config: DataConfig) -> str | None:
@@ -47,48 +49,52 @@ def custom_template(config: DataConfig) -> str | None:
 
 
 class ChatTemplate:
-    """Renders in transformers' own Jinja sandbox."""
+    """Renders with `apply_chat_template`. One sample exchange shows how the template opens and ends a turn."""
 
     def __init__(self, tokenizer: Any, custom: str | None) -> None:
-        self._tokenizer, self._custom = tokenizer, custom
-        self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
-        self._compiled: Any = None
+        self._tokenizer = tokenizer
+        self._apply = partial(tokenizer.apply_chat_template, chat_template=custom, return_dict=False)
         try:
-            self._probe = self._apply(_PROBE, False, None)
-            self._opening = self._apply([_PROBE_QUESTION], True, None)
+            self._probe = self._apply(_PROBE, tokenize=False)
+            self._opening = self._apply([_PROBE_QUESTION], tokenize=False, add_generation_prompt=True)
         except TemplateSyntaxError as error:
             raise InputError(
                 f"data.template: the chat template is not valid Jinja, line {error.lineno}: {error.message}"
             ) from None
-        except Exception:  # it may insist on a system turn or on tools; real rows will tell
+        except _RENDER_ERRORS as error:  # it may need a system turn or tools, which the real rows may have
+            log.warning(
+                "the chat template refuses a plain question and answer (%s), so its own markers and "
+                "end-of-turn token will not be recognised in the text of rows",
+                first_line(error),
+            )
             self._probe = self._opening = ""
         else:
             if custom is not None and _PLACEHOLDER not in self._probe:
                 raise InputError("data.template: the template leaves out the assistant's `content`.")
-            self._compiled = self._compile()
-        self.ending = self._probe.partition(_PLACEHOLDER)[2]  # all that follows an answer's text
+        self._ending = self._probe.partition(_PLACEHOLDER)[2]  # all that follows an answer's text
 
-    def render(self, turns: list[Message], record: Record, open_turn: bool = False) -> str:
-        if self._compiled and not (record.tools or record.template_kwargs) and max(map(len, turns)) == 2:
-            try:
-                return self._render_compiled(self._compiled, turns, open_turn)
-            except Exception:  # the public path words the error
-                pass
-        return self._checked(turns, open_turn, record, tokenize=False)
-
-    def token_ids(self, turns: list[Message], record: Record, open_turn: bool = False) -> list[int]:
-        return list(self._checked(turns, open_turn, record, tokenize=True))
+    def render(self, turns: list[Message], record: Record, open_turn: bool = False, tokenize: bool = False) -> Any:
+        """The text of `turns`, or its ids. `open_turn` adds the generation prompt."""
+        options = record.template_kwargs or {}
+        if reserved := _RESERVED.intersection(options):
+            raise RowError(f"`{min(reserved)}` cannot be set by a row", "chat_template_kwargs")
+        try:
+            return self._apply(turns, tools=record.tools, add_generation_prompt=open_turn, tokenize=tokenize, **options)
+        except _RENDER_ERRORS as error:
+            raise RowError(
+                f"the chat template refuses it ({first_line(error)}). Change the row, or set data.template"
+            ) from None
 
     @cached_property
     def end_of_turn(self) -> str:
         """The special token that ends an assistant's turn, if there is one."""
-        found = [token for token in self._special_tokens if self.ending.lstrip().startswith(token)]
+        found = [token for token in self._special_tokens if self._ending.lstrip().startswith(token)]
         return max(found, key=len, default="")
 
     @cached_property
     def markers(self) -> re.Pattern[str]:
         """Matches text that has already been through a chat template."""
-        # `<s>` and `</s>` are also HTML, so alone they prove nothing.
+        # `<s>` and `</s>` are also HTML, so they do not count as markers.
         own = [token for token in self._special_tokens if token in self._probe and token not in ("<s>", "</s>")]
         lead_in = self._opening.partition(_PROBE_QUESTION["content"])[2].strip()
         found = [*_COMMON_MARKERS, *own, *([lead_in] if len(lead_in) > 3 else [])]
@@ -110,7 +116,7 @@ class ChatTemplate:
                     start = common_prefix_length(whole, other)
                 if not whole.startswith(through):
                     end = len(whole) - common_prefix_length(whole[start:][::-1], other[::-1])
-                    endings = (self.ending, *self._special_tokens)  # a last turn may close differently
+                    endings = (self._ending, *self._special_tokens)  # a last turn may close differently
                     end += max((len(part) for part in endings if whole.startswith(part, end)), default=0)
             spans.append((start, end))
         return spans
@@ -120,43 +126,3 @@ class ChatTemplate:
         added = getattr(self._tokenizer, "added_tokens_decoder", {}).values()
         tokens = {*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
         return sorted(token for token in tokens if token.strip())
-
-    def _checked(self, turns: list[Message], open_turn: bool, record: Record, tokenize: bool) -> Any:
-        if reserved := _RESERVED.intersection(record.template_kwargs or ()):
-            raise RowError(f"`{min(reserved)}` cannot be set by a row", "chat_template_kwargs")
-        try:
-            return self._apply(turns, open_turn, record, tokenize)
-        except Exception as error:  # a template may raise anything
-            raise RowError(
-                f"the chat template refuses it ({first_line(error)}). Change the row, or set data.template"
-            ) from None
-
-    def _apply(self, turns: list[Message], open_turn: bool, record: Record | None, tokenize: bool = False) -> Any:
-        return self._tokenizer.apply_chat_template(
-            turns,
-            tools=record.tools if record else None,
-            chat_template=self._custom,
-            add_generation_prompt=open_turn,
-            tokenize=tokenize,
-            return_dict=False,
-            **(record.template_kwargs or {} if record else {}),
-        )
-
-    def _render_compiled(self, compiled: Any, turns: list[Message], open_turn: bool) -> str:
-        # `render` would merge the globals anew on each call, which takes as long as the template itself.
-        variables = {**self._variables, "messages": turns, "add_generation_prompt": open_turn}
-        context = new_context(compiled.environment, compiled.name, compiled.blocks, variables, shared=True)
-        return "".join(compiled.root_render_func(context))
-
-    def _compile(self) -> Any:
-        """The template itself, for plain turns: `apply_chat_template` spends most of its time copying."""
-        try:
-            from transformers import PreTrainedTokenizerBase
-            from transformers.utils.chat_template_utils import _compile_jinja_template
-        except ImportError:
-            return None
-        if type(self._tokenizer).apply_chat_template is not PreTrainedTokenizerBase.apply_chat_template:
-            return None
-        compiled = _compile_jinja_template(self._tokenizer.get_chat_template(self._custom))
-        self._variables = {**compiled.globals, **self._variables}
-        return compiled if self._render_compiled(compiled, _PROBE, False) == self._probe else None

@@ -1,4 +1,4 @@
-"""From records to token ids. Texts are planned row by row, encoded in a batch, then cut into parts."""
+"""From records to token ids. Each is rendered to text, tokenized in a batch, and split into prompt and answers."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any, Protocol
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
 from preftune.core.errors import InputError
 from preftune.data.config import DataConfig
 from preftune.data.formats.messages import user
 from preftune.data.formats.records import Message, RawAnswer, Record
 from preftune.data.io.rows import RowError
-from preftune.data.io.values import common_prefix_length, describe
+from preftune.data.io.values import common_prefix_length
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
 from preftune.data.tokenization.tokenizer import BatchTokenizer
 
@@ -27,38 +27,33 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 class Encoded:
     prompt: Ids
     answers: list[Ids]
-    scored: list[list[bool] | None]
+    scored: list[list[bool] | None]  # for each answer, which tokens count in the loss; None for all
 
 
 @dataclass(slots=True)
 class Rendered:
     """The texts to encode for one record, and how their ids become its prompt and answers."""
 
-    reading: str  # a key of audit.READINGS
+    mode: str  # a key of audit.findings.TEMPLATE_MODES
     texts: list[str]
     finish: Callable[[list[Ids]], Encoded]
     findings: list[str] = field(default_factory=list)
 
 
-class Encoder(Protocol):
-    unit: str
-
-    def render(self, record: Record) -> Rendered: ...
-
-    def encode(self, texts: list[str]) -> list[Ids]: ...
-
-
 class CharacterEncoder:
-    """Stands in where there is no tokenizer, so that rows can still be measured and compared."""
+    """Used when there is no tokenizer, so that rows can still be measured and compared."""
 
     unit = "characters"
 
+    def digest(self) -> list[Any]:
+        return []
+
     def render(self, record: Record) -> Rendered:
         if record.prompt_ids is not None:
-            return _given(record)
+            return _given_ids(record)
         texts = [
-            _flat(record.prompt or ""),
-            *(_flat(answer.turns or answer.text or "") for answer in record.answers),
+            _plain_text(record.prompt or ""),
+            *(_plain_text(answer.turns or answer.text or "") for answer in record.answers),
         ]
         return Rendered("no_tokenizer", texts, lambda ids: Encoded(ids[0], ids[1:], [None] * (len(ids) - 1)))
 
@@ -66,7 +61,7 @@ class CharacterEncoder:
         return [list(map(ord, text)) for text in texts]
 
 
-def _flat(value: str | list[Message]) -> str:
+def _plain_text(value: str | list[Message]) -> str:
     if isinstance(value, str):
         return value
     extras = ("tool_calls", *_REASONING_KEYS)
@@ -75,7 +70,7 @@ def _flat(value: str | list[Message]) -> str:
     )
 
 
-def _given(record: Record) -> Rendered:
+def _given_ids(record: Record) -> Rendered:
     answers = [answer.token_ids or [] for answer in record.answers]
     encoded = Encoded(record.prompt_ids or [], answers, [answer.scored for answer in record.answers])
     return Rendered("ids", [], lambda ids: encoded)
@@ -88,17 +83,17 @@ class TokenEncoder:
         self._tokenizer = tokenizer
         self._batch_tokenizer = BatchTokenizer(tokenizer)
         self._custom = custom_template(config)
-        self._mode = "chat" if self._custom is not None else config.template
-        self._source = None if self._mode == "none" else self._custom or getattr(tokenizer, "chat_template", None)
-        if self._mode == "chat" and not self._source:
+        self._setting = "chat" if self._custom is not None else config.template
+        self._source = None if self._setting == "none" else self._custom or getattr(tokenizer, "chat_template", None)
+        if self._setting == "chat" and not self._source:
             problem = "the file is empty" if self._custom is not None else "the tokenizer has no chat template"
             raise InputError(f"data.template={config.template}: {problem}. Name a Jinja file, or use none.")
         self._end_text: str = tokenizer.eos_token or ""
         self._sanitises = bool(getattr(tokenizer, "sanitize_control_tokens", False))
-        self._tails: dict[str, Ids] = {}
+        self._tail_ids = lru_cache(1024)(lambda tail: self.encode([tail])[0])
 
     def digest(self) -> list[Any]:
-        return [self._batch_tokenizer.digest(), self._mode, self._source]
+        return [self._batch_tokenizer.digest(), self._setting, self._source]
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return self._batch_tokenizer.encode(texts)
@@ -110,18 +105,18 @@ class TokenEncoder:
     def render(self, record: Record) -> Rendered:
         prompt = record.prompt
         if record.prompt_ids is not None or prompt is None:
-            return _given(record)
+            return _given_ids(record)
         if isinstance(prompt, str):
             if record.final_token:
                 return Rendered("final_token", [prompt], partial(self._final_token, record))
             if not self._source:
                 return self._plain("text", prompt, record)
-            if self._mode == "auto" and self._template.markers.search(prompt):
+            if self._setting == "auto" and self._template.markers.search(prompt):
                 return self._plain("templated", prompt, record)
             return self._chat("wrapped", [user(prompt)], record)
         if self._source:
             return self._chat("chat", prompt, record)
-        if self._mode != "none":
+        if self._setting != "none":
             raise InputError(
                 "the rows are conversations, and the tokenizer has no chat template. Set data.template to a "
                 "Jinja file, or to none to train on the turns' bare text."
@@ -134,11 +129,11 @@ class TokenEncoder:
         answers = [self._batch_tokenizer.continuation(answer.text or "") for answer in record.answers]
         return Encoded(ids[0], answers, [None] * len(answers))
 
-    def _plain(self, reading: str, prompt: str, record: Record) -> Rendered:
+    def _plain(self, mode: str, prompt: str, record: Record) -> Rendered:
         eos, end_text = self._batch_tokenizer.eos, self._end_text
         if eos is None:
             raise InputError("the tokenizer has no end token to close answers with. Set its `eos_token`.")
-        end_of_turn = self._template.end_of_turn if reading == "templated" else ""
+        end_of_turn = self._template.end_of_turn if mode == "templated" else ""
         texts, endings = [prompt], []
         for answer in record.answers:
             text = answer.text or ""
@@ -153,9 +148,9 @@ class TokenEncoder:
             wholes = [start + whole + ending for whole, ending in zip(ids[1:], endings, strict=True)]
             return self._split(start + ids[0], wholes)
 
-        return Rendered(reading, texts, finish)
+        return Rendered(mode, texts, finish)
 
-    def _chat(self, reading: str, prompt: list[Message], record: Record) -> Rendered:
+    def _chat(self, mode: str, prompt: list[Message], record: Record) -> Rendered:
         template = self._template
         opening = template.render(prompt, record, open_turn=True)
         chats = [prompt + self._turns(answer) for answer in record.answers]
@@ -170,17 +165,17 @@ class TokenEncoder:
 
         is_regular = max(map(len, chats)) == len(prompt) + 1
         if is_regular and not follows:
-            # A generation prompt may open a thought that an answer lacks. Earlier changes are rewrites.
+            # The generation prompt may open a <think> block that an answer lacks. That is no rewrite of the prompt.
             history = template.render(prompt, record)
             is_regular = all(whole.startswith(history) for whole in wholes)
             findings += [] if is_regular else ["rewritten"]
         if self._sanitises:
             if not is_regular:
                 raise RowError("with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt")
-            # Such a tokenizer encodes control tokens inside messages as text, which only it can do.
-            start = template.token_ids(prompt, record, open_turn=True)
-            encoded = self._split(start, [template.token_ids(chat, record) for chat in chats])
-            return Rendered(reading, [], lambda ids: encoded, findings)
+            # Only the tokenizer's own call can encode the control tokens inside a message as ordinary text.
+            start = template.render(prompt, record, open_turn=True, tokenize=True)
+            encoded = self._split(start, [template.render(chat, record, tokenize=True) for chat in chats])
+            return Rendered(mode, [], lambda ids: encoded, findings)
         if not is_regular:
             spans = [
                 template.assistant_spans(chat, len(prompt), whole, record)
@@ -191,17 +186,17 @@ class TokenEncoder:
                 for whole, found in zip(wholes, spans, strict=True)
                 for text in (whole, *(whole[:edge] for span in found for edge in span))
             ]
-            return Rendered(reading, texts, partial(self._masked, [len(found) for found in spans]), findings)
+            return Rendered(mode, texts, partial(self._masked, [len(found) for found in spans]), findings)
 
-        # Nothing merges across a special token, so the prompt up to its last one is encoded only once.
+        # No token spans a special token, so the prompt up to its last special token is encoded only once.
         cut = self._batch_tokenizer.last_boundary(opening) if follows else 0
         if not cut:
-            return Rendered(reading, [opening, *wholes], lambda ids: self._split(ids[0], ids[1:]), findings)
+            return Rendered(mode, [opening, *wholes], lambda ids: self._split(ids[0], ids[1:]), findings)
         texts = [opening, *(whole[cut:] for whole in wholes)]
-        return Rendered(reading, texts, partial(self._from_tail, opening[cut:], wholes), findings)
+        return Rendered(mode, texts, partial(self._from_tail, opening[cut:], wholes), findings)
 
     def _turns(self, answer: RawAnswer) -> list[Message]:
-        """The answer's messages, less an end token in its text, which the template is about to write."""
+        """The answer's messages, without any end token that closes its text, since the template adds one."""
         turns = answer.messages()
         end_of_turn, end_text = self._template.end_of_turn, self._end_text
         endings = (end_of_turn or end_text, end_text or end_of_turn)
@@ -212,24 +207,21 @@ class TokenEncoder:
         return turns
 
     def _from_tail(self, tail: str, wholes: list[str], ids: list[Ids]) -> Encoded:
-        if tail not in self._tails:
-            if len(self._tails) > 1024:
-                self._tails.clear()
-            self._tails[tail] = self.encode([tail])[0]
-        opening, lead = ids[0], self._tails[tail]
+        """`ids` holds the prompt, then each answer with `tail`, the end of the prompt, before it."""
+        opening, lead = ids[0], self._tail_ids(tail)
         if opening[-len(lead) :] != lead:
             return self._split(opening, self.encode(wholes))
         kept = min(common_prefix_length(lead, answer) for answer in ids[1:])
         answers = [answer[kept:] for answer in ids[1:]]
-        return self._started(opening[: len(opening) - len(lead) + kept], answers, [None] * len(answers))
+        return self._with_begin_token(opening[: len(opening) - len(lead) + kept], answers, [None] * len(answers))
 
     def _split(self, opening: Ids, wholes: list[Ids]) -> Encoded:
-        """Cut where every joint encoding still agrees with the prompt's own."""
+        """End the prompt at the first token where any prompt-plus-answer differs from the prompt alone."""
         kept = min(common_prefix_length(opening, whole) for whole in wholes)
-        return self._started(opening[:kept], [whole[kept:] for whole in wholes], [None] * len(wholes))
+        return self._with_begin_token(opening[:kept], [whole[kept:] for whole in wholes], [None] * len(wholes))
 
     def _masked(self, span_counts: list[int], ids: list[Ids]) -> Encoded:
-        """`ids` holds each whole rendering, followed by its beginnings up to each edge of each span."""
+        """For each answer, `ids` holds the whole chat, then the chat up to the start and end of each assistant turn."""
         pieces = iter(ids)
         wholes, masks = [], []
         for count in span_counts:
@@ -244,10 +236,10 @@ class TokenEncoder:
             masks.append(mask)
         kept = min(*(mask.index(True) for mask in masks), *(common_prefix_length(wholes[0], whole) for whole in wholes))
         scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
-        return self._started(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
+        return self._with_begin_token(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
 
-    def _started(self, prompt: Ids, answers: list[Ids], scored: list[list[bool] | None]) -> Encoded:
-        """The first token of an answer needs a token before it."""
+    def _with_begin_token(self, prompt: Ids, answers: list[Ids], scored: list[list[bool] | None]) -> Encoded:
+        """An empty prompt becomes the begin token, because an answer's first token needs one before it."""
         if not prompt and self._batch_tokenizer.bos is not None:
             prompt = [self._batch_tokenizer.bos]
         return Encoded(prompt, answers, scored)
@@ -263,23 +255,3 @@ def _drops_text(turns: list[Message], rendered: str) -> bool:
         if not all(piece.strip() in rendered for piece in expected):
             return True
     return False
-
-
-def verify(encoded: Encoded, record: Record, vocab_size: int | None) -> None:
-    """Raise RowError unless a model can score these ids."""
-    if not encoded.prompt:
-        raise RowError("the prompt has no token of its own, and the tokenizer has no begin token")
-    if record.final_token:
-        for ids, answer in zip(encoded.answers, record.answers, strict=True):
-            if len(ids) != 1:
-                candidate = describe(answer.text) if answer.token_ids is None else "a candidate"
-                raise RowError(f"{candidate} is {len(ids)} tokens for this tokenizer, and must be exactly one")
-        if len({ids[0] for ids in encoded.answers}) < len(encoded.answers):
-            raise RowError("two candidates are the same token: a rejected token cannot also be chosen")
-    if not all(encoded.answers):
-        raise RowError("the chat template renders nothing for an answer")
-    if vocab_size is not None and (top := max(max(encoded.prompt), *map(max, encoded.answers))) >= vocab_size:
-        raise RowError(
-            f"the token id {top} is outside the model's vocabulary of {vocab_size:,}. "
-            "The ids or the tokenizer belong to another model"
-        )

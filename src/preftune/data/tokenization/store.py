@@ -1,4 +1,4 @@
-"""The cache's files: flat arrays that every process maps into memory and shares."""
+"""The token cache's files: flat arrays that every process maps into memory and shares."""
 
 from __future__ import annotations
 
@@ -18,8 +18,6 @@ from xxhash import xxh3_64_intdigest
 
 from preftune.data.formats.records import Record
 from preftune.data.tokenization.encoder import Encoded
-
-FORMAT = 1
 
 # Field names, with the type codes that struct and numpy share. A rank, label or mask of -1 is absent.
 _EXAMPLE = {
@@ -45,7 +43,7 @@ _ANSWER = {
     "label": "b",
     "reward": "d",
     "ref_logp": "d",
-    "slot": "h",  # its place in the record
+    "slot": "h",  # its index among the record's answers
 }
 _pack_example = struct.Struct("=" + "".join(_EXAMPLE.values())).pack
 _pack_answer = struct.Struct("=" + "".join(_ANSWER.values())).pack
@@ -131,15 +129,15 @@ class StoreWriter:
 
 
 def write_manifest(folder: Path, audit: dict[str, Any]) -> None:
-    manifest = {"format": FORMAT, "sizes": _sizes(folder), "audit": audit}
+    manifest = {"sizes": _sizes(folder), "audit": audit}
     (folder / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """The stored audit, or None unless the folder is a whole cache of this format."""
+    """The stored audit, or None if the folder is missing or incomplete."""
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
-        return manifest["audit"] if (manifest["format"], manifest["sizes"]) == (FORMAT, _sizes(folder)) else None
+        return manifest["audit"] if manifest["sizes"] == _sizes(folder) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

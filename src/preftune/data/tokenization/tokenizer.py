@@ -1,4 +1,4 @@
-"""A tokenizer, reduced to what preparing data needs: text to ids, in batches."""
+"""Text to token ids in batches, through the tokenizer's Rust backend where that gives the same ids."""
 
 from __future__ import annotations
 
@@ -18,24 +18,21 @@ class BatchTokenizer:
         self.eos: int | None = tokenizer.eos_token_id
         # This call also clears any padding or truncation that an earlier one left in the backend.
         bare = tokenizer(_PROBE, add_special_tokens=False)["input_ids"]
-        dressed = tokenizer(_PROBE)["input_ids"]
-        starts = (at for at in range(len(dressed)) if dressed[at : at + len(bare)] == bare)
-        self.start: list[int] = dressed[: next(starts, 0)]  # what the tokenizer puts before plain text
+        with_specials = tokenizer(_PROBE)["input_ids"]
+        starts = (at for at in range(len(with_specials)) if with_specials[at : at + len(bare)] == bare)
+        self.start: list[int] = with_specials[: next(starts, 0)]  # what the tokenizer puts before plain text
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        is_faithful = hasattr(backend, "encode_batch_fast") and self._through(backend, [_PROBE]) == [bare]
-        self._backend = backend if is_faithful else None
-        self._probe_ids = dressed
+        self._backend = backend if hasattr(backend, "encode_batch_fast") else None
+        if self.encode([_PROBE]) != [bare]:
+            self._backend = None
+        self._probe_ids = with_specials
         self._candidates: dict[str, list[int]] = {}
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Ids with no special tokens added. A fast tokenizer uses every core, and lets other threads run."""
         if self._backend is not None:
-            return self._through(self._backend, texts)
+            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
-
-    @staticmethod
-    def _through(backend: Any, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def continuation(self, text: str) -> list[int]:
         """The ids of `text` in the middle of a sequence, without the space that some tokenizers put first."""
@@ -48,13 +45,13 @@ class BatchTokenizer:
         return self._candidates[text]
 
     def last_boundary(self, text: str) -> int:
-        """The start of the last token across which nothing merges, if near the end of `text`; else 0."""
+        """Where the last special token near the end of `text` starts, or 0. No token spans that point."""
         found = self._boundaries.findall(text, max(len(text) - 120, 0)) if self._boundaries else None
         return text.rfind(found[-1]) if found else 0
 
     @cached_property
     def _boundaries(self) -> re.Pattern[str] | None:
-        # A fast tokenizer cuts text at its added tokens first, and encodes each stretch on its own.
+        # A fast tokenizer cuts text at its added tokens first, and encodes each part on its own.
         if self._backend is None or self._backend.encode_special_tokens:
             return None
         added = self._backend.get_added_tokens_decoder().values()
@@ -62,7 +59,7 @@ class BatchTokenizer:
         return re.compile("|".join(map(re.escape, sorted(firm, key=len, reverse=True)))) if firm else None
 
     def digest(self) -> str:
-        """Of all that decides the ids; never of a name or a path."""
+        """A hash of everything that decides the ids. Names and paths are left out."""
         tokenizer = self.tokenizer
         rules = self._backend.to_str() if self._backend is not None else ascii(sorted(tokenizer.get_vocab().items()))
         settings = (

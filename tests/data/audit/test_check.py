@@ -6,7 +6,7 @@ from data_helpers import CHATML, assistant, id_pair, jsonl, make_tokenizer, pair
 from rich.console import Console
 
 from preftune.core.errors import InputError
-from preftune.data import DataConfig, announce, check, render_check
+from preftune.data import DataConfig, announce, audit_lines, check, render_check
 
 
 def checked(rows=None, tokenizer=None, validation=None, dump=None, **settings):
@@ -58,7 +58,9 @@ def test_every_faulty_row_is_listed(has_model):
 
 
 def test_ok_follows_the_policy():
-    assert not checked(FAULTY, make_tokenizer(), max_tokens=20, invalid="drop")["ok"]
+    too_long = checked(FAULTY, make_tokenizer(), max_tokens=20, invalid="drop")
+    assert not too_long["ok"]
+    assert [error.partition(":")[0] for error in too_long["errors"]] == ["the data, row 8"]
     assert checked(FAULTY, make_tokenizer(), max_tokens=20, invalid="drop", overlong="drop")["ok"]
     assert "no usable rows" in drawn(checked([FAULTY[2]]))
 
@@ -71,7 +73,7 @@ def test_a_column_that_is_left_out_of_the_prompt_is_named():
 def test_length_bias():
     result = checked([id_pair([index], [5] * (3 if index else 1), [6, 6]) for index in range(10)])
     assert result["length_bias"]["chosen_longer_share"] == 0.9
-    assert "the chosen answer is the longer in 90% of 10 pairs" in result["warnings"][0]
+    assert "the chosen answer is longer in 90% of 10 pairs" in result["warnings"][0]
     assert result["lengths"]["chosen"] == {"min": 1, "median": 3, "p90": 3, "p99": 3, "max": 3}
 
 
@@ -134,10 +136,16 @@ def test_a_run_is_told_the_same_from_the_cache(caplog):
         announce(prepared(FAULTY, make_tokenizer(CHATML), invalid="drop"), "data")
         said.append(caplog.text)
     assert said[0] == said[1]
-    assert "10 rows read, 7 kept, 3 dropped; layout pairs" in said[0]
+    assert "10 rows read, 7 kept, 3 dropped; layout `pairs`" in said[0]
     assert "put into the chat template" in said[0]
-    assert "skipped 2 rows as malformed: the data, rows 2, 9" in said[0]
-    assert "skipped 1 row with identical answers: the data, row 3" in said[0]
+    assert "dropped 2 rows with an error: the data, rows 2, 9" in said[0]
+    assert "dropped 1 row with identical answers: the data, row 3" in said[0]
+
+
+def test_the_lines_for_a_report_include_notes():
+    lines = audit_lines(prepared(FAULTY, invalid="drop").audit)
+    assert lines[0] == "10 rows read, 7 kept, 3 dropped"
+    assert "kept 2 rows repeating an earlier prompt: the data, rows 5, 7" in lines
 
 
 PUBLIC = {
@@ -175,5 +183,5 @@ def test_the_oddities_of_public_data_are_found(shared, name):
 
 
 def test_public_data_of_no_known_layout_gets_its_keys_listed(shared):
-    with pytest.raises(InputError, match=r"no layout fits.*`question`, `passages`, `gold`, `prediction 1`"):
+    with pytest.raises(InputError, match=r"no known layout fits.*`question`, `passages`, `gold`, `prediction 1`"):
         checked(path=shared / "data/finegrained-qa-dev.json.gz")

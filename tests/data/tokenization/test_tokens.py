@@ -1,3 +1,7 @@
+from contextlib import suppress
+from unittest.mock import Mock
+
+import datasets
 import pytest
 from data_helpers import (
     CHATML,
@@ -151,6 +155,21 @@ def test_a_row_that_the_template_refuses_is_malformed():
     assert len(prepared(rows, make_tokenizer(GEMMA), invalid="drop")) == 1
 
 
+def test_a_template_that_needs_a_system_turn_works_and_says_what_is_lost(caplog):
+    tokenizer = make_tokenizer(
+        "{% if messages[0].role != 'system' %}{{ raise_exception('no system') }}{% endif %}" + CHATML
+    )
+    assert texts(prepared([pair(system="Be brief.")], tokenizer)[0], tokenizer)[1] == " blue<end>\n"
+    assert "refuses a plain question and answer (no system)" in caplog.text
+
+
+def test_a_failure_outside_the_template_is_not_blamed_on_the_row(monkeypatch):
+    tokenizer = make_tokenizer(CHATML)
+    monkeypatch.setattr(tokenizer, "apply_chat_template", Mock(side_effect=MemoryError))
+    with pytest.raises(MemoryError):
+        prepared([pair()], tokenizer, invalid="drop")
+
+
 @pytest.mark.parametrize("adds", [None, "<s> $A", "<s> $A </s>"])
 @pytest.mark.parametrize("ending", ["", "</s>", "</s></s>"])
 def test_plain_text_ends_in_exactly_one_end_token(adds, ending):
@@ -169,7 +188,7 @@ def test_tokens_that_merge_across_the_boundary_belong_to_the_answer():
 
 def test_an_empty_prompt_is_the_begin_token():
     assert prepared([pair("")])[0].prompt.tolist() == [0]
-    with pytest.raises(InputError, match="row 1: the prompt has no token"):
+    with pytest.raises(InputError, match="row 1: the prompt is empty once tokenized"):
         prepared([pair("")], make_tokenizer(bos_token=None))
 
 
@@ -260,6 +279,8 @@ def test_faulty_final_token_rows(row, message):
 
 
 def real_tokenizer(name):
+    with suppress(OSError):  # a copy on disk saves asking the hub
+        return AutoTokenizer.from_pretrained(name, local_files_only=True)
     try:
         return AutoTokenizer.from_pretrained(name)
     except OSError:
@@ -283,7 +304,7 @@ def real_tokenizer(name):
     ],
 )
 def test_ids_equal_trls(name, rows, tmp_path):
-    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    trl = pytest.importorskip("trl")
     tokenizer = real_tokenizer(name)
     trainer = trl.DPOTrainer.__new__(trl.DPOTrainer)
     trainer._tokenizer = tokenizer

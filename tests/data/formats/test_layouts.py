@@ -5,7 +5,7 @@ from data_helpers import assistant, jsonl, pair, read, system, user
 
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
-from preftune.data import DataConfig
+from preftune.data import DataConfig, check
 from preftune.data.formats.layouts import LAYOUTS
 
 Q, GOOD, BAD = "Which way is north?", "Up the map.", "Down it."
@@ -166,6 +166,7 @@ CASES = [
 def test_layout_is_detected_and_read(layout, row, prompt, answers):
     expected = [{"prompt": prompt, "answers": answers}]
     assert read([row]) == expected
+    assert check(DataConfig(), None, context=None, rows=[row])["sources"][0]["layout"] == layout
     assert read([row], format=layout) == expected
     assert read([{key.upper(): value for key, value in row.items()}]) == expected
     assert read(expected) == expected
@@ -291,7 +292,7 @@ def test_a_label_is_never_guessed(label):
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"a": 1, "b": 2}], "no layout fits rows with the keys `a`, `b`"),
+        ([{"a": 1, "b": 2}], "no known layout fits rows with the columns `a`, `b`"),
         ([{"prompt": Q, "chosen": GOOD}], "`rejected` is missing"),
         ([{"prompt": Q, "completions": ["a"], "labels": [True]}], "steps of one answer"),
         ([{"query": Q, "chosen": "A b", "rejected": "A c"}], "two ways.*columns.prompt=query.*implicit-text"),
@@ -319,7 +320,7 @@ def test_a_label_is_never_guessed(label):
         ([{"prompt": Q, "completion": GOOD, "label": True, "kto_tag": False}], "disagree"),
         ([{"prompt": Q, "completions": ["a", "b"], "scores": [1]}], "1 scores for 2 completions"),
         ([{"prompt": Q, "completions": ["a"] * 300, "scores": [1] * 300}], "the limit is 256"),
-        ([{"prompt_ids": [1], "chosen_ids": [-4], "rejected_ids": [2]}], "`chosen_ids`: -4 is no token id"),
+        ([{"prompt_ids": [1], "chosen_ids": [-4], "rejected_ids": [2]}], "`chosen_ids`: -4 is not a token id"),
     ],
 )
 def test_faulty_rows_are_named(rows, message):

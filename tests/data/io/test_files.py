@@ -9,7 +9,7 @@ import datasets
 import pandas as pd
 import pyarrow as pa
 import pytest
-from data_helpers import assistant, jsonl, pair, prepared, read, user
+from data_helpers import assistant, pair, prepared, read, user
 from pyarrow import parquet
 
 from preftune.core.errors import InputError
@@ -51,6 +51,10 @@ SAVINGS = {
     "a.json.zst": pa.compress(ARRAY.encode(), "zstd", asbytes=True),
     "a.csv.bz2": bz2.compress(table().encode()),
     "a.csv.xz": lzma.compress(table().encode()),
+    "unpacked.jsonl.gz": LINES.encode(),
+    "packed.jsonl": gzip.compress(LINES.encode()),
+    "two-members.jsonl.gz": gzip.compress(LINES.encode()[:30]) + gzip.compress(LINES.encode()[30:]),
+    "utf16.csv.zstd": pa.compress(table().encode("utf-16"), "zstd", asbytes=True),
     "a.csv": table().encode(),
     "table.txt": table().encode(),
     "excel.CSV": table(delimiter=";").replace("\n", "\r\n").encode("utf-8-sig"),
@@ -89,6 +93,12 @@ def test_an_array_is_read_across_the_edges_of_its_window(tmp_path, monkeypatch, 
     assert read(path=tmp_path / "a.json") == read(rows)
 
 
+def test_an_array_may_hold_what_pythons_json_writes(tmp_path):
+    rows = [pair(score=float("nan"), id=10**30, most=float("inf"), note="\ud83d")]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    assert read(path=tmp_path / "a.json") == read([pair()])
+
+
 FIRST = json.dumps(pair()) + "\n"
 
 
@@ -100,7 +110,7 @@ FIRST = json.dumps(pair()) + "\n"
         ("a.jsonl", FIRST[:20] + "\n" + FIRST, "a.jsonl, line 1: it is not valid JSON"),
         ("a.jsonl", FIRST + FIRST.replace("{", '{"chosen": "x", '), "line 2: field `chosen`: .* twice"),
         ("a.json", "[" + FIRST.replace("{", '{"chosen": "x", ') + "]", "row 1: field `chosen`: .* twice"),
-        ("a.jsonl", FIRST + FIRST.replace("sky", r"\ud83d"), "line 2: .*not valid Unicode"),
+        ("a.jsonl", FIRST + FIRST.replace("sky", r"\ud83d"), "line 2: .*damaged or not UTF-8"),
         ("a.jsonl", FIRST.replace("sky", "café").encode("cp1252"), "line 1: .*caf.*Save the file as UTF-8"),
         ("a.jsonl", FIRST + '{"a":' + "[" * 100_000, "line 2: values are nested more than 64"),
         ("a.json", "[" * 100_000, "nested more than 64"),
@@ -123,6 +133,10 @@ FIRST = json.dumps(pair()) + "\n"
         ("a.json.zst", SAVINGS["a.json.zst"][:-12], "cannot be read"),
         ("a.json.zst", SAVINGS["a.json.zst"][:4] + b"damaged" * 9, "cannot be read"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
+        ("a.jsonl.gz", gzip.compress(b"", mtime=0)[:10] + b"damaged" * 9, "cannot be read"),
+        ("a.csv.xz", SAVINGS["a.csv.xz"][:6] + b"damaged" * 9, "cannot be read"),
+        ("a.csv.bz2", SAVINGS["a.csv.bz2"][:10] + b"damaged" * 9, "cannot be read"),
+        ("a.jsonl", LINES.encode("utf-16")[:-1], "cannot be decoded"),
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
         ("a.alm", b"\x80\x04", "pickle"),
         ("a.txt", "Just some words.", "is not JSON"),
@@ -140,9 +154,9 @@ def test_damaged_files_are_explained(tmp_path, name, content, message):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
 def test_a_huge_record_is_refused(tmp_path, name):
-    rows = [pair(), pair("x" * (MAX_RECORD_SIZE + 1))]
+    rows = [pair(), pair("HUGE")]
     content = {"a.jsonl": "\n".join(map(json.dumps, rows)), "a.json": json.dumps(rows), "a.csv": table(rows)}
-    (tmp_path / name).write_text(content[name])
+    (tmp_path / name).write_text(content[name].replace("HUGE", "x" * (MAX_RECORD_SIZE + 1)))
     with pytest.raises(InputError, match="over the limit of 16,777,216 characters"):
         read(path=tmp_path / name)
 
@@ -179,57 +193,3 @@ def test_class_names_say_what_a_label_means():
 def test_a_missing_value_in_a_dataframe_is_not_the_text_nan():
     with pytest.raises(InputError, match="row 2: field `rejected`: it is null"):
         read(pd.DataFrame([pair(), {"prompt": "a", "chosen": "b"}]))
-
-
-def prompts(**settings):
-    return [record["prompt"] for record in read(**settings)]
-
-
-def test_globs_lists_and_folders_are_sorted_and_each_file_has_its_own_layout(tmp_path):
-    jsonl(tmp_path / "b.jsonl", [{"prompt": "b", "completion": "x", "label": 1}])
-    jsonl(tmp_path / "a.jsonl", [pair("a")])
-    jsonl(tmp_path / ".hidden/c.jsonl", [pair("c")])
-    assert prompts(path=tmp_path) == prompts(path=tmp_path / "*.jsonl") == ["a", "b"]
-    assert prompts(path=[tmp_path / "b.jsonl", tmp_path / "a.jsonl"], limit=1) == ["b"]
-    with pytest.raises(InputError, match="No file matches"):
-        read(path=tmp_path / "*.csv")
-    with pytest.raises(InputError, match=r"does not exist. Did you mean .*a\.jsonl"):
-        read(path=tmp_path / "aa.jsonl")
-
-
-def test_splits_of_a_folder_are_never_mixed(tmp_path):
-    for split in ("train", "test"):
-        jsonl(tmp_path / "files" / f"{split}-0001.jsonl", [pair(split)])
-    with pytest.raises(InputError, match="splits test, train"):
-        read(path=tmp_path / "files")
-    assert prompts(path=tmp_path / "files", split="train") == ["train"]
-    assert prompts(path=f"{tmp_path}/files:test", split="train") == ["test"]
-
-    splits = {split: datasets.Dataset.from_list([pair(split)]) for split in ("train", "test")}
-    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
-    assert prompts(path=tmp_path / "saved") == ["train"]
-    assert prompts(path=f"{tmp_path}/saved:test") == ["test"]
-
-
-def test_a_split_column(tmp_path):
-    path = jsonl(tmp_path / "a.jsonl", [pair("a", split="train"), pair("b", split="val")])
-    assert "train, val are all used" in prepared(path=path).audit.sources[0].warnings[0]
-    assert prompts(path=f"{path}:val") == ["b"]
-    assert prepared(path=path, split="train").counts["other_split"] == 1
-    with pytest.raises(InputError, match="no split 'valid'"):
-        read(path=path, split="valid")
-
-
-def test_hub_names(monkeypatch):
-    def load_dataset(name, subset):
-        if (name, subset) != ("owner/prefs", "small"):
-            raise FileNotFoundError("no such dataset")
-        return {split: datasets.Dataset.from_list([pair(split)]) for split in ("train_prefs", "test_prefs")}
-
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert prompts(path="owner/prefs", subset="small", split="train_prefs") == ["train_prefs"]
-    assert prompts(path="owner/prefs:test_prefs", subset="small", split="train_prefs") == ["test_prefs"]
-    with pytest.raises(InputError, match="Its splits are train_prefs, test_prefs"):
-        read(path="owner/prefs", subset="small")
-    with pytest.raises(InputError, match=r"not a file or folder here.*no such dataset"):
-        read(path="owner/other")
