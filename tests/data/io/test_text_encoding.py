@@ -32,6 +32,13 @@ def test_a_csv_from_excel_on_windows(tmp_path, text, rows):
     assert chosen(saved(tmp_path, content.encode("cp1252"))) == [text] * rows
 
 
+@pytest.mark.parametrize(
+    "row", ["Price?,£5,£6", "a,€5,€6", "Quoi ?,« Été »,« À côté »", "Mitä?,Se on jäätelöä,En tiedä"]
+)
+def test_short_rows_full_of_accents_or_symbols(tmp_path, row):
+    assert chosen(saved(tmp_path, (HEADER + f"{row}\r\n" * 200).encode("cp1252"))) == [row.split(",")[1]] * 200
+
+
 @pytest.mark.parametrize(("name", "pack"), [("a.csv", bytes), ("a.txt", bytes), ("a.csv.gz", gzip.compress)])
 def test_the_first_accent_may_come_late(tmp_path, name, pack):
     content = (HEADER + ASCII_ROWS + "Where?,café,No\r\n").encode("cp1252")

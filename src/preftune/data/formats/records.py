@@ -78,8 +78,8 @@ class Record:
         try:
             return written.encode()
         except UnicodeEncodeError as error:
-            near = written[max(error.start - 20, 0) : error.start].rpartition('"')[2]
-            raise RowError(f"the text after {near!r} is damaged or not UTF-8. Save the file as UTF-8") from None
+            near = written[max(error.start - 20, 0) : error.start].rpartition('"')[2] + "\ufffd"
+            raise RowError(f"the text at {near!r} is damaged or not UTF-8. Save the file as UTF-8") from None
 
 
 def rank_by(answers: list[RawAnswer], costs: Sequence[float]) -> list[RawAnswer]:

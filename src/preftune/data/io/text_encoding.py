@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from itertools import islice
 from typing import IO
@@ -11,7 +12,9 @@ from charset_normalizer import from_bytes
 
 _SAMPLE_LINES = 200
 _LINE_BYTES = 4096
-_MAX_MESS = 0.5  # the library's default, 0.2, refuses short Western rows that have many accents or symbols
+# The library counts accents and symbols as signs of a wrong encoding. Its default of 0.2 refuses short French rows.
+_MAX_CHAOS = 0.75
+_COMMON_SYMBOLS = "€£°".encode("cp1252")
 
 
 def detect_encoding(file: IO[bytes], unicode_only: bool) -> tuple[str, str]:
@@ -29,10 +32,10 @@ def detect_encoding(file: IO[bytes], unicode_only: bool) -> tuple[str, str]:
     if len(sample) - len(as_utf8) <= len(as_utf8) - len(sample.decode("ascii", "ignore")):
         return encoding, ""
     # Only cp1252 is offered. Given every code page, the library reads `£5` as `Ł5`.
-    match = from_bytes(sample, cp_isolation=["cp1252"], threshold=_MAX_MESS).best()
-    if match is None:
+    match = from_bytes(sample.translate(None, _COMMON_SYMBOLS), cp_isolation=["cp1252"], threshold=math.inf).best()
+    if match is None or match.chaos > _MAX_CHAOS:
         return encoding, ""
-    excerpt = re.findall(r"[ -~]{0,20}[^\0-\x7f][^\r\n]{0,20}", str(match))[0]
+    excerpt = re.findall(r"[ -~]{0,20}[^\0-\x7f][^\r\n]{0,20}", sample.decode("cp1252", "replace"))[0]
     return "cp1252", (
         f"it is not UTF-8, so it was read as cp1252 (Windows, Western Europe), as in {excerpt!r}. "
         "If that looks wrong, save it as CSV UTF-8"

@@ -89,7 +89,7 @@ class TokenEncoder:
             problem = "the file is empty" if self._custom is not None else "the tokenizer has no chat template"
             raise InputError(f"data.template={config.template}: {problem}. Name a Jinja file, or use none.")
         self._end_text: str = tokenizer.eos_token or ""
-        self._sanitises = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+        self._sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
         self._tail_ids = lru_cache(1024)(lambda tail: self.encode([tail])[0])
 
     def digest(self) -> list[Any]:
@@ -155,21 +155,21 @@ class TokenEncoder:
         opening = template.render(prompt, record, open_turn=True)
         chats = [prompt + self._turns(answer) for answer in record.answers]
         wholes = [template.render(chat, record) for chat in chats]
-        follows = all(whole.startswith(opening) for whole in wholes)
+        keeps_prompt = all(whole.startswith(opening) for whole in wholes)
         findings = []
         for chat, whole in zip(chats, wholes, strict=True):
-            if _drops_text(chat[len(prompt) :], whole[len(opening) :] if follows else whole):
+            if _drops_text(chat[len(prompt) :], whole[len(opening) :] if keeps_prompt else whole):
                 findings = ["lost_text"]
         if record.tools and not all(tool["function"]["name"] in opening for tool in record.tools):
             findings.append("lost_tools")
 
-        is_regular = max(map(len, chats)) == len(prompt) + 1
-        if is_regular and not follows:
-            # The generation prompt may open a <think> block that an answer lacks. That is no rewrite of the prompt.
+        is_regular = max(map(len, chats)) == len(prompt) + 1  # each answer is one turn after an unchanged prompt
+        if is_regular and not keeps_prompt:
+            # The generation prompt may open a <think> block that an answer lacks. That does not count as a rewrite.
             history = template.render(prompt, record)
             is_regular = all(whole.startswith(history) for whole in wholes)
             findings += [] if is_regular else ["rewritten"]
-        if self._sanitises:
+        if self._sanitizes:
             if not is_regular:
                 raise RowError("with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt")
             # Only the tokenizer's own call can encode the control tokens inside a message as ordinary text.
@@ -189,7 +189,7 @@ class TokenEncoder:
             return Rendered(mode, texts, partial(self._masked, [len(found) for found in spans]), findings)
 
         # No token spans a special token, so the prompt up to its last special token is encoded only once.
-        cut = self._batch_tokenizer.last_boundary(opening) if follows else 0
+        cut = self._batch_tokenizer.last_boundary(opening) if keeps_prompt else 0
         if not cut:
             return Rendered(mode, [opening, *wholes], lambda ids: self._split(ids[0], ids[1:]), findings)
         texts = [opening, *(whole[cut:] for whole in wholes)]
