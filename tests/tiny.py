@@ -44,6 +44,7 @@ ARCHITECTURES = {
     "phi3": {"num_key_value_heads": 2, "sliding_window": 4},
     "phi": {},
     "mixtral": {**GROUPED, "num_local_experts": 4},
+    "qwen3_moe": {**GROUPED, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     "gpt_oss": {**GROUPED, **WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "cohere": {"num_key_value_heads": 2, "logit_scale": 0.5},
     "granite": {"num_key_value_heads": 2, "logits_scaling": 3.0, "embedding_multiplier": 2.0},

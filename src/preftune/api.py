@@ -11,6 +11,7 @@ from typing import Any
 from preftune.commands import check as _check
 from preftune.commands import evaluate as _evaluate
 from preftune.commands import export as _export
+from preftune.commands import plan as _plan
 from preftune.commands import report as _report
 from preftune.commands import score as _score
 from preftune.commands import train as _train
@@ -71,6 +72,21 @@ def check(
 ) -> dict[str, Any]:
     """How the data reads and what is wrong with it, as `preftune check --json` gives it. Loads no weights."""
     return _check.check(*_parse(config, model, data, tokenizer, sections), None if dump is None else Path(dump))
+
+
+def plan(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    tokenizer: Any = None,
+    gpu: str | None = None,
+    gpu_memory: str | float | None = None,
+    gpus: int = 1,
+    **sections: Any,
+) -> dict[str, Any]:
+    """What a run will take, as `preftune plan --json` gives it. Loads no weights. A bare `gpu_memory` is in GB."""
+    return _plan.plan(*_parse(config, model, data, tokenizer, sections), gpu, gpu_memory, gpus)
 
 
 def evaluate(

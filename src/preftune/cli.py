@@ -20,6 +20,8 @@ from preftune.commands.arguments import InMemory
 from preftune.commands.check import check as run_check
 from preftune.commands.evaluate import evaluate as run_evaluate
 from preftune.commands.export import export as run_export
+from preftune.commands.plan import plan as run_plan
+from preftune.commands.plan import plan_lines
 from preftune.commands.report import report as run_report
 from preftune.commands.score import score as run_score
 from preftune.commands.train import train as run_train
@@ -96,6 +98,23 @@ def check(
         render_check(result, Console(markup=False, highlight=False, emoji=False))
     if not result["ok"]:
         raise typer.Exit(2)
+
+
+@app.command(epilog=help_text.PLAN)
+def plan(
+    settings: Settings = None,
+    model: Model = None,
+    data: Data = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as H100 or 4090. Default: this machine.")
+    ] = None,
+    gpu_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="For any other GPU, such as 24GB.")] = None,
+    gpus: Annotated[int, typer.Option(metavar="N", help="How many of them.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether a run fits, how long it takes, and what would make it fit. Needs no GPU and loads no weights."""
+    result = run_plan(_config(settings, model=model, data=data), InMemory(), gpu, gpu_memory, gpus)
+    _result(json.dumps(result) if as_json else "\n".join(plan_lines(result)))
 
 
 @app.command()

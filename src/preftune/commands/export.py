@@ -57,7 +57,7 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     else:
         raise InputError(f"{config.model.path} has changed since this adapter was trained on it. Restore it.")
 
-    rounding = checkpoint.load({f"weights/{name}": weight for name, weight in weights.items()})["rounding"]
+    rounding = checkpoint.load_weights(weights)["rounding"]
     dtype = getattr(torch, record["source_dtype"])
     if merge:
         model, rounding = merge_adapter(model, dtype)

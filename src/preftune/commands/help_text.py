@@ -19,13 +19,19 @@ The most used settings (docs/config.md has all):
   data.max_tokens=2048   Longest prompt plus answer. Default: model's limit.
   data.overlong=drop     Or truncate. By default a longer row is an error.
   eval.holdout=0.05      Share of prompts held out to evaluate on.
-  model.recompute=true   Activation checkpointing, to save memory.
+  optim.name=adamw8bit   Less memory. `preftune plan` says what fits.
 """
 
 CHECK = """\b
 Examples:
   preftune check --data pairs.jsonl
   preftune check --data votes.csv --model MODEL data.columns.prompt=Question
+"""
+
+PLAN = """\b
+Examples:
+  preftune plan --model MODEL --data pairs.jsonl --gpu H100 --gpus 8
+  preftune plan --model MODEL --data pairs.jsonl --gpu-memory 24GB lora.rank=16
 """
 
 EVAL = """\b

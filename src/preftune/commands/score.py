@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -33,7 +34,7 @@ def score(config: Config, objects: InMemory, out: Path) -> Path:
 
     draft = out.with_name(f".{out.name}.{os.getpid()}.partial")
     with process_group(choose_device(config.model.device)), ExitStack() as cleanup:
-        spec, tokenizer = find_policy(config, objects)
+        spec, tokenizer = find_policy(config, objects, world.size())
         corpus = read_corpus(config, spec.source, tokenizer, "data", rows=objects.rows)
         try:
             out.parent.mkdir(parents=True, exist_ok=True)
@@ -41,7 +42,7 @@ def score(config: Config, objects: InMemory, out: Path) -> Path:
             file = cleanup.enter_context(open(draft if world.rank() == 0 else os.devnull, "w", encoding="utf-8"))
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
-        engine = build_engine(spec, config.parallel)
+        engine = build_engine(replace(spec, trains=False), config.parallel)
         cleanup.callback(engine.release)
         advance = cleanup.enter_context(progress("scoring", len(corpus)))
         for start in range(0, len(corpus), config.train.batch_size):

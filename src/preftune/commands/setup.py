@@ -7,9 +7,8 @@ from typing import Any
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.config import Config
-from preftune.core import world
 from preftune.data import Corpus
-from preftune.models.device import choose_device
+from preftune.models.device import choose_device, has_bf16
 from preftune.models.lora import check_lora
 from preftune.models.precision import Precision
 from preftune.models.source import ModelSource, find_model, load_tokenizer
@@ -19,15 +18,15 @@ from preftune.scoring.engine import EngineSpec
 
 def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
     device = choose_device(config.model.device)
-    precision = Precision.of(config.model.precision, device)
+    precision = Precision.of(config.model, has_bf16=has_bf16(device))
     return EngineSpec(source, config.lora, device, precision, config.train.pack_tokens, seed=config.train.seed)
 
 
-def find_policy(config: Config, objects: InMemory) -> tuple[EngineSpec, Any]:
+def find_policy(config: Config, objects: InMemory, processes: int) -> tuple[EngineSpec, Any]:
     """The model to load, and its tokenizer."""
     source = find_model(config.model, objects.model)
     check_lora(source, config.lora)
-    check_dims(config.parallel, source, config.lora, world.size())
+    check_dims(config.parallel, source, config.lora, processes)
     return engine_spec(config, source), load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
 
 

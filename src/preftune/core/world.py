@@ -10,6 +10,8 @@ import torch.distributed as dist
 from preftune.core.errors import InputError, RunError
 
 T = TypeVar("T")
+# Where the processes wait for each other. `parallel/job.py` sets one with no time limit; None is torch's default.
+group: dist.ProcessGroup | None = None
 
 
 def size() -> int:
@@ -25,7 +27,7 @@ def all_gather(value: T) -> list[T]:
     if size() == 1:
         return [value]
     values: list[Any] = [None] * size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, group)
     return values
 
 
@@ -41,7 +43,7 @@ def on_main(work: Callable[[], T], *, share: bool = True) -> T:
         except (InputError, RunError, OSError) as error:
             failure = error
     message: list[Any] = [result if share else None, failure]
-    dist.broadcast_object_list(message)
+    dist.broadcast_object_list(message, group=group)
     if message[1] is not None:
         raise message[1]
     return result if rank() == 0 else message[0]

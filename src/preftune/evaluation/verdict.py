@@ -107,9 +107,12 @@ def samples_line(metrics: Metrics) -> str:
     if cut:
         ending = "{} of them end by themselves (before tuning: {}). ".format(*both("ended", ".0f", count))
         ending += f"Answers are cut off at {metrics['samples/longest']} tokens; eval.sample_tokens raises that."
+    if max(metrics["samples/ended"], metrics["samples/ended_before"]) == 0:
+        ending = f"All were cut off at {metrics['samples/longest']} tokens, as before tuning. "
+        ending += "eval.sample_tokens raises that."
     length = "They average {} tokens (before: {})".format(*both("length", ".0f"))
     repeats = "{} of their phrases are repeats (before: {})".format(*both("repetition", ".0%"))
     return (
         f"The model wrote answers to {count} held-out prompts. {ending} {length}, and {repeats}. "
-        f"Its KL divergence from the starting model is {metrics['samples/kl']:.2f} per token."
+        f"Its KL divergence from the starting model is estimated at {metrics['samples/kl']:.2f} per token."
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -81,6 +81,40 @@ def unshared_layers(config: Any) -> list[str]:
 def context_length(config: Any) -> int | None:
     lengths = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+class Dimensions(NamedTuple):
+    layers: int
+    width: int
+    query_width: int  # over all heads
+    key_width: int
+    mlp_width: int  # that one token passes through
+    vocab_size: int
+    active_experts: float  # the share of the experts that one token uses; 1 without experts
+
+
+def dimensions(config: Any) -> Dimensions:
+    """Where a config does not say, they are those of a usual transformer."""
+    text = config.get_text_config()
+
+    def first(*keys: str, otherwise: int) -> int:
+        return next((value for key in keys if isinstance(value := getattr(text, key, None), int) and value), otherwise)
+
+    width, heads = first("hidden_size", otherwise=1024), first("num_attention_heads", otherwise=1)
+    head_width, mlp = first("head_dim", otherwise=width // heads), first("intermediate_size", otherwise=4 * width)
+    experts, used = first(*_EXPERT_KEYS, otherwise=1), first("num_experts_per_tok", otherwise=1)
+    if experts > 1:
+        mlp = used * (first("moe_intermediate_size", otherwise=mlp) + width // 2)  # each also copies its input
+    keys = first("num_key_value_heads", otherwise=heads) * head_width
+    layers = first("num_hidden_layers", otherwise=1)
+    return Dimensions(layers, width, heads * head_width, keys, mlp, text.vocab_size, min(used / experts, 1))
+
+
+def pin_experts_kernel(model: Any) -> None:
+    """transformers' `auto` picks a kernel by the number of tokens, and a compiled block would compile for each."""
+    config = unwrapped(model).config.get_text_config()
+    if getattr(config, "_experts_implementation", None) == "auto":
+        config._experts_implementation = "grouped_mm"
 
 
 def has_experts(config: Any) -> bool:

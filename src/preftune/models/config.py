@@ -23,17 +23,25 @@ class ModelConfig(Section):
     allow_pickle: bool = False
     """Load `.bin` weights, which are pickles, where there are no safetensors."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The precision of matrix products. Trained weights stay fp32. `auto`: bf16 on GPUs that have it."""
+    """The precision of matrix products. `auto`: bf16 on GPUs that have it."""
+    weights: Literal["auto", "fp32", "bf16"] = "auto"
+    """How trained weights and gradients are held. `bf16` loses no update. `auto`: fp32 where that fits."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the fastest one present."""
-    compile: bool = False
-    """Compile each block of the policy and the reference with `torch.compile`."""
+    compile: Literal["auto"] | bool = "auto"
+    """Compile each block with `torch.compile`. `auto`: on a GPU, when the run is long enough to repay it."""
     kernels: Literal["auto", "plain"] = "auto"
     """`auto` takes the device's fast kernels where the self-check allows. `plain` takes torch's ordinary ones."""
-    recompute: bool = False
-    """Activation checkpointing: less memory for a second forward pass."""
+    recompute: Literal["auto"] | bool = "auto"
+    """Activation checkpointing: less memory for a second forward pass. `auto`: when memory needs it."""
     share_prefixes: Literal["auto"] | bool = "auto"
     """`auto` shares where the self-check allows, `true` insists, and `false` takes the plain path."""
+
+    @model_validator(mode="after")
+    def _weights_suit_precision(self) -> Self:
+        if self.weights == "bf16" and self.precision not in ("auto", "bf16"):
+            raise ValueError(f"weights in bf16 cannot compute in {self.precision}: set model.weights=fp32")
+        return self
 
 
 class LoraConfig(Section):

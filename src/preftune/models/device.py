@@ -6,6 +6,7 @@ import gc
 import os
 import sys
 
+import psutil
 import torch
 
 from preftune.core.errors import InputError
@@ -27,6 +28,17 @@ def choose_device(name: str) -> torch.device:
         )
     torch.cuda.set_device(number)
     return torch.device("cuda", number)
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def available_memory(device: torch.device) -> float:
+    """Bytes that this process may use, with what it holds already. On a CPU, processes share memory and swap."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return (psutil.virtual_memory().total + psutil.swap_memory().total) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def free_memory() -> None:

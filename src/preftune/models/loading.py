@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from preftune.core.console import log
 from preftune.core.errors import InputError
-from preftune.models import architecture
+from preftune.models import architecture, residuals
 from preftune.models.config import LoraConfig
 from preftune.models.lora import attach_adapter, quantization, target_modules
 from preftune.models.precision import Precision
@@ -29,24 +29,37 @@ class ModelSpec:
     device: torch.device
     precision: Precision
     seed: int = field(default=0, kw_only=True)  # of a new adapter's starting values
+    trains: bool = field(default=True, kw_only=True)  # False for a model that is only scored
 
     @property
     def adapted(self) -> bool:
         return self.source.trains_adapter(self.lora)
+
+    @property
+    def has_residuals(self) -> bool:
+        return self.trains and self.precision.lean
 
 
 def load_model(spec: ModelSpec) -> Any:
     torch.manual_seed(spec.seed)
     model = spec.source.loaded
     if model is None:
-        model = _load_base(spec.source, spec.lora, spec.device, spec.precision.of_base(spec.adapted))
+        dtype = spec.precision.of_base(spec.adapted)
+        if spec.has_residuals and not spec.adapted and spec.source.stored_dtype != dtype:
+            dtype = torch.float32  # so that the residuals get what bf16 cannot hold
+        model = _load_base(spec.source, spec.lora, spec.device, dtype)
     else:
         for weight in model.parameters():
             weight.data = weight.data.to(spec.precision.of_loaded(weight, spec.adapted))
     model = attach_adapter(model, spec.source, spec.lora)
     for weight in model.parameters():
         if weight.requires_grad:  # fused optimisers and checkpoints need it contiguous
-            weight.data = weight.data.to(spec.precision.of_weight(weight)).contiguous()
+            stored, weight.data = (
+                weight.data,
+                weight.data.to(spec.device, spec.precision.of_weight(weight)).contiguous(),
+            )
+            if spec.has_residuals:
+                residuals.split(stored.to(spec.device), weight.data, residuals.add_residual(weight))
     return model if getattr(model, "is_quantized", False) else model.to(spec.device)
 
 

@@ -29,8 +29,6 @@ def check_lora(source: ModelSource, lora: LoraConfig) -> None:
         raise InputError("lora.quantize freezes the base model, so it needs an adapter: set lora.rank, such as 16.")
     if source.loaded is not None:
         raise InputError("lora.quantize applies as weights load: pass the model's path, or quantise it yourself.")
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError("lora.quantize needs bitsandbytes: install preftune with its qlora extra.")
 
 
 def target_modules(model: Any, lora: LoraConfig) -> list[str]:
@@ -94,10 +92,16 @@ def merge_adapter(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:
     return merged, rounding_share(*before.squared_errors(dict(merged.named_parameters()), dtype))
 
 
+def check_quantizer(lora: LoraConfig) -> None:
+    if lora.quantize is not None and importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError("lora.quantize needs bitsandbytes: install preftune with its qlora extra.")
+
+
 def quantization(lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """Arguments for `from_pretrained`."""
     if lora.quantize is None:
         return {}
+    check_quantizer(lora)
     from transformers import BitsAndBytesConfig
 
     if lora.quantize == "4bit":

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from preftune.core.errors import InputError
 from preftune.core.tensors import to_local
+from preftune.models import residuals
 from preftune.models.loading import ModelSpec, read_generation_config
 from preftune.models.lora import attach_adapter
 from preftune.models.source import ModelSource, explained
@@ -28,6 +29,7 @@ class MetaModel:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._source = source = spec.source
+        self._has_residuals = spec.has_residuals
         # Not on the meta device yet: the model would lose its computed buffers, and peft the adapter's values.
         dtype = spec.precision.of_base(spec.adapted)
         base, self._read = _blank(source, dtype) if source.loaded is None else _blank_copy(spec)
@@ -72,7 +74,11 @@ class MetaModel:
                     f"{self._source.key}: {name} is stored as {list(whole.shape)}, but the config makes it "
                     f"{list(weight.shape)}. Check that config.json belongs to these weights."
                 )
-            to_local(weight).copy_(_local_slice(whole, weight))
+            own, part = to_local(weight), _local_slice(whole, weight)
+            if self._has_residuals and weight.requires_grad:
+                residuals.split(part.to(own.device).contiguous(), own, to_local(residuals.add_residual(weight)))
+            else:
+                own.copy_(part)
         if weights:
             raise InputError(
                 f"{self._source.key}: {self._source.base} lacks some of the model's weights, such as "

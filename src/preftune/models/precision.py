@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from preftune.models.config import ModelConfig
+
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _HALVES = torch.bfloat16, torch.float16
 
@@ -16,16 +18,26 @@ _HALVES = torch.bfloat16, torch.float16
 @dataclass(frozen=True)
 class Precision:
     compute: torch.dtype = torch.float32  # matrix products, and a frozen base under an adapter
-    trained: torch.dtype = torch.float32  # trained weights, and the optimiser's state
+    trained: torch.dtype = torch.float32  # trained weights and their gradients; in bf16, with residuals
     gradients: torch.dtype = torch.float32  # as they are summed over processes
 
     @classmethod
-    def of(cls, name: str, device: torch.device) -> Precision:
-        """From `model.precision`. Emulated bf16 is slower than fp32, so `auto` takes it only where the GPU has it."""
-        if name == "auto":
-            native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            name = "bf16" if native else "fp32"
-        return cls(_DTYPES[name])
+    def of(cls, settings: ModelConfig, *, has_bf16: bool) -> Precision:
+        """Emulated bf16 is slower than fp32, so `auto` takes it only where the GPU has it."""
+        if settings.weights == "bf16":
+            return cls(torch.bfloat16, torch.bfloat16)
+        if settings.precision != "auto":
+            return cls(_DTYPES[settings.precision])
+        return cls(torch.bfloat16 if has_bf16 else torch.float32)
+
+    @property
+    def lean(self) -> bool:
+        return self.trained == torch.bfloat16
+
+    @property
+    def compiled_activations(self) -> torch.dtype | None:
+        """What compiled blocks pass to each other. fp16 could overflow there, so it keeps the model's own."""
+        return torch.bfloat16 if self.compute == torch.bfloat16 else None
 
     def of_base(self, adapted: bool) -> torch.dtype:
         """The dtype in which a checkpoint loads."""
@@ -37,7 +49,7 @@ class Precision:
 
     def of_weight(self, weight: Tensor) -> torch.dtype:
         """For any weight, once the adapter is in place."""
-        return self.trained if weight.requires_grad and weight.dtype in _HALVES else weight.dtype
+        return self.trained if weight.requires_grad and weight.dtype in _DTYPES.values() else weight.dtype
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from preftune.core.console import log
 from preftune.core.tensors import to_local
+from preftune.models import residuals
 from preftune.models.architecture import unwrapped
 from preftune.models.precision import dtype_name
 
@@ -38,9 +39,13 @@ class WeightSample:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    flat = to_local(weight.detach()).flatten()
-    # An odd stride visits every column of a matrix whose width is a power of two.
-    return flat[:: len(flat) // _SAMPLE_SIZE | 1].to("cpu", torch.float32, copy=True)
+    def some(tensor: Tensor) -> Tensor:
+        flat = to_local(tensor.detach()).flatten()
+        # An odd stride visits every column of a matrix whose width is a power of two.
+        return flat[:: len(flat) // _SAMPLE_SIZE | 1].to("cpu", copy=True)
+
+    residual = residuals.residual_of(weight)
+    return some(weight).float() if residual is None else residuals.join(some(weight), some(residual))
 
 
 def rounding_share(rounding: float, update: float) -> float:
@@ -66,18 +71,21 @@ def distinct_weights(model: Any) -> dict[str, Tensor]:
 
 def save_model(model: Any, folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None) -> None:
     """Write a model, or only its adapter, which stays fp32. `weights` stands in for the model's own."""
+    weights = model.state_dict(keep_vars=True) if weights is None else weights
     if unwrapped(model) is not model:
+        weights = {name: residuals.in_fp32(tensor) for name, tensor in weights.items()}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="Could not find a config file")
             model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
         return
-    weights = model.state_dict() if weights is None else weights
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     # Tied weights must still share their memory after the cast, or both would be written.
     cast: dict[int, Tensor] = {}
     for name in parameters & weights.keys():
-        if weights[name].is_floating_point():
-            weights[name] = cast.setdefault(weights[name].data_ptr(), weights[name].to(dtype))
+        if (weight := weights[name]).is_floating_point():
+            if weight.data_ptr() not in cast:
+                cast[weight.data_ptr()] = residuals.in_fp32(weight).to("cpu", dtype)  # a full GPU has no room for it
+            weights[name] = cast[weight.data_ptr()]
     model.save_pretrained(folder, state_dict=weights)
     config = copy.deepcopy(model.config)
     config.dtype = dtype

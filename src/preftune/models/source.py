@@ -55,6 +55,16 @@ class ModelSource:
         return int(self.config.get_text_config().vocab_size)
 
     @property
+    def stored_bits(self) -> str | None:
+        """`4bit` or `8bit`, for a checkpoint that is quantised already."""
+        described = getattr(self.config, "quantization_config", None)
+        if not described:
+            return None
+        entries = described if isinstance(described, dict) else described.to_dict()
+        is_4bit = entries.get("load_in_4bit") or entries.get("bits") == 4 or "fp4" in str(entries.get("quant_method"))
+        return "4bit" if is_4bit else "8bit"
+
+    @property
     def has_adapter(self) -> bool:
         return self.adapter is not None or unwrapped(self.loaded) is not self.loaded
 

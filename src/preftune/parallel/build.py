@@ -28,6 +28,7 @@ from preftune.parallel.sharding import is_sharded, shard
 from preftune.parallel.split_engine import SplitEngine
 from preftune.parallel.tensor import split_block, split_sequence
 from preftune.parallel.vocabulary import SplitHead, split_vocabulary
+from preftune.scoring.compile_check import compile_blocks
 from preftune.scoring.engine import Engine, EngineSpec, whole_engine
 from preftune.scoring.kernels.choice import choose_kernels
 from preftune.scoring.output import concatenate
@@ -51,20 +52,23 @@ def build_engine(spec: EngineSpec, config: ParallelConfig) -> Engine:
     if spec.device.type == "cpu":
         return_large_blocks()
     meta = MetaModel(spec)
-    path, expected = _self_check(meta, spec, dims)
+    path, expected, tolerance = _self_check(meta, spec, dims)
     free_memory()  # FSDP2's hooks keep that copy alive, and the pack size is chosen from free memory
     if fault := _path_fault(path, dims):
         raise _refusal(meta, dims, fault)
     scorer, regions = _split(meta, spec, mesh, path, gather_as=spec.precision.compute)
+    scorer.tolerance = tolerance
     engine = SplitEngine(scorer, spec, mesh, meta, regions)
     if fault := _split_fault(engine, expected):
         raise _refusal(meta, dims, fault)
     choose_kernels(scorer, source.settings, spec.device, whole=False)
+    if source.settings.compile is True:
+        compile_blocks(engine)
     return engine
 
 
-def _self_check(meta: MetaModel, spec: EngineSpec, dims: ParallelDims) -> tuple[ScoringPath, Tensor]:
-    """Choose the scoring path, and get the scores that the split model must then repeat.
+def _self_check(meta: MetaModel, spec: EngineSpec, dims: ParallelDims) -> tuple[ScoringPath, Tensor, float]:
+    """Choose the scoring path, and get the scores that the split model must then repeat, and how closely.
 
     The self-check needs the model's own forward, and no process can hold the whole model. So it runs on a
     temporary copy under FSDP2 alone, which does not change the forward.
@@ -74,7 +78,7 @@ def _self_check(meta: MetaModel, spec: EngineSpec, dims: ParallelDims) -> tuple[
     scorer, _ = _split(meta, spec, mesh, "forward", gather_as=None)
     scorer.requires_grad_(False)
     expected = choose_path(scorer, spec.source.settings.share_prefixes, device).cpu()
-    return world.on_main(lambda: (scorer.path, expected))
+    return world.on_main(lambda: (scorer.path, expected, scorer.tolerance))
 
 
 def _path_fault(path: ScoringPath, dims: ParallelDims) -> str | None:
@@ -88,14 +92,13 @@ def _path_fault(path: ScoringPath, dims: ParallelDims) -> str | None:
 def _split_fault(engine: Engine, expected: Tensor) -> str | None:
     probe = probe_examples(engine.scorer.head.vocab_size)
     try:
-        with torch.compiler.set_stance("force_eager"):  # a compiler's error says nothing about the split
-            found = concatenate(engine.score(probe, Needs())).token_logps
+        found = concatenate(engine.score(probe, Needs())).token_logps
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that was not written to be split can fail in any way
         return first_line(error)
     assert found is not None
-    return disagreement(found, expected, low_precision=engine.spec.precision.compute != torch.float32)
+    return disagreement(found, expected, engine.scorer.tolerance)
 
 
 def _refusal(meta: MetaModel, dims: ParallelDims, fault: str) -> InputError:
@@ -132,7 +135,7 @@ def _split(
     if mesh.context is not None:
         scorer.attend = partial(attend_across, mesh.context, scorer.attention)
     # Autocast would keep a cast of a stage's weights for each pack in flight. FSDP2 frees its casts.
-    casts = dims.pipeline > 1 and dtype != torch.float32 and unwrapped(model) is model
+    casts = dims.pipeline > 1 and dtype != torch.float32 and unwrapped(model) is model and not spec.precision.lean
     if dims.shards_weights or casts:
         shard(scorer, blocks, mesh.shard, gather_as, spec.precision.gradients, offload=dims.offload)
 

@@ -17,6 +17,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 _Step = Callable[[Tensor, ProcessGroup], Tensor]
+# Older torch has them under the second names only.
+_all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
@@ -85,13 +88,13 @@ def _all_reduce(value: Tensor, group: ProcessGroup) -> Tensor:
 
 def _all_gather(value: Tensor, group: ProcessGroup) -> Tensor:
     result = value.new_empty((1, value.shape[1] * group.size(), *value.shape[2:]))
-    dist.all_gather_single(result.view(-1), value.view(-1), group=group)
+    _all_gather_single(result.view(-1), value.view(-1), group=group)
     return result
 
 
 def _reduce_scatter(value: Tensor, group: ProcessGroup) -> Tensor:
     result = value.new_empty((1, value.shape[1] // group.size(), *value.shape[2:]))
-    dist.reduce_scatter_single(result.view(-1), value.view(-1), group=group)
+    _reduce_scatter_single(result.view(-1), value.view(-1), group=group)
     return result
 
 

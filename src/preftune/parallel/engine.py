@@ -14,7 +14,8 @@ from preftune.models.saving import save_model
 from preftune.parallel.balance import deal_packs
 from preftune.parallel.gradients import Sum, summed
 from preftune.parallel.mesh import Mesh
-from preftune.scoring.engine import Engine, EngineSpec, Loss
+from preftune.scoring.engine import Engine, EngineSpec, Loss, Work
+from preftune.scoring.memory import is_out_of_memory
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, Group
@@ -25,13 +26,9 @@ Consumer = Callable[[Pack, ScorerOutput], Tensor | None]
 
 
 class ReplicatedEngine(Engine):
-    can_retry = False  # the other ranks are already inside the next collective
-
     def __init__(self, scorer: Scorer, spec: EngineSpec, mesh: Mesh) -> None:
-        self.mesh = mesh
+        self.mesh, self.reports = mesh, mesh.reports and mesh.pipeline.rank() == 0
         super().__init__(scorer, spec)
-        # An automatic budget follows free memory, and all ranks must plan the same packs.
-        self.budget = min(world.all_gather(self.budget), key=lambda budget: budget.tokens)
         if spec.pack_tokens == "auto":
             self.budget = Budget(*(mesh.dims.context * size for size in (self.budget.tokens, self.budget.limit)))
 
@@ -43,10 +40,11 @@ class ReplicatedEngine(Engine):
         outputs = {position: output for part in world.all_gather(own) for position, output in part.items()}
         return [outputs[position] for position in range(len(batch))]
 
-    def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss) -> Totals:
+    def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss, meanwhile: Work = lambda: None) -> Totals:
         own, totals = Totals(), Totals()
-        with summed(self.trainable().values(), self._gradient_sums(), self.device):
+        with summed(self.trainable().values(), self._gradient_sums(), self.device, self.spec.precision.gradients):
             self._run(batch, needs, lambda pack, output: loss(pack, output, own))
+            meanwhile()
         for part in world.all_gather(own.floats() if self.mesh.reports else Totals()):
             totals.merge(part)
         return totals
@@ -65,9 +63,15 @@ class ReplicatedEngine(Engine):
         return hands[self.mesh.data_rank]
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
-        for group in self._own_groups(batch):
-            if group.positions:
-                pack = Pack(batch, group.positions, share=self.scorer.shares, device=self.device)
-                loss = consume(pack, self.scorer(pack, needs))
+        """No pack waits for another process, so all can learn that one ran out of memory, and retry together."""
+        short_of_memory = False
+        try:
+            for pack in self._packs(batch):
+                loss = consume(pack, self.scorer(pack, needs)) if pack.examples else None
                 if loss is not None:
                     loss.backward()
+        except (RuntimeError, MemoryError) as error:
+            if not (short_of_memory := is_out_of_memory(error)):
+                raise
+        if any(world.all_gather(short_of_memory)):
+            raise MemoryError("a process ran out of memory")

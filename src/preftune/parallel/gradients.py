@@ -17,7 +17,9 @@ Sum = tuple[ProcessGroup, list[nn.Parameter]]
 
 
 @contextmanager
-def summed(weights: Iterable[nn.Parameter], sums: Sequence[Sum], device: torch.device) -> Iterator[None]:
+def summed(
+    weights: Iterable[nn.Parameter], sums: Sequence[Sum], device: torch.device, dtype: torch.dtype
+) -> Iterator[None]:
     """Complete the gradients made inside. Earlier ones are complete already, so they stay out of the sums."""
     earlier = {weight: weight.grad for weight in weights}
     for weight in earlier:
@@ -28,7 +30,7 @@ def summed(weights: Iterable[nn.Parameter], sums: Sequence[Sum], device: torch.d
     for group, members in sums:
         if group.size() > 1:
             for gradient in (to_local(ensure_grad(weight)).detach() for weight in members):
-                total = gradient.to(device).contiguous()  # the gradient itself, unless it is offloaded
+                total = gradient.to(device, dtype).contiguous()  # the gradient itself, unless offloaded or in bf16
                 dist.all_reduce(total, group=group)
                 gradient.copy_(total)
     for weight, before in earlier.items():

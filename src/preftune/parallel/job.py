@@ -10,6 +10,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.parallel.mesh import make_mesh
 from preftune.parallel.watch import watched
@@ -36,10 +37,18 @@ def process_group(device: torch.device) -> Iterator[None]:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=_TIME_TO_JOIN)
         dist.distributed_c10d._set_pg_timeout(_TIME_TO_WAIT)
-    with watched(on_leaving_together=(lambda: None) if joined else _leave):
-        yield
+    # A caller's own group may have a short time limit, and NCCL would wait on the GPU.
+    own = dist.new_group(backend="gloo", timeout=_TIME_TO_WAIT)
 
+    def leave() -> None:
+        dist.destroy_process_group(own)
+        if not joined:
+            make_mesh.cache_clear()
+            dist.destroy_process_group()
 
-def _leave() -> None:
-    make_mesh.cache_clear()
-    dist.destroy_process_group()
+    outer, world.group = world.group, own
+    try:
+        with watched(on_leaving_together=leave):
+            yield
+    finally:
+        world.group = outer

@@ -20,7 +20,6 @@ from preftune.core.types import Needs
 from preftune.models import architecture
 from preftune.models.architecture import unwrapped
 from preftune.parallel.mesh import Mesh
-from preftune.parallel.sharding import expect_gradients
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.scorer import Scorer, ScoringPath
@@ -83,9 +82,7 @@ class PipelineScorer(Scorer):
                 output = finish(index, output)
             else:
                 output = F.pad(output.flatten(0, 1).to(self._wire), (0, 0, 0, longest - output[..., 0].numel()))
-            if training:
-                output.requires_grad_().register_hook(lambda _: self._before_backward(stage))
-            return output
+            return output.requires_grad_() if training else output
 
         def example(stage: int) -> Tensor:
             if 0 < stage < len(self._layers):
@@ -141,11 +138,6 @@ class PipelineScorer(Scorer):
         finally:
             for index, block in held.items():
                 blocks[index] = block
-
-    def _before_backward(self, stage: int) -> None:
-        blocks: Any = self._blocks
-        for other in self._stages:
-            expect_gradients([blocks[index] for index in self._layers[other]], other == stage)
 
 
 class _Stage(nn.Module):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
+from preftune.core.tensors import ensure_grad
 from preftune.scoring.scorer import Scorer
 
 
@@ -35,20 +36,27 @@ def shard(
     # Under autocast alone, each block's cast weights would be kept whole for backward.
     cast = MixedPrecisionPolicy(gather_as, reduce_dtype=reduce_as, cast_forward_inputs=False)
     for block in blocks:
+        if any(isinstance(module, nn.ModuleList) for module in block.modules()):
+            block.register_forward_hook(_expect_all_gradients)
         fully_shard(block, mesh=mesh, mp_policy=cast, offload_policy=place, ignored_params=small)
     fully_shard(scorer, mesh=mesh, offload_policy=place, ignored_params=small)
     for module in _sharded_modules(scorer):
         # The loss is already divided by global counts, so gradients are summed. gloo needs both calls.
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
-    expect_gradients([scorer, *blocks], True)
 
 
-def expect_gradients(modules: Iterable[nn.Module], expected: bool) -> None:
-    """Whether a weight without a gradient is reduced as zeros, as is an expert that only other ranks used."""
-    for module in modules:
-        if isinstance(module, FSDPModule):
-            module.set_reduce_scatter_unused_params(expected, recurse=False)
+def _expect_all_gradients(block: nn.Module, inputs: object, output: Any) -> None:
+    """An expert that only other ranks used must still bring zeros, or the ranks would reduce different weights."""
+    weights = [weight for weight in block.parameters() if weight.requires_grad]  # still gathered here
+
+    def give_zeros(_: torch.Tensor) -> None:
+        for weight in weights:
+            ensure_grad(weight)
+
+    states = output[0] if isinstance(output, tuple) else output
+    if states.requires_grad:
+        states.register_hook(give_zeros)
 
 
 def is_sharded(weight: nn.Parameter) -> bool:

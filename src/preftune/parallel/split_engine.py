@@ -17,10 +17,11 @@ from torch.distributed.tensor import DTensor
 
 from preftune.core import world
 from preftune.core.errors import InputError
-from preftune.core.tensors import to_local
+from preftune.core.tensors import to_local, total_norm
 from preftune.core.types import Example, Needs
 from preftune.models.architecture import unwrapped
 from preftune.models.meta import MetaModel
+from preftune.models.residuals import in_fp32
 from preftune.parallel.context import PackShard
 from preftune.parallel.engine import Consumer, ReplicatedEngine
 from preftune.parallel.export import save_gathered
@@ -38,6 +39,8 @@ from preftune.scoring.scorer import Scorer
 
 
 class SplitEngine(ReplicatedEngine):
+    can_retry = False  # the other ranks are already inside the next collective
+
     def __init__(self, scorer: Scorer, spec: EngineSpec, mesh: Mesh, meta: MetaModel, regions: list[nn.Module]) -> None:
         """`regions` are the modules in which tensor ranks each get a part of an unsplit weight's gradient."""
         self._whole_model, self._names, self._regions = meta.model, meta.names, regions
@@ -70,7 +73,7 @@ class SplitEngine(ReplicatedEngine):
             if weight.grad is not None:
                 shards = weight.device_mesh.size() if isinstance(weight, DTensor) else 1
                 copies = self._stages_holding[name] * world.size() // self.mesh.dims.pipeline // shards
-                norm = to_local(weight.grad).norm()
+                norm = total_norm([to_local(weight.grad)])
                 squares.setdefault(norm.device, []).append(norm.double().square() / copies)
         return math.sqrt(sum(world.all_gather(sum(float(torch.stack(part).sum()) for part in squares.values()))))
 
@@ -88,19 +91,22 @@ class SplitEngine(ReplicatedEngine):
         save_gathered(self._whole_model, self._gatherer(), folder, dtype)
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {self._names.get(name, name): tensor for name, tensor in self.scorer.model.state_dict().items()}
+        return {
+            self._names.get(name, name): tensor for name, tensor in self.scorer.model.state_dict(keep_vars=True).items()
+        }
 
     def _gatherer(self) -> Callable[[str], Tensor]:
         """A function from a name to a copy of the whole tensor, on every rank's device."""
-        own, shapes = self._tensors(), self._whole_model.state_dict()
+        own, shapes = self._tensors(), self._whole_model.state_dict(keep_vars=True)
 
         def whole(name: str) -> Tensor:
             holder = self._first_holder[name]
             if holder == self.mesh.pipeline.rank():
-                tensor = own[name].to(self.device, copy=True)
+                tensor = in_fp32(own[name]).to(self.device, copy=True)
                 tensor = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).contiguous()
             else:
-                tensor = torch.empty_like(shapes[name], device=self.device)
+                dtype = torch.float32 if shapes[name].requires_grad and self.spec.has_residuals else None
+                tensor = torch.empty_like(shapes[name], dtype=dtype, device=self.device)
             if self.mesh.dims.pipeline > 1:
                 dist.broadcast(tensor, group=self.mesh.pipeline, group_src=holder)
             return tensor
@@ -124,7 +130,7 @@ class SplitEngine(ReplicatedEngine):
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
         """An empty pack runs too, since the other ranks need this one's part in every collective."""
-        jobs = (_Job(self._pack(batch, group), self.mesh, consume) for group in self._own_groups(batch))
+        jobs = (_Job(pack, self.mesh, consume) for pack in self._packs(batch))
         if not isinstance(self.scorer, PipelineScorer):
             for job in jobs:
                 loss = job.finish(self.scorer(job.fed, needs))
@@ -136,9 +142,7 @@ class SplitEngine(ReplicatedEngine):
 
     def _pack(self, batch: Sequence[Example], group: Group) -> Pack:
         dims = self.mesh.dims
-        shards = dims.context * (dims.tensor if dims.sequence else 1)
-        length = math.ceil(max(group.tokens, 1) / shards) * shards if shards > 1 else 1
-        return Pack(batch, group.positions, share=self.scorer.shares, device=self.device, min_length=length)
+        return self.scorer.pack(batch, group, self.device, dims.context * (dims.tensor if dims.sequence else 1))
 
 
 class _Job:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from preftune.core.console import log
 from preftune.core.errors import Interrupted, RunError, first_line
 from preftune.core.types import Tokens, prompt_key
 from preftune.models.architecture import unwrapped
-from preftune.models.precision import autocast
 from preftune.scoring.engine import Engine
 
 _MOST_ROWS, _MOST_CACHED_TOKENS = 16, 16384
@@ -49,8 +47,7 @@ def generate(
 ) -> list[list[int]]:
     """Each prompt's answer, with the token that ended it. It needs the whole model in this process."""
     source, answers = engine.spec.source, {}
-    eager = torch.compiler.set_stance("force_eager") if source.settings.compile else nullcontext()
-    with engine.scorer.own_attention() as model, autocast(engine.device, engine.scorer.dtype), eager:
+    with engine.for_generating() as model:
         continue_all = _with_cache if _keeps_a_cache(unwrapped(model)) else _without_cache
         if continue_all is _without_cache:
             log.info("This model has no key/value cache, so sampling is slow. eval.samples=0 turns it off.")

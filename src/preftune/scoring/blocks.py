@@ -7,19 +7,72 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from preftune.core.errors import first_line
 from preftune.models import architecture
+from preftune.scoring.kernels.compiling import compile_function
+
+Forward = Callable[..., Any]
 
 
-def wrap_blocks(model: nn.Module, *, recompute: bool, compile: bool) -> Callable[[], None]:
-    """Return the function that undoes it. transformers' own switch would need training mode, and dropout."""
-    forwards = {}
-    for block in architecture.blocks(model) if recompute or compile else []:
-        forward = torch.compile(block.forward, dynamic=True) if compile else block.forward
-        forwards[block] = partial(_recomputed, forward) if recompute else forward
-    return replace_forwards(forwards)
+class Blocks:
+    """Takes over each block's forward. transformers' own switch for recomputing needs training mode, and dropout."""
+
+    def __init__(self, model: nn.Module, *, recompute: bool, may_compile: bool) -> None:
+        self._recompute = recompute
+        self._eager = {
+            block: block.forward for block in (architecture.blocks(model) if recompute or may_compile else ())
+        }
+        self._compiled: dict[nn.Module, Forward] = {}
+        self.activations: torch.dtype | None = None  # between compiled blocks; None leaves them as the model has them
+        self.paused = False  # for generating, which runs the model as transformers has it
+        self.on_failure: Callable[[str], object] = lambda reason: None
+        self.undo = replace_forwards({block: partial(self._run, block) for block in self._eager})
+
+    @property
+    def compiled(self) -> bool:
+        return bool(self._compiled)
+
+    def compile(self, activations: torch.dtype | None, **options: Any) -> None:
+        """All blocks of a kind share one graph, which is built at the first call."""
+        self._compiled = {block: compile_function(forward, **options) for block, forward in self._eager.items()}
+        self.activations = activations
+
+    def stop_compiling(self) -> None:
+        self._compiled, self.activations = {}, None
+
+    def _run(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if block in self._compiled and not self.paused:
+            try:
+                return self._call(partial(_with_any_length, self._compiled[block], self.activations), args, kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                self.stop_compiling()
+                self.on_failure(first_line(getattr(error, "inner_exception", error)))
+        return self._call(self._eager[block], args, kwargs)
+
+    def _call(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._recompute and torch.is_grad_enabled():
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+        return forward(*args, **kwargs)
+
+
+def _with_any_length(forward: Forward, activations: torch.dtype | None, *args: Any, **kwargs: Any) -> Any:
+    states = args[0] if args else kwargs["hidden_states"]
+    states = states.to(activations or states.dtype)
+    if torch.is_grad_enabled() and not states.requires_grad:
+        states = states.detach().requires_grad_()  # or the first block under LoRA would need a graph of its own
+    if args:
+        args = states, *args[1:]
+    else:
+        kwargs["hidden_states"] = states
+    for value in tree_leaves((args, kwargs)):
+        for dim, size in enumerate(value.shape[:2] if isinstance(value, Tensor) else ()):
+            if size == states.shape[1] > 1:
+                torch._dynamo.maybe_mark_dynamic(value, dim)
+    return forward(*args, **kwargs)
 
 
 def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:
@@ -33,9 +86,3 @@ def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callab
             del modules.pop().forward
 
     return undo
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)

@@ -2,53 +2,60 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from preftune.core import world
-from preftune.core.tensors import to_local
+from preftune.core.tensors import total_norm
 from preftune.core.types import Example, Needs, Totals
 from preftune.models.architecture import unwrapped
 from preftune.models.loading import ModelSpec, load_model
+from preftune.models.precision import autocast
+from preftune.models.residuals import restore_fp32
 from preftune.models.saving import distinct_weights, save_model
-from preftune.scoring.blocks import wrap_blocks
-from preftune.scoring.budget import choose_budget
+from preftune.scoring.blocks import Blocks
+from preftune.scoring.compile_check import compile_blocks
 from preftune.scoring.kernels.choice import choose_kernels
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
-from preftune.scoring.packing import Budget, group_into_packs
+from preftune.scoring.packing import DEFAULT_BUDGETS, Budget, Group, group_into_packs
 from preftune.scoring.scorer import Scorer
 from preftune.scoring.selfcheck import choose_path
 
 # A pack's share of the batch's loss. It adds its metrics to the totals.
 Loss = Callable[[Pack, ScorerOutput, Totals], Tensor]
+Work = Callable[[], None]
 
 
 @dataclass(frozen=True)
 class EngineSpec(ModelSpec):
     pack_tokens: int | Literal["auto"] = "auto"
-    # Tensors the size of the trained weights that are still to be allocated: gradients, moments, a live reference.
-    weight_copies: int = 0
+    budget: Budget | None = None  # what a plan has made of `auto`
+    kept_chunks: int | None = None  # of logits, which backward then need not compute again
 
 
 class Engine:
     """Every process calls each method with the same arguments, and gets the same result."""
 
+    reports = True  # False on all but one of the processes that work on the same packs
     can_retry = True  # whether a pass that ran out of memory can be run again
 
     def __init__(self, scorer: Scorer, spec: EngineSpec) -> None:
         self.scorer, self.spec, self.device = scorer, spec, spec.device
         settings = spec.source.settings
-        self._unwrap_blocks = wrap_blocks(scorer.model, recompute=settings.recompute, compile=settings.compile)
-        config = spec.source.config.get_text_config()
-        casts = 0 if spec.precision.compute == torch.float32 else 0.5
-        reserved = (spec.weight_copies + casts) * sum(to_local(weight).nbytes for weight in self.trainable().values())
-        self.budget: Budget = choose_budget(spec.pack_tokens, self.device, config, settings.recompute, reserved)
+        self.blocks = Blocks(scorer.model, recompute=settings.recompute is True, may_compile=settings.compile is True)
+        self.budget = spec.budget or DEFAULT_BUDGETS[self.device.type]
+        if isinstance(spec.pack_tokens, int):
+            self.budget = Budget(spec.pack_tokens, spec.pack_tokens)
+        scorer.head.kept_chunks = spec.kept_chunks
+        self.tokens_computed = 0  # in the last `backward`; over all processes, each token counts once
+        self._prepared: tuple[Sequence[Example], Budget, list[Pack]] | None = None
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[ScorerOutput]:
@@ -56,18 +63,48 @@ class Engine:
         outputs = by_position([(pack, self.scorer(pack, needs)) for pack in self._packs(batch)])
         return [outputs[position] for position in range(len(batch))]
 
-    def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss) -> Totals:
-        """Add the whole batch's gradient to the trainable weights, and return the whole batch's totals."""
+    def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss, meanwhile: Work = lambda: None) -> Totals:
+        """Add the whole batch's gradient to the trainable weights, and return the whole batch's totals.
+
+        `meanwhile` is called when all packs are queued on the device, before the host waits for them.
+        """
         totals = Totals()
         for pack in self._packs(batch):
             loss(pack, self.scorer(pack, needs), totals).backward()
+        meanwhile()
         return totals.floats()
 
+    def prepare(self, batch: Sequence[Example]) -> None:
+        """Build a batch's packs ahead of its `backward`."""
+        self._prepared = batch, self.budget, [self._pack(batch, group) for group in self._own_groups(batch)]
+
     def _packs(self, batch: Sequence[Example]) -> Iterator[Pack]:
+        packs: Iterable[Pack] = (self._pack(batch, group) for group in self._own_groups(batch))
+        if self._prepared is not None and self._prepared[:2] == (batch, self.budget):  # examples compare by identity
+            packs = self._prepared[2]
+        counted = 0
+        for pack in packs:
+            counted += pack.tokens.numel()
+            yield pack
+        if torch.is_grad_enabled():
+            self.tokens_computed = counted * self.reports
+
+    def _own_groups(self, batch: Sequence[Example]) -> list[Group]:
         """The largest first: if memory runs out, it does so at once, and later packs reuse its blocks."""
-        groups = group_into_packs(batch, self.budget, share=self.scorer.shares)
-        for group in sorted(groups, key=lambda group: -group.tokens):
-            yield Pack(batch, group.positions, share=self.scorer.shares, device=self.device)
+        return sorted(group_into_packs(batch, self.budget, share=self.scorer.shares), key=lambda group: -group.tokens)
+
+    def _pack(self, batch: Sequence[Example], group: Group) -> Pack:
+        return self.scorer.pack(batch, group, self.device)
+
+    @contextmanager
+    def for_generating(self) -> Iterator[Any]:
+        """The model with its own attention and uncompiled blocks."""
+        self.blocks.paused = True
+        try:
+            with self.scorer.own_attention() as model, autocast(self.device, self.scorer.dtype):
+                yield model
+        finally:
+            self.blocks.paused = False
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """By names that are the same however the model is split. A tied weight has the embedding's name alone."""
@@ -86,7 +123,7 @@ class Engine:
 
     def gradient_norm(self) -> float:
         gradients = [weight.grad for weight in self.trainable().values() if weight.grad is not None]
-        return float(nn.utils.get_total_norm(gradients))
+        return float(total_norm(gradients))
 
     def frozen_head(self) -> Callable[[Tensor], Tensor]:
         """Prompt states on this device to whole logit rows, by the head as it is now."""
@@ -97,9 +134,11 @@ class Engine:
 
     def release(self) -> None:
         """Leave the model as transformers expects it."""
-        self._unwrap_blocks()
+        self.blocks.undo()
         self.scorer.release()
         self.scorer.zero_grad()
+        if self.spec.source.loaded is not None:
+            restore_fp32(self.spec.source.loaded)  # the caller's model keeps all of the update
 
 
 def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] = Engine) -> Engine:
@@ -110,7 +149,14 @@ def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] 
         choose_path(scorer, spec.source.settings.share_prefixes, spec.device)
         scorer.use_path(world.on_main(lambda: scorer.path))
         choose_kernels(scorer, spec.source.settings, spec.device, whole=True)
-        return make(scorer, spec)
+        engine = make(scorer, spec)
     except BaseException:
         scorer.release()
         raise
+    try:
+        if spec.source.settings.compile is True:
+            compile_blocks(engine)
+    except BaseException:
+        engine.release()
+        raise
+    return engine

@@ -34,6 +34,7 @@ class Head:
     softcap: float | None = None
     compiled: bool = False
     accumulates: bool = False  # whether backward may add straight into the weight's `.grad`
+    kept_chunks: int | None = None  # None is the device's default
 
     @classmethod
     def of(cls, model: Any) -> Head:
@@ -91,7 +92,7 @@ class _LinearReads(torch.autograd.Function):
         ctx.rows, ctx.frozen = head.chunk_rows(states.device), not weight.requires_grad
         ctx.read = read_compiled if head.compiled else read_in_place
         ctx.accumulated = weight if head.accumulates else None
-        most_kept = KEPT_CHUNKS.get(states.device.type, KEPT_CHUNKS_ON_GPU)
+        most_kept = head.kept_chunks or KEPT_CHUNKS.get(states.device.type, KEPT_CHUNKS_ON_GPU)
         chunks = []
         kept: list[Tensor] = []
         for chunk, chunk_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 ADVICE = (
     "set model.recompute=true or shard over more devices, and add --resume; or start a new run with a lower "
-    "data.max_tokens or with an adapter (lora.rank)"
+    "data.max_tokens, with optim.name=adamw8bit or with an adapter (lora.rank)"
 )
 
 

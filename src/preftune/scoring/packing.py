@@ -20,6 +20,10 @@ class Budget:
     limit: int
 
 
+# Longer packs make matrix products no faster, and cost memory.
+DEFAULT_BUDGETS = {"cuda": Budget(8192, 8192), "cpu": Budget(768, 1536), "mps": Budget(768, 1536)}
+
+
 @dataclass
 class Group:
     """The places in the batch of one pack's examples, and the tokens that it will feed."""

@@ -109,7 +109,16 @@ class PrecomputedReference(Reference):
         # A frozen base is held in the compute precision, which rounds otherwise than fp32 under autocast.
         held = sorted({str(weight.dtype) for weight in engine.scorer.parameters()})
         separable = engine.scorer.path != "forward"
-        parts = fingerprint, spec.precision.compute, spec.lora.quantize, spec.device.type, held, separable
+        parts: tuple[object, ...] = (
+            fingerprint,
+            spec.precision.compute,
+            spec.lora.quantize,
+            spec.device.type,
+            held,
+            separable,
+        )
+        if engine.blocks.activations is not None:
+            parts += (engine.blocks.activations,)
         model_key = xxhash.xxh3_128_hexdigest(repr(parts).encode())
         self._cache = world.on_main(lambda: ScoreCache(folder, model_key), share=False)
         self._needs, self._device = Needs(logits=needs.logits), engine.device

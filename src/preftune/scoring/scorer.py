@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from preftune.core.types import Needs
+from preftune.core.types import Example, Needs
 from preftune.models.architecture import decoder, unwrapped
 from preftune.models.precision import autocast
 from preftune.scoring.head import Head
-from preftune.scoring.kernels.attention import TREE_ATTENTION, TreeAttention
+from preftune.scoring.kernels.attention import TREE_ATTENTION, TreeAttention, flex
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
+from preftune.scoring.packing import Group
 
 # shared: trees and the chunked head. rows: one sequence a row and the chunked head.
 # forward: one sequence a row through the model's own forward, with its full logits.
@@ -30,6 +32,7 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model.eval()
         self.dtype = dtype
+        self.tolerance = 0.0  # how far rounding may move a score at this precision; the self-check measures it
         self.attention = TreeAttention()
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
         self.unfuse: Callable[[], None] = lambda: None
@@ -52,6 +55,17 @@ class Scorer(nn.Module):
     def shares(self) -> bool:
         return self.path == "shared"
 
+    def pack(self, batch: Sequence[Example], group: Group, device: torch.device, multiple: int = 1) -> Pack:
+        """All that the host must do before `forward`. The row is padded to a multiple of `multiple` tokens."""
+        length = math.ceil(max(group.tokens, 1) / multiple) * multiple if multiple > 1 else 1
+        if self.attention.in_graph and self.attention.kernel == "flex":
+            step = math.lcm(multiple, flex.BLOCK)  # once for the pack, so that no layer pads its own inputs
+            length = math.ceil(flex.padded_length(group.tokens) / step) * step
+        pack = Pack(batch, group.positions, share=self.shares, device=device, min_length=length)
+        if pack.tree is not None:
+            self.attention.graph_masks(pack.tree, device)  # the tree keeps them
+        return pack
+
     def forward(self, pack: Pack, needs: Needs) -> ScorerOutput:
         return self.read(self.states(pack), pack, needs)
 
@@ -60,11 +74,12 @@ class Scorer(nn.Module):
         model = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
         # Padding lies on the right, where a causal model never looks, so nothing need be masked.
         inputs: dict[str, Any] = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
-        if self.shares:
+        if pack.tree is not None:
             inputs |= {
                 "position_ids": pack.position_ids,
                 "preftune_tree": pack.tree,
                 "preftune_attend": self.attend,
+                "preftune_masks": self.attention.graph_masks(pack.tree, pack.tokens.device),
             }
         else:
             accepted = inspect.signature(model.forward).parameters

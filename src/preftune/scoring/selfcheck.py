@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Literal
 
 import numpy as np
@@ -16,9 +17,10 @@ from preftune.models.precision import autocast
 from preftune.scoring.pack import Pack
 from preftune.scoring.scorer import Scorer, ScoringPath
 
-# The least and the most tolerance: for fp32 weights, and for narrower ones.
-_FINE, _NOISIEST = 3e-4, 2e-2
-_LEAST_LOW_PRECISION, _LOW_PRECISION = 0.2, 0.75
+# A tolerance is this many times the model's own rounding error, within bounds for fp32 and for narrower arithmetic.
+_MARGIN = 4
+_FP32_BOUNDS, _LOW_PRECISION_BOUNDS = (3e-4, 2e-2), (5e-3, 0.75)
+_NUDGES = 3
 
 
 def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: torch.device) -> Tensor:
@@ -43,6 +45,11 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
         if not expected.isfinite().all():
             raise InputError(f"{name} gives scores that are not finite. If model.precision is fp16, use bf16 or fp32.")
         tolerance = _tolerance(scorer, probe, expected, low_precision, device)
+        scorer.tolerance = tolerance
+        if scorer.dtype != dtype:
+            scorer.dtype = dtype
+            scorer.tolerance = _tolerance(scorer, probe, expected, True, device)
+            scorer.dtype = torch.float32
         paths: list[ScoringPath] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
         faults: dict[ScoringPath, str] = {}
         for path in paths:
@@ -69,9 +76,9 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
     return expected
 
 
-def disagreement(found: Tensor, expected: Tensor, low_precision: bool, tolerance: float = _FINE) -> str | None:
+def disagreement(found: Tensor, expected: Tensor, tolerance: float) -> str | None:
     """How two sets of token log-probabilities differ by more than rounding, or None."""
-    if _gap(found, expected) <= (_LOW_PRECISION if low_precision else tolerance):
+    if _gap(found, expected) <= tolerance:
         return None
     return f"its scores differ by {float((found - expected).abs().max()):.2g} from its own forward's"
 
@@ -84,10 +91,21 @@ def _gap(found: Tensor, expected: Tensor) -> float:
 def _tolerance(
     scorer: Scorer, probe: list[Example], expected: Tensor, low_precision: bool, device: torch.device
 ) -> float:
-    """A deep model, or TF32, rounds more. Its own forward on a batch, against one row at a time, shows how much."""
-    batched = scorer(Pack(probe, range(len(probe)), share=False, device=device), Needs()).token_logps
-    least, most = (_LEAST_LOW_PRECISION, _LOW_PRECISION) if low_precision else (_FINE, _NOISIEST)
-    return min(max(least, 10 * _gap(batched, expected)), most)
+    """Measured on the model's own forward: all rows at once, with embeddings nudged so that every step rounds anew."""
+    generator, pack = torch.Generator().manual_seed(0), Pack(probe, range(len(probe)), share=False, device=device)
+    step = torch.finfo(scorer.dtype).eps / 2
+
+    def nudge(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        signs = torch.randn(output.shape, generator=generator).sign().to(output.device)
+        return (output * (1 + step * signs)).to(output.dtype)
+
+    tables = [module for module in scorer.modules() if isinstance(module, nn.Embedding)]
+    with ExitStack() as hooks:
+        for table in tables:
+            hooks.enter_context(table.register_forward_hook(nudge))
+        error = max(_gap(scorer(pack, Needs()).token_logps, expected) for _ in range(_NUDGES if low_precision else 1))
+    least, most = _LOW_PRECISION_BOUNDS if low_precision else _FP32_BOUNDS
+    return min(max(least, _MARGIN * error), most)
 
 
 def _has_low_precision_weights(scorer: Scorer) -> bool:
@@ -126,7 +144,7 @@ def _fault(
         pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
         with torch.no_grad():
             found = scorer(pack, Needs()).token_logps
-        if fault := disagreement(found, expected, False, tolerance):
+        if fault := disagreement(found, expected, tolerance):
             return fault
         if scorer.shares and _leaks(scorer, pack):
             return "one sequence's tokens reach another's scores, as through recurrent or convolutional layers"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from preftune.core.types import Example
@@ -27,8 +28,9 @@ class TrainBatches:
             by_epochs = math.ceil((config.epochs or 1) * self.epoch_steps - 1e-9)
             self.steps = max(min(by_epochs, config.max_steps or by_epochs), 1)
         self._order: tuple[int, Any] = (-1, None)
+        self.batch = lru_cache(maxsize=2)(self._batch)  # a batch prepared ahead must be the one that is then trained on
 
-    def batch(self, step: int) -> list[Example]:
+    def _batch(self, step: int) -> list[Example]:
         """The batch of the update that makes `step`, which counts from 1."""
         epoch, index = divmod(step - 1, self.epoch_steps)
         if self._order[0] != epoch:

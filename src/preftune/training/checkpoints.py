@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from safetensors import safe_open
 from torch import Tensor
@@ -20,6 +21,7 @@ from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
 from preftune.core.paths import file_digest, sync_folder, unused_name, write_atomically
+from preftune.models import residuals
 from preftune.training.config import CheckpointConfig, goal_sign
 
 FORMAT_VERSION = 1
@@ -70,12 +72,26 @@ class Checkpoint:
         """Overwrite the tensors in place, however the model is split, and return the state."""
         manifest = self.manifest()
         _transfer(
-            lambda dcp: dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder))),
+            lambda dcp: dcp.load(
+                tensors, storage_reader=dcp.HuggingFaceStorageReader(str(self.folder)), process_group=world.group
+            ),
             f"Cannot load {self.folder}",
         )
         if len(steps := set(world.all_gather(manifest["step"]))) > 1:
             raise RunError(f"The processes loaded different steps ({sorted(steps)}). They must share one run folder.")
         return dict(manifest["state"])
+
+    def load_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+        """As `load`, into fp32 weights alone. Those stored in bf16 get their residuals."""
+        stored, tensors = self.tensor_names(), {f"weights/{name}": weight for name, weight in weights.items()}
+        lean = [name for name in weights if f"residuals/{name}" in stored]
+        for name in lean:
+            tensors[f"weights/{name}"] = torch.empty_like(weights[name], dtype=torch.bfloat16)
+            tensors[f"residuals/{name}"] = torch.empty_like(weights[name], dtype=torch.int16)
+        state = self.load(tensors)
+        for name in lean:
+            weights[name].copy_(residuals.join(tensors.pop(f"weights/{name}"), tensors.pop(f"residuals/{name}")))
+        return state
 
 
 class Checkpoints:
@@ -151,6 +167,7 @@ class Checkpoints:
                 lambda dcp: dcp.save(
                     tensors,
                     storage_writer=dcp.HuggingFaceStorageWriter(str(draft), files, save_distributed=True),
+                    process_group=world.group,
                 ),
                 failure,
             )

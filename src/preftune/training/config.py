@@ -68,8 +68,8 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "sgd"] = "adamw"
-    """The optimiser."""
+    name: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
+    """The optimiser. `adamw8bit` keeps its state in 2 bytes a weight, not 8, and needs the `lean` extra."""
     lr: float | None = Field(default=None, gt=0)
     """The peak learning rate. Default, for AdamW: one for full or LoRA tuning, scaled by the model's width."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"

@@ -63,6 +63,7 @@ class Loop:
     early: EarlyStop
     listeners: Sequence[Listener]
     rounding: Callable[[], float]  # the share of the update that the source's dtype would lose
+    share_of_peak: Callable[[float], float | None]  # of the device's FLOP/s, at so many tokens a second
 
     def __post_init__(self) -> None:
         self.state = TrainerState()
@@ -88,8 +89,8 @@ class Loop:
             self.save()
             return str(reason)
         except RunError as error:
-            # The weights are whole. But one process of many that runs out of memory cannot ask the rest to save.
-            if isinstance(error, _NotFinite) or (isinstance(error, OutOfMemory) and world.size() == 1):
+            # The weights are whole. But a process of a split model that runs out of memory cannot ask the rest to save.
+            if isinstance(error, _NotFinite) or (isinstance(error, OutOfMemory) and self.learner.engine.can_retry):
                 self.save()
             raise
         if self._checkpoint_due():
@@ -103,7 +104,8 @@ class Loop:
         batch = self.batches.batch(step)
         # Seeded by the step, so that the random state needs no saving and is the same however the model is split.
         torch.manual_seed((self.config.train.seed * 2654435761 + step) % 2**32)
-        output = self.learner.train(batch, lr_at(self.config.optim, step, self.batches.steps))
+        upcoming = partial(self.batches.batch, step + 1) if step < self.batches.steps else list
+        output = self.learner.train(batch, lr_at(self.config.optim, step, self.batches.steps), upcoming)
         state.step, state.validation = step, None
         state.tokens += round(output.metrics.get("tokens", 0))
         state.skipped += bool(output.faulty_rows)
@@ -111,9 +113,9 @@ class Loop:
         if self.learner.reference is not None:
             self.learner.reference.after_step(step)
 
-        times, peaks = zip(
-            *world.all_gather((time.monotonic() - started, peak_memory(self.learner.engine.device))), strict=True
-        )
+        engine = self.learner.engine
+        own = time.monotonic() - started, peak_memory(engine.device), engine.tokens_computed
+        times, peaks, computed = zip(*world.all_gather(own), strict=True)
         self._longest["step"] = max(self._longest["step"], *times)
         counters = {
             "examples": self.batches.examples_after(step),
@@ -135,7 +137,11 @@ class Loop:
                 "Those steps did not change the weights. Lower optim.lr or set model.precision=fp32, and add --resume; "
                 "or correct those rows for a new run."
             )
-        return summary(line) + f"  {line.get('tokens', 0) / max(times):.0f} tokens/s" if due else ""
+        speed = sum(computed) / max(times)
+        share = self.share_of_peak(speed)
+        return (
+            f"{summary(line)}  {speed:,.0f} tokens/s{'' if share is None else f', {share:.0%} of peak'}" if due else ""
+        )
 
     def _validate_if_due(self) -> None:
         state = self.state

@@ -10,6 +10,7 @@ from torch import Tensor
 from preftune.core.tensors import ensure_grad, to_local
 from preftune.scoring.engine import Engine
 from preftune.training.config import OptimConfig
+from preftune.training.lean import LeanUpdate
 
 
 def lr_at(config: OptimConfig, step: int, steps: int) -> float:
@@ -27,6 +28,11 @@ def lr_at(config: OptimConfig, step: int, steps: int) -> float:
 class Optimizer:
     def __init__(self, engine: Engine, config: OptimConfig) -> None:
         self._config, self._weights = config, engine.trainable()
+        self.updates = 0
+        self._lean: LeanUpdate | None = None
+        if engine.spec.precision.lean or config.name == "adamw8bit":
+            self._lean = LeanUpdate(self._weights, config)
+            return
         groups = [
             {"params": weights, "weight_decay": decay}
             for group in engine.parameter_groups()
@@ -36,7 +42,6 @@ class Optimizer:
             )
             if weights
         ]
-        self.updates = 0
         self._inner: torch.optim.Optimizer
         if config.name == "sgd":
             self._inner = torch.optim.SGD(groups)
@@ -53,6 +58,10 @@ class Optimizer:
         """`norm` is the true gradient's; `.grad` holds that gradient times `loss_scale`."""
         clip = self._config.clip
         factor = (min(clip / (norm + 1e-6), 1.0) if clip else 1.0) / loss_scale
+        self.updates += 1
+        if self._lean is not None:
+            self._lean.step(self.updates, lr, factor)
+            return
         # A weight that no token reached has a zero gradient, as it would on one process of many.
         gradients = [to_local(ensure_grad(weight)) for weight in self._weights.values()]
         if factor != 1:
@@ -60,10 +69,11 @@ class Optimizer:
         for group in self._inner.param_groups:
             group["lr"] = lr
         self._inner.step()
-        self.updates += 1
 
     def tensors(self) -> dict[str, Tensor]:
         """The state to save or to overwrite in place."""
+        if self._lean is not None:
+            return self._lean.tensors()
         return {
             f"{kind}/{name}": value
             for name, weight in self._weights.items()
@@ -73,7 +83,7 @@ class Optimizer:
 
     def restore(self, updates: int) -> None:
         self.updates = updates
-        for state in self._inner.state.values():
+        for state in () if self._lean else self._inner.state.values():
             state["step"].fill_(updates)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from preftune.core import world
 from preftune.core.console import progress
 from preftune.core.types import Example, Scores, Totals
+from preftune.models.residuals import residual_of
 from preftune.objectives import Objective, PackLoss
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
@@ -45,17 +46,25 @@ class Learner:
         self._max_tokens = max_tokens
         self._scale = LossScale(engine.spec.precision.compute)
         self.loss_scale_retries = 0
+        self._prepared: tuple[Sequence[Example], list[ScorerOutput]] = [], []  # a batch, and its reference scores
 
-    def train(self, batch: Sequence[Example], lr: float) -> StepOutput:
-        """One update, unless the loss or the gradient is not finite."""
+    def train(
+        self, batch: Sequence[Example], lr: float, upcoming: Callable[[], Sequence[Example]] = list
+    ) -> StepOutput:
+        """One update, unless the loss or the gradient is not finite.
+
+        `upcoming` gives the next step's batch, which is prepared while the device runs this one.
+        """
         pack_loss = self._begin(batch)
-        references = self._reference_of(batch)
+        references = self._prepared[1] if self._prepared[0] == batch else self._reference_of(batch)
 
         def gradient(positions: Sequence[int]) -> tuple[dict[str, float], float]:
             examples = [batch[position] for position in positions]
             loss = partial(self._scaled_loss, pack_loss, references, positions)
             self.engine.scorer.zero_grad()
-            backward = partial(self.engine.backward, examples, self.objective.needs, loss)
+            backward = partial(
+                self.engine.backward, examples, self.objective.needs, loss, partial(self._prepare, upcoming)
+            )
             metrics = self.objective.report(within_memory(self.engine, examples, backward))
             norm = self.engine.gradient_norm() / self._scale.value
             return metrics, norm if math.isfinite(metrics["loss"]) else math.nan
@@ -98,8 +107,10 @@ class Learner:
     def tensors(self) -> dict[str, Tensor]:
         """All that a checkpoint saves, or overwrites in place."""
         reference = {} if self.reference is None else self.reference.weights()
+        trainable = self.engine.trainable().items()
         parts = {
             "weights": self.engine.weights(),
+            "residuals": {name: found for name, weight in trainable if (found := residual_of(weight)) is not None},
             "optimizer": self.optimizer.tensors(),
             "reference": reference,
         }
@@ -117,6 +128,12 @@ class Learner:
         self.optimizer.restore(state["updates"])
         self._scale.value, self.loss_scale_retries = state["loss_scale"], state["loss_scale_retries"]
         self.objective.load_state_dict(state["objective"])
+
+    def _prepare(self, upcoming: Callable[[], Sequence[Example]]) -> None:
+        batch = upcoming()
+        self.engine.prepare(batch)
+        if batch and self.reference is not None and self.reference.engine is None:  # a live one needs the device
+            self._prepared = batch, self.reference.score(batch)
 
     def _begin(self, batch: Sequence[Example]) -> PackLoss:
         probes = self.objective.probes(batch, self._max_tokens)

@@ -15,6 +15,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from preftune.scoring.budget import choose_budget
 from scored import BATCH, assert_same, engine_for, fast, plain
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
@@ -25,7 +26,6 @@ from preftune.core.types import Needs, Totals
 from preftune.models.config import LoraConfig
 from preftune.objectives import build_objective
 from preftune.scoring import head
-from preftune.scoring.budget import choose_budget
 from preftune.scoring.kernels import attention, choice, logits
 from preftune.scoring.kernels.attention import flex
 from preftune.scoring.output import concatenate, make_scores

@@ -46,7 +46,7 @@ def _check_keys(asked: Config, names_model: bool) -> None:
     for key in _dotted(asked.model_dump(exclude_unset=True)):
         if not any(f"{key}.".startswith(f"{known}.") for known in _KEYS):
             raise InputError(f"{key} has no effect on an evaluation. It takes: {', '.join(_KEYS)}.")
-    if asked.model.recompute:
+    if asked.model.recompute is True:
         raise InputError("model.recompute has no effect on an evaluation, which takes no gradients. Remove it.")
     for key in ("revision", "tokenizer"):
         if getattr(asked.model, key) and not names_model:

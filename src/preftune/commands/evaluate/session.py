@@ -69,7 +69,7 @@ def run_evaluation(
 def _loaded(config: Config, source: ModelSource) -> Iterator[Engine]:
     free_memory()
     as_trained = LoraConfig(quantize=config.lora.quantize)
-    engine = whole_engine(replace(engine_spec(config, source), lora=as_trained))
+    engine = whole_engine(replace(engine_spec(config, source), lora=as_trained, trains=False))
     try:
         yield engine
     finally:

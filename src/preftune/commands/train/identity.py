@@ -9,6 +9,7 @@ from typing import Any
 from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.errors import InputError
+from preftune.parallel.dims import ParallelDims
 
 _FINGERPRINTED = {
     "model": "the model's weights, config or code",
@@ -33,6 +34,9 @@ def identify(inputs: Inputs) -> dict[str, Any]:
         "reference": config.reference.model_dump(include={"sync_every", "sync_alpha"})
         | {"from_data": config.reference.mode == "data"},
     }
+    if config.optim.name == "adamw8bit":  # its scales belong to shards, so its state cannot be cut anew
+        dims = ParallelDims.of(config.parallel, world.size())
+        settings["parallel"] = {"shard": dims.shard * dims.context, "tensor": dims.tensor, "offload": dims.offload}
     return dict(json.loads(json.dumps({"fingerprints": fingerprints, "settings": settings})))
 
 

@@ -15,7 +15,6 @@ from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.setup import find_policy, read_corpus
 from preftune.config import Config
-from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
 from preftune.core.types import Example, Scores, Totals
@@ -31,7 +30,6 @@ from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
 from preftune.training.batches import EvalBatches, TrainBatches
 from preftune.training.config import CheckpointConfig
-from preftune.training.trackers import check_trackers
 
 _HOLDOUT, _HOLDOUT_FROM, _HOLDOUT_MOST = 0.05, 100, 1000
 
@@ -49,10 +47,9 @@ class Inputs:
     counts: dict[str, dict[str, int]]
 
 
-def read_inputs(config: Config, objects: InMemory, objective: Objective) -> Inputs:
+def read_inputs(config: Config, objects: InMemory, objective: Objective, processes: int) -> Inputs:
     config = config.model_copy(deep=False)
-    check_trackers(config.log.trackers)
-    policy, tokenizer = find_policy(config, objects)
+    policy, tokenizer = find_policy(config, objects, processes)
     source = policy.source
     check_trainable(source, config.lora)
     config.reference = _resolved_reference(config.reference, objective)
@@ -64,10 +61,12 @@ def read_inputs(config: Config, objects: InMemory, objective: Objective) -> Inpu
                 f"reference.path: its logit rows have {other.vocab_size} entries and the model's {source.vocab_size}, "
                 "but this objective compares them whole. Name a model with the same vocab_size."
             )
-        reference = replace(policy, source=other, lora=LoraConfig())
-        check_dims(config.parallel, other, reference.lora, world.size())
-    copies_itself = config.reference.mode == "live" and reference is None
-    policy = replace(policy, weight_copies=(1 if config.optim.name == "sgd" else 3) + copies_itself)
+        reference = replace(policy, source=other, lora=LoraConfig(), trains=False)
+        check_dims(config.parallel, other, reference.lora, processes)
+    if config.model.weights == "bf16" and config.reference.sync_every:
+        raise InputError(
+            "reference.sync_every: a reference in bf16 would lose its small moves. Set model.weights=fp32."
+        )
 
     corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=objects.rows)}
     for split, name, path in (

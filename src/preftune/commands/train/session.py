@@ -13,6 +13,7 @@ import torch
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.model_folder import save_base_files, write_model_folder
+from preftune.commands.train.fitting import fit
 from preftune.commands.train.identity import check_same_run, differences, identify
 from preftune.commands.train.inputs import Inputs, read_inputs
 from preftune.commands.train.monitor import Monitor
@@ -26,22 +27,25 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.types import Totals
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.models.device import choose_device
+from preftune.models.lora import check_quantizer
 from preftune.models.precision import dtype_name
 from preftune.models.saving import WeightSample, dtype_to_save, rounding_share
 from preftune.objectives import Objective
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
+from preftune.planning.estimate import Plan
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import ADVICE, is_out_of_memory, within_memory
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import seconds
+from preftune.training.lean import check_8bit_kernel
 from preftune.training.loop import Listener, Loop
 from preftune.training.optimizer import Optimizer
 from preftune.training.step import Learner
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
-from preftune.training.trackers import Trackers
+from preftune.training.trackers import Trackers, check_trackers
 
 _SWAPPING_DEVICES = {"cpu"}
 
@@ -57,15 +61,21 @@ def run_training(
 ) -> None:
     folder, limit = RunFolder(out), config.train.max_time
     interruption = Interruption(None if limit is None else seconds(limit), started)
-    with process_group(choose_device(config.model.device)), ExitStack() as cleanup:
+    device = choose_device(config.model.device)
+    with process_group(device), ExitStack() as cleanup:
         world.on_main(lambda: folder.check_usable(resume))
-        inputs = read_inputs(config, objects, objective)
+        check_trackers(config.log.trackers)
+        check_quantizer(config.lora)
+        if config.optim.name == "adamw8bit":
+            check_8bit_kernel(torch.device("cpu") if config.parallel.offload else device)
+        inputs = read_inputs(config, objects, objective, world.size())
+        plan = fit(inputs, world.on_main(lambda: folder.record().get("weights", "fp32") if folder.holds_run else None))
         identity = identify(inputs)
         world.on_main(folder.lock)
         cleanup.callback(folder.unlock)
         world.on_main(lambda: folder.check_usable(resume))  # another run may have come and gone meanwhile
         cleanup.enter_context(interruption.listening())
-        session = _Session(inputs, folder, identity, interruption, cleanup)
+        session = _Session(inputs, plan, folder, identity, interruption, cleanup)
         try:
             session.run(callbacks)
         except BaseException as error:
@@ -79,13 +89,14 @@ class _Session:
     def __init__(
         self,
         inputs: Inputs,
+        plan: Plan,
         folder: RunFolder,
         identity: dict[str, Any],
         interruption: Interruption,
         cleanup: ExitStack,
     ) -> None:
         self.inputs, self.config, self.folder = inputs, inputs.config, folder
-        self.identity, self.interruption, self.cleanup = identity, interruption, cleanup
+        self.plan, self.identity, self.interruption, self.cleanup = plan, identity, interruption, cleanup
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
         held_out = inputs.validation.corpus.fingerprint if inputs.validation else None
         self.early = EarlyStop(self.config.eval.stop, held_out)
@@ -138,6 +149,7 @@ class _Session:
             early=self.early,
             listeners=listeners,
             rounding=rounding,
+            share_of_peak=self.plan.share_of_peak,
         )
         monitor.begin(reference, self.identity["fingerprints"]["model"], loop.seconds_to_go_on)
         if checkpoint is not None:
@@ -219,6 +231,10 @@ class _Session:
             source_dtype=dtype_name(source.stored_dtype),
             device=engine.device.type,
             precision=dtype_name(inputs.policy.precision.compute),
+            weights="bf16" if inputs.policy.precision.lean else "fp32",
+            compiled=engine.blocks.compiled,
+            recompute=self.plan.recompute,
+            planned_memory=self.plan.memory_bytes,
             processes=world.size(),
             scoring_path=engine.scorer.path,
             attention=engine.scorer.attention.kernel if engine.scorer.shares else None,

@@ -40,7 +40,7 @@ def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, 
         if _passes(f"{kernel} attention kernel", lambda: next(filter(None, faults), None)):
             attention.kernel = kernel
 
-    fusible = whole and device.type == "cpu" and dtype == torch.float32 and not settings.compile
+    fusible = whole and device.type == "cpu" and dtype == torch.float32 and settings.compile is not True
     if fusible and _passes("fused layers", lambda: fusion_fault(scorer.model)):
         scorer.unfuse = fuse_layers(scorer.model)
 

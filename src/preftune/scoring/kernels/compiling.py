@@ -1,4 +1,4 @@
-"""Compiling a kernel once for every length."""
+"""Compiling a function once for every length."""
 
 from __future__ import annotations
 
@@ -8,8 +8,24 @@ from typing import Any
 
 import torch
 
+_MOST_GRAPHS = 64  # for one function; past its limit, torch runs it uncompiled
+
+
+def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Its backward is compiled with its forward, so that a compiler's error shows where it can be handled."""
+    compiled_function = torch.compile(function, **options)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with (
+            torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        ):
+            return compiled_function(*args, **kwargs)
+
+    return run
+
 
 @cache
 def compiled(kernel: Callable[..., Any]) -> Any:
     """Only lengths marked as dynamic are symbols. It raises where torch would quietly run the kernel unfused."""
-    return torch.compile(kernel, dynamic=False, fullgraph=True, recompile_limit=64)  # type: ignore[call-overload]
+    return compile_function(kernel, dynamic=False, fullgraph=True)

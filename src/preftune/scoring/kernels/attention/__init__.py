@@ -12,9 +12,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from preftune.models.precision import compute_dtype
 from preftune.scoring.kernels.attention.blocks import attend_by_blocks
-from preftune.scoring.kernels.attention.flex import attend_by_flex
+from preftune.scoring.kernels.attention.flex import attend_by_flex, flex_with_tables, tables_on_device
 from preftune.scoring.kernels.attention.options import AttentionOptions
-from preftune.scoring.kernels.attention.segments import attend_by_segments
+from preftune.scoring.kernels.attention.segments import attend_by_segments, attend_densely
 from preftune.scoring.tree import Tree
 
 TREE_ATTENTION = "preftune_tree"
@@ -27,6 +27,13 @@ class WindowMask:
     """Passed to a layer in place of its attention mask. The tree gives all of the mask but the sliding window."""
 
     window: int | None
+
+
+class GraphMasks(NamedTuple):
+    """A tree's mask as tensors, so that a compiled block depends on a pack's length and never on its shape."""
+
+    flex: bool
+    tables: dict[int | None, list[Tensor]]  # by sliding window
 
 
 class AttentionSpec(NamedTuple):
@@ -48,6 +55,13 @@ class TreeAttention:
     def __init__(self) -> None:
         self.kernel: Kernel = "sdpa"
         self.variants: set[AttentionSpec] = set()
+        self.in_graph = False  # whether compiled blocks compute attention themselves
+
+    def graph_masks(self, tree: Tree, device: torch.device) -> GraphMasks | None:
+        if not self.in_graph:
+            return None
+        tables = {variant.window: tables_on_device(tree, variant.window, device) for variant in self.variants}
+        return GraphMasks(self.kernel == "flex", tables)
 
     def __call__(
         self,
@@ -90,8 +104,6 @@ def attend_with(
     return attend_by_segments(*arguments)
 
 
-# Compiled blocks break here, so that they depend on a pack's length and never on its shape as a tree.
-@torch.compiler.disable
 def _attention_interface(
     module: nn.Module,
     query: Tensor,
@@ -101,6 +113,7 @@ def _attention_interface(
     *,
     preftune_tree: Tree | None = None,
     preftune_attend: Any = None,
+    preftune_masks: GraphMasks | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -108,8 +121,18 @@ def _attention_interface(
 ) -> tuple[Tensor, None]:
     if preftune_tree is None or not isinstance(attention_mask, WindowMask):
         raise NotImplementedError("its layers do not pass the tree on to their attention")
-    options = {"scale": scaling, "window": attention_mask.window, "softcap": softcap, "sinks": s_aux}
-    return preftune_attend(query, key, value, preftune_tree, **options), None
+    window = attention_mask.window
+    if preftune_masks is None or not torch.compiler.is_compiling():
+        named = {"scale": scaling, "window": window, "softcap": softcap, "sinks": s_aux}
+        return _outside_the_graph(preftune_attend, query, key, value, preftune_tree, **named), None
+    options = AttentionOptions(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, s_aux)
+    attend, dtype = flex_with_tables if preftune_masks.flex else attend_densely, compute_dtype(query)
+    return attend(query.to(dtype), key.to(dtype), value.to(dtype), preftune_masks.tables[window], options), None
+
+
+@torch.compiler.disable
+def _outside_the_graph(attend: Any, *arguments: Any, **options: Any) -> Tensor:
+    return attend(*arguments, **options)
 
 
 def _mask_interface(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> WindowMask:

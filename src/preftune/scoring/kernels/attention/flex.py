@@ -20,26 +20,40 @@ Table = NDArray[np.int32]
 
 
 def attend_by_flex(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions) -> Tensor:
-    scale, window, softcap, sinks = options
-    if ("flex", window) not in tree.cache:
-        tables = [on_device(table, query.device) for table in mask_tables(tree, window)]
-        for table in tables:
-            torch._dynamo.maybe_mark_dynamic(table, [0] if table.ndim == 1 else list(range(2, table.ndim)))
-        tree.cache["flex", window] = tables
-    tables = tree.cache["flex", window]
-
+    tables = tables_on_device(tree, options.window, query.device)
     # All three get the same strides and `requires_grad`, since each other combination would compile a new graph.
     grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     padded = [x.new_zeros((*x.shape[:2], len(tables[0]), x.shape[3])) for x in (query, key, value)]
     for whole, given in zip(padded, (query, key, value), strict=True):
         whole[:, :, : len(tree)] = given
         torch._dynamo.maybe_mark_dynamic(whole.requires_grad_() if grad else whole, 2)
-    with torch.set_grad_enabled(grad), torch.autocast(query.device.type, enabled=False):
-        output, lse = compiled(_flex)(*padded, tables, scale, softcap, sinks is not None)
-    if sinks is not None:
+    with torch.set_grad_enabled(grad):
+        return flex_with_tables(padded[0], padded[1], padded[2], tables, options, compiled(_flex))[:, : len(tree)]
+
+
+def flex_with_tables(
+    query: Tensor, key: Tensor, value: Tensor, tables: list[Tensor], options: AttentionOptions, kernel: Any = None
+) -> Tensor:
+    """For a row that is as long as its tables. A compiled block calls this inside its own graph."""
+    scale, _, softcap, sinks = options
+    with torch.autocast(query.device.type, enabled=False):
+        output, lse = (kernel or _flex)(query, key, value, tables, scale, softcap, sinks is not None)
+    if sinks is not None and lse is not None:
         # A sink is one more key with no value: it only takes its share of the softmax.
         output = (output * torch.sigmoid(lse - sinks.float()[:, None])[..., None]).to(output.dtype)
-    return output[:, :, : len(tree)].transpose(1, 2)
+    return output.transpose(1, 2)
+
+
+def padded_length(tokens: int) -> int:
+    return max(-(-tokens // BLOCK), 2) * BLOCK  # the compiler would treat a single block as a case of its own
+
+
+def tables_on_device(tree: Tree, window: int | None, device: torch.device) -> list[Tensor]:
+    if ("flex", window) not in tree.cache:
+        tree.cache["flex", window] = tables = [on_device(table, device) for table in mask_tables(tree, window)]
+        for table in tables:
+            torch._dynamo.maybe_mark_dynamic(table, [0] if table.ndim == 1 else list(range(2, table.ndim)))
+    return list(tree.cache["flex", window])
 
 
 def mask_tables(tree: Tree, window: int | None) -> list[Table]:
@@ -47,7 +61,7 @@ def mask_tables(tree: Tree, window: int | None) -> list[Table]:
 
     They are built on the host, without a dense mask. Tokens that fill the last block see only themselves.
     """
-    length = max(-(-len(tree) // BLOCK), 2) * BLOCK  # the compiler would treat a single block as a case of its own
+    length = padded_length(len(tree))
     firsts, ends = np.arange(length, dtype=np.int32), np.arange(1, length + 1, dtype=np.int32)
     ends[: len(tree)] = tree.ends
     for segment in tree.segments:

@@ -39,6 +39,21 @@ def attend_by_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, op
     return torch.cat(outputs, 1)
 
 
+def attend_densely(
+    query: Tensor, key: Tensor, value: Tensor, tables: list[Tensor], options: AttentionOptions
+) -> Tensor:
+    """Under one [tokens, tokens] mask, for compiled blocks on a CPU, where FlexAttention has no backward."""
+    scale, _, softcap, sinks = options
+    places = torch.arange(query.shape[2], device=query.device)
+    firsts, ends, rows = tables[0][places][:, None], tables[1][places], places[:, None]
+    mask = (firsts <= places) & (places <= rows) & (rows < ends)
+    groups = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    if softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale).transpose(1, 2)
+    return _attend_eagerly(query, key, value, mask, scale, softcap, sinks).transpose(1, 2)
+
+
 def _mask(query: Tensor, key: Tensor, window: int | None) -> Tensor:
     """The queries are the last of the keys."""
     queries, keys = query.shape[2], key.shape[2]

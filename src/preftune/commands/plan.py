@@ -1,0 +1,83 @@
+"""`preftune plan`: what a run will take, without a GPU and without the model's weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preftune.commands.arguments import InMemory, require_model_and_data
+from preftune.config import Config
+from preftune.core.errors import InputError
+from preftune.objectives import build_objective
+from preftune.planning.hardware import named_gpu
+
+FORMAT_VERSION = 1
+
+
+def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float | None, gpus: int) -> dict[str, Any]:
+    """With neither `gpu` nor `memory`, it plans for this machine."""
+    require_model_and_data(config, objects)
+    objective = build_objective(config.objective)
+    if isinstance(gpus, bool) or not isinstance(gpus, int) or gpus < 1:
+        raise InputError(f"--gpus: expected a whole number from 1 up, got {gpus!r}.")
+    if gpu is None and memory is None and gpus > 1:
+        raise InputError("--gpus needs --gpu or --gpu-memory, to say what they are.")
+    hardware = None if gpu is None and memory is None else named_gpu(gpu, memory, gpus)
+
+    from preftune.commands.train.fitting import Planner, local_hardware
+    from preftune.commands.train.inputs import read_inputs
+
+    if hardware is not None:  # the device that the config names need not be here
+        config = config.model_copy(update={"model": config.model.model_copy(update={"device": "cpu"})})
+    inputs = read_inputs(config, objects, objective, gpus)
+    hardware = hardware or local_hardware(inputs.policy.device)
+    planner = Planner(inputs, hardware)
+    found = planner.plan()
+    return {
+        "version": FORMAT_VERSION,
+        "fits": found.fits,
+        "memory_bytes": found.memory_bytes,
+        "seconds": list(seconds) if (seconds := found.seconds()) else None,
+        "steps": found.job.steps,
+        "tokens": round(found.job.data.tokens * found.job.steps),
+        "settings": [] if found.fits else planner.settings_that_fit(),
+        "memory_parts": {name: int(size) for name, size in found.memory().items()},
+        "device": {
+            "name": hardware.name,
+            "count": gpus,
+            "memory_bytes": int(hardware.memory),
+            "usable_bytes": int(hardware.usable),
+        },
+        "decided": {
+            "model.weights": "bf16" if found.precision.lean else "fp32",
+            "model.compile": found.compile,
+            "model.recompute": found.recompute,
+            "train.pack_tokens": found.budget.tokens,
+        },
+    }
+
+
+def plan_lines(result: dict[str, Any]) -> list[str]:
+    device = result["device"]
+    where = f"{device['count']} x " * (device["count"] > 1) + f"{device['name']} ({_gb(device['memory_bytes'])})"
+    lines = [
+        f"It {'fits' if result['fits'] else 'does not fit'} on {'this ' * (device['name'] == 'machine')}{where}.",
+        f"Peak memory: about {_gb(result['memory_bytes'])}{' on each' * (device['count'] > 1)}, "
+        f"where {_gb(device['usable_bytes'])} is safe to use",
+        *(f"  {name:<12}{_gb(size):>9}" for name, size in result["memory_parts"].items()),
+        f"Work: {result['steps']:,} steps, {result['tokens']:,} tokens",
+        "Time: " + (" to ".join(map(_duration, result["seconds"])) if result["seconds"] else "name a --gpu to see it"),
+        "Planned with: " + " ".join(f"{key}={str(value).lower()}" for key, value in result["decided"].items()),
+    ]
+    if result["settings"]:
+        lines.append(f"It would fit with: {' '.join(result['settings'])}")
+    elif not result["fits"]:
+        lines.append("No setting makes it fit: it needs more memory, more GPUs or a smaller model.")
+    return lines
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"
+
+
+def _duration(seconds: float) -> str:
+    return f"{max(round(seconds / 60), 1)} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

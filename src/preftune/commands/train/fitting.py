@@ -1,0 +1,146 @@
+"""Plan a run for its devices, and find the settings that would make it fit. `train` and `plan` both use this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from preftune.commands.train.inputs import Inputs
+from preftune.config import Config
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.models.architecture import unshared_layers
+from preftune.models.device import available_memory, has_bf16
+from preftune.parallel.dims import ParallelDims
+from preftune.planning.choice import make_plan
+from preftune.planning.estimate import Job, Plan
+from preftune.planning.hardware import GPUS, Hardware, known_gpu
+from preftune.planning.sizes import DataSize, ModelSize
+
+_SAMPLED_BATCHES = 16
+# The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
+_SURELY_TOO_LARGE = 1.1
+_SHORTEST_LIMIT = 256
+
+Settings = dict[str, Any]  # by dotted key
+
+
+def local_hardware(device: torch.device) -> Hardware:
+    """All processes get the one with the least memory, so that they make the same plan."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "machine"
+    flops = GPUS[known][1] * 1e12 if (known := known_gpu(name)) else None
+    own = Hardware(device.type, available_memory(device), known or name, world.size(), flops, has_bf16(device))
+    return min(world.all_gather(own), key=lambda hardware: hardware.memory)
+
+
+class Planner:
+    def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
+        self._inputs, self._hardware = inputs, hardware
+        config, batches, source = inputs.config, inputs.batches, inputs.policy.source
+        self._shares = config.model.share_prefixes is not False and not unshared_layers(source.config)
+        steps = np.unique(np.linspace(1, min(batches.steps, batches.epoch_steps), _SAMPLED_BATCHES).round())
+        some = [batches.batch(int(step)) for step in steps]
+        longest = batches.corpus[int(batches.corpus.sizes.argmax())]
+        if batches.steps <= _SAMPLED_BATCHES and batches.steps <= batches.epoch_steps:  # all that the run will see
+            examples = (example for batch in some for example in batch)
+            longest = max(examples, key=lambda one: len(one.prompt) + sum(len(a.tokens) for a in one.answers))
+        self._data = DataSize.of(some, longest, share=self._shares)
+        probes = [found for batch in some if (found := inputs.objective.probes(batch, batches.corpus.max_tokens))]
+        self._probes = DataSize.of(probes, longest, share=self._shares) if probes else None
+
+    def plan(self, changes: Settings | None = None) -> Plan:
+        inputs, changes = self._inputs, changes or {}
+        config, source, steps = _changed(inputs.config, changes), inputs.policy.source, inputs.batches.steps
+        data, live = self._data, config.reference.mode == "live"
+        if limit := changes.get("data.max_tokens"):
+            data = replace(data, longest=min(data.longest, limit * data.answers))
+        reference_steps = steps if live or self._probes else min(steps, inputs.batches.epoch_steps)
+        job = Job(
+            model=ModelSize.of(source, config.lora),
+            data=data,
+            probes=self._probes,
+            steps=steps,
+            reference_steps=reference_steps * (config.reference.mode in ("live", "precompute")),
+            other_reference=ModelSize.of(other.source, other.lora).weights if (other := inputs.reference) else 0,
+            copies_itself=live and inputs.reference is None,
+            optimizer=config.optim.name,
+            adapted=source.trains_adapter(config.lora),
+            quantize=config.lora.quantize or source.stored_bits,
+            dims=ParallelDims.of(config.parallel, self._hardware.processes),
+            hardware=self._hardware,
+        )
+        may_be_lean = not config.reference.sync_every
+        return make_plan(job, config.model, config.train.pack_tokens, shares=self._shares, may_be_lean=may_be_lean)
+
+    def settings_that_fit(self) -> list[str]:
+        """The overrides that change the run least. Empty where none is enough."""
+        changes = next((changes for changes in self._remedies() if self.plan(changes).fits), {})
+        return [f"{key}={str(value).lower()}" for key, value in changes.items()]
+
+    def _remedies(self) -> Iterator[Settings]:
+        config, hardware, source = self._inputs.config, self._hardware, self._inputs.policy.source
+        free: Settings = {"model.recompute": True} if config.model.recompute is False else {}
+        free |= {"train.pack_tokens": "auto"} if config.train.pack_tokens != "auto" else {}
+        ways = [free]
+        if not source.trains_adapter(config.lora):
+            if hardware.has_bf16 and config.model.precision in ("auto", "bf16") and not config.reference.sync_every:
+                small_state = {"optim.name": "adamw8bit"} if config.optim.name == "adamw" else {}
+                ways.append(free | {"model.weights": "bf16"} | small_state)
+            ways.append(free | {"lora.rank": 16})
+        splits = ParallelDims.of(config.parallel, hardware.processes)
+        if config.lora.quantize != "4bit" and source.loaded is None and splits.data == splits.processes:
+            whole = {"parallel.replicate": splits.processes, "parallel.shard": 1} if splits.processes > 1 else {}
+            ways.append(ways[-1] | {"lora.quantize": "4bit"} | whole)
+        yield from ways
+        limit = 2 ** int(np.log2(max(self._data.longest / self._data.answers, 1)))
+        while limit >= _SHORTEST_LIMIT:
+            yield from (way | {"data.max_tokens": limit, "data.overlong": "drop"} for way in ways)
+            limit //= 2
+
+    def advice(self) -> str:
+        if settings := self.settings_that_fit():
+            return f"It would fit with: {' '.join(settings)}"
+        return "No setting makes it fit: it needs more memory, more GPUs or a smaller model."
+
+
+def fit(inputs: Inputs, recorded_weights: str | None) -> Plan:
+    """Decide the run's `auto` settings, or refuse it. A resumed run holds its weights as its checkpoints do."""
+    planner, asked = Planner(inputs, local_hardware(inputs.policy.device)), inputs.config.model.weights
+    if recorded_weights is not None and asked not in ("auto", recorded_weights):
+        raise InputError(f"Cannot resume with model.weights={asked}: the run was started with {recorded_weights}.")
+    if recorded_weights == "bf16" and inputs.config.model.precision not in ("auto", "bf16"):
+        raise InputError(
+            "Cannot resume in another precision: the run holds its weights in bf16. Set model.precision=auto."
+        )
+    plan = planner.plan({"model.weights": recorded_weights or asked})
+    hardware = plan.job.hardware
+    needed, there = plan.memory_bytes / 1e9, hardware.memory / 1e9
+    needs = f"This run needs about {needed:.1f} GB of memory, and the {hardware.name} has {there:.1f} GB for it"
+    if plan.memory_bytes > _SURELY_TOO_LARGE * hardware.memory:
+        raise InputError(f"{needs}. {planner.advice()}")
+    if not plan.fits:
+        log.warning(f"{needs}, so it may run out. {planner.advice()}")
+    if plan.precision.lean and asked == "auto":
+        log.info("Weights in fp32 would not fit, so they are held in bf16, with a residual that keeps small updates.")
+    if plan.recompute and inputs.config.model.recompute == "auto":
+        log.info("Activations are recomputed in the backward pass, to fit into memory (model.recompute).")
+
+    policy, decided = inputs.policy, {"compile": plan.compile, "recompute": plan.recompute}
+    policy.source.settings = policy.source.settings.model_copy(update=decided)
+    inputs.policy = replace(policy, precision=plan.precision, budget=plan.budget, kept_chunks=plan.kept_chunks)
+    if (other := inputs.reference) is not None:
+        other.source.settings = other.source.settings.model_copy(update=decided)
+        inputs.reference = replace(other, precision=plan.precision, budget=plan.budget)
+    return plan
+
+
+def _changed(config: Config, changes: Settings) -> Config:
+    for key, value in changes.items():
+        section, name = key.split(".")
+        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+    return config

@@ -1,0 +1,1 @@
+"""What a run will take, worked out from the model's config and the data, before any weights load."""

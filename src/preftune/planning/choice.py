@@ -1,0 +1,64 @@
+"""Decide each `auto` setting: the fastest way that fits, or else the smallest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+import torch
+
+from preftune.models.config import ModelConfig
+from preftune.models.precision import Precision
+from preftune.planning.estimate import Job, Plan
+from preftune.scoring.packing import DEFAULT_BUDGETS, Budget
+
+# Below this, a GPU gains more from larger packs than it loses by recomputing.
+_LEAST_EFFICIENT_PACK = {"cuda": 2048}
+_SMALLEST_PACK = 256
+_UNKNOWN_GPU_FLOPS = 150e12
+
+
+def make_plan(
+    job: Job, settings: ModelConfig, pack_tokens: int | Literal["auto"], *, shares: bool, may_be_lean: bool
+) -> Plan:
+    plans = list(_best_first(job, settings, pack_tokens, shares, may_be_lean))
+    plan = next((plan for plan in plans if plan.fits), plans[-1])
+    with_logits = replace(plan, keep_logits=True)
+    return with_logits if job.hardware.kind == "cuda" and with_logits.fits else plan
+
+
+def _best_first(
+    job: Job, settings: ModelConfig, pack_tokens: int | Literal["auto"], shares: bool, may_be_lean: bool
+) -> Iterator[Plan]:
+    hardware = job.hardware
+    precisions = [Precision.of(settings, has_bf16=hardware.has_bf16)]
+    is_bf16 = hardware.kind == "cuda" and precisions[0].compute == torch.bfloat16
+    if settings.weights == "auto" and is_bf16 and may_be_lean and not job.adapted:
+        precisions.append(Precision(torch.bfloat16, torch.bfloat16))
+
+    budgets = [DEFAULT_BUDGETS[hardware.kind] if pack_tokens == "auto" else Budget(pack_tokens, pack_tokens)]
+    while pack_tokens == "auto" and (tokens := budgets[-1].tokens * 3 // 4) >= _SMALLEST_PACK:
+        budgets.append(Budget(tokens, tokens))
+    ways = [(settings.recompute is True, budget) for budget in budgets]
+    if settings.recompute == "auto":
+        least = min(_LEAST_EFFICIENT_PACK.get(hardware.kind, 0), budgets[0].tokens)
+        ways = [way for way in ways if way[1].tokens >= least] + [(True, budget) for budget in budgets]
+
+    for precision in precisions:
+        for recompute, budget in ways:
+            plan = Plan(job, precision, settings.compile is True, recompute, budget)
+            yield (
+                replace(plan, compile=True)
+                if settings.compile == "auto" and shares and _repays(plan, settings)
+                else plan
+            )
+
+
+def _repays(plan: Plan, settings: ModelConfig) -> bool:
+    """Whether compiling shortens the run. Tensor and context parallelism break a block's graph, so gain less."""
+    dims = plan.job.dims
+    if plan.job.hardware.kind != "cuda" or settings.kernels == "plain" or dims.tensor * dims.context > 1:
+        return False
+    peak = plan.job.hardware.flops or _UNKNOWN_GPU_FLOPS
+    return sum(replace(plan, compile=True).seconds(peak) or ()) < sum(plan.seconds(peak) or ())

@@ -1,0 +1,84 @@
+"""How large the model and the data are, in the terms that memory and time depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from preftune.core.types import Example
+from preftune.models import architecture
+from preftune.models.config import LoraConfig
+from preftune.models.lora import target_modules
+from preftune.models.source import ModelSource
+from preftune.scoring.pack import fed_sequences
+from preftune.scoring.packing import Budget, group_into_packs
+from preftune.scoring.tree import Tree
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    weights: int  # of the base model
+    trained: int
+    embeddings: int  # the weights of the input embedding and the head, a tied pair once
+    active: int  # the weights in the blocks that one token passes through
+    dims: architecture.Dimensions
+
+    @classmethod
+    def of(cls, source: ModelSource, lora: LoraConfig) -> ModelSize:
+        model = source.loaded
+        if model is None:
+            with torch.device("meta"):
+                model = source.without_weights(torch.float32)
+        dims, parameters = architecture.dimensions(source.config), list(model.parameters())
+        weights, trained = sum(map(_count, parameters)), sum(_count(p) for p in parameters if p.requires_grad)
+        if lora.rank is not None:
+            targets = tuple(f".{target}" for target in target_modules(model, lora))
+            adapted = (module for name, module in model.named_modules() if f".{name}".endswith(targets))
+            trained = lora.rank * sum(sum(_shape(module.weight)) for module in adapted)
+        elif source.adapter is not None:
+            trained = sum(file.stat().st_size for file in source.adapter_files) // 4
+        embeddings = sum(_count(p) for p in parameters if _shape(p) == (source.vocab_size, dims.width))
+        stacked_experts = sum(_count(p) for p in parameters if p.ndim == 3) if dims.active_experts < 1 else 0
+        return cls(
+            weights, trained, embeddings, weights - embeddings - int(stacked_experts * (1 - dims.active_experts)), dims
+        )
+
+
+def _shape(weight: Any) -> tuple[int, ...]:
+    """As the model uses it: a 4-bit weight is stored as bytes."""
+    return tuple(getattr(getattr(weight, "quant_state", None), "shape", weight.shape))
+
+
+def _count(weight: Any) -> int:
+    return int(np.prod(_shape(weight)))
+
+
+@dataclass(frozen=True)
+class DataSize:
+    """The first three are means over some of the run's batches, and the next two their largest values."""
+
+    tokens: float  # fed to the model in a step
+    scored: float  # of those, the ones that pass through the head
+    attended: float  # pairs of a query and a key that it sees
+    largest_batch: int
+    largest_prompt: int  # all the examples of one prompt, which a pack keeps together if it can
+    longest: int  # the largest example in all of the data, which must fit into one pack
+    answers: int  # of that example
+
+    @classmethod
+    def of(cls, batches: Sequence[Sequence[Example]], longest: Example, *, share: bool) -> DataSize:
+        counts, prompts = [], [0]
+        for batch in batches:
+            sequences = [sequence for example in batch for sequence in fed_sequences(example)]
+            depths = Tree(sequences).positions if share else np.concatenate([np.arange(len(one)) for one in sequences])
+            scored = sum(answer.length for example in batch for answer in example.answers)
+            counts.append((len(depths), min(scored, len(depths)), int((depths + 1).sum())))
+            prompts += [group.tokens for group in group_into_packs(batch, Budget(1, 2**31), share=share)]
+        (alone,) = group_into_packs([longest], Budget(1, 1), share=share)
+        tokens, scored_tokens, attended = np.mean(counts or [(0, 0, 0)], axis=0).tolist()
+        largest = max((count[0] for count in counts), default=0)
+        return cls(tokens, scored_tokens, attended, largest, max(prompts), alone.tokens, len(longest.answers))
