@@ -1,16 +1,18 @@
-"""The speed workloads on a GPU in bf16, beside TRL, with a random 1B model and generated rows. Nothing is downloaded.
+"""Training steps on a GPU in bf16, beside TRL at its best, with a random model of Llama 3.2 1B's shape.
 
-    python benchmarks/gpu.py [WORKLOAD ...]
+    python benchmarks/gpu.py [WORKLOAD ...] [--data FOLDER]
 
-A GPU would spend two steps' process on starting up, so this times steps after the first, the reference included.
+It times the steps after the first, and the reference pass. Without --data it generates rows, and downloads nothing.
+The workload `lean-8B` is preftune's alone: `chat` on Llama 3.1 8B's shape, with bf16 weights and 8-bit AdamW.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
+import importlib.util
 import itertools
-import random
+import json
 import sys
 import tempfile
 import time
@@ -21,26 +23,19 @@ from typing import Any
 from unittest import mock
 
 import torch
-from random_model import SIZES, llama, llama_config, word_tokenizer, words
+from gpu_rows import BATCHES, generated_rows, public_rows
+from random_model import SIZES, llama, llama_config, word_tokenizer
 from table import HEADER, Measured, matmul_rate, table_row
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl_side import build_trainer, logged_steps
-from workloads import CUTS, WORKLOADS, Rows, Workload, as_final_token, count_work
+from workloads import MODEL, WORKLOADS, Rows, Workload, count_work
 
 import preftune
 from preftune.commands.train import session
 from preftune.data import DataConfig, prepare
 
 TOLERANCE = {"cuda": 5e-2, "cpu": 1e-3}
-# About as in the public files: a prompt's and an answer's mean tokens, and how many answers a prompt has.
-SHAPES = {
-    "chat": (100, 210, 2),
-    "dialogue": (115, 42, 2),
-    "ranked": (400, 50, 4),
-    "short": (45, 14, 2),
-    "unpaired": (160, 165, 1),
-    "final-token": (100, 210, 1),
-}
+LEAN = "lean-8B"
 
 
 @dataclass(frozen=True)
@@ -49,9 +44,19 @@ class Setting:
     tokenizer: Any
     device: str
     steps: int
+    data: Path | None
+    scale: float
+    lean: bool = False
 
     def load(self) -> Any:
-        return llama(self.config, self.device)
+        return llama(self.config, self.device, torch.bfloat16 if self.lean else torch.float32)
+
+    def workload(self, name: str) -> tuple[Workload, Rows]:
+        workload = replace(WORKLOADS.get(name, WORKLOADS["ranked"]), batch=max(round(BATCHES[name] * self.scale), 2))
+        count = workload.batch * self.steps
+        if self.data is None:
+            return workload, generated_rows(name, count, self.config)
+        return workload, public_rows(name, count, self.data, self.tokenizer)
 
     def begin(self) -> None:
         gc.collect()
@@ -69,30 +74,6 @@ class Setting:
         seconds = before + (ends[-1] - ends[0]) * self.steps / (self.steps - 1)
         peak = torch.cuda.max_memory_allocated() / 1e9 if self.device == "cuda" else float("nan")
         return Measured(seconds, peak, [(line["loss"], line["grad_norm"]) for line in lines])
-
-
-def generated_rows(name: str, count: int, config: Any) -> Rows:
-    rng, (prompt_size, answer_size, answer_count) = random.Random(0), SHAPES[name]
-
-    def text(mean: int) -> list[str]:
-        return words(rng, config, rng.randint(mean // 2, mean * 3 // 2))
-
-    def turn(role: str, content: list[str]) -> list[dict[str, str]]:
-        return [{"role": role, "content": " ".join(content)}]
-
-    rows: Rows = []
-    while len(rows) < count:
-        prompt, answers = text(prompt_size), [text(answer_size) for _ in range(answer_count)]
-        asked, replies = {"prompt": turn("user", prompt)}, [turn("assistant", answer) for answer in answers]
-        if WORKLOADS[name].final_token:
-            for cut in range(1, CUTS + 1):
-                context = " ".join(prompt + answers[0][: len(answers[0]) * cut // (CUTS + 1)])
-                rows.append({"prompt": context, "chosen": f" w{cut}", "rejected": " w0"})
-        elif answer_count == 1:
-            rows.append(asked | {"completion": replies[0], "label": len(rows) % 2 == 0})
-        else:
-            rows += [asked | {"chosen": a, "rejected": b} for a, b in itertools.combinations(replies, 2)]
-    return rows[:count]
 
 
 class Done(Exception):
@@ -115,21 +96,29 @@ def ours(workload: Workload, rows: Rows, setting: Setting, out: Path) -> Measure
             raise Done
 
     setting.begin()
-    precision = "bf16" if setting.device == "cuda" else "fp32"
+    model = {"path": setting.load(), "device": setting.device, "compile": setting.device == "cuda"}
+    settings = workload.settings(setting.steps)
+    if setting.lean:
+        model["weights"], settings["optim"]["name"] = "bf16", "adamw8bit"
     with mock.patch.object(session, "build_reference", timed_reference), suppress(Done):
         preftune.train(
-            model={"path": setting.load(), "device": setting.device, "precision": precision},
+            model=model,
             tokenizer=setting.tokenizer,
             data=rows,
             out=out,
             callbacks=[note],
             reference={"cache": False},
-            **workload.settings(setting.steps),
+            **settings,
         )
+    step, record = (ends[-1] - ends[0]) / (setting.steps - 1), json.loads((out / "run.json").read_text())
+    taken = {key: record[key] for key in ("attention", "compiled", "recompute", "weights", "planned_memory")}
+    print(f"preftune: {step:.2f} s a step, with {taken}", file=sys.stderr)
     return setting.measured(ends, lines, before=reference_pass[0])
 
 
-def theirs(workload: Workload, rows: Rows, setting: Setting, out: Path, micro_batch: int) -> Measured | None:
+def theirs(
+    workload: Workload, rows: Rows, setting: Setting, out: Path, micro_batch: int, liger: bool
+) -> Measured | None:
     """None where it runs out of memory."""
     ends = []
 
@@ -140,6 +129,7 @@ def theirs(workload: Workload, rows: Rows, setting: Setting, out: Path, micro_ba
     setting.begin()
     on_gpu = setting.device == "cuda"
     options = {"output_dir": str(out), "max_steps": setting.steps, "use_cpu": not on_gpu, "bf16": on_gpu}
+    options |= {"use_liger_kernel": liger}
     with suppress(torch.OutOfMemoryError), redirect_stdout(sys.stderr):
         trainer = build_trainer(workload, rows, setting.load, setting.tokenizer, micro_batch, **options)
         trainer.add_callback(Clock())
@@ -148,43 +138,59 @@ def theirs(workload: Workload, rows: Rows, setting: Setting, out: Path, micro_ba
     return None
 
 
-def compare(name: str, setting: Setting, scale: int, rate: float) -> str:
-    workload = replace(WORKLOADS[name], batch=WORKLOADS[name].batch * scale)
-    rows = generated_rows(name, workload.batch * setting.steps, setting.config)
-    our_rows = list(map(as_final_token, rows)) if workload.final_token else rows
-    corpus = prepare(DataConfig(), setting.tokenizer, context=None, rows=our_rows)
+def compare(name: str, setting: Setting, rate: float) -> str:
+    workload, rows = setting.workload(name)
+    corpus = prepare(DataConfig(), setting.tokenizer, context=None, rows=rows)
     work = count_work(workload, [corpus[place] for place in range(len(corpus))], setting.config)
+    has_liger = setting.device == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+    peers: dict[int, Measured] = {}
     with tempfile.TemporaryDirectory() as scratch:
-        own = ours(workload, our_rows, setting, Path(scratch, "ours"))
-        sizes = [workload.batch // parts for parts in (1, 2, 4, 8) if workload.batch % parts == 0]
-        peers = {size: theirs(workload, rows, setting, Path(scratch, "TRL"), size) for size in sizes if size > 1}
-    fitting = {size: peer for size, peer in peers.items() if peer is not None}
-    if not fitting:
-        return f"| {name} | TRL ran out of memory at every micro-batch |"
-    best = min(fitting, key=lambda size: fitting[size].seconds)
-    return table_row(name, [[own, fitting[best]]], work, rate, best, TOLERANCE[setting.device])
+        own = ours(workload, rows, setting, Path(scratch, "ours"))
+        # From the smallest micro-batch that is worth trying, doubling for as long as that is faster.
+        for size in itertools.takewhile(lambda size: workload.batch % size == 0, (2**power for power in range(1, 9))):
+            peer = theirs(workload, rows, setting, Path(scratch, "TRL"), size, has_liger)
+            if peer is None or any(peer.seconds > earlier.seconds for earlier in peers.values()):
+                break
+            peers[size] = peer
+    if not peers:
+        return f"| {name} | {own.seconds:.3g} s, {own.gigabytes:.2f} GB | TRL ran out of memory |"
+    row = table_row(workload, name, [[own, peers[max(peers)]]], work, rate, max(peers), TOLERANCE[setting.device])
+    return row if has_liger else f"{row} TRL without Liger"
+
+
+def lean_row(setting: Setting, size: str) -> str:
+    setting = replace(setting, config=llama_config(size, vocab_size=setting.config.vocab_size), lean=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        own = ours(*setting.workload("chat"), setting, Path(scratch, "ours"))
+    return f"| {LEAN} | {own.seconds:.3g} s, {own.gigabytes:.2f} GB |"
 
 
 def main() -> None:
+    names = [*BATCHES, LEAN]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(names)}")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the script, in fp32")
     parser.add_argument("--size", choices=list(SIZES), default="1B")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--scale", type=int, default=4, help="times each workload's batch")
+    parser.add_argument("--scale", type=float, default=1, help="times each workload's batch")
+    parser.add_argument("--data", type=Path, metavar="FOLDER", help="the public files of docs/benchmark.md")
+    parser.add_argument("--tokenizer", default=MODEL, help="for --data: a folder or a hub name")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {min(unknown)}: choose from {', '.join(WORKLOADS)}")
-    if options.steps < 2 or options.scale < 1:
-        parser.error("--steps must be at least 2, and --scale at least 1")
+    if unknown := set(options.workloads) - set(names):
+        parser.error(f"no workload {min(unknown)}: choose from {', '.join(names)}")
+    if options.steps < 2 or options.scale <= 0:
+        parser.error("--steps must be at least 2, and --scale above 0")
     if options.device == "cuda" and torch.cuda.device_count() != 1:
         parser.error(f"this needs one CUDA device and sees {torch.cuda.device_count()}: set CUDA_VISIBLE_DEVICES")
     config = llama_config(options.size)
-    setting = Setting(config, word_tokenizer(config), options.device, options.steps)
+    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer) if options.data else word_tokenizer(config)
+    config = llama_config(options.size, vocab_size=max(config.vocab_size, len(tokenizer)))
+    setting = Setting(config, tokenizer, options.device, options.steps, options.data, options.scale)
     rate = matmul_rate(8192, 2048, 8192, "bfloat16", "cuda") if options.device == "cuda" else matmul_rate(256, 256, 256)
     print(HEADER)
-    for name in options.workloads or WORKLOADS:
-        print(compare(name, setting, options.scale, rate), flush=True)
+    large = "8B" if options.device == "cuda" else options.size
+    for name in options.workloads or names:
+        print(lean_row(setting, large) if name == LEAN else compare(name, setting, rate), flush=True)
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def compare(name: str, source: Path, repeats: int, micro_batches: list[int], pee
             rates.append(pool.submit(matmul_rate, 1024, 576, 1536).result())
             pairs.append([measure(side, name, folder, micro_batch) for side in ("preftune", peer)])
     print(f"{name}: {work.distinct:,} of {work.unshared:,} tokens, {work.flops / 1e12:.2f} TFLOP", file=sys.stderr)
-    return table_row(name, pairs, work, max(rates), micro_batch, TOLERANCE)
+    return table_row(WORKLOADS[name], name, pairs, work, max(rates), micro_batch, TOLERANCE)
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from workloads import WORKLOADS, Work
+from workloads import Work, Workload
 
 COLUMNS = (
     "Workload",
@@ -32,10 +32,16 @@ class Measured:
 
 
 def table_row(
-    name: str, pairs: list[list[Measured]], work: Work, rate: float, micro_batch: int, tolerance: float
+    workload: Workload,
+    name: str,
+    pairs: list[list[Measured]],
+    work: Work,
+    rate: float,
+    micro_batch: int,
+    tolerance: float,
 ) -> str:
     """`pairs` holds ours and then theirs. `rate` is the machine's, in FLOP/s."""
-    gap = max(_gap(name, *pair) for pair in pairs)
+    gap = max(_gap(workload, *pair) for pair in pairs)
     ours, theirs = (statistics.median(run.seconds for run in runs) for runs in zip(*pairs, strict=True))
     our_peak, their_peak = (max(run.gigabytes for run in runs) for runs in zip(*pairs, strict=True))
     cells = [name, f"{ours:.3g} s, {our_peak:.2f} GB", f"{theirs:.3g} s, {their_peak:.2f} GB ({micro_batch})"]
@@ -48,7 +54,7 @@ def table_row(
         f"{theirs * rate / work.flops:.1f}",
     ]
     cells += ratios if gap <= tolerance else ["void: the results differ"] * len(ratios)
-    return f"| {' | '.join(cells)} | {gap:.0e}{', step 1' * (WORKLOADS[name].compared_steps == 1)} |"
+    return f"| {' | '.join(cells)} | {gap:.0e}{', step 1' * (workload.compared_steps == 1)} |"
 
 
 def matmul_rate(rows: int, width: int, outputs: int, dtype: str = "float32", device: str = "cpu") -> float:
@@ -67,9 +73,9 @@ def matmul_rate(rows: int, width: int, outputs: int, dtype: str = "float32", dev
     return 2 * rows * width * outputs / min(seconds)
 
 
-def _gap(name: str, ours: Measured, theirs: Measured) -> float:
+def _gap(workload: Workload, ours: Measured, theirs: Measured) -> float:
     """The largest relative gap in losses and gradient norms."""
-    steps = WORKLOADS[name].compared_steps
+    steps = workload.compared_steps
     found, expected = ([value for step in side.curve[:steps] for value in step] for side in (ours, theirs))
     return max(abs(a - b) / abs(b) for a, b in zip(found, expected, strict=True))
 

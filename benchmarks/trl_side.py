@@ -51,7 +51,7 @@ def build_trainer(
         rank = workload.lora_rank
         tuning = {"peft_config": LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")}
     else:
-        tuning = {} if config.precompute_ref_log_probs else {"ref_model": load()}
+        tuning = {} if config.precompute_ref_log_probs else {"ref_model": load().bfloat16() if config.bf16 else load()}
     if workload.final_token:
         tuning["data_collator"] = WithoutEnd(pad_token_id=tokenizer.pad_token_id)
     model, dataset = load(), Dataset.from_list(rows)

@@ -67,7 +67,7 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
     tokenizer, places = AutoTokenizer.from_pretrained(MODEL), range(STEPS * workload.batch)
     config = DataConfig(path=str(source / workload.file), max_tokens=workload.limit, overlong="drop", invalid="drop")
     corpus = prepare(config, tokenizer, context=None)
-    ours = theirs = [_as_messages(corpus.canonical(place)) for place in places]
+    ours = theirs = [as_messages(corpus.canonical(place)) for place in places]
     if workload.final_token:
         theirs = [row for place in places[: len(places) // CUTS] for row in _cuts(corpus[place], tokenizer)]
         ours = list(map(as_final_token, theirs))
@@ -123,7 +123,7 @@ def _cuts(example: Any, tokenizer: Any) -> Rows:
     return rows
 
 
-def _as_messages(record: dict[str, Any]) -> dict[str, Any]:
+def as_messages(record: dict[str, Any]) -> dict[str, Any]:
     prompt = record["prompt"]
     row = {"prompt": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
     turns = [[{"role": "assistant", "content": answer["text"]}] for answer in record["answers"]]

@@ -4,9 +4,10 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python="${PYTHON:-.venv/bin/python}"
 [ -n "${PYTHON:-}" ] || scripts/setup.sh "[dev]"
+[ -n "${PYTHON:-}" ] || .venv/bin/pip install --quiet --constraint constraints.txt liger-kernel
 "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no CUDA device.")'
 export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}" HF_HUB_OFFLINE=1
 status=0
-"$python" -m pytest --quiet -m gpu --numprocesses 4 tests/scoring || status=$?
+"$python" -m pytest --quiet -m gpu --numprocesses 4 tests/scoring tests/training || status=$?
 "$python" benchmarks/gpu.py "$@"
 exit "$status"

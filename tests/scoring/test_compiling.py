@@ -36,6 +36,8 @@ def as_on_cuda(monkeypatch, backend):
 
 
 def model_of(architecture, **settings):
+    if architecture == "gemma3_text":
+        settings |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
     return tiny.model(architecture, head_dim=16, max_position_embeddings=4096, **settings)
 
 

@@ -25,7 +25,7 @@ from preftune.planning.sizes import DataSize, ModelSize
 _SAMPLED_BATCHES = 16
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
 _SURELY_TOO_LARGE = 1.1
-_SHORTEST_LIMIT = 256
+_LEAST_KEPT = 80  # percent of the rows, by a length limit that we advise
 
 Settings = dict[str, Any]  # by dotted key
 
@@ -49,6 +49,8 @@ class Planner:
         if batches.steps <= _SAMPLED_BATCHES and batches.steps <= batches.epoch_steps:  # all that the run will see
             examples = (example for batch in some for example in batch)
             longest = max(examples, key=lambda one: len(one.prompt) + sum(len(a.tokens) for a in one.answers))
+        lengths = [len(one.prompt) + max(len(a.tokens) for a in one.answers) for batch in some for one in batch]
+        self._shortest_limit = float(np.percentile(lengths, _LEAST_KEPT))
         self._data = DataSize.of(some, longest, share=self._shares)
         probes = [found for batch in some if (found := inputs.objective.probes(batch, batches.corpus.max_tokens))]
         self._probes = DataSize.of(probes, longest, share=self._shares) if probes else None
@@ -98,7 +100,7 @@ class Planner:
             ways.append(ways[-1] | {"lora.quantize": "4bit"} | whole)
         yield from ways
         limit = 2 ** int(np.log2(max(self._data.longest / self._data.answers, 1)))
-        while limit >= _SHORTEST_LIMIT:
+        while limit >= self._shortest_limit:
             yield from (way | {"data.max_tokens": limit, "data.overlong": "drop"} for way in ways)
             limit //= 2
 

@@ -1,0 +1,162 @@
+import json
+
+import numpy as np
+import pytest
+import tiny
+import transformers
+
+import preftune
+from preftune.commands.train import fitting
+from preftune.planning.hardware import Hardware, named_gpu
+
+LLAMA = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
+SHAPES = {
+    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Configs with no weights beside them, and chats of about 700 tokens."""
+    folder, rng = tmp_path_factory.mktemp("shapes"), np.random.default_rng(0)
+    for name, shape in SHAPES.items():
+        transformers.LlamaConfig(max_position_embeddings=8192, **LLAMA, **shape).save_pretrained(folder / name)
+        tiny.tokenizer().save_pretrained(folder / name)
+
+    def text(mean):
+        return " ".join(rng.choice(tiny.WORDS, rng.integers(mean // 2, 3 * mean // 2)))
+
+    tiny.write_rows(
+        folder / "chat.jsonl", [{"prompt": text(150), "chosen": text(280), "rejected": text(280)} for _ in range(128)]
+    )
+    return folder
+
+
+@pytest.fixture
+def plan(command, folder):
+    def run(shape, *arguments):
+        status, out, error = command(
+            "plan", "--model", folder / shape, "--data", folder / "chat.jsonl", "--json", *arguments
+        )
+        assert status == 0, error
+        return json.loads(out)
+
+    return run
+
+
+def test_8b_fits_an_80_gb_card_only_when_lean(plan):
+    usual = plan("8B", "--gpu", "H100")
+    assert (usual["fits"], usual["settings"]) == (False, ["model.weights=bf16", "optim.name=adamw8bit"])
+    assert plan("8B", "--gpu", "H100", "model.weights=fp32")["memory_bytes"] > 16 * 8.03e9
+    for settings in (usual["settings"], ["optim.name=adamw8bit"]):
+        lean = plan("8B", "--gpu", "H100", *settings)
+        assert (lean["fits"], lean["settings"], lean["decided"]["model.weights"]) == (True, [], "bf16")
+        assert 8 * 8.03e9 < lean["memory_bytes"] < 75e9
+    sharded = plan("8B", "--gpu", "H100", "--gpus", "8")
+    assert (sharded["fits"], sharded["decided"]["model.weights"]) == (True, "fp32")
+
+
+def test_8b_fits_a_12_gb_card_only_when_quantised(plan):
+    lora = plan("8B", "--gpu-memory", "12GB", "lora.rank=16")
+    assert (lora["fits"], lora["settings"], lora["seconds"]) == (False, ["lora.quantize=4bit"], None)
+    assert plan("8B", "--gpu-memory", "12GB", "lora.rank=16", "lora.quantize=4bit")["fits"]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "8B --gpu 4090",
+        "8B --gpu T4 --gpus 2",
+        "8B --gpu-memory 12GB data.path=long.jsonl",
+        "1B --gpu A100-40GB model.recompute=false train.pack_tokens=32768",
+    ],
+)
+def test_the_settings_that_it_names_do_fit(plan, folder, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    long = json.dumps({"prompt": "w1 " * 8000, "chosen": "good", "rejected": "bad"})
+    (tmp_path / "long.jsonl").write_text(f"{(folder / 'chat.jsonl').read_text()}{long}\n")
+    arguments += " eval.holdout=0"
+    first = plan(*arguments.split())
+    assert (first["fits"], bool(first["settings"])) == (False, True)
+    assert plan(*arguments.split(), *first["settings"])["fits"]
+
+
+def test_where_nothing_helps_it_says_so(command, folder):
+    status, out, _ = command("plan", "--model", folder / "8B", "--data", folder / "chat.jsonl", "--gpu-memory", "4")
+    assert (status, out.splitlines()[0]) == (0, "It does not fit on GPU (4.0 GB).")
+    assert "No setting makes it fit" in out
+
+
+@pytest.mark.parametrize(("compiled", "measured"), [("false", 56.7e9), ("true", 44.6e9)])
+def test_the_estimate_is_near_the_peaks_measured_on_an_h100(plan, compiled, measured):
+    settings = f"model.compile={compiled}", "model.recompute=false", "train.pack_tokens=16384", "train.batch_size=64"
+    assert plan("1B", "--gpu", "H100", *settings)["memory_bytes"] == pytest.approx(measured, rel=0.15)
+
+
+def test_auto_compiles_long_runs_and_recomputes_on_small_cards(plan):
+    short, long = (plan("1B", "--gpu", "H100", f"train.epochs={epochs}") for epochs in (1, 1000))
+    assert [one["decided"]["model.compile"] for one in (short, long)] == [False, True]
+    assert (short["steps"], long["steps"], long["tokens"]) == (4, 4000, pytest.approx(1000 * short["tokens"], rel=1e-3))
+    assert 0 < short["seconds"][0] < short["seconds"][1] < long["seconds"][0] < long["seconds"][1]
+    small = plan("8B", "--gpu", "4090", "lora.rank=16")
+    assert [one["decided"]["model.recompute"] for one in (short, small)] == [False, True]
+
+
+def test_tokens_count_each_prompt_once(tiny_model):
+    rows = [{"prompt": "w1 w2 w3", "chosen": f" w{n} w5", "rejected": f" w{n + 1}"} for n in (10, 20)]
+    settings = {"data": {"path": rows, "template": "none"}, "gpu_memory": 24}
+    assert preftune.plan(model=tiny_model, **settings)["tokens"] == 3 + 2 * (2 + 1)
+    assert preftune.plan(model={"path": tiny_model, "share_prefixes": False}, **settings)["tokens"] == 2 * (5 + 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "known", "gigabytes"),
+    [
+        ("h100", "H100", 80),
+        ("NVIDIA A100-SXM4-40GB", "A100-40GB", 40),
+        ("rtx4090", "RTX-4090", 24),
+        ("A10G", "A10G", 24),
+        ("L40S", "L40S", 48),
+    ],
+)
+def test_gpus_by_the_names_that_people_use(name, known, gigabytes):
+    hardware = named_gpu(name, None, 1)
+    assert (hardware.name, hardware.memory) == (known, gigabytes * 1e9)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("--gpu H10", "Did you mean H100"),
+        ("--gpu-memory lots", "24GB"),
+        ("--gpus 2", "needs --gpu"),
+        ("--gpu L4 --gpus 0", "from 1 up"),
+    ],
+)
+def test_wrong_hardware_is_named(command, folder, arguments, said):
+    status, _, error = command("plan", "--model", folder / "1B", "--data", folder / "chat.jsonl", *arguments.split())
+    assert (status, said in error) == (2, True), error
+
+
+def test_train_stops_before_it_looks_for_weights(command, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "local_hardware", lambda device: Hardware("cuda", 80e9, "H100", has_bf16=True))
+    status, _, error = command(
+        "train", "--model", folder / "8B", "--data", folder / "chat.jsonl", "--out", tmp_path / "run"
+    )
+    assert (status, (tmp_path / "run").exists()) == (2, False)
+    assert error.endswith("It would fit with: model.weights=bf16 optim.name=adamw8bit\n")
+
+
+def test_train_takes_the_settings_that_were_planned(train, tiny_model, monkeypatch, caplog):
+    """A GPU with too little memory for fp32 weights, whose work the CPU does."""
+
+    def planned(gigabytes):
+        return preftune.plan(model=tiny_model, data=tiny.pairs(10), train={"batch_size": 4}, gpu_memory=gigabytes)
+
+    tight = planned("0.000001")["memory_bytes"] / 0.9
+    monkeypatch.setattr(fitting, "local_hardware", lambda device: Hardware("cuda", tight, "card", 1, 1e12, True))
+    record = json.loads((train().path / "run.json").read_text())
+    assert (record["weights"], record["recompute"], record["compiled"]) == ("bf16", True, False)
+    assert record["planned_memory"] < tight
+    assert "held in bf16" in caplog.text
