@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -56,7 +59,7 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
         return model
     import peft  # slow to import, and full tuning has no use for it
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _without_bitsandbytes(model):
         # peft corrects the first itself. The second is about merging, before which we untie.
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings).*")
         if source.adapter is not None:
@@ -76,6 +79,14 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
         )
         with explained("lora.targets", "Name linear or embedding layers."):
             return peft.get_peft_model(model, config, revision=source.base_revision)
+
+
+def _without_bitsandbytes(model: Any) -> AbstractContextManager[Any]:
+    """Wherever it is installed, peft imports it to look for quantised layers, which takes seconds."""
+    if getattr(model, "is_quantized", False) or "bitsandbytes" in sys.modules:
+        return nullcontext()
+    absent: dict[str, Any] = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    return mock.patch.multiple("peft.tuners.lora.model", create=True, **absent)
 
 
 def merge_adapter(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -44,12 +46,13 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
             ) from error
         if not expected.isfinite().all():
             raise InputError(f"{name} gives scores that are not finite. If model.precision is fp16, use bf16 or fp32.")
-        tolerance = _tolerance(scorer, probe, expected, low_precision, device)
-        scorer.tolerance = tolerance
-        if scorer.dtype != dtype:
-            scorer.dtype = dtype
-            scorer.tolerance = _tolerance(scorer, probe, expected, True, device)
-            scorer.dtype = torch.float32
+        # Each pass reads every weight, so fp32's tolerance is measured only where the least one is not met.
+        tolerance = cache(partial(_tolerance, scorer, probe, expected, low_precision, device))
+        scorer.tolerance = _FP32_BOUNDS[1]
+        if low_precision or dtype != torch.float32:
+            checked_in, scorer.dtype = scorer.dtype, dtype
+            scorer.tolerance = tolerance() if low_precision else _tolerance(scorer, probe, expected, True, device)
+            scorer.dtype = checked_in
         paths: list[ScoringPath] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
         faults: dict[ScoringPath, str] = {}
         for path in paths:
@@ -101,6 +104,8 @@ def _tolerance(
 
     tables = [module for module in scorer.modules() if isinstance(module, nn.Embedding)]
     with ExitStack() as hooks:
+        hooks.callback(scorer.use_path, scorer.path)
+        scorer.use_path("forward")
         for table in tables:
             hooks.enter_context(table.register_forward_hook(nudge))
         error = max(_gap(scorer(pack, Needs()).token_logps, expected) for _ in range(_NUDGES if low_precision else 1))
@@ -132,19 +137,19 @@ def _fault(
     path: ScoringPath,
     probe: list[Example],
     expected: Tensor,
-    tolerance: float,
+    tolerance: Callable[[], float],
     low_precision: bool,
     device: torch.device,
 ) -> str | None:
     """Why the path is wrong for this model, or None."""
     try:
-        if path != "forward" and _head_error(scorer, probe, device) > (1e-2 if low_precision else 1e-4):
+        if low_precision and path != "forward" and _head_error(scorer, probe, device) > 1e-2:
             return "its logits are not what its head and config describe"
         scorer.use_path(path)
         pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
         with torch.no_grad():
             found = scorer(pack, Needs()).token_logps
-        if fault := disagreement(found, expected, tolerance):
+        if disagreement(found, expected, _FP32_BOUNDS[0]) and (fault := disagreement(found, expected, tolerance())):
             return fault
         if scorer.shares and _leaks(scorer, pack):
             return "one sequence's tokens reach another's scores, as through recurrent or convolutional layers"
@@ -157,7 +162,7 @@ def _fault(
 
 @torch.no_grad()
 def _head_error(scorer: Scorer, probe: list[Example], device: torch.device) -> float:
-    """On the same rows the decoder rounds alike both ways, so this is sharp in any precision."""
+    """On the same rows the decoder rounds alike both ways, so this is sharp where the scores are not."""
     pack, logits = Pack(probe, [1], share=False, device=device), []
     for path in ("forward", "rows"):
         scorer.use_path(path)
