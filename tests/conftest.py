@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,10 +8,17 @@ from hypothesis import HealthCheck, settings
 # Tiny models gain nothing from threads, and test workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Imports make millions of lasting objects, which the collector would walk again and again.
+gc.set_threshold(100_000)
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -38,7 +38,8 @@ def killed_beside_a_stuck_rank():
 
 
 def long_wait():
-    assert world.on_main(lambda: time.sleep(25) or "saved") == "saved"
+    """Longer than the limits that are set below."""
+    assert world.on_main(lambda: time.sleep(15) or "saved") == "saved"
 
 
 def wrong_input_everywhere():
@@ -67,7 +68,7 @@ if __name__ == "__main__":
     if scenario is train_until_killed:
         scenario()
     if scenario is long_wait:
-        job._TIME_TO_JOIN = watch._SILENCE = timedelta(seconds=20)
+        job._TIME_TO_JOIN = watch._SILENCE = timedelta(seconds=10)
     try:
         with job.process_group(torch.device("cpu")):
             world.all_gather(None)

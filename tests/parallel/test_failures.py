@@ -4,7 +4,8 @@ import re
 
 import pytest
 import tiny
-from parallel.launch import finish, free_port, selected, start, start_ranks
+from forks import Fork, finish, stop
+from parallel.launch import free_port, selected, start_ranks
 
 import preftune
 
@@ -14,55 +15,27 @@ def seconds_to_last_word(logs):
     return max(log.stat().st_mtime for log in logs) - failed
 
 
-@pytest.fixture(scope="module")
-def outcomes(request, tmp_path_factory):
-    """Each scenario's exit statuses and logs. They mostly wait, so all run at once."""
-    folders = {case: tmp_path_factory.mktemp(case) for case in selected(request, "outcomes")}
-    ranks = {case: start_ranks(2, ["-m", "parallel.failing", case], folder) for case, folder in folders.items()}
-    finish([process for pair in ranks.values() for process in pair], timeout=240)
-    return {
-        case: ([process.returncode for process in ranks[case]], sorted(folder.glob("rank-*.log")))
-        for case, folder in folders.items()
-    }
+@pytest.fixture(scope="module", autouse=True)
+def scenarios(request, tmp_path_factory):
+    """They mostly wait, so all start at once, and the test of torchrun runs meanwhile."""
+    cases = selected(request, "outcome")
+    ranks = {case: start_ranks(2, "parallel.failing", [case], tmp_path_factory.mktemp(case)) for case in cases}
+    yield ranks
+    stop([rank for pair in ranks.values() for rank in pair])
 
 
-@pytest.mark.parametrize("case", ["error_beside_a_stuck_rank", "error_beside_a_collective"])
-def test_one_ranks_error_ends_the_others_with_its_message(case, outcomes):
-    statuses, logs = outcomes[case]
-    assert statuses == [1, 1]
-    assert "Process 1 failed: ValueError: row 7 is cursed" in logs[0].read_text()
-    assert 'raise ValueError("row 7 is cursed")' in logs[1].read_text()
-    assert seconds_to_last_word(logs) < 60
-
-
-@pytest.mark.parametrize("case", ["killed_beside_a_stuck_rank"])
-def test_a_killed_rank_ends_the_others(case, outcomes):
-    statuses, logs = outcomes[case]
-    assert statuses == [-9, 1]
-    assert "Process 1 lost contact with another, which was killed" in logs[1].read_text()
-    assert seconds_to_last_word(logs) < 60
-
-
-@pytest.mark.parametrize("case", ["long_wait"])
-def test_a_long_wait_for_the_first_rank_is_no_failure(case, outcomes):
-    statuses, logs = outcomes[case]
-    assert statuses == [0, 0], logs[1].read_text()
-
-
-@pytest.mark.parametrize("case", ["wrong_input_everywhere"])
-def test_an_error_on_every_rank_reaches_the_caller(case, outcomes):
-    statuses, logs = outcomes[case]
-    assert statuses == [0, 0]
-    for log in logs:
-        assert "caught data.path: no such file; group ended: True" in log.read_text()
+@pytest.fixture
+def outcome(scenarios, case):
+    """A scenario's exit statuses and logs."""
+    return finish(scenarios[case], timeout=240), [rank.log for rank in scenarios[case]]
 
 
 def on_two_nodes(program, folder):
     folder.mkdir()
-    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1", "--local-addr=127.0.0.1"]
+    launcher = ["--nnodes=2", "--nproc-per-node=1", "--local-addr=127.0.0.1"]
     launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--rdzv-id=test"]
     logs = [folder / f"node-{node}.log" for node in range(2)]
-    return finish([start([*launcher, *program], log) for log in logs], timeout=400), logs
+    return finish([Fork("torch.distributed.run", [*launcher, *program], log) for log in logs], timeout=400), logs
 
 
 def test_two_torchrun_nodes_end_when_one_is_killed_and_resume(tmp_path):
@@ -86,3 +59,34 @@ def test_two_torchrun_nodes_end_when_one_is_killed_and_resume(tmp_path):
         two, one = ([line[name] for line in tiny.read_metrics(tmp_path / run)] for run in ("two", "one"))
         assert len(two) == 3
         assert two == pytest.approx(one, rel=1e-4)
+
+
+@pytest.mark.parametrize("case", ["error_beside_a_stuck_rank", "error_beside_a_collective"])
+def test_one_ranks_error_ends_the_others_with_its_message(outcome):
+    statuses, logs = outcome
+    assert statuses == [1, 1]
+    assert "Process 1 failed: ValueError: row 7 is cursed" in logs[0].read_text()
+    assert 'raise ValueError("row 7 is cursed")' in logs[1].read_text()
+    assert seconds_to_last_word(logs) < 60
+
+
+@pytest.mark.parametrize("case", ["killed_beside_a_stuck_rank"])
+def test_a_killed_rank_ends_the_others(outcome):
+    statuses, logs = outcome
+    assert statuses == [-9, 1]
+    assert "Process 1 lost contact with another, which was killed" in logs[1].read_text()
+    assert seconds_to_last_word(logs) < 60
+
+
+@pytest.mark.parametrize("case", ["long_wait"])
+def test_a_long_wait_for_the_first_rank_is_no_failure(outcome):
+    statuses, logs = outcome
+    assert statuses == [0, 0], logs[1].read_text()
+
+
+@pytest.mark.parametrize("case", ["wrong_input_everywhere"])
+def test_an_error_on_every_rank_reaches_the_caller(outcome):
+    statuses, logs = outcome
+    assert statuses == [0, 0]
+    for log in logs:
+        assert "caught data.path: no such file; group ended: True" in log.read_text()

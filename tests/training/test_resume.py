@@ -1,14 +1,14 @@
 import os
+import random
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from forks import Fork, finish
 from runs import Crash, assert_identical, assert_same_weights, column, crash_at, saved_steps, weights_in
 
 import preftune
@@ -172,13 +172,24 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, tmp_pat
 @pytest.mark.parametrize("variant", ["dpo", "kto"])
 def test_killed_at_random_moments_it_ends_bit_identical(tmp_path, variant):
     """Set PREFTUNE_KILLS=20 for the long form."""
-    kills = os.environ.get("PREFTUNE_KILLS", "6")
-    script = Path(__file__).with_name("kill_and_resume.py")
-    done = subprocess.run([sys.executable, script, tmp_path, variant, kills], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
+    kills, rng = int(os.environ.get("PREFTUNE_KILLS", 6)), random.Random(0)
+    tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(6))
+    tiny.saved_model(tmp_path / "model")
+
+    def attempt(name, status, *kill, index=0):
+        log = tmp_path / "attempt.log"
+        fork = Fork("training.kill_and_resume", [tmp_path, name, variant, 2 * kills + 4, *kill], log, index)
+        assert finish([fork]) == [status], (kill, log.read_text()[-3000:])
+
+    attempt("unbroken", 0)
+    timed = ["around a save", "around a commit", "in a step"]
+    middle = ["in a save", *rng.choices(["in a save", *timed], k=kills - 4)]
+    for index, moment in enumerate(["while starting", "while scoring the reference", *middle, "while finishing"]):
+        fixed = {"while starting": 0, "while scoring the reference": 1, "while finishing": 0}
+        calls, delay = fixed.get(moment, rng.randint(1, 2)), (moment in timed) * rng.uniform(0, 0.01)
+        attempt("killed", -signal.SIGKILL, moment, calls, delay, index=index)
+    attempt("killed", 0)
     assert_identical(preftune.Run(tmp_path / "killed"), preftune.Run(tmp_path / "unbroken"))
-    assert done.stdout.count("killed") == int(kills)
-    assert "in a save" in done.stdout
 
 
 @pytest.mark.parametrize("kind", ["full", "lora"])
