@@ -16,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest_plugins = ["evaluation.fixtures"]
+
 
 def pytest_collection_finish():
     gc.freeze()
@@ -73,3 +75,14 @@ def command(monkeypatch, capsys):
         return exit_info.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, tiny_model):
+    """The current folder, with the model `m` and four pairs in `good.jsonl`."""
+    import tiny
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m").symlink_to(tiny_model)
+    tiny.write_rows(tmp_path / "good.jsonl", tiny.pairs(4))
+    return tmp_path

@@ -1,9 +1,12 @@
 """Reading and comparing what runs leave behind."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file
 
+SGD = {"name": "sgd", "lr": 0.05, "schedule": "constant", "clip": 0}
 MEASURED = ("step_time", "time", "peak_memory")
 
 
@@ -51,3 +54,8 @@ def crash_at(step):
             raise Crash
 
     return callback
+
+
+def update(run, model):
+    start = weights_in(Path(model))
+    return {name: weight - start[name] for name, weight in weights_in(run.model_path).items()}

@@ -3,6 +3,7 @@
 import pytest
 import tiny
 import torch
+from data_helpers import id_pair
 
 from preftune.core.types import Needs
 from preftune.models.config import LoraConfig, ModelConfig
@@ -61,3 +62,14 @@ def fast(engine, batch):
 def assert_same(found, expected, tolerance=1e-4):
     assert found[0] == pytest.approx(expected[0], rel=tolerance)
     tiny.assert_close_tensors(found[1], expected[1], tolerance)
+
+
+def logp(model, prompt, answer):
+    with torch.no_grad():
+        return float(tiny.plain_token_logps(model, prompt, answer).sum())
+
+
+def with_log_ratios(model, prompt, chosen, rejected):
+    """A pair of one-token answers whose stored reference scores give these log-ratios."""
+    scores = {"ref_chosen_logps": logp(model, prompt, [1]) - chosen}
+    return id_pair(prompt, [1], [2], ref_rejected_logps=logp(model, prompt, [2]) - rejected, **scores)

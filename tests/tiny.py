@@ -126,3 +126,7 @@ def assert_close_tensors(found, expected, tolerance=1e-4):
     for name, tensor in expected.items():
         error = float((found[name] - tensor).abs().max()) / max(float(tensor.abs().max()), floor)
         assert error <= tolerance, f"{name} is off by {error:.2g}"
+
+
+def labelled(prompt, completion, label):
+    return {"prompt": prompt, "completion": completion, "label": label}

@@ -6,7 +6,12 @@ import peft
 import pytest
 import tiny
 import torch
-from runs import assert_same_weights, weights_in
+from runs import (
+    assert_same_weights,
+    column,
+    weights_in,
+)
+from scored import logp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import preftune
@@ -121,3 +126,25 @@ def test_code_named_by_a_run_folder_runs_only_when_asked_for_again(train, tiny_m
     assert (status, "model.imports" in error, mark.exists()) == (2, True, False)
     assert command("export", run.path, "--out", tmp_path / "out", f"model.imports={module}")[0] == 0
     assert mark.exists()
+
+
+@pytest.mark.parametrize("lora", [{}, {"rank": 2}], ids=["full", "merged"])
+def test_transformers_alone_gives_the_export_the_scores_and_chat_of_the_run(train, tmp_path, lora):
+    start = tiny.saved_model(tmp_path / "start", dtype=torch.bfloat16, initializer_range=0.02)
+    (row,) = tiny.pairs(1)
+    # Each step of 5e-5 is under half the spacing of bf16 near 0.02.
+    settings = {"optim": {"lr": 5e-5, "schedule": "constant"}, "train": {"max_steps": 2}}
+    settings["eval"] = {"data": tiny.write_rows(tmp_path / "one.jsonl", [row]), "samples": 0}
+    run = train(model=start, data=[row], lora=lora, **settings)
+    out = preftune.export(run, out=tmp_path / "out", merge=bool(lora))
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
+    chat = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["chosen"]}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == (
+        f"<s><user> {row['prompt']} </s><assistant> {row['chosen']} </s>"
+    )
+    prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_dict=False)
+    answer = tokenizer.apply_chat_template(chat, return_dict=False)[len(prompt) :]
+    before, *_, after = column(run, "logps/chosen", "val")
+    assert abs(after - before) > 1e-3
+    assert logp(model, prompt, answer) == pytest.approx(after, abs=2e-5)

@@ -2,13 +2,20 @@ import json
 import math
 from pathlib import Path
 
+import peft
 import pytest
 import tiny
 import torch
 import transformers
-from runs import assert_identical, assert_same_curve, column, weights_in
+from data_helpers import id_pair
+from runs import SGD, assert_identical, assert_same_curve, column, weights_in
+from safetensors.torch import load_file
+from scored import engine_for
+from transformers import AutoModelForCausalLM
 
 import preftune
+from preftune.core.types import Needs
+from preftune.scoring.output import make_scores
 from preftune.training.config import OptimConfig
 from preftune.training.optimizer import lr_at
 
@@ -159,3 +166,61 @@ def test_a_hand_written_model_class_trains_exactly_on_the_plain_path(train, tmp_
     assert column(run, "grad_norm") == pytest.approx([float(norm)], rel=1e-4)
     assert_same_curve(train("loaded", model=model, tokenizer=tiny.tokenizer(), **settings), run)
     assert type(transformers.AutoModelForCausalLM.from_pretrained(run.model_path)) is own_model.OwnModel
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_adapter_and_attention_dropout_are_off_and_stay_in_the_saved_config(train, tmp_path, recompute):
+    base = AutoModelForCausalLM.from_pretrained(tiny.saved_model(tmp_path / "base", attention_dropout=0.5))
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], lora_dropout=0.5, init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
+    model = {"path": tmp_path / "adapter", "recompute": recompute}
+    run = train(model=model, data=tiny.pairs(4), train={"epochs": 2}, optim={"lr": 1e-30})
+    assert column(run, "loss") == pytest.approx([math.log(2)] * 2, abs=1e-6)
+    for name in ("logps/chosen", "grad_norm"):
+        first, second = column(run, name)
+        assert second == pytest.approx(first, rel=1e-5)
+    assert json.loads((run.model_path / "adapter_config.json").read_text())["lora_dropout"] == 0.5
+
+
+def test_one_token_answers_have_the_plain_gradient(train, tiny_model):
+    run = train(data=[id_pair([5, 6, 7], [1], [2])])
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    logps = model(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(-1)
+    (0.05 * (logps[2] - logps[1])).backward()  # the grad_logits at a margin of 0 is beta / 2
+    norm = float(torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()]))
+    assert norm > 0
+    assert column(run, "grad_norm") == pytest.approx([norm], rel=1e-4)
+
+
+def test_bf16_training_keeps_scores_cache_and_optimiser_state_in_fp32(train, tmp_path):
+    batch = [tiny.example([1, 2], [index % 50 for index in range(150)])]
+    (readout,) = engine_for(tiny.model(), dtype=torch.bfloat16).score(batch, Needs())
+    total = make_scores(batch, [0], readout, None).logps
+    assert float(total) < -512
+    assert float(total) == pytest.approx(float(readout.token_logps.double().sum()), abs=1e-4)
+    assert (readout.token_logps != readout.token_logps.bfloat16()).float().mean() > 0.9
+
+    model = {"path": tiny.saved_model(tmp_path / "coarse", dtype=torch.bfloat16), "precision": "bf16"}
+    settings = {"model": model, "data": [id_pair([1, 2], batch[0].answers[0].tokens.tolist(), [3] * 150)]}
+    train("filling the cache", **settings)
+    run = train(**settings)
+    assert column(run, "rewards/chosen") + column(run, "rewards/rejected") == pytest.approx([0, 0], abs=1e-5)
+    files = (run.path / "checkpoints" / "step-1").glob("*.safetensors")
+    saved = {name: tensor.dtype for file in files for name, tensor in load_file(file).items()}
+    assert any("exp_avg_sq" in name for name in saved)
+    assert set(saved.values()) == {torch.float32}
+
+
+def test_kto_in_file_order_reports_shared_prompts_whatever_the_packs(train):
+    rows = [
+        tiny.labelled(prompt, f"w{index} good", index % 2 == 0) for index, prompt in enumerate(["w1", "w1", "w2", "w2"])
+    ]
+    settings = {"data": rows, "objective": "kto", "optim": SGD}
+    whole, apart = (
+        train(f"packs-{size}", train={"shuffle": "none", "epochs": 3, "pack_tokens": size}, **settings)
+        for size in (1000, 1)
+    )
+    assert column(whole, "kl/same_prompt") == column(apart, "kl/same_prompt") == [0.5] * 3
+    assert abs(column(whole, "kl/unclamped")[-1]) > 1e-3
+    assert column(apart, "kl/unclamped") == pytest.approx(column(whole, "kl/unclamped"), abs=1e-5)
+    assert_same_curve(apart, whole)

@@ -9,7 +9,15 @@ import pytest
 import tiny
 import torch
 from forks import Fork, finish
-from runs import Crash, assert_identical, assert_same_weights, column, crash_at, saved_steps, weights_in
+from runs import (
+    Crash,
+    assert_identical,
+    assert_same_weights,
+    column,
+    crash_at,
+    saved_steps,
+    weights_in,
+)
 
 import preftune
 from preftune.core.run_folder import RunFolder
@@ -201,3 +209,15 @@ def test_a_run_folder_of_format_1_resumes_and_exports(tmp_path, monkeypatch, kin
     resumed = preftune.train(f"{kind}/config.yaml", resume=True)
     assert column(resumed, "step") == [1, 2, 3, 4]
     tiny.assert_close_tensors(weights_in(resumed.model_path), weights_in(Path(f"{kind}-finished")))
+
+
+def test_a_live_lora_run_resumes_at_an_epochs_end_past_a_half_written_checkpoint(train, tmp_path, caplog):
+    settings = {"lora": {"rank": 2}, "reference": {"mode": "live"}, "train": {"epochs": 2}, "checkpoint": {"every": 3}}
+    with pytest.raises(Crash):
+        train(callbacks=[crash_at(4)], **settings)
+    checkpoints = tmp_path / "run" / "checkpoints"
+    (shutil.copytree(checkpoints / "step-3", checkpoints / ".step-6.partial") / "checkpoint.json").unlink()
+    resumed = train(resume=True, **settings)
+    assert ".step-6.partial, a checkpoint that was never finished" in caplog.text
+    assert f"Resuming from {checkpoints / 'step-3'}" in caplog.text
+    assert_identical(resumed, train("unbroken", **settings))

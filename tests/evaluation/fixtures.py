@@ -1,3 +1,5 @@
+"""Runs with a known outcome, for the tests of evaluation and of the commands that use it."""
+
 import pytest
 import tiny
 from evaluation import cases
