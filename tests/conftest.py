@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+from fallbacks import Fallbacks
 from hypothesis import HealthCheck, settings
 
 # Tiny models gain nothing from threads, and test workers share the cores.
@@ -17,6 +18,30 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["evaluation.fixtures"]
+
+FALLBACKS = Fallbacks()
+
+
+@pytest.fixture
+def expect_fallback():
+    """Call it with a kind from fallbacks.py. The test then fails without that fallback, as others fail with it."""
+    return Expected()
+
+
+class Expected(set):
+    __call__ = set.add
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        result = yield
+    finally:
+        seen = FALLBACKS.take()  # also those of the test's fixtures
+    expected = getattr(item, "funcargs", {}).get("expect_fallback", set())
+    if seen.keys() != expected:
+        pytest.fail(f"preftune fell back with {seen}, but expect_fallback was given {sorted(expected)}", pytrace=False)
+    return result
 
 
 def pytest_collection_finish():

@@ -98,7 +98,10 @@ def preload():
     gc.disable()
     with contextlib.redirect_stdout(sys.stderr):
         for name in PRELOADED:
-            importlib.import_module(name)
+            with contextlib.suppress(ImportError):  # a fork that needs it will say so
+                importlib.import_module(name)
+    # transformers compiles thousands of patterns when it first loads a model.
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
     gc.freeze()
     gc.set_threshold(100_000)
     gc.enable()

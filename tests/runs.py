@@ -15,7 +15,9 @@ def column(run, name, split="train"):
 
 
 def weights_in(folder):
-    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    weights = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    assert weights, f"{folder} holds no weights"
+    return weights
 
 
 def assert_identical(run, expected):
@@ -24,18 +26,19 @@ def assert_identical(run, expected):
     def computed(lines):
         return [{key: value for key, value in line.items() if key not in MEASURED} for line in lines]
 
+    assert expected.metrics
     assert computed(run.metrics) == computed(expected.metrics)
     assert_same_weights(run.model_path, expected.model_path)
 
 
 def assert_same_weights(folder, expected_folder):
     found, expected = weights_in(folder), weights_in(expected_folder)
-    assert found
     assert found.keys() == expected.keys()
     assert [name for name in found if not torch.equal(found[name], expected[name])] == []
 
 
 def assert_same_curve(run, expected):
+    assert column(expected, "step")
     for name in ("loss", "grad_norm"):
         assert column(run, name) == pytest.approx(column(expected, name), rel=1e-4)
 

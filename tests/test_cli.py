@@ -54,7 +54,7 @@ def test_the_help_shows_ten_settings_that_work_together(command):
 @pytest.mark.parametrize("name", ["train", "check", "score", "eval", "report", "export"])
 def test_the_help_shows_no_python_type(command, name):
     status, manual, _ = command(name, "--help")
-    assert (status, re.findall(r"<\w.*>", manual)) == (0, [])
+    assert (status, "Usage:" in manual, re.findall(r"<\w.*>", manual)) == (0, True, [])
 
 
 @pytest.mark.parametrize("flag", ["--model", "--reference", "--data", "--judge"])

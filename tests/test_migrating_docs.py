@@ -66,7 +66,9 @@ def test_every_preftune_setting_in_the_prose_and_notes_is_accepted():
 
 
 def test_every_flag_exists(command):
-    for span in {span for span in spans(PAGE) if "--" in span}:
+    with_flags = {span for span in spans(PAGE) if "--" in span}
+    assert with_flags
+    for span in with_flags:
         status, manual, _ = command(span.split()[1] if span.startswith("preftune ") else "train", "--help")
         assert status == 0
         assert set(re.findall(r"--[\w-]+", span)) <= set(re.findall(r"--[\w-]+", manual))

@@ -30,6 +30,13 @@ def test_eval_repeats_what_the_run_found(copy, healthy, command):
     assert result_of(copy) == found
 
 
+def test_a_report_that_cannot_be_written_costs_a_warning(copy, expect_fallback):
+    expect_fallback("no report")
+    (copy.path / "report.html").unlink()
+    (copy.path / "report.html").mkdir()
+    assert preftune.evaluate(copy, eval=NO_SAMPLES)["verdict"] == "better"
+
+
 def test_two_models_are_scored_as_their_own_forward_scores_them(healthy, speaker):
     tuned, start = (transformers.AutoModelForCausalLM.from_pretrained(path) for path in (healthy.model_path, speaker))
     tokenizer, changes = tiny.tokenizer(), {side: [] for side in cases.SIDES}
@@ -245,9 +252,10 @@ def test_missing_parts_are_named(copy, speaker, tiny_model, unseen, command, fol
 def test_the_cache_that_a_run_names_is_used_only_if_it_exists(copy, command, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     edit(copy.path / "config.yaml", "cache: true", "cache: ~/scores")
-    assert "~/scores, is not here" in command("eval", copy.path, "eval.samples=0")[2]
+    status, _, said = command("eval", copy.path, "eval.samples=0")
+    assert (status, "~/scores, is not here" in said) == (0, True)
     (tmp_path / "scores").mkdir()
-    command("eval", copy.path, "eval.samples=0")
+    assert command("eval", copy.path, "eval.samples=0")[0] == 0
     assert list((tmp_path / "scores").iterdir())
 
 

@@ -61,7 +61,10 @@ def failing(error):
     ("owner", "name", "error"),
     [(transformers.LlamaForCausalLM, "generate", KeyError), (monitor, "write_report", OSError)],
 )
-def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(tune, monkeypatch, caplog, owner, name, error):
+def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(
+    tune, monkeypatch, caplog, owner, name, error, expect_fallback
+):
+    expect_fallback("no evaluation")
     monkeypatch.setattr(owner, name, failing(error("planted")))
     run = tune(ROWS)
     assert (run.status, result_of(run)["prompts"]) == ("finished", 4)
@@ -72,7 +75,10 @@ def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(tune, monke
     ("owner", "name"),
     [(evaluator, "generate"), (evaluator, "Comparison"), (monitor, "training_findings"), (monitor, "write_report")],
 )
-def test_a_bug_in_evaluation_is_raised_once_the_model_is_saved(tune, tmp_path, monkeypatch, owner, name):
+def test_a_bug_in_evaluation_is_raised_once_the_model_is_saved(
+    tune, tmp_path, monkeypatch, owner, name, expect_fallback
+):
+    expect_fallback("no evaluation")
     monkeypatch.setattr(owner, name, failing(KeyError("planted")))
     with pytest.raises(KeyError, match="planted"):
         tune(ROWS)
@@ -105,7 +111,8 @@ def test_a_stopped_run_is_not_judged_until_asked(tune, tmp_path, generations):
     assert preftune.evaluate(run, eval={"samples": 0})["prompts"] == 4
 
 
-def test_a_signal_cuts_the_last_sampling_short(tune, monkeypatch, generations):
+def test_a_signal_cuts_the_last_sampling_short(tune, monkeypatch, generations, expect_fallback):
+    expect_fallback("no evaluation")
     generate = evaluator.generate
 
     def interrupted(*arguments):

@@ -96,6 +96,7 @@ def test_losses_gradient_norms_metrics_and_weights_match_trl(method, settings, o
     ours = tiny.read_metrics(tmp_path / "run")
 
     assert len(ours) == len(theirs) == STEPS
+    assert set(COMPARED) - set().union(*ours) == (set() if method == "KTO" else {"kl"})
     for own, other in zip(ours, theirs, strict=True):
         # A KTO batch of one class has no metrics for the other, on either side.
         found, expected = ({name: line[name] for name in COMPARED if name in line} for line in (own, other))

@@ -3,6 +3,8 @@
 import copy
 import random
 import sys
+from itertools import combinations
+from statistics import fmean
 
 import pytest
 import tiny
@@ -206,5 +208,10 @@ def test_an_own_objective_trains_as_the_built_in_that_it_restates(named, base, s
     rows = rows_for("hinge", 2 * BATCH)
     lines = train_sgd(base, tmp_path / "run", rows, {"name": named, "beta": 0.3})
     assert_same_steps(lines, plain_sgd({"name": "hinge", "beta": 0.3}, rows, starts[False])[0])
-    assert all(0 <= line["longer"] <= 1 for line in lines)
+    longer = []
+    for row in rows:
+        pairs = combinations([len(answer["token_ids"]) for answer in row["answers"]], 2)
+        longer.append(fmean(better > worse for better, worse in pairs))
+    assert any(longer)
+    assert [line["longer"] for line in lines] == pytest.approx([fmean(longer[:BATCH]), fmean(longer[BATCH:])])
     assert "hinge" in (tmp_path / "run" / "config.yaml").read_text()

@@ -119,6 +119,7 @@ def test_defaults_and_all_parameters_at_once_equal_the_plain_loss(name, kind):
 @pytest.mark.parametrize("name", BUILTINS)
 def test_every_parameter_changes_the_gradient_as_it_should(name):
     rows = rows_for(name)
+    assert list(variations(name))
     for parameter, before, after in variations(name):
         grad = run(after, rows).grad
         assert np.abs(grad - run(before, rows).grad).max() > 1e-6, parameter

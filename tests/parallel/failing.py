@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import torch
 
@@ -68,7 +69,8 @@ if __name__ == "__main__":
     if scenario is train_until_killed:
         scenario()
     if scenario is long_wait:
-        job._TIME_TO_JOIN = watch._SILENCE = timedelta(seconds=10)
+        for module, limit in ((job, "_TIME_TO_JOIN"), (watch, "_SILENCE")):
+            mock.patch.object(module, limit, timedelta(seconds=10)).start()
     try:
         with job.process_group(torch.device("cpu")):
             world.all_gather(None)

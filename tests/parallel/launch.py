@@ -29,8 +29,8 @@ class Launch:
         (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
         finish(start_ranks(count, "parallel.worker", [folder], folder))
 
-    def results(self, name):
-        """What the job returned on each rank."""
+    def results(self, name, may_fall_back=()):
+        """What the job returned on each rank. Any other kind of fallback fails the test."""
         files = [self.folder / f"{name}.{rank}.pt" for rank in range(self.count)]
         if not all(file.exists() for file in files):
             logs = (log.read_text()[-3000:] for log in sorted(self.folder.glob("rank-*.log")))
@@ -39,6 +39,8 @@ class Launch:
         for result in results:
             if "crash" in result:
                 pytest.fail(result["crash"], pytrace=False)
+            fallbacks = result.pop("fallbacks")
+            assert fallbacks.keys() <= set(may_fall_back), fallbacks
         return results
 
 

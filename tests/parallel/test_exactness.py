@@ -73,8 +73,8 @@ CASES = {
     "four-stages": Case({"pipeline": 4}, config=TIED | DEEP, processes=4),
 }
 REFUSED = {
-    "pipeline-with-opaque-head": Case({"pipeline": 2}, options={"opaque_head": True}),
-    "context-without-trees": Case({"context": 2}, "bloom"),
+    "pipeline-with-opaque-head": Case({"pipeline": 2}, options={"opaque_head": True}, path="forward"),
+    "context-without-trees": Case({"context": 2}, "bloom", path="rows"),
     # Its head norms have a row for each head, and the plan does not split them.
     "wrong-plan": Case({"tensor": 2}, "cohere", {"use_qk_norm": True}),
 }
@@ -117,7 +117,12 @@ def split(request, tmp_path_factory):
         arguments = {"out": root / name / "saved", "model": model, "parallel": case.parallel} | case.options
         jobs.setdefault(case.processes, {})[name] = "engine", arguments
     launches = {count: Launch(count, group, root / f"launch-{count}") for count, group in jobs.items()}
-    return lambda name: (launches[cases[name].processes].results(name), sources[name], root / name / "saved")
+
+    def outcome(name):
+        results = launches[cases[name].processes].results(name, ["plain path"] * (cases[name].path != "shared"))
+        return results, sources[name], root / name / "saved"
+
+    return outcome
 
 
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")

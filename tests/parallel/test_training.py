@@ -125,7 +125,7 @@ class Runs:
 
     def folder(self, case):
         count = LAYOUTS[case.split("-")[1]][0]
-        assert self.launches[count].results(case) == [{}] * count
+        assert self.launches[count].results(case, ["skipped step"] * (case in FAULTY)) == [{}] * count
         assert json.loads((self.root / case / "run.json").read_text())["processes"] == count
         return self.root / case
 
@@ -136,6 +136,7 @@ class Runs:
     def assert_equals_one_process(self, case, recipe):
         found, expected = self.root / case, self.on_one_process(recipe)
         assert [line["step"] for line in tiny.read_metrics(found)] == [1, 2, 3]
+        assert bool(tiny.read_metrics(found, "val")) == ("eval" in self.recipes[recipe])
         for split in ("train", "val"):
             for line, wanted in zip(*(tiny.read_metrics(run, split) for run in (found, expected)), strict=True):
                 assert line.keys() == wanted.keys()

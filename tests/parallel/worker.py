@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from fallbacks import Fallbacks
 from parallel import probe
 from transformers import AutoModelForCausalLM
 
@@ -112,6 +113,7 @@ def train_with_infinite_gradient(source, **settings):
 def main(folder):
     dist.init_process_group("gloo", timeout=timedelta(seconds=180))
     torch.compiler.set_stance(force_backend="eager")  # tracing is what a split can break, and is quick
+    fallbacks = Fallbacks()
     for name, (function, arguments) in json.loads((folder / "jobs.json").read_text()).items():
         started = time.monotonic()
         try:
@@ -120,7 +122,7 @@ def main(folder):
             result = {"refusal": str(error)}
         except Exception:
             result = {"crash": traceback.format_exc()}
-        torch.save(result, folder / f"{name}.{dist.get_rank()}.pt")
+        torch.save(result | {"fallbacks": fallbacks.take()}, folder / f"{name}.{dist.get_rank()}.pt")
         print(f"{name} took {time.monotonic() - started:.1f} s", flush=True)
         if "crash" in result:
             # The ranks may be out of step, so the others' collectives must fail too.

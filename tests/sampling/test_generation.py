@@ -14,7 +14,9 @@ PROMPTS = [np.arange(3, 3 + length, dtype=np.int32) for length in (7, 2, 11)]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "lfm2"])
-def test_a_padded_batch_equals_whole_passes_on_each_prompt(architecture, monkeypatch):
+def test_a_padded_batch_equals_whole_passes_on_each_prompt(architecture, monkeypatch, expect_fallback):
+    if architecture == "lfm2":
+        expect_fallback("plain path")
     model = tiny.model(architecture)
     model.generation_config.repetition_penalty = 5.0
     engine, state = engine_for(model), torch.get_rng_state()
@@ -42,7 +44,8 @@ def test_an_answer_stops_at_its_end_token_or_the_context():
     assert generate(engine, prompts, 10, {free[5]}, seed=0)[0] == free[: free.index(free[5]) + 1]
 
 
-def test_a_class_with_only_a_forward_generates():
+def test_a_class_with_only_a_forward_generates(expect_fallback):
+    expect_fallback("plain path")
     from own_model import OwnConfig, OwnModel
 
     answers = generate(engine_for(OwnModel(OwnConfig())), PROMPTS, 5, set(), seed=0)

@@ -21,7 +21,9 @@ PLAIN_PATH = {"bloom", "lfm2", "qwen3_5_text"}
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_each_architecture_equals_its_own_forward(architecture, caplog):
+def test_each_architecture_equals_its_own_forward(architecture, caplog, expect_fallback):
+    if architecture in PLAIN_PATH:
+        expect_fallback("plain path")
     model = tiny.model(architecture)
     expected = plain(model, BATCH)
     engine = engine_for(model)
@@ -42,7 +44,9 @@ def test_the_plain_kernels(recompute):
 
 
 @pytest.mark.parametrize(("scale", "path"), [(None, "shared"), (1.1, "forward")])
-def test_a_misread_head_is_noticed_under_a_bf16_base(scale, path):
+def test_a_misread_head_is_noticed_under_a_bf16_base(scale, path, expect_fallback):
+    if path != "shared":
+        expect_fallback("plain path")
     model = tiny.model(logit_scale=scale).bfloat16()  # a key that Llama ignores
     assert engine_for(model, dtype=torch.bfloat16, lora=LoraConfig(rank=2)).scorer.path == path
 
@@ -158,7 +162,8 @@ def test_insisting_on_sharing_is_refused_where_it_would_be_wrong():
         engine_for(tiny.model("lfm2"), share_prefixes=True)
 
 
-def test_a_leak_too_small_to_show_in_the_scores_is_still_found():
+def test_a_leak_too_small_to_show_in_the_scores_is_still_found(expect_fallback):
+    expect_fallback("plain path")
     model = tiny.model("lfm2")
     model.model.layers[0].conv.out_proj.weight.data *= 1e-7
     assert engine_for(model).scorer.path == "rows"

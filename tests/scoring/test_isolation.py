@@ -7,7 +7,9 @@ from preftune.core.types import Needs
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "lfm2", "qwen3_5_text"])
-def test_editing_one_answer_changes_no_other_score(architecture):
+def test_editing_one_answer_changes_no_other_score(architecture, expect_fallback):
+    if architecture in ("lfm2", "qwen3_5_text"):
+        expect_fallback("plain path")
     engine = engine_for(tiny.model(architecture))
 
     def scores(edited):

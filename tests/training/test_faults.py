@@ -8,6 +8,7 @@ import torch
 from runs import assert_identical, assert_same_curve, column, saved_steps, weights_in
 
 import preftune
+from preftune.scoring.engine import Engine
 from preftune.scoring.scorer import Scorer
 
 POISON = tiny.VOCABULARY.index("<system>")
@@ -38,7 +39,10 @@ def poisoned_rows(tmp_path, numbers, count):
 
 
 @pytest.mark.parametrize("where", ["loss", "gradient"])
-def test_a_step_that_is_not_finite_is_skipped_and_its_row_named(train, tmp_path, monkeypatch, caplog, where):
+def test_a_step_that_is_not_finite_is_skipped_and_its_row_named(
+    train, tmp_path, monkeypatch, caplog, where, expect_fallback
+):
+    expect_fallback("skipped step")
     poison(monkeypatch, where)
     settings = {"train": {"shuffle": "none"}, "optim": {"schedule": "constant"}}
     run = train(data=poisoned_rows(tmp_path, [6], 12), **settings)
@@ -54,7 +58,8 @@ def test_a_step_that_is_not_finite_is_skipped_and_its_row_named(train, tmp_path,
     tiny.assert_close_tensors(weights_in(run.model_path), weights_in(without.model_path), 1e-6)
 
 
-def test_several_such_steps_in_a_row_stop_the_run(train, tmp_path, monkeypatch):
+def test_several_such_steps_in_a_row_stop_the_run(train, tmp_path, monkeypatch, expect_fallback):
+    expect_fallback("skipped step")
     poison(monkeypatch, "gradient")
     data = poisoned_rows(tmp_path, [5, 9, 13], 20)
     with pytest.raises(preftune.RunError, match="3 steps in a row"):
@@ -78,25 +83,30 @@ def limit_memory(monkeypatch, tokens):
     monkeypatch.setattr(Scorer, "states", limited)
 
 
-def test_running_out_of_memory_shrinks_the_packs_and_redoes_the_step(train, monkeypatch, caplog):
+def test_running_out_of_memory_shrinks_the_packs_and_redoes_the_step(train, monkeypatch, caplog, expect_fallback):
+    expect_fallback("smaller packs")
     expected = train("roomy")
     limit_memory(monkeypatch, 40)
     assert_same_curve(train(), expected)
     assert "Going on with train.pack_tokens=" in caplog.text
 
 
-def test_an_example_that_cannot_fit_is_named_and_the_steps_before_it_are_kept(train, tmp_path, monkeypatch):
+def test_an_example_that_cannot_fit_is_named_and_the_steps_before_it_are_kept(
+    train, tmp_path, monkeypatch, expect_fallback
+):
+    expect_fallback("smaller packs")
     with pytest.raises(preftune.RunError, match=r"one example .*pairs.jsonl, line \d+.*model.recompute=true"):
         train(callbacks=[lambda line: limit_memory(monkeypatch, 5)])
     assert saved_steps(tmp_path / "run") == [1]
 
 
-def test_the_longest_example_is_tried_before_the_reference_pass(train, monkeypatch, caplog):
+def test_the_longest_example_is_tried_before_the_reference_pass(train, monkeypatch, expect_fallback):
+    expect_fallback("smaller packs")
     monkeypatch.setattr("preftune.commands.train.session._SWAPPING_DEVICES", set())
+    monkeypatch.setattr(Engine, "score", lambda *_: pytest.fail("the reference pass began"))
     limit_memory(monkeypatch, 18)
     with pytest.raises(preftune.RunError, match="one example"):
         train()
-    assert "Reference log-probabilities" not in caplog.text
 
 
 @pytest.fixture

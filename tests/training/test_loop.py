@@ -150,7 +150,8 @@ def test_fp16_overflow_redoes_the_step_at_a_smaller_scale(train, tiny_model):
     assert column(run, "grad_norm") == pytest.approx(column(train("fp32", **settings), "grad_norm"), rel=0.02)
 
 
-def test_a_hand_written_model_class_trains_exactly_on_the_plain_path(train, tmp_path, caplog):
+def test_a_hand_written_model_class_trains_exactly_on_the_plain_path(train, tmp_path, caplog, expect_fallback):
+    expect_fallback("plain path")
     import own_model
 
     torch.manual_seed(0)

@@ -166,7 +166,10 @@ def flip_a_bit(file):
 
 @pytest.mark.parametrize("pattern", ["*.safetensors", "checkpoint.json"])
 @pytest.mark.parametrize("harm", [flip_a_bit, Path.unlink, lambda file: os.truncate(file, 40)])
-def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(train, tmp_path, caplog, pattern, harm):
+def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(
+    train, tmp_path, caplog, pattern, harm, expect_fallback
+):
+    expect_fallback("older checkpoint")
     with pytest.raises(Crash):
         train(callbacks=[crash_at(5)], **SIX_STEPS)
     harm(next((tmp_path / "run/checkpoints/step-4").glob(pattern)))

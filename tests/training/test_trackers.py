@@ -54,7 +54,8 @@ def test_wandb_continues_under_one_id(resumed, tmp_path, monkeypatch):
     assert repr(column(run, "loss")[-1]).encode() in files[-1].read_bytes()
 
 
-def test_a_failing_tracker_does_not_stop_training(train, monkeypatch, caplog):
+def test_a_failing_tracker_does_not_stop_training(train, monkeypatch, caplog, expect_fallback):
+    expect_fallback("no tracker")
     pytest.importorskip("tensorboard")
 
     def fail(*arguments):

@@ -73,7 +73,8 @@ def test_a_changed_or_watched_layer_is_left_alone():
     assert_exact(model, LLAMA - {"LlamaMLP"})
 
 
-def test_a_wrong_gradient_is_caught_at_start(monkeypatch, caplog):
+def test_a_wrong_gradient_is_caught_at_start(monkeypatch, caplog, expect_fallback):
+    expect_fallback("plain kernel")
     monkeypatch.setattr(layers, "_add_gradient", lambda weight, left, right: layers.ensure_grad(weight))
     assert_exact(tiny.model(), set())
     assert "fused layers cannot be used here: LlamaMLP computes something else" in caplog.text
@@ -131,4 +132,5 @@ def test_a_weight_stored_by_columns_trains_as_one_stored_by_rows(train):
     weight.data = weight.data.T.contiguous().T
     for name, model in (("rows", by_rows), ("columns", by_columns)):
         train(name, model=model, tokenizer=tiny.tokenizer())
+    assert not torch.equal(weight, tiny.model().model.layers[0].mlp.up_proj.weight)
     tiny.assert_close_tensors(by_columns.state_dict(), by_rows.state_dict())

@@ -167,7 +167,11 @@ def no_compiler(*_):
 
 
 @pytest.mark.parametrize(("kernel", "fault"), [(halved_gradient, "key gradient is off"), (no_compiler, "no compiler")])
-def test_faulty_kernels_give_way_to_the_plain_ones_with_a_warning(device, kernel, fault, monkeypatch, caplog):
+def test_faulty_kernels_give_way_to_the_plain_ones_with_a_warning(
+    device, kernel, fault, monkeypatch, caplog, expect_fallback
+):
+    expect_fallback("plain kernel")
+
     def skewed(*given):
         reads, grad_logits = logits.read_in_place(given[0].clone(), *given[1:])
         return reads, None if grad_logits is None else grad_logits * 0.9
