@@ -44,7 +44,10 @@ def pytest_runtest_call(item):
     return result
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """preftune asks for full collections. They need not walk what earlier files imported."""
+    gc.collect()
     gc.freeze()
 
 

@@ -129,7 +129,7 @@ def run(module, arguments, log, variables, cwd):
     # As in a new process, no two start with the same random state.
     sys.modules["torch"].seed()
     sys.modules["numpy"].random.seed()
-    if hasattr(os, "SCHED_BATCH") and not os.environ.get("NOBATCH"):
+    if hasattr(os, "SCHED_BATCH"):
         # On a busy core, gloo's reader otherwise preempts the thread whose lock it needs, and spins.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     sys.argv[1:] = map(str, arguments)

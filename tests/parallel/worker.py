@@ -1,5 +1,6 @@
 """One rank of a `Launch`. It runs the jobs in turn and leaves each one's result in the folder."""
 
+import gc
 import json
 import math
 import os
@@ -128,6 +129,7 @@ def main(folder):
             # The ranks may be out of step, so the others' collectives must fail too.
             print(result["crash"], flush=True)
             os._exit(1)
+        gc.freeze()  # each job's own full collections then pass over what earlier ones left
     dist.destroy_process_group()
 
 
