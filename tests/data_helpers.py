@@ -8,9 +8,10 @@ from transformers import PreTrainedTokenizerFast
 
 from preftune.core.errors import InputError
 from preftune.data import DataConfig, prepare
-from preftune.data.audit import Audit
-from preftune.data.reading import Fault, read_entries
-from preftune.data.sources import find_sources
+from preftune.data.audit.findings import Audit
+from preftune.data.io.rows import RowError
+from preftune.data.io.sources import find_sources
+from preftune.data.reading import read_records
 
 CHATML = """\
 {%- if tools %}{{ '<turn>system\n' + tools | tojson + '<end>\n' }}{% endif %}
@@ -116,13 +117,16 @@ def jsonl(path, rows):
 def read(rows=None, **settings):
     """The canonical records, before any row is judged. The first malformed row raises."""
     config = DataConfig(**settings)
-    sources = find_sources(config, rows)
+    sources = find_sources(config.path, config.split, config.subset, rows)
     audit = Audit(names=[source.name for source in sources])
     records = []
-    for entry in read_entries(sources, config, audit):
-        if isinstance(entry, Fault):
-            raise InputError(f"{audit.where(*entry.place)}: {entry.problem}")
-        records.append(json.loads(entry.written))
+    for location, record in read_records(sources, config, audit):
+        try:
+            if isinstance(record, RowError):
+                raise record
+            records.append(json.loads(record.to_json()))
+        except RowError as error:
+            raise InputError(f"{audit.where(*location)}: {error}") from None
     return records
 
 

@@ -1,0 +1,72 @@
+"""The audit as lines of text, for the start of a run and for its report."""
+
+from __future__ import annotations
+
+from preftune.core.console import log
+from preftune.data.audit.findings import FINDINGS, TEMPLATE_MODES, Audit, n_rows
+
+_LENGTH_BIAS = 0.7  # share of pairs
+_FEWEST_PAIRS = 10
+
+
+def log_audit(audit: Audit, name: str) -> None:
+    """Log how the data was read, and what was wrong with it."""
+    sources = dict.fromkeys(
+        source_line(info.layout, info.about, info.encoding) for info in audit.sources if info.layout
+    )
+    lines = ["; ".join([count_line(audit.counts), *sources]), *_mode_lines(audit), *source_notes(audit)]
+    if labels := audit.statistics.get("labels"):
+        lines.append(f"{labels['desirable']:,} desirable, {labels['undesirable']:,} undesirable")
+    for line in lines:
+        log.info("%s: %s", name, line)
+    for line in (*_finding_lines(audit, ("dropped", "warning")), *data_warnings(audit)):
+        log.warning("%s: %s", name, line)
+
+
+def audit_lines(audit: Audit) -> list[str]:
+    findings = _finding_lines(audit, ("dropped", "warning", "note"))
+    return [count_line(audit.counts), *_mode_lines(audit), *findings, *data_warnings(audit)]
+
+
+def source_line(layout: str, about: str, encoding: str | None) -> str:
+    return f"layout `{layout}` ({about})" + (f", encoding {encoding}" if encoding else "")
+
+
+def count_line(counts: dict[str, int]) -> str:
+    words = {"merged": "merged into a row with the same prompt", "dropped": "dropped", "cut": "truncated"}
+    rest = [f"{counts[key]:,} {word}" for key, word in words.items() if counts.get(key)]
+    return ", ".join([f"{n_rows(counts['read'])} read", f"{counts['kept']:,} kept", *rest])
+
+
+def source_notes(audit: Audit) -> list[str]:
+    return [f"{name}: {note}" for name, info in zip(audit.names, audit.sources, strict=False) for note in info.notes]
+
+
+def data_warnings(audit: Audit) -> list[str]:
+    """Warnings about a file or the data as a whole, and not about single rows."""
+    sources = zip(audit.names, audit.sources, strict=False)
+    found = [f"{name}: {warning}" for name, info in sources for warning in info.warnings]
+    if {"wrapped", "templated"} <= audit.readings.keys():
+        found.append("only some prompts hold chat markers. To read all alike, set data.template to chat or none")
+    bias = audit.statistics.get("length_bias", {"pairs": 0})
+    for side in ("chosen", "rejected"):
+        if bias["pairs"] >= _FEWEST_PAIRS and (share := bias[f"{side}_longer_share"]) >= _LENGTH_BIAS:
+            found.append(
+                f"the {side} answer is longer in {share:.0%} of {bias['pairs']:,} pairs, "
+                "so the model may learn length instead of the preference"
+            )
+    return found
+
+
+def _mode_lines(audit: Audit) -> list[str]:
+    return [f"{n_rows(count)} read as {TEMPLATE_MODES[mode]}" for mode, count in audit.readings.items()]
+
+
+def _finding_lines(audit: Audit, effects: tuple[str, ...]) -> list[str]:
+    lines = []
+    for kind, finding in FINDINGS.items():
+        if kind in audit.totals and finding.effect in effects:
+            verb = "dropped" if finding.effect == "dropped" else "kept"
+            detail = f". The first: {audit.listed[kind][0][2]}" if kind == "malformed" else ""
+            lines.append(f"{verb} {n_rows(audit.totals[kind])} {finding.about}: {audit.first_rows(kind, 5)}{detail}")
+    return lines

@@ -1,0 +1,105 @@
+"""From a file's column names to preftune's field names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from preftune.data.formats.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
+from preftune.data.formats.layouts import FIELDS
+from preftune.data.formats.messages import is_message
+from preftune.data.io.rows import Row, RowError, field_name
+from preftune.data.io.values import describe, parse_nested
+
+_SYNONYMS = (PROMPT_FIELDS, ANSWER_FIELDS, LABEL_FIELDS)
+_WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+_ABSENT = object()
+
+
+class ColumnMapper:
+    """Renames a row's columns to field names. `columns` maps a field to the user's column."""
+
+    def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], all_text: bool) -> None:
+        self.columns = columns
+        self._tags = tags  # other names for the keys and roles of messages
+        self._all_text = all_text
+        self._names = lru_cache(1024)(self._field_names)
+        # A column that the user names hides the columns that would otherwise fill the same field.
+        self._hidden = {field_name(column) for column in columns.values()}
+        for synonyms in _SYNONYMS:
+            if any(field in columns for field in synonyms if field != "input"):
+                self._hidden.update(synonyms)
+        if "instruction" in columns and "input" not in map(field_name, columns.values()):
+            self._hidden.discard("input")
+
+    def __call__(self, raw: Any) -> Row:
+        if not isinstance(raw, dict):
+            raise raw if isinstance(raw, RowError) else RowError(f"a row must be an object, got {describe(raw)}")
+        row = {name: raw[key] for key, name in self._names(tuple(raw)).items()}
+        for field, column in self.columns.items():
+            row.pop(field, None)
+            if (value := lookup(raw, column)) is not _ABSENT:
+                row[field] = value
+        for field, value in row.items():
+            if type(value) is str and value.startswith(("[", "{")) and field in FIELDS:
+                row[field] = self._messages_or_text(value, field)
+        return {field: self._standard_messages(value) for field, value in row.items()} if self._tags else row
+
+    def _field_names(self, keys: tuple[Any, ...]) -> dict[Any, str]:
+        owners: dict[str, Any] = {}
+        for key in keys:
+            name = field_name(key)
+            if name in self._hidden or name in self.columns:
+                continue
+            if name in owners and name in FIELDS:
+                raise RowError(
+                    f"the columns `{owners[name]}` and `{key}` could both be `{name}`. "
+                    f"Name one of them in data.columns.{name}"
+                )
+            owners[name] = key
+        return {key: name for name, key in owners.items()}
+
+    def _messages_or_text(self, cell: str, field: str) -> Any:
+        """Parses messages that were saved as a string. Other JSON stays text, since an answer may be JSON."""
+        written = _WRITTEN_MESSAGES.match(cell)
+        if not (written or self._all_text):
+            return cell
+        value = self._standard_messages(parse_nested(cell))
+        if is_message(value) or (isinstance(value, list) and value and all(map(is_message, value))):
+            return value
+        if written and self._all_text and isinstance(value, str):
+            raise RowError("it starts like a list of messages but is not valid JSON. Write it as JSON", field)
+        return cell
+
+    def _standard_messages(self, value: Any) -> Any:
+        if self._tags and isinstance(value, list):
+            return [self._standard_messages(item) if isinstance(item, dict) else item for item in value]
+        role_key, content_key = self._tags.get("role_tag", "from"), self._tags.get("content_tag", "value")
+        if not (self._tags and isinstance(value, dict) and role_key in value):
+            return value
+        roles = (tag.removesuffix("_tag") for tag, name in self._tags.items() if name == value[role_key])
+        role = next(roles, value[role_key])
+        return {"role": "function_call" if role == "function" else role, "content": value.get(content_key)}
+
+
+def lookup(raw: Any, column: str) -> Any:
+    """A column by its name in any letter case, or by a dotted path into nested values."""
+    raw = parse_nested(raw)
+    if isinstance(raw, list):
+        raw = {str(index): item for index, item in enumerate(raw)}
+    if not isinstance(raw, Mapping):
+        return _ABSENT
+    if column in raw:
+        return raw[column]
+    wanted = field_name(column)
+    for key, value in raw.items():
+        if field_name(key) == wanted:
+            return value
+    head, dot, rest = column.partition(".")
+    return lookup(lookup(raw, head), rest) if dot else _ABSENT
+
+
+def has_column(raw: Any, column: str) -> bool:
+    return lookup(raw, column) is not _ABSENT

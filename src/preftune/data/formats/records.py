@@ -1,0 +1,96 @@
+"""A row in the one form that every layout is read into, before it is tokenized."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, RowError
+
+Message = dict[str, Any]
+
+MAX_ANSWERS = 256
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+@dataclass(slots=True)
+class RawAnswer:
+    """An answer. `turns` is set only when it is more than the text of one assistant message."""
+
+    text: str | None = None
+    turns: list[Message] | None = None
+    rank: int | None = None
+    label: bool | None = None
+    reward: float | None = None
+    ref_logp: float | None = None
+    token_ids: list[int] | None = None
+    scored: list[bool] | None = None
+
+    def messages(self) -> list[Message]:
+        return self.turns or [{"role": "assistant", "content": self.text}]
+
+    def canonical(self) -> dict[str, Any]:
+        form: dict[str, Any] = {} if self.text is None else {"text": self.text}
+        if self.turns and len(self.turns) == 1 and self.turns[0].keys() == {"role", "content", "tool_calls"}:
+            form["tool_calls"] = self.turns[0]["tool_calls"]
+        elif self.turns:
+            form["messages"] = self.turns
+        for key in ("token_ids", "scored", "rank", "label", "reward", "ref_logp"):
+            if (value := getattr(self, key)) is not None:
+                form[key] = value
+        return form
+
+
+@dataclass(slots=True)
+class Record:
+    """A prompt and its answers. Either all of them have token ids, or none has."""
+
+    prompt: str | list[Message] | None
+    answers: list[RawAnswer]
+    prompt_ids: list[int] | None = None
+    tools: list[dict[str, Any]] | None = None
+    template_kwargs: dict[str, Any] | None = None
+    weight: float = 1.0
+    final_token: bool = False
+
+    def canonical(self) -> dict[str, Any]:
+        form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}
+        if self.prompt_ids is not None:
+            form["prompt_ids"] = self.prompt_ids
+        form["answers"] = [answer.canonical() for answer in self.answers]
+        if self.tools:
+            form["tools"] = self.tools
+        if self.template_kwargs:
+            form["chat_template_kwargs"] = self.template_kwargs
+        if self.weight != 1:
+            form["weight"] = self.weight
+        if self.final_token:
+            form["final_token"] = True
+        return form
+
+    def to_json(self) -> bytes:
+        """The canonical form as UTF-8. This is where a damaged byte of the file comes to light."""
+        written = _to_json(self.canonical())
+        if len(written) > MAX_RECORD_SIZE:
+            raise RowError(TOO_LARGE)
+        try:
+            return written.encode()
+        except UnicodeEncodeError as error:
+            near = written[max(error.start - 20, 0) : error.start].rpartition('"')[2] + "\ufffd"
+            raise RowError(f"the text at {near!r} is damaged or not UTF-8. Save the file as UTF-8") from None
+
+
+def rank_by(answers: list[RawAnswer], costs: Sequence[float]) -> list[RawAnswer]:
+    """Ranks without gaps: the lowest cost is best, and equal costs tie."""
+    places = {cost: place for place, cost in enumerate(sorted(set(costs)))}
+    for answer, cost in zip(answers, costs, strict=True):
+        answer.rank = places[cost]
+    return answers
+
+
+def rank_by_reward(answers: list[RawAnswer], rewards: Sequence[float]) -> list[RawAnswer]:
+    for answer, reward in zip(answers, rewards, strict=True):
+        answer.reward = reward
+    return rank_by(answers, [-reward for reward in rewards])

@@ -1,0 +1,80 @@
+"""Rows from Parquet and Arrow, as plain JSON values."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
+
+import pyarrow as pa
+
+from preftune.data.io.values import LABELS, normalize_label, parse_literal
+
+BATCH_ROWS = 512
+
+
+def file_rows(stream: IO[bytes], start: bytes) -> Iterator[tuple[int, Any]]:
+    """The rows of a Parquet file, an Arrow file or an Arrow stream, told apart by their first bytes."""
+    try:
+        if start.startswith(b"PAR1"):
+            from pyarrow import parquet
+
+            yield from arrow_rows(parquet.ParquetFile(stream).iter_batches(BATCH_ROWS))
+        elif start.startswith(b"ARROW1"):
+            table = pa.ipc.open_file(stream)
+            yield from arrow_rows(map(table.get_batch, range(table.num_record_batches)))
+        else:
+            yield from arrow_rows(pa.ipc.open_stream(stream))
+    except pa.ArrowException as error:
+        raise OSError(str(error)) from error
+
+
+def arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    number = 0
+    for batch in batches:
+        nested = [field for field in batch.schema if field.type.num_fields or _is_json(field.type)]
+        classes = _label_classes(batch.schema)
+        for start in range(0, batch.num_rows, BATCH_ROWS):
+            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+                for field in nested:
+                    row[field.name] = _to_json_value(row[field.name], field.type)
+                for column, names in classes.items():
+                    row[column] = names.get(row[column], row[column])
+                number += 1
+                yield number, row
+
+
+def _is_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json"
+
+
+def _to_json_value(value: Any, kind: Any) -> Any:
+    if value is None:
+        return None
+    if _is_json(kind):
+        found = parse_literal(value)
+        return value if found is None and value != "null" else found
+    if pa.types.is_struct(kind):
+        # Arrow gives every object in a column the same keys, and fills the missing ones with null.
+        return {key: _to_json_value(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if pa.types.is_map(kind):
+        return {str(key): _to_json_value(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and (kind.value_type.num_fields or _is_json(kind.value_type)):
+        return [_to_json_value(item, kind.value_type) for item in value]
+    return value
+
+
+def _label_classes(schema: Any) -> dict[str, dict[int, str]]:
+    """The class names of each `ClassLabel` column that holds labels. Class 0 may be `chosen`, so names decide."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            column: dict(enumerate(feature["names"]))
+            for column, feature in features.items()
+            if column in schema.names
+            and isinstance(feature, dict)
+            and feature.get("_type") == "ClassLabel"
+            and all(normalize_label(name) in LABELS for name in feature["names"])
+        }
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return {}

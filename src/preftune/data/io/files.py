@@ -1,0 +1,100 @@
+"""Opens a file by its content: any compression, then JSON, CSV, Parquet or Arrow."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from xopen import xopen
+
+from preftune.core.errors import InputError, first_line
+from preftune.data.io.csv_rows import csv_rows, find_header
+from preftune.data.io.json_rows import json_rows
+from preftune.data.io.rows import Rows
+from preftune.data.io.text_encoding import detect_encoding
+
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_START_BYTES = 2**18
+# By name, because the libraries that xopen uses depend on the platform. `error` is zlib's.
+_DECOMPRESSION_ERRORS = ("error", "IsalError", "LZMAError", "ZstdError")
+_NOT_DATA = {
+    b"version https://git-lfs": "is a Git LFS pointer: the content was never pulled. Run `git lfs pull`",
+    b"PK\x03\x04": "is a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV",
+    b"\x80": "looks like a pickle, which could run code when loaded. Export the rows as JSON Lines",
+    b"<!DOCTYPE": "is a web page. Download the raw file",
+    b"<!doctype": "is a web page. Download the raw file",
+}
+
+
+def inner_suffix(path: Path) -> str:
+    """The suffix under any compression: `.csv` for `a.CSV.gz`."""
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _COMPRESSED_SUFFIXES]
+    return suffixes[-1] if suffixes else ""
+
+
+@contextmanager
+def open_rows(path: Path, fields: Collection[str]) -> Iterator[Rows]:
+    """The rows of a file. A table's header is recognised by the names in `fields`."""
+    try:
+        # Given a file without a name, xopen goes by the content, and not by a suffix that may be wrong.
+        with (
+            path.open("rb") as named,
+            open(named.fileno(), "rb", closefd=False) as file,
+            xopen(file, "rb", threads=0) as stream,
+        ):
+            yield _rows(path, stream, fields)
+    except UnicodeError as error:
+        raise InputError(f"{path} cannot be decoded ({first_line(error)}). Save it as UTF-8.") from None
+    except Exception as error:
+        if not (isinstance(error, OSError | EOFError | OverflowError) or type(error).__name__ in _DECOMPRESSION_ERRORS):
+            raise
+        raise InputError(
+            f"{path} cannot be read: {first_line(error)}. If it is damaged or cut short, get it again."
+        ) from None
+
+
+def _rows(path: Path, stream: IO[bytes], fields: Collection[str]) -> Rows:
+    start, suffix = stream.read(_START_BYTES), inner_suffix(path)
+    stream.seek(0)
+    for magic, problem in _NOT_DATA.items():
+        if start.startswith(magic):
+            raise InputError(f"{path} {problem}.")
+    if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+        from preftune.data.io.arrow_rows import file_rows  # pyarrow is slow to import
+
+        return Rows(file_rows(stream, start))
+    starts_like_json = start.lstrip().startswith((b"{", b"["))
+    if suffix in (".parquet", ".arrow") and not starts_like_json:
+        raise InputError(f"{path} is not the Parquet or Arrow file that its name says. Export it again.")
+
+    is_table = suffix in (".csv", ".tsv")
+    encoding, warning = detect_encoding(stream, unicode_only=starts_like_json and not is_table)
+    head = start.decode(encoding, errors="replace").lstrip("\ufeff")
+    if "\0" in head[:1024]:
+        raise InputError(f"{path} holds NUL bytes, so it is not text. Export the rows as JSON Lines.")
+    # An invalid byte becomes a lone surrogate, so that the error can name its row.
+    errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    rows = _text_rows(path, io.TextIOWrapper(stream, encoding, errors), head, is_table, fields)
+    rows.encoding = encoding.removesuffix("-sig")
+    rows.warnings += [warning] if warning else []
+    return rows
+
+
+def _text_rows(path: Path, file: io.TextIOWrapper, head: str, is_table: bool, fields: Collection[str]) -> Rows:
+    if head.strip() and not head.lstrip().startswith('{"' if is_table else ("{", "[")):
+        header = find_header(head, fields)
+        if is_table or header.known > 1:
+            notes = [f"the header is on line {header.line + 1}; the lines above it are not read"] if header.line else []
+            return Rows(csv_rows(str(path), file, header), "line", all_text=True, notes=notes)
+        if "{" not in head:
+            raise InputError(
+                f"{path} is not JSON, JSON Lines, Parquet or Arrow. If it is a table, name it .csv or .tsv."
+            )
+    if "\n" in head or "\r" not in head:
+        file.reconfigure(newline="\n")  # a lone \r ends a line only in files that have no \n
+    return json_rows(str(path), file, head)
