@@ -1,16 +1,54 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
+from fallbacks import Fallbacks
 from hypothesis import HealthCheck, settings
 
 # Tiny models gain nothing from threads, and test workers share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# Imports make millions of lasting objects, which the collector would walk again and again.
+gc.set_threshold(100_000)
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+pytest_plugins = ["evaluation.fixtures"]
+
+FALLBACKS = Fallbacks()
+
+
+@pytest.fixture
+def expect_fallback():
+    """Call it with a kind from fallbacks.py. The test then fails without that fallback, as others fail with it."""
+    return Expected()
+
+
+class Expected(set):
+    __call__ = set.add
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        result = yield
+    finally:
+        seen = FALLBACKS.take()  # also those of the test's fixtures
+    expected = getattr(item, "funcargs", {}).get("expect_fallback", set())
+    if seen.keys() != expected:
+        pytest.fail(f"preftune fell back with {seen}, but expect_fallback was given {sorted(expected)}", pytrace=False)
+    return result
+
+
+@pytest.fixture(autouse=True, scope="module")
+def short_collections():
+    """preftune asks for full collections. They need not walk what earlier files imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -65,3 +103,14 @@ def command(monkeypatch, capsys):
         return exit_info.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch, tiny_model):
+    """The current folder, with the model `m` and four pairs in `good.jsonl`."""
+    import tiny
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "m").symlink_to(tiny_model)
+    tiny.write_rows(tmp_path / "good.jsonl", tiny.pairs(4))
+    return tmp_path
