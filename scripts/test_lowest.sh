@@ -14,4 +14,4 @@ for requirements in (project["dependencies"], *project["optional-dependencies"].
 PYTHON
 "$venv/bin/pip" install --quiet --no-compile --constraint "$venv/lowest.txt" --editable ".[dev]"
 unset PYTHONDONTWRITEBYTECODE
-"$venv/bin/python" -m pytest --quiet --numprocesses 2 --dist loadfile "$@"
+"$venv/bin/python" -m pytest --quiet --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -85,7 +85,7 @@ def test_chosen_likelihood_collapsing(tune, holdout, caplog):
 
 def test_length_exploited(tune, caplog):
     result = result_of(tune(cases.mostly_longer(300), optim={"lr": 3e-3}, eval={"holdout": 0.4, "sample_tokens": 32}))
-    assert "the chosen answer is the longer in 74%" in caplog.text
+    assert "the chosen answer is longer in 74%" in caplog.text
     assert result["rewards/accuracies_interval"][0] > 0.5
     assert (result["verdict"], checks(result)) == ("unclear", {"length"})
     assert [finding["evidence"].split()[1] for finding in result["findings"]] == ["grew", "model"]

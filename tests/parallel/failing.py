@@ -8,8 +8,12 @@ import time
 from datetime import timedelta
 from unittest import mock
 
+import tiny
 import torch
+from parallel import worker
 
+import preftune
+from preftune import data
 from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.parallel import job, watch
@@ -43,6 +47,28 @@ def long_wait():
     assert world.on_main(lambda: time.sleep(15) or "saved") == "saved"
 
 
+def small_run(**settings):
+    model = {"path": tiny.model(), "device": "cpu"}
+    return {"model": model, "tokenizer": tiny.tokenizer(), "data": tiny.pairs(8), "out": "run"} | settings
+
+
+def a_shard_out_of_memory():
+    worker.train_short_of_memory(32, **small_run())
+
+
+def slow_tokenising_in_the_callers_group():
+    """The first process takes longer than the group's limit, which is set below."""
+    prepare = data.prepare
+
+    def slowly(*arguments, **keywords):
+        time.sleep(12 * (world.rank() == 0))
+        return prepare(*arguments, **keywords)
+
+    with mock.patch.object(data, "prepare", slowly):
+        print("status", preftune.train(**small_run(parallel={"replicate": 2})).status)
+    torch.distributed.barrier()  # the caller's group is still there
+
+
 def wrong_input_everywhere():
     raise InputError("data.path: no such file")
 
@@ -68,6 +94,11 @@ if __name__ == "__main__":
     scenario = globals()[sys.argv.pop(1)]
     if scenario is train_until_killed:
         scenario()
+    if scenario is slow_tokenising_in_the_callers_group:
+        torch.distributed.init_process_group("gloo")
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=8))
+        scenario()
+        sys.exit()
     if scenario is long_wait:
         for module, limit in ((job, "_TIME_TO_JOIN"), (watch, "_SILENCE")):
             mock.patch.object(module, limit, timedelta(seconds=10)).start()

@@ -17,6 +17,27 @@ BATCH = [
 PASSES = [BATCH[:4], BATCH[4:]]
 
 
+class Experts(torch.nn.Module):
+    """A module for each expert, as in models with code of their own. One that gets no token gets no gradient."""
+
+    def __init__(self, width, count=16):
+        super().__init__()
+        self.experts = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(count))
+
+    def forward(self, states):
+        picks, output = states[..., : len(self.experts)].argmax(-1), torch.zeros_like(states)
+        for pick in picks.unique():
+            output = output + (picks == pick)[..., None] * self.experts[pick](states)
+        return output
+
+
+def with_expert_modules():
+    model = tiny.model()
+    for layer in model.model.layers:
+        layer.mlp = Experts(model.config.hidden_size)
+    return model
+
+
 def example_loss(logps, logits):
     """Not linear, and another weight for each answer and token, so that no error can cancel."""
     margin = (logps * torch.tensor([-1.0, 0.7, 0.4])[: len(logps)]).sum()

@@ -38,6 +38,8 @@ CASES = {
     "replicate-plain": Case({"replicate": 2}, "bloom", path="rows", most_held=1),
     "shard-tied-recompute": Case({}, config=TIED | ODD_VOCABULARY, settings={"recompute": True}),
     "shard-offload-gpt2": Case({"offload": True}, "gpt2"),
+    "shard-compiled-adapter": Case({}, adapter=LINEARS, settings={"compile": True, "recompute": True}),
+    "shard-compiled-bf16": Case({}, config=TIED, settings={"compile": True}, options={"dtype": "bfloat16"}),
     "shard-experts": Case({}, "mixtral"),
     "shard-plain": Case({}, "lfm2", path="rows"),
     "shard-full-logits": Case({}, options={"opaque_head": True}, path="forward"),
@@ -137,6 +139,7 @@ def test_a_split_model_equals_the_plain_computation(case, split):
     for result in results:
         assert "refusal" not in result, result["refusal"]
         assert result["path"] == CASES[case].path
+        assert result["compiled"] == CASES[case].settings.get("compile", False)
         assert result["examples"] == len(probe.BATCH)
         assert result["loss"] == pytest.approx(loss, rel=tolerance)
         assert result["norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(gradients.values())), rel=tolerance)

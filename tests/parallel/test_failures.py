@@ -84,6 +84,21 @@ def test_a_long_wait_for_the_first_rank_is_no_failure(outcome):
     assert statuses == [0, 0], logs[1].read_text()
 
 
+@pytest.mark.parametrize("case", ["a_shard_out_of_memory"])
+def test_when_one_shard_runs_out_of_memory_all_stop_with_advice(outcome):
+    statuses, logs = outcome
+    assert statuses == [1, 1]
+    for log in logs:
+        assert re.search(r"Out of memory\. Set train\.pack_tokens=\d+ or set model\.recompute=true", log.read_text())
+
+
+@pytest.mark.parametrize("case", ["slow_tokenising_in_the_callers_group"])
+def test_the_callers_own_group_does_not_time_out(outcome):
+    statuses, logs = outcome
+    assert statuses == [0, 0], logs[1].read_text()
+    assert "status finished" in logs[1].read_text()
+
+
 @pytest.mark.parametrize("case", ["wrong_input_everywhere"])
 def test_an_error_on_every_rank_reaches_the_caller(outcome):
     statuses, logs = outcome

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import tiny
 import torch
 import torch.distributed as dist
 from fallbacks import Fallbacks
@@ -31,6 +32,7 @@ from preftune.parallel.config import ParallelConfig
 from preftune.scoring import head
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import concatenate
+from preftune.scoring.scorer import Scorer
 from preftune.training import step, stopping
 
 
@@ -59,6 +61,7 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
         "norm": built.gradient_norm(),
         "gradients": {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in gradients.items()},
         "held": sum(to_local(weight).numel() for weight in built.scorer.parameters()),
+        "compiled": built.blocks.compiled,
         "path": built.scorer.path,
     }
 
@@ -109,6 +112,24 @@ def train_with_infinite_gradient(source, **settings):
 
     with mock.patch.object(step.Learner, "_scaled_loss", poisoned):
         return train(**settings)
+
+
+def train_short_of_memory(most_tokens, **settings):
+    """On the last rank, a larger pack fails in backward, after part of its gradient has been added."""
+    states = Scorer.states
+
+    def limited(scorer, pack):
+        result = states(scorer, pack)
+        if dist.get_rank() == dist.get_world_size() - 1 and pack.tokens.numel() > most_tokens and result.requires_grad:
+            result.register_hook(lambda gradient: torch.empty(2**60, dtype=torch.uint8))
+        return result
+
+    with mock.patch.object(Scorer, "states", limited):
+        return train(**settings)
+
+
+def train_loaded_experts(**settings):
+    return train(**settings | {"model": probe.with_expert_modules(), "tokenizer": tiny.tokenizer()})
 
 
 def main(folder):

@@ -118,7 +118,8 @@ def with_wrong_gradients(graph, inputs):
     ("compiler", "fault"),
     [(broken, "no compiler"), (with_wrong_scores, "scores are off"), (with_wrong_gradients, "gradient is off")],
 )
-def test_a_model_that_compiles_wrongly_or_not_at_all_goes_on_uncompiled(caplog, compiler, fault):
+def test_a_model_that_compiles_wrongly_or_not_at_all_goes_on_uncompiled(caplog, expect_fallback, compiler, fault):
+    expect_fallback("uncompiled")
     torch.compiler.reset()
     model = tiny.model()
     with torch.compiler.set_stance(force_backend=compiler):

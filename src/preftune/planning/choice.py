@@ -16,6 +16,8 @@ from preftune.scoring.packing import DEFAULT_BUDGETS, Budget
 # Below this, a GPU gains more from larger packs than it loses by recomputing.
 _LEAST_EFFICIENT_PACK = {"cuda": 2048}
 _SMALLEST_PACK = 256
+# With no large gradients to add up after each pack, a CPU runs at full speed on small ones.
+_CPU_ADAPTER_BUDGET = Budget(256, DEFAULT_BUDGETS["cpu"].limit)
 _UNKNOWN_GPU_FLOPS = 150e12
 
 
@@ -37,7 +39,8 @@ def _best_first(
     if settings.weights == "auto" and is_bf16 and may_be_lean and not job.adapted:
         precisions.append(Precision(torch.bfloat16, torch.bfloat16))
 
-    budgets = [DEFAULT_BUDGETS[hardware.kind] if pack_tokens == "auto" else Budget(pack_tokens, pack_tokens)]
+    largest = _CPU_ADAPTER_BUDGET if hardware.kind == "cpu" and job.adapted else DEFAULT_BUDGETS[hardware.kind]
+    budgets = [largest if pack_tokens == "auto" else Budget(pack_tokens, pack_tokens)]
     while pack_tokens == "auto" and (tokens := budgets[-1].tokens * 3 // 4) >= _SMALLEST_PACK:
         budgets.append(Budget(tokens, tokens))
     ways = [(settings.recompute is True, budget) for budget in budgets]

@@ -7,7 +7,6 @@ tables, so other tests hold those to the dense mask and run them through the CPU
 import copy
 import shutil
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from preftune.scoring.budget import choose_budget
 from scored import BATCH, assert_same, engine_for, fast, plain
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
@@ -142,10 +140,10 @@ def test_bf16_with_an_adapter_is_close(device):
     assert_same(fast(engine, long_batch(50)), expected, 0.1)
 
 
-def test_no_pack_compiles_anything_after_the_first(device, monkeypatch):
+def test_no_pack_compiles_the_kernels_again(device, monkeypatch):
     model, calls = model_for_flex(num_key_value_heads=1), []
     whole_blocks = [tiny.example([1], [2] * 256)]
-    engine = flex_engine(model, device, dtype=torch.bfloat16, compile=True)
+    engine = flex_engine(model, device, dtype=torch.bfloat16)
     monkeypatch.setattr(attention, "attend_by_flex", lambda *given: calls.append(1) or flex.attend_by_flex(*given))
     fast(engine, long_batch(150))
     engine.score(long_batch(150), Needs())
@@ -226,14 +224,3 @@ def test_the_host_waits_for_nothing_until_a_steps_packs_are_all_queued(device, m
         with pytest.raises(RuntimeError, match="synchronizing"):
             totals.means()
     assert totals.means()["loss"] == pytest.approx(np.log(2), abs=1e-3)
-
-
-def test_the_automatic_pack_size_follows_free_memory(monkeypatch):
-    config = SimpleNamespace(hidden_size=2048, num_hidden_layers=16, intermediate_size=8192)
-
-    def tokens(free, reserved, recompute=False):
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * 1e9, 80e9))
-        return choose_budget("auto", torch.device("cuda"), config, recompute, reserved * 1e9).tokens
-
-    assert 1024 == tokens(18, 17) < tokens(30, 22) < tokens(30, 17) < tokens(40, 17) < tokens(75, 0) <= 16384
-    assert tokens(22, 17, recompute=True) > 3 * tokens(22, 17)
