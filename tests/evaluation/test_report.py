@@ -147,7 +147,7 @@ def test_a_damaged_evaluation_or_an_unwritable_page_gets_a_clear_error(copy):
 
 @pytest.mark.parametrize(
     "values",
-    [[0.0], [0.69314] * 3, [1e-9, 3e-9], [-250.0, -250.0], [0.693147, 0.693148], list(range(100_000))],
+    [[0.0], [0.69314] * 3, [1e-9, 3e-9], [-250.0, -250.0], [1.0, 1e38], [0.693147, 0.693148], list(range(100_000))],
     ids=len,
 )
 def test_any_curve_stays_small_and_inside_its_frame(values):

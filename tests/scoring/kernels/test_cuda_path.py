@@ -25,7 +25,7 @@ from preftune.models.config import LoraConfig
 from preftune.objectives import build_objective
 from preftune.scoring import head
 from preftune.scoring.kernels import attention, choice, logits
-from preftune.scoring.kernels.attention import flex
+from preftune.scoring.kernels.attention import check, flex
 from preftune.scoring.output import concatenate, make_scores
 from preftune.scoring.packing import Budget
 from preftune.scoring.tree import Tree
@@ -37,6 +37,8 @@ NEEDS_COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compi
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request, monkeypatch):
     torch.compiler.reset()
+    check.attention_fault.cache_clear()
+    request.addfinalizer(check.attention_fault.cache_clear)  # some tests plant a faulty kernel
     if request.param == "cuda":
         yield "cuda:0"
         return

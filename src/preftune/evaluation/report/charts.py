@@ -24,6 +24,27 @@ class Series(NamedTuple):
     dashed: bool = False
 
 
+class _Scale(leather.Scale):
+    """leather's own takes 10 ms to pick its ticks, and fails on the huge values of a run that diverged."""
+
+    def __init__(self, values: Sequence[float]) -> None:
+        low, high = min(values), max(values)
+        pad = max(0.04 * (high - low), 1e-3 * abs(high)) or 1.0  # a flat curve should not show its rounding
+        self._low, self._high = low - pad, high + pad
+
+    def contains(self, value: float) -> bool:
+        return self._low <= value <= self._high
+
+    def project(self, value: float, start: float, end: float) -> float:
+        return round(start + (value - self._low) / (self._high - self._low) * (end - start), 1)
+
+    def ticks(self) -> list[float]:
+        span = self._high - self._low
+        power = 10 ** math.floor(math.log10(span / 5))
+        step = next(power * factor for factor in (1, 2, 5, 10) if span / (power * factor) <= 6)
+        return [n * step for n in range(math.ceil(self._low / step), math.floor(self._high / step) + 1)]
+
+
 def line_chart(title: str, every: Sequence[Series]) -> Markup | None:
     layers = []
     for points, colour, dashed in (series for series in every if series.points):
@@ -51,9 +72,8 @@ def _figure(title: str, x_label: str, layers: Sequence[tuple[Sequence[Point], An
         shape.legend_to_svg = lambda *_: []  # the page has one key for all charts
         chart.add_series(leather.Series(points), shape)
     xs, ys = zip(*(point for points, _ in layers for point in points), strict=True)
-    chart.add_x_scale(min(0, *xs), max(0, *xs))
-    if max(ys) - min(ys) < (least := 1e-3 * abs(ys[0])):  # a flat curve should look flat, and not show its rounding
-        chart.add_y_scale(ys[0] - least, ys[0] + least)
+    chart.set_x_scale(_Scale([0, *xs]))
+    chart.set_y_scale(_Scale(ys))
     chart.add_x_axis(name=x_label, tick_formatter=_label)
     chart.add_y_axis(tick_formatter=_label)
     drawing = Markup(ElementTree.tostring(chart.to_svg_group(_WIDTH, _HEIGHT), "unicode"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +19,7 @@ _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
 _TOLERANCE = 5e-3  # TF32 passes it
 
 
+@cache  # a reference model, or the next run in this process, has the same shapes
 def attention_fault(kernel: Kernel, variant: AttentionSpec, dtype: torch.dtype, device: torch.device) -> str | None:
     """How the kernel differs from SDPA in fp32 by more than rounding, or None."""
     generator = torch.Generator().manual_seed(0)
