@@ -46,10 +46,11 @@ def measure(side: str, name: str, folder: Path, micro_batch: int) -> Measured:
         if status:
             sys.exit(f"{side} failed on {name}:\n{log.read_text()}")
         lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        planned = json.loads((out / "run.json").read_text())["planned_memory"] if side == "preftune" else None
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     measured = Measured(seconds, peak, [(line["loss"], line["grad_norm"]) for line in lines])
     curve = "; ".join(f"{loss:.6f}, {norm:.4f}" for loss, norm in measured.curve)
-    side += f" at {micro_batch}" * (side != "preftune")
+    side += f" at {micro_batch}" if planned is None else f" (planned: {planned / 1e9:.2f} GB)"
     print(f"{name}, {side}: {seconds:.1f} s, {peak:.2f} GB; loss and gradient norm {curve}", file=sys.stderr)
     return measured
 

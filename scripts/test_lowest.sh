@@ -9,8 +9,10 @@ import tomllib
 
 with open("pyproject.toml", "rb") as file:
     project = tomllib.load(file)["project"]
+lowest = {}
 for requirements in (project["dependencies"], *project["optional-dependencies"].values()):
-    print(*(requirement.replace(">=", "==") for requirement in requirements if ">=" in requirement), sep="\n")
+    lowest |= dict(requirement.split(">=") for requirement in requirements if ">=" in requirement)
+print(*(f"{name}=={version}" for name, version in lowest.items()), sep="\n")
 PYTHON
 "$venv/bin/pip" install --quiet --no-compile --constraint "$venv/lowest.txt" --editable ".[dev]"
 unset PYTHONDONTWRITEBYTECODE

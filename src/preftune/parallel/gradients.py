@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor
 
 from preftune.core.tensors import ensure_grad, to_local
 
@@ -26,7 +27,9 @@ def summed(
         weight.grad = None
     yield
     for weight in earlier:
-        ensure_grad(weight)  # zeros where no token reached it, since every rank must bring its part
+        gradient = ensure_grad(weight)  # zeros where no token reached it, since every rank must bring its part
+        if isinstance(weight, DTensor) and isinstance(gradient, DTensor) and gradient.placements != weight.placements:
+            weight.grad = gradient.redistribute(placements=weight.placements)  # torch 2.11 gathers uneven shards
     for group, members in sums:
         if group.size() > 1:
             for gradient in (to_local(ensure_grad(weight)).detach() for weight in members):

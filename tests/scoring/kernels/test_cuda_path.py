@@ -34,11 +34,17 @@ NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), 
 NEEDS_COMPILER = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++ on a CPU")
 
 
+@pytest.fixture(autouse=True)
+def unchecked_kernels():
+    """Some tests plant a faulty kernel."""
+    check.attention_fault.cache_clear()
+    yield
+    check.attention_fault.cache_clear()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request, monkeypatch):
     torch.compiler.reset()
-    check.attention_fault.cache_clear()
-    request.addfinalizer(check.attention_fault.cache_clear)  # some tests plant a faulty kernel
     if request.param == "cuda":
         yield "cuda:0"
         return
