@@ -94,6 +94,10 @@ def test_the_estimate_is_near_the_peaks_measured_on_an_h100(plan, compiled, meas
     assert plan("1B", "--gpu", "H100", *settings)["memory_bytes"] == pytest.approx(measured, rel=0.15)
 
 
+def test_a_tied_embedding_counts_once(plan):
+    assert plan("1B", "--gpu", "H100")["memory_parts"]["gradients"] == 4 * 1_235_814_400
+
+
 def test_auto_compiles_long_runs_and_recomputes_on_small_cards(plan):
     short, long = (plan("1B", "--gpu", "H100", f"train.epochs={epochs}") for epochs in (1, 1000))
     assert [one["decided"]["model.compile"] for one in (short, long)] == [False, True]

@@ -57,8 +57,8 @@ def test_a_block_is_one_graph_for_twenty_pack_lengths(as_on_cuda, architecture):
     engine = engine_for(copy.deepcopy(model), 4096, compile=True)
     graphs = len(as_on_cuda.graphs)
     assert {has_flex(graph) for graph in as_on_cuda.graphs} == {True}
-    # With gradient and without, for each kind of layer. A model's very first call may take one more.
-    assert graphs - (4 if architecture == "gemma3_text" else 2) in (0, 1)
+    # One for each kind of layer. A model's very first call may take one more.
+    assert graphs - (2 if architecture == "gemma3_text" else 1) in (0, 1)
     lengths = set()
     for blocks in range(2, 22):
         batch = batch_of(128 * blocks - 100, blocks)
@@ -80,7 +80,7 @@ def test_an_adapter_with_recomputation_in_bf16(as_on_cuda):
     engine.release()
     assert_same(found, plain(engine.scorer.model.float(), batch_of(300)), 0.15)
     assert (len(as_on_cuda.graphs), dict(counters["graph_break"])) == (graphs, {})
-    assert graphs in (2, 3)
+    assert graphs in (1, 2)
 
 
 def test_blocks_pass_bf16_to_each_other_beside_fp32_weights(as_on_cuda):
@@ -99,7 +99,7 @@ def test_on_a_cpu_attention_is_inside_the_graph_too(backend, architecture):
     for batch in (BATCH, batch_of(32), batch_of(200)):
         assert_same(fast(engine, batch), plain(model, batch))
     assert (len(backend.graphs), dict(counters["graph_break"])) == (graphs, {})
-    assert graphs - (2 if architecture == "llama" else 4) in (0, 1)
+    assert graphs - (1 if architecture == "llama" else 2) in (0, 1)
 
 
 def broken(graph, inputs):

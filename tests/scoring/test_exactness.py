@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from preftune.core.types import Answer, Example, Needs
 from preftune.models.config import LoraConfig
 from preftune.scoring import head
 from preftune.scoring.kernels.attention import blocks
+from preftune.scoring.tree import Tree
 
 PLAIN_PATH = {"bloom", "lfm2", "qwen3_5_text"}
 
@@ -155,6 +157,31 @@ def test_logit_rows_squares_and_argmax():
         torch.testing.assert_close(readout.logits[0], logits[0])
         torch.testing.assert_close(readout.log_sum_sq[: len(answer)], logits.softmax(-1).square().sum(-1).log())
         assert readout.token_correct[: len(answer)].tolist() == (logits.argmax(-1).numpy() == answer).tolist()
+
+
+@pytest.mark.parametrize("fault", [None, "positions", "mask"])
+def test_a_small_fault_in_the_tree_is_found_in_bf16(monkeypatch, expect_fallback, fault):
+    """The model attends weakly, so a fault moves its scores little: by 0.08 for the positions."""
+    build = Tree.__init__
+
+    def faulty(tree, *arguments):
+        build(tree, *arguments)
+        if fault == "positions":
+            tree.positions = np.arange(len(tree))
+        if fault == "mask":
+            tree.segments = [
+                replace(one, path=one.path[min(one.start, 1) :]) if len(one.path) > one.stop - one.start else one
+                for one in tree.segments
+            ]
+
+    monkeypatch.setattr(Tree, "__init__", faulty)
+    model = tiny.model()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data *= 0.3
+    if fault:
+        expect_fallback("plain path")
+    scorer = engine_for(model.bfloat16(), dtype=torch.bfloat16, lora=LoraConfig(rank=2)).scorer
+    assert (scorer.shares, scorer.tolerance < 0.05) == (not fault, True)
 
 
 def test_insisting_on_sharing_is_refused_where_it_would_be_wrong():

@@ -68,7 +68,7 @@ def test_the_forward_pass_traces_on_cuda_tensors(fake_cuda, architecture):
     with FakeTensorMode(allow_non_fake_inputs=True), torch.compiler.set_stance(force_backend=backend), torch.no_grad():
         make_fake(model, fake_cuda)
         blocks = Blocks(model, recompute=False, may_compile=True)
-        blocks.compile(torch.bfloat16, dynamic=False)
+        blocks.compile(torch.bfloat16, trains=False, dynamic=False)
         for length in (300, 300, 600, 1000, 3000):
             (pack,) = packs_of(scorer, [tiny.example(np.arange(length) % 50, [1] * (length // 9), [3, 4])], fake_cuda)
             logps = scorer(pack, Needs()).token_logps

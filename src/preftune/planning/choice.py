@@ -15,7 +15,7 @@ from preftune.scoring.packing import DEFAULT_BUDGETS, Budget
 
 # Below this, a GPU gains more from larger packs than it loses by recomputing.
 _LEAST_EFFICIENT_PACK = {"cuda": 2048}
-_SMALLEST_PACK = 256
+_SMALLER_PACKS = 6144, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256
 # With no large gradients to add up after each pack, a CPU runs at full speed on small ones.
 _CPU_ADAPTER_BUDGET = Budget(256, DEFAULT_BUDGETS["cpu"].limit)
 _UNKNOWN_GPU_FLOPS = 150e12
@@ -41,8 +41,8 @@ def _best_first(
 
     largest = _CPU_ADAPTER_BUDGET if hardware.kind == "cpu" and job.adapted else DEFAULT_BUDGETS[hardware.kind]
     budgets = [largest if pack_tokens == "auto" else Budget(pack_tokens, pack_tokens)]
-    while pack_tokens == "auto" and (tokens := budgets[-1].tokens * 3 // 4) >= _SMALLEST_PACK:
-        budgets.append(Budget(tokens, tokens))
+    if pack_tokens == "auto":
+        budgets += [Budget(tokens, tokens) for tokens in _SMALLER_PACKS if tokens <= largest.tokens]
     ways = [(settings.recompute is True, budget) for budget in budgets]
     if settings.recompute == "auto":
         least = min(_LEAST_EFFICIENT_PACK.get(hardware.kind, 0), budgets[0].tokens)

@@ -17,7 +17,7 @@ from preftune.scoring.packing import Budget
 _OPTIMIZER = {"adamw": 8.0, "adamw8bit": 2 + 8 / 256, "sgd": 0.0}
 _QUANTIZED = {"4bit": 0.5 + 4 / 64, "8bit": 1.0}
 # On a CPU, resident memory also holds the libraries, and the gaps that the allocator leaves between activations.
-_LIBRARIES, _CPU_GAPS = 0.62e9, 1.35
+_LIBRARIES, _COMPILER, _CPU_GAPS = 0.62e9, 0.4e9, 1.35
 # The share of a GPU's peak that a step's arithmetic reaches, at the least and at the most: eager, and compiled.
 _EFFICIENCY = {False: (0.15, 0.35), True: (0.22, 0.5)}
 _START_SECONDS, _COMPILE_SECONDS = (30, 120), (45, 240)
@@ -93,6 +93,8 @@ class Plan:
             "activations": self._activations(),
             "logits": self._logits(),
         }
+        if self.precision.lean or job.optimizer == "adamw8bit":
+            parts["optimiser"] += 16 * min(model.trained, 2**24)  # the slice that is updated in fp32
         if dims.shards_weights:  # two blocks and the embeddings are gathered whole, with their gradients
             gathered = (2 * in_blocks / model.dims.layers + model.embeddings) / dims.tensor
             parts["weights"] += gathered * (half if job.adapted else 2 * trained)
@@ -100,7 +102,10 @@ class Plan:
             parts["weights"] += half * in_blocks / stage  # autocast's copies
         if job.hardware.kind != "cuda":
             parts["activations"] *= _CPU_GAPS
-            parts["libraries"] = _LIBRARIES
+            parts["libraries"] = _LIBRARIES + self.compile * _COMPILER
+        # A step's first pack is its largest, and has no gradients beside it yet.
+        second = min(max(job.data.largest_batch / dims.data / dims.context / self.pack_tokens - 1, 0), 1)
+        parts["activations"] = max(parts["activations"] - parts["gradients"], second * parts["activations"])
         return {name: size for name, size in parts.items() if size}
 
     def _activations(self) -> float:

@@ -14,9 +14,8 @@ from preftune.models import architecture
 from preftune.models.config import LoraConfig
 from preftune.models.lora import target_modules
 from preftune.models.source import ModelSource
-from preftune.scoring.pack import fed_sequences
+from preftune.scoring.pack import Pack, fed_sequences
 from preftune.scoring.packing import Budget, group_into_packs
-from preftune.scoring.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class ModelSize:
         if model is None:
             with torch.device("meta"):
                 model = source.without_weights(torch.float32)
+                model.tie_weights()
         dims, parameters = architecture.dimensions(source.config), list(model.parameters())
         weights, trained = sum(map(_count, parameters)), sum(_count(p) for p in parameters if p.requires_grad)
         if lora.rank is not None:
@@ -73,10 +73,10 @@ class DataSize:
     def of(cls, batches: Sequence[Sequence[Example]], longest: Example, *, share: bool) -> DataSize:
         counts, prompts = [], [0]
         for batch in batches:
-            sequences = [sequence for example in batch for sequence in fed_sequences(example)]
-            depths = Tree(sequences).positions if share else np.concatenate([np.arange(len(one)) for one in sequences])
-            scored = sum(answer.length for example in batch for answer in example.answers)
-            counts.append((len(depths), min(scored, len(depths)), int((depths + 1).sum())))
+            pack = Pack(batch, range(len(batch)), share=share, device=torch.device("cpu"))
+            rows = [np.arange(len(sequence)) for example in batch for sequence in fed_sequences(example)]
+            depths = np.concatenate(rows) if pack.tree is None else pack.tree.positions
+            counts.append((len(depths), len(pack.read_at), int((depths + 1).sum())))
             prompts += [group.tokens for group in group_into_packs(batch, Budget(1, 2**31), share=share)]
         (alone,) = group_into_packs([longest], Budget(1, 1), share=share)
         tokens, scored_tokens, attended = np.mean(counts or [(0, 0, 0)], axis=0).tolist()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from preftune.core.errors import first_line
@@ -22,7 +22,7 @@ class Blocks:
     """Takes over each block's forward. transformers' own switch for recomputing needs training mode, and dropout."""
 
     def __init__(self, model: nn.Module, *, recompute: bool, may_compile: bool) -> None:
-        self._recompute = recompute
+        self._recompute, self._trains = recompute, False
         self._eager = {
             block: block.forward for block in (architecture.blocks(model) if recompute or may_compile else ())
         }
@@ -36,9 +36,14 @@ class Blocks:
     def compiled(self) -> bool:
         return bool(self._compiled)
 
-    def compile(self, activations: torch.dtype | None, **options: Any) -> None:
-        """All blocks of a kind share one graph, which is built at the first call."""
+    def compile(self, activations: torch.dtype | None, *, trains: bool, **options: Any) -> None:
+        """All blocks of a kind share one graph, which is built at the first call.
+
+        In a model that trains, passes without gradient run that graph too. A graph of their own would round
+        differently, and the reference would then differ from the starting policy.
+        """
         self._compiled = {block: compile_function(forward, **options) for block, forward in self._eager.items()}
+        self._trains = trains
         self.activations = activations
 
     def stop_compiling(self) -> None:
@@ -47,7 +52,9 @@ class Blocks:
     def _run(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if block in self._compiled and not self.paused:
             try:
-                return self._call(partial(_with_any_length, self._compiled[block], self.activations), args, kwargs)
+                return self._call(
+                    partial(_with_any_length, self._compiled[block], self.activations, self._trains), args, kwargs
+                )
             except torch._dynamo.exc.TorchDynamoException as error:
                 self.stop_compiling()
                 self.on_failure(first_line(getattr(error, "inner_exception", error)))
@@ -59,10 +66,12 @@ class Blocks:
         return forward(*args, **kwargs)
 
 
-def _with_any_length(forward: Forward, activations: torch.dtype | None, *args: Any, **kwargs: Any) -> Any:
+def _with_any_length(
+    forward: Forward, activations: torch.dtype | None, trains: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     states = args[0] if args else kwargs["hidden_states"]
     states = states.to(activations or states.dtype)
-    if torch.is_grad_enabled() and not states.requires_grad:
+    if trains and not states.requires_grad:
         states = states.detach().requires_grad_()  # or the first block under LoRA would need a graph of its own
     if args:
         args = states, *args[1:]
@@ -72,7 +81,10 @@ def _with_any_length(forward: Forward, activations: torch.dtype | None, *args: A
         for dim, size in enumerate(value.shape[:2] if isinstance(value, Tensor) else ()):
             if size == states.shape[1] > 1:
                 torch._dynamo.maybe_mark_dynamic(value, dim)
-    return forward(*args, **kwargs)
+    if torch.is_grad_enabled() or not trains:
+        return forward(*args, **kwargs)
+    with torch.enable_grad():
+        return tree_map_only(Tensor, Tensor.detach, forward(*args, **kwargs))  # which frees what it kept for backward
 
 
 def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:

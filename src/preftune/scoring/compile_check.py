@@ -15,6 +15,7 @@ from preftune.core.tensors import to_local
 from preftune.core.types import Answer, Example, Needs
 from preftune.models.architecture import pin_experts_kernel, unwrapped
 from preftune.scoring.output import concatenate
+from preftune.scoring.selfcheck import MARGIN, rounding_anew
 
 if TYPE_CHECKING:
     from preftune.scoring.engine import Engine
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 OPTIONS: dict[str, list[dict[str, Any]]] = {"cuda": [{"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}, {}]}
 # The compiler tunes its kernels for the first length that it sees.
 _PROBE_TOKENS = {"cuda": 2048, "cpu": 280}
-_GRADIENT_TOLERANCE = {torch.float32: 1e-2, torch.float16: 0.1, torch.bfloat16: 0.3}
+_LEAST_TOLERANCE = {torch.float32: 1e-2, torch.float16: 0.1, torch.bfloat16: 0.2}  # of the gradient's norm
 _SAMPLED = 4096  # entries of each gradient
 
 
@@ -35,6 +36,8 @@ def compile_blocks(engine: Engine) -> None:
     pin_experts_kernel(scorer.model)
     kernel, attention.kernel = attention.kernel, "sdpa"
     expected = _measure(engine, probe)
+    with rounding_anew(scorer):
+        own_error = float((_measure(engine, probe)[1] - expected[1]).norm())
     attention.kernel = kernel
 
     def give_up(reason: str) -> None:
@@ -46,9 +49,14 @@ def compile_blocks(engine: Engine) -> None:
     for options in OPTIONS.get(engine.device.type, [{}]):
         faults: list[str | None] = []
         attention.in_graph, blocks.on_failure = fits_graph, faults.append
-        blocks.compile(engine.spec.precision.compiled_activations, dynamic=not scorer.shares, options=options)
+        blocks.compile(
+            engine.spec.precision.compiled_activations,
+            trains=engine.spec.trains,
+            dynamic=not scorer.shares,
+            options=options,
+        )
         try:
-            faults.append(_difference(engine, _measure(engine, probe), expected))
+            faults.append(_difference(engine, _measure(engine, probe), expected, own_error))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # compiled code can fail in any way
@@ -65,8 +73,14 @@ def compile_blocks(engine: Engine) -> None:
 
 
 def _probe(engine: Engine) -> list[Example]:
-    source = engine.spec.source
-    most = min(_PROBE_TOKENS.get(engine.device.type, 280), max(engine.budget.tokens // 2, 16), source.context or 2**20)
+    """The run's own examples, if some are short enough. On random tokens, a real model's bf16 gradient is noise."""
+    source, most = engine.spec.source, min(_PROBE_TOKENS.get(engine.device.type, 280), max(engine.budget.tokens, 16))
+    sizes = np.cumsum(
+        [len(one.prompt) + sum(len(answer.tokens) for answer in one.answers) for one in engine.spec.examples]
+    )
+    if len(sizes) and sizes[0] <= engine.budget.limit:
+        return list(engine.spec.examples[: max(int((sizes <= most).sum()), 1)])
+    most = min(most, source.context or most)
     ids = np.random.default_rng(0).integers(0, source.vocab_size, most, np.int32)
     prompt, *answers = np.split(ids, [int(0.4 * most), int(0.8 * most)])
     return [Example(prompt, tuple(map(Answer, answers)), source="the compile check")]
@@ -85,11 +99,13 @@ def _measure(engine: Engine, probe: list[Example]) -> tuple[Any, Tensor]:
     return logps, torch.cat(samples)
 
 
-def _difference(engine: Engine, found: tuple[Any, Tensor], expected: tuple[Any, Tensor]) -> str | None:
+def _difference(
+    engine: Engine, found: tuple[Any, Tensor], expected: tuple[Any, Tensor], own_error: float
+) -> str | None:
     gap = float((found[0] - expected[0]).abs().mean())
     if not gap <= engine.scorer.tolerance:
         return f"its compiled scores are off by {gap:.2g}"
     error, size = float((found[1] - expected[1]).norm()), float(expected[1].norm())
-    if not error <= _GRADIENT_TOLERANCE[engine.scorer.dtype] * size:
+    if not error <= max(_LEAST_TOLERANCE[engine.scorer.dtype] * size, MARGIN * own_error):
         return f"its compiled gradient is off by {error / (size or 1):.0%}"
     return None

@@ -38,6 +38,7 @@ class EngineSpec(ModelSpec):
     pack_tokens: int | Literal["auto"] = "auto"
     budget: Budget | None = None  # what a plan has made of `auto`
     kept_chunks: int | None = None  # of logits, which backward then need not compute again
+    examples: Sequence[Example] = ()  # a few of the run's, the shortest first, to check compiled blocks on
 
 
 class Engine:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Literal
 
@@ -20,7 +20,7 @@ from preftune.scoring.pack import Pack
 from preftune.scoring.scorer import Scorer, ScoringPath
 
 # A tolerance is this many times the model's own rounding error, within bounds for fp32 and for narrower arithmetic.
-_MARGIN = 4
+MARGIN = 4
 _FP32_BOUNDS, _LOW_PRECISION_BOUNDS = (3e-4, 2e-2), (5e-3, 0.75)
 _NUDGES = 3
 
@@ -94,23 +94,29 @@ def _gap(found: Tensor, expected: Tensor) -> float:
 def _tolerance(
     scorer: Scorer, probe: list[Example], expected: Tensor, low_precision: bool, device: torch.device
 ) -> float:
-    """Measured on the model's own forward: all rows at once, with embeddings nudged so that every step rounds anew."""
-    generator, pack = torch.Generator().manual_seed(0), Pack(probe, range(len(probe)), share=False, device=device)
-    step = torch.finfo(scorer.dtype).eps / 2
+    """Measured on the model's own forward, with all rows at once."""
+    pack, path = Pack(probe, range(len(probe)), share=False, device=device), scorer.path
+    scorer.use_path("forward")
+    with rounding_anew(scorer):
+        error = max(_gap(scorer(pack, Needs()).token_logps, expected) for _ in range(_NUDGES if low_precision else 1))
+    scorer.use_path(path)
+    least, most = _LOW_PRECISION_BOUNDS if low_precision else _FP32_BOUNDS
+    return min(max(least, MARGIN * error), most)
+
+
+@contextmanager
+def rounding_anew(scorer: Scorer) -> Iterator[None]:
+    """Nudge the embeddings by their last bit. Every later step then rounds differently, which shows its own error."""
+    generator, step = torch.Generator().manual_seed(0), torch.finfo(scorer.dtype).eps / 2
 
     def nudge(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
         signs = torch.randn(output.shape, generator=generator).sign().to(output.device)
         return (output * (1 + step * signs)).to(output.dtype)
 
-    tables = [module for module in scorer.modules() if isinstance(module, nn.Embedding)]
     with ExitStack() as hooks:
-        hooks.callback(scorer.use_path, scorer.path)
-        scorer.use_path("forward")
-        for table in tables:
+        for table in (module for module in scorer.modules() if isinstance(module, nn.Embedding)):
             hooks.enter_context(table.register_forward_hook(nudge))
-        error = max(_gap(scorer(pack, Needs()).token_logps, expected) for _ in range(_NUDGES if low_precision else 1))
-    least, most = _LOW_PRECISION_BOUNDS if low_precision else _FP32_BOUNDS
-    return min(max(least, _MARGIN * error), most)
+        yield
 
 
 def _has_low_precision_weights(scorer: Scorer) -> bool:

@@ -14,6 +14,7 @@ from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError
+from preftune.core.types import Example
 from preftune.models.architecture import unshared_layers
 from preftune.models.device import available_memory, has_bf16
 from preftune.parallel.dims import ParallelDims
@@ -48,7 +49,7 @@ class Planner:
         longest = batches.corpus[int(batches.corpus.sizes.argmax())]
         if batches.steps <= _SAMPLED_BATCHES and batches.steps <= batches.epoch_steps:  # all that the run will see
             examples = (example for batch in some for example in batch)
-            longest = max(examples, key=lambda one: len(one.prompt) + sum(len(a.tokens) for a in one.answers))
+            longest = max(examples, key=_size)
         lengths = [len(one.prompt) + max(len(a.tokens) for a in one.answers) for batch in some for one in batch]
         self._shortest_limit = float(np.percentile(lengths, _LEAST_KEPT))
         self._data = DataSize.of(some, longest, share=self._shares)
@@ -132,13 +133,20 @@ def fit(inputs: Inputs, recorded_weights: str | None) -> Plan:
     if plan.recompute and inputs.config.model.recompute == "auto":
         log.info("Activations are recomputed in the backward pass, to fit into memory (model.recompute).")
 
+    examples = sorted(inputs.batches.batch(1), key=_size)
     policy, decided = inputs.policy, {"compile": plan.compile, "recompute": plan.recompute}
     policy.source.settings = policy.source.settings.model_copy(update=decided)
-    inputs.policy = replace(policy, precision=plan.precision, budget=plan.budget, kept_chunks=plan.kept_chunks)
+    inputs.policy = replace(
+        policy, precision=plan.precision, budget=plan.budget, kept_chunks=plan.kept_chunks, examples=examples
+    )
     if (other := inputs.reference) is not None:
         other.source.settings = other.source.settings.model_copy(update=decided)
         inputs.reference = replace(other, precision=plan.precision, budget=plan.budget)
     return plan
+
+
+def _size(example: Example) -> int:
+    return len(example.prompt) + sum(len(answer.tokens) for answer in example.answers)
 
 
 def _changed(config: Config, changes: Settings) -> Config:
