@@ -89,7 +89,7 @@ def test_when_one_shard_runs_out_of_memory_all_stop_with_advice(outcome):
     statuses, logs = outcome
     assert statuses == [1, 1]
     for log in logs:
-        assert re.search(r"Out of memory\. Set train\.pack_tokens=\d+ or set model\.recompute=true", log.read_text())
+        assert re.search(r"Out of memory\. Set train\.pack_tokens=\d+ .*set model\.recompute=true", log.read_text())
 
 
 @pytest.mark.parametrize("case", ["slow_tokenising_in_the_callers_group"])

@@ -28,6 +28,10 @@ def on_two(tmp_path_factory):
     jobs["experts"] = "train_loaded_experts", common | {"out": root / "experts"}
     whole = common | {"parallel": {"replicate": 2}}
     jobs["retry"] = "train_short_of_memory", whole | {"out": root / "retry", "most_tokens": 32}
+    jobs["uncompiled"] = (
+        "train_with_failing_compiled_code",
+        whole | {"out": root / "uncompiled", "model": {"path": model, "compile": True}},
+    )
     return root, common, lean, Launch(2, jobs, root / "launch")
 
 
@@ -61,6 +65,13 @@ def test_expert_modules_that_only_one_process_uses(on_two, tmp_path):
     assert launch.results("experts") == [{}, {}]
     settings = common | {"model": probe.with_expert_modules(), "tokenizer": tiny.tokenizer()}
     assert_same_curve(preftune.Run(root / "experts"), preftune.train(**settings, out=tmp_path / "one"))
+
+
+def test_when_compiled_code_fails_on_one_replica_all_go_on_uncompiled(on_two, tmp_path):
+    root, common, _, launch = on_two
+    assert launch.results("uncompiled", may_fall_back=["uncompiled"]) == [{}, {}]
+    assert "a bad kernel. Going on uncompiled" in (root / "launch" / "rank-0.log").read_text()
+    assert_same_curve(preftune.Run(root / "uncompiled"), preftune.train(**common, out=tmp_path / "one"))
 
 
 def test_when_one_replica_runs_out_of_memory_all_retry_with_smaller_packs(on_two, tmp_path):

@@ -29,7 +29,7 @@ from preftune.models.source import find_model
 from preftune.parallel import export
 from preftune.parallel.build import build_engine
 from preftune.parallel.config import ParallelConfig
-from preftune.scoring import head
+from preftune.scoring import blocks, compile_check, head
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import concatenate
 from preftune.scoring.scorer import Scorer
@@ -125,6 +125,19 @@ def train_short_of_memory(most_tokens, **settings):
         return result
 
     with mock.patch.object(Scorer, "states", limited):
+        return train(**settings)
+
+
+def train_with_failing_compiled_code(**settings):
+    """It fails on the last rank alone, and not as a compiler's error."""
+
+    def compile_function(forward, **_):
+        return mock.Mock(side_effect=RuntimeError("a bad kernel")) if dist.get_rank() else forward
+
+    with (
+        mock.patch.object(blocks, "compile_function", compile_function),
+        mock.patch.dict(compile_check.OPTIONS, cpu=[{}, {}]),
+    ):
         return train(**settings)
 
 

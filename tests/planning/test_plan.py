@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import transformers
+from own_model import OwnConfig, OwnModel
 
 import preftune
 from preftune.commands.train import fitting
@@ -150,6 +151,20 @@ def test_train_stops_before_it_looks_for_weights(command, folder, tmp_path, monk
     )
     assert (status, (tmp_path / "run").exists()) == (2, False)
     assert error.endswith("It would fit with: model.weights=bf16 optim.name=adamw8bit\n")
+
+
+def test_a_finished_run_or_a_class_without_blocks_is_not_refused(train, monkeypatch):
+    train()
+    monkeypatch.setattr(fitting, "local_hardware", lambda device: Hardware("cuda", 1e3, "card"))
+    assert train(resume=True).status == "finished"
+    settings = {
+        "data": tiny.pairs(4),
+        "tokenizer": tiny.tokenizer(),
+        "train": {"epochs": 1e9},
+        "gpu_memory": "0.000001",
+    }
+    decided = preftune.plan(model=OwnModel(OwnConfig()), **settings)["decided"]
+    assert (decided["model.compile"], decided["model.recompute"]) == (False, False)
 
 
 def test_train_takes_the_settings_that_were_planned(train, tiny_model, monkeypatch, caplog):

@@ -94,6 +94,17 @@ def test_an_fp32_start_keeps_its_low_bits_from_a_file_and_in_place(train, tiny_m
     torch.testing.assert_close(loaded.state_dict(), reloaded.state_dict(), atol=0, rtol=0)
 
 
+def test_a_callers_model_keeps_its_bits_when_scored_or_refused(tmp_path):
+    model = tiny.model("bloom")
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    settings = {"data": tiny.pairs(2), "tokenizer": tiny.tokenizer()}
+    section = {"path": model, "weights": "bf16"}
+    preftune.score(model=section | {"share_prefixes": False}, out=tmp_path / "scores.jsonl", **settings)
+    with pytest.raises(preftune.InputError, match="cannot share prefixes"):
+        preftune.train(model=section | {"share_prefixes": True}, out=tmp_path / "run", **settings)
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=2e-7)
+
+
 def test_8_bit_state_beside_fp32_weights(train):
     run, expected = train(optim={"name": "adamw8bit"}), train("adamw")
     assert column(run, "loss") == pytest.approx(column(expected, "loss"), rel=0.01)

@@ -64,9 +64,10 @@ def plan_lines(result: dict[str, Any]) -> list[str]:
         f"Peak memory: about {_gb(result['memory_bytes'])}{' on each' * (device['count'] > 1)}, "
         f"where {_gb(device['usable_bytes'])} is safe to use",
         *(f"  {name:<12}{_gb(size):>9}" for name, size in result["memory_parts"].items()),
-        f"Work: {result['steps']:,} steps, {result['tokens']:,} tokens",
+        f"Work: {result['steps']:,} step{'s' * (result['steps'] > 1)}, {result['tokens']:,} tokens",
         "Time: " + (" to ".join(map(_duration, result["seconds"])) if result["seconds"] else "name a --gpu to see it"),
-        "Planned with: " + " ".join(f"{key}={str(value).lower()}" for key, value in result["decided"].items()),
+        ("Planned with: " if result["fits"] else "That is with: ")
+        + " ".join(f"{key}={str(value).lower()}" for key, value in result["decided"].items()),
     ]
     if result["settings"]:
         lines.append(f"It would fit with: {' '.join(result['settings'])}")

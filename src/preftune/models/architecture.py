@@ -51,10 +51,14 @@ def towers(model: Any) -> list[nn.Module]:
     return [part for part in model.modules() if isinstance(part, PreTrainedModel) and type(part.config) not in own]
 
 
+def module_lists(model: Any) -> list[nn.ModuleList | nn.Sequential]:
+    in_towers = {part for tower in towers(model) for part in tower.modules()}
+    return [m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential) and m not in in_towers]
+
+
 def blocks(model: Any) -> nn.ModuleList | nn.Sequential:
     """The decoder's list of blocks: as long as the config says or, where it does not say, the largest."""
-    in_towers = {part for tower in towers(model) for part in tower.modules()}
-    lists = [m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential) and m not in in_towers]
+    lists = module_lists(model)
     if not lists:
         raise InputError(
             f"{type(model).__name__} has no list of blocks, which model.recompute, model.compile and "

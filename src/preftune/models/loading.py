@@ -37,7 +37,8 @@ class ModelSpec:
 
     @property
     def has_residuals(self) -> bool:
-        return self.trains and self.precision.lean
+        """A caller's own model gets them even to be scored, since it must come back with all of its bits."""
+        return self.precision.lean and (self.trains or self.source.loaded is not None)
 
 
 def load_model(spec: ModelSpec) -> Any:

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from preftune.core import world
+from preftune.core.errors import RunError, first_line
 from preftune.core.types import Example, Needs, Totals
 from preftune.models.saving import save_model
 from preftune.parallel.balance import deal_packs
 from preftune.parallel.gradients import Sum, summed
 from preftune.parallel.mesh import Mesh
 from preftune.scoring.engine import Engine, EngineSpec, Loss, Work
-from preftune.scoring.memory import is_out_of_memory
+from preftune.scoring.memory import advice, is_out_of_memory
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, Group
@@ -25,9 +26,14 @@ from preftune.scoring.scorer import Scorer
 Consumer = Callable[[Pack, ScorerOutput], Tensor | None]
 
 
+class _ShortOfMemory(MemoryError):
+    """Raised on every process alike."""
+
+
 class ReplicatedEngine(Engine):
     def __init__(self, scorer: Scorer, spec: EngineSpec, mesh: Mesh) -> None:
         self.mesh, self.reports = mesh, mesh.reports and mesh.pipeline.rank() == 0
+        self.data_ranks = mesh.dims.data
         super().__init__(scorer, spec)
         if spec.pack_tokens == "auto":
             self.budget = Budget(*(mesh.dims.context * size for size in (self.budget.tokens, self.budget.limit)))
@@ -42,9 +48,15 @@ class ReplicatedEngine(Engine):
 
     def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss, meanwhile: Work = lambda: None) -> Totals:
         own, totals = Totals(), Totals()
-        with summed(self.trainable().values(), self._gradient_sums(), self.device, self.spec.precision.gradients):
-            self._run(batch, needs, lambda pack, output: loss(pack, output, own))
-            meanwhile()
+        try:
+            with summed(self.trainable().values(), self._gradient_sums(), self.device, self.spec.precision.gradients):
+                self._run(batch, needs, lambda pack, output: loss(pack, output, own))
+                meanwhile()
+        except (RuntimeError, MemoryError) as error:
+            if not self.can_retry or isinstance(error, _ShortOfMemory) or not is_out_of_memory(error):
+                raise
+            # The others do not know, so this process must not retry alone.
+            raise RunError(f"Out of memory while summing gradients. To fit, {advice(self.spec)}.") from error
         for part in world.all_gather(own.floats() if self.mesh.reports else Totals()):
             totals.merge(part)
         return totals
@@ -63,15 +75,18 @@ class ReplicatedEngine(Engine):
         return hands[self.mesh.data_rank]
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
-        """No pack waits for another process, so all can learn that one ran out of memory, and retry together."""
-        short_of_memory = False
+        """No pack waits for another process, so all can learn that one has failed, and retry or stop together."""
+        failure: Exception | None = None
         try:
             for pack in self._packs(batch):
                 loss = consume(pack, self.scorer(pack, needs)) if pack.examples else None
                 if loss is not None:
                     loss.backward()
-        except (RuntimeError, MemoryError) as error:
-            if not (short_of_memory := is_out_of_memory(error)):
-                raise
-        if any(world.all_gather(short_of_memory)):
-            raise MemoryError("a process ran out of memory")
+        except Exception as error:
+            failure = _ShortOfMemory() if is_out_of_memory(error) else error  # without the failed pass's tensors
+        told = failure if failure is None or isinstance(failure, _ShortOfMemory) else first_line(failure)
+        failures = [found for found in world.all_gather(told) if found is not None]
+        if messages := [found for found in failures if isinstance(found, str)]:
+            raise failure if failure and isinstance(told, str) else RunError(f"Another process failed: {messages[0]}")
+        if failures:
+            raise _ShortOfMemory

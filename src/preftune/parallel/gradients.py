@@ -13,6 +13,8 @@ from torch.distributed.tensor import DTensor
 
 from preftune.core.tensors import ensure_grad, to_local
 
+_PART = 2**25  # elements that are summed at once
+
 # Weights that every rank of the group holds, in the same order, with a part of their gradient.
 Sum = tuple[ProcessGroup, list[nn.Parameter]]
 
@@ -32,10 +34,11 @@ def summed(
             weight.grad = gradient.redistribute(placements=weight.placements)  # torch 2.11 gathers uneven shards
     for group, members in sums:
         if group.size() > 1:
-            for gradient in (to_local(ensure_grad(weight)).detach() for weight in members):
-                total = gradient.to(device, dtype).contiguous()  # the gradient itself, unless offloaded or in bf16
-                dist.all_reduce(total, group=group)
-                gradient.copy_(total)
+            for gradient in (torch.atleast_1d(to_local(ensure_grad(weight)).detach()) for weight in members):
+                for part in gradient.split(max(_PART * len(gradient) // max(gradient.numel(), 1), 1)):
+                    total = part.to(device, dtype).contiguous()  # the part itself, unless offloaded or in bf16
+                    dist.all_reduce(total, group=group)
+                    part.copy_(total)
     for weight, before in earlier.items():
         if before is not None:
             to_local(ensure_grad(weight)).detach().add_(to_local(before))

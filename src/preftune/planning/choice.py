@@ -25,7 +25,9 @@ def make_plan(
     job: Job, settings: ModelConfig, pack_tokens: int | Literal["auto"], *, shares: bool, may_be_lean: bool
 ) -> Plan:
     plans = list(_best_first(job, settings, pack_tokens, shares, may_be_lean))
-    plan = next((plan for plan in plans if plan.fits), plans[-1])
+    enough = 1.01 * min(plan.memory_bytes for plan in plans)
+    fitting = [plan for plan in plans if plan.fits] or [plan for plan in plans if plan.memory_bytes <= enough]
+    plan = fitting[0]
     with_logits = replace(plan, keep_logits=True)
     return with_logits if job.hardware.kind == "cuda" and with_logits.fits else plan
 
@@ -44,7 +46,7 @@ def _best_first(
     if pack_tokens == "auto":
         budgets += [Budget(tokens, tokens) for tokens in _SMALLER_PACKS if tokens <= largest.tokens]
     ways = [(settings.recompute is True, budget) for budget in budgets]
-    if settings.recompute == "auto":
+    if settings.recompute == "auto" and job.model.has_blocks:
         least = min(_LEAST_EFFICIENT_PACK.get(hardware.kind, 0), budgets[0].tokens)
         ways = [way for way in ways if way[1].tokens >= least] + [(True, budget) for budget in budgets]
 
@@ -61,6 +63,8 @@ def _best_first(
 def _repays(plan: Plan, settings: ModelConfig) -> bool:
     """Whether compiling shortens the run. Tensor and context parallelism break a block's graph, so gain less."""
     dims = plan.job.dims
+    if not plan.job.model.has_blocks:
+        return False
     if plan.job.hardware.kind != "cuda" or settings.kernels == "plain" or dims.tensor * dims.context > 1:
         return False
     peak = plan.job.hardware.flops or _UNKNOWN_GPU_FLOPS

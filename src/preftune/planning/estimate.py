@@ -94,7 +94,7 @@ class Plan:
             "logits": self._logits(),
         }
         if self.precision.lean or job.optimizer == "adamw8bit":
-            parts["optimiser"] += 16 * min(model.trained, 2**24)  # the slice that is updated in fp32
+            parts["optimiser"] += 16 * min(model.embeddings, model.trained, 2**24)  # the slice that is updated in fp32
         if dims.shards_weights:  # two blocks and the embeddings are gathered whole, with their gradients
             gathered = (2 * in_blocks / model.dims.layers + model.embeddings) / dims.tensor
             parts["weights"] += gathered * (half if job.adapted else 2 * trained)

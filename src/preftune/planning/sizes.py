@@ -25,6 +25,7 @@ class ModelSize:
     embeddings: int  # the weights of the input embedding and the head, a tied pair once
     active: int  # the weights in the blocks that one token passes through
     dims: architecture.Dimensions
+    has_blocks: bool  # to compile or recompute one by one
 
     @classmethod
     def of(cls, source: ModelSource, lora: LoraConfig) -> ModelSize:
@@ -43,9 +44,8 @@ class ModelSize:
             trained = sum(file.stat().st_size for file in source.adapter_files) // 4
         embeddings = sum(_count(p) for p in parameters if _shape(p) == (source.vocab_size, dims.width))
         stacked_experts = sum(_count(p) for p in parameters if p.ndim == 3) if dims.active_experts < 1 else 0
-        return cls(
-            weights, trained, embeddings, weights - embeddings - int(stacked_experts * (1 - dims.active_experts)), dims
-        )
+        active = weights - embeddings - int(stacked_experts * (1 - dims.active_experts))
+        return cls(weights, trained, embeddings, active, dims, bool(architecture.module_lists(model)))
 
 
 def _shape(weight: Any) -> tuple[int, ...]:

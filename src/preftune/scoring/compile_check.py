@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from preftune.core import world
 from preftune.core.console import log
-from preftune.core.errors import first_line
+from preftune.core.errors import RunError, first_line
 from preftune.core.tensors import to_local
 from preftune.core.types import Answer, Example, Needs
 from preftune.models.architecture import pin_experts_kernel, unwrapped
@@ -34,34 +35,29 @@ def compile_blocks(engine: Engine) -> None:
     scorer, blocks, attention, probe = engine.scorer, engine.blocks, engine.scorer.attention, _probe(engine)
     log.info("Compiling the model's blocks, which can take minutes. model.compile=false does without.")
     pin_experts_kernel(scorer.model)
+
+    def give_up(reason: str) -> None:
+        name = type(unwrapped(scorer.model)).__name__
+        log.warning(f"{name} cannot be compiled here: {reason.rstrip('.')}. Going on uncompiled, which is slower.")
+
     kernel, attention.kernel = attention.kernel, "sdpa"
     expected = _measure(engine, probe)
     with rounding_anew(scorer):
         own_error = float((_measure(engine, probe)[1] - expected[1]).norm())
     attention.kernel = kernel
 
-    def give_up(reason: str) -> None:
-        name = type(unwrapped(scorer.model)).__name__
-        log.warning(f"{name} cannot be compiled here: {reason.rstrip('.')}. Going on uncompiled, which is slower.")
-
     # Under context parallelism, attention exchanges tokens with other processes and so stays outside the graph.
     fits_graph = scorer.shares and scorer.attend is attention and (kernel == "flex" or engine.device.type == "cpu")
+    activations = engine.spec.precision.compiled_activations
     for options in OPTIONS.get(engine.device.type, [{}]):
         faults: list[str | None] = []
         attention.in_graph, blocks.on_failure = fits_graph, faults.append
-        blocks.compile(
-            engine.spec.precision.compiled_activations,
-            trains=engine.spec.trains,
-            dynamic=not scorer.shares,
-            options=options,
-        )
+        blocks.compile(activations, trains=engine.spec.trains, dynamic=not scorer.shares, options=options)
         try:
             faults.append(_difference(engine, _measure(engine, probe), expected, own_error))
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # compiled code can fail in any way
             if not engine.can_retry:  # the other processes are inside a collective
-                raise
+                raise RunError(f"The compiled model failed: {first_line(error)}. Set model.compile=false.") from error
             faults.append(first_line(error))
         fault = next((fault for found in world.all_gather(faults) for fault in found if fault), None)
         if fault is None:
@@ -69,21 +65,32 @@ def compile_blocks(engine: Engine) -> None:
             return
         blocks.stop_compiling()
     attention.in_graph = False
+    scorer.zero_grad()
     give_up(str(fault))
 
 
 def _probe(engine: Engine) -> list[Example]:
-    """The run's own examples, if some are short enough. On random tokens, a real model's bf16 gradient is noise."""
-    source, most = engine.spec.source, min(_PROBE_TOKENS.get(engine.device.type, 280), max(engine.budget.tokens, 16))
-    sizes = np.cumsum(
-        [len(one.prompt) + sum(len(answer.tokens) for answer in one.answers) for one in engine.spec.examples]
-    )
-    if len(sizes) and sizes[0] <= engine.budget.limit:
-        return list(engine.spec.examples[: max(int((sizes <= most).sum()), 1)])
-    most = min(most, source.context or most)
-    ids = np.random.default_rng(0).integers(0, source.vocab_size, most, np.int32)
-    prompt, *answers = np.split(ids, [int(0.4 * most), int(0.8 * most)])
-    return [Example(prompt, tuple(map(Answer, answers)), source="the compile check")]
+    """The starts of the run's own examples. On random tokens, a real model's bf16 gradient is mostly rounding."""
+    spec = engine.spec
+    probe: list[Example] = []
+    # Half a pack, since the uncompiled pass needs more memory than was planned for.
+    most = min(_PROBE_TOKENS.get(engine.device.type, 280), max((spec.largest_pack or engine.budget.tokens) // 2, 16))
+    third = max(min(most, spec.source.context or most) // 3, 1)
+    ids = np.random.default_rng(0).integers(0, spec.source.vocab_size, (3, third), np.int32)
+    for example in spec.examples or [Example(ids[0], (Answer(ids[1]), Answer(ids[2])))]:
+        answers = tuple(Answer(answer.tokens[:third]) for answer in example.answers[:2])
+        most -= len(example.prompt[:third]) + sum(len(answer.tokens) for answer in answers)
+        if probe and most < 0:
+            break
+        probe.append(Example(example.prompt[:third], answers, source="the compile check"))
+    # Each process that takes examples of its own gets a copy, which a first token keeps apart from the others.
+    return [
+        replace(
+            example, prompt=np.concatenate([(example.prompt[:1] + rank) % spec.source.vocab_size, example.prompt[1:]])
+        )
+        for rank in range(engine.data_ranks)
+        for example in probe
+    ]
 
 
 def _measure(engine: Engine, probe: list[Example]) -> tuple[Any, Tensor]:

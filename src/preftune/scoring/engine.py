@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -38,12 +38,14 @@ class EngineSpec(ModelSpec):
     pack_tokens: int | Literal["auto"] = "auto"
     budget: Budget | None = None  # what a plan has made of `auto`
     kept_chunks: int | None = None  # of logits, which backward then need not compute again
-    examples: Sequence[Example] = ()  # a few of the run's, the shortest first, to check compiled blocks on
+    examples: Sequence[Example] = ()  # a few of the run's, to check compiled blocks on
+    largest_pack: int | None = None  # the tokens that a plan has found room for
 
 
 class Engine:
     """Every process calls each method with the same arguments, and gets the same result."""
 
+    data_ranks = 1  # the groups of processes that take different examples
     reports = True  # False on all but one of the processes that work on the same packs
     can_retry = True  # whether a pass that ran out of memory can be run again
 
@@ -144,20 +146,17 @@ class Engine:
 
 def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] = Engine) -> Engine:
     """An engine whose process holds the whole model."""
-    model = load_model(spec)
-    scorer = Scorer(model, spec.precision.compute, "forward")
-    try:
+    with ExitStack() as on_failure:
+        if spec.source.loaded is not None:
+            on_failure.callback(restore_fp32, spec.source.loaded)
+        scorer = Scorer(load_model(spec), spec.precision.compute, "forward")
+        on_failure.callback(scorer.release)
         choose_path(scorer, spec.source.settings.share_prefixes, spec.device)
         scorer.use_path(world.on_main(lambda: scorer.path))
         choose_kernels(scorer, spec.source.settings, spec.device, whole=True)
         engine = make(scorer, spec)
-    except BaseException:
-        scorer.release()
-        raise
-    try:
+        on_failure.callback(engine.blocks.undo)
         if spec.source.settings.compile is True:
             compile_blocks(engine)
-    except BaseException:
-        engine.release()
-        raise
+        on_failure.pop_all()
     return engine

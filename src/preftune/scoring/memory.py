@@ -11,15 +11,16 @@ from preftune.core.console import log
 from preftune.core.errors import RunError
 from preftune.core.types import Example
 from preftune.models.device import free_memory
-from preftune.scoring.engine import Engine
+from preftune.scoring.engine import Engine, EngineSpec
 from preftune.scoring.packing import Budget, group_into_packs
 
 T = TypeVar("T")
 
-ADVICE = (
-    "set model.recompute=true or shard over more devices, and add --resume; or start a new run with a lower "
-    "data.max_tokens, with optim.name=adamw8bit or with an adapter (lora.rank)"
-)
+
+def advice(spec: EngineSpec) -> str:
+    recompute = "" if spec.source.settings.recompute is True else "set model.recompute=true and add --resume, or "
+    smaller = "lora.quantize=4bit" if spec.adapted else "optim.name=adamw8bit, lora.rank=16"
+    return f"{recompute}start a new run on more GPUs, or with {smaller} or a lower data.max_tokens"
 
 
 class OutOfMemory(RunError):
@@ -30,7 +31,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has a type for it; the CPU and MPS allocators raise a plain RuntimeError."""
     words = ("can't allocate memory", "out of memory", "not enough memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(word in str(error) for word in words)
+        isinstance(error, RuntimeError)
+        and not isinstance(error, RunError)
+        and any(word in str(error) for word in words)
     )
 
 
@@ -49,11 +52,14 @@ def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T
         if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2:
             source = batch[largest.positions[0]].source
             raise OutOfMemory(
-                f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {ADVICE}."
+                f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {advice(engine.spec)}."
             )
         tokens = max(largest.tokens // 2, 1)
         if not engine.can_retry or Budget(tokens, tokens) == engine.budget:
-            raise OutOfMemory(f"Out of memory. Set train.pack_tokens={tokens} or {ADVICE}.")
+            raise OutOfMemory(
+                f"Out of memory. Set train.pack_tokens={tokens} and add --resume. "
+                f"If that is not enough, {advice(engine.spec)}."
+            )
         log.warning(f"Out of memory. Going on with train.pack_tokens={tokens}, which does not change the result.")
         engine.budget = Budget(tokens, tokens)
         engine.scorer.zero_grad()

@@ -105,14 +105,15 @@ class Planner:
             yield from (way | {"data.max_tokens": limit, "data.overlong": "drop"} for way in ways)
             limit //= 2
 
-    def advice(self) -> str:
+    def advice(self, resuming: bool) -> str:
         if settings := self.settings_that_fit():
-            return f"It would fit with: {' '.join(settings)}"
+            return f"{'A new run' if resuming else 'It'} would fit with: {' '.join(settings)}"
         return "No setting makes it fit: it needs more memory, more GPUs or a smaller model."
 
 
-def fit(inputs: Inputs, recorded_weights: str | None) -> Plan:
-    """Decide the run's `auto` settings, or refuse it. A resumed run holds its weights as its checkpoints do."""
+def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
+    """Decide the run's `auto` settings, or refuse it. `record` is that of a run to resume, which keeps its weights."""
+    recorded_weights = None if record is None else record.get("weights", "fp32")
     planner, asked = Planner(inputs, local_hardware(inputs.policy.device)), inputs.config.model.weights
     if recorded_weights is not None and asked not in ("auto", recorded_weights):
         raise InputError(f"Cannot resume with model.weights={asked}: the run was started with {recorded_weights}.")
@@ -124,20 +125,26 @@ def fit(inputs: Inputs, recorded_weights: str | None) -> Plan:
     hardware = plan.job.hardware
     needed, there = plan.memory_bytes / 1e9, hardware.memory / 1e9
     needs = f"This run needs about {needed:.1f} GB of memory, and the {hardware.name} has {there:.1f} GB for it"
-    if plan.memory_bytes > _SURELY_TOO_LARGE * hardware.memory:
-        raise InputError(f"{needs}. {planner.advice()}")
+    finished = record is not None and record.get("status") == "finished"  # it may have nothing left to do
+    if not finished and plan.memory_bytes > _SURELY_TOO_LARGE * hardware.memory:
+        raise InputError(f"{needs}. {planner.advice(record is not None)}")
     if not plan.fits:
-        log.warning(f"{needs}, so it may run out. {planner.advice()}")
+        log.warning(f"{needs}, so it may run out. {planner.advice(record is not None)}")
     if plan.precision.lean and asked == "auto":
         log.info("Weights in fp32 would not fit, so they are held in bf16, with a residual that keeps small updates.")
     if plan.recompute and inputs.config.model.recompute == "auto":
         log.info("Activations are recomputed in the backward pass, to fit into memory (model.recompute).")
 
-    examples = sorted(inputs.batches.batch(1), key=_size)
+    examples = inputs.batches.batch(1)
     policy, decided = inputs.policy, {"compile": plan.compile, "recompute": plan.recompute}
     policy.source.settings = policy.source.settings.model_copy(update=decided)
     inputs.policy = replace(
-        policy, precision=plan.precision, budget=plan.budget, kept_chunks=plan.kept_chunks, examples=examples
+        policy,
+        precision=plan.precision,
+        budget=plan.budget,
+        kept_chunks=plan.kept_chunks,
+        examples=examples,
+        largest_pack=plan.pack_tokens,
     )
     if (other := inputs.reference) is not None:
         other.source.settings = other.source.settings.model_copy(update=decided)

@@ -35,7 +35,7 @@ from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
 from preftune.planning.estimate import Plan
 from preftune.scoring.engine import Engine
-from preftune.scoring.memory import ADVICE, is_out_of_memory, within_memory
+from preftune.scoring.memory import advice, is_out_of_memory, within_memory
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.training.checkpoints import Checkpoint, Checkpoints
@@ -69,7 +69,7 @@ def run_training(
         if config.optim.name == "adamw8bit":
             check_8bit_kernel(torch.device("cpu") if config.parallel.offload else device)
         inputs = read_inputs(config, objects, objective, world.size())
-        plan = fit(inputs, world.on_main(lambda: folder.record().get("weights", "fp32") if folder.holds_run else None))
+        plan = fit(inputs, world.on_main(lambda: folder.record() if folder.holds_run else None))
         identity = identify(inputs)
         world.on_main(folder.lock)
         cleanup.callback(folder.unlock)
@@ -80,8 +80,10 @@ def run_training(
             session.run(callbacks)
         except BaseException as error:
             session.note_failure(error)
-            if is_out_of_memory(error) and not isinstance(error, RunError):
-                raise RunError(f"Out of memory: {first_line(error)}. To fit the model, {ADVICE}.") from error
+            if is_out_of_memory(error):
+                raise RunError(
+                    f"Out of memory: {first_line(error)}. To fit the model, {advice(inputs.policy)}."
+                ) from error
             raise
 
 
