@@ -52,7 +52,8 @@ class Setting:
         return llama(self.config, self.device, torch.bfloat16 if self.lean else torch.float32)
 
     def workload(self, name: str) -> tuple[Workload, Rows]:
-        workload = replace(WORKLOADS.get(name, WORKLOADS["ranked"]), batch=max(round(BATCHES[name] * self.scale), 2))
+        batch = 2 * max(round(BATCHES[name] * self.scale / 2), 1)  # even, as TRL's micro-batches are
+        workload = replace(WORKLOADS.get(name, WORKLOADS["ranked"]), batch=batch)
         count = workload.batch * self.steps
         if self.data is None:
             return workload, generated_rows(name, count, self.config)

@@ -1,8 +1,8 @@
 """Memory on each process, and agreement with one process, when a real model is sharded or pipelined.
 
-    python benchmarks/parallel_memory.py [--model M] [--layout "parallel.context=2" ...]
+    python benchmarks/parallel_memory.py [--model M] [--split "parallel.context=2" ...]
 
-Each layout trains every weight with DPO and AdamW in fp32 on the CPU, in new processes that torchrun starts.
+Each split trains every weight with DPO and AdamW in fp32 on the CPU, in new processes that torchrun starts.
 Memory is a process's peak resident set over the whole run: imports, loading, reference, steps and saving.
 The exit status is 1 if a loss or gradient norm differs from the one-process run's.
 """
@@ -21,7 +21,7 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA = Path(__file__).resolve().parents[1] / "examples" / "data" / "pairs.jsonl"
-LAYOUTS = ["parallel.shard=2", "parallel.pipeline=2"]
+SPLITS = ["parallel.shard=2", "parallel.pipeline=2"]
 SETTINGS = [
     "model.device=cpu",
     "train.batch_size=4",
@@ -49,7 +49,7 @@ def work(peaks: Path, arguments: list[str]) -> None:
         (peaks / os.environ["RANK"]).write_text(str(peak_memory(torch.device("cpu"))))
 
 
-def measure(model: str, layout: str, processes: int) -> dict[str, Any]:
+def measure(model: str, overrides: str, processes: int) -> dict[str, Any]:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]
@@ -58,7 +58,7 @@ def measure(model: str, layout: str, processes: int) -> dict[str, Any]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     with tempfile.TemporaryDirectory() as scratch:
         run = Path(scratch) / "run"
-        command = ["train", "--model", model, "--data", str(DATA), "--out", str(run), *SETTINGS, *layout.split()]
+        command = ["train", "--model", model, "--data", str(DATA), "--out", str(run), *SETTINGS, *overrides.split()]
         subprocess.run(
             [*launcher, __file__, "--work", scratch, *command],
             env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
@@ -73,23 +73,23 @@ def measure(model: str, layout: str, processes: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--layout", action="append", help="overrides for two processes; may be repeated")
+    parser.add_argument("--split", action="append", help="overrides for two processes; may be repeated")
     arguments = parser.parse_args()
 
     alone = measure(arguments.model, "", 1)
     results = {"one process": alone}
-    results |= {layout: measure(arguments.model, layout, 2) for layout in arguments.layout or LAYOUTS}
+    results |= {overrides: measure(arguments.model, overrides, 2) for overrides in arguments.split or SPLITS}
 
     print(f"{arguments.model}; tokens in each step: {', '.join(f'{count:.0f}' for count in alone['tokens'])}\n")
-    print("| Layout | Losses | Gradient norms | Largest relative difference | Peak GB by rank | Of one process |")
+    print("| Split | Losses | Gradient norms | Largest relative difference | Peak GB by rank | Of one process |")
     print("|---|---|---|---|---|---|")
     worst = 0.0
-    for layout, result in results.items():
+    for overrides, result in results.items():
         pairs = zip(result["loss"] + result["grad_norm"], alone["loss"] + alone["grad_norm"], strict=True)
         difference = max(abs(found / expected - 1) for found, expected in pairs)
         worst = max(worst, difference)
         cells = [
-            layout,
+            overrides,
             ", ".join(f"{loss:.6f}" for loss in result["loss"]),
             ", ".join(f"{norm:.4f}" for norm in result["grad_norm"]),
             f"{difference:.1e}",
@@ -98,7 +98,7 @@ def main() -> None:
         ]
         print(f"| {' | '.join(cells)} |")
     if worst > TOLERANCE:
-        sys.exit(f"A layout differs from one process by {worst:.1e}, which is more than {TOLERANCE:g}.")
+        sys.exit(f"A split differs from one process by {worst:.1e}, which is more than {TOLERANCE:g}.")
 
 
 if __name__ == "__main__":
