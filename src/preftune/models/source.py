@@ -142,7 +142,10 @@ class ModelSource:
         raise InputError(f"{self.key}: {name} holds no weights ({safe}). Name a folder that save_pretrained wrote.")
 
 
-def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path") -> ModelSource:
+def find_model(
+    settings: ModelConfig, loaded: Any = None, key: str = "model.path", *, adapter_base: str | None = None
+) -> ModelSource:
+    """`adapter_base` stands in for the base that an adapter names, which may have moved."""
     run_imports(settings.imports)
     if loaded is not None:
         if not hasattr(getattr(loaded, "config", None), "get_text_config"):
@@ -162,7 +165,7 @@ def find_model(settings: ModelConfig, loaded: Any = None, key: str = "model.path
     # First, since many trainers save the base model's config.json beside an adapter.
     if _find(base, "adapter_config.json", revision) is not None:
         adapter, described = base, _adapter_config(base, revision)
-        base, revision = described.get("base_model_name_or_path") or "", described.get("revision")
+        base, revision = adapter_base or described.get("base_model_name_or_path") or "", described.get("revision")
         if not base or _find(base, "config.json", revision) is None:
             raise InputError(
                 f"{key}: the adapter {adapter} belongs to {base!r}, which was not found. "
