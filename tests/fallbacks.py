@@ -11,6 +11,7 @@ PLACES = {
     "smaller packs": ("scoring/memory.py", None),
     "skipped step": ("training/loop.py", None),
     "older checkpoint": ("training/checkpoints.py", None),
+    "rebuilt cache": ("scoring/cache.py", "_warn_of_damage"),
     "no tracker": ("training/trackers.py", None),
     "no evaluation": ("commands/train/monitor.py", "_optional"),
     "no report": ("commands/evaluate/session.py", None),

@@ -14,6 +14,7 @@ import xxhash
 from torch import Tensor
 
 from preftune.core import world
+from preftune.core.errors import RunError
 from preftune.core.types import Example, Needs
 from preftune.models.precision import autocast
 from preftune.scoring.cache import ScoreCache, content_key
@@ -154,6 +155,8 @@ class PrecomputedReference(Reference):
     @torch.no_grad()
     def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
         known = self._fetch(batch)
+        if not known.keys() >= set(self._keys(batch)):
+            raise RunError("The reference cache was damaged while in use. Add --resume, which rebuilds it.")
         outputs = [
             ScorerOutput(torch.from_numpy(np.concatenate([known[content_key(e.prompt, a)] for a in e.answers])))
             for e in batch
