@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from preftune.core.errors import InputError
 from preftune.data import DataConfig, prepare
 from preftune.data.audit.findings import Audit
-from preftune.data.io.rows import RowError
+from preftune.data.io.rows import RowError, Unvoted
 from preftune.data.io.sources import find_sources
 from preftune.data.reading import read_records
 
@@ -121,6 +121,8 @@ def read(rows=None, **settings):
     audit = Audit(names=[source.name for source in sources])
     records = []
     for location, record in read_records(sources, config, audit):
+        if isinstance(record, Unvoted):
+            continue
         try:
             if isinstance(record, RowError):
                 raise record

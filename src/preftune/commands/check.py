@@ -28,5 +28,6 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         vocab_size=vocab_size,
         rows=objects.rows,
         validation=config.data.held_out(config.eval.data) if config.eval.data else None,
+        test=config.data.held_out(config.eval.test_data) if config.eval.test_data else None,
         dump=None if dump is None else dump.expanduser(),
     )

@@ -77,7 +77,7 @@ def _batches(settings: BuildSettings, audit: Audit) -> Iterator[tuple[Batch, lis
             texts += rendered.texts
             size += len(as_json)
         except RowError as error:
-            batch.append((location, RowError(str(error))))  # a copy, so that no traceback keeps the row in memory
+            batch.append((location, error.copy()))
         except InputError as error:
             raise InputError(f"{audit.where(*location)}: {error}") from None
         if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
@@ -103,7 +103,7 @@ def _store_batch(batch: Batch, ids: Iterator[Ids], settings: BuildSettings, audi
                 found |= check_row(encoded, record, settings.max_tokens, policy["overlong"] == "truncate")
             audit.readings[rendered.mode] = audit.readings.get(rendered.mode, 0) + 1
         except RowError as error:
-            found = {"malformed": str(error)}
+            found = {error.kind: str(error)}
         for kind, detail in found.items():
             audit.flag(kind, location, detail)
             if settings.stop_early and policy.get(kind) == "error":

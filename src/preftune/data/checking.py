@@ -31,6 +31,7 @@ def check(
     vocab_size: int | None = None,
     rows: Any = None,
     validation: DataConfig | None = None,
+    test: DataConfig | None = None,
     dump: Path | None = None,
 ) -> dict[str, Any]:
     """The audit, ready for JSON. `ok` is false when training would refuse the data.
@@ -38,9 +39,13 @@ def check(
     Without a tokenizer, lengths are in characters. A file that cannot be read at all raises InputError.
     """
     sources = find_sources(config.path, config.split, config.subset, rows)
-    held_sources = find_sources(validation.path, validation.split, validation.subset) if validation else []
+    held_out = {
+        name: (find_sources(section.path, section.split, section.subset), section)
+        for name, section in (("validation", validation), ("test", test))
+        if section
+    }
     if dump is not None:
-        _refuse_own_input(dump, [*sources, *held_sources])
+        _refuse_own_input(dump, [*sources, *(source for found, _ in held_out.values() for source in found)])
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         root = Path(scratch) if tokenizer is None else cache_root()  # training has no use for cached characters
@@ -52,24 +57,25 @@ def check(
 
         corpus, result = read(sources, config)
         result["sample"] = _sample(corpus, tokenizer) if len(corpus) else None
-        if validation:
-            _add_validation(result, corpus, *read(held_sources, validation))
+        for name, (found, section) in held_out.items():
+            _add_held_out(result, name, corpus, *read(found, section))
         if dump is not None:
             _dump(corpus, dump)
             result["dump"] = {"path": str(dump), "examples": len(corpus)}
     return result
 
 
-def _add_validation(result: dict[str, Any], corpus: Corpus, held: Corpus, report: dict[str, Any]) -> None:
+def _add_held_out(result: dict[str, Any], name: str, corpus: Corpus, held: Corpus, report: dict[str, Any]) -> None:
     leaked = np.flatnonzero(np.isin(held.prompt_keys, corpus.prompt_keys))
-    result["validation"] = report
-    result["shared_prompts"] = shared_prompts(corpus, held)
+    result[name] = report | {"shared_prompts": shared_prompts(corpus, held)}
+    if name == "validation":
+        result["shared_prompts"] = result[name]["shared_prompts"]
     result["errors"] += report["errors"]
     result["ok"] = not result["errors"]
     if len(leaked):
         result["warnings"].append(
-            f"prompts in both the training and the validation data: {result['shared_prompts']:,}, "
-            f"the first at {held[leaked[0]].source}. Validation will look better than the model is"
+            f"prompts in both the training and the {name} data: {result[name]['shared_prompts']:,}, "
+            f"the first at {held[leaked[0]].source}. The model will look better on it than it is"
         )
 
 

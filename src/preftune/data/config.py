@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from preftune.core.errors import did_you_mean
 from preftune.core.section import Section
 from preftune.data.formats.layouts import FIELDS, LAYOUTS
-from preftune.data.io.values import normalize_label
+from preftune.data.io.values import label_key, normalize_label
 
+T = TypeVar("T")
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
-VerdictValues = Annotated[
+ListedValues = Annotated[
     list[bool | int | float | str], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 ]
 
@@ -21,11 +23,11 @@ VerdictValues = Annotated[
 class Verdicts(Section):
     """What the values in a verdict column mean."""
 
-    first: VerdictValues
+    first: ListedValues
     """The value, or values, for "the first answer is better"."""
-    second: VerdictValues
+    second: ListedValues
     """The value, or values, for "the second answer is better"."""
-    tie: VerdictValues = Field(default_factory=list)
+    tie: ListedValues = Field(default_factory=list)
     """The value, or values, for a tie. Tied rows are skipped and counted."""
 
     @model_validator(mode="after")
@@ -35,12 +37,36 @@ class Verdicts(Section):
 
     def meanings(self) -> dict[str, int]:
         """Each value's sign: negative when the first answer wins, positive when the second does."""
-        found: dict[str, int] = {}
-        for sign, values in ((-1, self.first), (1, self.second), (0, self.tie)):
-            for value in values:
-                if found.setdefault(normalize_label(value), sign) != sign:
-                    raise ValueError(f"{value!r} has two meanings. List it under one of first, second and tie")
-        return found
+        lists = {"first": (-1, self.first), "second": (1, self.second), "tie": (0, self.tie)}
+        return _meanings(lists, normalize_label)
+
+
+class Labels(Section):
+    """What the values in a label column mean, where they are not the usual ones."""
+
+    good: ListedValues = Field(default_factory=list)
+    """The value, or values, for a desirable answer. `yes`, `1`, `thumbs_up`, `good` and the like need no setting."""
+    bad: ListedValues = Field(default_factory=list)
+    """The value, or values, for an undesirable answer."""
+    skip: ListedValues = Field(default_factory=list)
+    """The value, or values, for no vote. Such rows are skipped and counted, as blank ones are."""
+
+    @model_validator(mode="after")
+    def _one_meaning_each(self) -> Labels:
+        self.meanings()
+        return self
+
+    def meanings(self) -> dict[str, bool | None]:
+        return _meanings({"good": (True, self.good), "bad": (False, self.bad), "skip": (None, self.skip)}, label_key)
+
+
+def _meanings(lists: dict[str, tuple[T, list[Any]]], spelling: Callable[[Any], str]) -> dict[str, T]:
+    found: dict[str, T] = {}
+    for meaning, values in lists.values():
+        for value in values:
+            if found.setdefault(spelling(value), meaning) != meaning:
+                raise ValueError(f"{value!r} has two meanings. List it under one of {', '.join(lists)}")
+    return found
 
 
 class DataConfig(Section):
@@ -52,12 +78,16 @@ class DataConfig(Section):
     """The split of a hub dataset or folder, or the value of a `split` column, for paths that name none."""
     subset: str | None = None
     """The subset (configuration) of a hub dataset."""
+    sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
+    """The name of a workbook's sheet. Default: the only one that holds a table of rows."""
     format: str | None = None
     """The layout of the rows, such as `pairs` or `labelled`. By default it is detected for each file."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Your column for each field that has another name, as in `{prompt: query, chosen: best.text}`."""
     verdicts: Verdicts | None = None
     """For two answers beside a verdict column: the values that mean `first`, `second` and `tie`."""
+    labels: Labels | None = None
+    """For one answer beside a label column: the values that mean `good`, `bad` and `skip`."""
     template: PathText = "auto"
     """`auto`, `chat` (the tokenizer's chat template, always), `none` (text as it is), or a Jinja file."""
     max_tokens: int | None = Field(default=None, ge=2)

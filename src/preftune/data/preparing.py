@@ -12,6 +12,7 @@ import xxhash
 from filelock import FileLock
 
 from preftune.core.errors import InputError
+from preftune.core.eviction import use_and_evict
 from preftune.core.paths import cache_root
 from preftune.data.audit.findings import Audit
 from preftune.data.audit.report import blocking_errors
@@ -53,7 +54,7 @@ def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
     key = [
         _code_digest(_PACKAGE),
         [(item.digest, item.split, item.split_named, item.columns, item.tags) for item in sources],
-        config.model_dump(mode="json", include={"format", "columns", "verdicts", "limit"}),
+        config.model_dump(mode="json", include={"sheet", "format", "columns", "verdicts", "labels", "limit"}),
         settings.encoder.digest(),
         (settings.max_tokens, settings.vocab_size, config.overlong == "truncate"),
     ]
@@ -64,6 +65,7 @@ def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
             with FileLock(folder.with_suffix(".lock")):
                 if read_manifest(folder) is None:
                     _build_atomically(settings, folder)
+        use_and_evict(folder, "?" * len(folder.name))  # drafts and locks have longer names
         if (stored := read_manifest(folder)) is None:
             raise OSError("it was removed while in use")
         audit = Audit.restored(stored, [source.name for source in sources])

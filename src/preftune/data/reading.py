@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -11,11 +12,13 @@ from preftune.core.errors import InputError, did_you_mean
 from preftune.data.audit.findings import Audit, Location, SourceInfo
 from preftune.data.config import DataConfig
 from preftune.data.formats.columns import ColumnMapper, has_column
+from preftune.data.formats.decimal_commas import DecimalCommas
 from preftune.data.formats.detect import detect_layout, with_verdicts
 from preftune.data.formats.fields import PROMPT_FIELDS, add_common_fields, prompt_field
+from preftune.data.formats.labels import LabelReader, looks_like_labels
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.records import MAX_ANSWERS, Record, rank_by_reward
-from preftune.data.io.rows import Row, RowError, Rows, field_name
+from preftune.data.io.rows import Row, RowError, Rows, Unvoted, field_name
 from preftune.data.io.sources import Source
 
 _SAMPLE_ROWS = 200
@@ -31,7 +34,7 @@ def read_records(
             return
         columns = {field: column for field, column in source.columns.items() if field in FIELDS} | config.columns
         named = (field_name(part) for column in columns.values() for part in (column, column.split(".")[0]))
-        with source.open(FIELDS.union(named)) as rows:
+        with source.open(FIELDS.union(named), config.sheet) as rows:
             info = SourceInfo(rows.unit, rows.encoding, notes=rows.notes, warnings=rows.warnings)
             audit.sources.append(info)
             if not FIELDS.isdisjoint(source.columns):
@@ -52,6 +55,8 @@ def _records(
     layout = _layout(source.name, dict(sample), keys, rename, config, info)
     spelling = {field_name(key): key for key in keys} | dict(rename.columns)
 
+    labels = LabelReader(source.name, config.labels.meanings() if config.labels else {})
+    with_points = DecimalCommas(source.name)
     splits: set[str] = set()
     merged: dict[str, tuple[int, Record]] = {}
     for number, raw in chain(sample, rows.items):
@@ -64,11 +69,19 @@ def _records(
                 if source.split not in (None, split):
                     audit.other_split += 1
                     continue
+            if rows.decimal_commas:
+                row = with_points(row, number)
+            if layout.has_label(row):
+                row = labels(row)
             record = add_common_fields(layout.read(row), row)
             if layout.merges_rows:
                 audit.merged += _merge(merged, number, record)
             else:
                 yield number, record
+        except Unvoted:
+            # A row of another layout has no vote either.
+            hint = _other_layout(row, layout)
+            yield number, RowError(f"it has no vote{hint}") if hint else Unvoted()
         except RowError as error:
             yield number, RowError(error.problem + _other_layout(row, layout), spelling.get(error.field, error.field))
         audit.read += 1
@@ -78,6 +91,7 @@ def _records(
         rank_by_reward(record.answers, [answer.reward or 0.0 for answer in record.answers])
         yield number, record
     _note_splits(source, sorted(splits), info)
+    info.labels, info.unknown_labels = dict(labels.tally), dict(labels.unknown)
 
 
 def _layout(
@@ -105,6 +119,12 @@ def _layout(
     info.unused = [key for key in keys[:100] if field_name(key) not in layout.fields | named]
     for column in _left_out_of_prompts(rows, layout):
         info.warnings.append(f"the text in `{column}` is not part of the prompt. If it should be, join the two columns")
+    if config.labels and "label" not in layout.fields:
+        info.warnings.append(f"the layout {layout.name} has no label column, so data.labels does not apply")
+    for column in info.unused if layout.name == "single" else ():
+        if looks_like_labels([row.get(field_name(column)) for row in rows]):
+            setting = shlex.quote(f"data.columns.label={column}")
+            info.warnings.append(f"`{column}` looks like votes, and is not read. To use them, set {setting}")
     if layout.warning:
         info.warnings.append(layout.warning)
     return layout
@@ -129,7 +149,7 @@ def _left_out_of_prompts(rows: list[Row], layout: Layout) -> list[str]:
 def _other_layout(row: Row, layout: Layout) -> str:
     """A hint for a row that is valid in another layout than its file's."""
     other = next((option for option in LAYOUTS.values() if option.fits(row)), layout)
-    if other.name in (layout.name, "implicit-text", "single"):
+    if other.name in (layout.name, "implicit-text", "single") or (layout.name, other.name) == ("single", "labelled"):
         return ""
     try:
         other.read(row)

@@ -282,7 +282,7 @@ def test_llama_factory_description_renames_columns_and_roles(tmp_path):
     assert read(path=path) == read(path=tmp_path) == [{"prompt": TURN, "answers": RANKED}]
 
 
-@pytest.mark.parametrize("label", [None, "", float("nan"), -1, 2, 0.8, [True], "maybe"])
+@pytest.mark.parametrize("label", [2, -2, 0.8, [True], "maybe"])
 def test_a_label_is_never_guessed(label):
     rows = [{"prompt": Q, "completion": GOOD, "label": value} for value in (True, label)]
     with pytest.raises(InputError, match="row 2: field `label`"):

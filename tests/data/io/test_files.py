@@ -137,7 +137,7 @@ FIRST = json.dumps(pair()) + "\n"
         ("a.csv.xz", SAVINGS["a.csv.xz"][:6] + b"damaged" * 9, "cannot be read"),
         ("a.csv.bz2", SAVINGS["a.csv.bz2"][:10] + b"damaged" * 9, "cannot be read"),
         ("a.jsonl", LINES.encode("utf-16")[:-1], "cannot be decoded"),
-        ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "cannot be read as a workbook"),
         ("a.alm", b"\x80\x04", "pickle"),
         ("a.txt", "Just some words.", "is not JSON"),
         ("a.jsonl", "", "no usable rows"),

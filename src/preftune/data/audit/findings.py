@@ -35,6 +35,7 @@ class Finding:
 FINDINGS = {
     "malformed": Finding("dropped", "with an error"),
     "overlong": Finding("dropped", "longer than data.max_tokens"),
+    "unvoted": Finding("dropped", "with no vote"),
     "identical": Finding("dropped", "with identical answers"),
     "tied": Finding("dropped", "with no answer ranked above another"),
     "identical_after_cut": Finding("dropped", "whose answers are identical once truncated"),
@@ -66,6 +67,8 @@ class SourceInfo:
     unused: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    labels: dict[str, int] = field(default_factory=dict)  # desirable and undesirable rows, kept or not
+    unknown_labels: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass

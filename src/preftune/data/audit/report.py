@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from preftune.data.audit.findings import DROPPED, FINDINGS, TEMPLATE_MODES, Audit, n_rows
-from preftune.data.audit.summary import data_warnings, source_notes
+from preftune.data.audit.summary import data_warnings, source_notes, unknown_labels
 from preftune.data.config import DataConfig
+from preftune.data.formats.labels import LIST_THE_LABEL
 
 _BALANCED = 4 / 3  # KTO's authors keep the weighted ratio of desirable to undesirable between 1 and this
 
@@ -24,13 +25,32 @@ def blocking_errors(audit: Audit, config: DataConfig) -> list[str]:
     for source, row, detail, kind in sorted((*rows[0], kind) for kind, rows in audit.listed.items()):
         where = audit.where(source, row)
         if kind in fixes:
-            errors.append(f"{where}: {detail}. {fixes[kind]}; `preftune check` lists them all.")
+            fix = "" if detail.endswith(LIST_THE_LABEL) else f". {fixes[kind]}"  # dropping could lose a whole class
+            errors.append(f"{where}: {detail}{fix}; `preftune check` lists them all.")
         elif kind in DROPPED:
             because = f" ({detail})" if detail else ""
             reasons.append(f"{n_rows(audit.totals[kind])} {FINDINGS[kind].about}, the first at {where}{because}")
     if errors or audit.kept:
-        return errors
+        return errors or _lost_class(audit, reasons)
     return [f"{', '.join(audit.names[:5])}: no usable rows. Found {'; '.join(reasons) or 'no rows'}."]
+
+
+def _lost_class(audit: Audit, reasons: list[str]) -> list[str]:
+    """An error if dropping rows has removed every desirable, or every undesirable, answer."""
+    for name, info in zip(audit.names, audit.sources, strict=False):
+        if info.unknown_labels and len(info.labels) == 1:
+            return [
+                f"{name}: dropping the rows labelled {unknown_labels(info)} would leave only {min(info.labels)} ones. "
+                "Say what each label means in data.labels.good, data.labels.bad and data.labels.skip."
+            ]
+    kept = audit.statistics.get("labels", {})
+    for side in ("desirable", "undesirable"):
+        if not kept.get(side) and (read := sum(info.labels.get(side, 0) for info in audit.sources)):
+            return [
+                f"{', '.join(audit.names[:5])}: every {side} row ({read:,}) would be dropped. "
+                f"Found {'; '.join(reasons)}. Correct those rows, or remove them to train on the others alone."
+            ]
+    return []
 
 
 def audit_report(audit: Audit, config: DataConfig, max_tokens: int | None) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from preftune.core.console import log
-from preftune.data.audit.findings import FINDINGS, TEMPLATE_MODES, Audit, n_rows
+from preftune.data.audit.findings import FINDINGS, TEMPLATE_MODES, Audit, SourceInfo, n_rows
 
 _LENGTH_BIAS = 0.7  # share of pairs
 _FEWEST_PAIRS = 10
@@ -46,6 +46,12 @@ def data_warnings(audit: Audit) -> list[str]:
     """Warnings about a file or the data as a whole, and not about single rows."""
     sources = zip(audit.names, audit.sources, strict=False)
     found = [f"{name}: {warning}" for name, info in sources for warning in info.warnings]
+    for name, info in zip(audit.names, audit.sources, strict=False):
+        if info.unknown_labels:
+            found.append(f"{name}: these labels have no meaning yet: {unknown_labels(info)}. List them in data.labels")
+    labels = audit.statistics.get("labels")
+    if labels and not all(labels.values()) and "malformed" in audit.totals:
+        found.append(f"no {min(labels, key=labels.get)} row is left, and the malformed rows may have been those")
     if {"wrapped", "templated"} <= audit.readings.keys():
         found.append("only some prompts hold chat markers. To read all alike, set data.template to chat or none")
     bias = audit.statistics.get("length_bias", {"pairs": 0})
@@ -56,6 +62,10 @@ def data_warnings(audit: Audit) -> list[str]:
                 "so the model may learn length instead of the preference"
             )
     return found
+
+
+def unknown_labels(info: SourceInfo) -> str:
+    return ", ".join(f"{value} ({n_rows(count)})" for value, count in info.unknown_labels.items())
 
 
 def _mode_lines(audit: Audit) -> list[str]:

@@ -32,9 +32,10 @@ def _report(result: dict[str, Any]) -> Iterator[RenderableType]:
     if "lengths" in result:
         yield from _statistics(result)
     yield from _findings("Findings", result)
-    if held := result.get("validation"):
-        yield from _findings(f"Validation data: {count_line(held['counts'])}", held)
-        yield _text(f"  prompts that are also in the training data: {result['shared_prompts']:,}")
+    for name in ("validation", "test"):
+        if held := result.get(name):
+            yield from _findings(f"{name.capitalize()} data: {count_line(held['counts'])}", held)
+            yield _text(f"  prompts that are also in the training data: {held['shared_prompts']:,}")
     yield _text()
     if dump := result.get("dump"):
         yield _text(f"Wrote {dump['examples']:,} examples to {dump['path']}")

@@ -74,16 +74,6 @@ def transcript_prompt(row: Row) -> Prompt:
     return messages.steerlm_turns(said) if isinstance(said, str) else prompt_of(row, as_turn=True)
 
 
-def label_of(row: Row) -> bool:
-    fields = [field for field in LABEL_FIELDS if row.get(field) is not None]
-    field = fields[0] if fields else next((field for field in LABEL_FIELDS if field in row), "label")
-    label = values.as_label(required(row, field), field)
-    for other in fields[1:]:
-        if values.LABELS.get(values.normalize_label(row[other]), label) != label:
-            raise RowError(f"`{field}` and `{other}` disagree. Name the one to use in data.columns.label")
-    return label
-
-
 def answer_items(row: Row, field: str, *keys: str) -> list[dict[str, Any]]:
     items = [as_dict(item, field) for item in as_list(required(row, field), field)]
     if not items:

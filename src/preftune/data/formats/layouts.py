@@ -43,6 +43,7 @@ class Layout:
     test: Callable[[Row], object] = lambda row: True
     merges_rows: bool = False  # rows with one prompt become one record, ranked by reward
     warning: str = ""
+    has_label: Callable[[Row], bool] = lambda row: False
 
     def fits(self, row: Row) -> bool:
         return all(row.get(field) is not None for field in self.required) and bool(self.test(row))
@@ -125,6 +126,7 @@ _TABLE = (
         token_layouts.token_ids,
         (*_ID_FIELDS, *_PAIR_SCORES, *LABEL_FIELDS, "ref_logp"),
         _has_ids,
+        has_label=lambda row: token_layouts.has_completion(row) and any(field in row for field in LABEL_FIELDS),
     ),
     Layout(
         "final-token",
@@ -219,6 +221,7 @@ _TABLE = (
         text_layouts.labelled,
         (*ANSWER_FIELDS, *LABEL_FIELDS, "ref_logp"),
         lambda row: _has_one_answer(row) and _has_label(row),
+        has_label=lambda row: True,
     ),
     Layout(
         "single",

@@ -9,10 +9,10 @@ from typing import Any
 from preftune.data.formats import messages
 from preftune.data.formats.fields import (
     ANSWER_FIELDS,
+    LABEL_FIELDS,
     Prompt,
     answer_items,
     first_field,
-    label_of,
     prompt_field,
     prompt_of,
     transcript_prompt,
@@ -20,7 +20,7 @@ from preftune.data.formats.fields import (
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
 from preftune.data.formats.records import RawAnswer, Record, rank_by, rank_by_reward
 from preftune.data.io import values
-from preftune.data.io.rows import Row, RowError
+from preftune.data.io.rows import Row, RowError, Unvoted
 from preftune.data.io.values import as_dict, as_list, as_number, as_text, describe, optional_number, required
 
 # Pairs. Each reader returns the chosen answer first.
@@ -119,6 +119,8 @@ class VerdictReader:
 
     def __call__(self, row: Row) -> Record:
         first, second, field = self.fields
+        if values.is_blank(row.get(field)) and "" not in (self.meanings or ()):
+            raise Unvoted
         if self.prompt is None:
             record = two_answers(row, first, second)
         else:
@@ -196,14 +198,14 @@ def one_answer(row: Row) -> Record:
 
 def labelled(row: Row) -> Record:
     record = one_answer(row)
-    record.answers[0].label = label_of(row)
+    record.answers[0].label = row.get("label")  # a LabelReader has made it True or False
     return record
 
 
 def single(row: Row) -> Record:
     if field := first_field(row, ("kto_tag", "label", "rejected", "rejected_response")):
-        raise RowError(
-            "only some rows of the file have it. Add it to the others, or put them in a file of their own",
-            field,
-        )
+        fix = "Add it to the others, or put them in a file of their own"
+        if field in LABEL_FIELDS:
+            fix = "To skip the others, set data.format=labelled"
+        raise RowError(f"only some rows of the file have it. {fix}", field)
     return one_answer(row)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from preftune.data.formats.fields import LABEL_FIELDS, first_field, label_of, rank_pair
+from preftune.data.formats.fields import first_field, rank_pair
 from preftune.data.formats.records import RawAnswer, Record
 from preftune.data.io.rows import Row, RowError
 from preftune.data.io.values import as_list, as_text, as_token_ids, describe, log_probability, required
@@ -24,14 +24,17 @@ def final_token(row: Row) -> Record:
     return Record(context, answers, final_token=True)
 
 
+def has_completion(row: Row) -> bool:
+    return bool(first_field(row, ("completion_ids", "completion_input_ids", "completion")))
+
+
 def token_ids(row: Row) -> Record:
     def ids(name: str) -> list[int]:
         field = first_field(row, (f"{name}_ids", f"{name}_input_ids", name)) or f"{name}_ids"
         return as_token_ids(required(row, field), field)
 
-    if first_field(row, ("completion_ids", "completion_input_ids", "completion")):
-        label = label_of(row) if any(field in row for field in LABEL_FIELDS) else None
-        answer = RawAnswer(token_ids=ids("completion"), label=label)
+    if has_completion(row):
+        answer = RawAnswer(token_ids=ids("completion"), label=row.get("label"))
         answer.ref_logp = log_probability(row, "ref_logp")
         return Record(None, [answer], prompt_ids=ids("prompt"))
     answers = [RawAnswer(token_ids=ids("chosen")), RawAnswer(token_ids=ids("rejected"))]

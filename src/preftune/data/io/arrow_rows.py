@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from preftune.data.io.values import LABELS, normalize_label, parse_literal
+from preftune.data.io.values import LABELS, label_key, parse_literal
 
 BATCH_ROWS = 512
 
@@ -64,17 +64,19 @@ def _to_json_value(value: Any, kind: Any) -> Any:
     return value
 
 
-def _label_classes(schema: Any) -> dict[str, dict[int, str]]:
-    """The class names of each `ClassLabel` column that holds labels. Class 0 may be `chosen`, so names decide."""
+def _label_classes(schema: Any) -> dict[str, dict[int, str | None]]:
+    """What the numbers in each `ClassLabel` column stand for. -1 is no label."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {
-            column: dict(enumerate(feature["names"]))
+            column: {-1: None, **_label_names(feature["names"])}
             for column, feature in features.items()
-            if column in schema.names
-            and isinstance(feature, dict)
-            and feature.get("_type") == "ClassLabel"
-            and all(normalize_label(name) in LABELS for name in feature["names"])
+            if column in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
     except (TypeError, KeyError, ValueError, AttributeError):
         return {}
+
+
+def _label_names(names: list[str]) -> dict[int, str]:
+    """Class 0 may be `chosen`, so names that are labels decide."""
+    return dict(enumerate(names)) if all(label_key(name) in LABELS for name in names) else {}

@@ -10,10 +10,10 @@ from itertools import islice
 from typing import Any, TextIO
 
 from preftune.core.errors import InputError
-from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, RowError, field_name
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE
+from preftune.data.io.tables import HEADER_WITHIN, known_columns, table_rows
 
 _DELIMITERS = ",\t;|"
-_HEADER_WITHIN = 30  # lines
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ def find_header(start: str, fields: Collection[str]) -> Header:
     """The first line, with its delimiter, that has two known column names. Failing that one, then none."""
     options = []
     for delimiter in _DELIMITERS:
-        for above, line in enumerate(islice(io.StringIO(start, newline=None), _HEADER_WITHIN)):
+        for above, line in enumerate(islice(io.StringIO(start, newline=None), HEADER_WITHIN)):
             line = line[:65_536]
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            known = len({field_name(cell) for cell in cells}.intersection(fields))
+            known = known_columns(cells, fields)
             padded = 0 < line.count(f"{delimiter} ") == line.count(delimiter)
             options.append(Header(delimiter, above, known, sum(bool(cell.strip()) for cell in cells), padded))
     tables = [option for option in options if option.width > 1 or option.known]
@@ -42,12 +42,59 @@ def find_header(start: str, fields: Collection[str]) -> Header:
     )
 
 
-def csv_rows(name: str, file: TextIO, header: Header) -> Iterator[tuple[int, Any]]:
+def tsv_quoting(name: str, file: TextIO, header: Header) -> tuple[bool, str]:
+    """Whether quotes wrap cells, as a spreadsheet writes them, or are text, and a warning if that is a guess.
+
+    Leaves `file` at its start.
+    """
+    signs: dict[str, int] = {}  # each with the first line that has it
+    width = 0
+    for number, line in islice(enumerate(_bounded_lines(name, file), 1), header.line, None):
+        width = width or line.count("\t") + 1
+        if '"' not in line:
+            continue
+        cells = [cell.lstrip(" ") if header.padded else cell for cell in line.rstrip("\r\n").split("\t")]
+        if len(cells) != width or (number == header.line + 1 and line.startswith('"')):
+            signs = {"escaped": number}  # a cell that spans lines or holds a tab, or a quoted header
+            break
+        for cell in cells:
+            if '"' in cell:
+                signs.setdefault(_quote_sign(cell), number)
+    file.seek(0)
+    if "unwrapped" in signs or ("escaped" not in signs and "inside" in signs):
+        return False, ""
+    if "escaped" in signs or not signs:
+        return True, ""
+    wraps = "comma" in signs  # Excel wraps a cell for its comma, and no writer wraps one for nothing
+    return wraps, (
+        f"the quotes around a cell on line {min(signs.values())} could be text or only wrap it, and were read as "
+        + ("wrapping" if wraps else "text")
+        + ". If that is wrong, save the file as CSV"
+    )
+
+
+def _quote_sign(cell: str) -> str:
+    if not cell.startswith('"'):
+        return "inside"
+    if len(cell) < 2 or not cell.endswith('"') or '"' in cell[1:-1].replace('""', ""):
+        return "unwrapped"
+    return "escaped" if '""' in cell else "comma" if "," in cell else "wrapped"
+
+
+def csv_rows(name: str, file: TextIO, header: Header, quotes_wrap: bool) -> Iterator[tuple[int, Any]]:
     """The line on which each row starts, and its cells by column or its RowError."""
+    return table_rows(f"{name}, line", _numbered_cells(name, file, header, quotes_wrap), header.delimiter)
+
+
+def _numbered_cells(name: str, file: TextIO, header: Header, quotes_wrap: bool) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
-    lines = islice(_bounded_lines(name, file), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    names: list[str] = []
+    reader = csv.reader(
+        islice(_bounded_lines(name, file), header.line, None),
+        delimiter=header.delimiter,
+        skipinitialspace=header.padded,
+        quoting=csv.QUOTE_MINIMAL if quotes_wrap else csv.QUOTE_NONE,
+        strict=True,
+    )
     while True:
         line = header.line + reader.line_num + 1
         try:
@@ -62,33 +109,7 @@ def csv_rows(name: str, file: TextIO, header: Header) -> Iterator[tuple[int, Any
             ) from None
         if cells is None:
             return
-        if not any(map(str.strip, cells)):
-            continue
-        if names:
-            yield line, _row(names, cells, header.delimiter)
-            continue
-        names = [cell.strip() for cell in cells]
-        while not names[-1]:
-            names.pop()
-        if twice := next((column for column in names if column and names.count(column) > 1), None):
-            raise InputError(f"{name}, line {line}: two columns are called `{twice}`. Rename one.")
-
-
-def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str] | RowError:
-    if len(cells) < len(names):
-        return RowError(
-            f"it has {len(cells)} of the header's {len(names)} cells, so `{names[len(cells)]}` is missing. "
-            "Put quotes around any cell that holds a line break"
-        )
-    if any(map(str.strip, cells[len(names) :])):
-        return RowError(
-            f"it has {len(cells)} cells and the header has {len(names)}. "
-            f"Put quotes around any cell that holds {delimiter!r}"
-        )
-    row = {column: cell for column, cell in zip(names, cells, strict=False) if column}
-    if all(column == cell.strip().lstrip("\ufeff") for column, cell in row.items()):
-        return RowError("it repeats the header. Remove this line")
-    return row
+        yield line, cells
 
 
 def _bounded_lines(name: str, file: TextIO) -> Iterator[str]:

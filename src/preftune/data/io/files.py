@@ -1,4 +1,4 @@
-"""Opens a file by its content: any compression, then JSON, CSV, Parquet or Arrow."""
+"""Opens a file by its content: any compression, then JSON, CSV, a workbook, Parquet or Arrow."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from typing import IO
 from xopen import xopen
 
 from preftune.core.errors import InputError, first_line
-from preftune.data.io.csv_rows import csv_rows, find_header
+from preftune.data.io.csv_rows import csv_rows, find_header, tsv_quoting
 from preftune.data.io.json_rows import json_rows
 from preftune.data.io.rows import Rows
 from preftune.data.io.text_encoding import detect_encoding
+from preftune.data.io.workbook_rows import workbook_rows
 
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", *WORKBOOK_SUFFIXES)
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _START_BYTES = 2**18
 # By name, because the libraries that xopen uses depend on the platform. `error` is zlib's.
 _DECOMPRESSION_ERRORS = ("error", "IsalError", "LZMAError", "ZstdError")
 _NOT_DATA = {
     b"version https://git-lfs": "is a Git LFS pointer: the content was never pulled. Run `git lfs pull`",
-    b"PK\x03\x04": "is a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "is an Excel workbook. Save the sheet as CSV",
     b"\x80": "looks like a pickle, which could run code when loaded. Export the rows as JSON Lines",
     b"<!DOCTYPE": "is a web page. Download the raw file",
     b"<!doctype": "is a web page. Download the raw file",
@@ -38,7 +38,7 @@ def inner_suffix(path: Path) -> str:
 
 
 @contextmanager
-def open_rows(path: Path, fields: Collection[str]) -> Iterator[Rows]:
+def open_rows(path: Path, fields: Collection[str], sheet: str | None) -> Iterator[Rows]:
     """The rows of a file. A table's header is recognised by the names in `fields`."""
     try:
         # Given a file without a name, xopen goes by the content, and not by a suffix that may be wrong.
@@ -47,7 +47,7 @@ def open_rows(path: Path, fields: Collection[str]) -> Iterator[Rows]:
             open(named.fileno(), "rb", closefd=False) as file,
             xopen(file, "rb", threads=0) as stream,
         ):
-            yield _rows(path, stream, fields)
+            yield _rows(path, stream, fields, sheet)
     except UnicodeError as error:
         raise InputError(f"{path} cannot be decoded ({first_line(error)}). Save it as UTF-8.") from None
     except Exception as error:
@@ -58,12 +58,14 @@ def open_rows(path: Path, fields: Collection[str]) -> Iterator[Rows]:
         ) from None
 
 
-def _rows(path: Path, stream: IO[bytes], fields: Collection[str]) -> Rows:
+def _rows(path: Path, stream: IO[bytes], fields: Collection[str], sheet: str | None) -> Rows:
     start, suffix = stream.read(_START_BYTES), inner_suffix(path)
     stream.seek(0)
     for magic, problem in _NOT_DATA.items():
         if start.startswith(magic):
             raise InputError(f"{path} {problem}.")
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        return workbook_rows(str(path), stream, fields, sheet)
     if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         from preftune.data.io.arrow_rows import file_rows  # pyarrow is slow to import
 
@@ -82,6 +84,7 @@ def _rows(path: Path, stream: IO[bytes], fields: Collection[str]) -> Rows:
     rows = _text_rows(path, io.TextIOWrapper(stream, encoding, errors), head, is_table, fields)
     rows.encoding = encoding.removesuffix("-sig")
     rows.warnings += [warning] if warning else []
+    rows.notes += [] if sheet is None else [f"it is not a workbook, so data.sheet={sheet} does not apply"]
     return rows
 
 
@@ -90,10 +93,18 @@ def _text_rows(path: Path, file: io.TextIOWrapper, head: str, is_table: bool, fi
         header = find_header(head, fields)
         if is_table or header.known > 1:
             notes = [f"the header is on line {header.line + 1}; the lines above it are not read"] if header.line else []
-            return Rows(csv_rows(str(path), file, header), "line", all_text=True, notes=notes)
+            quotes_wrap, doubt = tsv_quoting(str(path), file, header) if header.delimiter == "\t" else (True, "")
+            return Rows(
+                csv_rows(str(path), file, header, quotes_wrap),
+                "line",
+                all_text=True,
+                decimal_commas=header.delimiter == ";",
+                notes=notes,
+                warnings=[doubt] if doubt else [],
+            )
         if "{" not in head:
             raise InputError(
-                f"{path} is not JSON, JSON Lines, Parquet or Arrow. If it is a table, name it .csv or .tsv."
+                f"{path} is not JSON, JSON Lines, a workbook, Parquet or Arrow. If it is a table, name it .csv or .tsv."
             )
     if "\n" in head or "\r" not in head:
         file.reconfigure(newline="\n")  # a lone \r ends a line only in files that have no \n

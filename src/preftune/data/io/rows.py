@@ -18,10 +18,22 @@ TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the l
 class RowError(Exception):
     """One row is malformed. The caller that catches this adds the file and the row number."""
 
-    def __init__(self, problem: str, field: str = "") -> None:
+    kind = "malformed"  # the finding
+
+    def __init__(self, problem: str = "", field: str = "") -> None:
         super().__init__(f"field `{field}`: {problem}" if field else problem)
         self.problem = problem
         self.field = field
+
+    def copy(self) -> RowError:
+        """The same error without the traceback, which keeps the row in memory."""
+        return type(self)(self.problem, self.field)
+
+
+class Unvoted(RowError):
+    """Nobody voted on this row. It is skipped and counted, and is no error."""
+
+    kind = "unvoted"
 
 
 @dataclass
@@ -31,6 +43,7 @@ class Rows:
     items: Iterator[tuple[int, Any]]
     unit: Literal["line", "row"] = "row"
     all_text: bool = False  # every value is a string, as in a CSV file
+    decimal_commas: bool = False  # as in a table with semicolons
     encoding: str | None = None  # of a text file
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -21,7 +21,7 @@ import xxhash
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean, first_line
 from preftune.core.paths import file_digest
-from preftune.data.io.files import DATA_SUFFIXES, inner_suffix, open_rows
+from preftune.data.io.files import DATA_SUFFIXES, WORKBOOK_SUFFIXES, inner_suffix, open_rows
 from preftune.data.io.rows import MAX_DEPTH, TOO_DEEP, RowError, Rows
 
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/[\w.-]+")
@@ -37,7 +37,7 @@ class Source:
 
     name: str
     digest: str  # of the content and the file's suffix
-    open: Callable[[Collection[str]], AbstractContextManager[Rows]]
+    open: Callable[[Collection[str], str | None], AbstractContextManager[Rows]]  # takes the known fields and a sheet
     path: Path | None = None
     split: str | None = None  # keep only the rows whose `split` column says this
     split_named: bool = False  # given as PATH:SPLIT, so a `split` column must exist
@@ -77,7 +77,7 @@ def _resolve(given: str, split: str | None, subset: str | None) -> list[Source]:
         return [_file(Path(name), split, named)]
     if any(wildcard in name for wildcard in "*?["):
         matches = [Path(match) for match in sorted(glob.glob(name, recursive=True))]
-        files = [path for path in matches if path.is_file() and path.name not in _NOT_ROWS]
+        files = [path for path in matches if _holds_rows(path)]
         if not files:
             raise InputError(f"No file matches {name}. Check the pattern and the current folder.")
         return [_file(path, split, named) for path in files]
@@ -88,6 +88,10 @@ def _resolve(given: str, split: str | None, subset: str | None) -> list[Source]:
     close = difflib.get_close_matches(path.name, nearby, n=1)
     fix = f"Did you mean {path.with_name(close[0])}?" if close else "Check the path and the current folder."
     raise InputError(f"{name} does not exist. {fix}")
+
+
+def _holds_rows(path: Path) -> bool:
+    return path.is_file() and path.name not in _NOT_ROWS and not path.name.startswith("~$")  # Excel's lock file
 
 
 def _file(path: Path, split: str | None = None, split_named: bool = False) -> Source:
@@ -136,11 +140,13 @@ def _folder(folder: Path, split: str | None, named: bool) -> list[Source]:
     files = [
         path
         for path, name in inside.items()
-        if inner_suffix(path) in DATA_SUFFIXES
-        and path.name not in _NOT_ROWS
-        and "/." not in f"/{name}"
-        and path.is_file()
+        if inner_suffix(path) in DATA_SUFFIXES and "/." not in f"/{name}" and _holds_rows(path)
     ]
+    # A workbook among other data files is often what they were exported from.
+    workbooks = [path for path in files if inner_suffix(path) in WORKBOOK_SUFFIXES]
+    if 0 < len(workbooks) < len(files):
+        log.warning("%s lies among other data files, and is not read. To read it too, list the files", workbooks[0])
+        files = [path for path in files if inner_suffix(path) not in WORKBOOK_SUFFIXES]
     if not files:
         raise InputError(f"The folder {folder} has no file ending in {', '.join(DATA_SUFFIXES)}.")
     splits = sorted({word for path in files for word in _SPLIT_WORD.findall(inside[path])})
@@ -193,7 +199,7 @@ def _dataset(name: str, dataset: Any) -> Source:
     digest = xxhash.xxh3_128(repr(dataset.features).encode())
     for batch in batches():
         digest.update(batch.serialize())
-    return Source(name, digest.hexdigest(), lambda fields: nullcontext(Rows(arrow_rows(batches()))))
+    return Source(name, digest.hexdigest(), lambda fields, sheet: nullcontext(Rows(arrow_rows(batches()))))
 
 
 def _in_memory(rows: Any) -> Source:
@@ -221,7 +227,7 @@ def _in_memory(rows: Any) -> Source:
     digest = xxhash.xxh3_128()
     for _, row in items():
         digest.update(ascii(row).encode())
-    return Source(_MEMORY, digest.hexdigest(), lambda fields: nullcontext(Rows(items())))
+    return Source(_MEMORY, digest.hexdigest(), lambda fields, sheet: nullcontext(Rows(items())))
 
 
 def _to_builtin(value: Any, depth: int, from_arrow: bool) -> Any:

@@ -5,16 +5,23 @@ from __future__ import annotations
 import ast
 import json
 import math
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from preftune.data.io.rows import MAX_DEPTH, TOO_DEEP, Row, RowError
 
-LABELS = {
-    **dict.fromkeys(("true", "1", "yes", "chosen"), True),
-    **dict.fromkeys(("false", "0", "no", "rejected"), False),
-}
+_GOOD = "true t 1 yes y chosen good positive desirable helpful up upvote upvoted like liked thumbsup thumbup 👍 ✅ ✔ ✓"
+_BAD = (
+    "false f 0 -1 no n rejected bad negative undesirable unhelpful nothelpful down downvote downvoted dislike disliked "
+    "thumbsdown thumbdown 👎 ❌ ✖ ✗"
+)
+LABELS = {**dict.fromkeys(_GOOD.split(), True), **dict.fromkeys(_BAD.split(), False)}
+# Separators between letters, the colons of `:thumbsup:`, and an emoji's skin tone and variation selector.
+_LABEL_DECORATION = re.compile(
+    r"(?<=[a-z])[\s_-]{1,3}(?=[a-z])|^:(?=.+:$)|(?<=\w):$|[\U0001f3fb-\U0001f3ff\ufe0e\ufe0f]"
+)
 _MAX_LITERAL_SIZE = 2**21  # Python's parser needs hundreds of bytes for each character
 
 
@@ -84,12 +91,26 @@ def normalize_label(value: Any) -> str:
         return word
 
 
+def label_key(value: Any) -> str:
+    """One spelling for labels that mean the same: `Thumbs Up` and `thumbs_up`, or 👍 in any skin tone."""
+    return normalize_label(_LABEL_DECORATION.sub("", normalize_label(value).replace("\u2212", "-")))
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a cell was left empty. pandas writes that as NaN."""
+    return (
+        value is None
+        or (isinstance(value, str) and not value.strip())
+        or (isinstance(value, float) and math.isnan(value))
+    )
+
+
 def as_label(value: Any, field: str) -> bool:
     if isinstance(value, bool):
         return value
-    meaning = LABELS.get(normalize_label(value))
+    meaning = LABELS.get(label_key(value))
     if meaning is None:
-        raise RowError(f"{describe(value)} is not a label. Use true/false, 1/0, yes/no or chosen/rejected", field)
+        raise RowError(f"{describe(value)} is not a label. Use true or false", field)
     return meaning
 
 
