@@ -91,10 +91,11 @@ def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path):
     model = tiny.model()
 
     def poison(line):
-        if (line["split"], line["step"]) == ("train", 1):
+        if line["split"] == "test":  # any earlier, and the run would end as diverged
             model.model.norm.weight.data.fill_(float("nan"))
 
-    settings = {"tokenizer": tiny.tokenizer(), "eval": {"sample_tokens": 2}, "callbacks": [poison]}
+    settings = {"tokenizer": tiny.tokenizer(), "callbacks": [poison]}
+    settings["eval"] = {"sample_tokens": 2, "test_data": tiny.write_rows(tmp_path / "test.jsonl", tiny.pairs(2, 7))}
     run = cases.tune(model, ROWS, tmp_path / "run", **settings)
     assert json.loads(json.dumps(result_of(run), allow_nan=False))["verdict"] == "worse"
     assert "NaN or infinite" in (run.path / "report.html").read_text()

@@ -5,6 +5,8 @@ import json
 import pytest
 from runs import Crash, column, crash_at
 
+from preftune.training import trackers
+
 
 @pytest.fixture
 def resumed(train):
@@ -38,8 +40,8 @@ def test_mlflow_continues_one_run(resumed, tmp_path, monkeypatch):
     client = mlflow.MlflowClient()
     (only,) = client.search_runs([client.get_experiment_by_name("preftune").experiment_id])
     assert (only.info.run_id, only.info.status, only.data.params["objective.name"]) == (run_id, "FINISHED", "dpo")
-    history = {point.step: point.value for point in client.get_metric_history(run_id, "train/loss")}
-    assert history == dict(enumerate(column(run, "loss"), 1))
+    history = [(point.step, point.value) for point in client.get_metric_history(run_id, "train/loss")]
+    assert sorted(history) == list(enumerate(column(run, "loss"), 1))
 
 
 def test_wandb_continues_under_one_id(resumed, tmp_path, monkeypatch):
@@ -51,7 +53,33 @@ def test_wandb_continues_under_one_id(resumed, tmp_path, monkeypatch):
     pytest.importorskip("wandb").teardown()
     files = sorted((run.path / "wandb").glob("offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{run_id}.wandb"}
-    assert repr(column(run, "loss")[-1]).encode() in files[-1].read_bytes()
+    sent = b"".join(file.read_bytes() for file in files)
+    counts = [sent.count(repr(norm).encode()) for norm in column(run, "grad_norm")]
+    assert counts[0] > 0
+    assert counts == counts[:1] * 4
+
+
+def test_steps_that_are_done_differently_go_to_a_new_tracker_run(train, monkeypatch):
+    sent = {}
+
+    class Recording:
+        def __init__(self, folder, settings, run_id, next_step):
+            self.run_id = run_id or f"run {len(sent)}"
+
+        def log(self, step, values):
+            sent.setdefault(self.run_id, []).append(step)
+
+        def close(self, status):
+            pass
+
+    pytest.importorskip("mlflow")
+    monkeypatch.setitem(trackers._TRACKERS, "mlflow", Recording)
+    settings = {"log": {"trackers": "mlflow"}, "train": {"max_steps": 6}, "checkpoint": {"every": 3}, "resume": True}
+    for step in (5, 4, 5):
+        with pytest.raises(Crash):
+            train(callbacks=[crash_at(step)], **settings)
+    train(optim={"lr": 1e-4}, **settings)
+    assert sent == {"run 0": [1, 2, 3, 4, 5], "run 1": [4, 5, 6]}
 
 
 def test_a_failing_tracker_does_not_stop_training(train, monkeypatch, caplog, expect_fallback):

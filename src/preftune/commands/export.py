@@ -8,7 +8,7 @@ from typing import Any
 
 from preftune.config import Config, load_run_config
 from preftune.core.console import log
-from preftune.core.errors import InputError
+from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
 
 
@@ -35,7 +35,7 @@ def export(
 def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool) -> None:
     import torch
 
-    from preftune.commands.model_folder import write_model_folder
+    from preftune.commands.model_folder import WriteError, write_model_folder
     from preftune.models.loading import ModelSpec, blank_model, load_model
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import Precision
@@ -58,10 +58,17 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
         raise InputError(f"{config.model.path} has changed since this adapter was trained on it. Restore it.")
 
     rounding = checkpoint.load_weights(weights)["rounding"]
+    if not all(weight.isfinite().all() for weight in weights.values() if weight.is_floating_point()):
+        raise InputError(f"{checkpoint.folder} has weights that are NaN or infinite. Name another with --checkpoint.")
+    if not checkpoint.is_healthy():
+        log.warning(f"The weights of step {checkpoint.step} may have diverged. --checkpoint names an earlier step.")
     dtype = getattr(torch, record["source_dtype"])
     if merge:
         model, rounding = merge_adapter(model, dtype)
     if merge or not record["adapter"]:
         dtype = dtype_to_save(dtype, rounding)
-    write_model_folder(folder, out.absolute(), checkpoint.step, lambda draft: save_model(model, draft, dtype))
+    try:
+        write_model_folder(folder, out.absolute(), checkpoint.step, lambda draft: save_model(model, draft, dtype))
+    except WriteError as error:
+        raise RunError(f"{error} The run is unchanged: make room, or name another --out.") from error
     log.info(f"Exported step {checkpoint.step}.")

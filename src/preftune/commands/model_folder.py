@@ -8,14 +8,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
 from transformers.dynamic_module_utils import custom_object_save
 
 from preftune.core import world
 from preftune.core.errors import RunError, first_line
-from preftune.core.paths import sync_folder
+from preftune.core.paths import file_digest, sync_folder
 from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import dump_yaml
 from preftune.models.architecture import unwrapped
+
+
+class WriteError(RunError):
+    """A model folder could not be written. The caller knows what to do about it."""
 
 
 def save_base_files(folder: RunFolder, model: Any, tokenizer: Any) -> None:
@@ -55,12 +60,39 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
         world.on_main(finish)
     except Exception as error:
         # safetensors reports a full disk with an error of its own.
-        if not isinstance(error, OSError) and type(error).__name__ != "SafetensorError":
+        if not isinstance(error, OSError | SafetensorError):
             raise
         shutil.rmtree(draft, ignore_errors=True)
-        raise RunError(
-            f"Cannot write {out}: {first_line(error)}. The checkpoints are whole: make room and try again."
-        ) from error
+        raise WriteError(f"Cannot write {out}: {first_line(error).rstrip('.')}.") from error
+
+
+def model_files(model: Path) -> dict[str, str | None]:
+    """Each file's name, with a digest where it holds weights. A user may well edit the others."""
+    files = (path for path in sorted(model.iterdir()) if path.is_file() and path.name != "README.md")
+    return {path.name: file_digest(path) if path.suffix == ".safetensors" else None for path in files}
+
+
+def model_damage(folder: RunFolder) -> str | None:
+    """What is wrong with a run's `model/`, if anything. The first release recorded no list of its files."""
+    if not any(folder.model.glob("*.safetensors")):
+        return "it holds no weights"
+    present = (*folder.model.iterdir(), *(folder.base_files / "tokenizer").glob("*.json"))
+    for name, digest in (folder.record().get("model_files") or dict.fromkeys(path.name for path in present)).items():
+        path = folder.model / Path(name).name
+        try:
+            if digest is not None and file_digest(path) != digest:
+                return f"{name} has changed since it was written"
+            if not path.stat().st_size:
+                return f"{name} is empty"
+            if path.suffix == ".json":
+                json.loads(path.read_bytes())
+            elif path.suffix == ".safetensors":
+                safe_open(path, "pt")
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except (OSError, ValueError, SafetensorError):
+            return f"{name} cannot be read"
+    return None
 
 
 def _model_card(folder: RunFolder, step: int, adapter: bool) -> str:

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from preftune.core.errors import InputError
 from preftune.core.paths import write_atomically
+from preftune.core.record import record_damage
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
@@ -104,7 +105,11 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         if not self.holds_run:
             raise InputError(f"{self.path} is not a run folder: it has no run.json. Name the --out of a run.")
-        return read_versioned(self._record_file, FORMAT_VERSION, "Restore it from a copy.")
+        remedy = "Restore it from a copy, or start a new run with another --out."
+        record = read_versioned(self._record_file, FORMAT_VERSION, remedy)
+        if damage := record_damage(record):
+            raise InputError(f"{self._record_file} is damaged: {damage}. {remedy}")
+        return record
 
     def update_record(self, **entries: Any) -> None:
         record = self.record() if self.holds_run else {"version": FORMAT_VERSION}

@@ -40,8 +40,6 @@ class History:
     @classmethod
     def read(cls, folder: RunFolder) -> History:
         record = folder.record()
-        if missing := {"status", "step", "steps", "fingerprints", "counts"} - record.keys():
-            raise InputError(f"{folder.path / 'run.json'} is damaged: it has no {min(missing)}. Restore it.")
         if not folder.config_file.exists():
             raise InputError(f"{folder.path} is half-written: it has no config.yaml. Train it again with --resume.")
         settings = read_yaml(folder.config_file)

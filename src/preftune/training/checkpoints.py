@@ -9,6 +9,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,14 @@ class Checkpoint:
         if manifest["step"] != self.step:
             raise ValueError(f"it holds step {manifest['step']}")
         return manifest
+
+    def is_healthy(self) -> bool:
+        """Whether its weights are known to work. The first release noted only the steps that it had just skipped."""
+        try:
+            state = self.manifest()["state"]
+        except (OSError, ValueError):
+            return False
+        return bool(state["condition"] == "healthy" if "condition" in state else not state["skipped_in_a_row"])
 
     def damage(self) -> str | None:
         """What is wrong with it, if anything. The processes share the reading."""
@@ -113,8 +122,15 @@ class Checkpoints:
                 return checkpoint
             log.warning(f"{checkpoint.folder} is damaged, so it is skipped: {damage}.")
             if set_aside:
-                aside = unused_name(self.folder / f"{checkpoint.folder.name}.damaged")
-                world.on_main(lambda: checkpoint.folder.rename(aside))  # noqa: B023 (called at once)
+                world.on_main(partial(_set_aside, checkpoint, "damaged"))
+        return None
+
+    def back_to_healthy(self, before: int) -> Checkpoint | None:
+        """The newest healthy one from before that step. Later ones are renamed, so that a resumed run passes them."""
+        for checkpoint in reversed(self.all()):
+            if checkpoint.step < before and checkpoint.is_healthy():
+                return checkpoint
+            _set_aside(checkpoint, "diverged")
         return None
 
     def ranked(self) -> list[tuple[float, Checkpoint]]:
@@ -127,7 +143,7 @@ class Checkpoints:
                 continue  # named as damaged when someone wants to load it
             if merit is not None:
                 found.append((merit, checkpoint))
-        return sorted(found, key=lambda pair: -pair[0])
+        return sorted(found, key=lambda pair: (not pair[1].is_healthy(), -pair[0]))
 
     def choose(self, which: str) -> Checkpoint:
         """`last`, `best` or a step."""
@@ -157,7 +173,7 @@ class Checkpoints:
         return sum(other >= merit for other, _ in world.on_main(self.ranked)) < places
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
-        """Older ones are deleted only once this one is whole."""
+        """Older ones are deleted only once this one is whole, and a healthy one only for another that is healthy."""
         draft, final = self.folder / f".step-{step}.partial", self.folder / f"step-{step}"
         failure = f"Cannot write {final}"
         try:
@@ -180,9 +196,14 @@ class Checkpoints:
             if world.rank() == 0:
                 shutil.rmtree(draft, ignore_errors=True)
             cause = str(error) if isinstance(error, RunError) else f"{failure}: {error.strerror}."
-            raise RunError(
-                f"{cause} Earlier checkpoints are intact: free some disk space, then add --resume."
-            ) from error
+            raise RunError(f"{cause} Free some disk space, then add --resume, {self.restart_point()}.") from error
+
+    def restart_point(self) -> str:
+        """What `--resume` would do now, to follow that word in a message."""
+        every = self.all()
+        if every:
+            return f"which goes on from {every[-1].folder}"
+        return "which starts from the first step, since there is no checkpoint"
 
     def amend(self, step: int, state: dict[str, Any]) -> None:
         """For a step whose validation came after its checkpoint."""
@@ -200,8 +221,9 @@ class Checkpoints:
         sync_folder(draft)
         os.rename(draft, final)
         sync_folder(self.folder)
-        every = self.all()
-        kept = every[-max(self._config.keep_last, 1) :] + [c for _, c in self.ranked()[: self._config.keep_best]]
+        every, count = self.all(), max(self._config.keep_last, 1)
+        healthy = [checkpoint for checkpoint in every if checkpoint.is_healthy()]
+        kept = every[-count:] + healthy[-count:] + [c for _, c in self.ranked()[: self._config.keep_best]]
         for checkpoint in every:
             if checkpoint not in kept:
                 # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
@@ -210,6 +232,10 @@ class Checkpoints:
     def _merit(self, validation: Mapping[str, float] | None) -> float | None:
         value = (validation or {}).get(self._config.metric)
         return None if value is None else value * goal_sign(self._config.metric, self._config.goal)
+
+
+def _set_aside(checkpoint: Checkpoint, reason: str) -> None:
+    checkpoint.folder.rename(unused_name(checkpoint.folder.with_name(f"{checkpoint.folder.name}.{reason}")))
 
 
 def _write_manifest(folder: Path, manifest: dict[str, Any]) -> None:

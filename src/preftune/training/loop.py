@@ -7,13 +7,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from preftune.core import world
 from preftune.core.console import log, progress
-from preftune.core.errors import RunError
 from preftune.core.run_folder import RunFolder
 from preftune.core.tensors import to_local
 from preftune.models.device import peak_memory
@@ -21,6 +20,7 @@ from preftune.scoring.memory import OutOfMemory
 from preftune.training.batches import EvalBatches, TrainBatches, portion
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import LoopConfig, seconds
+from preftune.training.divergence import Condition, NotFinite, weight_condition
 from preftune.training.optimizer import lr_at
 from preftune.training.step import Learner
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
@@ -33,10 +33,6 @@ _MOST_SKIPS_IN_A_ROW = 3
 _GUESSED_BYTES_PER_SECOND = 1e8
 _MOST_GUESSED_SHARE = 0.05
 _EXIT_SECONDS = 3.0
-
-
-class _NotFinite(RunError):
-    """Raised on every process alike."""
 
 
 @dataclass
@@ -69,6 +65,7 @@ class Loop:
         self.state = TrainerState()
         self._saved: TrainerState | None = None
         self._saved_at = time.monotonic()
+        self._tried: tuple[int, Condition] | None = None  # the step of an update, and the weights that it left
         guess = sum(to_local(tensor).nbytes for tensor in self.learner.tensors().values()) / _GUESSED_BYTES_PER_SECOND
         if self.config.train.max_time is not None:
             guess = min(guess, seconds(self.config.train.max_time) * _MOST_GUESSED_SHARE)
@@ -88,14 +85,55 @@ class Loop:
         except Interrupted as reason:
             self.save()
             return str(reason)
-        except RunError as error:
+        except OutOfMemory:
             # The weights are whole. But a process of a split model that runs out of memory cannot ask the rest to save.
-            if isinstance(error, _NotFinite) or (isinstance(error, OutOfMemory) and self.learner.engine.can_retry):
+            if self.learner.engine.can_retry:
+                if self._tried is None or self._tried[0] != self._last_update:
+                    self._tried = self._last_update, "unknown"  # trying them would take memory too
                 self.save()
             raise
+        self._refuse_diverged()
         if self._checkpoint_due():
             self.save()
         return None
+
+    @property
+    def _last_update(self) -> int:
+        return self.state.step - self.state.skipped_in_a_row
+
+    def _condition(self) -> Condition:
+        step = self._last_update
+        if self._tried is None or self._tried[0] != step:
+            sound_rows = self.batches.batch(step) if step else []
+            self._tried = step, weight_condition(self.learner.engine, self.learner.objective.needs, sound_rows)
+        return self._tried[1]
+
+    def _refuse_diverged(self) -> None:
+        if self._condition() == "diverged":
+            self._stop_diverged()
+
+    def _stop_diverged(self) -> NoReturn:
+        step = self._last_update
+        if step == 0:
+            raise NotFinite("The starting model has weights that are NaN or infinite. Name another with --model.")
+        world.on_main(lambda: self.checkpoints.back_to_healthy(before=step))
+        raise NotFinite(
+            f"Training diverged: the weights after step {step} give NaN or infinite values, and are not kept. "
+            f"The data is not at fault. Lower optim.lr from {self.config.optim.lr:g} and add --resume, "
+            f"{world.on_main(self.checkpoints.restart_point)}."
+        )
+
+    def _stop_for_rows(self) -> NoReturn:
+        self.save()
+        fix = "Correct those rows for a new run, or add --resume to go on past them."
+        if self._last_update == 0:
+            fix = "No step has worked yet, so the starting model or the objective may be at fault, and not those rows."
+        if self.learner.engine.spec.precision.compute == torch.float16:
+            fix += " fp16 overflows easily: try model.precision=fp32 with --resume."
+        raise NotFinite(
+            f"The run stops: the loss or gradient was NaN or infinite for {self.state.skipped_in_a_row} steps in a "
+            f"row. Those steps did not change the weights. {fix}"
+        )
 
     def _train(self) -> str:
         """One step. Returns the status to show where the step is logged."""
@@ -105,11 +143,14 @@ class Loop:
         # Seeded by the step, so that the random state needs no saving and is the same however the model is split.
         torch.manual_seed((self.config.train.seed * 2654435761 + step) % 2**32)
         upcoming = partial(self.batches.batch, step + 1) if step < self.batches.steps else list
-        output = self.learner.train(batch, lr_at(self.config.optim, step, self.batches.steps), upcoming)
+        lr = lr_at(self.config.optim, step, self.batches.steps)
+        output = self.learner.train(batch, lr, upcoming, lambda: self._condition() == "healthy")
+        if output.skipped and not output.faulty_rows:
+            self._stop_diverged()
         state.step, state.validation = step, None
         state.tokens += round(output.metrics.get("tokens", 0))
-        state.skipped += bool(output.faulty_rows)
-        state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.faulty_rows else 0
+        state.skipped += output.skipped
+        state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.skipped else 0
         if self.learner.reference is not None:
             self.learner.reference.after_step(step)
 
@@ -124,19 +165,15 @@ class Loop:
         }
         if peaks[0] is not None:
             counters["peak_memory"] = max(peaks)
-        if output.faulty_rows:
+        if output.skipped:
             counters["skipped"] = 1
             log.warning(
                 f"Step {step} is skipped: the loss or gradient is NaN or infinite for {'; '.join(output.faulty_rows)}."
             )
-        due = step % self.config.log.every == 0 or step == self.batches.steps or bool(output.faulty_rows)
+        due = step % self.config.log.every == 0 or step == self.batches.steps or output.skipped
         line = self._record("train", output.metrics | counters, due)
         if state.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-            raise _NotFinite(
-                f"The run stops: the loss or gradient was NaN or infinite for {state.skipped_in_a_row} steps in a row. "
-                "Those steps did not change the weights. Lower optim.lr or set model.precision=fp32, and add --resume; "
-                "or correct those rows for a new run."
-            )
+            self._stop_for_rows()
         speed = sum(computed) / max(times)
         share = self.share_of_peak(speed)
         return (
@@ -200,7 +237,9 @@ class Loop:
         if self.state.step == 0 or self._saved == self.state:
             return
         started = time.monotonic()
+        self._refuse_diverged()
         saved = asdict(self.state) | {
+            "condition": self._condition(),
             "learner": self.learner.state_dict(),
             "best": self.early.best,
             "stale": self.early.stale,

@@ -30,7 +30,8 @@ _MOST_ROWS_NAMED = 5
 @dataclass
 class StepOutput:
     metrics: dict[str, float]
-    faulty_rows: list[str] = field(default_factory=list)  # not empty where the update was skipped
+    skipped: bool = False
+    faulty_rows: list[str] = field(default_factory=list)  # empty where the weights are at fault
 
 
 class Learner:
@@ -49,11 +50,16 @@ class Learner:
         self._prepared: tuple[Sequence[Example], list[ScorerOutput]] = [], []  # a batch, and its reference scores
 
     def train(
-        self, batch: Sequence[Example], lr: float, upcoming: Callable[[], Sequence[Example]] = list
+        self,
+        batch: Sequence[Example],
+        lr: float,
+        upcoming: Callable[[], Sequence[Example]] = list,
+        weights_work: Callable[[], bool] = lambda: True,
     ) -> StepOutput:
         """One update, unless the loss or the gradient is not finite.
 
         `upcoming` gives the next step's batch, which is prepared while the device runs this one.
+        `weights_work` is asked before any row is blamed.
         """
         pack_loss = self._begin(batch)
         references = self._prepared[1] if self._prepared[0] == batch else self._reference_of(batch)
@@ -88,8 +94,10 @@ class Learner:
             self.optimizer.update(lr, norm, self._scale.value)
             self._scale.after_update(self.optimizer.updates)
         else:
-            rows = faulty(everything, _MOST_ROWS_NAMED) or everything[:_MOST_ROWS_NAMED]
-            output.faulty_rows = [batch[position].source for position in rows]
+            output.skipped = True
+            if weights_work():
+                rows = faulty(everything, _MOST_ROWS_NAMED) or everything[:_MOST_ROWS_NAMED]
+                output.faulty_rows = [batch[position].source for position in rows]
             self._scale.value = scale_before  # the scale was not at fault
         self.engine.scorer.zero_grad()
         return output

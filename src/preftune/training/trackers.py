@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and MLflow. A resumed run continues the same tracker run."""
+"""TensorBoard, Weights & Biases and MLflow. A resumed run continues the same tracker run, and repeats no step."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class _WandB:
             reinit="create_new",
         )
         self._run.config.update(settings, allow_val_change=True)
-        # Its own counter cannot go back, and a resumed run repeats the steps since its checkpoint.
+        # Its own counter advances with every line, and a step can have several.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:
@@ -83,6 +83,14 @@ class _MLflow:
 
 
 _TRACKERS: dict[str, type[_Tracker]] = {"tensorboard": _TensorBoard, "wandb": _WandB, "mlflow": _MLflow}
+_REWINDS = "tensorboard"  # it alone can drop the steps after a checkpoint
+
+
+def rewindable(run_ids: Mapping[str, str]) -> dict[str, str]:
+    """The tracker runs that can go on when steps are done again with other results. The rest start anew."""
+    for name in run_ids.keys() - {_REWINDS}:
+        log.info(f"{name} cannot take back the steps that are now done differently, so it gets a new run.")
+    return {name: run_id for name, run_id in run_ids.items() if name == _REWINDS}
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -101,7 +109,12 @@ class Trackers:
         settings: dict[str, Any],
         run_ids: Mapping[str, str],
         next_step: int,
+        sent: Mapping[str, int],
     ) -> None:
+        """`sent` is the last step of each split that the runs in `run_ids` already have."""
+        self._sent = {name: dict(sent) for name in run_ids}
+        if _REWINDS in self._sent:
+            self._sent[_REWINDS] = {split: min(step, next_step - 1) for split, step in sent.items()}
         self._open: dict[str, _Tracker] = {}
         for name in dict.fromkeys(names):
             if tracker := self._guarded(name, _TRACKERS[name], folder, settings, run_ids.get(name), next_step):
@@ -111,7 +124,8 @@ class Trackers:
     def log(self, line: Mapping[str, Any]) -> None:
         values = {f"{line['split']}/{key}": value for key, value in line.items() if key not in ("step", "split")}
         for name, tracker in list(self._open.items()):
-            self._guarded(name, tracker.log, line["step"], values)
+            if line["step"] > self._sent.get(name, {}).get(line["split"], -1):
+                self._guarded(name, tracker.log, line["step"], values)
 
     def close(self, status: str) -> None:
         for name, tracker in list(self._open.items()):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.model_folder import save_base_files, write_model_folder
+from preftune.commands.model_folder import WriteError, model_damage, model_files, save_base_files, write_model_folder
 from preftune.commands.train.fitting import fit
 from preftune.commands.train.identity import check_same_run, differences, identify
 from preftune.commands.train.inputs import Inputs, read_inputs
@@ -45,7 +45,7 @@ from preftune.training.loop import Listener, Loop
 from preftune.training.optimizer import Optimizer
 from preftune.training.step import Learner
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
-from preftune.training.trackers import Trackers, check_trackers
+from preftune.training.trackers import Trackers, check_trackers, rewindable
 
 _SWAPPING_DEVICES = {"cpu"}
 
@@ -111,10 +111,11 @@ class _Session:
             check_same_run(record, self.identity, folder.path)
             as_before = (record.get("stop_rule"), record["steps"]) == (self.early.rule, inputs.batches.steps)
             complete = as_before or record["step"] == inputs.batches.steps
-            if record["status"] == "finished" and complete and world.on_main(folder.model.exists):
+            damage = world.on_main(lambda: model_damage(folder)) if record["status"] == "finished" else None
+            if record["status"] == "finished" and complete and not damage:
                 log.info(f"{folder.path} has already finished, at step {record['step']}.")
                 return
-            checkpoint = self._checkpoint_to_resume(record)
+            checkpoint = self._checkpoint_to_resume(record, damage)
 
         engine = build_engine(inputs.policy, self.config.parallel)
         self.cleanup.callback(engine.release)
@@ -163,11 +164,9 @@ class _Session:
         monitor.end(finished=self.status == "finished")
 
     def _finish(self, loop: Loop, interrupted: str | None) -> None:
-        state, engine = loop.state, loop.learner.engine
+        state = loop.state
         if state.step > 0 or not interrupted:
-            stored = torch.float32 if self.inputs.policy.adapted else self.inputs.policy.source.stored_dtype
-            dtype = stored if stored == torch.float32 else dtype_to_save(stored, loop.rounding())
-            write_model_folder(self.folder, self.folder.model, state.step, partial(engine.save, dtype=dtype))
+            self._write_model(loop)
         if state.early_stop and not interrupted:
             log.info(f"Stopped early at step {state.step}: {state.early_stop}.")
         if self.inputs.test and not interrupted:
@@ -187,15 +186,36 @@ class _Session:
             loss_scale_retries=loop.learner.loss_scale_retries,
         )
 
+    def _write_model(self, loop: Loop) -> None:
+        folder, policy = self.folder, self.inputs.policy
+        stored = torch.float32 if policy.adapted else policy.source.stored_dtype
+        dtype = stored if stored == torch.float32 else dtype_to_save(stored, loop.rounding())
+        try:
+            write_model_folder(folder, folder.model, loop.state.step, partial(loop.learner.engine.save, dtype=dtype))
+        except WriteError as error:
+            if world.size() == 1:  # of several processes, only one may have met the error
+                with suppress(RunError, OSError):
+                    loop.save()  # with checkpoint.keep_last=0, these weights are nowhere else
+            raise RunError(f"{error} Make room and add --resume, {self.checkpoints.restart_point()}.") from error
+        world.on_main(lambda: folder.update_record(model_files=model_files(folder.model)))
+
     def note_failure(self, error: BaseException) -> None:
         if self.status == "running" and world.rank() == 0:
             self.status = "failed"
             with suppress(OSError):  # the disk may be the cause
                 self.folder.update_record(status=self.status, error=first_line(error))
 
-    def _checkpoint_to_resume(self, record: dict[str, Any]) -> Checkpoint | None:
+    def _checkpoint_to_resume(self, record: dict[str, Any], damage: str | None) -> Checkpoint | None:
+        """`damage` is what is wrong with a finished run's model folder."""
         world.on_main(self.checkpoints.clear_leftovers)
         checkpoint, steps = self.checkpoints.newest_whole(set_aside=True), self.inputs.batches.steps
+        if damage and checkpoint is None:
+            raise InputError(
+                f"{self.folder.model} is damaged: {damage}. There is no checkpoint to write it from, so restore it "
+                "from a copy, or train again with another --out."
+            )
+        if damage:
+            log.warning(f"{self.folder.model} is damaged: {damage}. It will be written again.")
         if checkpoint is None and record["status"] == "finished":
             raise InputError(
                 f"{self.folder.path} has finished and has no complete checkpoint to go on from. "
@@ -222,6 +242,7 @@ class _Session:
     def _open_folder(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
         """The record comes first: it is what marks the folder as a run's."""
         inputs, source = self.inputs, self.inputs.policy.source
+        tracking = self._tracking(checkpoint) if self.folder.holds_run else {}
         self.folder.update_record(
             status="running",
             error=None,
@@ -242,6 +263,7 @@ class _Session:
             attention=engine.scorer.attention.kernel if engine.scorer.shares else None,
             counts=inputs.counts,
             **self.identity,
+            **tracking,
         )
         self.status = "running"
         write_atomically(self.folder.config_file, dump_yaml(self._settings()))
@@ -249,6 +271,24 @@ class _Session:
         self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
         if not self.folder.base_files.exists():
             save_base_files(self.folder, engine.scorer.model, inputs.tokenizer)
+
+    def _tracking(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        """The record's entries on what the trackers already have. Call it before the config and metrics change."""
+        record, folder = self.folder.record(), self.folder
+        if not record.get("trackers"):
+            return {}
+        sent = record.get("tracked_steps", {})
+        for line in folder.metrics():
+            sent[line["split"]] = max(line["step"], sent.get(line["split"], 0))
+        same_course = (read_yaml(folder.config_file).get("optim"), record["steps"]) == (
+            self._settings()["optim"],
+            self.inputs.batches.steps,
+        )
+        step = checkpoint.step if checkpoint else 0
+        if same_course or sent.get("train", 0) <= step:
+            return {"tracked_steps": sent}
+        kept = {split: step for split in sent if split != "test"} if checkpoint else {}
+        return {"tracked_steps": kept, "trackers": rewindable(record["trackers"])}
 
     def _settings(self) -> dict[str, Any]:
         return self.config.model_dump(mode="json")
@@ -279,9 +319,10 @@ class _Session:
     def _trackers(self, checkpoint: Checkpoint | None) -> list[Listener]:
         if not self.config.log.trackers:
             return []
-        run_ids = self.folder.record().get("trackers", {})
+        record = self.folder.record()
+        run_ids, sent = record.get("trackers", {}), record.get("tracked_steps", {})
         next_step = checkpoint.step + 1 if checkpoint else 0
-        trackers = Trackers(self.config.log.trackers, self.folder.path, self._settings(), run_ids, next_step)
+        trackers = Trackers(self.config.log.trackers, self.folder.path, self._settings(), run_ids, next_step, sent)
         self.cleanup.callback(lambda: trackers.close(self.status or "failed"))
         self.folder.update_record(trackers=trackers.run_ids)
         return [trackers.log]
