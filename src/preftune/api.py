@@ -39,6 +39,7 @@ def train(
     `model` is a path, a loaded model or its section, whose `path` may be a loaded model. A loaded model
     is tuned in place, unless it is split over processes.
     `data` is a path, a list of paths, rows (dicts, a Dataset or a DataFrame) or its section, likewise.
+    `data` and `test_data` in the `eval` section may be rows too.
     Each callback gets every line of metrics, and may return True to end the run early.
     """
     started = time.monotonic()
@@ -149,6 +150,12 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
         model_section["tokenizer"] = tokenizer
     else:
         objects.tokenizer = tokenizer
+    if type(held_out := sections.get("eval")) is dict:
+        sections = sections | {"eval": (held_out := dict(held_out))}
+        for key, field in (("data", "validation_rows"), ("test_data", "test_rows")):
+            if (rows := _split({"path": held_out.get(key)})[1]) is not None:
+                held_out[key] = None
+                setattr(objects, field, rows)
     return sections | {"model": model_section, "data": data_section}, objects
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import Field
 
 from preftune.core.errors import InputError
+from preftune.core.moved import follow_move
 from preftune.core.section import Section, parse_section, sections_in, types_in
 from preftune.core.yaml_text import parse_yaml, read_yaml
 from preftune.data.config import DataConfig
@@ -54,7 +55,7 @@ def load_config(
     if isinstance(values.get("version"), int) and values["version"] > 1:
         raise InputError(f"{file} has format version {values['version']}. Upgrade preftune to read it.")
     if file is not None and file.name == "config.yaml" and file.with_name("run.json").exists():
-        values["out"] = str(file.parent)  # wherever the run folder now lies
+        values = follow_move(values, file.parent)
     _update(values, settings or {})
     for override in overrides:
         _apply(values, override)

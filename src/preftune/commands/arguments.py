@@ -16,6 +16,8 @@ class InMemory:
     model: Any = None
     tokenizer: Any = None
     rows: Any = None
+    validation_rows: Any = None
+    test_rows: Any = None
 
 
 def require_model_and_data(config: Config, objects: InMemory) -> None:

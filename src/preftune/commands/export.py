@@ -36,23 +36,24 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     import torch
 
     from preftune.commands.model_folder import WriteError, write_model_folder
+    from preftune.commands.setup import find_moved_model
     from preftune.models.loading import ModelSpec, blank_model, load_model
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import Precision
     from preftune.models.saving import distinct_weights, dtype_to_save, save_model
-    from preftune.models.source import find_model
     from preftune.training.checkpoints import Checkpoints
 
     record, checkpoint = folder.record(), Checkpoints(folder.checkpoints, config.checkpoint).choose(which)
     # A fully tuned checkpoint holds every weight, so it needs only the config that the run kept.
     kept = {} if record["adapter"] else {"path": str(folder.base_files), "revision": None}
-    source = find_model(config.model.model_copy(update=kept))
+    source = find_moved_model(config.model.model_copy(update=kept), folder)
     spec = ModelSpec(source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), Precision())
     if not record["adapter"]:
         model = blank_model(spec, {name.removeprefix("weights/") for name in checkpoint.tensor_names()})
         weights = distinct_weights(model)
     elif source.fingerprint == record["fingerprints"]["model"]:
         model = load_model(spec)
+        model.active_peft_config.base_model_name_or_path = source.portable_base  # where it lies now
         weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
     else:
         raise InputError(f"{config.model.path} has changed since this adapter was trained on it. Restore it.")

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.config import Config
+from preftune.core.moved import moved_path
+from preftune.core.run_folder import RunFolder
+from preftune.core.yaml_text import read_yaml
 from preftune.data import Corpus
+from preftune.models.config import ModelConfig
 from preftune.models.device import choose_device, has_bf16
 from preftune.models.lora import check_lora
 from preftune.models.precision import Precision
@@ -28,6 +35,17 @@ def find_policy(config: Config, objects: InMemory, processes: int) -> tuple[Engi
     check_lora(source, config.lora)
     check_dims(config.parallel, source, config.lora, processes)
     return engine_spec(config, source), load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
+
+
+def find_moved_model(settings: ModelConfig, run: RunFolder, loaded: Any = None, key: str = "model.path") -> ModelSource:
+    """As `find_model`, where an adapter's base may have moved together with the run."""
+    named = None
+    if settings.path:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # no adapter, or one that find_model will refuse
+            described = json.loads(Path(settings.path, "adapter_config.json").expanduser().read_bytes())
+            named = described["base_model_name_or_path"]
+    base = moved_path(named, read_yaml(run.config_file).get("out"), run.path)
+    return find_model(settings, loaded, key, adapter_base=None if base == named else base)
 
 
 def read_corpus(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,6 +77,10 @@ class RunFolder:
     @property
     def holds_run(self) -> bool:
         return self._record_file.exists()
+
+    def command(self, name: str) -> str:
+        """A command on this run, for a message. It can be pasted into a shell."""
+        return f"`preftune {name} {shlex.quote(str(self.path))}`"
 
     def check_usable(self, resume: bool) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())

@@ -15,7 +15,7 @@ from preftune.core.types import Answer, Example, Needs
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.evidence import ranking_evidence, sample_evidence
 from preftune.evaluation.health import Finding, held_out_findings, training_findings
-from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.statistics import mean_of, wins
@@ -76,7 +76,7 @@ class Evaluator:
         traits: Traits,
         *,
         history: History | None,
-        trained_prompts: int,
+        trained_prompts: int | None,
         judge: Judge | None = None,
         notes: Sequence[str] = (),
     ) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Evaluator:
         evaluation: dict[str, Any] = {"data": held_out.name, "data_fingerprint": held_out.corpus.fingerprint}
         logps = [part for answers in (*before, *after) for part in answers]
         if not np.isfinite(np.concatenate([*logps, samples.log_ratios if samples else []])).all():
-            advice = "Lower optim.lr, or set model.precision=fp32."
+            advice = traits.advice("lower optim.lr", "set {fp32}")
             broken = Finding("degenerate", "Some log-probabilities are NaN or infinite.", advice, "harm")
             return evaluation | {"result": conclude({}, [broken], notes)}
 
@@ -101,9 +101,11 @@ class Evaluator:
             findings += [finding for finding in training_findings(history) if finding.check != "chosen_collapse"]
         if not held_out.prompts:
             notes = [*notes, "With eval.samples=0, the model's own answers were not checked."]
+        raising = ["raise {holdout}"] if held_out.name == HOLDOUT_NAME else []
+        more_prompts = traits.advice(*raising, "run `preftune eval` with more --data")
         evaluation |= ranking_evidence(comparison, held_out)
         evaluation["samples"] = sample_evidence(samples, held_out) if samples else []
-        return evaluation | {"result": conclude(metrics, findings, notes)}
+        return evaluation | {"result": conclude(metrics, findings, notes, more_prompts)}
 
     def _over_batches(self, score: Callable[[Sequence[Example]], TokenLogps], title: str) -> TokenLogps:
         found = []

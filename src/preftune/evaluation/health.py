@@ -28,7 +28,7 @@ _DIVERSITY_LEFT = 1 / 3
 _FEWEST_SAMPLES = 4
 _DRIFT_PER_TOKEN = 0.5
 
-_GENTLER = "lower optim.lr", "raise {beta}", "add an SFT loss with {sft_weight}"
+_GENTLER = "lower optim.lr", "raise {beta}", "raise {sft_weight} for more SFT loss"
 _LENGTH_BLIND = "balance the lengths in the data", "set {length_average}=true"
 
 
@@ -50,13 +50,19 @@ def training_findings(history: History) -> Iterator[Finding]:
         yield from check(history)
 
 
-def held_out_findings(metrics: Metrics, samples: Samples | None, traits: Traits, trained: int) -> Iterator[Finding]:
-    """`trained` counts the held-out prompts that were trained on."""
+def held_out_findings(
+    metrics: Metrics, samples: Samples | None, traits: Traits, trained: int | None
+) -> Iterator[Finding]:
+    """`trained` counts the held-out prompts that were trained on, and is None where that is not known."""
     if samples is not None:
         yield from sample_findings(metrics, samples, traits)
     yield from _chosen_fell(metrics, traits)
     yield from _ranked_by_length(metrics, traits)
-    if trained:
+    if trained is None:
+        evidence = "The run's training data cannot be read as it was, so these prompts may have been trained on."
+        advice = "Put it back, or compare the models with --model, --reference and --data, and no run folder."
+        yield Finding("not_held_out", evidence, advice, "doubt")
+    elif trained:
         evidence = f"{trained:,} of these prompts were also trained on, so the figures look better than they are."
         advice = "Give eval.data, or --data, only unseen prompts."
         yield Finding("not_held_out", evidence, advice, "doubt" if 2 * trained > metrics["prompts"] else "none")
@@ -76,7 +82,7 @@ def _first_step(history: History) -> Iterator[Finding]:
     rewards = [abs(line.get(f"rewards/{side}", 0.0)) for line in untrained for side in ("chosen", "rejected")]
     gap = history.logp_change(max(rewards, default=0.0))
     if gap > _DISAGREEMENT_PER_TOKEN * max(history.answer_tokens, 10):
-        advice = "Set reference.cache=false, or model.precision=fp32, to find the cause."
+        advice = history.traits.advice("to find the cause, set reference.cache=false", "set {fp32}")
         if history.settings["reference"].get("mode") == "data":
             advice = "The data's ref_logp is another model's or template's: run `preftune score` again."
         if history.settings["reference"].get("path"):
@@ -89,7 +95,9 @@ def _nothing_learned(history: History) -> Iterator[Finding]:
     early = history.step < _PAST_WARM_UP * history.record["steps"] and history.record["status"] != "finished"
     if history.step < _FEWEST_STEPS or early:
         return
-    advice = f"Raise optim.lr from {history.settings['optim']['lr']:g}, or train.epochs; check the labels."
+    advice = history.traits.advice(
+        f"raise optim.lr from {history.settings['optim']['lr']:g}", "raise {duration}", "check the labels"
+    )
     if history.settings["reference"].get("sync_every"):
         advice = "The reference follows the policy: raise reference.sync_every, or optim.lr."
     margins, losses = _recent(history, "rewards/margins"), history.curve("val", "loss")
@@ -132,7 +140,7 @@ def _collapse(fall: float, per_token: float, traits: Traits) -> Finding:
         "chosen_collapse",
         f"The chosen answers are becoming unlikely: their log-probability fell by {fall:.3g}, so that a typical "
         f"token has {math.exp(-per_token):.0%} of the probability that it had.",
-        traits.advice("add an SFT loss with {sft_weight}", "add DPO-Positive's {penalty}", "lower optim.lr"),
+        traits.advice("raise {sft_weight} for more SFT loss", "raise DPO-Positive's {penalty}", "lower optim.lr"),
         "doubt",
     )
 
@@ -147,7 +155,8 @@ def _overfitting(history: History) -> Iterator[Finding]:
             f"It overfits: the validation loss rose from {best:.3f} at step {best_step} to {last:.3f} at step "
             f"{step}, while the training loss fell to {fmean(trained):.3f}."
         )
-        yield Finding("overfitting", evidence, "Lower train.epochs, or set eval.stop.patience or checkpoint.keep_best.")
+        advice = history.traits.advice("lower {duration}", "set eval.stop.patience", "set checkpoint.keep_best")
+        yield Finding("overfitting", evidence, advice)
 
 
 def _ranked_by_length(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
@@ -188,7 +197,7 @@ def _degenerate(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[
 def _drift(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
     if metrics["samples/kl_interval"][0] > _DRIFT_PER_TOKEN:
         evidence = f"The model has moved far: its KL divergence per token is {shown(metrics, 'samples/kl')}."
-        yield Finding("drift", evidence, traits.advice("raise {beta}", "lower optim.lr or train.epochs"))
+        yield Finding("drift", evidence, traits.advice("raise {beta}", "lower optim.lr", "lower {duration}"))
 
 
 def _recent(history: History, name: str) -> list[float]:

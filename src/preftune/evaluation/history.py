@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from preftune.core.errors import InputError
@@ -25,7 +25,18 @@ def stored(folder: RunFolder, name: str) -> dict[str, Any]:
     path = folder.path / name
     if not path.exists():
         return {}
-    return read_versioned(path, FORMAT_VERSION, f"Delete it, and run `preftune eval {folder.path}`.")
+    return read_versioned(path, FORMAT_VERSION, f"Delete it, and run {folder.command('eval')}.")
+
+
+def _run_keys(settings: dict[str, Any], record: dict[str, Any]) -> dict[str, str]:
+    """As `Traits.keys`, for the advice whose setting depends on the rest of the run's."""
+    keys = {"duration": "train.max_steps" if settings["train"]["max_steps"] == record["steps"] else "train.epochs"}
+    if record["precision"] != "float32":
+        lean = settings["model"].get("weights") == "bf16"
+        keys["fp32"] = "model.weights=fp32 model.precision=fp32" if lean else "model.precision=fp32"
+    if settings["eval"]["holdout"] and "test" not in record["counts"]:
+        keys["holdout"] = "eval.holdout"
+    return keys
 
 
 @dataclass
@@ -46,6 +57,7 @@ class History:
         try:
             traits = Traits.of(settings["objective"], uses_reference=settings["reference"]["mode"] != "auto")
             float(settings["optim"]["lr"]), settings["train"]["seed"], settings["eval"]["holdout"]
+            traits = replace(traits, keys={**traits.keys, **_run_keys(settings, record)})
         except (KeyError, TypeError, ValueError, AttributeError):
             raise InputError(f"{folder.config_file} is damaged: a run writes every key. Restore it.") from None
         return cls(folder, record, settings, folder.metrics(), stored(folder, OBSERVATIONS), traits)

@@ -15,7 +15,7 @@ FEWEST_PROMPTS = 20
 def conclude(
     metrics: Metrics, findings: Iterable[Finding], notes: Sequence[str] = (), why_not: str = ""
 ) -> dict[str, Any]:
-    """The object that `preftune eval --json` prints. `why_not` explains an absence of metrics."""
+    """The object that `preftune eval --json` prints. `why_not` explains an absence of metrics, or too few prompts."""
     findings = list(findings)
     verdict, headline = _decide(metrics, findings, why_not)
     return {
@@ -42,7 +42,7 @@ def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tupl
     if metrics["prompts"] < FEWEST_PROMPTS:
         return "unclear", (
             f"cannot tell. It takes at least {FEWEST_PROMPTS} held-out prompts, and there are {metrics['prompts']}. "
-            "Raise eval.holdout, or run `preftune eval` with more --data."
+            f"{why_not}"
         )
     if metrics.get("samples/win_rate_interval", [0, 1])[1] < 0.5:
         return "worse", "worse. The judge prefers the reference's answers."

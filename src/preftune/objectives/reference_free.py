@@ -42,6 +42,7 @@ class Cpo(PairObjective):
 class Orpo(PairObjective):
     needs_reference = False
     always_averages_length = True
+    beta_restrains = False  # it weighs the preference loss
 
     sft_weight: NonNegative = 1.0
 

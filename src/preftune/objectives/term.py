@@ -41,9 +41,10 @@ class Term(Section):
     needs_rewards: ClassVar[bool] = False
     default_shuffle: ClassVar[Literal["prompts", "examples"]] = "prompts"
     splits_pairs: ClassVar[bool] = False
-    # traits.py reads these three.
+    # traits.py reads these four.
     logs_rewards: ClassVar[bool] = True
     always_averages_length: ClassVar[bool] = False
+    beta_restrains: ClassVar[bool] = True  # whether a higher beta keeps the model nearer to its start
     default_lrs: ClassVar[tuple[float, float]] = 5e-7, 5e-6  # AdamW's for a 7B model: all weights, and LoRA
 
     def needs(self) -> Needs:

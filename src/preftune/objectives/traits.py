@@ -37,12 +37,15 @@ class Traits:
         entry, term = entries[key], terms[key]
         beta = float(entry.get("beta") or cls.beta)
         is_change = uses_reference and term.needs_reference and term.logs_rewards
+        keys = {name: f"{key}.{name}" for name, value in entry.items() if value is not True}
+        if not term.beta_restrains:
+            keys.pop("beta", None)
         return cls(
             beta,
             per_token=bool(entry.get("length_average")) or term.always_averages_length,
             logged_beta=float(entry.get("beta_chosen") or beta) if is_change else None,
             default_lrs=term.default_lrs,
-            keys={name: f"{key}.{name}" for name, value in entry.items() if value is not True},
+            keys=keys,
         )
 
     def default_lr(self, width: int, *, lora: bool) -> float:

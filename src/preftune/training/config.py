@@ -118,6 +118,8 @@ class EvalConfig(Section):
     """Validation data, read with the `data` settings."""
     holdout: float | None = Field(default=None, ge=0, lt=1)
     """Else the fraction to hold out, by prompt; 0 for none. Default: 0.05 from 100 examples up, 1,000 at most."""
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """Fixes which prompts are held out. Default: `train.seed`."""
     test_data: str | list[str] | None = None
     """Data to score once, at the end."""
     every: Amount | None = None
@@ -130,6 +132,9 @@ class EvalConfig(Section):
     """The most tokens in a sampled answer. Default: twice a long held-out answer, from 64 to 512."""
     stop: StopConfig | None = None
     """Early stopping."""
+
+    def holdout_seed(self, train: TrainConfig) -> int:
+        return train.seed if self.seed is None else self.seed
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

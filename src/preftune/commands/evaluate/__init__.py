@@ -27,6 +27,8 @@ def evaluate(
     """`settings` and `overrides` are the user's own. A model or data in them replaces the run's."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("preftune eval runs in one process. Start it without torchrun.")
+    if objects.validation_rows is not None or objects.test_rows is not None:
+        raise InputError("eval.data and eval.test_data have no effect on an evaluation. Pass the rows as data=.")
     asked = load_config(None, settings, overrides)
     names_model, names_data = asked.model.path or objects.model is not None, asked.data.path or objects.rows is not None
     _check_keys(asked, bool(names_model))
@@ -56,7 +58,8 @@ def _check_keys(asked: Config, names_model: bool) -> None:
 def _traits(objective: Any, history: History | None) -> Traits:
     """Settings that name no objective amend the run's reward. The run's objective is never built: it may be code."""
     if history is None or not isinstance(objective, dict) or "name" in objective:
-        return Traits.of(build_objective(objective).spec())
+        # Advice is about the objective that trained the model, whichever reward is shown.
+        return replace(Traits.of(build_objective(objective).spec()), keys=history.traits.keys if history else {})
     fields = {"beta": "beta", "length_average": "per_token"}
     if idle := objective.keys() - fields.keys():
         raise InputError(f"objective.{min(idle)} has no effect on an evaluation. It takes: name, {', '.join(fields)}.")

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from preftune import data
 from preftune.commands.arguments import InMemory
+from preftune.commands.setup import find_moved_model
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.data import Corpus, DataConfig
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
+from preftune.evaluation.trained_prompts import trained_prompts
 from preftune.models.config import ModelConfig
 from preftune.models.source import ModelSource, find_model, find_reference, load_tokenizer
 from preftune.training.batches import EvalBatches
@@ -28,15 +32,17 @@ def find_models(
     own = asked.model.model_dump(include={"imports", "trust_remote_code", "allow_pickle", "compile", "revision"})
     loading = config.model.model_copy(update=own | {"recompute": False})
     names_model = asked.model.path or objects.model is not None
-    if history is None or names_model:
+    if history is None:
         policy = find_model(loading, objects.model, "--model")
+    elif names_model:
+        policy = find_moved_model(loading, history.folder, objects.model, "--model")
     else:
         policy = _tuned_model(history, loading)
     tokenizer = load_tokenizer(policy) if objects.tokenizer is None else objects.tokenizer
     if history is None or reference is not None:
         return policy, _named_reference(reference, policy, tokenizer), tokenizer
     trained = load_config(history.folder.config_file).model
-    start = _starting_model(history, loading.model_copy(update=trained.model_dump(include={"path", "revision"})))
+    start = starting_model(history, loading.model_copy(update=trained.model_dump(include={"path", "revision"})))
     if names_model and (
         start.vocab_size != policy.vocab_size or load_tokenizer(start).get_vocab() != tokenizer.get_vocab()
     ):
@@ -46,11 +52,16 @@ def find_models(
 
 def find_held_out(
     asked: Config, config: Config, history: History | None, models: list[ModelSource], tokenizer: Any, rows: Any
-) -> tuple[HeldOut, int]:
-    """The data to compare on, and how many of its prompts the run trained on."""
-    split = None if history is None else _training_split(history, models, tokenizer)
+) -> tuple[HeldOut, int | None]:
+    """The data to compare on, and how many of its prompts the run trained on, where that is known."""
     names_data = asked.data.path or rows is not None
     path = asked.data.path if names_data else config.eval.test_data or config.eval.data
+    trained = None if history is None else trained_prompts(history.folder)
+    split = None
+    if history is not None and (trained is None or not (path or names_data)):
+        split = _training_split(history, models, tokenizer)
+    if trained is None and split is not None:
+        trained = split[0].prompt_keys
     if path or names_data:
         reading = config.data.model_copy(update={"path": path, "limit": asked.data.limit})
         corpus = _read_examples(reading, models, tokenizer, rows)
@@ -64,7 +75,9 @@ def find_held_out(
         corpus, name = split[1], HOLDOUT_NAME
     batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts"))
     held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.train.seed)
-    return held_out, data.shared_prompts(split[0], corpus) if split else 0
+    if trained is None:
+        return held_out, 0 if history is None else None
+    return held_out, len(np.intersect1d(trained, corpus.prompt_keys))
 
 
 def _tuned_model(history: History, settings: ModelConfig) -> ModelSource:
@@ -75,13 +88,13 @@ def _tuned_model(history: History, settings: ModelConfig) -> ModelSource:
             "write a checkpoint with `preftune export` and add that folder here as --model."
         )
     own = settings.model_copy(update={"path": str(folder.model), "revision": None, "tokenizer": None})
-    return find_model(own, key=str(folder.path))
+    return find_moved_model(own, folder, key=str(folder.path))
 
 
-def _starting_model(history: History, settings: ModelConfig) -> ModelSource:
+def starting_model(history: History, settings: ModelConfig) -> ModelSource:
     if settings.path is None:
         raise InputError("This run's model was passed from Python. Name the model that it started from as --reference.")
-    source = find_model(settings)
+    source = find_moved_model(settings, history.folder)
     if source.fingerprint != history.record["fingerprints"]["model"]:
         raise InputError(
             f"{settings.path} is not the model that this run started from, or it has changed. "
@@ -107,7 +120,8 @@ def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: A
 
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:
     """The examples that the run trained on and those it held out, or None where they cannot be had again."""
-    settings = load_config(history.folder.config_file).data
+    config = load_config(history.folder.config_file)
+    settings = config.data
     if not settings.path:
         log.info("The training data was passed from Python, so its prompts are not known here.")
         return None
@@ -116,8 +130,7 @@ def _training_split(history: History, models: list[ModelSource], tokenizer: Any)
     except InputError as error:
         log.warning(f"The training data cannot be read again, so its prompts are not known here. {error}")
         return None
-    fraction, seed = history.settings["eval"]["holdout"] or 0.0, history.settings["train"]["seed"]
-    trained, held_out = data.split_holdout(whole, fraction, seed)
+    trained, held_out = data.split_holdout(whole, config.eval.holdout or 0.0, config.eval.holdout_seed(config.train))
     if history.record["fingerprints"]["data"] not in (trained.fingerprint, trained.unpaired().fingerprint):
         log.warning("The training data has changed since the run, so its prompts are not known here.")
         return None

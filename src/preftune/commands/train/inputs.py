@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import glob
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,8 +18,9 @@ from preftune.commands.setup import find_policy, read_corpus
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
-from preftune.core.types import Example, Scores, Totals
+from preftune.core.types import Example, Scores, Totals, prompt_key
 from preftune.data import Corpus, path_and_split
+from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
 from preftune.models.loading import check_trainable, mention_limits
 from preftune.models.source import ModelSource, find_reference
@@ -46,6 +48,11 @@ class Inputs:
     test: EvalBatches | None
     counts: dict[str, dict[str, int]]
 
+    @property
+    def judged(self) -> EvalBatches | None:
+        """What the verdict rests on."""
+        return self.test or self.validation
+
 
 def read_inputs(config: Config, objects: InMemory, objective: Objective, processes: int) -> Inputs:
     config = config.model_copy(deep=False)
@@ -69,18 +76,20 @@ def read_inputs(config: Config, objects: InMemory, objective: Objective, process
         )
 
     corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=objects.rows)}
-    for split, name, path in (
-        ("val", "validation", config.eval.data),
-        ("test", "test", config.eval.test_data),
+    for split, name, path, rows in (
+        ("val", "validation", config.eval.data, objects.validation_rows),
+        ("test", "test", config.eval.test_data, objects.test_rows),
     ):
-        if path:
-            corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path)
+        if path or rows is not None:
+            corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path or [], rows)
             if common := data.shared_prompts(corpora["train"], corpora[split]):
                 log.warning(f"{common} prompts of the {name} data are also trained on, which inflates its metrics.")
     counts = {split: dict(corpus.counts) for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
         _check_suits(config, objective, corpus, warn=split == "train")
-    if not config.eval.data:
+    if "val" in corpora and config.eval.holdout:
+        raise InputError("eval.data and eval.holdout both give validation data: keep one.")
+    if "val" not in corpora:
         corpora |= _held_out(config, corpora["train"])
     if objective.splits_pairs:
         corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
@@ -101,7 +110,32 @@ def read_inputs(config: Config, objects: InMemory, objective: Objective, process
     for key in ("samples", "sample_tokens"):
         if getattr(config.eval, key) and not (validation or test):
             raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
-    return Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts)
+    inputs = Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts)
+    if warning := too_few_held_out(inputs):
+        log.warning(warning)
+    return inputs
+
+
+def too_few_held_out(inputs: Inputs) -> str | None:
+    """A warning where there is held-out data, but too little for a verdict."""
+    if inputs.judged is None:
+        return None
+    prompts: set[int] = set()
+    for batch in inputs.judged:
+        prompts.update(prompt_key(example.prompt) for example in batch)
+        if len(prompts) >= FEWEST_PROMPTS:
+            return None
+    held = len(set(inputs.judged.corpus.prompt_keys.tolist()))
+    total = held + len(set(inputs.batches.corpus.prompt_keys.tolist()))
+    if held >= FEWEST_PROMPTS:
+        fix = "Raise eval.limit, or remove it."
+    elif inputs.test or not inputs.config.eval.holdout:
+        fix = f"Add prompts to {'eval.test_data' if inputs.test else 'eval.data'}."
+    elif total >= 2 * FEWEST_PROMPTS:
+        fix = f"Set eval.holdout={math.ceil(1000 * FEWEST_PROMPTS / total) / 1000:g}."
+    else:
+        fix = f"The data has only {total} prompts: add more."
+    return f"There will be no verdict: it takes {FEWEST_PROMPTS} held-out prompts, and there are {len(prompts)}. {fix}"
 
 
 def _resolved_reference(settings: ReferenceConfig, objective: Objective) -> ReferenceConfig:
@@ -137,7 +171,7 @@ def _held_out(config: Config, corpus: Corpus) -> dict[str, Corpus]:
         config.eval = config.eval.model_copy(update={"holdout": fraction})
     if not fraction:
         return {}
-    train, held_out = data.split_holdout(corpus, fraction, config.train.seed)
+    train, held_out = data.split_holdout(corpus, fraction, config.eval.holdout_seed(config.train))
     log.info(f"Holding out {len(held_out)} of {len(corpus)} examples for validation (eval.holdout).")
     return {"train": train, "val": held_out}
 
@@ -152,6 +186,7 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
     adapted = source.trains_adapter(config.lora)
     settle("optim", lr=config.optim.lr or Traits.of(objective.spec()).default_lr(width, lora=adapted))
     settle("train", shuffle=config.train.shuffle or objective.default_shuffle)
+    config.out = config.out and str(Path(config.out).expanduser().absolute())
     model = config.model
     settle("model", path=_anchored(model.path), tokenizer=_anchored(model.tokenizer))
     settle("model", imports=_anchored(model.imports, is_name=lambda name: not name.endswith(".py")))

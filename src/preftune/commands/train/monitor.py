@@ -21,6 +21,7 @@ from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import EVALUATION, OBSERVATIONS, REPORT, History, store
 from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Samples
+from preftune.evaluation.trained_prompts import store_trained_prompts
 from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
 from preftune.parallel.dims import ParallelDims
 from preftune.sampling.generation import GenerationError
@@ -54,10 +55,10 @@ class Monitor:
         with self._optional("Health checks are off", collective=False):
             if world.rank() == 0:
                 self._open()
-        batches, settings = self._inputs.test or self._inputs.validation, self._config.eval
+        batches, settings = self._inputs.judged, self._config.eval
         if batches is None:
             return
-        name = ", ".join(batches.corpus.audit.names) if settings.test_data or settings.data else HOLDOUT_NAME
+        name = HOLDOUT_NAME if settings.holdout and not self._inputs.test else ", ".join(batches.corpus.audit.names)
         held_out = HeldOut(name, batches.corpus, batches, self._inputs.tokenizer, settings, self._config.train.seed)
         evaluator = Evaluator(held_out, lambda: self._interruption.own_reason(self._seconds_to_stop()))
         with self._optional("The starting model was not measured"):
@@ -106,8 +107,8 @@ class Monitor:
             if self._config.eval.samples:
                 self._note_samples(history.step, samples)
         else:
-            why_not = f"Run `preftune eval {self._folder.path}`."
-            if not (self._inputs.test or self._inputs.validation):
+            why_not = f"Run {self._folder.command('eval')}."
+            if self._inputs.judged is None:
                 why_not = "Nothing was held out. Set eval.holdout, or run `preftune eval` with unseen --data."
             evaluation = {"result": conclude({}, training_findings(history), self._notes, why_not)}
         store(self._folder, EVALUATION, evaluation)
@@ -118,6 +119,7 @@ class Monitor:
     def _open(self) -> None:
         for outdated in (EVALUATION, REPORT):
             (self._folder.path / outdated).unlink(missing_ok=True)
+        store_trained_prompts(self._folder, self._inputs.batches.corpus.prompt_keys)
         self._history = history = History.read(self._folder)
         kept = [line for line in history.observations.get("sampled", []) if line["step"] <= history.step]
         self._keep(audit=audit_of(self._inputs.batches.corpus), sampled=kept)
@@ -138,7 +140,7 @@ class Monitor:
             evaluator.sample_start(self._engine, kept)
             self._keep(first_samples=evaluator.first_samples or kept)
         elif evaluator.held_out.prompts:
-            note = f"A split model cannot generate. For sampled answers, run `preftune eval {self._folder.path}`."
+            note = f"A split model cannot generate. For sampled answers, run {self._folder.command('eval')}."
             self._notes.append(note)
             log.info(note)
 

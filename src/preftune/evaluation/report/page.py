@@ -61,7 +61,7 @@ class RunView:
         if not evaluation:
             why_not = f"The run has not finished: it is at step {history.step} of {record['steps']}."
             if record["status"] == "finished":
-                why_not = f"It has not been evaluated: run `preftune eval {folder.path}`."
+                why_not = f"It has not been evaluated: run {folder.command('eval')}."
             notes = [f"It failed: {record['error']}"] if record.get("error") else []
             evaluation = {"result": conclude({}, training_findings(history), notes, why_not)}
         return cls(str(folder.path), history, evaluation)
