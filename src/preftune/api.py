@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from preftune.commands import export as _export
 from preftune.commands import plan as _plan
 from preftune.commands import report as _report
 from preftune.commands import score as _score
+from preftune.commands import sweep as _sweep
 from preftune.commands import train as _train
 from preftune.commands.arguments import InMemory
+from preftune.commands.sweep.grid import grid_from_python
 from preftune.config import Config, load_config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import Run
@@ -47,6 +50,27 @@ def train(
         raise InputError("callbacks: expected a list of functions, each of which takes a line of metrics.")
     settings, objects = _parse(config, model, data, tokenizer, sections | {"out": out})
     return _train.train(settings, objects, resume, callbacks, started)
+
+
+def sweep(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    out: PathLike | None = None,
+    over: Mapping[str, Sequence[Any]],
+    tokenizer: Any = None,
+    resume: bool = False,
+    **sections: Any,
+) -> dict[str, Any]:
+    """Train once for each combination in `over`, such as `{"optim.lr": [1e-6, 5e-6]}`, and rank the runs.
+
+    Returns the content of `sweep.json`. A loaded model stays as it is: each run tunes a copy.
+    """
+    started, sections = time.monotonic(), sections | {"out": out}
+    settings, objects = _settings(model, data, tokenizer, sections)
+    configure = partial(load_config, _config_file(config), settings)
+    return _sweep.sweep(configure, objects, grid_from_python(over), resume, started)[0]
 
 
 def score(
@@ -136,10 +160,14 @@ def _folder(run: PathLike | Run) -> Path:
 def _parse(
     file: PathLike | None, model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]
 ) -> tuple[Config, InMemory]:
+    settings, objects = _settings(model, data, tokenizer, sections)
+    return load_config(_config_file(file), settings), objects
+
+
+def _config_file(file: Any) -> PathLike | None:
     if file is not None and not isinstance(file, str | os.PathLike):
         raise InputError("The first argument is a YAML file's path. Pass the rest by keyword: model=, data=, ...")
-    settings, objects = _settings(model, data, tokenizer, sections)
-    return load_config(file, settings), objects
+    return file
 
 
 def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -> tuple[dict[str, Any], InMemory]:

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +24,8 @@ from preftune.commands.plan import plan as run_plan
 from preftune.commands.plan import plan_lines
 from preftune.commands.report import report as run_report
 from preftune.commands.score import score as run_score
+from preftune.commands.sweep import sweep as run_sweep
+from preftune.commands.sweep.grid import grid_from_flags
 from preftune.commands.train import train as run_train
 from preftune.config import Config, load_config
 from preftune.core.console import is_main_process, printable
@@ -78,6 +80,26 @@ def train(
     run = run_train(_config(settings, model=model, data=data, out=out), InMemory(), resume, (), _STARTED)
     if run.model_path.exists():
         _result(run.model_path)
+
+
+@app.command(epilog=help_text.SWEEP)
+def sweep(
+    settings: Settings = None,
+    model: Model = None,
+    data: Data = None,
+    out: Annotated[str | None, typer.Option(metavar="FOLDER", help="The folder for the runs.")] = None,
+    over: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="A setting and its values. May be repeated.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the finished runs, and go on with the rest.")] = False,
+) -> None:
+    """Train once for each combination of settings, and rank the runs on the same held-out data."""
+
+    def configure(overrides: Sequence[str]) -> Config:
+        return _config([*(settings or []), *overrides], model=model, data=data, out=out)
+
+    _, lines = run_sweep(configure, InMemory(), grid_from_flags(over or []), resume, _STARTED)
+    _result("\n".join(lines))
 
 
 @app.command(epilog=help_text.CHECK)
@@ -156,7 +178,7 @@ def report(
         Path | None, typer.Option(metavar="FILE", help="Default: RUN/report.html, or comparison.html for several.")
     ] = None,
 ) -> None:
-    """Write an HTML page about a run folder, finished or not. Several runs are compared."""
+    """Write an HTML page about a run folder, finished or not. Several runs, or a sweep's, are ranked."""
     _result(run_report(runs, out))
 
 

@@ -10,6 +10,7 @@ from preftune.config import Config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
+from preftune.core.sweep_folder import best_run
 
 
 def export(
@@ -17,7 +18,7 @@ def export(
 ) -> Path:
     if other := [key for key in overrides if not key.startswith("model.")]:
         raise InputError(f"{other[0]}: an export takes only model settings, such as model.path for a base that moved.")
-    folder, out = RunFolder(run.expanduser()), out.expanduser()
+    folder, out = RunFolder(best_run(run)), out.expanduser()
     record, config = folder.record(), load_run_config(folder.config_file, settings, overrides)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Name a new or empty folder with --out.")

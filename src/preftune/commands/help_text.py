@@ -40,3 +40,10 @@ Examples:
   preftune eval runs/a --data unseen.jsonl eval.samples=64
   preftune eval --model TUNED --reference BASE --data unseen.jsonl
 """
+
+SWEEP = """\b
+Examples:
+  preftune sweep --model MODEL --data pairs.jsonl --out runs/s \\
+      --over optim.lr=1e-6,5e-6 --over objective.beta=0.05,0.2
+  preftune export runs/s --out tuned    # the run that came first
+"""

@@ -9,6 +9,7 @@ import jinja2
 
 from preftune.core.errors import InputError, first_line
 from preftune.core.run_folder import RunFolder
+from preftune.core.sweep_folder import SweepFolder
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.report import write_report
 
@@ -16,12 +17,16 @@ from preftune.evaluation.report import write_report
 def report(runs: Sequence[Path], out: Path | None) -> Path:
     if not runs:
         raise InputError("No run was given. Name the --out of a run, or several to compare.")
-    folders = [RunFolder(run.expanduser()) for run in runs]
-    out = (out or (folders[0].path / REPORT if len(runs) == 1 else Path("comparison.html"))).expanduser()
+    sweeps = [SweepFolder(run.expanduser()) for run in runs]
+    paths = [path for one in sweeps for path in (one.runs() if one.has_record else [one.path])]
+    if not paths:
+        raise InputError(f"No run of {runs[0]} has begun. Repeat the sweep's command with --resume.")
+    folders = [RunFolder(path) for path in paths]
+    out = (out or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))).expanduser()
     if out.is_dir():
         raise InputError(f"{out} is a folder. Name a file with --out, such as {out / REPORT}.")
     try:
-        write_report(folders, out)
+        write_report(folders, out, short_names=len(runs) == 1 and sweeps[0].has_record)
     except InputError:
         raise
     except OSError as error:

@@ -63,34 +63,34 @@ class Run:
         return RunFolder(self.path).metrics()
 
 
-class RunFolder:
+class OutFolder:
+    """The `--out` of a command that can be resumed. Its record marks it as ours."""
+
+    kind: str
+    record_name: str
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config_file = path / "config.yaml"
-        self.checkpoints = path / "checkpoints"
-        self.model = path / "model"
-        self.base_files = path / "base"  # the starting model's config and tokenizer, for exports
-        self._record_file = path / "run.json"
-        self._metrics_file = path / "metrics.jsonl"
+        self._record_file = path / self.record_name
         self._lock = FileLock(path / _LOCK)
 
     @property
-    def holds_run(self) -> bool:
+    def has_record(self) -> bool:
         return self._record_file.exists()
-
-    def command(self, name: str) -> str:
-        """A command on this run, for a message. It can be pasted into a shell."""
-        return f"`preftune {name} {shlex.quote(str(self.path))}`"
 
     def check_usable(self, resume: bool) -> None:
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"out: cannot write under {nearest}. Name a folder that you can write to.")
-        if self.holds_run and not resume:
-            raise InputError(f"{self.path} already holds a run. Add --resume to go on with it, or name another --out.")
+        if self.has_record and not resume:
+            raise InputError(
+                f"{self.path} already holds a {self.kind}. Add --resume to go on with it, or name another --out."
+            )
         ours = (_LOCK, f".{self._record_file.name}.")
-        if not self.holds_run and any(not path.name.startswith(ours) for path in self.path.glob("*")):
-            raise InputError(f"{self.path} is not empty and holds no run. Name a new or empty folder with --out.")
+        if not self.has_record and any(not path.name.startswith(ours) for path in self.path.glob("*")):
+            raise InputError(
+                f"{self.path} is not empty and holds no {self.kind}. Name a new or empty folder with --out."
+            )
 
     def lock(self) -> None:
         """The system lets go of it when the process ends, however it ends."""
@@ -99,13 +99,33 @@ class RunFolder:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise InputError(
-                f"Another run is using {self.path}. Wait for it, stop it, or name another --out."
+                f"Another {self.kind} is using {self.path}. Wait for it, stop it, or name another --out."
             ) from None
         except OSError as error:
             raise InputError(f"out: cannot use {self.path}: {error.strerror}. Name another folder.") from None
 
     def unlock(self) -> None:
         self._lock.release()
+
+
+class RunFolder(OutFolder):
+    kind, record_name = "run", "run.json"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.config_file = path / "config.yaml"
+        self.checkpoints = path / "checkpoints"
+        self.model = path / "model"
+        self.base_files = path / "base"  # the starting model's config and tokenizer, for exports
+        self._metrics_file = path / "metrics.jsonl"
+
+    @property
+    def holds_run(self) -> bool:
+        return self.has_record
+
+    def command(self, name: str) -> str:
+        """A command on this run, for a message. It can be pasted into a shell."""
+        return f"`preftune {name} {shlex.quote(str(self.path))}`"
 
     def record(self) -> dict[str, Any]:
         if not self.holds_run:

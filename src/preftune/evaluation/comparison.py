@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
+import xxhash
 
 from preftune.core.types import Answer, Example, prompt_key
 from preftune.evaluation.statistics import Metrics, mean_of, wins
@@ -65,6 +67,36 @@ class Comparison:
     def gap(self, values: np.ndarray) -> np.ndarray:
         """For each pair, the chosen answer's value less the rejected one's."""
         return np.asarray(values[self.chosen] - values[self.rejected])
+
+    def outcomes(self) -> dict[str, Any]:
+        """Each pair's result, as JSON values. Two runs with the same `key` can be compared pair by pair."""
+        change = self.after - self.before
+        if len(self.chosen):
+            first, second, shares = self.chosen, self.rejected, self.shares
+            per_token = self.gap(change / self.lengths) * self.lengths[self.chosen]
+            summed, averaged = wins(self.gap(change), _TIE), wins(per_token, _TIE)
+        else:  # answers of one kind
+            first = second = np.arange(len(change))
+            shares = self.as_chosen + self.as_rejected
+            summed = averaged = change * (self.as_chosen - self.as_rejected)
+        prompts = np.unique(self.prompts, return_inverse=True)[1]
+        described = [_content(item) for item in self.scored], first.tolist(), second.tolist()
+        return {
+            "key": xxhash.xxh3_128_hexdigest(repr(described).encode()),
+            "prompts": prompts[first].tolist(),
+            "partners": prompts[second].tolist(),
+            "shares": shares.round(6).tolist(),
+            "summed": summed.tolist(),
+            "per_token": averaged.tolist(),
+        }
+
+    def gains(self) -> tuple[np.ndarray, dict[str, Any]]:
+        """How far each pair, or lone answer, moved the preferred way in nats, with the arguments for `mean_of`."""
+        change = self.after - self.before
+        if not len(self.chosen):
+            return change * (self.as_chosen - self.as_rejected), {"prompts": self.prompts}
+        owners = {"prompts": self.prompts[self.chosen], "partners": self.prompts[self.rejected]}
+        return self.gap(change), owners | {"weights": self.shares}
 
     def metrics(self) -> Metrics:
         found: Metrics = {"examples": len(self.scored), "prompts": len(set(self.prompts.tolist()))}

@@ -70,6 +70,10 @@ class Evaluator:
         before, after = [Sample(**sample) for sample in self.first_samples["samples"]], self._generate(engine)
         return Samples(before, after, np.subtract(self.first_samples["logps"], self._sums(engine, before)).tolist())
 
+    def compare(self, traits: Traits) -> Comparison:
+        rows = zip(self.held_out.examples, self.before or [], self.after or [], strict=True)
+        return Comparison([Scored(*row) for row in rows], traits)
+
     def assess(
         self,
         samples: Samples | None,
@@ -89,7 +93,7 @@ class Evaluator:
             broken = Finding("degenerate", "Some log-probabilities are NaN or infinite.", advice, "harm")
             return evaluation | {"result": conclude({}, [broken], notes)}
 
-        comparison = Comparison([Scored(*row) for row in zip(held_out.examples, before, after, strict=True)], traits)
+        comparison = self.compare(traits)
         metrics = comparison.metrics() | (samples.metrics() if samples else {})
         if judge is not None and samples:
             rows = zip(map(held_out.written_prompt, held_out.prompts), samples.before, samples.after, strict=True)
@@ -103,7 +107,7 @@ class Evaluator:
             notes = [*notes, "With eval.samples=0, the model's own answers were not checked."]
         raising = ["raise {holdout}"] if held_out.name == HOLDOUT_NAME else []
         more_prompts = traits.advice(*raising, "run `preftune eval` with more --data")
-        evaluation |= ranking_evidence(comparison, held_out)
+        evaluation |= ranking_evidence(comparison, held_out) | {"outcomes": comparison.outcomes()}
         evaluation["samples"] = sample_evidence(samples, held_out) if samples else []
         return evaluation | {"result": conclude(metrics, findings, notes, more_prompts)}
 

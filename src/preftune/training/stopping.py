@@ -12,7 +12,7 @@ from typing import Any
 
 from preftune.core import world
 from preftune.core.errors import Interrupted
-from preftune.training.config import StopConfig, goal_sign
+from preftune.training.config import StopConfig, TrainConfig, goal_sign, seconds
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)]
 # torchrun passes Ctrl-C on to processes that the terminal has already sent it to.
@@ -51,6 +51,10 @@ class Interruption:
         self.started = started
         self._deadline = None if max_seconds is None else started + max_seconds
         self._signal: tuple[str, float] | None = None
+
+    @classmethod
+    def of(cls, config: TrainConfig, started: float) -> Interruption:
+        return cls(None if config.max_time is None else seconds(config.max_time), started)
 
     def reason(self, needed_seconds: float = 0.0) -> str | None:
         """`needed_seconds` is what it would take to go on and still end in good order."""

@@ -12,6 +12,7 @@ from preftune.commands.arguments import InMemory
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import RunFolder
+from preftune.core.sweep_folder import best_run
 from preftune.evaluation.history import History
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
@@ -34,7 +35,7 @@ def evaluate(
     _check_keys(asked, bool(names_model))
     if run is None and not (names_model and names_data and reference is not None):
         raise InputError("Name a run folder, or else all of --model, --reference and --data.")
-    folder = None if run is None else RunFolder(run.expanduser())
+    folder = None if run is None else RunFolder(best_run(run))
     history = None if folder is None else History.read(folder)
     config = asked if folder is None else load_run_config(folder.config_file, settings, [*_PRECOMPUTED, *overrides])
     traits = _traits(asked.objective, history)

@@ -23,7 +23,8 @@ def train(config: Config, objects: InMemory, resume: bool, callbacks: Sequence[C
     objective = build_objective(config.objective)
 
     from preftune.commands.train.session import run_training
+    from preftune.training.stopping import Interruption
 
     out = Path(config.out).expanduser()
-    run_training(config, objects, objective, out, resume, callbacks, started)
+    run_training(config, objects, objective, out, resume, callbacks, Interruption.of(config.train, started))
     return Run(out)

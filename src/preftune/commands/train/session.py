@@ -39,7 +39,6 @@ from preftune.scoring.memory import advice, is_out_of_memory, within_memory
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.training.checkpoints import Checkpoint, Checkpoints
-from preftune.training.config import seconds
 from preftune.training.lean import check_8bit_kernel
 from preftune.training.loop import Listener, Loop
 from preftune.training.optimizer import Optimizer
@@ -57,11 +56,9 @@ def run_training(
     out: Path,
     resume: bool,
     callbacks: Sequence[Listener],
-    started: float,
+    interruption: Interruption,
 ) -> None:
-    folder, limit = RunFolder(out), config.train.max_time
-    interruption = Interruption(None if limit is None else seconds(limit), started)
-    device = choose_device(config.model.device)
+    folder, device = RunFolder(out), choose_device(config.model.device)
     with process_group(device), ExitStack() as cleanup:
         world.on_main(lambda: folder.check_usable(resume))
         check_trackers(config.log.trackers)

@@ -13,11 +13,12 @@ from markupsafe import Markup
 from preftune.core.console import printable
 from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
-from preftune.evaluation.report.page import RunView, page_of
+from preftune.evaluation.report.page import RunPage, page_of
 
 
-def write_report(folders: Sequence[RunFolder], out: Path) -> None:
-    page = page_of([RunView.read(folder) for folder in folders])
+def write_report(folders: Sequence[RunFolder], out: Path, short_names: bool = False) -> None:
+    """`short_names` suits runs that lie in one folder."""
+    page = page_of([RunPage.read(folder, folder.path.name if short_names else None) for folder in folders])
     write_atomically(out, _templates().get_template("page.html").render(page))
 
 

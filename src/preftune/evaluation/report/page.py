@@ -5,17 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from markupsafe import Markup
 
-from preftune.core.run_folder import RunFolder
-from preftune.evaluation.health import training_findings
-from preftune.evaluation.history import EVALUATION, History, stored
+from preftune.evaluation.ranking import rank
 from preftune.evaluation.report.charts import Series, histogram, line_chart, scatter
-from preftune.evaluation.verdict import conclude
+from preftune.evaluation.run_view import RunView
 
 _COLOURS = 6
 _FIGURES = {
@@ -48,27 +45,8 @@ _CURVES = {
 _SAMPLED_CURVES = ("samples/ended", "samples/length", "samples/repetition", "samples/kl")
 
 
-@dataclass
-class RunView:
-    name: str
-    history: History
-    evaluation: dict[str, Any]
-
-    @classmethod
-    def read(cls, folder: RunFolder) -> RunView:
-        history, evaluation = History.read(folder), stored(folder, EVALUATION)
-        record = history.record
-        if not evaluation:
-            why_not = f"The run has not finished: it is at step {history.step} of {record['steps']}."
-            if record["status"] == "finished":
-                why_not = f"It has not been evaluated: run {folder.command('eval')}."
-            notes = [f"It failed: {record['error']}"] if record.get("error") else []
-            evaluation = {"result": conclude({}, training_findings(history), notes, why_not)}
-        return cls(str(folder.path), history, evaluation)
-
-    @property
-    def result(self) -> dict[str, Any]:
-        return dict(self.evaluation["result"])
+class RunPage(RunView):
+    """What the page shows of one run."""
 
     @property
     def about(self) -> str:
@@ -119,18 +97,22 @@ class RunView:
         return [(name, _duration(part), 100 * part / sum(spent.values())) for name, part in spent.items() if part]
 
 
-def page_of(runs: Sequence[RunView]) -> dict[str, Any]:
+def page_of(runs: Sequence[RunPage]) -> dict[str, Any]:
+    ranking = rank(runs) if len(runs) > 1 else None
+    if ranking is not None:
+        order = [place.run.name for place in ranking.places]
+        runs = sorted(runs, key=lambda run: order.index(run.name))
     return {
         "runs": runs,
+        "ranking": ranking,
         "colours": _COLOURS,
         "figures": list(_figures(runs)),
         "curves": [chart for chart in _curves(runs) if chart],
         "differences": _differences(runs),
-        "same_data": len({run.evaluation.get("data_fingerprint") for run in runs} - {None}) < 2,
     }
 
 
-def _figures(runs: Sequence[RunView]) -> Iterator[tuple[str, list[dict[str, str]]]]:
+def _figures(runs: Sequence[RunPage]) -> Iterator[tuple[str, list[dict[str, str]]]]:
     for name, (label, form) in _FIGURES.items():
         cells = []
         for result in (run.result for run in runs):
@@ -143,7 +125,7 @@ def _figures(runs: Sequence[RunView]) -> Iterator[tuple[str, list[dict[str, str]
             yield label, cells
 
 
-def _curves(runs: Sequence[RunView]) -> Iterator[Markup | None]:
+def _curves(runs: Sequence[RunPage]) -> Iterator[Markup | None]:
     alone = len(runs) == 1
     for name, title in _CURVES.items():
         every = []
@@ -162,7 +144,7 @@ def _curves(runs: Sequence[RunView]) -> Iterator[Markup | None]:
         yield line_chart(_FIGURES[name][0], every)
 
 
-def _differences(runs: Sequence[RunView]) -> dict[str, list[str]]:
+def _differences(runs: Sequence[RunPage]) -> dict[str, list[str]]:
     flat = [dict(_flattened(run.history.settings)) for run in runs]
     keys = dict.fromkeys(key for settings in flat for key in settings if key != "out")
     rows = {key: [settings.get(key, "") for settings in flat] for key in keys}

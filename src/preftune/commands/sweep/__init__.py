@@ -1,0 +1,30 @@
+"""`preftune sweep`. `grid.py` lists the runs, this file checks their settings, and `session.py` runs and ranks them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from preftune.commands.arguments import InMemory, require_model_and_data
+from preftune.commands.sweep.grid import Grid, points_of
+from preftune.config import Config
+from preftune.core.errors import InputError
+from preftune.objectives import build_objective
+
+
+def sweep(
+    configure: Callable[[Sequence[str]], Config], objects: InMemory, grid: Grid, resume: bool, started: float
+) -> tuple[dict[str, Any], list[str]]:
+    """The content of sweep.json, and the ranking as lines. `configure` lays overrides over the user's settings."""
+    points, configs = points_of(grid), []
+    for point in points:
+        with point.blamed():
+            configs.append(config := configure(point.overrides))
+            require_model_and_data(config, objects)
+            build_objective(config.objective)
+    if not configs[0].out:
+        raise InputError("No folder was given. Pass --out with a new folder.")
+
+    from preftune.commands.sweep.session import run_sweep
+
+    return run_sweep(list(zip(points, configs, strict=True)), objects, resume, started)

@@ -1,0 +1,151 @@
+"""A sweep from start to finish. Each run is an ordinary one: the caches are what they share."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.sweep.grid import Point
+from preftune.commands.train.inputs import read_inputs, too_few_held_out
+from preftune.commands.train.session import run_training
+from preftune.config import Config
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, RunError
+from preftune.core.run_folder import RunFolder
+from preftune.core.sweep_folder import SweepFolder
+from preftune.evaluation.history import REPORT
+from preftune.evaluation.ranking import rank, ranking_lines
+from preftune.evaluation.report import write_report
+from preftune.evaluation.run_view import RunView
+from preftune.models.device import choose_device, free_memory
+from preftune.objectives import build_objective
+from preftune.parallel.job import process_group
+from preftune.training.divergence import NotFinite
+from preftune.training.stopping import Interruption
+
+Runs = Sequence[tuple[Point, Config]]
+
+
+def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tuple[dict[str, Any], list[str]]:
+    first = runs[0][1]
+    folder = SweepFolder(Path(str(first.out)).expanduser().absolute())
+    runs = [(point, _in_sweep(config, folder.path / point.name, first)) for point, config in runs]
+    objects = replace(objects, **{key: list(rows) for key, rows in vars(objects).items() if isinstance(rows, Iterator)})
+    interruption = Interruption.of(first.train, started)
+    with process_group(choose_device(first.model.device)), ExitStack() as cleanup:
+        world.on_main(lambda: folder.check_usable(resume))
+        _check(runs, objects)
+        world.on_main(folder.lock)
+        cleanup.callback(folder.unlock)
+        cleanup.enter_context(interruption.listening())
+        outcome = world.on_main(partial(_write, folder, runs))
+        for number, (point, config) in enumerate(runs, 1):
+            if reason := interruption.reason():
+                log.info(f"The sweep stopped before run {number} of {len(runs)}: {reason}. Add --resume to go on.")
+                break
+            log.info(f"Run {number} of {len(runs)}: {' '.join(point.overrides)}")
+            interruption.started = started if number == 1 else time.monotonic()  # for the run's own timings
+            stopped = _train(point, config, objects, interruption)
+            outcome = world.on_main(partial(_write, folder, runs))
+            if stopped:
+                break
+        if all(run["status"] == "failed" for run in outcome[0]["runs"]):
+            raise RunError(f"Every run of the sweep failed. {folder.path / REPORT} has each one's error.")
+    log.info(f"Report: {folder.path / REPORT}")
+    return outcome
+
+
+def _in_sweep(config: Config, out: Path, first: Config) -> Config:
+    """The holdout stays the same where `train.seed` varies."""
+    held_out = config.eval.model_copy(update={"seed": first.eval.holdout_seed(first.train)})
+    return config.model_copy(update={"out": str(out), "eval": held_out})
+
+
+def _check(runs: Runs, objects: InMemory) -> None:
+    """Read every run's inputs before the first trains. This is the one tokenisation."""
+    expected = None
+    for point, config in runs:
+        with point.blamed(), _quiet():
+            inputs = read_inputs(config, objects, build_objective(config.objective), world.size())
+        if inputs.judged is None:
+            raise InputError(
+                "A sweep ranks its runs on held-out data, and there is none. Set eval.holdout or eval.data."
+            )
+        held_out = inputs.judged.corpus.unpaired().fingerprint, None if inputs.test else config.eval.limit
+        if held_out != (expected := expected or held_out):
+            raise InputError(
+                f"{' '.join(point.overrides)} gives other held-out examples than {' '.join(runs[0][0].overrides)}, so "
+                "the runs could not be ranked. Keep the tokenizer and the reading of the data the same, and to vary "
+                "the training data, set eval.data."
+            )
+    if warning := too_few_held_out(inputs):
+        log.warning(f"{warning} Until then, the runs cannot be told apart.")
+    if inputs.test:
+        log.warning(
+            "The runs are ranked on eval.test_data, which then flatters the first. Keep it for `preftune eval`."
+        )
+    if inputs.objective.needs.reference and not config.reference.cache:
+        log.info("With reference.cache=false, each run scores the reference again.")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Each run says the same again as it starts."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def _train(point: Point, config: Config, objects: InMemory, interruption: Interruption) -> bool:
+    """Whether the clock or a signal stopped it. A run that fails by its settings does not end the sweep."""
+    free_memory()
+    own = replace(objects, model=copy.deepcopy(objects.model))  # a loaded model is tuned in place
+    folder = RunFolder(Path(str(config.out)))
+    try:
+        with point.blamed():
+            run_training(config, own, build_objective(config.objective), folder.path, True, (), interruption)
+    except RunError as error:
+        # Of several processes, only one may have met any other error.
+        if not isinstance(error, NotFinite) and (world.size() > 1 or not folder.holds_run):
+            raise
+        log.warning(f"This run failed, and the sweep goes on. {error}")
+        return False
+    return bool(world.on_main(folder.record)["status"] == "stopped")
+
+
+def _write(sweep: SweepFolder, runs: Runs) -> tuple[dict[str, Any], list[str]]:
+    folders = [RunFolder(sweep.path / point.name) for point, _ in runs]
+    folders = [folder for folder in folders if folder.config_file.exists()]
+    ranking = rank([RunView.read(folder, folder.path.name) for folder in folders])
+    results = {
+        place.run.name: {
+            "status": place.run.history.record["status"],
+            "verdict": place.run.result["verdict"],
+            **place.score,
+            "ties_with_first": place.tied,
+        }
+        for place in ranking.places
+    }
+    settings = {point.name: point.settings for point, _ in runs}
+    listed = [
+        {"name": name, "path": str(sweep.path / name), "settings": settings[name]}
+        | results.get(name, {"status": "waiting"})
+        for name in dict.fromkeys([*results, *settings])
+    ]
+    content = sweep.write({"measure": ranking.measure, "summary": ranking.summary, "runs": listed})
+    if folders:
+        write_report(folders, sweep.path / REPORT, short_names=True)
+    waiting = len(runs) - len(folders)
+    return content, ranking_lines(ranking) + [f"{waiting} of {len(runs)} runs have not begun."] * bool(waiting)

@@ -1,0 +1,134 @@
+"""Runs in order, by a held-out measure that beta does not scale, and which of them cannot be told apart."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from preftune.evaluation.run_view import RunView
+from preftune.evaluation.statistics import mean_of, shown
+from preftune.evaluation.verdict import FEWEST_PROMPTS
+
+_VERDICTS = ("better", "unclear", "worse")
+_ACCURACY = "rewards/accuracies"
+# Each measure's name for people, and the sign that makes higher better. The first that the data allows is used.
+_MEASURES = {
+    _ACCURACY: ("held-out reward accuracy", 1),
+    "logps/chosen_change": ("the held-out answers' gain in log-probability", 1),
+    "logps/rejected_change": ("the held-out answers' loss of log-probability", -1),
+}
+_FEWEST_DIFFERING = 6  # prompts: fewer cannot pass a sign test at 5%, however they fall
+
+
+@dataclass(frozen=True)
+class Place:
+    run: RunView
+    score: dict[str, Any]  # `score` and `score_interval`; empty for a run without figures
+    tied: bool = False  # whether it cannot be told apart from the first
+
+    @property
+    def figure(self) -> str:
+        return shown(self.score, "score") if self.score else "no figures"
+
+    @property
+    def remark(self) -> str:
+        if not self.score:
+            return self.run.history.record.get("error") or self.run.result["summary"][0].partition(". ")[2]
+        warnings = ", ".join(dict.fromkeys(finding["check"] for finding in self.run.result["findings"]))
+        parts = [self.run.result["verdict"], "ties with the first" * self.tied, warnings and f"warnings: {warnings}"]
+        return "; ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Ranking:
+    places: list[Place]  # best first
+    measure: str | None  # None where the runs cannot be ranked
+    summary: str
+
+    @property
+    def label(self) -> str:
+        return _MEASURES[self.measure][0] if self.measure else ""
+
+
+def rank(runs: Sequence[RunView]) -> Ranking:
+    """By verdict first, so that a damaged model never leads, and then by the measure."""
+    judged = [run for run in runs if "prompts" in run.result]
+    paired = all("outcomes" in run.evaluation for run in judged)  # the first release kept none
+    keys = {run.evaluation["outcomes"]["key"] if paired else run.evaluation["data_fingerprint"] for run in judged}
+    if len(keys) != 1:
+        summary = "No run has held-out figures, so there is no ranking."
+        if keys:
+            summary = (
+                "These runs were evaluated on different data, so there is no ranking. "
+                "Run `preftune eval` on each with the same --data."
+            )
+        return Ranking([Place(run, {}) for run in runs], None, summary)
+
+    measure = next(name for name in _MEASURES if name in judged[0].result)
+    # One kind of reward for all: per token only where every objective takes it so.
+    reward = "per_token" if all(run.history.traits.per_token for run in judged) else "summed"
+    values = {run.name: np.array(run.evaluation["outcomes"][reward]) for run in judged if paired}
+    places = [Place(run, _score(run, measure, values.get(run.name))) for run in judged]
+    first, *others = sorted(places, key=_order)
+    others = [Place(one.run, one.score, _tied(first, one, values)) for one in others]
+    unjudged = [Place(run, {}) for run in runs if "prompts" not in run.result]
+    return Ranking([first, *others, *unjudged], measure, _summary(first, others))
+
+
+def _mean(run: RunView, values: np.ndarray, is_share: bool = False) -> dict[str, Any]:
+    pairs = run.evaluation["outcomes"]
+    return mean_of("score", values, pairs["prompts"], pairs["shares"], partners=pairs["partners"], is_share=is_share)
+
+
+def _score(run: RunView, measure: str, values: np.ndarray | None) -> dict[str, Any]:
+    if values is not None:
+        return _mean(run, values, is_share=measure == _ACCURACY)
+    sign, result = _MEASURES[measure][1], run.result
+    return {
+        "score": sign * result[measure],
+        "score_interval": sorted(sign * end for end in result[f"{measure}_interval"]),
+    }
+
+
+def _order(place: Place) -> tuple[float, ...]:
+    """Equal scores, as when every pair is right, are ordered by how far the answers moved apart."""
+    result = place.run.result
+    apart = result.get("logps/chosen_change", 0) - result.get("logps/rejected_change", 0)
+    return _VERDICTS.index(result["verdict"]), -round(place.score["score"], 5), -apart
+
+
+def _tied(first: Place, other: Place, values: dict[str, np.ndarray]) -> bool:
+    if first.run.result["verdict"] != other.run.result["verdict"] and other.run.is_flawed:
+        return False
+    if first.run.result["prompts"] < FEWEST_PROMPTS:
+        return True
+    if not values:
+        return bool(first.score["score_interval"][0] <= other.score["score_interval"][1])
+    lead, pairs = values[first.run.name] - values[other.run.name], first.run.evaluation["outcomes"]
+    differing = np.unique(np.array([pairs["prompts"], pairs["partners"]])[:, lead != 0])
+    return len(differing) < _FEWEST_DIFFERING or bool(_mean(first.run, lead)["score_interval"][0] <= 0)
+
+
+def _summary(first: Place, others: Sequence[Place]) -> str:
+    result, tied = first.run.result, [place.run.name for place in others if place.tied]
+    held_out = f"{result['prompts']:,} held-out prompts"
+    if not others:
+        summary = f"Only {first.run.name} has held-out figures."
+    elif tied:
+        summary = f"{first.run.name} comes first, but on {held_out} it cannot be told apart from {', '.join(tied)}."
+    else:
+        summary = f"{first.run.name} is clearly ahead of the others, on {held_out}."
+    return summary if result["verdict"] == "better" else f"{summary} No run is clearly better than its starting model."
+
+
+def ranking_lines(ranking: Ranking) -> list[str]:
+    width = max((len(place.run.name) for place in ranking.places), default=0)
+    rows = [
+        f"  {number}. {place.run.name:<{width}}  {place.figure}  {place.remark}"
+        for number, place in enumerate(ranking.places, 1)
+    ]
+    heading = [f"Ranked by verdict, then by {ranking.label}, with 95% intervals:"] if ranking.measure else []
+    return [*heading, *rows, ranking.summary]
