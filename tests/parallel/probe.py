@@ -72,6 +72,6 @@ def plain(model):
     gradients = {
         name: torch.zeros_like(weight) if weight.grad is None else weight.grad
         for name, weight in model.named_parameters()
-        if weight.requires_grad
+        if weight.requires_grad and not tiny.IN_TOWER.search(name)
     }
     return loss.item(), gradients, {name: torch.cat(parts).detach() for name, parts in columns.items()}

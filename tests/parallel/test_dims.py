@@ -44,6 +44,10 @@ def source(architecture="llama", share_prefixes="auto", **settings):
         ({"tensor": 2}, 2, {"architecture": "phi3"}, r"uses colwise_gather_output", {"shard": 2}),
         ({"pipeline": 2}, 2, {"architecture": "gpt2"}, r"no pipeline plan for gpt2", {"shard": 2}),
         ({"pipeline": 2, "virtual_stages": 2}, 2, {}, r"4 stages, but the model has 2 layers", {"pipeline": 2}),
+        ({"expert": 2}, 2, {}, r"llama has no experts", {"shard": 2}),
+        ({"expert": 3}, 3, {"architecture": "mixtral"}, r"expert=3 must divide the model's 4 experts", {"shard": 3}),
+        ({"expert": 4}, 6, {"architecture": "mixtral"}, r"expert=4 must divide the 6", {"shard": 6, "expert": 2}),
+        ({"expert": 2, "tensor": 2}, 4, {"architecture": "mixtral"}, r"no other split", {"shard": 4, "expert": 2}),
         ({}, 2, {"quantization_config": {"quant_method": "fp8"}}, r"quantised weights", {"replicate": 2}),
     ],
 )
@@ -63,7 +67,7 @@ def test_qlora_needs_whole_copies():
     check_dims(ParallelConfig(), source(), lora, 1)
 
 
-@pytest.mark.parametrize("layout", [{"tensor": 2}, {"offload": True}])
+@pytest.mark.parametrize("layout", [{"tensor": 2}, {"offload": True}, {"expert": 2}])
 def test_one_process_is_sent_to_torchrun_before_any_weight_is_read(layout, tmp_path):
     model = tiny.saved_model(tmp_path / "model")
     (tmp_path / "model" / "model.safetensors").write_bytes(b"not weights")

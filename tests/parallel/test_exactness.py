@@ -9,7 +9,7 @@ import torch
 from parallel import probe
 from parallel.launch import Launch, selected
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 TIED = {"tie_word_embeddings": True}
 ODD_VOCABULARY = {"vocab_size": 67, "intermediate_size": 45, "pad_token_id": 40}
@@ -17,6 +17,10 @@ BIASED = {"attention_bias": True, "mlp_bias": True}
 DEEP = {"num_hidden_layers": 5}
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 SEQUENCE = {"tensor": 2, "sequence": True}
+BF16 = {"dtype": "bfloat16"}
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+ALL_EXPERTS = {"num_experts_per_tok": 4}  # so that rounding cannot change a token's choice
+FIRST_RANKS_EXPERTS = {"n_shared_experts": 2}  # build_model keeps the router from the other rank's
 INTERLEAVED = {"pipeline": 2, "virtual_stages": 2}
 
 
@@ -26,6 +30,8 @@ class Case:
     architecture: str = "llama"
     config: dict = field(default_factory=dict)
     adapter: list | None = None
+    stacks: list | None = None  # the experts' weights that the adapter is on too
+    own_embeddings: bool = False  # of the adapter
     settings: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)
     processes: int = 2
@@ -41,7 +47,22 @@ CASES = {
     "shard-compiled-adapter": Case({}, adapter=LINEARS, settings={"compile": True, "recompute": True}),
     "shard-compiled-bf16": Case({}, config=TIED, settings={"compile": True}, options={"dtype": "bfloat16"}),
     "shard-experts": Case({}, "mixtral"),
-    "shard-plain": Case({}, "lfm2", path="rows"),
+    "shard-plain": Case({}, "bloom", path="rows"),
+    "shard-leaking": Case({}, "jamba", path="rows"),
+    "shard-adapter-with-embeddings": Case({}, config=TIED, adapter=LINEARS, own_embeddings=True),
+    "shard-convolutions": Case({}, "lfm2"),
+    "shard-delta-nets-towers": Case({}, "qwen3_5", settings={"recompute": True}),
+    "shard-mamba2": Case({}, "nemotron_h"),
+    "shard-reused-keys": Case({}, "gemma4", settings={"recompute": True}),
+    "shard-chunks": Case({}, "llama4"),
+    "shard-adapted-experts": Case({}, "qwen3_moe", adapter=["q_proj"], stacks=STACKS),
+    "expert": Case({"expert": 2}, "qwen3_moe", settings={"recompute": True}),
+    "expert-biases-offload": Case({"expert": 2, "shard": 2, "offload": True}, "gpt_oss"),
+    "expert-adapter": Case({"expert": 2}, "qwen3_moe", adapter=["q_proj"], stacks=STACKS),
+    "expert-compiled-bf16": Case({"expert": 2}, "mixtral", ALL_EXPERTS, settings={"compile": True}, options=BF16),
+    "expert-idle": Case({"expert": 2}, "deepseek_v3", FIRST_RANKS_EXPERTS),
+    "expert-shard": Case({"expert": 2, "shard": 2}, "qwen3_5_moe", {"num_experts": 6}, processes=4),
+    "expert-replicate": Case({"expert": 2, "replicate": 2}, "nemotron_h", processes=4),
     "shard-full-logits": Case({}, options={"opaque_head": True}, path="forward"),
     "shard-loaded": Case({}, config=TIED, options={"loaded": True}),
     "shard-adapter-bf16": Case({}, adapter=LINEARS, options={"dtype": "bfloat16"}),
@@ -61,7 +82,10 @@ CASES = {
     "context-gpt2": Case({"context": 2}, "gpt2"),
     "pipeline-scaled-embedding": Case({"pipeline": 2}, "granite", TIED),
     "pipeline-window": Case({"pipeline": 2}, "gemma2", settings={"recompute": True}),
-    "pipeline-plain": Case({"pipeline": 2}, "qwen3_5_text", path="rows"),
+    "pipeline-plain": Case({"pipeline": 2}, settings={"share_prefixes": False}, path="rows"),
+    "pipeline-delta-nets": Case({"pipeline": 2}, "qwen3_5_text"),
+    "context-chunks": Case({"context": 2}, "llama4"),
+    "tensor-towers": Case({"tensor": 2}, "mistral3", most_held=0.95),
     "pipeline-adapter-bf16": Case({"pipeline": 2}, adapter=LINEARS, options={"dtype": "bfloat16"}),
     "pipeline-bf16": Case({"pipeline": 2}, config=TIED, options={"dtype": "bfloat16"}),
     "interleaved": Case(INTERLEAVED, config=TIED | DEEP),
@@ -87,12 +111,15 @@ def build_model(case, folder):
     model = tiny.model(case.architecture, **case.config)
     for weight in model.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
+    if case.config is FIRST_RANKS_EXPERTS:
+        model.model.layers[1].mlp.gate.e_score_correction_bias[:2] = 10
     model.save_pretrained(folder / "base")
     if case.adapter is None:
         return folder / "base"
-    config = peft.LoraConfig(r=3, target_modules=case.adapter, init_lora_weights=False)
+    config = peft.LoraConfig(r=3, target_modules=case.adapter, target_parameters=case.stacks, init_lora_weights=False)
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(folder / "base"), config)
-    adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    adapted.get_input_embeddings().weight.data += 0.1 * case.own_embeddings
+    adapted.save_pretrained(folder / "adapter", save_embedding_layers=case.own_embeddings)
     return folder / "adapter"
 
 
@@ -101,7 +128,8 @@ def load(folder):
         base = peft.PeftConfig.from_pretrained(folder).base_model_name_or_path
         model = AutoModelForCausalLM.from_pretrained(base, attn_implementation="eager")
         return peft.PeftModel.from_pretrained(model, folder, is_trainable=True).eval()
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    auto = tiny.auto_class(AutoConfig.from_pretrained(folder).model_type)
+    return auto.from_pretrained(folder, attn_implementation="eager")
 
 
 def stored(folder):

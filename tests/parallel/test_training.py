@@ -3,9 +3,11 @@
 import functools
 import json
 import random
+from pathlib import Path
 
 import pytest
 import tiny
+import yaml
 from parallel.launch import Launch, selected
 from safetensors.torch import load_file
 
@@ -20,6 +22,8 @@ LAYOUTS = {
     "context": (2, {"context": 2}),
     "pipeline": (2, {"pipeline": 2}),
     "interleaved": (2, {"pipeline": 2, "virtual_stages": 2}),
+    "expert": (2, {"expert": 2}),
+    "shard+expert": (4, {"expert": 2, "shard": 2}),
     "hybrid": (4, {"replicate": 2}),
     "shard+tensor": (4, {"tensor": 2}),
     "shard+pipeline": (4, {"pipeline": 2}),
@@ -35,6 +39,10 @@ RUNS = [
     "moving-offload",
     "other-pipeline",
     "dpo-hybrid",
+    "experts-expert",
+    "experts-shard+expert",
+    "adapted_experts-expert",
+    "dora-shard",
     "lora-shard+tensor",
     "kto-shard+pipeline",
     "ftpo-context+sequence",
@@ -87,12 +95,16 @@ def recipes(root):
         "checkpoint": {"keep_last": 0},
     }
     moving = {"optim": ADAMW, "reference": {"sync_every": 1}, "checkpoint": {}}
+    mixture = tiny.saved_model(root / "mixture", "mixtral")
     batchwise = [{"name": "aot"}, {"name": "bco_pair", "reward_shift": True}, {"name": "dpo", "wpo": True}]
     own = {
         "dpo": {"objective": {"name": "dpo", "sft_weight": 0.2}, "eval": {"data": files["held_out"]}},
         "kto": {"objective": {"name": "kto"}, "data": files["labelled"], "reference": {"mode": "live"}},
         "ftpo": {"objective": {"name": "ftpo"}, "data": files["final"], "optim": SGD | {"clip": 0.5}},
         "lora": {"lora": {"rank": 3}, "optim": ADAMW, "reference": {"mode": "live"}},
+        "experts": {"model": mixture, "optim": ADAMW, "checkpoint": {}},
+        "adapted_experts": {"model": mixture, "lora": {"rank": 3, "experts": True}, "optim": ADAMW},
+        "dora": {"lora": {"rank": 3, "variant": "dora", "targets": ["all-linear", "embed_tokens"]}, "optim": ADAMW},
         "batchwise": {"objective": batchwise, "data": files["scored"], "reference": {"mode": "data"}},
         "other": {"reference": {"mode": "live", "path": tiny.saved_model(root / "second", seed=1, **shape)}},
         "moving": moving,
@@ -154,7 +166,7 @@ class Runs:
 
     def update(self, run):
         """Three steps move the weights little, so the change is compared as well as the result."""
-        start = weights(self.root / "model")
+        start = weights(Path(yaml.safe_load((run / "config.yaml").read_text())["model"]["path"]))
         return {name: weight - start.get(name, 0) for name, weight in weights(run / "model").items()}
 
 

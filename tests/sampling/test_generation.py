@@ -14,9 +14,7 @@ PROMPTS = [np.arange(3, 3 + length, dtype=np.int32) for length in (7, 2, 11)]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "lfm2"])
-def test_a_padded_batch_equals_whole_passes_on_each_prompt(architecture, monkeypatch, expect_fallback):
-    if architecture == "lfm2":
-        expect_fallback("plain path")
+def test_a_padded_batch_equals_whole_passes_on_each_prompt(architecture, monkeypatch):
     model = tiny.model(architecture)
     model.generation_config.repetition_penalty = 5.0
     engine, state = engine_for(model), torch.get_rng_state()

@@ -19,21 +19,6 @@ from preftune.scoring import head
 from preftune.scoring.kernels.attention import blocks
 from preftune.scoring.tree import Tree
 
-PLAIN_PATH = {"bloom", "lfm2", "qwen3_5_text"}
-
-
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_each_architecture_equals_its_own_forward(architecture, caplog, expect_fallback):
-    if architecture in PLAIN_PATH:
-        expect_fallback("plain path")
-    model = tiny.model(architecture)
-    expected = plain(model, BATCH)
-    engine = engine_for(model)
-    assert engine.scorer.path == ("rows" if architecture in PLAIN_PATH else "shared")
-    assert engine.scorer.attention.kernel == ("sdpa" if architecture in PLAIN_PATH else "blocks")
-    assert ("plain path" in caplog.text) == (architecture in PLAIN_PATH)
-    assert_same(fast(engine, BATCH), expected)
-
 
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_plain_kernels(recompute):
@@ -186,11 +171,15 @@ def test_a_small_fault_in_the_tree_is_found_in_bf16(monkeypatch, expect_fallback
 
 def test_insisting_on_sharing_is_refused_where_it_would_be_wrong():
     with pytest.raises(InputError, match=r"cannot share prefixes.*share_prefixes=auto"):
-        engine_for(tiny.model("lfm2"), share_prefixes=True)
+        engine_for(tiny.model("bloom"), share_prefixes=True)
 
 
 def test_a_leak_too_small_to_show_in_the_scores_is_still_found(expect_fallback):
     expect_fallback("plain path")
     model = tiny.model("lfm2")
-    model.model.layers[0].conv.out_proj.weight.data *= 1e-7
+    conv = model.model.layers[0].conv
+    conv.out_proj.weight.data *= 1e-7
+    conv.register_forward_pre_hook(
+        lambda _, args, kwargs: ((kwargs["hidden_states"],), {}), with_kwargs=True
+    )  # no tree
     assert engine_for(model).scorer.path == "rows"

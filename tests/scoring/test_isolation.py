@@ -6,10 +6,8 @@ from scored import engine_for
 from preftune.core.types import Needs
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "lfm2", "qwen3_5_text"])
-def test_editing_one_answer_changes_no_other_score(architecture, expect_fallback):
-    if architecture in ("lfm2", "qwen3_5_text"):
-        expect_fallback("plain path")
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "lfm2", "qwen3_5_text", "bamba"])
+def test_editing_one_answer_changes_no_other_score(architecture):
     engine = engine_for(tiny.model(architecture))
 
     def scores(edited):

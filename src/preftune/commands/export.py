@@ -38,6 +38,7 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
 
     from preftune.commands.model_folder import WriteError, write_model_folder
     from preftune.commands.setup import find_moved_model
+    from preftune.models.carried import name_tensors_as_kept
     from preftune.models.loading import ModelSpec, blank_model, load_model
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import Precision
@@ -48,9 +49,11 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     # A fully tuned checkpoint holds every weight, so it needs only the config that the run kept.
     kept = {} if record["adapter"] else {"path": str(folder.base_files), "revision": None}
     source = find_moved_model(config.model.model_copy(update=kept), folder)
+    source.as_released = not record.get("own_class")
     spec = ModelSpec(source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), Precision())
     if not record["adapter"]:
         model = blank_model(spec, {name.removeprefix("weights/") for name in checkpoint.tensor_names()})
+        name_tensors_as_kept(model, folder.base_files)
         weights = distinct_weights(model)
     elif source.fingerprint == record["fingerprints"]["model"]:
         model = load_model(spec)

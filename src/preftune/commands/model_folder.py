@@ -17,17 +17,21 @@ from preftune.core.paths import file_digest, sync_folder
 from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import dump_yaml
 from preftune.models.architecture import unwrapped
+from preftune.models.carried import add_extra_weights, copy_processor_files, keep_extra_weights
+from preftune.models.source import ModelSource
 
 
 class WriteError(RunError):
     """A model folder could not be written. The caller knows what to do about it."""
 
 
-def save_base_files(folder: RunFolder, model: Any, tokenizer: Any) -> None:
+def save_base_files(folder: RunFolder, model: Any, tokenizer: Any, source: ModelSource) -> None:
     """All but the weights, so that a checkpoint can be exported after its starting model has gone."""
     model = unwrapped(model)
     draft = folder.base_files.with_name(".base.partial")
     tokenizer.save_pretrained(draft / "tokenizer")
+    copy_processor_files(source, draft / "tokenizer", tokenizer.chat_template)
+    keep_extra_weights(source, draft)
     model.config.save_pretrained(draft)
     if model._auto_class is not None:  # the code that came with the model
         custom_object_save(model, draft)
@@ -46,7 +50,10 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
         shutil.copytree(folder.base_files / "tokenizer", draft)
 
     def finish() -> None:
-        card = _model_card(folder, step, adapter=(draft / "adapter_config.json").exists())
+        adapter = (draft / "adapter_config.json").exists()
+        if not adapter:
+            add_extra_weights(folder.base_files, draft)
+        card = _model_card(folder, step, adapter)
         (draft / "README.md").write_text(card, encoding="utf-8")
         if out.exists():
             out.rename(old)

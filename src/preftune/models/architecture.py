@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
-import copy
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from preftune.core.errors import InputError
 
-AUTO_CLASS = AutoModelForCausalLM
-_SHARING_LAYERS = {"full_attention", "sliding_attention"}
+# Kinds of layer, as configs name them. The stateful ones carry a state along a sequence, and need all of a tree's row.
+_TOKENWISE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
+_STATEFUL_LAYERS = {"conv", "linear_attention", "hybrid"}
+_LOGIT_SCALE_KEYS = "logit_scale", "lm_head_multiplier", "logits_scaling"
 _CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "block_size"
 _EXPERT_KEYS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", "router_aux_loss_coef"
 
 
-def model_class(config: Any) -> type | None:
+def auto_class(config: Any, text_only: bool = False) -> Any:
+    """The Auto class that gives a checkpoint its own class. For some, AutoModelForCausalLM gives the decoder alone."""
+    whole, text = (model_class(config, auto) for auto in (AutoModelForImageTextToText, AutoModelForCausalLM))
+    if whole is None or (text is not None and (text_only or text.__name__ in (config.architectures or ()))):
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
+
+
+def model_class(config: Any, auto: Any) -> type | None:
     """The class that a checkpoint loads as, unless it comes with code of its own."""
-    return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    return auto._model_mapping.get(type(config), None)
 
 
 def is_causal_lm(config: Any, trust_remote_code: bool) -> bool:
-    remote = trust_remote_code and AUTO_CLASS.__name__ in (getattr(config, "auto_map", None) or {})
-    return not config.is_encoder_decoder and (remote or model_class(config) is not None)
-
-
-def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool) -> Any:
-    return AUTO_CLASS.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code)
+    auto = auto_class(config)
+    remote = trust_remote_code and auto.__name__ in (getattr(config, "auto_map", None) or {})
+    return not config.is_encoder_decoder and (remote or model_class(config, auto) is not None)
 
 
 def unwrapped(model: Any) -> Any:
@@ -38,22 +45,67 @@ def unwrapped(model: Any) -> Any:
 
 def decoder(model: Any) -> nn.Module:
     """The part that turns token ids into the head's input."""
+    for holder in (unwrapped(model), language_model(model)):
+        if holder.base_model is not holder:
+            return holder.base_model
+    for inner in language_model(model).children():  # Llama 4 misnames the child that holds it
+        if isinstance(inner, PreTrainedModel):
+            return inner
+    raise NotImplementedError("it has no decoder apart from its head")
+
+
+def language_model(model: Any) -> Any:
+    """Of a multimodal model, the part that the text config describes. A text model is all of it."""
     model = unwrapped(model)
-    if model.base_model is model:
-        raise NotImplementedError("it has no decoder apart from its head")
-    return model.base_model
+    text = type(model.config.get_text_config())
+    return next(
+        (part for part in model.modules() if isinstance(part, PreTrainedModel) and type(part.config) is text), model
+    )
 
 
 def towers(model: Any) -> list[nn.Module]:
-    """The encoders of images or sound, which are models with a config of their own."""
-    config = unwrapped(model).config
-    own = type(config), type(config.get_text_config())
-    return [part for part in model.modules() if isinstance(part, PreTrainedModel) and type(part.config) not in own]
+    """The parts that text never reaches: encoders of images or sound, and their projectors."""
+    model = unwrapped(model)
+    text = language_model(model)
+    if text is model:
+        return []
+    used = {
+        *text.modules(),
+        *(
+            part
+            for end in (model.get_input_embeddings(), model.get_output_embeddings())
+            if end is not None
+            for part in end.modules()
+        ),
+    }
+
+    def unused(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if used.isdisjoint(child.modules()):
+                yield child
+            elif child not in used:
+                yield from unused(child)
+
+    return list(unused(model))
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """All modules outside the towers, by name."""
+    in_towers = {part for tower in towers(model) for part in tower.modules()}
+    return {name: module for name, module in model.named_modules() if module not in in_towers}
+
+
+def stacked_experts(model: Any) -> dict[str, nn.Module]:
+    """The modules that hold all of a layer's experts in weights of three dimensions, by name."""
+    return {
+        name: module
+        for name, module in text_modules(model).items()
+        if hasattr(module, "num_experts") and any(weight.ndim == 3 for weight in module.parameters(recurse=False))
+    }
 
 
 def module_lists(model: Any) -> list[nn.ModuleList | nn.Sequential]:
-    in_towers = {part for tower in towers(model) for part in tower.modules()}
-    return [m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential) and m not in in_towers]
+    return [module for module in text_modules(model).values() if isinstance(module, nn.ModuleList | nn.Sequential)]
 
 
 def blocks(model: Any) -> nn.ModuleList | nn.Sequential:
@@ -73,18 +125,35 @@ def head(model: Any) -> tuple[nn.Module, float, float | None]:
     config, module = model.config.get_text_config(), model.get_output_embeddings()
     if module is None:
         raise NotImplementedError("it names no output embedding")
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-    return module, scale, getattr(config, "final_logit_softcapping", None)
+    times, also, over = (getattr(config, key, None) or 1.0 for key in _LOGIT_SCALE_KEYS)
+    return module, times * also / over, getattr(config, "final_logit_softcapping", None)
+
+
+def stateful_layers(config: Any) -> list[str]:
+    """The kinds of layer in this model that mix tokens by other means than attention."""
+    return sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _TOKENWISE_LAYERS)
 
 
 def unshared_layers(config: Any) -> list[str]:
-    """The kinds of layer in this model that are not known to read a tree, such as convolutions."""
-    return sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _SHARING_LAYERS)
+    """Those that are not known to read a tree. A short probe would miss, say, an index of the nearest keys."""
+    return [kind for kind in stateful_layers(config) if kind not in _STATEFUL_LAYERS]
+
+
+def reuses_keys(config: Any) -> bool:
+    """Whether later layers attend to the keys and values of earlier ones."""
+    return bool(getattr(config.get_text_config(), "num_kv_shared_layers", 0))
 
 
 def context_length(config: Any) -> int | None:
     lengths = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def layer_sizes(config: Any, key: str) -> set[int]:
+    """The values that a size has. Where layers differ in it, transformers refuses to give one for the model."""
+    text = config.get_text_config()
+    layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
+    return {value for layer in layers if isinstance(value := getattr(layer, key, None), int) and value}
 
 
 class Dimensions(NamedTuple):
@@ -102,11 +171,11 @@ def dimensions(config: Any) -> Dimensions:
     text = config.get_text_config()
 
     def first(*keys: str, otherwise: int) -> int:
-        return next((value for key in keys if isinstance(value := getattr(text, key, None), int) and value), otherwise)
+        return next((max(values) for key in keys if (values := layer_sizes(config, key))), otherwise)
 
     width, heads = first("hidden_size", otherwise=1024), first("num_attention_heads", otherwise=1)
     head_width, mlp = first("head_dim", otherwise=width // heads), first("intermediate_size", otherwise=4 * width)
-    experts, used = first(*_EXPERT_KEYS, otherwise=1), first("num_experts_per_tok", otherwise=1)
+    experts, used = first(*_EXPERT_KEYS, otherwise=1), first("num_experts_per_tok", "top_k_experts", otherwise=1)
     if experts > 1:
         mlp = used * (first("moe_intermediate_size", otherwise=mlp) + width // 2)  # each also copies its input
     keys = first("num_key_value_heads", otherwise=heads) * head_width
@@ -114,11 +183,9 @@ def dimensions(config: Any) -> Dimensions:
     return Dimensions(layers, width, heads * head_width, keys, mlp, text.vocab_size, min(used / experts, 1))
 
 
-def pin_experts_kernel(model: Any) -> None:
-    """transformers' `auto` picks a kernel by the number of tokens, and a compiled block would compile for each."""
-    config = unwrapped(model).config.get_text_config()
-    if getattr(config, "_experts_implementation", None) == "auto":
-        config._experts_implementation = "grouped_mm"
+def expert_count(config: Any) -> int:
+    """The most processes that every layer's experts divide among."""
+    return math.gcd(*next(filter(None, (layer_sizes(config, key) for key in _EXPERT_KEYS)), ()))
 
 
 def has_experts(config: Any) -> bool:

@@ -50,12 +50,18 @@ class LoraConfig(Section):
     alpha: float | None = Field(default=None, gt=0)
     """The adapter's scale is `alpha / rank`. Default: twice the rank."""
     targets: str | list[str] | None = None
-    """Module names, the head and embeddings among them. Default: `all-linear`, all linear but the head."""
+    """Module names, or regular expressions for whole names. Default: `all-linear`, the decoder's linear layers."""
+    variant: Literal["lora", "dora", "rslora"] = "lora"
+    """`dora` also trains each row's length. `rslora` scales by `alpha / sqrt(rank)`."""
+    experts: bool = False
+    """Also adapt the stacked experts of a mixture of experts. Their router stays frozen."""
     quantize: Literal["4bit", "8bit"] | None = None
     """Hold the frozen base in 4 or 8 bits (QLoRA). Needs the `qlora` extra."""
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
-        if self.rank is None and (self.alpha is not None or self.targets is not None):
-            raise ValueError("lora.alpha and lora.targets describe a new adapter: set lora.rank too")
+        if self.rank is None and (idle := self.model_dump(exclude_defaults=True, exclude={"quantize"})):
+            raise ValueError(f"lora.{next(iter(idle))} describes a new adapter: set lora.rank too")
+        if self.experts and self.variant == "dora":
+            raise ValueError("peft has no DoRA for stacked experts: set lora.variant=lora or lora.experts=false")
         return self

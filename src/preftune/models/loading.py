@@ -13,11 +13,13 @@ from transformers.utils import logging as transformers_logging
 
 from preftune.core.console import log
 from preftune.core.errors import InputError
-from preftune.models import architecture, residuals
+from preftune.models import architecture, quantized, residuals
 from preftune.models.config import LoraConfig
-from preftune.models.lora import attach_adapter, quantization, target_modules
+from preftune.models.lora import attach_adapter
+from preftune.models.lora_targets import target_modules, target_parameters
 from preftune.models.precision import Precision
 from preftune.models.source import ModelSource, explained
+from preftune.models.tied_adapters import tie_adapters
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,23 @@ class ModelSpec:
     precision: Precision
     seed: int = field(default=0, kw_only=True)  # of a new adapter's starting values
     trains: bool = field(default=True, kw_only=True)  # False for a model that is only scored
+    # Whether the policy that this model is compared with is an adapter, which holds its base in lower precision.
+    beside_adapter: bool | None = field(default=None, kw_only=True)
 
     @property
     def adapted(self) -> bool:
         return self.source.trains_adapter(self.lora)
+
+    @property
+    def base_dtype(self) -> torch.dtype:
+        """In which the checkpoint loads. A reference takes the policy's, or equal weights would score differently."""
+        return self.precision.of_base(self.adapted if self.beside_adapter is None else self.beside_adapter)
+
+    @property
+    def dequantizes(self) -> bool:
+        source = self.source
+        stays = self.adapted or not self.trains
+        return source.loaded is None and quantized.must_dequantize(source.config, adapted=stays, key=source.key)
 
     @property
     def has_residuals(self) -> bool:
@@ -45,14 +60,15 @@ def load_model(spec: ModelSpec) -> Any:
     torch.manual_seed(spec.seed)
     model = spec.source.loaded
     if model is None:
-        dtype = spec.precision.of_base(spec.adapted)
+        dtype = spec.base_dtype
         if spec.has_residuals and not spec.adapted and spec.source.stored_dtype != dtype:
             dtype = torch.float32  # so that the residuals get what bf16 cannot hold
-        model = _load_base(spec.source, spec.lora, spec.device, dtype)
+        model = _load_base(spec, dtype)
     else:
         for weight in model.parameters():
             weight.data = weight.data.to(spec.precision.of_loaded(weight, spec.adapted))
-    model = attach_adapter(model, spec.source, spec.lora)
+    quantized.keep_differentiable(model)
+    model = with_trainable_weights(model, spec)
     for weight in model.parameters():
         if weight.requires_grad:  # fused optimisers and checkpoints need it contiguous
             stored, weight.data = (
@@ -62,6 +78,17 @@ def load_model(spec: ModelSpec) -> Any:
             if spec.has_residuals:
                 residuals.split(stored.to(spec.device), weight.data, residuals.add_residual(weight))
     return model if getattr(model, "is_quantized", False) else model.to(spec.device)
+
+
+def with_trainable_weights(base: Any, spec: ModelSpec) -> Any:
+    """Text gives the towers no gradient, yet they would get optimiser state and weight decay."""
+    model = attach_adapter(base, spec.source, spec.lora)
+    tie_adapters(model)
+    if spec.beside_adapter and not spec.adapted and spec.source.loaded is None:
+        model.requires_grad_(False)  # so that it is held as a frozen base is
+    for tower in architecture.towers(model):
+        tower.requires_grad_(False)
+    return model
 
 
 def blank_model(spec: ModelSpec, stored: Container[str]) -> Any:
@@ -83,17 +110,18 @@ def read_generation_config(model: Any, source: ModelSource) -> None:
         model.generation_config = GenerationConfig.from_pretrained(source.base, revision=source.base_revision)
 
 
-def _load_base(source: ModelSource, lora: LoraConfig, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_base(spec: ModelSpec, dtype: torch.dtype) -> Any:
+    source, dequantize = spec.source, spec.dequantizes
     transformers_logging.disable_progress_bar()
     with explained(f"{source.key}: cannot load the weights of {source.base}"):
-        model, loading = architecture.AUTO_CLASS.from_pretrained(
+        model, loading = source.auto_class.from_pretrained(
             source.portable_base,
             revision=source.base_revision,
             dtype=dtype,
             trust_remote_code=source.settings.trust_remote_code,
             use_safetensors=source.weight_files[0].suffix == ".safetensors",
             output_loading_info=True,
-            **quantization(lora, device, dtype),
+            **quantized.loading_arguments(source.config, spec.lora, spec.device, dtype, dequantize=dequantize),
         )
     if missing := sorted(loading["missing_keys"]):
         raise InputError(
@@ -103,15 +131,27 @@ def _load_base(source: ModelSource, lora: LoraConfig, device: torch.device, dtyp
     return model
 
 
-def check_trainable(source: ModelSource, lora: LoraConfig) -> None:
+def check_trainable(spec: ModelSpec) -> None:
+    source, lora = spec.source, spec.lora
     if generation := getattr(source.loaded, "generation_config", None):
         with explained("model: its generation_config could not be saved", "Set do_sample=True, or unset the rest."):
             generation.validate(strict=True)
+    if spec.dequantizes:
+        log.info(f"The model's {quantized.method_of(source.config)} weights are dequantised, so that they can train.")
+    if source.text_only:
+        log.warning(
+            f"This {'run' if source.as_released else 'adapter'} was made for the decoder alone, and stays so. "
+            "Load its result with AutoModelForCausalLM."
+        )
+    if lora.quantize and (stacks := architecture.stacked_experts(source.on_meta())):
+        size = sum(weight.numel() for experts in stacks.values() for weight in experts.parameters())
+        log.warning(f"lora.quantize cannot quantise stacked experts, so {size:,} weights stay in 16 bits or more.")
     if lora.rank is not None:
-        if lora.targets is not None:
-            with torch.device("meta"):
-                target_modules(source.without_weights(torch.float32) if source.loaded is None else source.loaded, lora)
-    elif getattr(source.config, "quantization_config", None) and not source.has_adapter:
+        if lora.targets is not None or lora.experts:
+            model = source.on_meta() if source.loaded is None else source.loaded
+            target_modules(model, lora)
+            target_parameters(model, lora)
+    elif source.loaded is not None and quantized.stored_quantization(source.config) and not source.has_adapter:
         raise InputError("The model is quantised, so only an adapter on it can train: set lora.rank, such as 16.")
     elif source.loaded is not None and not any(weight.requires_grad for weight in source.loaded.parameters()):
         raise InputError("Every weight of the loaded model is frozen. Load an adapter with is_trainable=True.")

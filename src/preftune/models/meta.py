@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor
 from preftune.core.errors import InputError
 from preftune.core.tensors import to_local
 from preftune.models import residuals
-from preftune.models.loading import ModelSpec, read_generation_config
-from preftune.models.lora import attach_adapter
+from preftune.models.loading import ModelSpec, read_generation_config, with_trainable_weights
 from preftune.models.source import ModelSource, explained
 from preftune.models.stored import StoredWeights
+from preftune.models.tied_adapters import Transposed
 
 Reader = Callable[[Container[str]], Iterator[tuple[str, Tensor]]]
 # With any other `init_lora_weights`, such as PiSSA, peft rewrites the base's weights as the adapter loads.
@@ -31,14 +31,14 @@ class MetaModel:
         self._source = source = spec.source
         self._has_residuals = spec.has_residuals
         # Not on the meta device yet: the model would lose its computed buffers, and peft the adapter's values.
-        dtype = spec.precision.of_base(spec.adapted)
+        dtype = spec.base_dtype
         base, self._read = _blank(source, dtype) if source.loaded is None else _blank_copy(spec)
         stored_as: dict[nn.Parameter, list[str]] = {}
         for name, weight in base.named_parameters(remove_duplicate=False):
             stored_as.setdefault(weight, []).append(name)
 
         torch.manual_seed(spec.seed)
-        self.model = attach_adapter(base, source, spec.lora)
+        self.model = with_trainable_weights(base, spec)
         if source.adapter is not None:
             start = getattr(self.model.active_peft_config, "init_lora_weights", True)
             if start not in _PLAIN_STARTS:
@@ -47,9 +47,20 @@ class MetaModel:
                     "model. Set parallel.replicate to the number of processes."
                 )
 
+        if any(isinstance(module, Transposed) for module in self.model.modules()):
+            raise InputError(
+                f"{source.key}: an adapter that ties its head to its embedding needs the whole model. "
+                "Set parallel.replicate to the number of processes."
+            )
+
         weights = dict(self.model.named_parameters())
+        for name in getattr(self.model, "carried_weights", ()):  # the adapter's own, in place of the base's
+            stored_as.pop(self.model.state_dict(keep_vars=True)[name], None)
         self._stored_as = {name: stored_as[weight] for name, weight in weights.items() if weight in stored_as}
         self._adapter = {name: weight.data for name, weight in weights.items() if weight not in stored_as}
+        self._new_dora = _dora_lengths(self.model) if spec.lora.variant == "dora" else {}
+        for name, _ in self._new_dora.values():
+            del self._adapter[name]
         first_name = {weight: name for name, weight in weights.items()}
         # Each parameter's name however the model is split: a tied head has the embedding's.
         self.names = {name: first_name[weight] for name, weight in self.model.named_parameters(remove_duplicate=False)}
@@ -91,6 +102,22 @@ class MetaModel:
         with explained(f"{self._source.key}: cannot load the weights of {self._source.base}"):
             for stored, whole in self._read(wanted):
                 yield wanted[stored], whole
+                if wanted[stored] in self._new_dora:
+                    name, dim = self._new_dora[wanted[stored]]
+                    yield name, whole.float().norm(dim=dim)
+
+
+def _dora_lengths(model: Any) -> dict[str, tuple[str, int]]:
+    """A new DoRA starts from the lengths of its base's rows. By base weight: their name, and the dimension to sum."""
+    names = {weight: name for name, weight in model.named_parameters()}
+    return {
+        names[layer.base_layer.weight]: (
+            names[magnitude.weight],
+            0 if layer.fan_in_fan_out or isinstance(layer.base_layer, nn.Embedding) else 1,
+        )
+        for layer in model.modules()
+        for magnitude in getattr(layer, "lora_magnitude_vector", {}).values()
+    }
 
 
 def _local_slice(whole: Tensor, weight: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load, save_file
 from torch import Tensor
 
 from preftune.core.console import log
@@ -69,14 +70,40 @@ def distinct_weights(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
+def adapter_weights(model: Any) -> list[str]:
+    """The names of all that an adapter's file holds: more than trains, where it came with embeddings of its own."""
+    from peft import get_peft_model_state_dict
+
+    weights = {name: torch.empty(1, 1) for name in model.state_dict()}  # stand-ins, to see which peft picks
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        picked = get_peft_model_state_dict(model, weights, model.active_adapter, False, _saves_embeddings(model))
+    places = {tensor.data_ptr() for tensor in picked.values()}
+    carried = getattr(model, "carried_weights", ())
+    return [name for name, tensor in weights.items() if tensor.data_ptr() in places or name in carried]
+
+
+def _saves_embeddings(model: Any) -> bool | str:
+    """Of a caller's own PeftModel we do not know the file, so peft decides as it would for them."""
+    return False if hasattr(model, "carried_weights") else "auto"
+
+
+def _save_adapter(model: Any, folder: Path, weights: dict[str, Tensor]) -> None:
+    weights = {name: residuals.in_fp32(tensor) for name, tensor in weights.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Could not find a config file|Setting `save_embedding_layers`")
+        model.save_pretrained(folder, state_dict=weights, save_embedding_layers=_saves_embeddings(model))
+    if carried := getattr(model, "carried_weights", None):
+        file = folder / "adapter_model.safetensors"
+        frozen = {name: weights[name].detach().to("cpu", copy=True) for name in carried}
+        save_file(frozen | load(file.read_bytes()), file, metadata={"format": "pt"})
+
+
 def save_model(model: Any, folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None) -> None:
     """Write a model, or only its adapter, which stays fp32. `weights` stands in for the model's own."""
     weights = model.state_dict(keep_vars=True) if weights is None else weights
     if unwrapped(model) is not model:
-        weights = {name: residuals.in_fp32(tensor) for name, tensor in weights.items()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Could not find a config file")
-            model.save_pretrained(folder, state_dict=weights, save_embedding_layers=False)
+        _save_adapter(model, folder, weights)
         return
     parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     # Tied weights must still share their memory after the cast, or both would be written.
@@ -88,5 +115,7 @@ def save_model(model: Any, folder: Path, dtype: torch.dtype, weights: dict[str, 
             weights[name] = cast[weight.data_ptr()]
     model.save_pretrained(folder, state_dict=weights)
     config = copy.deepcopy(model.config)
-    config.dtype = dtype
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
     config.save_pretrained(folder)

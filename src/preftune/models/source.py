@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
 import inspect
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.initialization import no_init_weights
 from transformers.utils import cached_file
 
@@ -25,6 +26,8 @@ from preftune.core.paths import file_digest
 from preftune.models import architecture
 from preftune.models.architecture import unwrapped
 from preftune.models.config import LoraConfig, ModelConfig
+from preftune.models.hub import find_file, why_unreachable
+from preftune.models.stored import tensor_readers
 
 # Config entries that say how a model was stored or run, and not what it computes.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache", "dtype", "architectures")
@@ -39,6 +42,9 @@ class ModelSource:
     adapter: str | None = None
     loaded: Any = None
     key: str = "model.path"  # the setting to name in errors
+    # For a run that was started before checkpoints kept their own class. It goes on with the class and the LoRA
+    # targets that it had.
+    as_released: bool = False
 
     def __post_init__(self) -> None:
         # Noted now, since loading widens a loaded model in place.
@@ -52,17 +58,42 @@ class ModelSource:
 
     @property
     def vocab_size(self) -> int:
-        return int(self.config.get_text_config().vocab_size)
+        return self.adapter_vocab_size or int(self.config.get_text_config().vocab_size)
+
+    @cached_property
+    def adapter_vocab_size(self) -> int | None:
+        """Of the embeddings that an adapter brings, which differ from its base's where tokens were added."""
+        whole = [key for key in self.adapter_tensors if key.endswith(".weight") and ".lora_" not in key]
+        if not whole:
+            return None
+        model = self.on_meta()
+        table = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+        return next((len(self.adapter_tensors[key]()) for key in whole if f".{table}." in key), None)
+
+    @cached_property
+    def adapter_tensors(self) -> dict[str, Callable[[], torch.Tensor]]:
+        with explained(f"{self.key}: cannot load the adapter {self.adapter}"):
+            return {key: read for file in self.adapter_files for key, read in tensor_readers(file).items()}
 
     @property
-    def stored_bits(self) -> str | None:
-        """`4bit` or `8bit`, for a checkpoint that is quantised already."""
-        described = getattr(self.config, "quantization_config", None)
-        if not described:
-            return None
-        entries = described if isinstance(described, dict) else described.to_dict()
-        is_4bit = entries.get("load_in_4bit") or entries.get("bits") == 4 or "fp4" in str(entries.get("quant_method"))
-        return "4bit" if is_4bit else "8bit"
+    def auto_class(self) -> Any:
+        return architecture.auto_class(self.config, self.as_released or self._adapts_decoder_alone)
+
+    @property
+    def text_only(self) -> bool:
+        """Whether a multimodal checkpoint loads without its towers, for a run or an adapter that was made so."""
+        own = architecture.model_class(self.config, architecture.auto_class(self.config))
+        return architecture.model_class(self.config, self.auto_class) is not own
+
+    @cached_property
+    def _adapts_decoder_alone(self) -> bool:
+        """AutoModelForCausalLM names layers otherwise, so an adapter made through it fits no other class."""
+        if self.adapter is None or architecture.auto_class(self.config) is AutoModelForCausalLM:
+            return False
+        with torch.device("meta"):
+            modules = dict(self._blank(architecture.auto_class(self.config), torch.float32).named_modules())
+        adapted = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in self.adapter_tensors}
+        return not any(name in modules for name in adapted if name.count(".") > 1)
 
     @property
     def has_adapter(self) -> bool:
@@ -79,8 +110,17 @@ class ModelSource:
 
     def without_weights(self, dtype: torch.dtype) -> Any:
         """The base model. Its weights are allocated and never written, so they take no memory yet."""
+        return self._blank(self.auto_class, dtype)
+
+    def on_meta(self) -> Any:
+        """The base model's structure alone."""
+        with torch.device("meta"):
+            return self.without_weights(torch.float32)
+
+    def _blank(self, auto: Any, dtype: torch.dtype) -> Any:
         with no_init_weights():
-            return architecture.from_config(self.config, dtype, self.settings.trust_remote_code)
+            config = copy.deepcopy(self.config)
+            return auto.from_config(config, dtype=dtype, trust_remote_code=self.settings.trust_remote_code)
 
     @cached_property
     def weight_files(self) -> list[Path]:
@@ -99,13 +139,13 @@ class ModelSource:
         """Of the weights, config, adapter and custom code as they are now, and never of a path or name."""
         digest = xxhash.xxh3_128()
         # The file itself, where there is one: a parsed config gains defaults with each transformers release.
-        config_file = self.base and _find(self.base, "config.json", self.base_revision)
+        config_file = self.base and find_file(self.base, "config.json", self.base_revision)
         entries = json.loads(config_file.read_bytes()) if config_file else self.config.to_dict()
         described = {key: value for key, value in entries.items() if key not in _INCIDENTAL_KEYS}
         digest.update(json.dumps(described, sort_keys=True, default=str).encode())
         model_class = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
         if self.loaded is None:
-            model_class = architecture.model_class(self.config) or model_class
+            model_class = architecture.model_class(self.config, self.auto_class) or model_class
         if not model_class.__module__.startswith("transformers."):
             with suppress(OSError, TypeError):  # a class typed into a notebook has no file
                 digest.update(Path(inspect.getfile(model_class)).read_bytes())
@@ -124,8 +164,8 @@ class ModelSource:
 
     def _weights(self, name: str, revision: str | None, safe: str, pickled: str) -> list[Path]:
         for filename in (safe, pickled):
-            whole = _find(name, filename, revision)
-            index = None if whole else _find(name, f"{filename}.index.json", revision)
+            whole = find_file(name, filename, revision)
+            index = None if whole else find_file(name, f"{filename}.index.json", revision)
             if whole is None and index is None:
                 continue
             if filename == pickled and not self.settings.allow_pickle:
@@ -139,7 +179,8 @@ class ModelSource:
             with explained(f"{self.key}: cannot read the weights of {name}"):
                 shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
                 return [Path(cached_file(name, shard, revision=revision)) for shard in shards]
-        raise InputError(f"{self.key}: {name} holds no weights ({safe}). Name a folder that save_pretrained wrote.")
+        absent = f"{name} holds no weights ({safe}). Name a folder that save_pretrained wrote."
+        raise InputError(f"{self.key}: {why_unreachable(name, safe, revision) or absent}")
 
 
 def find_model(
@@ -163,19 +204,19 @@ def find_model(
     if (Path(base) / "run.json").exists():
         raise InputError(f"{key}: {base} is a run folder. Its model is {Path(base) / 'model'}.")
     # First, since many trainers save the base model's config.json beside an adapter.
-    if _find(base, "adapter_config.json", revision) is not None:
+    if find_file(base, "adapter_config.json", revision) is not None:
         adapter, described = base, _adapter_config(base, revision)
         base, revision = adapter_base or described.get("base_model_name_or_path") or "", described.get("revision")
-        if not base or _find(base, "config.json", revision) is None:
+        if not base or find_file(base, "config.json", revision) is None:
+            reason = base and why_unreachable(base, "config.json", revision)
             raise InputError(
                 f"{key}: the adapter {adapter} belongs to {base!r}, which was not found. "
                 "Correct base_model_name_or_path in its adapter_config.json."
+                + (f" If that is right: {reason}" if reason else "")
             )
-    elif _find(base, "config.json", revision) is None:
-        raise InputError(
-            f"{key}: found no model at {settings.path!r}: it is neither a folder with a config.json nor a hub "
-            "model that can be reached from here. Check the spelling; for a private model, run `hf auth login`."
-        )
+    elif find_file(base, "config.json", revision) is None:
+        absent = f"found no model at {settings.path!r}: there is no config.json there. Check the spelling."
+        raise InputError(f"{key}: {why_unreachable(base, 'config.json', revision) or absent}")
     hint = "For a class of your own set model.imports; for code that comes with it, model.trust_remote_code=true."
     with explained(f"{key}: cannot read the config of {base}", hint):
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=settings.trust_remote_code)
@@ -203,12 +244,21 @@ def load_tokenizer(source: ModelSource) -> Any:
     if place is None and source.loaded is not None:
         raise InputError("A loaded model needs its tokenizer: pass tokenizer=, too.")
     if place is None:
+        name, revision = (settings.tokenizer, None) if settings.tokenizer else (source.base, source.base_revision)
+        if reason := why_unreachable(str(Path(str(name)).expanduser()), "tokenizer_config.json", revision):
+            raise InputError(f"Found no tokenizer at {name}: {reason}")
         raise InputError(
             f"Found no tokenizer at {settings.tokenizer or settings.path}. Set model.tokenizer to a folder or "
             "hub name that has one."
         )
     with explained(f"model.tokenizer: cannot load the tokenizer of {place[0]}"):
-        return AutoTokenizer.from_pretrained(place[0], revision=place[1], trust_remote_code=settings.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            place[0], revision=place[1], trust_remote_code=settings.trust_remote_code
+        )
+        # Some multimodal checkpoints give their template to the processor alone.
+        if tokenizer.chat_template is None and (file := find_file(place[0], "chat_template.json", place[1])):
+            tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
+    return tokenizer
 
 
 def _tokenizer_place(source: ModelSource) -> tuple[str, str | None] | None:
@@ -217,7 +267,7 @@ def _tokenizer_place(source: ModelSource) -> tuple[str, str | None] | None:
         places = [(str(Path(source.settings.tokenizer).expanduser()), None)]
     for name, revision in places:
         files = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
-        if name and any(_find(name, file, revision) for file in files):
+        if name and any(find_file(name, file, revision) for file in files):
             return name, revision
     return None
 
@@ -246,14 +296,6 @@ def explained(what: str, hint: str = "Check that its files are whole.") -> Itera
         raise
     except Exception as error:
         raise InputError(f"{what}: {first_line(error).rstrip('.')}. {hint}") from error
-
-
-def _find(name: str, filename: str, revision: str | None) -> Path | None:
-    try:
-        found = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
-    except (OSError, ValueError):
-        return None
-    return None if found is None else Path(found)
 
 
 def _adapter_config(name: str, revision: str | None) -> dict[str, Any]:

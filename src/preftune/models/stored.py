@@ -19,30 +19,28 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+Reader = Callable[[], Tensor]
+
 
 class StoredWeights:
     """Under the model's names: transformers' own rules rename old keys and fuse experts."""
 
     def __init__(self, files: list[Path], model: Any) -> None:
         self._model = model
-        self._direct: dict[str, Callable[[], Tensor]] = {}
+        self._direct: dict[str, Reader] = {}
         self._converted: dict[str, Any] = {}
+        self.extra: dict[str, Reader] = {}  # the tensors that the model has no place for
+        readers = {key: reader for file in files for key, reader in tensor_readers(file).items()}
+        self.keys = sorted(readers, key=dot_natural_key)
         rules = get_model_conversion_mapping(model)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-        prefix, expected = model.base_model_prefix, dict.fromkeys(model.state_dict(), True)
-
-        readers = {key: reader for file in files for key, reader in _readers(file).items()}
-        for key in sorted(readers, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, expected)
-            if name not in expected and key in expected:
-                name, pattern = key, None
-            if name in expected and pattern is None:
+        for key, name, converter, pattern in _placed(self.keys, rules, model):
+            if name is None:
+                self.extra[key] = readers[key]
+            elif converter is None:
                 self._direct[name] = readers[key]
-            elif name in expected:
+            else:
                 if name not in self._converted:
-                    self._converted[name] = copy.deepcopy(by_pattern[pattern])
+                    self._converted[name] = copy.deepcopy(converter)
                 self._converted[name].add_tensor(name, key, pattern, readers[key])
         # Saving undoes these, so that the result has the source's keys.
         self.conversions = [rule for rule in rules if rule.was_used()]
@@ -58,7 +56,32 @@ class StoredWeights:
                         yield name, result[0] if isinstance(result, list) else result
 
 
-def _readers(file: Path) -> dict[str, Callable[[], Tensor]]:
+def conversions_for(keys: list[str], model: Any) -> list[Any]:
+    """`StoredWeights.conversions`, from the stored names alone."""
+    rules = get_model_conversion_mapping(model)
+    _placed(keys, rules, model)
+    return [rule for rule in rules if rule.was_used()]
+
+
+def _placed(keys: list[str], rules: list[Any], model: Any) -> list[tuple[str, str | None, Any, str | None]]:
+    """Each key with the model's name for it, if any, and the converter that it passes through with its pattern."""
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    expected, placed = dict.fromkeys(model.state_dict(), True), []
+    for key in keys:
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, expected)
+        if name not in expected:
+            name, pattern = key if key in expected else None, None
+        placed.append((key, name, by_pattern.get(pattern), pattern))
+    return placed
+
+
+def tensor_bytes(file: Path) -> dict[str, int]:
+    return {key: read().nbytes for key, read in tensor_readers(file).items()}
+
+
+def tensor_readers(file: Path) -> dict[str, Reader]:
     if file.suffix != ".safetensors":
         tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
         return {key: (lambda key=key: tensors[key]) for key in tensors}  # type: ignore[misc]

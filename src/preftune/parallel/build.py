@@ -22,6 +22,7 @@ from preftune.parallel.config import ParallelConfig
 from preftune.parallel.context import attend_across
 from preftune.parallel.dims import ParallelDims, check_dims, tp_plan
 from preftune.parallel.engine import ReplicatedEngine
+from preftune.parallel.expert import dispatch, split_experts
 from preftune.parallel.mesh import Mesh, make_mesh
 from preftune.parallel.pipeline import PipelineScorer
 from preftune.parallel.sharding import is_sharded, shard
@@ -121,6 +122,10 @@ def _split(
     if dims.pipeline > 1:
         stages = PipelineScorer(model, dtype, path, mesh)
         scorer, blocks = stages, [all_blocks[index] for index in stages.own_layers]
+    elif mesh.expert is not None:
+        scorer = Scorer(model, dtype, path, partial(dispatch, mesh.expert.get_group()))
+        for experts in architecture.stacked_experts(model).values():
+            split_experts(experts, mesh.expert)
     else:
         scorer = Scorer(model, dtype, path)
     if dims.tensor > 1:
@@ -137,7 +142,7 @@ def _split(
     # Autocast would keep a cast of a stage's weights for each pack in flight. FSDP2 frees its casts.
     casts = dims.pipeline > 1 and dtype != torch.float32 and unwrapped(model) is model and not spec.precision.lean
     if dims.shards_weights or casts:
-        shard(scorer, blocks, mesh.shard, gather_as, spec.precision.gradients, offload=dims.offload)
+        shard(scorer, blocks, mesh, gather_as, spec.precision.gradients, offload=dims.offload)
 
     for buffer in model.buffers():
         buffer.data = buffer.to(device)

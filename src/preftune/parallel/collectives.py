@@ -9,6 +9,7 @@ Scattering and gathering act on one row, [1, tokens, ...], along its tokens.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,6 +57,11 @@ def all_to_all(pieces: Tensor, group: ProcessGroup) -> Tensor:
     return _exchange(pieces, group, _all_to_all, _all_to_all)
 
 
+def all_to_all_rows(rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
+    """The same for pieces of any sizes: `sent[i]` rows go to rank i, and `received[i]` come from it."""
+    return _exchange(rows, group, partial(_all_to_all_rows, sent, received), partial(_all_to_all_rows, received, sent))
+
+
 @torch.compiler.disable
 def _exchange(value: Tensor, group: ProcessGroup, forward: _Step, backward: _Step) -> Tensor:
     return _Exchange.apply(value, group, forward, backward)
@@ -95,6 +101,12 @@ def _all_gather(value: Tensor, group: ProcessGroup) -> Tensor:
 def _reduce_scatter(value: Tensor, group: ProcessGroup) -> Tensor:
     result = value.new_empty((1, value.shape[1] // group.size(), *value.shape[2:]))
     _reduce_scatter_single(result.view(-1), value.view(-1), group=group)
+    return result
+
+
+def _all_to_all_rows(sent: list[int], received: list[int], rows: Tensor, group: ProcessGroup) -> Tensor:
+    result = rows.new_empty((sum(received), *rows.shape[1:]))
+    dist.all_to_all_single(result, rows, received, sent, group=group)
     return result
 
 

@@ -24,6 +24,8 @@ class ParallelConfig(Section):
     """Processes that each hold some of the layers, on a 1F1B schedule."""
     virtual_stages: int = Field(default=1, gt=0)
     """Pipeline stages on each process. Above 1 they are interleaved, which shortens the idle time."""
+    expert: int = Field(default=1, gt=0)
+    """Of the `shard` processes, groups this large split each layer's experts and send tokens to them."""
     offload: bool = False
     """Keep sharded weights, gradients and optimiser state in CPU memory, and step there."""
 

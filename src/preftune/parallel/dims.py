@@ -9,10 +9,12 @@ from itertools import product
 from typing import Any
 
 from preftune.core.errors import InputError
-from preftune.models.architecture import unshared_layers
+from preftune.models.architecture import expert_count, layer_sizes, reuses_keys, stacked_experts, stateful_layers
 from preftune.models.config import LoraConfig
+from preftune.models.quantized import stored_quantization
 from preftune.models.source import ModelSource
 from preftune.parallel.config import ParallelConfig
+from preftune.scoring.kernels.experts import is_grouped
 
 TENSOR_STYLES = ("colwise", "rowwise", "replicated_with_grad_allreduce")
 _SIZES = ("replicate", "shard", "tensor", "context", "pipeline")
@@ -30,11 +32,15 @@ class ParallelDims:
     pipeline: int = 1
     virtual_stages: int = 1
     offload: bool = False
+    expert: int = 1  # within `shard`
 
     @classmethod
     def of(cls, config: ParallelConfig, processes: int) -> ParallelDims:
         others = config.replicate * config.tensor * config.context * config.pipeline
-        return cls(**config.model_dump(exclude={"shard"}), shard=config.shard or max(processes // others, 1))
+        shard = config.shard or max(processes // others, config.expert)
+        if shard * others * config.expert == processes:  # `shard` was counted apart from `expert`
+            shard *= config.expert
+        return cls(**config.model_dump(exclude={"shard"}), shard=shard)
 
     @property
     def processes(self) -> int:
@@ -85,6 +91,8 @@ def _count_faults(dims: ParallelDims, processes: int) -> Iterator[str]:
         found = "there is 1" if processes == 1 else f"there are {processes}"
         needed = "1 process" if dims.processes == 1 else f"{dims.processes} processes"
         yield f"parallel: {sizes or 'shard 1'} takes {needed}, but {found}."
+    if dims.shard % dims.expert:
+        yield f"parallel.expert={dims.expert} must divide the {dims.shard} processes of parallel.shard."
     if dims.offload and processes == 1:
         yield "parallel.offload moves shards of the weights, so it needs several processes."
 
@@ -94,14 +102,14 @@ def _model_faults(dims: ParallelDims, source: ModelSource, lora: LoraConfig) -> 
         return
     config = source.config.get_text_config()
     name = config.model_type
-    if lora.quantize or getattr(source.config, "quantization_config", None):
+    if lora.quantize or stored_quantization(source.config):
         key = "lora.quantize" if lora.quantize else source.key
         yield f"{key}: quantised weights cannot be split, so each process needs a whole copy."
-    heads = getattr(config, "num_attention_heads", None) or 1
+    heads = math.gcd(*layer_sizes(config, "num_attention_heads")) or 1
 
     if dims.tensor > 1:
         styles = set(tp_plan(config).values())
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        kv_heads = math.gcd(*layer_sizes(config, "num_key_value_heads")) or heads
         if not styles:
             yield f"parallel.tensor: transformers has no tensor-parallel plan for {name}."
         if unknown := sorted(styles.difference(TENSOR_STYLES)):
@@ -112,12 +120,21 @@ def _model_faults(dims: ParallelDims, source: ModelSource, lora: LoraConfig) -> 
                 f"and {kv_heads} key/value heads."
             )
 
+    if dims.expert > 1:
+        stacks = stacked_experts(source.on_meta() if source.loaded is None else source.loaded).values()
+        if not stacks or not all(map(is_grouped, stacks)):
+            yield f"parallel.expert: {name} has no experts that transformers runs as grouped products."
+        elif (count := expert_count(config)) % dims.expert:
+            yield f"parallel.expert={dims.expert} must divide the model's {count} experts."
+        if dims.tensor * dims.context * dims.pipeline > 1:
+            yield "parallel.expert goes with parallel.shard and parallel.replicate, and with no other split."
+
     if dims.context > 1 or dims.sequence:
         key = "parallel.context" if dims.context > 1 else "parallel.sequence"
         if source.settings.share_prefixes is False:
             yield f"{key} splits a packed tree, which model.share_prefixes=false turns off."
-        if kinds := unshared_layers(config):
-            yield f"{key} splits a packed tree, which the {kinds[0]} layers of {name} cannot read."
+        if kinds := stateful_layers(config):
+            yield f"{key} splits a packed tree, which the {kinds[0]} layers of {name} must read whole."
 
     if dims.context > 1:
         rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
@@ -133,6 +150,8 @@ def _model_faults(dims: ParallelDims, source: ModelSource, lora: LoraConfig) -> 
         stages = dims.pipeline * dims.virtual_stages
         if not getattr(config, "base_model_pp_plan", None):
             yield f"parallel.pipeline: transformers has no pipeline plan for {name}."
+        elif reuses_keys(config):
+            yield f"parallel.pipeline: later layers of {name} reuse keys that would lie on another stage."
         elif config.num_hidden_layers < stages:
             yield (
                 f"parallel.pipeline x parallel.virtual_stages makes {stages} stages, "
@@ -143,6 +162,8 @@ def _model_faults(dims: ParallelDims, source: ModelSource, lora: LoraConfig) -> 
 def _nearest(wanted: ParallelDims, processes: int) -> Iterator[ParallelDims]:
     """Ways to use `processes`, those most like `wanted` first. The last, whole copies, serves every model."""
     divisors = [size for size in range(1, processes + 1) if processes % size == 0]
+    for expert in (size for size in reversed(divisors) if 1 < size <= wanted.expert):
+        yield ParallelDims(shard=processes, offload=wanted.offload, expert=expert)
     asked = wanted.replicate, wanted.tensor, wanted.context, wanted.pipeline
     choices = product(*([size for size in reversed(divisors) if size <= limit] for limit in asked))
     for replicate, tensor, context, pipeline in sorted(choices, key=math.prod, reverse=True):

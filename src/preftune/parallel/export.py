@@ -19,7 +19,7 @@ from transformers.utils import logging as transformers_logging
 
 from preftune.core import world
 from preftune.models.architecture import unwrapped
-from preftune.models.saving import distinct_weights, save_model
+from preftune.models.saving import adapter_weights, distinct_weights, save_model
 
 FILE_BYTES = 4 * 2**30
 
@@ -38,7 +38,7 @@ def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, dtyp
         return tensors
 
     if unwrapped(model) is not model:
-        adapter = gathered([name for name, weight in parameters.items() if weight.requires_grad], torch.float32)
+        adapter = gathered(world.on_main(lambda: adapter_weights(model)), torch.float32)
         world.on_main(lambda: save_model(model, folder, dtype, model.state_dict() | adapter))
         return
 

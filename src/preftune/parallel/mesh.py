@@ -23,6 +23,12 @@ class Mesh:
         mesh = init_device_mesh(device_type, sizes, mesh_dim_names=("pipeline", "replicate", "shard", "tensor"))
         self.shard, self.tensor = mesh["shard"], mesh["tensor"]
         self.replicas, self.pipeline = mesh.get_group("replicate"), mesh.get_group("pipeline")
+        # The same processes again: some hold different experts, and those with the same ones shard them.
+        self.expert = self.expert_shard = None
+        if dims.expert > 1:
+            apart = dims.replicate, dims.shard // dims.expert, dims.expert
+            mesh = init_device_mesh(device_type, apart, mesh_dim_names=("replicate", "shard", "expert"))
+            self.expert_shard, self.expert = mesh["shard"], mesh["expert"]
 
         ranks = torch.arange(dims.processes).view(dims.pipeline, dims.data, dims.context, dims.tensor)
         _, self.data_rank, context_rank, tensor_rank = (ranks == dist.get_rank()).nonzero()[0].tolist()

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -17,24 +16,33 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from preftune.core.tensors import ensure_grad
+from preftune.models.architecture import stacked_experts, towers
+from preftune.parallel.mesh import Mesh
 from preftune.scoring.scorer import Scorer
 
 
 def shard(
     scorer: Scorer,
     blocks: list[nn.Module],
-    mesh: DeviceMesh,
+    meshes: Mesh,
     gather_as: torch.dtype | None,
     reduce_as: torch.dtype,
     *,
     offload: bool,
 ) -> None:
     """Each block is gathered while it runs. Embedding and head belong to the root, so they may be tied."""
+    mesh = meshes.shard
     # Norms and biases are too small to gain from it. Left whole they stay fp32, as on one process.
     small = {weight for weight in scorer.parameters() if weight.ndim < 2}
     place = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
     # Under autocast alone, each block's cast weights would be kept whole for backward.
     cast = MixedPrecisionPolicy(gather_as, reduce_dtype=reduce_as, cast_forward_inputs=False)
+    if meshes.expert_shard is not None:
+        for experts in stacked_experts(scorer.model).values():
+            fully_shard(experts, mesh=meshes.expert_shard, mp_policy=cast, offload_policy=place, ignored_params=small)
+    for tower in towers(scorer.model):  # or the root would gather them for every pack of text
+        if not isinstance(tower, nn.ModuleList | nn.ModuleDict):
+            fully_shard(tower, mesh=mesh, offload_policy=place, ignored_params=small)
     for block in blocks:
         if any(isinstance(module, nn.ModuleList) for module in block.modules()):
             block.register_forward_hook(_expect_all_gradients)

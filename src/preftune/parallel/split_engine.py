@@ -49,7 +49,7 @@ class SplitEngine(ReplicatedEngine):
         dist.all_gather_object(held, list(self._tensors()), group=mesh.pipeline)
         self._stages_holding = Counter(name for names in held for name in names)
         self._first_holder = {name: rank for rank, names in reversed(list(enumerate(held))) for name in names}
-        if not all(world.all_gather(bool(self.trainable()))):
+        if spec.trains and not all(world.all_gather(bool(self.trainable()))):
             raise InputError(
                 "parallel.pipeline: some stage has no weight to train. Let lora.targets name layers of every "
                 "block, or set parallel.pipeline=1."
@@ -64,7 +64,7 @@ class SplitEngine(ReplicatedEngine):
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         groups: dict[Any, list[nn.Parameter]] = {}
         for weight in self.trainable().values():
-            groups.setdefault((is_sharded(weight), is_split(weight)), []).append(weight)
+            groups.setdefault(weight.device_mesh if isinstance(weight, DTensor) else None, []).append(weight)
         return list(groups.values())
 
     def gradient_norm(self) -> float:
@@ -100,6 +100,7 @@ class SplitEngine(ReplicatedEngine):
         own, shapes = self._tensors(), self._whole_model.state_dict(keep_vars=True)
 
         def whole(name: str) -> Tensor:
+            name = self._names.get(name, name)
             holder = self._first_holder[name]
             if holder == self.mesh.pipeline.rank():
                 tensor = in_fp32(own[name]).to(self.device, copy=True)

@@ -39,6 +39,7 @@ class Job:
     quantize: str | None
     dims: ParallelDims
     hardware: Hardware
+    quantized_experts: bool = False  # only a checkpoint's own quantisation reaches them
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Plan:
         half, trained = self.precision.compute.itemsize, self.precision.trained.itemsize
         in_blocks, stage = model.weights - model.embeddings, dims.tensor * dims.pipeline
         share = 0 if dims.offload else 1 / (stage * dims.shard * dims.context)
-        base = in_blocks * _QUANTIZED.get(job.quantize or "", half) + model.embeddings * half
+        wide = model.embeddings + (0 if job.quantized_experts else model.experts)
+        base = (model.weights - wide) * _QUANTIZED.get(job.quantize or "", half) + wide * half
         frozen = base if job.adapted else (model.weights - model.trained) * trained
         parts = {
             "weights": share * (frozen + 4 * model.trained),  # fp32, or bf16 with its residual
@@ -96,7 +98,9 @@ class Plan:
         if self.precision.lean or job.optimizer == "adamw8bit":
             parts["optimiser"] += 16 * min(model.embeddings, model.trained, 2**24)  # the slice that is updated in fp32
         if dims.shards_weights:  # two blocks and the embeddings are gathered whole, with their gradients
-            gathered = (2 * in_blocks / model.dims.layers + model.embeddings) / dims.tensor
+            gathered = (
+                2 * (in_blocks - model.experts * (1 - 1 / dims.expert)) / model.dims.layers + model.embeddings
+            ) / dims.tensor
             parts["weights"] += gathered * (half if job.adapted else 2 * trained)
         elif not job.adapted and half < trained and not (self.compile and self.recompute):
             parts["weights"] += half * in_blocks / stage  # autocast's copies

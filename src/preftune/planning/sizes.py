@@ -12,7 +12,7 @@ import torch
 from preftune.core.types import Example
 from preftune.models import architecture
 from preftune.models.config import LoraConfig
-from preftune.models.lora import target_modules
+from preftune.models.lora_targets import target_modules, target_parameters
 from preftune.models.source import ModelSource
 from preftune.scoring.pack import Pack, fed_sequences
 from preftune.scoring.packing import Budget, group_into_packs
@@ -26,26 +26,28 @@ class ModelSize:
     active: int  # the weights in the blocks that one token passes through
     dims: architecture.Dimensions
     has_blocks: bool  # to compile or recompute one by one
+    experts: int = 0  # the weights in stacked experts
 
     @classmethod
     def of(cls, source: ModelSource, lora: LoraConfig) -> ModelSize:
         model = source.loaded
         if model is None:
-            with torch.device("meta"):
-                model = source.without_weights(torch.float32)
-                model.tie_weights()
+            model = source.on_meta()
+            model.tie_weights()
         dims, parameters = architecture.dimensions(source.config), list(model.parameters())
-        weights, trained = sum(map(_count, parameters)), sum(_count(p) for p in parameters if p.requires_grad)
+        in_towers = {weight for tower in architecture.towers(model) for weight in tower.parameters()}
+        weights, of_towers = sum(map(_count, parameters)), sum(map(_count, in_towers))
+        trained = sum(_count(p) for p in parameters if p.requires_grad and p not in in_towers)
         if lora.rank is not None:
-            targets = tuple(f".{target}" for target in target_modules(model, lora))
-            adapted = (module for name, module in model.named_modules() if f".{name}".endswith(targets))
-            trained = lora.rank * sum(sum(_shape(module.weight)) for module in adapted)
+            layers = (_shape(model.get_submodule(name).weight) for name in target_modules(model, lora))
+            stacks = (model.get_parameter(name).shape for name in target_parameters(model, lora))
+            trained = lora.rank * (sum(map(sum, layers)) + sum(count * sum(sides) for count, *sides in stacks))
         elif source.adapter is not None:
             trained = sum(file.stat().st_size for file in source.adapter_files) // 4
         embeddings = sum(_count(p) for p in parameters if _shape(p) == (source.vocab_size, dims.width))
-        stacked_experts = sum(_count(p) for p in parameters if p.ndim == 3) if dims.active_experts < 1 else 0
-        active = weights - embeddings - int(stacked_experts * (1 - dims.active_experts))
-        return cls(weights, trained, embeddings, active, dims, bool(architecture.module_lists(model)))
+        experts = sum(_count(p) for stack in architecture.stacked_experts(model).values() for p in stack.parameters())
+        active = weights - of_towers - embeddings - int(experts * (1 - dims.active_experts))
+        return cls(weights, trained, embeddings, active, dims, bool(architecture.module_lists(model)), experts)
 
 
 def _shape(weight: Any) -> tuple[int, ...]:

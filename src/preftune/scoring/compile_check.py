@@ -14,7 +14,7 @@ from preftune.core.console import log
 from preftune.core.errors import RunError, first_line
 from preftune.core.tensors import to_local
 from preftune.core.types import Answer, Example, Needs
-from preftune.models.architecture import pin_experts_kernel, unwrapped
+from preftune.models.architecture import unwrapped
 from preftune.scoring.output import concatenate
 from preftune.scoring.selfcheck import MARGIN, rounding_anew
 
@@ -34,7 +34,6 @@ def compile_blocks(engine: Engine) -> None:
     """Every process calls this."""
     scorer, blocks, attention, probe = engine.scorer, engine.blocks, engine.scorer.attention, _probe(engine)
     log.info("Compiling the model's blocks, which can take minutes. model.compile=false does without.")
-    pin_experts_kernel(scorer.model)
 
     def give_up(reason: str) -> None:
         name = type(unwrapped(scorer.model)).__name__

@@ -16,6 +16,8 @@ from preftune.models.architecture import decoder, unwrapped
 from preftune.models.precision import autocast
 from preftune.scoring.head import Head
 from preftune.scoring.kernels.attention import TREE_ATTENTION, TreeAttention, flex
+from preftune.scoring.kernels.experts import Dispatch, group_experts
+from preftune.scoring.kernels.recurrent import TreeScans, teach_trees
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Group
@@ -28,13 +30,22 @@ ScoringPath = Literal["shared", "rows", "forward"]
 class Scorer(nn.Module):
     """The model stays in eval mode: that turns off every kind of dropout and leaves its config alone."""
 
-    def __init__(self, model: Any, dtype: torch.dtype = torch.float32, path: ScoringPath = "shared") -> None:
+    def __init__(
+        self,
+        model: Any,
+        dtype: torch.dtype = torch.float32,
+        path: ScoringPath = "shared",
+        dispatch: Dispatch | None = None,
+    ) -> None:
         super().__init__()
         self.model = model.eval()
         self.dtype = dtype
         self.tolerance = 0.0  # how far rounding may move a score at this precision; the self-check measures it
         self.attention = TreeAttention()
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
+        self.scans = TreeScans()
+        teach_trees(model)
+        self._ungroup = group_experts(model, dispatch)
         self.unfuse: Callable[[], None] = lambda: None
         config = unwrapped(model).config
         # Of the stock kernels, only the eager one applies a soft cap to attention scores.
@@ -78,7 +89,9 @@ class Scorer(nn.Module):
             inputs |= {
                 "position_ids": pack.position_ids,
                 "preftune_tree": pack.tree,
+                "preftune_depths": pack.position_ids,
                 "preftune_attend": self.attend,
+                "preftune_scans": self.scans,
                 "preftune_masks": self.attention.graph_masks(pack.tree, pack.tokens.device),
             }
         else:
@@ -108,6 +121,7 @@ class Scorer(nn.Module):
     def release(self) -> None:
         """Hand the model back with the attention and the layers that it came with."""
         self.unfuse()
+        self._ungroup()
         self._set_attention(self._loaded_attention)
 
     def _set_attention(self, name: str | None) -> None:

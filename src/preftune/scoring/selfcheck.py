@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.core.types import Answer, Example, Needs
-from preftune.models.architecture import unwrapped
+from preftune.models.architecture import unshared_layers, unwrapped
 from preftune.models.precision import autocast
 from preftune.scoring.pack import Pack
 from preftune.scoring.scorer import Scorer, ScoringPath
@@ -34,6 +34,7 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
     dtype, low_precision = scorer.dtype, _has_low_precision_weights(scorer)
     # Without autocast, rounding cannot hide a small fault. Low-precision weights may need it to run at all.
     scorer.dtype = dtype if low_precision else torch.float32
+    scorer.scans.chunk = 2
     try:
         scorer.use_path("forward")
         probe = probe_examples(scorer.head.vocab_size)
@@ -63,7 +64,7 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
         else:
             raise InputError(f"{name} is no causal language model that preftune can score: {fault}.")
     finally:
-        scorer.dtype = dtype
+        scorer.dtype, scorer.scans.chunk = dtype, None
 
     if "shared" in faults and share_prefixes is True:
         raise InputError(f"{name} cannot share prefixes: {faults['shared']}. Set model.share_prefixes=auto.")
@@ -148,6 +149,8 @@ def _fault(
     device: torch.device,
 ) -> str | None:
     """Why the path is wrong for this model, or None."""
+    if path == "shared" and (kinds := unshared_layers(unwrapped(scorer.model).config)):
+        return f"its {kinds[0]} layers are of a kind that cannot read a tree"
     try:
         if low_precision and path != "forward" and _head_error(scorer, probe, device) > 1e-2:
             return "its logits are not what its head and config describe"
@@ -158,12 +161,19 @@ def _fault(
         if disagreement(found, expected, _FP32_BOUNDS[0]) and (fault := disagreement(found, expected, tolerance())):
             return fault
         if scorer.shares and _leaks(scorer, pack):
-            return "one sequence's tokens reach another's scores, as through recurrent or convolutional layers"
+            return "one sequence's tokens reach another's scores, through a kind of layer that cannot read a tree"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that was not written for trees can fail in any way
+        _forget_failed_pass(scorer)
         return first_line(error)
     return None
+
+
+def _forget_failed_pass(scorer: Any) -> None:
+    """FSDP2 would take the next pass for the rest of this one, and fail on it too."""
+    if hasattr(scorer, "reset_iter_state"):
+        scorer.reset_iter_state()
 
 
 @torch.no_grad()

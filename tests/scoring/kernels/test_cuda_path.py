@@ -26,6 +26,7 @@ from preftune.objectives import build_objective
 from preftune.scoring import head
 from preftune.scoring.kernels import attention, choice, logits
 from preftune.scoring.kernels.attention import check, flex
+from preftune.scoring.kernels.attention.options import Window
 from preftune.scoring.output import concatenate, make_scores
 from preftune.scoring.packing import Budget
 from preftune.scoring.tree import Tree
@@ -72,19 +73,25 @@ def flex_engine(model, device, **settings):
     return engine
 
 
+def first_seen(depth, window):
+    if window is None:
+        return 0
+    return depth // window.size * window.size if window.chunked else max(depth + 1 - window.size, 0)
+
+
 def dense_mask(tree, window):
     """From each sequence's path alone."""
     mask = np.zeros((len(tree), len(tree)), bool)
     for path in tree.paths:
         for depth, place in enumerate(path):
-            mask[place, path[max(depth + 1 - (window or depth + 1), 0) : depth + 1]] = True
+            mask[place, path[first_seen(depth, window) : depth + 1]] = True
     return mask
 
 
 @settings(max_examples=150)
 @given(
     sequences=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), min_size=1, max_size=6),
-    window=st.none() | st.integers(1, 14),
+    window=st.none() | st.builds(Window, st.integers(1, 14), st.booleans()),
 )
 def test_the_mask_and_its_block_tables_equal_the_dense_mask(sequences, window):
     tree, size = Tree([np.array(sequence) for sequence in sequences]), 4
@@ -117,7 +124,7 @@ def test_the_mask_and_its_block_tables_equal_the_dense_mask(sequences, window):
 def test_the_fused_forward_kernels_on_a_cpu():
     torch.compiler.reset()
     torch.manual_seed(0)
-    for prompt, window in ((300, None), (150, 200), (3, 2)):
+    for prompt, window in ((300, None), (150, Window(200)), (3, Window(2)), (150, Window(100, chunked=True))):
         tree = Tree([np.repeat([0, 1], [prompt, 140]), np.repeat([0, 2], [prompt, 30]), np.full(50, 3)])
         query, key, value = (torch.randn(1, heads, len(tree), 16) for heads in (4, 2, 2))
         expected = torch.nn.functional.scaled_dot_product_attention(

@@ -17,6 +17,7 @@ from preftune.core.errors import InputError
 from preftune.core.types import Example
 from preftune.models.architecture import unshared_layers
 from preftune.models.device import available_memory, has_bf16
+from preftune.models.quantized import method_of, stored_bits
 from preftune.parallel.dims import ParallelDims
 from preftune.planning.choice import make_plan
 from preftune.planning.estimate import Job, Plan
@@ -63,6 +64,7 @@ class Planner:
         if limit := changes.get("data.max_tokens"):
             data = replace(data, longest=min(data.longest, limit * data.answers))
         reference_steps = steps if live or self._probes else min(steps, inputs.batches.epoch_steps)
+        stored = None if replace(inputs.policy, lora=config.lora).dequantizes else stored_bits(source.config)
         job = Job(
             model=ModelSize.of(source, config.lora),
             data=data,
@@ -73,7 +75,8 @@ class Planner:
             copies_itself=live and inputs.reference is None,
             optimizer=config.optim.name,
             adapted=source.trains_adapter(config.lora),
-            quantize=config.lora.quantize or source.stored_bits,
+            quantize=config.lora.quantize or stored,
+            quantized_experts=stored is not None and method_of(source.config) != "bitsandbytes",
             dims=ParallelDims.of(config.parallel, self._hardware.processes),
             hardware=self._hardware,
         )

@@ -54,11 +54,15 @@ class Inputs:
         return self.test or self.validation
 
 
-def read_inputs(config: Config, objects: InMemory, objective: Objective, processes: int) -> Inputs:
+def read_inputs(
+    config: Config, objects: InMemory, objective: Objective, processes: int, resumed: dict[str, Any] | None = None
+) -> Inputs:
+    """`resumed` is the record of the run to go on with."""
     config = config.model_copy(deep=False)
     policy, tokenizer = find_policy(config, objects, processes)
     source = policy.source
-    check_trainable(source, config.lora)
+    source.as_released = resumed is not None and not resumed.get("own_class")
+    check_trainable(policy)
     config.reference = _resolved_reference(config.reference, objective)
     reference = None
     if config.reference.path:
@@ -68,7 +72,8 @@ def read_inputs(config: Config, objects: InMemory, objective: Objective, process
                 f"reference.path: its logit rows have {other.vocab_size} entries and the model's {source.vocab_size}, "
                 "but this objective compares them whole. Name a model with the same vocab_size."
             )
-        reference = replace(policy, source=other, lora=LoraConfig(), trains=False)
+        as_policy = LoraConfig(quantize=config.lora.quantize)
+        reference = replace(policy, source=other, lora=as_policy, trains=False, beside_adapter=policy.adapted)
         check_dims(config.parallel, other, reference.lora, processes)
     if config.model.weights == "bf16" and config.reference.sync_every:
         raise InputError(

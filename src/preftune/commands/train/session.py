@@ -27,8 +27,8 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.types import Totals
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.models.device import choose_device
-from preftune.models.lora import check_quantizer
 from preftune.models.precision import dtype_name
+from preftune.models.quantized import check_quantizer
 from preftune.models.saving import WeightSample, dtype_to_save, rounding_share
 from preftune.objectives import Objective
 from preftune.parallel.build import build_engine
@@ -65,8 +65,9 @@ def run_training(
         check_quantizer(config.lora)
         if config.optim.name == "adamw8bit":
             check_8bit_kernel(torch.device("cpu") if config.parallel.offload else device)
-        inputs = read_inputs(config, objects, objective, world.size())
-        plan = fit(inputs, world.on_main(lambda: folder.record() if folder.holds_run else None))
+        resumed = world.on_main(lambda: folder.record() if folder.holds_run else None)
+        inputs = read_inputs(config, objects, objective, world.size(), resumed)
+        plan = fit(inputs, resumed)
         identity = identify(inputs)
         world.on_main(folder.lock)
         cleanup.callback(folder.unlock)
@@ -248,6 +249,7 @@ class _Session:
             versions={name: version(name) for name in ("preftune", "torch", "transformers", "peft")},
             base_model=None if source.base is None or Path(source.base).exists() else source.base,
             adapter=self.inputs.policy.adapted,
+            own_class=not source.as_released,
             source_dtype=dtype_name(source.stored_dtype),
             device=engine.device.type,
             precision=dtype_name(inputs.policy.precision.compute),
@@ -267,7 +269,7 @@ class _Session:
         validated = checkpoint is not None and checkpoint.manifest()["state"]["validation"] is not None
         self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
         if not self.folder.base_files.exists():
-            save_base_files(self.folder, engine.scorer.model, inputs.tokenizer)
+            save_base_files(self.folder, engine.scorer.model, inputs.tokenizer, source)
 
     def _tracking(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """The record's entries on what the trackers already have. Call it before the config and metrics change."""

@@ -14,10 +14,13 @@ from preftune.scoring.kernels.attention import Kernel
 from preftune.scoring.kernels.attention.check import attention_fault
 from preftune.scoring.kernels.cpu.fusing import fuse_layers, fusion_fault
 from preftune.scoring.kernels.logits import compiled_fault
+from preftune.scoring.kernels.recurrent.check import is_installed, scan_fault
 from preftune.scoring.scorer import Scorer
 
 FAST_ATTENTION: dict[str, Kernel] = {"cpu": "blocks", "cuda": "flex"}
-COMPILED_HEAD = {"cuda"}
+COMPILED_HEAD = FAST_SCANS = {"cuda"}
+
+_PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm"}
 
 
 def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, *, whole: bool) -> None:
@@ -39,6 +42,14 @@ def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, 
         faults = (attention_fault(kernel, variant, dtype, device) for variant in attention.variants)
         if _passes(f"{kernel} attention kernel", lambda: next(filter(None, faults), None)):
             attention.kernel = kernel
+
+    if device.type in FAST_SCANS and scorer.shares and (seen := scorer.scans.seen):
+        package = next(iter(seen)).kind.package
+        if all(map(is_installed, seen)):
+            faults = (scan_fault(scan, *call, dtype) for scan, call in seen.items())
+            scorer.scans.fast = _passes(f"scan kernel of {package}", lambda: next(filter(None, faults), None))
+        else:
+            log.info(f"This model's recurrent layers are much faster with {_PACKAGES[package]} installed.")
 
     fusible = whole and device.type == "cpu" and dtype == torch.float32 and settings.compile is not True
     if fusible and _passes("fused layers", lambda: fusion_fault(scorer.model)):

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from preftune.models.precision import compute_dtype
 from preftune.scoring.kernels.attention.blocks import attend_by_blocks
 from preftune.scoring.kernels.attention.flex import attend_by_flex, flex_with_tables, tables_on_device
-from preftune.scoring.kernels.attention.options import AttentionOptions
+from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 from preftune.scoring.kernels.attention.segments import attend_by_segments, attend_densely
 from preftune.scoring.tree import Tree
 
@@ -24,16 +24,22 @@ Kernel = Literal["sdpa", "blocks", "flex"]
 
 @dataclass(frozen=True)
 class WindowMask:
-    """Passed to a layer in place of its attention mask. The tree gives all of the mask but the sliding window."""
+    """Passed to a layer in place of its attention mask. The tree gives all of the mask but the window."""
 
-    window: int | None
+    window: Window | None
+
+    def __getitem__(self, index: tuple[slice, ...]) -> WindowMask:
+        """Models whose later layers reuse keys cut the mask to the rows that they need, which here is all."""
+        if any(part.start or part.stop for part in index):
+            raise NotImplementedError("it cuts its attention mask")
+        return self
 
 
 class GraphMasks(NamedTuple):
     """A tree's mask as tensors, so that a compiled block depends on a pack's length and never on its shape."""
 
     flex: bool
-    tables: dict[int | None, list[Tensor]]  # by sliding window
+    tables: dict[Window | None, list[Tensor]]
 
 
 class AttentionSpec(NamedTuple):
@@ -44,7 +50,7 @@ class AttentionSpec(NamedTuple):
     width: int
     value_width: int
     scale: float
-    window: int | None
+    window: Window | None
     softcap: float | None
     sinks: bool
 
@@ -71,7 +77,7 @@ class TreeAttention:
         tree: Tree,
         *,
         scale: float | None = None,
-        window: int | None = None,
+        window: Window | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
@@ -80,7 +86,7 @@ class TreeAttention:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         shapes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
         self.variants.add(AttentionSpec(*shapes, scale, window, softcap, sinks is not None))
-        if window is not None and window >= max(len(segment.path) for segment in tree.segments):
+        if window is not None and window.size >= max(len(segment.path) for segment in tree.segments):
             window = None
         options = AttentionOptions(scale, window, softcap, sinks)
         return attend_with(self.kernel, query.to(dtype), key.to(dtype), value.to(dtype), tree, options)
@@ -114,6 +120,7 @@ def _attention_interface(
     preftune_tree: Tree | None = None,
     preftune_attend: Any = None,
     preftune_masks: GraphMasks | None = None,
+    preftune_depths: Any = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -122,6 +129,8 @@ def _attention_interface(
     if preftune_tree is None or not isinstance(attention_mask, WindowMask):
         raise NotImplementedError("its layers do not pass the tree on to their attention")
     window = attention_mask.window
+    if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+        query = _tempered_by_depth(module, query, preftune_depths)
     if preftune_masks is None or not torch.compiler.is_compiling():
         named = {"scale": scaling, "window": window, "softcap": softcap, "sinks": s_aux}
         return _outside_the_graph(preftune_attend, query, key, value, preftune_tree, **named), None
@@ -130,16 +139,24 @@ def _attention_interface(
     return attend(query.to(dtype), key.to(dtype), value.to(dtype), preftune_masks.tables[window], options), None
 
 
+def _tempered_by_depth(module: Any, query: Tensor, depths: Tensor) -> Tensor:
+    """The layer has sharpened each query by its place in the row, where it means its depth in the sequence."""
+    both = torch.stack([depths[0], torch.arange(query.shape[2], device=query.device)])
+    meant, applied = 1 + module.attn_scale * ((both + 1) // module.floor_scale).log1p()
+    return (query * (meant / applied)[:, None]).to(query.dtype)
+
+
 @torch.compiler.disable
 def _outside_the_graph(attend: Any, *arguments: Any, **options: Any) -> Tensor:
     return attend(*arguments, **options)
 
 
 def _mask_interface(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> WindowMask:
-    # A short probe would not reach a chunk's border or a custom rule, so these are refused outright.
-    if use_vmap or (local_size is not None and local_size == getattr(config, "attention_chunk_size", None)):
-        raise NotImplementedError("its attention mask is chunked or follows a rule of its own")
-    return WindowMask(local_size)
+    chunked = local_size == getattr(config, "attention_chunk_size", 0) and local_size is not None
+    # A short probe would not show a custom rule, nor which of two windows of one size this is.
+    if use_vmap or (chunked and local_size == getattr(config, "sliding_window", None)):
+        raise NotImplementedError("its attention mask follows a rule of its own")
+    return WindowMask(None if local_size is None else Window(local_size, chunked))
 
 
 AttentionInterface.register(TREE_ATTENTION, _attention_interface)

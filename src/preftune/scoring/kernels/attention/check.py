@@ -28,7 +28,7 @@ def attention_fault(kernel: Kernel, variant: AttentionSpec, dtype: torch.dtype, 
         return torch.randn(shape, generator=generator).to(device, dtype)
 
     ways: list[tuple[Kernel, torch.dtype]] = [("sdpa", torch.float32), (kernel, dtype)]
-    window = variant.window and min(variant.window, _WIDEST_WINDOW)
+    window = variant.window and variant.window._replace(size=min(variant.window.size, _WIDEST_WINDOW))
     for prompt, answers in _SHAPES:
         sequences = [np.repeat([0, 1 + number], [prompt, length]) for number, length in enumerate(answers)]
         tree = Tree([*sequences, np.full(5, 9)])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from preftune.core.tensors import on_device
-from preftune.scoring.kernels.attention.options import AttentionOptions
+from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 from preftune.scoring.kernels.compiling import compiled
 from preftune.scoring.tree import Tree
 
@@ -48,7 +48,7 @@ def padded_length(tokens: int) -> int:
     return max(-(-tokens // BLOCK), 2) * BLOCK  # the compiler would treat a single block as a case of its own
 
 
-def tables_on_device(tree: Tree, window: int | None, device: torch.device) -> list[Tensor]:
+def tables_on_device(tree: Tree, window: Window | None, device: torch.device) -> list[Tensor]:
     if ("flex", window) not in tree.cache:
         tree.cache["flex", window] = tables = [on_device(table, device) for table in mask_tables(tree, window)]
         for table in tables:
@@ -56,7 +56,7 @@ def tables_on_device(tree: Tree, window: int | None, device: torch.device) -> li
     return list(tree.cache["flex", window])
 
 
-def mask_tables(tree: Tree, window: int | None) -> list[Table]:
+def mask_tables(tree: Tree, window: Window | None) -> list[Table]:
     """`firsts` and `ends`, by which q sees k where firsts[q] <= k <= q < ends[k]; then a `BlockMask`'s eight tables.
 
     They are built on the host, without a dense mask. Tokens that fill the last block see only themselves.
@@ -66,7 +66,7 @@ def mask_tables(tree: Tree, window: int | None) -> list[Table]:
     ends[: len(tree)] = tree.ends
     for segment in tree.segments:
         depths = np.arange(len(segment.path))[segment.start - segment.stop :]
-        firsts[segment.start : segment.stop] = segment.path[np.maximum(depths + 1 - (window or length), 0)]
+        firsts[segment.start : segment.stop] = segment.path[0 if window is None else window.first_seen(depths)]
 
     starts = np.arange(0, length, BLOCK)
     queries, keys = starts[:, None], starts[None, :]

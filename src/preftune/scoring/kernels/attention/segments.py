@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from preftune.core.tensors import on_device
-from preftune.scoring.kernels.attention.options import AttentionOptions
+from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 from preftune.scoring.tree import Tree
 
 
@@ -16,10 +16,10 @@ def attend_by_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, op
     scale, window, softcap, sinks = options
     sizes = [segment.stop - segment.start for segment in tree.segments]
     if ("segments", window) not in tree.cache:
-        paths = [
-            segment.path if window is None else segment.path[-(size + window - 1) :]
-            for segment, size in zip(tree.segments, sizes, strict=True)
+        firsts = [
+            0 if window is None else int(window.first_seen(tree.positions[segment.start])) for segment in tree.segments
         ]
+        paths = [segment.path[first:] for segment, first in zip(tree.segments, firsts, strict=True)]
         tree.cache["segments", window] = on_device(np.concatenate(paths), key.device), [*map(len, paths)]
     index, path_sizes = tree.cache["segments", window]
 
@@ -54,11 +54,11 @@ def attend_densely(
     return _attend_eagerly(query, key, value, mask, scale, softcap, sinks).transpose(1, 2)
 
 
-def _mask(query: Tensor, key: Tensor, window: int | None) -> Tensor:
-    """The queries are the last of the keys."""
-    queries, keys = query.shape[2], key.shape[2]
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-    return mask if window is None else mask.triu(keys - queries - window + 1)
+def _mask(query: Tensor, key: Tensor, window: Window | None) -> Tensor:
+    """The queries are the last of the keys. Under chunked attention, the keys start where a chunk does."""
+    keys = torch.arange(key.shape[2], device=query.device)
+    queries = keys[-query.shape[2] :, None]
+    return keys <= queries if window is None else (keys <= queries) & (keys >= window.first_seen(queries))
 
 
 def _attend_eagerly(

@@ -82,6 +82,8 @@ def _projection(module: Any) -> Projection | None:
     unusual = module.merged or module.disable_adapters or module.lora_variant or type(base) is not nn.Linear
     if unusual or len(names) != 1 or names[0] not in module.lora_A or module.lora_B[names[0]].bias is not None:
         return None
+    if type(module.lora_A[names[0]]) is not nn.Linear:
+        return None
     factors = module.lora_A[names[0]].weight, module.lora_B[names[0]].weight
     return Projection(base.weight, base.bias, factors, module.scaling[names[0]])
 

@@ -1,0 +1,77 @@
+"""What a checkpoint holds beside its model, and a result must hold too: extra weights and the processor's files."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from preftune.core.console import log
+from preftune.models.hub import find_file
+from preftune.models.quantized import stored_quantization
+from preftune.models.source import ModelSource
+from preftune.models.stored import StoredWeights, conversions_for, tensor_bytes
+
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_EXTRA, _NAMES = "extra.safetensors", "tensor_names.json"
+_INDEX = "model.safetensors.index.json"
+
+
+def copy_processor_files(source: ModelSource, folder: Path, template: Any) -> None:
+    """As files, since loading a processor needs libraries that text does not. `template` is the tokenizer's."""
+    for filename in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE):
+        places = ((source.adapter, source.settings.revision), (source.base, source.base_revision))
+        found = next(filter(None, (name and find_file(name, filename, revision) for name, revision in places)), None)
+        if found and filename == _PROCESSOR_TEMPLATE and isinstance(template, str):
+            # A processor prefers this file, and must chat as the model was trained to.
+            (folder / filename).write_text(json.dumps({"chat_template": template}), encoding="utf-8")
+        elif found:
+            shutil.copyfile(found, folder / filename)
+
+
+def keep_extra_weights(source: ModelSource, folder: Path) -> None:
+    """Note the checkpoint's tensor names, and copy the weights that its class does not load, as for MTP."""
+    if source.base is None or source.text_only:
+        return
+    model = source.on_meta()
+    stored = StoredWeights(source.weight_files, model)
+    if stored_quantization(source.config):  # their scales would mean nothing in the result
+        patterns = model._keys_to_ignore_on_load_unexpected or ()
+        if lost := [key for key in stored.extra if any(re.search(pattern, key) for pattern in patterns)]:
+            log.warning(f"A merged or fully tuned model will lack {len(lost)} quantised extra weights, as {lost[0]}.")
+        return
+    (folder / _NAMES).write_text(json.dumps(stored.keys))
+    if stored.extra:
+        extra = {key: read().clone() for key, read in stored.extra.items()}
+        save_file(extra, folder / _EXTRA, metadata={"format": "pt"})
+
+
+def name_tensors_as_kept(model: Any, kept: Path) -> None:
+    """Have a model that was not loaded from the checkpoint save under the checkpoint's names all the same."""
+    if (kept / _NAMES).exists():
+        model._weight_conversions = conversions_for(json.loads((kept / _NAMES).read_text()), model)
+
+
+def add_extra_weights(kept: Path, folder: Path) -> None:
+    """As one more shard of the model in `folder`, since servers read only the files that its index names."""
+    if not (kept / _EXTRA).exists():
+        return
+    shards = [*sorted(folder.glob("model*.safetensors")), Path(shutil.copy(kept / _EXTRA, folder))]
+    sizes: dict[str, int] = {}
+    places: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        renamed = shard.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
+        sizes |= (own := tensor_bytes(renamed))
+        places |= dict.fromkeys(own, renamed.name)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+    (folder / _INDEX).write_text(json.dumps(index, indent=2))

@@ -1,0 +1,115 @@
+"""Which layers and stacked experts a new adapter goes on, under names by which peft finds those and no others."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from torch import nn
+
+from preftune.core.errors import InputError, did_you_mean
+from preftune.models import architecture
+from preftune.models.config import LoraConfig
+
+_ALL_LINEAR = "all-linear"
+_PLAIN_NAME = re.compile(r"[\w.-]+")
+
+
+def target_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
+    """Whole names. Every target must match: peft passes over a misspelt one when another matches."""
+    wanted = [lora.targets] if isinstance(lora.targets, str) else lora.targets
+    layers = {name: module for name, module in architecture.text_modules(model).items() if hasattr(module, "weight")}
+    targets: set[str] = set()
+    for target in wanted or [_ALL_LINEAR]:
+        found = _usual_targets(model, layers) if target == _ALL_LINEAR else _matching(target, layers)
+        if not found and target != _ALL_LINEAR:
+            raise InputError(f"lora.targets: {_why_unmatched(model, target, layers)}")
+        targets.update(found)
+    return sorted(targets)
+
+
+def target_parameters(model: nn.Module, lora: LoraConfig) -> list[str]:
+    if not lora.experts:
+        return []
+    if not (stacks := _expert_stacks(model)):
+        raise InputError(
+            f"lora.experts: {type(model).__name__} has no stacked experts. Remove it: lora.targets reaches every "
+            "other layer."
+        )
+    return stacks
+
+
+def shortened(names: Collection[str], model: nn.Module, *, reach_experts: bool = False) -> list[str]:
+    """The shortest endings that name nothing else. peft takes `down_proj` to mean the experts' stack too."""
+    others = {name for name, module in model.named_modules() if name not in names}
+    if not reach_experts:
+        others |= set(_expert_stacks(model)).difference(names)
+        others |= {name.replace("gate_up_proj", part) for name in others for part in ("gate_proj", "up_proj")} - {
+            *names
+        }
+    taken = {ending for other in others for ending in _endings(other)}
+    return sorted({next((ending for ending in _endings(name) if ending not in taken), name) for name in names})
+
+
+def _endings(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+
+
+def _expert_stacks(model: nn.Module) -> list[str]:
+    return [
+        f"{owner}.{name}"
+        for owner, experts in architecture.stacked_experts(model).items()
+        for name, weight in experts.named_parameters(recurse=False)
+        if weight.ndim == 3
+    ]
+
+
+def _matching(target: str, names: Collection[str]) -> list[str]:
+    if _PLAIN_NAME.fullmatch(target):
+        return [name for name in names if f".{name}".endswith(f".{target}")]
+    try:
+        return list(filter(re.compile(target).fullmatch, names))
+    except re.error as error:
+        raise InputError(f"lora.targets: {target!r} is neither a name nor a regular expression: {error}.") from error
+
+
+def _usual_targets(model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:
+    """Linear layers, but for the head, routers that return more than a product, and what peft refuses."""
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    return [
+        name
+        for name, module in layers.items()
+        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D")
+        and module is not head
+        and not type(module).__name__.endswith("Router")
+        and not _in_fused_scan(model, name)
+    ]
+
+
+def _in_fused_scan(model: nn.Module, name: str) -> bool:
+    """Mamba's fused kernel reads this weight and would miss an adapter, so peft refuses it in some families."""
+    owner, _, leaf = name.rpartition(".")
+    if leaf != "out_proj" or not hasattr(model.get_submodule(owner), "A_log"):
+        return False
+    import peft
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(peft.LoraConfig(), model, leaf)
+    except ValueError:
+        return True
+    return False
+
+
+def _why_unmatched(model: nn.Module, target: str, layers: dict[str, nn.Module]) -> str:
+    stacks = _expert_stacks(model)
+    if _matching(target, stacks) or (stacks and target in ("gate_proj", "up_proj", "experts", "w1", "w2", "w3")):
+        return f"{target!r} is among the stacked experts here. Remove it, and set lora.experts=true."
+    if _matching(target, [name for name, module in model.named_modules() if hasattr(module, "weight")]):
+        return f"{target!r} is only in a tower for images or sound, which text does not reach. Remove it."
+    if not _PLAIN_NAME.fullmatch(target):
+        example = list(layers)[len(layers) // 2]
+        return f"the regular expression {target!r} matches no layer. It must match a whole name, such as {example}."
+    leaves = {name.rpartition(".")[2] for name, module in layers.items() if getattr(module.weight, "ndim", 0) == 2}
+    return f"the model has no layer {target!r}. {did_you_mean(target, {*leaves, _ALL_LINEAR})}"

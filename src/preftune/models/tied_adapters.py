@@ -1,0 +1,47 @@
+"""An adapter with `ensure_weight_tying`, whose head must have the embedding's two matrices.
+
+peft makes the head's weights of their own that lie in the same memory. A cast or a move parts them, they train
+apart, and loading then keeps only one pair.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from preftune.models import residuals
+
+
+class Transposed(nn.Module):
+    """A linear layer whose weight is another layer's matrix, transposed."""
+
+    bias = None
+
+    def __init__(self, matrices: nn.ParameterDict, name: str) -> None:
+        super().__init__()
+        self._source = matrices, name  # in a tuple, so that the weight keeps its one name
+
+    @property
+    def weight(self) -> Tensor:
+        matrices, name = self._source
+        return matrices[name].T
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return F.linear(inputs, self.weight)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        matrices, name = self._source
+        destination[f"{prefix}weight"] = residuals.in_fp32(matrices[name]).detach().T.contiguous()
+
+
+def tie_adapters(model: Any) -> None:
+    for name, config in getattr(model, "peft_config", {}).items():
+        if getattr(config, "target_modules_to_tie", None):
+            table, head = model.get_input_embeddings(), model.get_output_embeddings()
+            pairs = (head.lora_A, table.lora_embedding_B), (head.lora_B, table.lora_embedding_A)
+            if all(torch.equal(own[name].weight, shared[name].T) for own, shared in pairs):
+                for own, shared in pairs:
+                    own[name] = Transposed(shared, name)
