@@ -142,13 +142,25 @@ def report(*runs: PathLike | Run, out: PathLike | None = None) -> Path:
 
 
 def export(
-    run: PathLike | Run, *, out: PathLike, checkpoint: str | int = "last", merge: bool = False, model: Any = None
+    run: PathLike | Run,
+    *,
+    out: PathLike,
+    checkpoint: str | int = "last",
+    merge: bool = False,
+    model: Any = None,
+    dtype: Any = None,
+    data: Any = None,
 ) -> Path:
     """Write a Hugging Face folder from a checkpoint: `last`, `best` or a step.
 
     `model` holds settings that beat the run's: a base that has moved, or the opt-in to run a model's code.
+    `dtype` (`bf16`, `fp16` or `fp32`) is the precision to save in. The held-out data, or else `data`, is then scored
+    in it, and `rescoring.json` in the folder says how much of the gain is left.
     """
-    return _export.export(_folder(run), Path(out), checkpoint, merge, {"model": model})
+    section, rows = _split(data)
+    return _export.export(
+        _folder(run), Path(out), checkpoint, merge, {"model": model, "data": section}, (), dtype, rows
+    )
 
 
 def _folder(run: PathLike | Run) -> Path:

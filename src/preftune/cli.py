@@ -189,9 +189,20 @@ def export(
     settings: Annotated[list[str] | None, typer.Argument(metavar="model.KEY=VALUE", hidden=True)] = None,
     checkpoint: Annotated[str, typer.Option(metavar="WHICH", help="last, best or a step.")] = "last",
     merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base.")] = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="bf16, fp16 or fp32: save in it, and say how much of the gain is left."),
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="PATH", help="The model that the run started from, if it has moved.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Data to score for --dtype. Default: the held-out data.")
+    ] = None,
 ) -> None:
-    """Write a Hugging Face folder from any checkpoint of a run folder."""
-    _result(run_export(run, out, checkpoint, merge, {}, settings or ()))
+    """Write a Hugging Face folder from any checkpoint of a run folder, or of a sweep's first run."""
+    _refuse_empty(dtype=dtype, model=model, data=data)
+    _result(run_export(run, out, checkpoint, merge, {"model": model, "data": data or None}, settings or (), dtype))
 
 
 def _path_and_overrides(arguments: list[str], exists: Callable[[str], bool]) -> tuple[Path | None, list[str]]:

@@ -2,22 +2,48 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from preftune.config import Config, load_run_config
+from preftune.config import Config, load_config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import best_run
 
+_DTYPE_NAMES = {
+    "bf16": "bf16",
+    "bfloat16": "bf16",
+    "fp16": "fp16",
+    "float16": "fp16",
+    "fp32": "fp32",
+    "float32": "fp32",
+}
+
 
 def export(
-    run: Path, out: Path, checkpoint: str | int, merge: bool, settings: dict[str, Any], overrides: Sequence[str] = ()
+    run: Path,
+    out: Path,
+    checkpoint: str | int,
+    merge: bool,
+    settings: dict[str, Any],
+    overrides: Sequence[str] = (),
+    dtype: Any = None,
+    rows: Any = None,
 ) -> Path:
-    if other := [key for key in overrides if not key.startswith("model.")]:
-        raise InputError(f"{other[0]}: an export takes only model settings, such as model.path for a base that moved.")
+    """With `dtype`, the run's held-out data is scored again in it, or else the data in `settings` or `rows`."""
+    if other := [key for key in overrides if not key.startswith(("model.", "data."))]:
+        raise InputError(f"{other[0]}: an export takes only model and data settings, such as model.path.")
+    asked = load_config(None, settings, overrides)
+    names_data = rows is not None or any(asked.data.model_dump(exclude_defaults=True))
+    if dtype is None and names_data:
+        raise InputError("An export reads data only to score it in another precision. Add --dtype, or leave it out.")
+    if dtype is not None and not (dtype := _DTYPE_NAMES.get(str(dtype).removeprefix("torch."))):
+        raise InputError("--dtype: expected bf16, fp16 or fp32.")
+    if dtype and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError("preftune export runs in one process. Start it without torchrun.")
     folder, out = RunFolder(best_run(run)), out.expanduser()
     record, config = folder.record(), load_run_config(folder.config_file, settings, overrides)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -29,19 +55,37 @@ def export(
             "This run's base model was passed from Python, so it cannot be loaded again. "
             "Its adapter is in the run's model folder; for other checkpoints, train from a saved model."
         )
-    _write(folder, config, out, str(checkpoint), merge)
+    rescoring = None
+    if dtype not in (None, "fp32"):
+        from preftune.commands.rescoring import Rescoring
+
+        try:
+            rescoring = Rescoring(folder, asked, config, rows)
+        except InputError as error:
+            if names_data:
+                raise
+            log.warning(f"What {dtype} costs this model is not measured. {error}")
+    model = _write(folder, config, out, str(checkpoint), merge, dtype)
+    if rescoring is not None:
+        rescoring.score_exact(model)
+        del model
+        rescoring.finish(out.absolute(), dtype)
+    elif dtype == "fp32":
+        log.info("fp32 holds the weights as they were trained, so 100% of the gain is left and nothing is scored.")
     return out
 
 
-def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool) -> None:
+def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool, served: str | None) -> Any:
+    """Returns the model, still in fp32."""
     import torch
+    from safetensors.torch import load, save_file
 
     from preftune.commands.model_folder import WriteError, write_model_folder
     from preftune.commands.setup import find_moved_model
     from preftune.models.carried import name_tensors_as_kept
     from preftune.models.loading import ModelSpec, blank_model, load_model
     from preftune.models.lora import merge_adapter
-    from preftune.models.precision import Precision
+    from preftune.models.precision import DTYPES, Precision
     from preftune.models.saving import distinct_weights, dtype_to_save, save_model
     from preftune.training.checkpoints import Checkpoints
 
@@ -70,10 +114,21 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     dtype = getattr(torch, record["source_dtype"])
     if merge:
         model, rounding = merge_adapter(model, dtype)
-    if merge or not record["adapter"]:
+    if served:
+        dtype = DTYPES[served]
+        if not all(weight.detach().to(dtype).isfinite().all() for weight in model.parameters()):
+            raise InputError(f"--dtype: some weights are too large for {served}. Choose fp32.")
+    elif merge or not record["adapter"]:
         dtype = dtype_to_save(dtype, rounding)
+
+    def save(draft: Path) -> None:
+        save_model(model, draft, dtype)
+        if served and (file := draft / "adapter_model.safetensors").exists():  # which is saved in fp32
+            save_file({name: one.to(dtype) for name, one in load(file.read_bytes()).items()}, file, {"format": "pt"})
+
     try:
-        write_model_folder(folder, out.absolute(), checkpoint.step, lambda draft: save_model(model, draft, dtype))
+        write_model_folder(folder, out.absolute(), checkpoint.step, save)
     except WriteError as error:
         raise RunError(f"{error} The run is unchanged: make room, or name another --out.") from error
     log.info(f"Exported step {checkpoint.step}.")
+    return model

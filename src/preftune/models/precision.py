@@ -11,7 +11,7 @@ from torch import Tensor
 
 from preftune.models.config import ModelConfig
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _HALVES = torch.bfloat16, torch.float16
 
 
@@ -27,7 +27,7 @@ class Precision:
         if settings.weights == "bf16":
             return cls(torch.bfloat16, torch.bfloat16)
         if settings.precision != "auto":
-            return cls(_DTYPES[settings.precision])
+            return cls(DTYPES[settings.precision])
         return cls(torch.bfloat16 if has_bf16 else torch.float32)
 
     @property
@@ -49,7 +49,7 @@ class Precision:
 
     def of_weight(self, weight: Tensor) -> torch.dtype:
         """For any weight, once the adapter is in place."""
-        return self.trained if weight.requires_grad and weight.dtype in _DTYPES.values() else weight.dtype
+        return self.trained if weight.requires_grad and weight.dtype in DTYPES.values() else weight.dtype
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:

@@ -22,11 +22,10 @@ from preftune.evaluation.history import EVALUATION, REPORT, History, store
 from preftune.evaluation.report import write_report
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device, free_memory
-from preftune.models.source import ModelSource
 from preftune.objectives.traits import Traits
 from preftune.sampling.judge import find_judge, try_out
 from preftune.scoring.cache import cache_folder
-from preftune.scoring.engine import Engine, whole_engine
+from preftune.scoring.engine import Engine, EngineSpec, whole_engine
 from preftune.scoring.reference import PrecomputedReference
 
 
@@ -48,12 +47,13 @@ def run_evaluation(
         judge = find_judge(judge, choose_device(config.model.device))
         try_out(judge, held_out.written_prompt(held_out.prompts[0]))
 
-    evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, _cache_folder(asked, config)
-    with _loaded(config, start) as engine, closing(PrecomputedReference(engine, Needs(), fingerprint, cache)) as cached:
-        evaluator.score_start(engine, cached)
+    evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, cache_for(asked, config)
+    as_trained = LoraConfig(quantize=config.lora.quantize)
+    with loaded_engine(replace(engine_spec(config, start), lora=as_trained)) as engine:
+        score_start(evaluator, engine, fingerprint, cache)
         evaluator.sample_start(engine)
-    del engine, cached
-    with _loaded(config, policy) as engine:
+    del engine
+    with loaded_engine(replace(engine_spec(config, policy), lora=as_trained)) as engine:
         evaluator.score(engine)
         samples = evaluator.sample(engine)
     del engine  # a reward model loads next
@@ -65,18 +65,22 @@ def run_evaluation(
     return dict(evaluation["result"])
 
 
+def score_start(evaluator: Evaluator, engine: Engine, fingerprint: str, cache: Path | None) -> None:
+    with closing(PrecomputedReference(engine, Needs(), fingerprint, cache)) as cached:
+        evaluator.score_start(engine, cached)
+
+
 @contextmanager
-def _loaded(config: Config, source: ModelSource) -> Iterator[Engine]:
+def loaded_engine(spec: EngineSpec) -> Iterator[Engine]:
     free_memory()
-    as_trained = LoraConfig(quantize=config.lora.quantize)
-    engine = whole_engine(replace(engine_spec(config, source), lora=as_trained, trains=False))
+    engine = whole_engine(replace(spec, trains=False))
     try:
         yield engine
     finally:
         engine.release()
 
 
-def _cache_folder(asked: Config, config: Config) -> Path | None:
+def cache_for(asked: Config, config: Config) -> Path | None:
     """A run from another machine does not get to make folders on this one."""
     cache = config.reference.cache
     # os.path, since pathlib raises for the home of a user who is unknown here.

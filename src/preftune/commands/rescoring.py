@@ -1,0 +1,77 @@
+"""What `export --dtype` adds: the held-out data scored in fp32, and again from the exported files as they are."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from preftune.commands.evaluate.inputs import find_held_out, starting_model
+from preftune.commands.evaluate.session import cache_for, loaded_engine, score_start
+from preftune.commands.setup import engine_spec
+from preftune.config import Config
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.core.paths import write_atomically
+from preftune.core.run_folder import RunFolder
+from preftune.evaluation.comparison import Comparison
+from preftune.evaluation.evaluator import Evaluator
+from preftune.evaluation.gain import gain_left, gain_line, loses_much
+from preftune.evaluation.history import History
+from preftune.models.config import LoraConfig
+from preftune.models.precision import DTYPES, Precision
+from preftune.models.source import ModelSource, find_model, load_tokenizer
+from preftune.scoring.engine import EngineSpec
+
+RESULT = "rescoring.json"
+
+
+class Rescoring:
+    """Call `score_exact` with the tuned model in fp32, let go of that model, and call `finish`."""
+
+    def __init__(self, folder: RunFolder, asked: Config, config: Config, rows: Any) -> None:
+        """Finds the starting model and the data, and loads no weights."""
+        self._history, self._config, self._cache = History.read(folder), config, cache_for(asked, config)
+        plain = {"compile": False, "recompute": False, "tokenizer": str(folder.base_files / "tokenizer")}
+        self._settings = config.model.model_copy(update=plain)
+        try:
+            self._start = starting_model(self._history, self._settings)
+        except InputError:
+            raise InputError(
+                "The model that the run started from is gone or has changed. Name it as --model."
+            ) from None
+        tokenizer = load_tokenizer(self._start)
+        self._held_out, seen = find_held_out(asked, config, self._history, [self._start], tokenizer, rows)
+        if seen:
+            log.warning(f"{seen:,} of the prompts to score were also trained on, which inflates the gain.")
+        self._exact = Evaluator(self._held_out)
+
+    def score_exact(self, model: Any) -> None:
+        with loaded_engine(self._spec(find_model(self._settings, model), torch.float32)) as engine:
+            self._exact.score(engine)
+
+    def finish(self, out: Path, dtype: str) -> None:
+        exact, served = self._compared(self._exact, torch.float32), Evaluator(self._held_out)
+        exported = find_model(self._settings.model_copy(update={"path": str(out), "revision": None}))
+        with loaded_engine(self._spec(exported, DTYPES[dtype])) as engine:
+            served.score(engine)
+        del engine
+        result = gain_left(exact, self._compared(served, DTYPES[dtype]), dtype)
+        write_atomically(out / RESULT, json.dumps(result, indent=2) + "\n")
+        if loses_much(result):
+            fix = "To keep all of it, export with --dtype fp32, and have the server load it in fp32."
+            log.warning(f"{gain_line(result)} {fix}")
+        else:
+            log.info(gain_line(result))
+
+    def _compared(self, evaluator: Evaluator, dtype: torch.dtype) -> Comparison:
+        """The start is rounded as the tuned model is, so that an update which vanishes shows no gain at all."""
+        with loaded_engine(self._spec(self._start, dtype)) as engine:
+            score_start(evaluator, engine, self._start.fingerprint, self._cache)
+        return evaluator.compare(self._history.traits)
+
+    def _spec(self, source: ModelSource, dtype: torch.dtype) -> EngineSpec:
+        return replace(engine_spec(self._config, source), lora=LoraConfig(), precision=Precision(dtype, dtype))
