@@ -18,6 +18,7 @@ from preftune.commands import score as _score
 from preftune.commands import sweep as _sweep
 from preftune.commands import train as _train
 from preftune.commands.arguments import InMemory
+from preftune.commands.peft_config import is_peft_config, lora_section
 from preftune.commands.sweep.grid import grid_from_python
 from preftune.config import Config, load_config
 from preftune.core.errors import InputError
@@ -42,7 +43,7 @@ def train(
     `model` is a path, a loaded model or its section, whose `path` may be a loaded model. A loaded model
     is tuned in place, unless it is split over processes.
     `data` is a path, a list of paths, rows (dicts, a Dataset or a DataFrame) or its section, likewise.
-    `data` and `test_data` in the `eval` section may be rows too.
+    `data` and `test_data` in the `eval` section may be rows too, and `lora` may be a peft LoraConfig.
     Each callback gets every line of metrics, and may return True to end the run early.
     """
     started = time.monotonic()
@@ -190,6 +191,8 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
         model_section["tokenizer"] = tokenizer
     else:
         objects.tokenizer = tokenizer
+    if is_peft_config(sections.get("lora")):
+        objects.lora, sections = sections["lora"], sections | {"lora": lora_section(sections["lora"])}
     if type(held_out := sections.get("eval")) is dict:
         sections = sections | {"eval": (held_out := dict(held_out))}
         for key, field in (("data", "validation_rows"), ("test_data", "test_rows")):

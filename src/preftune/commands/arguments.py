@@ -18,6 +18,7 @@ class InMemory:
     rows: Any = None
     validation_rows: Any = None
     test_rows: Any = None
+    lora: Any = None  # a peft LoraConfig, which the `lora` section was made from
 
 
 def require_model_and_data(config: Config, objects: InMemory) -> None:

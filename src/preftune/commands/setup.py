@@ -9,6 +9,7 @@ from typing import Any
 
 from preftune import data
 from preftune.commands.arguments import InMemory
+from preftune.commands.peft_config import peft_targets
 from preftune.config import Config
 from preftune.core.moved import moved_path
 from preftune.core.run_folder import RunFolder
@@ -32,6 +33,8 @@ def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
 def find_policy(config: Config, objects: InMemory, processes: int) -> tuple[EngineSpec, Any]:
     """The model to load, and its tokenizer."""
     source = find_model(config.model, objects.model)
+    if objects.lora is not None and config.lora.targets is None:
+        config.lora = config.lora.model_copy(update={"targets": peft_targets(source.config)})
     check_lora(source, config.lora)
     check_dims(config.parallel, source, config.lora, processes)
     return engine_spec(config, source), load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
