@@ -21,21 +21,25 @@ from table import HEADER, Measured, matmul_rate, table_row
 from workloads import MODEL, STEPS, WORKLOADS, write_workload
 
 TOLERANCE = 1e-3
+UNSHARED = "preftune without sharing"
 AIDED = "aided TRL"  # with the huge pages that our command turns on, and with no second model
 
 
-def our_command(name: str, rows: Path, out: Path) -> list[str]:
-    sections = WORKLOADS[name].settings(STEPS) | {"model": {"device": "cpu", "precision": "fp32"}}
+def our_command(name: str, rows: Path, out: Path, model: str = MODEL, share: bool = True) -> list[str]:
+    loading = {"device": "cpu", "precision": "fp32"} | ({} if share else {"share_prefixes": "false"})
+    sections = WORKLOADS[name].settings(STEPS) | {"model": loading}
     settings = [f"{section}.{key}={value}" for section, values in sections.items() for key, value in values.items()]
-    return ["-m", "preftune", "train", "--model", MODEL, "--data", str(rows), "--out", str(out), *settings]
+    return ["-m", "preftune", "train", "--model", model, "--data", str(rows), "--out", str(out), *settings]
 
 
-def measure(side: str, name: str, folder: Path, micro_batch: int) -> Measured:
-    rows = folder / ("preftune.jsonl" if side == "preftune" else "TRL.jsonl")
+def measure(side: str, name: str, folder: Path, micro_batch: int, model: str = MODEL) -> Measured:
+    ours = side in ("preftune", UNSHARED)
+    rows = folder / ("preftune.jsonl" if ours else "TRL.jsonl")
     with tempfile.TemporaryDirectory() as scratch:
         out, log = Path(scratch, "out"), Path(scratch, "log")
-        peer = [str(Path(__file__).with_name("trl_side.py")), name, str(rows), str(out), str(micro_batch)]
-        arguments = our_command(name, rows, out) if side == "preftune" else peer + ["precompute"] * (side == AIDED)
+        peer = [str(Path(__file__).with_name("trl_side.py")), name, str(rows), str(out), str(micro_batch), model]
+        peer += ["precompute"] * (side == AIDED)
+        arguments = our_command(name, rows, out, model, share=side != UNSHARED) if ours else peer
         cold = {"PREFTUNE_CACHE": f"{scratch}/cache", "HF_DATASETS_CACHE": f"{scratch}/datasets"}
         cold |= {"THP_MEM_ALLOC_ENABLE": "1"} if side == AIDED else {}
         with log.open("w") as output:
@@ -46,7 +50,7 @@ def measure(side: str, name: str, folder: Path, micro_batch: int) -> Measured:
         if status:
             sys.exit(f"{side} failed on {name}:\n{log.read_text()}")
         lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-        planned = json.loads((out / "run.json").read_text())["planned_memory"] if side == "preftune" else None
+        planned = json.loads((out / "run.json").read_text())["planned_memory"] if ours else None
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     measured = Measured(seconds, peak, [(line["loss"], line["grad_norm"]) for line in lines])
     curve = "; ".join(f"{loss:.6f}, {norm:.4f}" for loss, norm in measured.curve)

@@ -41,14 +41,14 @@ def table_row(
     tolerance: float,
 ) -> str:
     """`pairs` holds ours and then theirs. `rate` is the machine's, in FLOP/s."""
-    gap = max(_gap(workload, *pair) for pair in pairs)
+    gap = max(largest_gap(workload, *pair) for pair in pairs)
     ours, theirs = (statistics.median(run.seconds for run in runs) for runs in zip(*pairs, strict=True))
     our_peak, their_peak = (max(run.gigabytes for run in runs) for runs in zip(*pairs, strict=True))
     cells = [name, f"{ours:.3g} s, {our_peak:.2f} GB", f"{theirs:.3g} s, {their_peak:.2f} GB ({micro_batch})"]
     fewer = work.unshared / work.distinct
     ratios = [
-        _spread([theirs.seconds / ours.seconds for ours, theirs in pairs]),
-        _spread([ours.gigabytes / theirs.gigabytes for ours, theirs in pairs]),
+        spread([theirs.seconds / ours.seconds for ours, theirs in pairs]),
+        spread([ours.gigabytes / theirs.gigabytes for ours, theirs in pairs]),
         f"{fewer:.2f}, {math.log(fewer) / math.log(theirs / ours):.0%}" if theirs > ours else f"{fewer:.2f}, no gain",
         f"{work.flops / ours / rate:.0%} of {rate / 1e9:.0f} G",
         f"{theirs * rate / work.flops:.1f}",
@@ -73,13 +73,13 @@ def matmul_rate(rows: int, width: int, outputs: int, dtype: str = "float32", dev
     return 2 * rows * width * outputs / min(seconds)
 
 
-def _gap(workload: Workload, ours: Measured, theirs: Measured) -> float:
+def largest_gap(workload: Workload, ours: Measured, theirs: Measured) -> float:
     """The largest relative gap in losses and gradient norms."""
     steps = workload.compared_steps
     found, expected = ([value for step in side.curve[:steps] for value in step] for side in (ours, theirs))
     return max(abs(a - b) / abs(b) for a, b in zip(found, expected, strict=True))
 
 
-def _spread(ratios: list[float]) -> str:
+def spread(ratios: list[float]) -> str:
     middle = f"{statistics.median(ratios):.2f}"
     return middle if len(ratios) == 1 else f"{middle} ({min(ratios):.2f} to {max(ratios):.2f})"

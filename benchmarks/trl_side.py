@@ -1,4 +1,4 @@
-"""TRL's side of one speed workload: NAME ROWS OUT MICRO_BATCH [precompute]."""
+"""TRL's side of one speed workload: NAME ROWS OUT MICRO_BATCH MODEL [precompute]."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ import trl
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
-from workloads import MODEL, STEPS, WORKLOADS, Rows, Workload
+from workloads import STEPS, WORKLOADS, Rows, Workload
 
 
 class WithoutEnd(DataCollatorForPreference):
@@ -68,12 +68,12 @@ def logged_steps(trainer: Any) -> list[dict[str, Any]]:
     return [line for line in trainer.state.log_history if "loss" in line]
 
 
-def main(name: str, rows: str, out: str, micro_batch: str, precompute: str = "") -> None:
+def main(name: str, rows: str, out: str, micro_batch: str, model: str, precompute: str = "") -> None:
     trainer = build_trainer(
         WORKLOADS[name],
         [json.loads(line) for line in Path(rows).read_text().splitlines()],
-        lambda: AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32"),
-        AutoTokenizer.from_pretrained(MODEL),
+        lambda: AutoModelForCausalLM.from_pretrained(model, dtype="float32"),
+        AutoTokenizer.from_pretrained(model),
         int(micro_batch),
         output_dir=out,
         max_steps=STEPS,

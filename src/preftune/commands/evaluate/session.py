@@ -48,12 +48,13 @@ def run_evaluation(
         try_out(judge, held_out.written_prompt(held_out.prompts[0]))
 
     evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, cache_for(asked, config)
-    as_trained = LoraConfig(quantize=config.lora.quantize)
-    with loaded_engine(replace(engine_spec(config, start), lora=as_trained)) as engine:
+    # Both are held as the tuned one is, so that equal weights would score alike.
+    held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "beside_adapter": policy.has_adapter}
+    with loaded_engine(replace(engine_spec(config, start), **held)) as engine:
         score_start(evaluator, engine, fingerprint, cache)
         evaluator.sample_start(engine)
     del engine
-    with loaded_engine(replace(engine_spec(config, policy), lora=as_trained)) as engine:
+    with loaded_engine(replace(engine_spec(config, policy), **held)) as engine:
         evaluator.score(engine)
         samples = evaluator.sample(engine)
     del engine  # a reward model loads next
