@@ -136,6 +136,9 @@ class RunFolder(OutFolder):
             raise InputError(f"{self._record_file} is damaged: {damage}. {remedy}")
         return record
 
+    def record_if_any(self) -> dict[str, Any] | None:
+        return self.record() if self.holds_run else None
+
     def update_record(self, **entries: Any) -> None:
         record = self.record() if self.holds_run else {"version": FORMAT_VERSION}
         write_atomically(self._record_file, json.dumps(record | entries, indent=2) + "\n")

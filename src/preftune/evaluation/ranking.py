@@ -36,7 +36,8 @@ class Place:
     @property
     def remark(self) -> str:
         if not self.score:
-            return self.run.history.record.get("error") or self.run.result["summary"][0].partition(". ")[2]
+            failure = (self.run.history.record.get("error") or "").partition(". ")[0]
+            return failure or self.run.result["summary"][0].partition(". ")[2]
         warnings = ", ".join(dict.fromkeys(finding["check"] for finding in self.run.result["findings"]))
         parts = [self.run.result["verdict"], "ties with the first" * self.tied, warnings and f"warnings: {warnings}"]
         return "; ".join(filter(None, parts))

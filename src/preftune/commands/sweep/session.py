@@ -14,6 +14,7 @@ from typing import Any
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.sweep.grid import Point
+from preftune.commands.train.fitting import fit
 from preftune.commands.train.inputs import read_inputs, too_few_held_out
 from preftune.commands.train.session import run_training
 from preftune.config import Config
@@ -74,8 +75,11 @@ def _check(runs: Runs, objects: InMemory) -> None:
     """Read every run's inputs before the first trains. This is the one tokenisation."""
     expected = None
     for point, config in runs:
+        folder = RunFolder(Path(str(config.out)))
+        record = world.on_main(folder.record_if_any)
         with point.blamed(), _quiet():
-            inputs = read_inputs(config, objects, build_objective(config.objective), world.size())
+            inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), record)
+            fit(inputs, record)
         if inputs.judged is None:
             raise InputError(
                 "A sweep ranks its runs on held-out data, and there is none. Set eval.holdout or eval.data."

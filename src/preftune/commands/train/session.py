@@ -65,7 +65,7 @@ def run_training(
         check_quantizer(config.lora)
         if config.optim.name == "adamw8bit":
             check_8bit_kernel(torch.device("cpu") if config.parallel.offload else device)
-        resumed = world.on_main(lambda: folder.record() if folder.holds_run else None)
+        resumed = world.on_main(folder.record_if_any)
         inputs = read_inputs(config, objects, objective, world.size(), resumed)
         plan = fit(inputs, resumed)
         identity = identify(inputs)
