@@ -132,9 +132,16 @@ def read(rows=None, **settings):
     return records
 
 
-def prepared(rows=None, tokenizer=None, context=None, vocab_size=None, **settings):
+def prepared(rows=None, tokenizer=None, context=None, vocab_size=None, stop_tokens=(), **settings):
     tokenizer = make_tokenizer() if tokenizer is None else tokenizer
-    return prepare(DataConfig(**settings), tokenizer, context=context, vocab_size=vocab_size, rows=rows)
+    config = DataConfig(**settings)
+    return prepare(config, tokenizer, context=context, vocab_size=vocab_size, stop_tokens=stop_tokens, rows=rows)
+
+
+def texts(example, tokenizer):
+    """The prompt, and the scored part of each answer."""
+    scored = [a.tokens if a.scored is None else a.tokens[a.scored] for a in example.answers]
+    return [tokenizer.decode(tokens.tolist()) for tokens in (example.prompt, *scored)]
 
 
 def plain(example):

@@ -95,7 +95,7 @@ def _store_batch(batch: Batch, ids: Iterator[Ids], settings: BuildSettings, audi
                 raise row
             record, as_json, rendered = row
             encoded = rendered.finish(list(islice(ids, len(rendered.texts))))
-            found = dict.fromkeys(rendered.findings, "")
+            found = dict.fromkeys((*record.findings, *rendered.findings), "")
             if rendered.mode == "no_tokenizer":
                 found |= check_row(encoded, record, None, False)
             else:

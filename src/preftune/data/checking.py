@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ def check(
     *,
     context: int | None,
     vocab_size: int | None = None,
+    stop_tokens: Sequence[int] = (),
     rows: Any = None,
     validation: DataConfig | None = None,
     test: DataConfig | None = None,
@@ -51,7 +53,7 @@ def check(
         root = Path(scratch) if tokenizer is None else cache_root()  # training has no use for cached characters
 
         def read(found: list[Source], section: DataConfig) -> tuple[Corpus, dict[str, Any]]:
-            encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, section)
+            encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, section, stop_tokens)
             corpus = load_or_build(BuildSettings(found, section, encoder, context, vocab_size, stop_early=False), root)
             return corpus, audit_report(corpus.audit, section, corpus.max_tokens)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,13 @@ def prepare(
     *,
     context: int | None,
     vocab_size: int | None = None,
+    stop_tokens: Sequence[int] = (),
     rows: Any = None,
 ) -> Corpus:
     """The examples of `config.path`, or of `rows`. Several processes may ask at once; one does the work."""
     sources = find_sources(config.path, config.split, config.subset, rows)
-    settings = BuildSettings(sources, config, TokenEncoder(tokenizer, config), context, vocab_size, stop_early=True)
+    encoder = TokenEncoder(tokenizer, config, stop_tokens)
+    settings = BuildSettings(sources, config, encoder, context, vocab_size, stop_early=True)
     corpus = load_or_build(settings, cache_root())
     if errors := blocking_errors(corpus.audit, config):
         raise InputError(errors[0])

@@ -16,6 +16,7 @@ from data_helpers import (
     plain,
     prepared,
     system,
+    texts,
     user,
 )
 from hypothesis import given, settings
@@ -25,12 +26,6 @@ from transformers import AutoTokenizer
 from preftune.core.errors import InputError
 
 CHAT = [user("The sea?"), assistant("blue"), user("The sky?")]
-
-
-def texts(example, tokenizer):
-    """The prompt, and the scored part of each answer."""
-    scored = [a.tokens if a.scored is None else a.tokens[a.scored] for a in example.answers]
-    return [tokenizer.decode(tokens.tolist()) for tokens in (example.prompt, *scored)]
 
 
 def assert_templates_own_ids(example, tokenizer, row, **options):
@@ -58,7 +53,7 @@ def test_each_style_gives_the_templates_own_ids_and_one_begin_token(style, chose
     assert example.prompt.tolist().count(0) == ("bos_token" in TEMPLATES[style])
 
 
-PIECES = st.sampled_from(["The", " sky", " ", "\n", "blue", ".", "<turn>", "<think>", "</think>", "is"])
+PIECES = st.sampled_from(["The", " sky", " ", "\n", "blue", ".", "<turn", "<think>", "</think>", "is"])
 SAID = st.lists(PIECES, max_size=5).map("".join)
 
 
@@ -98,7 +93,7 @@ def test_a_template_that_moves_the_system_message_does_not_make_the_question_an_
     corpus = prepared([row], tokenizer)
     assert_templates_own_ids(corpus[0], tokenizer, row)
     assert texts(corpus[0], tokenizer)[1:] == [" clear</s>", " green</s>"]
-    assert corpus.audit.totals == {"rewritten": 1}
+    assert corpus.audit.totals == {"rewritten": 1, "lost_prompt": 1}
 
 
 def test_an_answer_with_a_thought_and_one_without_share_a_prompt():
@@ -110,7 +105,7 @@ def test_an_answer_with_a_thought_and_one_without_share_a_prompt():
     shown = texts(corpus[0], tokenizer)
     assert shown[0].endswith("c<end>\n<turn>assistant\n")
     assert shown[1:] == ["<think>\nhm</think>\nblue<end>\n", "green<end>\n"]
-    assert not corpus.audit.totals
+    assert corpus.audit.totals == {"lost_thought": 1, "other_opening": 1}
 
 
 def test_template_options_of_a_row_reach_the_template():

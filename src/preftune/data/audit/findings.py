@@ -41,13 +41,30 @@ FINDINGS = {
     "identical_after_cut": Finding("dropped", "whose answers are identical once truncated"),
     "cut": Finding("warning", "truncated to data.max_tokens"),
     "lost_text": Finding("warning", "from whose answers the chat template drops text, reasoning or a tool call"),
+    "lost_prompt": Finding("warning", "from whose prompt the chat template drops a message or a part of one"),
+    "lost_role": Finding("warning", "with a system or tool message that the chat template writes as another role's"),
+    "lost_column": Finding("warning", "whose `system` or `history` column is not used, as the prompt has its own"),
+    "lost_mark": Finding(
+        "warning",
+        "with a message whose mark, such as `loss_weight`, is not followed: only an answer's turns are scored",
+    ),
     "lost_tools": Finding("warning", "whose tool definitions the chat template leaves out"),
     "rewritten": Finding("warning", "whose prompt the chat template writes differently once an answer follows"),
+    "other_opening": Finding(
+        "warning", "whose answer does not begin as the template's generation prompt does, so the prompt differs in use"
+    ),
+    "no_stop": Finding("warning", "in whose answer an earlier turn ends with no token that the model stops on"),
+    "typed_marker": Finding("warning", "with a control token typed inside a message, which is kept as plain text"),
+    "live_marker": Finding(
+        "warning", "with a control token inside an answer that is taken as it is, so it acts as one"
+    ),
     "blank": Finding("warning", "with a blank answer"),
     "blank_prompt": Finding("warning", "with a blank prompt"),
     "duplicate": Finding("warning", "repeating an earlier row"),
     "contradictory": Finding("warning", "whose preference or label another row reverses"),
     "repeated_answer": Finding("warning", "listing one answer at two ranks"),
+    "lost_thought": Finding("note", "whose prompt has an earlier thought that is left out, as it is in use"),
+    "stop_added": Finding("note", "whose answers got a stop token, since the chat template ends them in none"),
     "reward_disagrees": Finding("note", "whose own scores favour the rejected answer (the chosen one still wins)"),
     "partly_tied": Finding("note", "in which some answers tie"),
     "prefix": Finding("note", "in which one answer is the beginning of the other"),

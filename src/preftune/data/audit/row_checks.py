@@ -72,8 +72,8 @@ def _unusual(encoded: Encoded, record: Record) -> list[str]:
     found = []
     prompt, answers = record.prompt, record.answers
     if isinstance(prompt, list):
-        roles = [*(turn["role"] for turn in prompt), "assistant"]
-        if any(one == other != "tool" for one, other in pairwise(roles)):
+        chats = [prompt, *([prompt[-1], *answer.messages()] for answer in answers)]
+        if any(one["role"] == other["role"] != "tool" for chat in chats for one, other in pairwise(chat)):
             found.append("repeated_role")
         if prompt[-1]["role"] == "user" and not prompt[-1]["content"].strip():
             found.append("blank_prompt")

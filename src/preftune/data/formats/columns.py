@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from preftune.data.formats.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS
+from preftune.data.formats.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS, prompt_field
 from preftune.data.formats.layouts import FIELDS
 from preftune.data.formats.messages import is_message
 from preftune.data.io.rows import Row, RowError, field_name
@@ -15,6 +15,10 @@ from preftune.data.io.values import describe, parse_nested
 
 _SYNONYMS = (PROMPT_FIELDS, ANSWER_FIELDS, LABEL_FIELDS)
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+_ANSWER_HOLDERS = frozenset(
+    side + ending for side in ("chosen", "rejected") for ending in ("", "_response", "_messages")
+).union(("first", "second"), ANSWER_FIELDS)
+_PACKED = re.compile(r"""["'](messages|conversations)["']\s*:""")
 _ABSENT = object()
 
 
@@ -45,6 +49,8 @@ class ColumnMapper:
         for field, value in row.items():
             if type(value) is str and value.startswith(("[", "{")) and field in FIELDS:
                 row[field] = self._messages_or_text(value, field)
+        for field in _ANSWER_HOLDERS.intersection(row):
+            _unpack(row, field)
         return {field: self._standard_messages(value) for field, value in row.items()} if self._tags else row
 
     def _field_names(self, keys: tuple[Any, ...]) -> dict[Any, str]:
@@ -81,7 +87,28 @@ class ColumnMapper:
             return value
         roles = (tag.removesuffix("_tag") for tag, name in self._tags.items() if name == value[role_key])
         role = next(roles, value[role_key])
-        return {"role": "function_call" if role == "function" else role, "content": value.get(content_key)}
+        rest = {key: item for key, item in value.items() if key not in (role_key, content_key)}
+        return rest | {"role": "function_call" if role == "function" else role, "content": value.get(content_key)}
+
+
+def _unpack(row: Row, field: str) -> None:
+    """Reads a conversation that is packed in an object with `messages`, with any `tools` and `system` beside it."""
+    value = row[field]
+    is_text = isinstance(value, str) and value[:20].lstrip().startswith("{") and _PACKED.search(value)
+    packed = parse_nested(value) if is_text else value
+    turns = packed.get("messages") or packed.get("conversations") if isinstance(packed, dict) else None
+    if not (isinstance(turns, list) and all(map(is_message, turns))):
+        return
+    if is_text and (stated := prompt_field(row)):
+        asked = row[stated][-1] if isinstance(row[stated], list) and row[stated] else row[stated]
+        if not any(asked in (turn, turn.get("content"), turn.get("value")) for turn in turns):
+            return  # the question asked for JSON, and this is the answer to it
+    row[field] = turns
+    for key in ("tools", "system", "chat_template_kwargs"):
+        if packed.get(key):
+            if row.get(key) not in (None, "", packed[key]):
+                raise RowError(f"its `{key}` differs from the rest of the row's, so no prompt is shared", field)
+            row[key] = packed[key]
 
 
 def lookup(raw: Any, column: str) -> Any:

@@ -8,13 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from preftune.core.errors import InputError
-from preftune.data.formats.fields import PROMPT_FIELDS
+from preftune.data.formats.advice import PROMPT_LIKE, layout_advice
 from preftune.data.formats.layouts import LAYOUTS, Layout
 from preftune.data.formats.text_layouts import VerdictReader
 from preftune.data.io.rows import Row
 from preftune.data.io.values import common_prefix_length, describe
-
-_PROMPT_LIKE = (*PROMPT_FIELDS, "query", "problem", "task", "user", "text", "request", "history", "post")
 
 
 def detect_layout(
@@ -60,7 +58,7 @@ def _best(name: str, rows: Sequence[Row], keys: Sequence[str], named: set[str], 
         if votes[fuller] and votes[lesser]:
             votes[fuller] += votes.pop(lesser)
     if not votes:
-        raise InputError(f"{name}, {first}: no known layout fits rows with {_listing(keys)}. {_advice(rows[0])}")
+        raise InputError(f"{name}, {first}: no known layout fits rows with {_listing(keys)}. {layout_advice(rows)}")
     layout = max(ordered, key=lambda layout: votes[layout.name])
     if layout.name == "implicit-text" and (column := _possible_prompt(rows)):
         raise InputError(
@@ -87,7 +85,7 @@ def _possible_prompt(rows: Sequence[Row]) -> str | None:
             if field in ("chosen", "rejected", "system") or not isinstance(value, str | list | None):
                 continue
             is_sentence = isinstance(value, str) and len(value.split(maxsplit=3)) > 2
-            if is_sentence or difflib.get_close_matches(field, _PROMPT_LIKE, cutoff=0.8):
+            if is_sentence or difflib.get_close_matches(field, PROMPT_LIKE, cutoff=0.8):
                 return field
     return None
 
@@ -121,17 +119,3 @@ def with_verdicts(
 def _listing(keys: Sequence[str]) -> str:
     shown = ", ".join(f"`{key[:60]}`" for key in keys[:40])
     return f"the columns {shown}{' and more' if len(keys) > 40 else ''}" if keys else "no columns"
-
-
-def _advice(row: Row) -> str:
-    if "completions" in row and "labels" in row:
-        return "`completions` with `labels` are the steps of one answer (stepwise supervision), not preferences."
-    for layout in sorted(LAYOUTS.values(), key=lambda layout: layout.name != "pairs"):
-        missing = [field for field in layout.required if row.get(field) is None]
-        if len(missing) == 1 and len(layout.required) > 1 and set(layout.required) - {"messages", *missing}:
-            state = "null" if missing[0] in row else "missing"
-            return f"`{missing[0]}` is {state}. Add it, or name its column in data.columns.{missing[0]}."
-    return (
-        "Name your columns in data.columns: prompt, chosen and rejected for pairs; prompt, completion and "
-        "label for labelled answers; or prompt, first, second and verdict, with data.verdicts."
-    )

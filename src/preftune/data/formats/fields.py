@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from preftune.data.formats import messages
+from preftune.data.formats import calls, messages
+from preftune.data.formats.marks import settle_marks
 from preftune.data.formats.messages import parse_messages, user
 from preftune.data.formats.records import MAX_ANSWERS, Message, Record
 from preftune.data.io import values
@@ -96,6 +97,21 @@ def rank_pair(record: Record, row: Row) -> Record:
     return record
 
 
+def _lacks_a_column(record: Record, row: Row) -> bool:
+    """Whether `system` or `history` says something that the prompt lacks, because it came with turns of its own."""
+    if record.prompt is None:
+        return False
+    texts = [record.prompt] if isinstance(record.prompt, str) else [turn["content"] for turn in record.prompt]
+    system = row.get("system")
+    if isinstance(system, str) and system.strip() not in "\n".join(texts):
+        return True
+    try:
+        earlier = _history(row["history"]) if row.get("history") else []
+    except RowError:  # text, which some layouts take as the prompt
+        return False
+    return not {turn["content"] for turn in earlier} <= set(texts)
+
+
 def add_common_fields(record: Record, row: Row) -> Record:
     """Add what any layout may carry beside its prompt and answers."""
     if len(record.answers) > MAX_ANSWERS:
@@ -104,13 +120,16 @@ def add_common_fields(record: Record, row: Row) -> Record:
         for field in MEDIA_FIELDS:
             if values.parse_nested(row.get(field)) not in (None, "", []):
                 raise RowError("only text can be trained on. Remove this column to use the text alone", field)
+    settle_marks(record)
     if (system := row.get("system")) is not None and record.prompt is not None and not record.final_token:
         turns = [user(record.prompt)] if isinstance(record.prompt, str) else record.prompt
         if as_text(system, "system").strip() and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": system}, *turns]
         record.prompt = turns
+    if not row.keys().isdisjoint(("system", "history")) and _lacks_a_column(record, row):
+        record.findings += ("lost_column",)
     if "tools" in row:
-        record.tools = record.tools or messages.tools(row["tools"], "tools")
+        record.tools = record.tools or calls.tools(row["tools"], "tools")
     if options := row.get("chat_template_kwargs"):
         options = as_dict(options, "chat_template_kwargs")
         record.template_kwargs = values.as_json(options, "chat_template_kwargs")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
 from typing import Any
 
-from preftune.data.formats.records import Message, RawAnswer
+from preftune.data.formats.calls import text_and_calls, tool_calls
+from preftune.data.formats.marks import MARK, MARK_KEYS, read_mark
+from preftune.data.formats.records import MAX_MESSAGES, THOUGHT_KEYS, Message, RawAnswer
 from preftune.data.io.rows import RowError
-from preftune.data.io.values import as_dict, as_json, as_list, as_text, describe, parse_nested
+from preftune.data.io.values import as_json, as_list, as_text, describe
 
 _CALL = "tool_call"
 ROLES = {
@@ -20,7 +21,7 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), _CALL),
 }
 _TURN_ROLES = frozenset(ROLES.values()) - {_CALL}
-_NOT_FOR_TEMPLATES = {"role", "from", "content", "value", "tool_calls", "function_call", "loss_weight"}
+_NOT_FOR_TEMPLATES = {"role", "from", "content", "value", "tool_calls", "function_call", *MARK_KEYS}
 _HH_MARKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _STEERLM_MARKER = re.compile(r"\s*<extra_id_1>(Assistant|User)[ \t]*\r?\n?")
 
@@ -45,7 +46,10 @@ def parse_messages(value: Any, field: str) -> list[Message]:
     items = value if type(value) is list else [value] if isinstance(value, dict) else as_list(value, field)
     if not items:
         raise RowError("it holds no messages", field)
-    return [_message(item, field) for item in items]
+    if len(items) > MAX_MESSAGES:
+        raise RowError(f"it has {len(items):,} messages, and the limit is {MAX_MESSAGES:,}", field)
+    turns = [_message(item, field) for item in items]
+    return _joined(turns) if len(turns) > 1 else turns
 
 
 def parse_answer(value: Any, field: str) -> RawAnswer:
@@ -64,22 +68,6 @@ def answer_from_turns(turns: list[Message], field: str) -> RawAnswer:
     if not said:
         raise RowError("the answer holds no assistant message", field)
     return RawAnswer("\n".join(filter(None, said)), turns)
-
-
-def tools(value: Any, field: str) -> list[dict[str, Any]] | None:
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return None
-    value = parse_nested(value)
-    schemas = [as_dict(item, field) for item in ([value] if isinstance(value, dict) else as_list(value, field))]
-    wrapped = []
-    for schema in schemas:
-        if "function" not in schema:
-            schema = {"type": "function", "function": schema}
-        function = as_dict(schema["function"], field)
-        if not isinstance(function.get("name"), str):
-            raise RowError("a tool has no `name`", field)
-        wrapped.append({**schema, "type": "function", "function": function})
-    return as_json(wrapped, field) or None
 
 
 def is_transcript(value: Any) -> bool:
@@ -118,56 +106,73 @@ def _message(item: Any, field: str) -> Message:
     role = ROLES.get(name.strip().lower()) if isinstance(name, str) else None
     if role is None:
         raise RowError(f"unknown role {describe(name)}. Use system, user, assistant or tool", field)
-    content = given.get("content", given.get("value"))
-    calls = given.get("tool_calls") or given.get("function_call")
-    if role == _CALL:
-        role, content, calls = "assistant", "", content
-    if content is None and not calls:
+    content = given.get("content", given.get("value", given.get("refusal")))
+    listed = [
+        call for key in ("tool_calls", "function_call") if given.get(key) for call in tool_calls(given[key], field)
+    ]
+    if content is None and not listed:
         raise RowError(f"a message of the role {role} has no `content` or `value`", field)
-    message: Message = {"role": role, "content": _content(content, field)}
-    if calls:
-        calls = parse_nested(calls)
-        calls = [calls] if isinstance(calls, dict) else as_list(calls, field)
-        if calls:
-            message["tool_calls"] = [_tool_call(call, field) for call in calls]
+    thought = ""
+    if role == _CALL and content:
+        said, calls = text_and_calls(content, field)
+    else:
+        said, thought, calls = _content(content, field)
+    message: Message = {"role": "assistant" if role == _CALL else role, "content": said}
+    if calls or listed:
+        message["tool_calls"] = calls + listed
+    elif role == _CALL:
+        raise RowError("a tool call is empty", field)
     for key, value in given.items():
         if key not in _NOT_FOR_TEMPLATES:
             message[key] = as_json(value, field)
+    if thought:
+        _add_thought(message, "reasoning_content", thought)
+    parts = content if isinstance(content, list) and role != _CALL else []
+    if (mark := read_mark(given, parts, field)) is not None:
+        message[MARK] = mark
     return message
 
 
-def _content(content: Any, field: str) -> str:
-    if content is None:
-        return ""
+def _content(content: Any, field: str) -> tuple[str, str, list[dict[str, Any]]]:
+    """The text, the thought and the tool calls in a message's `content`."""
     if not isinstance(content, list):
-        return as_text(content, field)
-    pieces = []
+        return "" if content is None else as_text(content, field), "", []
+    texts, thoughts, calls = [], [], []
     for part in content:
-        if isinstance(part, dict):
-            if part.get("type", "text") not in ("text", "input_text", "output_text"):
-                kind = describe(part["type"])
-                raise RowError(f"a message has a part of the type {kind}; only text can be trained on", field)
-            part = part["text"] if part.get("text") is not None else part.get("value")
-        pieces.append(as_text(part, field))
-    return "".join(pieces)
+        kind = part.get("type", "text") if isinstance(part, dict) else "text"
+        if kind in ("text", "input_text", "output_text", "refusal"):
+            texts.append(_part_text(part, field))
+        elif kind in ("thinking", "reasoning"):
+            inner = part.get(kind)
+            thoughts += [_part_text(item, field) for item in (inner if isinstance(inner, list) else [inner or part])]
+        elif kind in ("tool_call", "tool_use"):
+            calls += tool_calls(part.get("value") or part, field)
+        else:
+            raise RowError(f"a message has a part of the type {describe(kind)}; only text can be trained on", field)
+    return "".join(texts), "".join(thoughts), calls
 
 
-def _tool_call(value: Any, field: str) -> dict[str, Any]:
-    call = as_dict(value, field)
-    if call.get("function") is None:
-        outer = {"id": call["id"]} if call.get("id") else {}
-        function = {key: item for key, item in call.items() if key not in ("id", "type", "function")}
-    else:
-        outer, function = call, as_dict(call["function"], field)
-    if not isinstance(function.get("name"), str):
-        raise RowError("a tool call has no `name`", field)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise RowError(f"a tool call's arguments are not JSON: {describe(arguments)}", field) from None
-    if not isinstance(arguments, dict):
-        raise RowError(f"a tool call's arguments must be an object, got {describe(arguments)}", field)
-    whole = {**outer, "type": "function", "function": {**function, "arguments": arguments}}
-    return as_json(whole, field)
+def _part_text(part: Any, field: str) -> str:
+    if isinstance(part, dict):
+        part = next((part[key] for key in ("text", "value", "refusal", "thinking") if part.get(key) is not None), None)
+    return as_text(part, field)
+
+
+def _add_thought(turn: Message, key: str, thought: Any) -> None:
+    turn[key] = thought if turn.get(key) in (None, "", thought) else f"{turn[key]}\n{thought}"
+
+
+def _joined(turns: list[Message]) -> list[Message]:
+    """Some files store each call as a message of its own. It belongs to the assistant's turn before it."""
+    joined: list[Message] = []
+    for turn in turns:
+        last = joined[-1] if joined else {}
+        continues = last.get("role") == turn["role"] == "assistant" and "tool_calls" in turn and not turn["content"]
+        if not continues or last.get(MARK, 1) != turn.get(MARK, 1):
+            joined.append(turn)
+            continue
+        last.setdefault("tool_calls", []).extend(turn["tool_calls"])
+        for key in THOUGHT_KEYS:
+            if turn.get(key):
+                _add_thought(last, key, turn[key])
+    return joined

@@ -12,6 +12,8 @@ from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, RowError
 Message = dict[str, Any]
 
 MAX_ANSWERS = 256
+MAX_MESSAGES = 10_000  # in one list
+THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
@@ -54,6 +56,7 @@ class Record:
     template_kwargs: dict[str, Any] | None = None
     weight: float = 1.0
     final_token: bool = False
+    findings: tuple[str, ...] = ()  # about what the row says and this record lacks
 
     def canonical(self) -> dict[str, Any]:
         form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from preftune.data.formats import messages
+from preftune.data.formats import calls, messages
 from preftune.data.formats.fields import (
     ANSWER_FIELDS,
     LABEL_FIELDS,
@@ -17,8 +17,10 @@ from preftune.data.formats.fields import (
     prompt_of,
     transcript_prompt,
 )
+from preftune.data.formats.implicit_prompt import implicit_prompt
+from preftune.data.formats.marks import MARK
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
-from preftune.data.formats.records import RawAnswer, Record, rank_by, rank_by_reward
+from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Record, rank_by, rank_by_reward
 from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError, Unvoted
 from preftune.data.io.values import as_dict, as_list, as_number, as_text, describe, optional_number, required
@@ -46,12 +48,17 @@ def two_answers(row: Row, first: str, second: str) -> Record:
     return record
 
 
+def _same_turn(one: Message, other: Any) -> bool:
+    keys = ("role", "content", "tool_calls", *THOUGHT_KEYS)
+    return isinstance(other, dict) and all((one.get(key) or None) == (other.get(key) or None) for key in keys)
+
+
 def _answer_after(prompt: Prompt, value: Any, field: str) -> RawAnswer:
     """An answer, without the copy of the prompt that some files put before it."""
     if not isinstance(value, list):
         return parse_answer(value, field)
     turns = parse_messages(value, field)
-    repeats = len(turns) > len(prompt) and turns[: len(prompt)] == prompt
+    repeats = len(turns) > len(prompt) and all(map(_same_turn, turns, prompt))
     return answer_from_turns(turns[len(prompt) :] if repeats else turns, field)
 
 
@@ -59,8 +66,10 @@ def two_conversations(row: Row, first: str, second: str) -> Record:
     one, other = parse_messages(required(row, first), first), parse_messages(required(row, second), second)
     common = 0
     for left, right in zip(one[:-1], other[:-1], strict=False):
-        if any(left.get(key) != right.get(key) for key in ("role", "content", "tool_calls")):
+        if not _same_turn(left, right):
             break
+        if right.get(MARK):
+            left[MARK] = right[MARK]  # so that it is reported
         common += 1
     if not any(turn["role"] == "user" for turn in one[:common]):
         raise RowError(f"`{first}` and `{second}` do not begin with the same user turn, so no prompt is shared")
@@ -72,7 +81,7 @@ def openai_pair(row: Row, *sides: str) -> Record:
     if request.get("messages") is None:
         raise RowError("it has no `messages`", "input")
     answers = [parse_answer(required(row, field), field) for field in sides]
-    tools = messages.tools(request.get("tools"), "input")
+    tools = calls.tools(request.get("tools"), "input")
     return Record(parse_messages(request["messages"], "input"), answers, tools=tools)
 
 
@@ -97,7 +106,7 @@ def transcript_pair(row: Row, *sides: str) -> Record:
 
 def implicit_text_pair(row: Row, *sides: str) -> Record:
     both = [as_text(required(row, field), field) for field in sides]
-    prompt = both[0][: values.common_prefix_length(*both)].removesuffix(" ")
+    prompt = implicit_prompt(*both)
     if (field := prompt_field(row)) and not str(row[field]).startswith(prompt[:1] or "\0"):
         raise RowError("this row has a prompt, but the file's other rows have none", field)
     if not prompt.strip():

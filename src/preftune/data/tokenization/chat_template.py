@@ -1,8 +1,10 @@
-"""A chat template: how it renders, which markers it writes, and where the assistant's turns lie."""
+"""A chat template: how it renders, and which markers it writes."""
 
 from __future__ import annotations
 
+import json
 import re
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,9 @@ from preftune.core.errors import InputError, first_line
 from preftune.data.config import DataConfig
 from preftune.data.formats.records import Message, Record
 from preftune.data.io.rows import RowError
-from preftune.data.io.values import common_prefix_length
+from preftune.data.tokenization.dialect import QUESTION, SAMPLE, Dialect, sample_call
+from preftune.data.tokenization.markers import any_of, control_tokens
+from preftune.data.tokenization.tokenizer import BREAK
 
 # Text that holds one of these is a rendered conversation, whichever model it was rendered for.
 _COMMON_MARKERS = (
@@ -26,9 +30,12 @@ _COMMON_MARKERS = (
     "<|assistant|>",
     "<extra_id_1>",
 )
+_OTHER_OPENERS = r"<\|\w+\|>|<extra_id_0>|\[SYSTEM_PROMPT\]|\[gMASK\]"
 _PLACEHOLDER = "\ue000"
-_PROBE_QUESTION = {"role": "user", "content": "\ue001"}
-_PROBE = [_PROBE_QUESTION, {"role": "assistant", "content": _PLACEHOLDER}]
+SAMPLE_ANSWER: Message = {"role": "assistant", "content": _PLACEHOLDER}
+_SAMPLE_SYSTEM: Message = {"role": "system", "content": "\ue002"}
+_PROBE = [QUESTION, SAMPLE_ANSWER]
+_ESCAPED_BREAK = json.dumps(BREAK).strip('"')  # as a template that writes JSON in ASCII spells it
 _RESERVED = {"messages", "tools", "chat_template", "tokenize", "add_generation_prompt", "return_dict"}
 # A template raises TemplateError on purpose, and the others when an expression meets a value of the wrong kind.
 _RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -56,73 +63,83 @@ class ChatTemplate:
         self._apply = partial(tokenizer.apply_chat_template, chat_template=custom, return_dict=False)
         try:
             self._probe = self._apply(_PROBE, tokenize=False)
-            self._opening = self._apply([_PROBE_QUESTION], tokenize=False, add_generation_prompt=True)
+            self._opening = self._apply([QUESTION], tokenize=False, add_generation_prompt=True)
         except TemplateSyntaxError as error:
             raise InputError(
                 f"data.template: the chat template is not valid Jinja, line {error.lineno}: {error.message}"
             ) from None
         except _RENDER_ERRORS as error:  # it may need a system turn or tools, which the real rows may have
             log.warning(
-                "the chat template refuses a plain question and answer (%s), so its own markers and "
-                "end-of-turn token will not be recognised in the text of rows",
+                "the chat template refuses a plain question and answer (%s), so text that has already been "
+                "through it may not be recognised",
                 first_line(error),
             )
             self._probe = self._opening = ""
         else:
             if custom is not None and _PLACEHOLDER not in self._probe:
                 raise InputError("data.template: the template leaves out the assistant's `content`.")
-        self._ending = self._probe.partition(_PLACEHOLDER)[2]  # all that follows an answer's text
+        self.ending: str = self._try(_PROBE).partition(_PLACEHOLDER)[2]  # all that follows an answer's text
+        self.dialect = Dialect(self._try)
 
     def render(self, turns: list[Message], record: Record, open_turn: bool = False, tokenize: bool = False) -> Any:
         """The text of `turns`, or its ids. `open_turn` adds the generation prompt."""
         options = record.template_kwargs or {}
         if reserved := _RESERVED.intersection(options):
             raise RowError(f"`{min(reserved)}` cannot be set by a row", "chat_template_kwargs")
+        turns = list(map(self.dialect.fit, turns))
         try:
-            return self._apply(turns, tools=record.tools, add_generation_prompt=open_turn, tokenize=tokenize, **options)
+            written = self._apply(
+                turns, tools=record.tools, add_generation_prompt=open_turn, tokenize=tokenize, **options
+            )
         except _RENDER_ERRORS as error:
             raise RowError(
                 f"the chat template refuses it ({first_line(error)}). Change the row, or set data.template"
             ) from None
+        return written if tokenize else written.replace(_ESCAPED_BREAK, BREAK)
+
+    def _try(self, turns: list[Message]) -> str:
+        """The text of sample turns, with a system turn if the template insists on one. Empty if it refuses them."""
+        for lead in ([], [_SAMPLE_SYSTEM]):
+            with suppress(*_RENDER_ERRORS):
+                return str(self._apply([*lead, *turns], tokenize=False))
+        return ""
+
+    @cached_property
+    def following(self) -> str:
+        """All that comes after an answer's text when another question follows."""
+        return self._try([*_PROBE, QUESTION]).partition(_PLACEHOLDER)[2]
+
+    @cached_property
+    def _plain_chats(self) -> str:
+        return self._try(_PROBE) + self._try([_SAMPLE_SYSTEM, *_PROBE, *_PROBE])
+
+    @cached_property
+    def control_tokens(self) -> list[str]:
+        return control_tokens(self._tokenizer, self._plain_chats.replace("think>", ""))
+
+    @cached_property
+    def call_tokens(self) -> list[str]:
+        """The control tokens that the template writes only for thoughts and tool calls."""
+        written = self._try([QUESTION, self.dialect.fit(sample_call({"key": SAMPLE}, reasoning_content=SAMPLE))])
+        return [token for token in self.control_tokens if token in written and token not in self._plain_chats]
 
     @cached_property
     def end_of_turn(self) -> str:
-        """The special token that ends an assistant's turn, if there is one."""
-        found = [token for token in self._special_tokens if self._ending.lstrip().startswith(token)]
-        return max(found, key=len, default="")
+        """The control token that ends an assistant's turn, if there is one."""
+        ending = self.ending.lstrip()
+        return max((token for token in self.control_tokens if ending.startswith(token)), key=len, default="")
+
+    def is_rendered(self, text: str) -> bool:
+        """Whether `text` has been through a chat template. A question that only quotes a marker has not."""
+        anywhere, at_start = self._markers
+        return bool(anywhere.search(text)) and (at_start is None or bool(at_start.match(text)))
 
     @cached_property
-    def markers(self) -> re.Pattern[str]:
-        """Matches text that has already been through a chat template."""
+    def _markers(self) -> tuple[re.Pattern[str], re.Pattern[str] | None]:
+        """A pattern for markers, and one for how a rendered chat begins, unless this template begins with text."""
         # `<s>` and `</s>` are also HTML, so they do not count as markers.
-        own = [token for token in self._special_tokens if token in self._probe and token not in ("<s>", "</s>")]
-        lead_in = self._opening.partition(_PROBE_QUESTION["content"])[2].strip()
-        found = [*_COMMON_MARKERS, *own, *([lead_in] if len(lead_in) > 3 else [])]
-        return re.compile("|".join(map(re.escape, found)))
-
-    def assistant_spans(self, turns: list[Message], first: int, whole: str, record: Record) -> list[tuple[int, int]]:
-        """Where in `whole`, the rendering of `turns`, each assistant turn from `first` on lies."""
-        spans = []
-        for index in range(first, len(turns)):
-            if turns[index]["role"] != "assistant":
-                continue
-            before = self.render(turns[:index], record, open_turn=True)
-            through = self.render(turns[: index + 1], record)
-            start, end = len(before), len(through)
-            if not (whole.startswith(before) and whole.startswith(through)):
-                # The template rewrites turns once others follow: see what changes when this one is replaced.
-                other = self.render([*turns[:index], _PROBE[1], *turns[index + 1 :]], record)
-                if not whole.startswith(before):
-                    start = common_prefix_length(whole, other)
-                if not whole.startswith(through):
-                    end = len(whole) - common_prefix_length(whole[start:][::-1], other[::-1])
-                    endings = (self._ending, *self._special_tokens)  # a last turn may close differently
-                    end += max((len(part) for part in endings if whole.startswith(part, end)), default=0)
-            spans.append((start, end))
-        return spans
-
-    @cached_property
-    def _special_tokens(self) -> list[str]:
-        added = getattr(self._tokenizer, "added_tokens_decoder", {}).values()
-        tokens = {*self._tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
-        return sorted(token for token in tokens if token.strip())
+        own = [token for token in self.control_tokens if token in self._probe and token not in ("<s>", "</s>")]
+        lead_in = self._opening.partition(QUESTION["content"])[2].strip()
+        markers = any_of([*_COMMON_MARKERS, *own, *([lead_in] if len(lead_in) > 3 else [])])
+        at_start = re.compile(rf"\s*(?:<s>\s*|<bos>)?(?:{markers}|{_OTHER_OPENERS})")
+        return re.compile(markers), at_start if at_start.match(self._probe) else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -12,15 +12,16 @@ from typing import Any
 from preftune.core.errors import InputError
 from preftune.data.config import DataConfig
 from preftune.data.formats.messages import user
-from preftune.data.formats.records import Message, RawAnswer, Record
+from preftune.data.formats.records import THOUGHT_KEYS, Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
-from preftune.data.tokenization.tokenizer import BatchTokenizer
+from preftune.data.tokenization.chats import ChatText, ChatWriter
+from preftune.data.tokenization.markers import Endings, Guard, control_tokens
+from preftune.data.tokenization.spans import Span
+from preftune.data.tokenization.tokenizer import BREAK, BatchTokenizer
 
 Ids = list[int]
-_THINK_TAG = re.compile(r"</?think>")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 @dataclass(slots=True)
@@ -64,7 +65,7 @@ class CharacterEncoder:
 def _plain_text(value: str | list[Message]) -> str:
     if isinstance(value, str):
         return value
-    extras = ("tool_calls", *_REASONING_KEYS)
+    extras = ("tool_calls", *THOUGHT_KEYS)
     return "\n".join(
         turn["content"] + "".join(json.dumps(turn[key]) for key in extras if key in turn) for turn in value
     )
@@ -79,8 +80,10 @@ def _given_ids(record: Record) -> Rendered:
 class TokenEncoder:
     unit = "tokens"
 
-    def __init__(self, tokenizer: Any, config: DataConfig) -> None:
+    def __init__(self, tokenizer: Any, config: DataConfig, stop_tokens: Sequence[int] = ()) -> None:
+        """`stop_tokens` are those that end the model's generation, where they are known."""
         self._tokenizer = tokenizer
+        self._stop_tokens = list(stop_tokens)
         self._batch_tokenizer = BatchTokenizer(tokenizer)
         self._custom = custom_template(config)
         self._setting = "chat" if self._custom is not None else config.template
@@ -88,12 +91,13 @@ class TokenEncoder:
         if self._setting == "chat" and not self._source:
             problem = "the file is empty" if self._custom is not None else "the tokenizer has no chat template"
             raise InputError(f"data.template={config.template}: {problem}. Name a Jinja file, or use none.")
+        self._begin_text: str = tokenizer.bos_token or ""
         self._end_text: str = tokenizer.eos_token or ""
         self._sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
         self._tail_ids = lru_cache(1024)(lambda tail: self.encode([tail])[0])
 
     def digest(self) -> list[Any]:
-        return [self._batch_tokenizer.digest(), self._setting, self._source]
+        return [self._batch_tokenizer.digest(), self._setting, self._source, self._stop_tokens]
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return self._batch_tokenizer.encode(texts)
@@ -101,6 +105,10 @@ class TokenEncoder:
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, self._custom)
+
+    @cached_property
+    def _writer(self) -> ChatWriter:
+        return ChatWriter(self._tokenizer, self._template, self._stop_tokens)
 
     def render(self, record: Record) -> Rendered:
         prompt = record.prompt
@@ -111,7 +119,7 @@ class TokenEncoder:
                 return Rendered("final_token", [prompt], partial(self._final_token, record))
             if not self._source:
                 return self._plain("text", prompt, record)
-            if self._setting == "auto" and self._template.markers.search(prompt):
+            if self._setting == "auto" and self._template.is_rendered(prompt):
                 return self._plain("templated", prompt, record)
             return self._chat("wrapped", [user(prompt)], record)
         if self._source:
@@ -123,88 +131,75 @@ class TokenEncoder:
             )
         if record.tools or any("tool_calls" in turn for turn in prompt) or any(a.turns for a in record.answers):
             raise RowError("tools, and answers of more than one text, need a chat template. Set data.template")
-        return self._plain("joined", "".join(f"{turn['content']}\n\n" for turn in prompt), record)
+        rendered = self._plain("joined", "".join(f"{turn['content']}\n\n" for turn in prompt), record)
+        rendered.findings += ["lost_thought"] * any(turn.get(key) for turn in prompt for key in THOUGHT_KEYS)
+        return rendered
 
     def _final_token(self, record: Record, ids: list[Ids]) -> Encoded:
         answers = [self._batch_tokenizer.continuation(answer.text or "") for answer in record.answers]
         return Encoded(ids[0], answers, [None] * len(answers))
 
+    @cached_property
+    def _without_template(self) -> tuple[Endings, Guard]:
+        return Endings(self._tokenizer, self._stop_tokens, "", "", ""), Guard(control_tokens(self._tokenizer))
+
     def _plain(self, mode: str, prompt: str, record: Record) -> Rendered:
-        eos, end_text = self._batch_tokenizer.eos, self._end_text
-        if eos is None:
-            raise InputError("the tokenizer has no end token to close answers with. Set its `eos_token`.")
-        end_of_turn = self._template.end_of_turn if mode == "templated" else ""
-        texts, endings = [prompt], []
+        end = re.escape(self._end_text)
+        endings, guard = (self._writer.endings, self._writer.guard) if self._source else self._without_template
+        begin = self._begin_text if prompt.startswith(self._begin_text) else ""
+        # Text that was rendered elsewhere, or that is to be taken as it is, means its markers.
+        is_verbatim = mode == "templated" or (mode == "text" and self._setting == "none")
+        is_verbatim |= mode == "text" and guard.begins(prompt[len(begin) :].lstrip())
+        if not is_verbatim:
+            prompt = begin + guard.value(prompt[len(begin) :])
+        texts, closers, findings = [prompt], [], []
         for answer in record.answers:
-            text = answer.text or ""
-            while end_text and text.rstrip().endswith(end_text * 2):
-                text = text.rstrip().removesuffix(end_text)
-            texts.append(prompt + text)
-            endings.append([] if text.rstrip().endswith((end_text, end_of_turn or end_text)) else [eos])
+            said, typed = endings.split_off(answer.text or "")
+            typed = re.sub(rf"({end})\1+\s*", r"\1", typed) if typed and end else typed  # a doubled one counts once
+            if is_verbatim and guard.finds(said, by_assistant=True):
+                findings = ["live_marker"]
+            texts.append(prompt + (said if is_verbatim else guard.value(said, by_assistant=True)) + typed)
+            closers.append(self._token_ids(endings.missing(typed)))
+        if any(BREAK in text for text in texts):
+            findings = ["typed_marker"]
 
         def finish(ids: list[Ids]) -> Encoded:
             start = self._batch_tokenizer.start
             start = [] if ids[0][: len(start)] == start else start
-            wholes = [start + whole + ending for whole, ending in zip(ids[1:], endings, strict=True)]
+            wholes = [start + whole + closer for whole, closer in zip(ids[1:], closers, strict=True)]
             return self._split(start + ids[0], wholes)
 
-        return Rendered(mode, texts, finish)
+        return Rendered(mode, texts, finish, findings)
+
+    def _token_ids(self, token: str) -> Ids:
+        return [self._tokenizer.convert_tokens_to_ids(token)] if token else []
 
     def _chat(self, mode: str, prompt: list[Message], record: Record) -> Rendered:
-        template = self._template
-        opening = template.render(prompt, record, open_turn=True)
-        chats = [prompt + self._turns(answer) for answer in record.answers]
-        wholes = [template.render(chat, record) for chat in chats]
-        keeps_prompt = all(whole.startswith(opening) for whole in wholes)
-        findings = []
-        for chat, whole in zip(chats, wholes, strict=True):
-            if _drops_text(chat[len(prompt) :], whole[len(opening) :] if keeps_prompt else whole):
-                findings = ["lost_text"]
-        if record.tools and not all(tool["function"]["name"] in opening for tool in record.tools):
-            findings.append("lost_tools")
-
-        is_regular = max(map(len, chats)) == len(prompt) + 1  # each answer is one turn after an unchanged prompt
-        if is_regular and not keeps_prompt:
-            # The generation prompt may open a <think> block that an answer lacks. That does not count as a rewrite.
-            history = template.render(prompt, record)
-            is_regular = all(whole.startswith(history) for whole in wholes)
-            findings += [] if is_regular else ["rewritten"]
+        text = self._writer.write(prompt, record, may_move_answers=not self._sanitizes)
+        opening, wholes, findings = text.opening, text.wholes, sorted(text.findings)
         if self._sanitizes:
-            if not is_regular:
-                raise RowError("with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt")
-            # Only the tokenizer's own call can encode the control tokens inside a message as ordinary text.
-            start = template.render(prompt, record, open_turn=True, tokenize=True)
-            encoded = self._split(start, [template.render(chat, record, tokenize=True) for chat in chats])
+            encoded = self._sanitized(text, prompt, record)
             return Rendered(mode, [], lambda ids: encoded, findings)
-        if not is_regular:
-            spans = [
-                template.assistant_spans(chat, len(prompt), whole, record)
-                for chat, whole in zip(chats, wholes, strict=True)
-            ]
-            texts = [
-                text
-                for whole, found in zip(wholes, spans, strict=True)
-                for text in (whole, *(whole[:edge] for span in found for edge in span))
-            ]
-            return Rendered(mode, texts, partial(self._masked, [len(found) for found in spans]), findings)
+        if text.spans is not None:
+            return Rendered(mode, [], partial(self._masked, wholes, text.spans), findings)
 
         # No token spans a special token, so the prompt up to its last special token is encoded only once.
-        cut = self._batch_tokenizer.last_boundary(opening) if keeps_prompt else 0
+        cut = self._batch_tokenizer.last_boundary(opening) if "other_opening" not in findings else 0
         if not cut:
             return Rendered(mode, [opening, *wholes], lambda ids: self._split(ids[0], ids[1:]), findings)
         texts = [opening, *(whole[cut:] for whole in wholes)]
         return Rendered(mode, texts, partial(self._from_tail, opening[cut:], wholes), findings)
 
-    def _turns(self, answer: RawAnswer) -> list[Message]:
-        """The answer's messages, without any end token that closes its text, since the template adds one."""
-        turns = answer.messages()
-        end_of_turn, end_text = self._template.end_of_turn, self._end_text
-        endings = (end_of_turn or end_text, end_text or end_of_turn)
-        said = turns[-1]["content"]
-        while end_of_turn and said.rstrip().endswith(endings):
-            said = said.rstrip().removesuffix(endings[0]).removesuffix(endings[1])
-            turns = [*turns[:-1], {**turns[-1], "content": said}]
-        return turns
+    def _sanitized(self, text: ChatText, prompt: list[Message], record: Record) -> Encoded:
+        """A tokenizer with `sanitize_control_tokens` has its own way to keep typed markers text, also when served."""
+        if text.spans is not None:
+            raise RowError("with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt")
+        render = partial(self._template.render, record=record, tokenize=True)
+        wholes = [
+            render(prompt + self._writer.turns(answer)) + self._token_ids(closer)
+            for answer, closer in zip(record.answers, text.closers, strict=True)
+        ]
+        return self._split(render(prompt, open_turn=True), wholes)
 
     def _from_tail(self, tail: str, wholes: list[str], ids: list[Ids]) -> Encoded:
         """`ids` holds the prompt, then each answer with `tail`, the end of the prompt, before it."""
@@ -220,15 +215,13 @@ class TokenEncoder:
         kept = min(common_prefix_length(opening, whole) for whole in wholes)
         return self._with_begin_token(opening[:kept], [whole[kept:] for whole in wholes], [None] * len(wholes))
 
-    def _masked(self, span_counts: list[int], ids: list[Ids]) -> Encoded:
-        """For each answer, `ids` holds the whole chat, then the chat up to the start and end of each assistant turn."""
-        pieces = iter(ids)
+    def _masked(self, texts: list[str], spans: list[list[Span]], ids: list[Ids]) -> Encoded:
+        """Score only the tokens of `spans` in each whole chat."""
         wholes, masks = [], []
-        for count in span_counts:
-            whole = next(pieces)
+        for text, found in zip(texts, spans, strict=True):
+            whole, places = self._batch_tokenizer.encode_with_places(text, [edge for span in found for edge in span])
             mask = [False] * len(whole)
-            for _ in range(count):
-                start, end = common_prefix_length(next(pieces), whole), common_prefix_length(next(pieces), whole)
+            for start, end in zip(places[::2], places[1::2], strict=True):
                 mask[start:end] = [True] * (end - start)
             if not any(mask):
                 raise RowError("the chat template renders nothing for an answer")
@@ -243,15 +236,3 @@ class TokenEncoder:
         if not prompt and self._batch_tokenizer.bos is not None:
             prompt = [self._batch_tokenizer.bos]
         return Encoded(prompt, answers, scored)
-
-
-def _drops_text(turns: list[Message], rendered: str) -> bool:
-    for turn in turns:
-        if turn["role"] != "assistant" or (len(turn) == 2 and turn["content"] in rendered):
-            continue
-        expected = _THINK_TAG.split(turn["content"])
-        expected += [call["function"]["name"] for call in turn.get("tool_calls", ())]
-        expected += [turn[key] for key in _REASONING_KEYS if isinstance(turn.get(key), str)]
-        if not all(piece.strip() in rendered for piece in expected):
-            return True
-    return False

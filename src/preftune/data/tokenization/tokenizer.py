@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import re
+from bisect import bisect_right
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import xxhash
 
+from preftune.data.io.rows import RowError
+from preftune.data.io.values import common_prefix_length
+
+# Put inside a control token to keep it text. Unicode reserves these two characters for such inner use.
+BREAK = "\ufdd0\ufdef"
 _PROBE = "A probe: 1,024 naïve  words.\n"
+_MOST_TURNS_WITHOUT_OFFSETS = 64  # each costs one more encoding of the chat
 
 
 class BatchTokenizer:
@@ -22,7 +31,7 @@ class BatchTokenizer:
         starts = (at for at in range(len(with_specials)) if with_specials[at : at + len(bare)] == bare)
         self.start: list[int] = with_specials[: next(starts, 0)]  # what the tokenizer puts before plain text
         backend = getattr(tokenizer, "backend_tokenizer", None)
-        self._backend = backend if hasattr(backend, "encode_batch_fast") else None
+        self._backend: Any = backend if hasattr(backend, "encode_batch_fast") else None
         if self.encode([_PROBE]) != [bare]:
             self._backend = None
         self._probe_ids = with_specials
@@ -30,9 +39,61 @@ class BatchTokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Ids with no special tokens added. A fast tokenizer uses every core, and lets other threads run."""
+        encoded = self._encode(["" if BREAK in text else text for text in texts])
+        return [self._with_breaks(text) if BREAK in text else ids for text, ids in zip(texts, encoded, strict=True)]
+
+    def encode_with_places(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
+        """The ids of `text`, and how many of its tokens end at or before each of `edges`."""
+        if self._backend is not None:
+            ids, ends = self._with_ends(text)
+            return ids, [bisect_right(ends, edge) for edge in edges]
+        if len(edges) > 2 * _MOST_TURNS_WITHOUT_OFFSETS:
+            raise RowError(
+                f"an answer has {len(edges) // 2:,} assistant turns, and the limit for a slow tokenizer is "
+                f"{_MOST_TURNS_WITHOUT_OFFSETS}. Move the earlier turns into the prompt"
+            )
+        ids, *beginnings = self.encode([text, *(text[:edge] for edge in edges)])
+        return ids, [common_prefix_length(beginning, ids) for beginning in beginnings]
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
         if self._backend is not None:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
+
+    def _with_breaks(self, text: str) -> list[int]:
+        if self._backend is not None:
+            return self._with_ends(text)[0]
+        return list(chain.from_iterable(self._encode(text.split(BREAK))))
+
+    def _with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and where in `text` each token ends."""
+        encoding = (self._mending_backend if BREAK in text else self._backend).encode(text, add_special_tokens=False)
+        added = self._added_ids
+        ids: list[int] = []
+        ends: list[int] = []
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            pieces = [token]
+            if token in added and BREAK in text[start:end]:  # a vocabulary of whole words has put it together again
+                pieces = list(chain.from_iterable(self._encode(text[start:end].split(BREAK))))
+            ids += pieces
+            ends += [end] * len(pieces)
+        return ids, ends
+
+    @cached_property
+    def _added_ids(self) -> set[int]:
+        return set(self._backend.get_added_tokens_decoder())
+
+    @cached_property
+    def _mending_backend(self) -> Any:
+        """A copy that removes each BREAK after it has looked for control tokens, and before it encodes the rest."""
+        rules = json.loads(self._backend.to_str())
+        mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+        rules["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [rules["normalizer"]])]}
+        for token in rules["added_tokens"]:
+            token["normalized"] = False
+        backend = type(self._backend).from_str(json.dumps(rules))
+        backend.encode_special_tokens = self._backend.encode_special_tokens
+        return backend
 
     def continuation(self, text: str) -> list[int]:
         """The ids of `text` in the middle of a sequence, without the space that some tokenizers put first."""

@@ -1,0 +1,79 @@
+"""What to tell the user about rows that fit no layout."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Sequence
+
+from preftune.data.formats.fields import PROMPT_FIELDS
+from preftune.data.formats.labels import looks_like_labels
+from preftune.data.formats.layouts import LAYOUTS
+from preftune.data.io.rows import Row
+from preftune.data.io.values import is_blank, normalize_label
+
+PROMPT_LIKE = (*PROMPT_FIELDS, "query", "problem", "task", "user", "text", "request", "history", "post")
+_ANSWER_LIKE = re.compile("response|answer|completion|output|reply|assistant")
+_NUMBERED_ANSWER = re.compile(rf"((?:{_ANSWER_LIKE.pattern}|option|candidate)_?)([01a])")
+
+
+def layout_advice(rows: Sequence[Row]) -> str:
+    row = rows[0]
+    if "completions" in row and "labels" in row:
+        return "`completions` with `labels` are the steps of one answer (stepwise supervision), not preferences."
+    if sides := _two_answers(row):
+        return _verdict_advice(rows, *sides)
+    if advice := _label_advice(rows):
+        return advice
+    for layout in sorted(LAYOUTS.values(), key=lambda layout: layout.name != "pairs"):
+        missing = [field for field in layout.required if row.get(field) is None]
+        if len(missing) == 1 and len(layout.required) > 1 and set(layout.required) - {"messages", *missing}:
+            state = "null" if missing[0] in row else "missing"
+            return f"`{missing[0]}` is {state}. Add it, or name its column in data.columns.{missing[0]}."
+    return (
+        "Name your columns in data.columns: prompt, chosen and rejected for pairs; prompt, completion and "
+        "label for labelled answers; or prompt, first, second and verdict, with data.verdicts."
+    )
+
+
+def _two_answers(row: Row) -> tuple[str, str] | None:
+    """Two columns such as `response_1` and `response_2`, or `answer_a` and `answer_b`."""
+    for key in row:
+        if found := _NUMBERED_ANSWER.fullmatch(key):
+            other = found[1] + chr(ord(found[2]) + 1)
+            if other in row:
+                return key, other
+    return None
+
+
+def _verdict_advice(rows: Sequence[Row], first: str, second: str) -> str:
+    """The settings for two numbered answers. A column is taken to name the winner only if its values match."""
+    answers = {"columns.first": first, "columns.second": second}
+    for key in rows[0]:
+        seen = {normalize_label(row.get(key)) for row in rows if not is_blank(row.get(key))}
+        for one, other in ((first[-1], second[-1]), (first, second)):
+            if seen & {one, other} and seen <= {one, other, "tie"}:
+                verdicts = {"columns.verdict": key, "verdicts.first": one, "verdicts.second": other}
+                tie = {"verdicts.tie": "tie"} if "tie" in seen else {}
+                return f"If `{key}` names the winner, set {_overrides(answers | verdicts | tie)}"
+    return (
+        f"Set {_overrides(answers)}, name the column with the winner in data.columns.verdict, and say what its "
+        "values mean in data.verdicts.first and data.verdicts.second."
+    )
+
+
+def _label_advice(rows: Sequence[Row]) -> str:
+    """The settings for a table of votes, if its columns' names say what they hold."""
+    keys = [key for key in rows[0] if "id" not in key.split("_")]
+    votes = [key for key in keys if looks_like_labels([row.get(key) for row in rows])]
+    answered = [key for key in keys if key not in votes and _ANSWER_LIKE.search(key)]
+    asked = [key for key in keys if key not in votes + answered and any(word in key for word in PROMPT_LIKE)]
+    if not len(votes) == len(answered) == len(asked) == 1:
+        return ""
+    columns = {"prompt": asked[0], "completion": answered[0], "label": votes[0]}
+    settings = {f"columns.{field}": column for field, column in columns.items() if field != column}
+    return f"If `{votes[0]}` holds the votes, set {_overrides(settings)}"
+
+
+def _overrides(settings: dict[str, str]) -> str:
+    return shlex.join(f"data.{key}={value}" for key, value in settings.items())

@@ -1,0 +1,33 @@
+"""Where the prompt ends in two texts that each hold it and an answer."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+from preftune.data.io.values import common_prefix_length
+
+# The best kind of place first: where an assistant's turn opens, after a sentence or a line, and after a word.
+_PLACES = (
+    re.compile(
+        r"<\|im_start\|>assistant\n|assistant<\|end_header_id\|>\n\n|<start_of_turn>model\n|\[/INST\]"
+        r"|<\|assistant\|>\n?|<extra_id_1>Assistant\n|(?<!\S)(?:Assistant|ASSISTANT|Response|Answer|A):\n?"
+    ),
+    re.compile(r"""\n|[.?!]["')\u201d]?(?=[ \t])|[\u3002\uff1f\uff01]"""),
+    re.compile(r"\S(?=\s)"),
+)
+
+
+def implicit_prompt(one: str, other: str) -> str:
+    """The common beginning, back to a place where a person would cut it. Each text keeps an answer."""
+    shared = min(common_prefix_length(one, other), len(one.rstrip()) - 1, len(other.rstrip()) - 1)
+    if shared <= 0:
+        return ""
+    # Two texts that go on with different spaces have both ended their word.
+    common = one[:shared] + " " * (one[shared].isspace() and other[shared].isspace())
+    for pattern in _PLACES:
+        cut = max((found.end() for found in pattern.finditer(common)), default=0)
+        if common[:cut].strip():
+            return common[:cut]
+    is_unspaced_script = unicodedata.category(one[shared - 1]) == "Lo"  # as Chinese, Japanese and Thai are
+    return one[:shared] if is_unspaced_script else ""

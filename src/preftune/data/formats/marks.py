@@ -1,0 +1,55 @@
+"""Marks on single messages that say whether to score them. Each trainer has its own key for that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preftune.data.formats.records import Message, Record
+from preftune.data.io.values import LABELS, as_number, label_key
+
+MARK = "loss_weight"
+# LLaMA-Factory, OpenAI, ms-swift and Axolotl. The last two mark parts of a message.
+MARK_KEYS = (MARK, "weight", "loss", "loss_scale", "train", "training", "train_detail", "training_detail")
+_ON_PARTS = -1.0  # neither on nor off, so it is always reported
+
+
+def read_mark(message: dict[str, Any], parts: list[Any], field: str) -> float | None:
+    """How much a message is to count, from its own keys and those of its content's parts."""
+    holders = [message, *(part for part in parts if isinstance(part, dict))]
+    marks = {_weight(holder[key], field) for holder in holders for key in MARK_KEYS if holder.get(key) is not None}
+    return None if not marks else marks.pop() if len(marks) == 1 else _ON_PARTS
+
+
+def _weight(value: Any, field: str) -> float:
+    if isinstance(value, list | dict):
+        return _ON_PARTS
+    flag = LABELS.get(label_key(value))
+    return as_number(value, field) if flag is None else float(flag)
+
+
+def settle_marks(record: Record) -> None:
+    """Keep only the marks that switch off an assistant's turn in an answer. Report those that cannot be followed."""
+    if isinstance(record.prompt, list):
+        record.prompt = [_unmarked(turn, 0, record) for turn in record.prompt]
+    for answer in record.answers:
+        if not answer.turns:
+            continue
+        has_others = any(turn["role"] == "assistant" and turn.get(MARK) != 0 for turn in answer.turns)
+        answer.turns = [
+            turn
+            if has_others and turn["role"] == "assistant" and turn.get(MARK) == 0
+            else _unmarked(turn, turn["role"] == "assistant", record)
+            for turn in answer.turns
+        ]
+        if len(answer.turns) == 1 and len(answer.turns[0]) == 2:
+            answer.turns = None
+
+
+def without_mark(turn: Message) -> Message:
+    return {key: value for key, value in turn.items() if key != MARK} if MARK in turn else turn
+
+
+def _unmarked(turn: Message, counts_as: float, record: Record) -> Message:
+    if turn.get(MARK, counts_as) != counts_as:
+        record.findings += ("lost_mark",) * ("lost_mark" not in record.findings)
+    return without_mark(turn)
