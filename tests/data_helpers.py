@@ -88,8 +88,8 @@ def make_tokenizer(template=None, adds=None, eos="</s>", spaces="bytes", **optio
     return PreTrainedTokenizerFast(tokenizer_object=backend, **options)
 
 
-def user(content):
-    return {"role": "user", "content": content}
+def user(content, **extras):
+    return {"role": "user", "content": content, **extras}
 
 
 def assistant(content, **extras):

@@ -13,12 +13,13 @@ from preftune.core.errors import InputError
 
 def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any]:
     tokenizer, context, vocab_size = objects.tokenizer, None, None
+    stop_tokens: list[int] = []
     if config.model.path or objects.model is not None:
         from preftune.models.source import find_model, load_tokenizer
 
         source = find_model(config.model, objects.model)
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
-        context, vocab_size = source.context, source.vocab_size
+        context, vocab_size, stop_tokens = source.context, source.vocab_size, source.stop_tokens
     elif config.model.tokenizer:
         raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")
     return data.check(
@@ -26,8 +27,10 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         tokenizer,
         context=context,
         vocab_size=vocab_size,
+        stop_tokens=stop_tokens,
         rows=objects.rows,
         validation=config.data.held_out(config.eval.data) if config.eval.data else None,
         test=config.data.held_out(config.eval.test_data) if config.eval.test_data else None,
+        held_rows={"validation": objects.validation_rows, "test": objects.test_rows},
         dump=None if dump is None else dump.expanduser(),
     )

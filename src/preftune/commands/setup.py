@@ -56,6 +56,13 @@ def read_corpus(
 ) -> Corpus:
     """The training data or, with `path`, other data under the same settings."""
     settings = config.data if path is None else config.data.held_out(path)
-    corpus = data.prepare(settings, tokenizer, context=source.context, vocab_size=source.vocab_size, rows=rows)
+    corpus = data.prepare(
+        settings,
+        tokenizer,
+        context=source.context,
+        vocab_size=source.vocab_size,
+        stop_tokens=source.stop_tokens,
+        rows=rows,
+    )
     data.announce(corpus, name)
     return corpus

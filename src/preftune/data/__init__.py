@@ -6,7 +6,7 @@ from preftune.data.checking import check
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus, shared_prompts
 from preftune.data.io.sources import path_and_split
-from preftune.data.order import epoch_order, split_holdout
+from preftune.data.order import default_holdout, epoch_order, split_holdout
 from preftune.data.preparing import announce, prepare
 from preftune.data.tokenization.chat_template import custom_template
 
@@ -17,6 +17,7 @@ __all__ = [
     "audit_lines",
     "check",
     "custom_template",
+    "default_holdout",
     "epoch_order",
     "path_and_split",
     "prepare",

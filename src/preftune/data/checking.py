@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,18 +34,21 @@ def check(
     rows: Any = None,
     validation: DataConfig | None = None,
     test: DataConfig | None = None,
+    held_rows: Mapping[str, Any] | None = None,
     dump: Path | None = None,
 ) -> dict[str, Any]:
     """The audit, ready for JSON. `ok` is false when training would refuse the data.
 
     Without a tokenizer, lengths are in characters. A file that cannot be read at all raises InputError.
+    `held_rows` has any rows that stand in for the paths of `validation` and `test`.
     """
     sources = find_sources(config.path, config.split, config.subset, rows)
-    held_out = {
-        name: (find_sources(section.path, section.split, section.subset), section)
-        for name, section in (("validation", validation), ("test", test))
-        if section
-    }
+    held_out = {}
+    for name, section in (("validation", validation), ("test", test)):
+        given = (held_rows or {}).get(name)
+        if section or given is not None:
+            section = section or config.held_out([])
+            held_out[name] = find_sources(section.path, section.split, section.subset, given), section
     if dump is not None:
         _refuse_own_input(dump, [*sources, *(source for found, _ in held_out.values() for source in found)])
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from preftune.core.errors import InputError
 from preftune.data.corpus import Corpus
 
+_HOLDOUT, _HOLDOUT_FROM, _HOLDOUT_MOST = 0.05, 100, 1000  # a share of the prompts, and numbers of examples
 _HOLDOUT_STREAM = 2**32  # a random stream that no epoch uses
 
 
@@ -23,6 +24,15 @@ def epoch_order(
         return _permutation(len(corpus), seed, epoch)
     groups, count = _prompt_groups(corpus)
     return np.argsort(_permutation(count, seed, epoch)[groups], kind="stable")
+
+
+def default_holdout(corpus: Corpus, fewest_prompts: int) -> float:
+    """5% of the prompts, and about 1,000 examples at most. More if `fewest_prompts` takes no more than a third."""
+    prompts = len(np.unique(corpus.prompt_keys))
+    if len(corpus) < _HOLDOUT_FROM or prompts < 1 / _HOLDOUT:
+        return 0.0
+    fraction = min(_HOLDOUT, _HOLDOUT_MOST / len(corpus))
+    return max(fraction, fewest_prompts / prompts) if prompts >= 3 * fewest_prompts else fraction
 
 
 def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Corpus]:

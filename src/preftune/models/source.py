@@ -57,6 +57,19 @@ class ModelSource:
         return architecture.context_length(self.config)
 
     @property
+    def stop_tokens(self) -> list[int]:
+        """The ids that end the model's generation."""
+        if self.as_released:  # its answers end as they did when the run began
+            return []
+        listed = getattr(getattr(unwrapped(self.loaded), "generation_config", None), "eos_token_id", None)
+        if self.base and (file := find_file(self.base, "generation_config.json", self.base_revision)):
+            with explained(f"{self.key}: cannot read {file}"):
+                listed = json.loads(file.read_bytes()).get("eos_token_id")
+        if listed is None:
+            listed = getattr(self.config.get_text_config(), "eos_token_id", None)
+        return [] if listed is None else [listed] if isinstance(listed, int) else list(listed)
+
+    @property
     def vocab_size(self) -> int:
         return self.adapter_vocab_size or int(self.config.get_text_config().vocab_size)
 

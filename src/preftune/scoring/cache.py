@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from preftune.core.console import log
 from preftune.core.errors import RunError
+from preftune.core.eviction import use_and_evict
 from preftune.core.paths import cache_root
 from preftune.core.types import Answer, Tokens
 
@@ -57,6 +58,8 @@ class ScoreCache:
                         Path(self._path + suffix).unlink(missing_ok=True)
             self._database = sqlite3.connect(self._path, timeout=120)
             self._database.execute(f"CREATE TABLE IF NOT EXISTS {_TABLE}")
+        if folder is not None:
+            use_and_evict(Path(self._path), "v[0-9]*-*.sqlite")
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, NDArray[np.float32]]:
         query = "SELECT key, CAST(value AS BLOB) FROM scores WHERE key = ?"

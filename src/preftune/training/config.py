@@ -117,7 +117,7 @@ class EvalConfig(Section):
     data: str | list[str] | None = None
     """Validation data, read with the `data` settings."""
     holdout: float | None = Field(default=None, ge=0, lt=1)
-    """Else the fraction to hold out, by prompt; 0 for none. Default: 0.05 from 100 examples up, 1,000 at most."""
+    """Else the fraction to hold out, by prompt; 0 for none. Default: 0.05 or 20 prompts, from 100 examples up."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """Fixes which prompts are held out. Default: `train.seed`."""
     test_data: str | list[str] | None = None

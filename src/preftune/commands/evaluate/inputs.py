@@ -115,7 +115,8 @@ def _named_reference(named: Any, policy: ModelSource, tokenizer: Any) -> ModelSo
 
 def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: Any, rows: Any = None) -> Corpus:
     context = min(filter(None, (model.context for model in models)), default=None)
-    return data.prepare(settings, tokenizer, context=context, vocab_size=models[0].vocab_size, rows=rows)
+    vocab_size, stops = models[0].vocab_size, models[0].stop_tokens
+    return data.prepare(settings, tokenizer, context=context, vocab_size=vocab_size, stop_tokens=stops, rows=rows)
 
 
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:

@@ -15,9 +15,10 @@ import torch
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.setup import find_policy, read_corpus
-from preftune.config import Config
+from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
+from preftune.core.run_folder import RunFolder
 from preftune.core.types import Example, Scores, Totals, prompt_key
 from preftune.data import Corpus, path_and_split
 from preftune.evaluation.verdict import FEWEST_PROMPTS
@@ -32,8 +33,6 @@ from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
 from preftune.training.batches import EvalBatches, TrainBatches
 from preftune.training.config import CheckpointConfig
-
-_HOLDOUT, _HOLDOUT_FROM, _HOLDOUT_MOST = 0.05, 100, 1000
 
 
 @dataclass
@@ -95,7 +94,7 @@ def read_inputs(
     if "val" in corpora and config.eval.holdout:
         raise InputError("eval.data and eval.holdout both give validation data: keep one.")
     if "val" not in corpora:
-        corpora |= _held_out(config, corpora["train"])
+        corpora |= _held_out(config, corpora["train"], resumed is not None)
     if objective.splits_pairs:
         corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
@@ -166,12 +165,15 @@ def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: boo
             log.info("The data's reference log-probabilities are not used. To use them, set reference.mode=data.")
 
 
-def _held_out(config: Config, corpus: Corpus) -> dict[str, Corpus]:
+def _held_out(config: Config, corpus: Corpus, resumes: bool) -> dict[str, Corpus]:
     fraction = config.eval.holdout
     if fraction is None:
-        enough = len(corpus) >= _HOLDOUT_FROM and len(set(corpus.prompt_keys[:100_000].tolist())) >= 1 / _HOLDOUT
-        fraction = min(_HOLDOUT, _HOLDOUT_MOST / len(corpus)) if enough else 0.0
-        if not enough:
+        stored = RunFolder(Path(config.out or "").expanduser()).config_file
+        # A run keeps the split that it began with, whatever the default was then.
+        fraction = load_config(stored).eval.holdout if resumes and stored.exists() else None
+        if fraction is None:
+            fraction = data.default_holdout(corpus, FEWEST_PROMPTS)
+        if not fraction:
             log.info("Too little data to hold some out. For validation and a verdict, set eval.holdout or eval.data.")
         config.eval = config.eval.model_copy(update={"holdout": fraction})
     if not fraction:
