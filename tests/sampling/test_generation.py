@@ -4,34 +4,100 @@ import tiny
 import torch
 from scored import engine_for
 
+from preftune.core.types import Example
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.verdict import samples_line
-from preftune.sampling import generation
-from preftune.sampling.generation import generate
+from preftune.sampling import choosing, generation
+from preftune.sampling.choosing import Filters, choose_tokens
+from preftune.sampling.decoding import continuous
+from preftune.sampling.generation import Guide, Request, generate, sample
 
 END = tiny.VOCABULARY.index("</s>")
 PROMPTS = [np.arange(3, 3 + length, dtype=np.int32) for length in (7, 2, 11)]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "gemma2", "lfm2"])
-def test_a_padded_batch_equals_whole_passes_on_each_prompt(architecture, monkeypatch):
-    model = tiny.model(architecture)
-    model.generation_config.repetition_penalty = 5.0
-    engine, state = engine_for(model), torch.get_rng_state()
-    assert generation._keeps_a_cache(model)
-    batched = generate(engine, PROMPTS, 12, {END}, seed=0)
+CONTINUOUS = ["llama", "gpt2", "gemma2", "gpt_oss", "deepseek_v3", "llama4", "gemma4", "qwen3_vl"]
+HYBRIDS = ["lfm2", "qwen3_5", "nemotron_h"]
+
+
+def drafts_of(engine, count=3, prompts=PROMPTS, **options):
+    drafts, requests = [], [Request(Example(prompt, ()), range(count)) for prompt in prompts]
+    sample(engine, requests, drafts.append, **{"max_tokens": 12, "stops": {END, 7, 8}, "seed": 0} | options)
+    return {(draft.request, draft.number): draft.tokens for draft in drafts}
+
+
+def by_whole_passes(engine, monkeypatch, **options):
+    """The model's own forward on each whole sequence, one at a time."""
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.scorer.scans, "used", True)
+        patch.setattr(generation, "keeps_a_cache", lambda model: False)
+        return drafts_of(engine, **options)
+
+
+@pytest.mark.parametrize("architecture", CONTINUOUS + HYBRIDS)
+def test_batching_equals_whole_passes_on_each_sequence(architecture, monkeypatch):
+    engine = engine_for(tiny.model(architecture))
+    assert engine.scorer.scans.used == (architecture in HYBRIDS)
+    prompts = [*PROMPTS, PROMPTS[0], *(np.arange(20, 24 + n, dtype=np.int32) for n in range(3))]
+    expected, state = by_whole_passes(engine, monkeypatch, prompts=prompts), torch.get_rng_state()
+    assert len({len(tokens) for tokens in expected.values()}) > 1
+    assert drafts_of(engine, prompts=prompts) == expected
+    # So few rows that prompts join while others are half answered.
+    monkeypatch.setitem(continuous._MOST_ROWS, "cpu", 7)
+    assert drafts_of(engine, prompts=prompts) == expected
     assert torch.equal(torch.get_rng_state(), state)
-    assert model.generation_config.repetition_penalty == 5.0
-    assert generate(engine, PROMPTS, 12, {END}, seed=1) != batched
-    monkeypatch.setattr(generation, "_keeps_a_cache", lambda model: False)
-    assert batched == [generate(engine, [prompt], 12, {END}, seed=0)[0] for prompt in PROMPTS]
+    assert drafts_of(engine, prompts=prompts, seed=1) != expected
 
 
-def test_the_noise_draws_from_the_softmax():
-    chances = torch.tensor([0.6, 0.3, 0.1])
-    noise = generation._Noise(range(4000), torch.device("cpu"), lambda: None)
-    drawn = noise(None, chances.log().expand(4000, 3)).argmax(dim=1)
-    assert (drawn.bincount() / 4000).tolist() == pytest.approx(chances.tolist(), abs=0.025)
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_a_prompt_is_computed_once_and_an_ended_answer_no_further(architecture):
+    model, fed = tiny.model(architecture), []
+    engine = engine_for(model)
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    prompts = [np.full(9, first, np.int32) for first in (1, 2, 3)]
+    answers = drafts_of(engine, count=5, prompts=prompts)
+    assert sum(fed) == 27 + sum(len(tokens) - 1 for tokens in answers.values())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "qwen3_5_text"])
+def test_a_guide_takes_an_answer_back(architecture, monkeypatch):
+    def guide():
+        seen = set()
+
+        def revise(draft):
+            """Twice: back by three tokens, and then to before that place."""
+            for length, place in ((5, 2), (6, 1)):
+                if len(draft.tokens) == length and (draft, length) not in seen:
+                    seen.add((draft, length))
+                    assert len(draft.candidates) == length
+                    return place, draft.candidates[place].tokens[1]
+            return None
+
+        return Guide(revise)
+
+    engine = engine_for(tiny.model(architecture))
+    guided = drafts_of(engine, guide=guide())
+    assert guided == by_whole_passes(engine, monkeypatch, guide=guide()) != drafts_of(engine)
+
+
+@pytest.mark.parametrize(
+    ("filters", "expected"),
+    [
+        (Filters(), [0.5, 0.3, 0.15, 0.05]),
+        (Filters(temperature=0), [1, 0, 0, 0]),
+        (Filters(temperature=0.5), [25 / 36.5, 9 / 36.5, 2.25 / 36.5, 0.25 / 36.5]),
+        (Filters(top_p=0.7), [5 / 8, 3 / 8, 0, 0]),
+        (Filters(top_p=0.9), [10 / 19, 6 / 19, 3 / 19, 0]),
+        (Filters(min_p=0.4), [5 / 8, 3 / 8, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_from_the_filtered_softmax(filters, expected, monkeypatch):
+    monkeypatch.setattr(choosing, "_USUAL_NUCLEUS", 2)
+    logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(4000, 4)
+    drawn = torch.tensor(choose_tokens(logits, [torch.Generator().manual_seed(n) for n in range(4000)], filters))
+    shares = (drawn.bincount(minlength=4) / 4000).tolist()
+    assert shares == pytest.approx(expected, abs=0.025)
+    assert [share == 0 for share in shares] == [share == 0 for share in expected]
 
 
 def test_an_answer_stops_at_its_end_token_or_the_context():

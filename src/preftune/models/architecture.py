@@ -45,9 +45,9 @@ def unwrapped(model: Any) -> Any:
 
 def decoder(model: Any) -> nn.Module:
     """The part that turns token ids into the head's input."""
-    for holder in (unwrapped(model), language_model(model)):
-        if holder.base_model is not holder:
-            return holder.base_model
+    model = unwrapped(model)
+    if model.base_model is not model:
+        return model.base_model
     for inner in language_model(model).children():  # Llama 4 misnames the child that holds it
         if isinstance(inner, PreTrainedModel):
             return inner

@@ -1,42 +1,135 @@
-"""Sampling at temperature 1. Each prompt has its own random seed, so equal models give equal answers."""
+"""The in-process sampler. An answer depends on its prompt, its number and the seed, and never on its batch."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from preftune.core.console import log
 from preftune.core.errors import Interrupted, RunError, first_line
-from preftune.core.types import Tokens, prompt_key
+from preftune.core.types import Example, Tokens, prompt_key
 from preftune.models.architecture import unwrapped
+from preftune.models.precision import autocast
+from preftune.sampling.choosing import Filters, choose_tokens
+from preftune.sampling.decoding import Decoder, Row
+from preftune.sampling.decoding.batched import CachedDecoder, UncachedDecoder, keeps_a_cache
+from preftune.sampling.decoding.continuous import ContinuousDecoder
 from preftune.scoring.engine import Engine
 
-_MOST_ROWS, _MOST_CACHED_TOKENS = 16, 16384
+# New prompts wait until this share of the rows has left, since each admission is a pass of its own.
+_REFILL_AFTER = 0.25
 
 
 class GenerationError(RunError):
     """The model's own code failed to generate."""
 
 
-class _Noise:
-    """A logits processor. The argmax of logits plus Gumbel noise is a sample."""
+class Request(NamedTuple):
+    prompt: Example  # its answers are not read
+    numbers: Sequence[int] = (0,)  # of the answers to write. Each number has its own random stream
 
-    def __init__(self, seeds: Sequence[int], device: torch.device, must_stop: Callable[[], object]) -> None:
-        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-        self._must_stop = must_stop
 
-    def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
-        if reason := self._must_stop():
-            raise Interrupted(reason)
-        rows = [torch.rand(logits.shape[1], generator=own, device=logits.device) for own in self._generators]
-        return logits.float() - torch.stack(rows).log().neg().log()
+class Candidates(NamedTuple):
+    """The likeliest tokens at one place, best first, before temperature and filters."""
+
+    tokens: list[int]
+    logps: list[float]
+
+
+@dataclass(eq=False)
+class Draft:
+    """One answer, as far as it has come."""
+
+    request: int  # its place among the requests
+    number: int
+    room: int
+    stream: torch.Generator
+    tokens: list[int] = field(default_factory=list)  # with the one that ended it
+    candidates: list[Candidates] = field(default_factory=list)  # for each token, where a guide asks for them
+
+
+class Guide(NamedTuple):
+    """Sees a draft after each token, and may answer with a place in it and another token to go on from there."""
+
+    revise: Callable[[Draft], tuple[int, int] | None]  # asked again after each revision
+    candidates: int = 20
+
+
+@dataclass(eq=False)
+class _Writing(Row):
+    draft: Draft = field(kw_only=True)
+    kept: int = 0  # the draft's tokens that count as prompt here, after a restart
 
 
 @torch.no_grad()
+def sample(
+    engine: Engine,
+    requests: Sequence[Request],
+    deliver: Callable[[Draft], object],
+    *,
+    max_tokens: int,
+    stops: Collection[int],
+    seed: int,
+    filters: Filters = Filters(),  # noqa: B008 (frozen)
+    guide: Guide | None = None,
+    must_stop: Callable[[], object] = lambda: None,
+) -> None:
+    """`deliver` gets each answer as it ends, under autocast. It needs the whole model in this process."""
+    context = engine.spec.source.context
+
+    def rows_of(place: int) -> list[_Writing]:
+        # A copy, since decoders tell prompts apart by identity.
+        example, numbers = replace(requests[place].prompt), requests[place].numbers
+        room = min(max_tokens, (context or len(example.prompt) + max_tokens) - len(example.prompt))
+        streams = (torch.Generator(engine.device).manual_seed(_seed(example.prompt, n, seed)) for n in numbers)
+        return [_Writing(example, draft=Draft(place, n, room, own)) for n, own in zip(numbers, streams, strict=True)]
+
+    # The longest first: neighbours then need little padding, and a lack of memory shows at once.
+    wanted = (place for place, request in enumerate(requests) if request.numbers)
+    places = deque(sorted(wanted, key=lambda place: -len(requests[place].prompt.prompt)))
+    waiting: deque[list[_Writing]] = deque()
+
+    def next_groups(decoder: Decoder) -> list[list[_Writing]]:
+        groups: list[list[_Writing]] = []
+        while waiting or places:
+            if not waiting:
+                waiting.append(rows_of(places.popleft()))
+            if (groups or decoder.rows) and not decoder.has_room([*groups, waiting[0]], max_tokens):
+                break
+            groups.append(waiting.popleft())
+        return groups
+
+    with _decoder(engine) as decoder:
+        fullest = 0
+        while decoder.rows or waiting or places:
+            if reason := must_stop():
+                raise Interrupted(reason)
+            groups = next_groups(decoder) if len(decoder.rows) <= (1 - _REFILL_AFTER) * fullest or fullest < 2 else []
+            with _model_code():
+                if groups:
+                    rows, sizes = [row for group in groups for row in group], [len(group) for group in groups]
+                    logits = decoder.admit(groups)[np.repeat(np.arange(len(groups)), sizes)]
+                    # A decoder learns what a token costs from its first prompt, and may then take more at once.
+                    fullest = len(decoder.rows) if fullest else 1
+                else:
+                    rows, logits = list(decoder.rows), decoder.step()  # type: ignore[arg-type]
+            revised = _extend(rows, logits, filters, guide)
+            ended = [row for row in rows if row.draft.tokens[-1] in stops or len(row.draft.tokens) >= row.draft.room]
+            restarted = [row for row in revised if not decoder.rewinds and row not in ended]
+            decoder.drop([*ended, *restarted])
+            waiting.extendleft([_restart(row, requests[row.draft.request].prompt)] for row in restarted)
+            for row in ended:
+                deliver(row.draft)
+
+
 def generate(
     engine: Engine,
     prompts: Sequence[Tokens],
@@ -45,80 +138,63 @@ def generate(
     seed: int,
     must_stop: Callable[[], object] = lambda: None,
 ) -> list[list[int]]:
-    """Each prompt's answer, with the token that ended it. It needs the whole model in this process."""
-    source, answers = engine.spec.source, {}
+    """One answer to each prompt at temperature 1, with the token that ended it."""
+    drafts: list[Draft] = []
+    requests = [Request(Example(prompt, ())) for prompt in prompts]
+    sample(engine, requests, drafts.append, max_tokens=limit, stops=stops, seed=seed, must_stop=must_stop)
+    return [draft.tokens for draft in sorted(drafts, key=lambda draft: draft.request)]
+
+
+def _seed(prompt: Tokens, number: int, seed: int) -> int:
+    first = prompt_key(prompt) ^ seed
+    return xxhash.xxh3_64_intdigest(f"{first} {number}".encode()) if number else first
+
+
+def _extend(rows: list[_Writing], logits: Tensor, filters: Filters, guide: Guide | None) -> list[_Writing]:
+    """Give each row its next token. Return the rows that the guide has cut back."""
+    if bool(logits.amax(1).isfinite().logical_not().any()):
+        raise GenerationError("The model cannot generate: its logits are not finite.")
+    for row, token in zip(rows, choose_tokens(logits, [row.draft.stream for row in rows], filters), strict=True):
+        row.draft.tokens.append(token)
+    revised = []
+    if guide is not None:
+        logps, tokens = logits.float().log_softmax(1).topk(min(guide.candidates, logits.shape[1]))
+        for row, *best in zip(rows, tokens.tolist(), logps.tolist(), strict=True):
+            draft, length = row.draft, len(row.draft.tokens)
+            draft.candidates.append(Candidates(*best))
+            while (revision := guide.revise(draft)) is not None:
+                draft.tokens[revision[0] :] = [revision[1]]
+                del draft.candidates[len(draft.tokens) :]
+            revised += [row] * (len(draft.tokens) < length)
+    for row in rows:
+        row.tokens = row.draft.tokens[row.kept :]
+    return revised
+
+
+def _restart(row: _Writing, example: Example) -> _Writing:
+    """For a decoder that cannot go back: what is left of the answer joins the prompt."""
+    prompt = np.concatenate([example.prompt, row.draft.tokens], dtype=np.int32)
+    return _Writing(replace(example, prompt=prompt), draft=row.draft, kept=len(row.draft.tokens))
+
+
+@contextmanager
+def _decoder(engine: Engine) -> Iterator[Decoder]:
+    if engine.scorer.shares and not engine.scorer.scans.used:
+        with engine.uncompiled(), autocast(engine.device, engine.scorer.dtype):
+            yield ContinuousDecoder(engine)
+        return
     with engine.for_generating() as model:
-        continue_all = _with_cache if _keeps_a_cache(unwrapped(model)) else _without_cache
-        if continue_all is _without_cache:
-            log.info("This model has no key/value cache, so sampling is slow. eval.samples=0 turns it off.")
-        rooms = [min(limit, (source.context or len(prompt) + limit) - len(prompt)) for prompt in prompts]
-        for places in _batches(prompts, rooms):
-            batch = [prompts[place] for place in places]
-            noise = _Noise([prompt_key(prompt) ^ seed for prompt in batch], engine.device, must_stop)
-            rows = continue_all(unwrapped(model), batch, rooms[places[0]], sorted(stops), noise, engine.device)
-            for place, row in zip(places, rows, strict=True):
-                answers[place] = row[: next((at + 1 for at, token in enumerate(row) if token in stops), None)]
-    return [answers[place] for place in range(len(prompts))]
+        if keeps_a_cache(unwrapped(model)):
+            yield CachedDecoder(unwrapped(model), engine.device)
+        else:
+            log.info("This model has no key/value cache, so sampling is slow.")
+            yield UncachedDecoder(unwrapped(model), engine.device)
 
 
-def _batches(prompts: Sequence[Tokens], rooms: Sequence[int]) -> list[list[int]]:
-    """Prompts of like length, with the same room left for an answer."""
-    batches: list[list[int]] = []
-    for place in sorted(range(len(prompts)), key=lambda place: len(prompts[place])):
-        most = min(_MOST_ROWS, _MOST_CACHED_TOKENS // (len(prompts[place]) + rooms[place]))
-        if not batches or len(batches[-1]) >= most or rooms[batches[-1][0]] != rooms[place]:
-            batches.append([])
-        batches[-1].append(place)
-    return batches
-
-
-def _keeps_a_cache(model: Any) -> bool:
-    accepted = inspect.signature(model.forward).parameters.keys()
-    has_cache = bool(accepted & {"cache", "past_key_values", "cache_params"})
-    return has_cache and "attention_mask" in accepted and hasattr(model, "generate")
-
-
-def _with_cache(
-    model: Any, prompts: Sequence[Tokens], room: int, stops: list[int], noise: _Noise, device: torch.device
-) -> list[list[int]]:
-    from transformers import GenerationConfig, LogitsProcessorList
-
-    width, pad = max(map(len, prompts)), stops[0] if stops else 0
-    ids = torch.tensor([[pad] * (width - len(prompt)) + prompt.tolist() for prompt in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-    # The model's own settings fill any gap in ours, and a repetition penalty would hide what we look for.
-    own, model.generation_config = model.generation_config, GenerationConfig()
+@contextmanager
+def _model_code() -> Iterator[None]:
     try:
-        settings = GenerationConfig(
-            max_new_tokens=room, do_sample=False, use_cache=True, eos_token_id=stops or None, pad_token_id=pad
-        )
-        rows = model.generate(ids, settings, LogitsProcessorList([noise]), attention_mask=mask, synced_gpus=False)
-    except Interrupted:
-        raise
+        yield
     except Exception as error:  # a model that was only meant to be scored can fail in any way
         cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
         raise GenerationError(f"The model cannot generate: {cause}. eval.samples=0 turns sampling off.") from error
-    finally:
-        model.generation_config = own
-    return list(rows[:, width:].tolist())
-
-
-def _without_cache(
-    model: Any, prompts: Sequence[Tokens], room: int, stops: list[int], noise: _Noise, device: torch.device
-) -> list[list[int]]:
-    """For a class that has only a forward. Each token costs a whole pass."""
-    answers: list[list[int]] = [[] for _ in prompts]
-    for _ in range(room):
-        last = []
-        for prompt, answer in zip(prompts, answers, strict=True):
-            output = model(torch.tensor([prompt.tolist() + answer], device=device))
-            last.append((output if isinstance(output, Tensor) else _logits(output))[0, -1].clone())
-        for answer, token in zip(answers, noise(last[0], torch.stack(last)).argmax(dim=1).tolist(), strict=True):
-            answer.append(token)
-        if all(set(answer) & set(stops) for answer in answers):
-            break
-    return answers
-
-
-def _logits(output: Any) -> Any:
-    return output["logits"] if isinstance(output, dict) else output[0]

@@ -100,14 +100,18 @@ class Engine:
         return self.scorer.pack(batch, group, self.device)
 
     @contextmanager
-    def for_generating(self) -> Iterator[Any]:
-        """The model with its own attention and uncompiled blocks."""
+    def uncompiled(self) -> Iterator[None]:
         self.blocks.paused = True
         try:
-            with self.scorer.own_attention() as model, autocast(self.device, self.scorer.dtype):
-                yield model
+            yield
         finally:
             self.blocks.paused = False
+
+    @contextmanager
+    def for_generating(self) -> Iterator[Any]:
+        """The model with its own attention and uncompiled blocks."""
+        with self.uncompiled(), self.scorer.own_attention() as model, autocast(self.device, self.scorer.dtype):
+            yield model
 
     def trainable(self) -> dict[str, nn.Parameter]:
         """By names that are the same however the model is split. A tied weight has the embedding's name alone."""

@@ -15,12 +15,13 @@ from preftune.core.types import Example, Needs
 from preftune.models.architecture import decoder, unwrapped
 from preftune.models.precision import autocast
 from preftune.scoring.head import Head
-from preftune.scoring.kernels.attention import TREE_ATTENTION, TreeAttention, flex
+from preftune.scoring.kernels.attention import TREE_ATTENTION, GraphMasks, TreeAttention, flex
 from preftune.scoring.kernels.experts import Dispatch, group_experts
 from preftune.scoring.kernels.recurrent import TreeScans, teach_trees
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Group
+from preftune.scoring.tree import Tree
 
 # shared: trees and the chunked head. rows: one sequence a row and the chunked head.
 # forward: one sequence a row through the model's own forward, with its full logits.
@@ -80,25 +81,41 @@ class Scorer(nn.Module):
     def forward(self, pack: Pack, needs: Needs) -> ScorerOutput:
         return self.read(self.states(pack), pack, needs)
 
-    def states(self, pack: Pack) -> Tensor:
+    def states(self, pack: Pack, attend: Callable[..., Tensor] | None = None) -> Tensor:
         """[rows x length, width]: the head's input at every place of the pack."""
+        if pack.tree is not None:
+            assert pack.position_ids is not None
+            masks = None if attend else self.attention.graph_masks(pack.tree, pack.tokens.device)
+            return self.states_of(pack.tokens, pack.position_ids, attend or self.attend, pack.tree, masks)
         model = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
         # Padding lies on the right, where a causal model never looks, so nothing need be masked.
-        inputs: dict[str, Any] = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
-        if pack.tree is not None:
-            inputs |= {
-                "position_ids": pack.position_ids,
-                "preftune_tree": pack.tree,
-                "preftune_depths": pack.position_ids,
-                "preftune_attend": self.attend,
-                "preftune_scans": self.scans,
-                "preftune_masks": self.attention.graph_masks(pack.tree, pack.tokens.device),
-            }
-        else:
-            accepted = inspect.signature(model.forward).parameters
-            inputs = {name: value for name, value in inputs.items() if name in accepted}
+        inputs = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
+        accepted = inspect.signature(model.forward).parameters
         with autocast(pack.tokens.device, self.dtype):
-            output = model(pack.tokens, **inputs)
+            output = model(pack.tokens, **{name: value for name, value in inputs.items() if name in accepted})
+        return _first_tensor(output).flatten(0, 1)
+
+    def states_of(
+        self,
+        tokens: Tensor,
+        depths: Tensor,
+        attend: Callable[..., Tensor],
+        tree: Tree | None = None,
+        masks: GraphMasks | None = None,
+    ) -> Tensor:
+        """The same for one row of tokens at these depths, whose attention `attend` computes."""
+        with autocast(tokens.device, self.dtype):
+            output = decoder(self.model)(
+                tokens,
+                attention_mask=torch.ones_like(tokens),
+                use_cache=False,
+                position_ids=depths,
+                preftune_tree=tree,
+                preftune_depths=depths,
+                preftune_attend=attend,
+                preftune_scans=self.scans,
+                preftune_masks=masks,
+            )
         return _first_tensor(output).flatten(0, 1)
 
     def read(self, states: Tensor, pack: Pack, needs: Needs) -> ScorerOutput:

@@ -126,7 +126,7 @@ def _attention_interface(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    if preftune_tree is None or not isinstance(attention_mask, WindowMask):
+    if preftune_attend is None or not isinstance(attention_mask, WindowMask):
         raise NotImplementedError("its layers do not pass the tree on to their attention")
     window = attention_mask.window
     if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:

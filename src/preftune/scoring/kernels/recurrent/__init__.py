@@ -56,6 +56,7 @@ class TreeScans:
 
     def __init__(self) -> None:
         self.fast = False
+        self.used = False  # whether the model has a scan or a convolution
         self.chunk: int | None = None  # the self-check sets a small one, so that its short probe hands states on
         self.seen: dict[Scan, tuple[Arguments, int]] = {}  # with the length of the row
 
@@ -134,6 +135,7 @@ def _reading_trees(function: Function, kind: ScanKind | None) -> Function:
     @torch.compiler.disable
     def on_tree(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, None]:
         tree, own = kwargs["preftune_tree"], {name: value for name, value in kwargs.items() if name in accepted}
+        kwargs["preftune_scans"].used = True
         if kind is None:
             return convolve_tree(function, (args, own), tree)
         output = kwargs["preftune_scans"](Scan(kind, function, plain), (args, own), tree)

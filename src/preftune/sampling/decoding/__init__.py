@@ -1,0 +1,43 @@
+"""Ways to get the next token's logits for many answers at once. `generation.py` picks one for a model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from preftune.core.types import Example
+
+
+@dataclass(eq=False)
+class Row:
+    """An answer that is being written. Its last token has not been fed to the model yet."""
+
+    prompt: Example
+    tokens: list[int] = field(default_factory=list)
+
+
+class Decoder(ABC):
+    """`rows` are in the order of the logits that `step` returns."""
+
+    rewinds = True  # whether a row's tokens may be cut back between steps
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+
+    @abstractmethod
+    def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
+        """Whether these may all join now, for answers of that length. An empty decoder takes one group regardless."""
+
+    @abstractmethod
+    def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
+        """Each group's rows have one prompt and no tokens. Return the logits after each group's prompt."""
+
+    @abstractmethod
+    def step(self) -> Tensor:
+        """Feed each row's last token."""
+
+    def drop(self, rows: Sequence[Row]) -> None:
+        self.rows = [row for row in self.rows if row not in rows]

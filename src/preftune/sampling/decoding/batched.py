@@ -1,0 +1,95 @@
+"""Decoding through the model's own forward, for hybrids and for models that cannot share prefixes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from preftune.sampling.decoding import Decoder, Row
+
+_MOST_ROWS, _MOST_CACHED_TOKENS = 32, 32768
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"
+
+
+def keeps_a_cache(model: Any) -> bool:
+    accepted = inspect.signature(model.forward).parameters.keys()
+    return bool(accepted & {*_CACHE_NAMES}) and "attention_mask" in accepted and hasattr(model, "generate")
+
+
+class _Batched(Decoder):
+    """Rows leave at any step, and join only when all have left."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        super().__init__()
+        self._model, self._device = model, device
+
+    def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
+        longest = max(len(group[0].prompt.prompt) for group in groups) + most_tokens
+        return not self.rows and sum(map(len, groups)) <= min(_MOST_ROWS, _MOST_CACHED_TOKENS // longest)
+
+
+class CachedDecoder(_Batched):
+    """Each prompt is computed once, and its cache is copied for its answers."""
+
+    rewinds = False  # a recurrent state cannot go back
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        super().__init__(model, device)
+        self._accepted = inspect.signature(model.forward).parameters.keys()
+        self._cache: Any = None
+        self._mask = torch.empty(0)
+
+    def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
+        prompts = [group[0].prompt.prompt.tolist() for group in groups]
+        width = max(map(len, prompts))
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        self._cache, self._mask = None, torch.tensor(mask, device=self._device)
+        logits = self._feed([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+        self.rows = [row for group in groups for row in group]
+        self._select([number for number, group in enumerate(groups) for _ in group])
+        return logits
+
+    def step(self) -> Tensor:
+        self._mask = F.pad(self._mask, (0, 1), value=1)
+        return self._feed([row.tokens[-1:] for row in self.rows])
+
+    def drop(self, rows: Sequence[Row]) -> None:
+        if rows and (kept := [place for place, row in enumerate(self.rows) if row not in rows]):
+            self._select(kept)
+        super().drop(rows)
+
+    def _select(self, places: list[int]) -> None:
+        index = torch.tensor(places, device=self._device)
+        self._cache.reorder_cache(index)
+        self._mask = self._mask[index]
+
+    def _feed(self, tokens: list[list[int]]) -> Tensor:
+        ids = torch.tensor(tokens, device=self._device)
+        name = next(name for name in _CACHE_NAMES if name in self._accepted)
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        inputs = {name: self._cache, "position_ids": positions, "logits_to_keep": 1}
+        inputs = {key: value for key, value in inputs.items() if key in self._accepted}
+        output = self._model(ids, attention_mask=self._mask, use_cache=True, **inputs)
+        self._cache = next(output[key] for key in _CACHE_NAMES if key in output)
+        return output["logits"][:, -1]
+
+
+class UncachedDecoder(_Batched):
+    """For a class that has only a forward. Each token costs a whole pass."""
+
+    def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
+        self.rows = [row for group in groups for row in group]
+        return torch.stack([self._last_logits(group[0]) for group in groups])
+
+    def step(self) -> Tensor:
+        return torch.stack([self._last_logits(row) for row in self.rows])
+
+    def _last_logits(self, row: Row) -> Tensor:
+        output = self._model(torch.tensor([row.prompt.prompt.tolist() + row.tokens], device=self._device))
+        logits = output if isinstance(output, Tensor) else output["logits"] if isinstance(output, dict) else output[0]
+        return logits[0, -1].clone()
