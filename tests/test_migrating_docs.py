@@ -15,6 +15,7 @@ from preftune.objectives import build_objective
 from preftune.objectives.term import BUILTINS
 
 PAGE = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text(encoding="utf-8")
+PAGE = re.sub(r"(?s)```.*?```", "", PAGE)
 # A row's mark, and the groups of classes that must each have its settings.
 TRL_CLASSES = {
     "": [[trl.DPOConfig], [trl.KTOConfig]],

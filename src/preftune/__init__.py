@@ -11,10 +11,23 @@ from typing import TYPE_CHECKING, Any
 from preftune.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from preftune.api import check, evaluate, export, plan, report, score, sweep, train
+    from preftune.api import check, convert, evaluate, export, plan, report, score, sweep, train
     from preftune.core.run_folder import Run
 
-__all__ = ["InputError", "Run", "RunError", "check", "evaluate", "export", "plan", "report", "score", "sweep", "train"]
+__all__ = [
+    "InputError",
+    "Run",
+    "RunError",
+    "check",
+    "convert",
+    "evaluate",
+    "export",
+    "plan",
+    "report",
+    "score",
+    "sweep",
+    "train",
+]
 
 _HOMES = {"Run": "core.run_folder"}
 

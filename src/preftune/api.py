@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands import check as _check
+from preftune.commands import convert as _convert
 from preftune.commands import evaluate as _evaluate
 from preftune.commands import export as _export
 from preftune.commands import plan as _plan
@@ -162,6 +163,16 @@ def export(
     return _export.export(
         _folder(run), Path(out), checkpoint, merge, {"model": model, "data": section}, (), dtype, rows
     )
+
+
+def convert(file: PathLike, **sections: Any) -> str:
+    """A TRL, LLaMA-Factory, Axolotl or ms-swift config file as ours, in YAML. `sections` beat what it says.
+
+    The comments at the top name each key that has no equivalent.
+    """
+    if not isinstance(file, str | os.PathLike):
+        raise InputError(f"file: expected the path of a YAML or JSON file, got {type(file).__name__}.")
+    return _convert.convert(Path(file), sections)
 
 
 def _folder(run: PathLike | Run) -> Path:

@@ -18,6 +18,7 @@ from rich.console import Console
 from preftune.commands import help_text
 from preftune.commands.arguments import InMemory
 from preftune.commands.check import check as run_check
+from preftune.commands.convert import convert as run_convert
 from preftune.commands.evaluate import evaluate as run_evaluate
 from preftune.commands.export import export as run_export
 from preftune.commands.plan import plan as run_plan
@@ -203,6 +204,18 @@ def export(
     """Write a Hugging Face folder from any checkpoint of a run folder, or of a sweep's first run."""
     _refuse_empty(dtype=dtype, model=model, data=data)
     _result(run_export(run, out, checkpoint, merge, {"model": model, "data": data or None}, settings or (), dtype))
+
+
+@app.command(epilog=help_text.CONVERT)
+def convert(
+    file: Annotated[Path, typer.Argument(metavar="FILE", hidden=True)],
+    settings: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE", hidden=True)] = None,
+    model: Model = None,
+    data: Data = None,
+) -> None:
+    """Print a TRL, LLaMA-Factory, Axolotl or ms-swift config as ours, and name each key that has no equivalent."""
+    _refuse_empty(model=model, data=data)
+    _result(run_convert(file, {"model": model, "data": data or None}, settings or ()).rstrip("\n"))
 
 
 def _path_and_overrides(arguments: list[str], exists: Callable[[str], bool]) -> tuple[Path | None, list[str]]:

@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import Field
 
 from preftune.core.errors import InputError
+from preftune.core.foreign_keys import OURS
 from preftune.core.moved import follow_move
 from preftune.core.section import Section, parse_section, sections_in, types_in
 from preftune.core.yaml_text import parse_yaml, read_yaml
@@ -56,10 +57,23 @@ def load_config(
         raise InputError(f"{file} has format version {values['version']}. Upgrade preftune to read it.")
     if file is not None and file.name == "config.yaml" and file.with_name("run.json").exists():
         values = follow_move(values, file.parent)
-    _update(values, settings or {})
+    try:
+        return parse_section(Config, with_settings(values, settings or {}, overrides))
+    except InputError as error:
+        if file is not None and len(values.keys() & OURS.keys()) > 2:
+            raise InputError(
+                f"{error}\nFor another trainer's config, `preftune convert {shlex.quote(str(file))}` prints ours."
+            ) from None
+        raise
+
+
+def with_settings(values: Mapping[str, Any], settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    """A copy of a file's `values`, under `settings` by section and then KEY=VALUE overrides. Not yet checked."""
+    values = _expanded(values)
+    _update(values, settings)
     for override in overrides:
         _apply(values, override)
-    return parse_section(Config, values)
+    return values
 
 
 def load_run_config(file: Path, settings: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()) -> Config:

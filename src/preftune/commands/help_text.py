@@ -47,3 +47,9 @@ Examples:
       --over optim.lr=1e-6,5e-6 --over objective.beta=0.05,0.2
   preftune export runs/s --out tuned    # the run that came first
 """
+
+CONVERT = """\b
+Examples:
+  preftune convert trl_dpo.yaml > dpo.yaml
+  preftune convert axolotl.yml --data pairs.jsonl train.batch_size=64
+"""

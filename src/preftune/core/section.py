@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from preftune.core.errors import InputError, did_you_mean
+from preftune.core.foreign_keys import OURS, foreign_hint
 
 
 class Section(BaseModel):
@@ -38,18 +39,29 @@ def parse_section(section: type[S], values: Mapping[str, Any], prefix: str = "")
             owner, path = _locate(section, detail["loc"])
             key = ".".join([prefix, *path] if prefix else path)
             if detail["type"] == "extra_forbidden":
-                problem = f"unknown key. {did_you_mean(path[-1], owner.model_fields)}"
+                problem = f"unknown key. {_instead_of(key, owner)}"
             elif detail["type"] == "missing":
                 problem = "this key is required"
             elif detail["type"] == "value_error":
                 problem = str(detail["ctx"]["error"])
             elif detail["type"] == "model_type":
                 problem = f"expected a group of keys, got {detail['input']!r}"
+                if key in OURS:  # transformers' `optim`
+                    problem += f". {foreign_hint(key)}"
             else:
                 problem = f"{detail['msg'].replace('Input should', 'should')} (got {detail['input']!r})"
             problems.setdefault(key, []).append(problem)
         lines = [(f"{key}: " if key else "") + ", or ".join(dict.fromkeys(found)) for key, found in problems.items()]
         raise InputError("\n".join(lines)) from None
+
+
+def _instead_of(key: str, owner: type[BaseModel]) -> str:
+    """Another trainer's key beats a look-alike of ours, unless that is in the section which the user named."""
+    section, _, word = key.rpartition(".")
+    guess = did_you_mean(word, owner.model_fields)
+    if section and guess.startswith("Did you mean") and not OURS.get(word, "").startswith(f"{section}."):
+        return guess
+    return foreign_hint(word) or foreign_hint(f"{section}_{word}") or guess
 
 
 def types_in(annotation: Any) -> set[type]:

@@ -1,0 +1,103 @@
+"""A conversion under way. It knows which keys were read, so that none is lost without a word."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from preftune.commands.convert.trainers import Trainer
+from preftune.core.errors import InputError
+from preftune.core.foreign_keys import OURS, REASONS
+
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Draft:
+    def __init__(self, file: Path, trainer: Trainer, theirs: dict[str, Any]) -> None:
+        self.file, self.trainer = file, trainer
+        self.theirs = {key: value for key, value in theirs.items() if value not in (None, "", [], {})}
+        self.ours: dict[str, Any] = {}
+        self.notes: list[str] = []
+        self.defaults_used: list[str] = []
+        self.key = ""  # the one that the last value came from
+        self._read: set[str] = set()
+        self._reasons: dict[str, str] = {}
+
+    def take(self, names: str) -> Any:
+        """The value of the first of `names` that the file sets, else the trainer's default, else None."""
+        for key in names.split():
+            if key in self.theirs:
+                self._read.add(key)
+                self.key = key
+                return self.theirs[key]
+        for key in names.split():
+            if key in self.trainer.defaults:
+                self.key = key
+                return self.assume(key, self.trainer.defaults[key])
+        return None
+
+    def assume(self, key: str, value: Any) -> Any:
+        """Use, and list, a default of their trainer."""
+        self.defaults_used.append(f"{key}: {value}")
+        return value
+
+    def number(self, names: str) -> Any:
+        value = self.take(names)
+        if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
+            raise self.wrong("a number")
+        return value
+
+    def flag(self, names: str) -> bool | None:
+        if (value := self.take(names)) is None:
+            return None
+        if str(value).lower() not in _WORDS:
+            raise self.wrong("true or false")
+        return _WORDS[str(value).lower()]
+
+    def word(self, names: str) -> str | None:
+        value = self.take(names)
+        if isinstance(value, list | dict):
+            raise self.wrong("one value")
+        return None if value is None else str(value)
+
+    def words(self, names: str) -> list[str]:
+        """From a list, or from text with commas."""
+        value = self.take(names)
+        items = [] if value is None else value.split(",") if isinstance(value, str) else value
+        if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+            raise self.wrong("a name or a list of names")
+        return [item.strip() for item in items]
+
+    def choose(self, names: str, ours: str, choices: dict[str, Any]) -> None:
+        if (value := self.word(names)) in choices:
+            self.set(ours, choices[value])
+        elif value is not None:
+            self.leave(self.key, f"There is no {value} here. See {ours}.")
+
+    def wrong(self, expected: str) -> InputError:
+        return InputError(f"{self.file}: {self.key} should be {expected} (got {self.theirs[self.key]!r}).")
+
+    def set(self, key: str, value: Any) -> None:
+        if value is not None:
+            *parents, last = key.split(".")
+            holder = self.ours
+            for part in parents:
+                holder = holder.setdefault(part, {})
+            holder[last] = value
+
+    def get(self, key: str) -> Any:
+        section, _, last = key.partition(".")
+        return self.ours.get(section, {}).get(last)
+
+    def leave(self, key: str, reason: str = "") -> None:
+        self._reasons[key] = reason
+
+    def left_out(self) -> dict[str, str]:
+        """Each key that did not carry over, and why. Never its value, which may be a secret."""
+        unread = {key: _usual_reason(key) for key in self.theirs if key not in self._read}
+        return unread | self._reasons
+
+
+def _usual_reason(key: str) -> str:
+    return f"Not used with these settings. See {OURS[key]}." if key in OURS else REASONS.get(key, "")

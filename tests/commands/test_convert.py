@@ -1,0 +1,223 @@
+"""Other trainers' configs become ones that train, and no key vanishes on the way."""
+
+import contextlib
+import dataclasses
+import json
+
+import pytest
+import tiny
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import preftune
+from preftune.commands.convert.trainers import TRL
+from preftune.config import Config, load_config
+from preftune.core.foreign_keys import OURS, REASONS
+from preftune.core.section import sections_in
+from preftune.objectives.term import BUILTINS
+
+TRL_FILE = {"model_name_or_path": "m", "dataset_name": "good.jsonl"}
+FACTORY = {"model_name_or_path": "m", "stage": "dpo"}
+AXOLOTL = {"base_model": "m", "rl": "dpo", "datasets": [{"path": "good.jsonl"}]}
+SWIFT = {"model": "m", "rlhf_type": "dpo", "dataset": "good.jsonl"}
+
+
+@pytest.fixture
+def convert(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(theirs, **sections):
+        (tmp_path / "theirs.yaml").write_text(yaml.safe_dump(theirs))
+        text = preftune.convert("theirs.yaml", **sections)
+        listed = text.partition("# No equivalent here:\n")[2].partition("#\n")[0]
+        left = {line[1:].strip().partition(": ")[0] for line in listed.splitlines() if line.startswith("#")}
+        return yaml.safe_load(text), left
+
+    return run
+
+
+def test_a_trl_config_converts_and_trains(command, here):
+    (here / "trl.yaml").write_text(
+        "model_name_or_path: m\ndataset_name: good.jsonl\noutput_dir: run\nlearning_rate: 5e-4\nbeta: 0.2\n"
+        "per_device_train_batch_size: 2\ngradient_accumulation_steps: 2\nmax_steps: 2\nnum_train_epochs: 1\n"
+        "gradient_checkpointing: yes\nuse_peft: true\nlora_r: 4\nlora_target_modules: [q_proj]\nlora_dropout: 0.1\n"
+        "max_length: 200\nreport_to: none\nhub_token: hunter2\n"
+    )
+    status, text, notices = command("convert", "trl.yaml", "optim.clip=2")
+    assert status == 0
+    assert yaml.safe_load(text) == {
+        "out": "run",
+        "model": {"path": "m", "recompute": True},
+        "lora": {"rank": 4, "alpha": 32, "targets": ["q_proj"]},
+        "data": {"path": "good.jsonl", "max_tokens": 200, "overlong": "truncate"},
+        "objective": {"name": "dpo", "beta": 0.2},
+        "train": {"batch_size": 4, "max_steps": 2},
+        "optim": {"lr": 5e-4, "schedule": "linear", "warmup": 0, "clip": 2},
+    }
+    assert "no equivalent for num_train_epochs, lora_dropout, hub_token." in notices
+    assert "#   lora_alpha: 32\n" in text
+    assert "hunter2" not in text + notices
+    (here / "ours.yaml").write_text(text)
+    assert [line["step"] for line in preftune.train("ours.yaml").metrics if line["split"] == "train"] == [1, 2]
+
+
+def test_llama_factory_datasets_are_looked_up(convert, tmp_path):
+    (tmp_path / "data").mkdir()
+    tiny.write_rows(tmp_path / "data" / "a.json", [{"q": "Why?", "up": "So.", "down": "No."}])
+    columns = {"prompt": "q", "chosen": "up", "rejected": "down"}
+    info = {"mine": {"file_name": "a.json", "columns": columns}, "far": {"hf_hub_url": "o/n", "split": "dev"}}
+    (tmp_path / "data" / "dataset_info.json").write_text(json.dumps(info))
+    ours, left = convert(FACTORY | {"dataset": "mine, lost", "eval_dataset": "far", "template": "llama3"})
+    assert (ours["eval"], left) == ({"data": "o/n:dev"}, {"dataset.lost", "template"})
+    assert preftune.check(data=ours["data"]["path"])["ok"]
+
+
+def test_axolotl_datasets_keep_their_files_splits_and_columns(convert):
+    first = {"path": "json", "data_files": ["a.jsonl"], "type": {"field_prompt": "q", "prompt_format": "Q: {prompt}"}}
+    second = {"path": "o/n", "split": "prefs", "field_chosen": "best"}
+    ours, left = convert(AXOLOTL | {"datasets": [first, second, {"path": "o/m", "split": "train[:9]"}]})
+    assert ours["data"]["path"] == ["a.jsonl", "o/n:prefs", "o/m"]
+    assert ours["data"]["columns"] == {"prompt": "q", "chosen": "best"}
+    assert left == {"datasets.0.prompt_format", "datasets.2.split"}
+
+
+MPO = [{"name": "dpo", "beta": 0.3, "weight": 0.8}, {"name": "sft", "weight": 1}]
+WITH_BCO = [{"name": "dpo", "weight": 0.5}, {"name": "bco_pair", "beta": 0.1, "reward_shift": True, "weight": 0.5}]
+CASES = [
+    (TRL_FILE | {"loss_type": ["sigmoid", "sft"], "loss_weights": [0.8, 1], "beta": 0.3}, "objective", MPO),
+    (TRL_FILE | {"loss_type": "simpo"}, "objective", {"name": "simpo", "beta": 0.1, "sft_weight": 1}),
+    (TRL_FILE | {"cpo_alpha": 0}, "objective", {"name": "cpo", "sft_weight": 0}),
+    (TRL_FILE | {"desirable_weight": 2}, "objective", {"name": "kto", "desirable_weight": 2}),
+    (TRL_FILE | {"sync_ref_model": True}, "reference", {"sync_every": 512}),
+    (TRL_FILE | {"eval_strategy": "steps", "eval_steps": 0.1}, "eval", {"data": "good.jsonl:test", "every": 0.3}),
+    (TRL_FILE | {"save_steps": 0.25, "max_steps": 40}, "checkpoint", {"every": 10}),
+    (TRL_FILE | {"max_steps": -1}, "train", {"batch_size": 8, "epochs": 3}),
+    (TRL_FILE | {"warmup_steps": 0, "warmup_ratio": 0.2}, "optim", {"lr": 1e-6, "schedule": "linear", "warmup": 0.2}),
+    (FACTORY | {"pref_ftx": 0.5}, "objective", {"name": "dpo", "sft_weight": 0.5, "sft_reduction": "sequence_mean"}),
+    (FACTORY | {"pref_bco_weight": 1}, "objective", WITH_BCO),
+    (FACTORY | {"pref_loss": "simpo", "pref_beta": 2}, "objective", {"name": "simpo", "beta": 2, "gamma": 0.5}),
+    (FACTORY | {"stage": "kto", "kto_rejected_weight": 3}, "objective", {"name": "kto", "undesirable_weight": 3}),
+    (
+        FACTORY | {"lora_target": "a,b", "quantization_bit": 4},
+        "lora",
+        {"quantize": "4bit", "rank": 8, "targets": ["a", "b"]},
+    ),
+    (FACTORY | {"adapter_name_or_path": "sft"}, "model", {"path": "sft"}),
+    (FACTORY | {"finetuning_type": "full"}, "lora", None),
+    (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.2}, "objective", {"name": "orpo", "beta": 0.2}),
+    (AXOLOTL | {"evals_per_epoch": 1, "val_set_size": 0.1}, "eval", {"holdout": 0.1, "every": 1.0}),
+    (AXOLOTL | {"optimizer": "paged_adamw_8bit"}, "optim", {"name": "adamw8bit", "warmup": 0.03}),
+    (SWIFT | {"rlhf_type": "simpo"}, "objective", {"name": "simpo", "beta": 0.1, "gamma": 1, "sft_weight": 1}),
+    (SWIFT, "optim", {"lr": 1e-4, "weight_decay": 0.1, "schedule": "cosine", "warmup": 0, "betas": [0.9, 0.95]}),
+    (SWIFT, "train", {"batch_size": 16, "epochs": 3}),
+    (
+        SWIFT | {"dataset": ["HF::o/n:en#50"], "columns": {"q": "query"}},
+        "data",
+        {"path": "o/n", "subset": "en", "limit": 50, "columns": {"prompt": "q"}, "overlong": "drop", "invalid": "drop"},
+    ),
+]
+
+
+@pytest.mark.parametrize(("theirs", "section", "expected"), CASES)
+def test_settings_keep_their_meaning(convert, theirs, section, expected):
+    ours, left = convert(theirs)
+    assert (ours.get(section), left) == (expected, set())
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"lr_scheduler_type": "polynomial"},
+        {"optim": "adafactor"},
+        {"lora_r": 4},  # without use_peft
+        {"discopop_tau": 0.1},
+        {"save_total_limit": 0},
+        {"logging_steps": 0.1},
+        {"truncation_mode": "keep_end"},
+        {"report_to": ["comet_ml"]},
+        {"deepspeed": "z3.json"},
+        {"never_heard_of": 1},
+    ],
+)
+def test_what_does_not_carry_over_is_named(convert, extra):
+    assert convert(TRL_FILE | extra)[1] == set(extra)
+
+
+def test_a_key_cannot_break_out_of_its_comment(convert):
+    assert convert(TRL_FILE | {"a\nout: b\u2028out: c": 1})[0] == convert(TRL_FILE)[0]
+
+
+@pytest.mark.parametrize(
+    ("theirs", "message"),
+    [
+        (SWIFT | {"rlhf_type": "grpo"}, "preftune has no grpo"),
+        (TRL_FILE | {"loss_type": "os:system"}, "preftune has no os:system"),
+        (TRL_FILE | {"loss_type": "ipo", "cpo_alpha": 1}, "CPO's ipo loss has no equivalent"),
+        (TRL_FILE | {"gradient_accumulation_steps": "auto"}, "gradient_accumulation_steps should be a number"),
+        (TRL_FILE | {"beta": -1}, "beta: should be greater than 0"),
+        ({"model": {"path": "m"}}, "only preftune's own keys"),
+        ({"colour": "red"}, "is not a config of TRL"),
+    ],
+)
+def test_what_cannot_convert_is_refused(convert, theirs, message):
+    with pytest.raises(preftune.InputError, match=f"theirs.yaml.*{message}"):
+        convert(theirs)
+
+
+VALUES = st.sampled_from([0, -1, 0.5, 3, 1e400, True, False, "auto", "lora", "simpo", "a,b", ["sft"], [1], {"a": 1}])
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([TRL_FILE, FACTORY, AXOLOTL, SWIFT]),
+    st.dictionaries(st.sampled_from(sorted(OURS)), VALUES, max_size=4),
+)
+def test_any_values_give_a_valid_config_or_a_clear_error(convert, base, extra):
+    ours = {}
+    with contextlib.suppress(preftune.InputError):
+        ours = convert(base | extra)[0]
+    Config.model_validate(ours)
+
+
+@pytest.mark.parametrize(
+    ("setting", "hint"),
+    [
+        ("gradient_checkpointing=true", "Here that is model.recompute."),
+        ("train.learning_rate=1", "Here that is optim.lr."),
+        ("lora.r=8", "Here that is lora.rank."),
+        ("lora.dropout=0.1", "Dropout is always off."),
+        ("optim=adamw_torch", "Here that is optim.name."),
+        ("gradient_accumulation_steps=2", "train.batch_size is the whole batch"),
+        ("eval.dataset=a", "Did you mean data?"),
+        ("optim.beta=0.9", "Did you mean betas?"),
+    ],
+)
+def test_another_trainers_key_names_ours(setting, hint):
+    with pytest.raises(preftune.InputError) as error:
+        load_config(overrides=[setting])
+    assert hint in str(error.value)
+
+
+def test_another_trainers_file_leads_to_convert(command, here):
+    (here / "a.yaml").write_text(yaml.safe_dump(AXOLOTL))
+    status, _, error = command("train", "a.yaml")
+    assert status == 2
+    assert "`preftune convert a.yaml`" in error
+
+
+def test_every_hint_names_a_key_that_exists():
+    assert not OURS.keys() & REASONS.keys()
+    parameters = {"name", "center"}.union(*(term.model_fields for term in BUILTINS.values()))
+    for key in set(OURS.values()):
+        section = Config
+        for part in [] if key.removeprefix("objective.") in parameters else key.split("."):
+            assert part in section.model_fields, key
+            section = next(sections_in(section.model_fields[part].annotation), None)
+
+
+def test_the_defaults_are_those_of_the_installed_trl():
+    import trl
+
+    fields = {field.name: field.default for c in (trl.DPOConfig, trl.ModelConfig) for field in dataclasses.fields(c)}
+    assert {key: fields[key] for key in TRL.defaults} == TRL.defaults
