@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from table import HEADER, Measured, matmul_rate, table_row
-from workloads import MODEL, STEPS, WORKLOADS, write_workload
+from workloads import MODEL, STEPS, WORKLOADS, write_reward_model, write_workload
 
 TOLERANCE = 1e-3
 UNSHARED = "preftune without sharing"
@@ -64,13 +64,15 @@ def compare(name: str, source: Path, repeats: int, micro_batches: list[int], pee
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as pool:
         folder = Path(scratch)
         work = pool.submit(write_workload, WORKLOADS[name], source, folder).result()
-        micro_batch = micro_batches[0]
+        micro_batch, model = micro_batches[0], MODEL
+        if WORKLOADS[name].objective == "reward_model":
+            model = pool.submit(write_reward_model, folder / "model").result()
         if len(micro_batches) > 1:
-            micro_batch = min(micro_batches, key=lambda size: measure(peer, name, folder, size).seconds)
+            micro_batch = min(micro_batches, key=lambda size: measure(peer, name, folder, size, model).seconds)
         pairs, rates = [], []
         for _ in range(repeats):
             rates.append(pool.submit(matmul_rate, 1024, 576, 1536).result())
-            pairs.append([measure(side, name, folder, micro_batch) for side in ("preftune", peer)])
+            pairs.append([measure(side, name, folder, micro_batch, model) for side in ("preftune", peer)])
     print(f"{name}: {work.distinct:,} of {work.unshared:,} tokens, {work.flops / 1e12:.2f} TFLOP", file=sys.stderr)
     return table_row(WORKLOADS[name], name, pairs, work, max(rates), micro_batch, TOLERANCE)
 
@@ -102,7 +104,8 @@ def warm_up() -> None:
     """So that neither side waits for the network or compiles its libraries to bytecode."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     program = (
-        "import peft, preftune.commands.train.session, transformers as t; from trl import DPOTrainer, KTOTrainer; "
+        "import peft, preftune.commands.train.session, transformers as t; "
+        "from trl import DPOTrainer, KTOTrainer, RewardTrainer; "
         f"t.AutoModelForCausalLM.from_pretrained({MODEL!r}); t.AutoTokenizer.from_pretrained({MODEL!r})"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

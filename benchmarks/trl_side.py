@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import trl
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from workloads import STEPS, WORKLOADS, Rows, Workload
 
@@ -26,7 +26,8 @@ class WithoutEnd(DataCollatorForPreference):
 def build_trainer(
     workload: Workload, rows: Rows, load: Callable[[], Any], tokenizer: Any, micro_batch: int, **settings: Any
 ) -> Any:
-    method = workload.objective.upper()
+    rewards = workload.objective == "reward_model"
+    method = "Reward" if rewards else workload.objective.upper()
     config = getattr(trl, f"{method}Config")(
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.batch // micro_batch,
@@ -36,13 +37,13 @@ def build_trainer(
         lr_scheduler_type="constant",
         weight_decay=0.0,
         max_grad_norm=1.0,
-        beta=0.1,
         max_length=None,
         activation_checkpointing=False,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         seed=0,
+        **({} if rewards else {"beta": 0.1}),
         **settings,
     )
     if workload.lora_rank:
@@ -50,6 +51,8 @@ def build_trainer(
 
         rank = workload.lora_rank
         tuning = {"peft_config": LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")}
+    elif rewards:
+        tuning = {}
     else:
         tuning = {} if config.precompute_ref_log_probs else {"ref_model": load().bfloat16() if config.bf16 else load()}
     if workload.final_token:
@@ -69,17 +72,19 @@ def logged_steps(trainer: Any) -> list[dict[str, Any]]:
 
 
 def main(name: str, rows: str, out: str, micro_batch: str, model: str, precompute: str = "") -> None:
+    rewards = WORKLOADS[name].objective == "reward_model"
+    auto = AutoModelForSequenceClassification if rewards else AutoModelForCausalLM
     trainer = build_trainer(
         WORKLOADS[name],
         [json.loads(line) for line in Path(rows).read_text().splitlines()],
-        lambda: AutoModelForCausalLM.from_pretrained(model, dtype="float32"),
+        lambda: auto.from_pretrained(model, dtype="float32"),
         AutoTokenizer.from_pretrained(model),
         int(micro_batch),
         output_dir=out,
         max_steps=STEPS,
         use_cpu=True,
         bf16=False,
-        precompute_ref_log_probs=bool(precompute),
+        **({} if rewards else {"precompute_ref_log_probs": bool(precompute)}),
     )
     trainer.train()
     trainer.save_model(out)

@@ -31,8 +31,9 @@ class Workload:
 
     def settings(self, steps: int) -> dict[str, dict[str, Any]]:
         """preftune's, to equal those in trl_side.py."""
+        beta = {} if self.objective == "reward_model" else {"beta": 0.1}
         return {
-            "objective": {"name": "dpo_final_token" if self.final_token else self.objective, "beta": 0.1},
+            "objective": {"name": "dpo_final_token" if self.final_token else self.objective} | beta,
             "train": {"batch_size": self.batch, "max_steps": steps, "shuffle": "none", "seed": 0},
             "optim": {"lr": 1e-5, "schedule": "constant", "clip": 1},
             "eval": {"holdout": 0},
@@ -48,6 +49,7 @@ WORKLOADS = {
     "short": Workload("polite-pairs.json", batch=32, micro_batch=2, lora_rank=16),
     "unpaired": Workload("sharegpt-kto.json", batch=8, micro_batch=2, objective="kto"),
     "final-token": Workload("sharegpt-dpo.json", batch=8, micro_batch=1, final_token=True),
+    "reward": Workload("hh-harmless-test.jsonl.gz", batch=16, micro_batch=1, objective="reward_model"),
 }
 
 
@@ -77,6 +79,20 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
     return count_work(workload, [corpus[place] for place in places], AutoConfig.from_pretrained(MODEL))
 
 
+def write_reward_model(folder: Path) -> str:
+    """Both sides start from the same random head."""
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(
+        MODEL, num_labels=1, pad_token_id=tokenizer.pad_token_id, dtype="float32"
+    ).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
 def count_work(workload: Workload, examples: list[Any], model: Any) -> Work:
     """`model` is the config of a Llama."""
     import torch
@@ -91,10 +107,14 @@ def count_work(workload: Workload, examples: list[Any], model: Any) -> Work:
         batch = examples[start : start + workload.batch]
         probes = build_objective(workload.objective).probes(batch, None)
         # In forward passes: the reference, the policy, and a backward pass for inputs and one for trained weights.
-        for part, passes, attention_passes in ((batch, 3 if workload.lora_rank else 4, 4), (probes, 2, 2)):
+        rewards = workload.objective == "reward_model"  # which has no reference and no vocabulary to score
+        for part, passes, attention_passes in (
+            (batch, 4 - bool(workload.lora_rank) - rewards, 4 - rewards),
+            (probes, 2, 2),
+        ):
             if part:
                 pack = Pack(part, range(len(part)), share=True, device=torch.device("cpu"))
-                tokens, scored = pack.tokens.numel(), len(pack.read_at.unique())
+                tokens, scored = pack.tokens.numel(), 0 if rewards else len(pack.read_at.unique())
                 flops += 2 * passes * (tokens * in_blocks + scored * model.vocab_size * model.hidden_size)
                 visible = int((pack.position_ids + 1).sum()) * model.num_hidden_layers
                 flops += 4 * attention_passes * visible * model.num_attention_heads * model.head_dim

@@ -51,6 +51,10 @@ def plain_loss(spec, items, mismatch):
     get = (DEFAULTS.get(name, {}) | spec).get
     if name == "sft":
         return nll(get, items)
+    if name == "reward_model":
+        sums = [[(c.policy.sum(), r.policy.sum()) for c, r in pairs_of(item)] for item in items]
+        losses = [[-log(sigmoid(c - r)) + get("center", 0) * (c + r) ** 2 for c, r in own] for own in sums]
+        return mean([item.weight * mean(own) for item, own in zip(items, losses, strict=True)])
     if name == "ftpo":
         return ftpo(get, items)
     if name in ("kto", "apo_zero_unpaired"):

@@ -30,6 +30,7 @@ CHANGES = {
     "reward_shift": True,
     "reward_scale": 0.4,
     "gamma": 1.1,
+    "center": 0.05,
     "alphapo_alpha": 0.25,
     "desirable_weight": 1.7,
     "undesirable_weight": 0.6,

@@ -79,6 +79,7 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     """Returns the model, still in fp32."""
     import torch
     from safetensors.torch import load, save_file
+    from transformers import AutoTokenizer
 
     from preftune.commands.model_folder import WriteError, write_model_folder
     from preftune.commands.setup import find_moved_model
@@ -86,6 +87,7 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     from preftune.models.loading import ModelSpec, blank_model, load_model
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import DTYPES, Precision
+    from preftune.models.reward_head import as_reward_model
     from preftune.models.saving import distinct_weights, dtype_to_save, save_model
     from preftune.training.checkpoints import Checkpoints
 
@@ -94,6 +96,13 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     kept = {} if record["adapter"] else {"path": str(folder.base_files), "revision": None}
     source = find_moved_model(config.model.model_copy(update=kept), folder)
     source.as_released = not record.get("own_class")
+    if record.get("reward_model"):
+        as_reward_model(
+            source,
+            AutoTokenizer.from_pretrained(
+                folder.base_files / "tokenizer", trust_remote_code=config.model.trust_remote_code
+            ),
+        )
     spec = ModelSpec(source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), Precision())
     if not record["adapter"]:
         model = blank_model(spec, {name.removeprefix("weights/") for name in checkpoint.tensor_names()})

@@ -105,7 +105,7 @@ def model_damage(folder: RunFolder) -> str | None:
 def _model_card(folder: RunFolder, step: int, adapter: bool) -> str:
     record = folder.record()
     header = {"library_name": "peft" if adapter else "transformers", "tags": ["preftune"]}
-    header["pipeline_tag"] = "text-generation"
+    header["pipeline_tag"] = "text-classification" if record.get("reward_model") else "text-generation"
     if record["base_model"]:
         header["base_model"] = record["base_model"]
     facts = {"steps": step, "training examples": record["counts"]["train"]["examples"], **record["settings"]}
@@ -115,7 +115,7 @@ def _model_card(folder: RunFolder, step: int, adapter: bool) -> str:
         facts["validation"] = {key: value for key, value in validation[0].items() if "time" not in key}
     # An indented block, which nothing in a user's names can end.
     block = "".join(f"    {line}\n" for line in dump_yaml(json.loads(json.dumps(facts))).splitlines())
-    kind = "adapter" if adapter else "model"
+    kind = "reward " * record.get("reward_model", False) + ("adapter" if adapter else "model")
     return (
         f"---\n{dump_yaml(header)}---\n\n# A preference-tuned {kind}\n\n"
         f"Trained with preftune {record['versions']['preftune']}. The starting model's licence applies.\n\n{block}"

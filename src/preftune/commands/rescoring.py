@@ -23,6 +23,7 @@ from preftune.evaluation.gain import gain_left, gain_line, loses_much
 from preftune.evaluation.history import History
 from preftune.models.config import LoraConfig
 from preftune.models.precision import DTYPES, Precision
+from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.scoring.engine import EngineSpec
 
@@ -56,6 +57,8 @@ class Rescoring:
     def finish(self, out: Path, dtype: str) -> None:
         exact, served = self._compared(self._exact, torch.float32), Evaluator(self._held_out)
         exported = find_model(self._settings.model_copy(update={"path": str(out), "revision": None}))
+        if self._start.rewards:
+            as_reward_model(exported, self._held_out.tokenizer)
         with loaded_engine(self._spec(exported, DTYPES[dtype])) as engine:
             served.score(engine)
         del engine

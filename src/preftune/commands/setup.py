@@ -11,6 +11,7 @@ from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.peft_config import peft_targets
 from preftune.config import Config
+from preftune.core.errors import InputError
 from preftune.core.moved import moved_path
 from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import read_yaml
@@ -19,6 +20,7 @@ from preftune.models.config import ModelConfig
 from preftune.models.device import choose_device, has_bf16
 from preftune.models.lora import check_lora
 from preftune.models.precision import Precision
+from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.parallel.dims import check_dims
 from preftune.scoring.engine import EngineSpec
@@ -30,14 +32,22 @@ def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
     return EngineSpec(source, config.lora, device, precision, config.train.pack_tokens, seed=config.train.seed)
 
 
-def find_policy(config: Config, objects: InMemory, processes: int) -> tuple[EngineSpec, Any]:
-    """The model to load, and its tokenizer."""
+def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool = False) -> tuple[EngineSpec, Any]:
+    """The model to load, as a reward model if asked, and its tokenizer."""
     source = find_model(config.model, objects.model)
+    tokenizer = load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
+    if rewards:
+        tokenizer = as_reward_model(source, tokenizer)
+    elif source.is_reward_model and (source.loaded is not None or source.adapter):
+        raise InputError(
+            "The model is a reward model, which writes no text. Train it with objective.name=reward_model, "
+            "or use it as judge.model."
+        )
     if objects.lora is not None and config.lora.targets is None:
         config.lora = config.lora.model_copy(update={"targets": peft_targets(source.config)})
     check_lora(source, config.lora)
     check_dims(config.parallel, source, config.lora, processes)
-    return engine_spec(config, source), load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
+    return engine_spec(config, source), tokenizer
 
 
 def find_moved_model(settings: ModelConfig, run: RunFolder, loaded: Any = None, key: str = "model.path") -> ModelSource:

@@ -49,6 +49,7 @@ class Example:
     weight: float = 1.0
     final_token: bool = False
     source: str = ""  # such as "pairs.jsonl, line 12"
+    margin: float = 0.0  # by which a reward model should score the better answer higher
 
 
 Trait = Literal[
@@ -85,6 +86,7 @@ class Needs:
     reference_tokens: bool = False  # the reference per token, which a data file cannot supply
     log_sum_sq: bool = False
     logits: bool = False  # the whole row that follows each prompt; with `reference`, the reference's too
+    reward_head: bool = False  # an answer's last token then holds its score in place of a log-probability, the others 0
 
 
 @dataclass(frozen=True)

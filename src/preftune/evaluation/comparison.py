@@ -14,6 +14,7 @@ import xxhash
 
 from preftune.core.types import Answer, Example, prompt_key
 from preftune.evaluation.statistics import Metrics, mean_of, wins
+from preftune.objectives.answers import best_answers
 from preftune.objectives.traits import Traits
 
 # One answer's log-probability can differ by nearly this much between two packs, through rounding.
@@ -43,8 +44,14 @@ class Comparison:
         self.after = np.array([item.after[place].sum(dtype=np.float64) for item, place in answers])
         self.is_whole = np.array([not item.example.final_token for item, _ in answers])
         self.owners = np.repeat(np.arange(len(self.scored)), [len(item.after) for item in self.scored])
+        self.judged_by, self._start = traits.judged_by, self.before
+        if self.judged_by == "scores":  # a reward model's own scores rank the answers, and not their change
+            self.before = np.zeros(len(answers))
         self._beta, self._divisors = traits.beta, self.lengths if traits.per_token else np.ones(len(answers))
         self.rewards = traits.beta * (self.after - self.before) / self._divisors
+        self._imitated = best_answers([item.example for item in self.scored])
+        if self.judged_by == "loss" and not self._imitated.any():
+            self.judged_by = "preferences"
         self._find_pairs([item.example.answers[place] for item, place in answers])
 
     def _find_pairs(self, answers: list[Answer]) -> None:
@@ -71,7 +78,11 @@ class Comparison:
     def outcomes(self) -> dict[str, Any]:
         """Each pair's result, as JSON values. Two runs with the same `key` can be compared pair by pair."""
         change = self.after - self.before
-        if len(self.chosen):
+        if self.judged_by == "loss":
+            first = second = np.flatnonzero(self._imitated)
+            shares, summed = self.lengths[first], (change / self.lengths)[first]
+            averaged = summed
+        elif len(self.chosen):
             first, second, shares = self.chosen, self.rejected, self.shares
             per_token = self.gap(change / self.lengths) * self.lengths[self.chosen]
             summed, averaged = wins(self.gap(change), _TIE), wins(per_token, _TIE)
@@ -93,6 +104,8 @@ class Comparison:
     def gains(self) -> tuple[np.ndarray, dict[str, Any]]:
         """How far each pair, or lone answer, moved the preferred way in nats, with the arguments for `mean_of`."""
         change = self.after - self.before
+        if self.judged_by == "loss":
+            return change, {"prompts": self.prompts, "weights": self._imitated}
         if not len(self.chosen):
             return change * (self.as_chosen - self.as_rejected), {"prompts": self.prompts}
         owners = {"prompts": self.prompts[self.chosen], "partners": self.prompts[self.rejected]}
@@ -109,6 +122,14 @@ class Comparison:
         found |= share("length/accuracies", wins(longer), weights=self.shares * self.is_whole[self.chosen])
         found |= share("rewards/accuracies_chosen_longer", right, weights=self.shares * (longer > 0))
         found |= share("rewards/accuracies_chosen_shorter", right, weights=self.shares * (longer < 0))
+        if self.judged_by == "scores":
+            was_right = wins(self.gap(self._start), _TIE)
+            found |= share("rewards/accuracies_before", was_right, weights=self.shares)
+            return found | over_pairs("rewards/accuracies_change", right - was_right, weights=self.shares)
+        if self.judged_by == "loss":
+            losses = {"nll_before": -self.before, "nll": -self.after, "nll_change": self.before - self.after}
+            for name, values in losses.items():
+                found |= mean_of(name, values / self.lengths, self.prompts, self.lengths * self._imitated)
         found |= share("logps/accuracies_before", wins(self.gap(self.before), _TIE), weights=self.shares)
         found |= share("logps/accuracies", wins(self.gap(self.after), _TIE), weights=self.shares)
         change = self.after - self.before

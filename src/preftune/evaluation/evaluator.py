@@ -49,6 +49,9 @@ class Evaluator:
             within_memory(engine, batch, partial(cached.fill, engine, batch))
             return _by_answer(batch, cached.score(batch))
 
+        if engine.spec.source.rewards and not engine.spec.source.is_reward_model:  # a new head can only guess
+            self.before = [[np.zeros(a.length, np.float32) for a in one.answers] for one in self.held_out.examples]
+            return
         self.before = self._over_batches(score, "scoring the starting model")
 
     def score(self, engine: Engine) -> None:
@@ -103,7 +106,7 @@ class Evaluator:
         if history is not None:
             # The curves only estimate the chosen answers' fall, which has now been measured.
             findings += [finding for finding in training_findings(history) if finding.check != "chosen_collapse"]
-        if not held_out.prompts:
+        if not held_out.prompts and traits.judged_by != "scores":
             notes = [*notes, "With eval.samples=0, the model's own answers were not checked."]
         raising = ["raise {holdout}"] if held_out.name == HOLDOUT_NAME else []
         more_prompts = traits.advice(*raising, "run `preftune eval` with more --data")

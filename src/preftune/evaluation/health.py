@@ -57,7 +57,8 @@ def held_out_findings(
     if samples is not None:
         yield from sample_findings(metrics, samples, traits)
     yield from _chosen_fell(metrics, traits)
-    yield from _ranked_by_length(metrics, traits)
+    if traits.judged_by != "loss":
+        yield from _ranked_by_length(metrics, traits)
     if trained is None:
         evidence = "The run's training data cannot be read as it was, so these prompts may have been trained on."
         advice = "Put it back, or compare the models with --model, --reference and --data, and no run folder."
@@ -71,8 +72,9 @@ def held_out_findings(
 def sample_findings(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[Finding]:
     if len(samples.before) >= _FEWEST_SAMPLES:
         yield from _degenerate(metrics, samples, traits)
-        yield from _drift(metrics, traits)
-        yield from _growth(samples, traits)
+        if traits.judged_by != "loss":  # SFT is meant to change how a model writes
+            yield from _drift(metrics, traits)
+            yield from _growth(samples, traits)
 
 
 def _first_step(history: History) -> Iterator[Finding]:

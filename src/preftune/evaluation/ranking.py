@@ -16,6 +16,7 @@ _VERDICTS = ("better", "unclear", "worse")
 _ACCURACY = "rewards/accuracies"
 # Each measure's name for people, and the sign that makes higher better. The first that the data allows is used.
 _MEASURES = {
+    "nll_change": ("the fall in held-out loss per token", -1),
     _ACCURACY: ("held-out reward accuracy", 1),
     "logps/chosen_change": ("the held-out answers' gain in log-probability", 1),
     "logps/rejected_change": ("the held-out answers' loss of log-probability", -1),
@@ -68,7 +69,7 @@ def rank(runs: Sequence[RunView]) -> Ranking:
             )
         return Ranking([Place(run, {}) for run in runs], None, summary)
 
-    measure = next(name for name in _MEASURES if name in judged[0].result)
+    measure = next(name for name in _MEASURES if all(name in run.result for run in judged))
     # One kind of reward for all: per token only where every objective takes it so.
     reward = "per_token" if all(run.history.traits.per_token for run in judged) else "summed"
     values = {run.name: np.array(run.evaluation["outcomes"][reward]) for run in judged if paired}

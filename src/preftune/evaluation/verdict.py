@@ -10,6 +10,7 @@ from preftune.evaluation.history import FORMAT_VERSION
 from preftune.evaluation.statistics import Metrics, shown
 
 FEWEST_PROMPTS = 20
+_LOSS_ROUND_OFF = 1e-4
 
 
 def conclude(
@@ -48,17 +49,26 @@ def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tupl
         return "worse", "worse. The judge prefers the reference's answers."
     low, high = _gain(metrics)
     held_out = f"On {metrics['prompts']:,} held-out prompts"
+    lost, gained = "the model moved against your preferences", "the model moved towards your preferences"
+    if "nll" in metrics:
+        lost, gained = "the loss rose", "the loss fell"
+    elif "rewards/accuracies_change" in metrics:
+        lost, gained = (f"the reward model ranks {share} pairs as you do" for share in ("fewer", "more"))
     if high < 0:
-        return "worse", f"worse. {held_out}, the model moved against your preferences."
+        return "worse", f"worse. {held_out}, {lost}."
     if low <= 0:
         return "unclear", f"no clear change. {held_out}, the difference is no more than chance could give."
     if "doubt" in effects:
-        return "unclear", f"unclear. {held_out}, the model moved towards your preferences, but see the warnings."
-    return "better", f"better. {held_out}, the model moved towards your preferences."
+        return "unclear", f"unclear. {held_out}, {gained}, but see the warnings."
+    return "better", f"better. {held_out}, {gained}."
 
 
 def _gain(metrics: Metrics) -> tuple[float, float]:
     """An interval in which 0 is no change. Data with one side only has no accuracy."""
+    if interval := metrics.get("nll_change_interval"):
+        return -interval[1] - _LOSS_ROUND_OFF, -interval[0] + _LOSS_ROUND_OFF
+    if interval := metrics.get("rewards/accuracies_change_interval"):
+        return interval[0], interval[1]
     if interval := metrics.get("rewards/accuracies_interval"):
         return interval[0] - 0.5, interval[1] - 0.5
     if interval := metrics.get("logps/chosen_change_interval"):
@@ -71,7 +81,18 @@ def _gain(metrics: Metrics) -> tuple[float, float]:
 
 def _figures(metrics: Metrics) -> list[str]:
     lines = []
-    if "rewards/accuracies" in metrics:
+    if "nll" in metrics:
+        lines.append(
+            f"The held-out loss per token went from {metrics['nll_before']:.3f} to {metrics['nll']:.3f}, a change of "
+            f"{shown(metrics, 'nll_change', '+.3f')}. Brackets hold 95% intervals."
+        )
+    elif "rewards/accuracies_change" in metrics:
+        lines.append(
+            f"It scores the chosen answer higher in {shown(metrics, 'rewards/accuracies')} of pairs (before training: "
+            f"{metrics['rewards/accuracies_before']:.2f}). Always picking the longer answer scores "
+            f"{metrics['length/accuracies']:.2f}. Brackets hold 95% intervals."
+        )
+    elif "rewards/accuracies" in metrics:
         line = (
             f"Reward accuracy is {shown(metrics, 'rewards/accuracies')}: in that share of pairs, tuning favoured the "
             "chosen answer over the rejected one. Guessing scores 0.50"

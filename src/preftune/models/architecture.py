@@ -38,6 +38,20 @@ def is_causal_lm(config: Any, trust_remote_code: bool) -> bool:
     return not config.is_encoder_decoder and (remote or model_class(config, auto) is not None)
 
 
+def stores_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def is_classifier(model: Any) -> bool:
+    """Whether it is a decoder with a `score` head, which rates a sequence at its last token."""
+    model = unwrapped(model)
+    return type(model).__name__.endswith("ForSequenceClassification") and hasattr(model, "score")
+
+
+def output_layer(model: Any) -> Any:
+    return unwrapped(model).score if is_classifier(model) else model.get_output_embeddings()
+
+
 def unwrapped(model: Any) -> Any:
     """The transformers model inside a PEFT one. Its layers hold the adapters."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
@@ -73,7 +87,7 @@ def towers(model: Any) -> list[nn.Module]:
         *text.modules(),
         *(
             part
-            for end in (model.get_input_embeddings(), model.get_output_embeddings())
+            for end in (model.get_input_embeddings(), output_layer(model))
             if end is not None
             for part in end.modules()
         ),

@@ -29,7 +29,8 @@ _INDEX = "model.safetensors.index.json"
 
 def copy_processor_files(source: ModelSource, folder: Path, template: Any) -> None:
     """As files, since loading a processor needs libraries that text does not. `template` is the tokenizer's."""
-    for filename in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE):
+    # A classifier saves no generation config, which says how the answers that it was trained on ended.
+    for filename in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE, *["generation_config.json"] * source.rewards):
         places = ((source.adapter, source.settings.revision), (source.base, source.base_revision))
         found = next(filter(None, (name and find_file(name, filename, revision) for name, revision in places)), None)
         if found and filename == _PROCESSOR_TEMPLATE and isinstance(template, str):
@@ -41,7 +42,7 @@ def copy_processor_files(source: ModelSource, folder: Path, template: Any) -> No
 
 def keep_extra_weights(source: ModelSource, folder: Path) -> None:
     """Note the checkpoint's tensor names, and copy the weights that its class does not load, as for MTP."""
-    if source.base is None or source.text_only:
+    if source.base is None or source.text_only or source.rewards:
         return
     model = source.on_meta()
     stored = StoredWeights(source.weight_files, model)

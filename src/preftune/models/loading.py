@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +19,7 @@ from preftune.models.config import LoraConfig
 from preftune.models.lora import attach_adapter
 from preftune.models.lora_targets import target_modules, target_parameters
 from preftune.models.precision import Precision
+from preftune.models.reward_head import HEAD_WEIGHT, new_head
 from preftune.models.source import ModelSource, explained
 from preftune.models.tied_adapters import tie_adapters
 
@@ -57,7 +59,6 @@ class ModelSpec:
 
 
 def load_model(spec: ModelSpec) -> Any:
-    torch.manual_seed(spec.seed)
     model = spec.source.loaded
     if model is None:
         dtype = spec.base_dtype
@@ -68,6 +69,7 @@ def load_model(spec: ModelSpec) -> Any:
         for weight in model.parameters():
             weight.data = weight.data.to(spec.precision.of_loaded(weight, spec.adapted))
     quantized.keep_differentiable(model)
+    torch.manual_seed(spec.seed)
     model = with_trainable_weights(model, spec)
     for weight in model.parameters():
         if weight.requires_grad:  # fused optimisers and checkpoints need it contiguous
@@ -106,6 +108,8 @@ def blank_model(spec: ModelSpec, stored: Container[str]) -> Any:
 
 
 def read_generation_config(model: Any, source: ModelSource) -> None:
+    if source.rewards:
+        return
     with suppress(OSError):  # not every model comes with one
         model.generation_config = GenerationConfig.from_pretrained(source.base, revision=source.base_revision)
 
@@ -113,7 +117,7 @@ def read_generation_config(model: Any, source: ModelSource) -> None:
 def _load_base(spec: ModelSpec, dtype: torch.dtype) -> Any:
     source, dequantize = spec.source, spec.dequantizes
     transformers_logging.disable_progress_bar()
-    with explained(f"{source.key}: cannot load the weights of {source.base}"):
+    with explained(f"{source.key}: cannot load the weights of {source.base}"), _unreported(source.rewards):
         model, loading = source.auto_class.from_pretrained(
             source.portable_base,
             revision=source.base_revision,
@@ -121,14 +125,30 @@ def _load_base(spec: ModelSpec, dtype: torch.dtype) -> Any:
             trust_remote_code=source.settings.trust_remote_code,
             use_safetensors=source.weight_files[0].suffix == ".safetensors",
             output_loading_info=True,
+            **({"config": deepcopy(source.config)} if source.rewards else {}),
             **quantized.loading_arguments(source.config, spec.lora, spec.device, dtype, dequantize=dequantize),
         )
-    if missing := sorted(loading["missing_keys"]):
+    missing = sorted(loading["missing_keys"])
+    if source.rewards and HEAD_WEIGHT in missing and not architecture.stores_classifier(source.config):
+        missing.remove(HEAD_WEIGHT)
+        model.score.weight.data = new_head(model.score.weight.data, spec.seed)
+    if missing:
         raise InputError(
             f"{source.key}: {source.base} lacks {len(missing)} of {type(model).__name__}'s weights, such as "
             f"{missing[0]}, which would start out random. Name a whole causal language model."
         )
     return model
+
+
+@contextmanager
+def _unreported(quiet: bool) -> Iterator[None]:
+    """transformers would list a new reward head, and the head that it replaces, as faults."""
+    verbosity = transformers_logging.get_verbosity()
+    transformers_logging.set_verbosity(transformers_logging.ERROR if quiet else verbosity)
+    try:
+        yield
+    finally:
+        transformers_logging.set_verbosity(verbosity)
 
 
 def check_trainable(spec: ModelSpec) -> None:

@@ -57,8 +57,9 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
             return adapted
         assert lora.rank is not None
         modules = shortened(target_modules(model, lora), model, reach_experts=source.as_released)
+        task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
         config = peft.LoraConfig(
-            task_type="CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None,
+            task_type="SEQ_CLS" if source.rewards else task,  # which trains and saves the reward head too
             r=lora.rank,
             lora_alpha=lora.alpha or 2 * lora.rank,
             target_modules=modules,
@@ -85,7 +86,11 @@ def merge_adapter(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:
     """The plain model, and the share of the adapter's effect that a cast to `dtype` would lose."""
     model = adapted.get_base_model()
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if getattr(model.config, "tie_word_embeddings", False) and any(hasattr(end, "base_layer") for end in ends):
+    if (
+        getattr(model.config, "tie_word_embeddings", False)
+        and all(ends)
+        and any(hasattr(end, "base_layer") for end in ends)
+    ):
         # An adapter on one end of a tied pair must not reach the other.
         head = getattr(ends[1], "base_layer", ends[1])
         head.weight = nn.Parameter(head.weight.detach().clone())

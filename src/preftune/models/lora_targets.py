@@ -76,7 +76,7 @@ def _matching(target: str, names: Collection[str]) -> list[str]:
 
 def _usual_targets(model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:
     """Linear layers, but for the head, routers that return more than a product, and what peft refuses."""
-    head = model.get_output_embeddings()  # type: ignore[operator]
+    head = architecture.output_layer(model)
     return [
         name
         for name, module in layers.items()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from preftune.core.errors import InputError
 from preftune.core.tensors import to_local
 from preftune.models import residuals
 from preftune.models.loading import ModelSpec, read_generation_config, with_trainable_weights
+from preftune.models.reward_head import HEAD_WEIGHT, new_head
 from preftune.models.source import ModelSource, explained
 from preftune.models.stored import StoredWeights
 from preftune.models.tied_adapters import Transposed
@@ -32,7 +34,7 @@ class MetaModel:
         self._has_residuals = spec.has_residuals
         # Not on the meta device yet: the model would lose its computed buffers, and peft the adapter's values.
         dtype = spec.base_dtype
-        base, self._read = _blank(source, dtype) if source.loaded is None else _blank_copy(spec)
+        base, self._read = _blank(source, dtype, spec.seed) if source.loaded is None else _blank_copy(spec)
         stored_as: dict[nn.Parameter, list[str]] = {}
         for name, weight in base.named_parameters(remove_duplicate=False):
             stored_as.setdefault(weight, []).append(name)
@@ -132,7 +134,7 @@ def _on_meta(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), weight.requires_grad)
 
 
-def _blank(source: ModelSource, dtype: torch.dtype) -> tuple[Any, Reader]:
+def _blank(source: ModelSource, dtype: torch.dtype, seed: int) -> tuple[Any, Reader]:
     with explained(f"{source.key}: cannot load the weights of {source.base}"), torch.no_grad():
         model = source.without_weights(dtype)
         model.name_or_path = model.config.name_or_path = source.portable_base
@@ -147,7 +149,12 @@ def _blank(source: ModelSource, dtype: torch.dtype) -> tuple[Any, Reader]:
             tensors[key].copy_(value)
         if not _stored_apart(stored, model.all_tied_weights_keys):
             model.tie_weights()
-    return model, stored.read
+        if not source.rewards:
+            return model, stored.read
+        # Filled now, since an adapter starts from a copy of it.
+        head = model.score.weight.data
+        head.copy_(dict(stored.read([HEAD_WEIGHT])).get(HEAD_WEIGHT, new_head(head, seed)))
+    return model, lambda wanted: chain([(HEAD_WEIGHT, head)], stored.read(wanted))
 
 
 def _stored_apart(stored: StoredWeights, ties: Mapping[str, str]) -> bool:

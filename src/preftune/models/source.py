@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.initialization import no_init_weights
 from transformers.utils import cached_file
 
@@ -45,6 +45,7 @@ class ModelSource:
     # For a run that was started before checkpoints kept their own class. It goes on with the class and the LoRA
     # targets that it had.
     as_released: bool = False
+    rewards: bool = False  # whether it loads as a reward model
 
     def __post_init__(self) -> None:
         # Noted now, since loading widens a loaded model in place.
@@ -89,14 +90,24 @@ class ModelSource:
             return {key: read for file in self.adapter_files for key, read in tensor_readers(file).items()}
 
     @property
+    def is_reward_model(self) -> bool:
+        """Whether it comes with a reward head."""
+        if self.loaded is not None:
+            return architecture.is_classifier(self.loaded)
+        carries = any(key.endswith(".score.weight") for key in self.adapter_tensors)
+        return carries or architecture.stores_classifier(self.config)
+
+    @property
     def auto_class(self) -> Any:
+        if self.rewards:
+            return AutoModelForSequenceClassification
         return architecture.auto_class(self.config, self.as_released or self._adapts_decoder_alone)
 
     @property
     def text_only(self) -> bool:
         """Whether a multimodal checkpoint loads without its towers, for a run or an adapter that was made so."""
         own = architecture.model_class(self.config, architecture.auto_class(self.config))
-        return architecture.model_class(self.config, self.auto_class) is not own
+        return not self.rewards and architecture.model_class(self.config, self.auto_class) is not own
 
     @cached_property
     def _adapts_decoder_alone(self) -> bool:
@@ -156,6 +167,7 @@ class ModelSource:
         entries = json.loads(config_file.read_bytes()) if config_file else self.config.to_dict()
         described = {key: value for key, value in entries.items() if key not in _INCIDENTAL_KEYS}
         digest.update(json.dumps(described, sort_keys=True, default=str).encode())
+        digest.update(b"rewards" * self.rewards)
         model_class = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
         if self.loaded is None:
             model_class = architecture.model_class(self.config, self.auto_class) or model_class

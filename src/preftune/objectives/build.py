@@ -30,6 +30,8 @@ def build_objective(spec: Any = None) -> Objective:
     entries = [_entry(item, f"objective.{number}", listed=True) for number, item in enumerate(spec)]
     if not any(entry.weight for entry in entries):
         raise InputError("objective: the list needs an entry with a weight above 0.")
+    if len({entry.term.needs().reward_head for entry in entries}) > 1:
+        raise InputError("objective: a reward model has no log-probabilities, so reward_model must stand alone.")
     return WeightedSum(entries, listed=True)
 
 

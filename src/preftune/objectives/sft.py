@@ -35,6 +35,8 @@ class Sft(Term):
     accepts = ("single", "pair", "ranked", "labelled")
     needs_reference = False
     logs_rewards = False
+    judged_by = "loss"
+    default_lrs = 2e-5, 1e-4
 
     sft_reduction: Reduction = "token_mean"
 

@@ -15,6 +15,8 @@ from preftune.objectives.base import PackLoss
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
+# What a verdict rests on: how preferences moved, the held-out loss, or a reward model's scores.
+Measure = Literal["preferences", "loss", "scores"]
 
 # From a global batch and `data.max_tokens` to the examples to score first. The limit never changes how many.
 Probe = Callable[[Sequence[Example], int | None], list[Example]]
@@ -41,7 +43,8 @@ class Term(Section):
     needs_rewards: ClassVar[bool] = False
     default_shuffle: ClassVar[Literal["prompts", "examples"]] = "prompts"
     splits_pairs: ClassVar[bool] = False
-    # traits.py reads these four.
+    # traits.py reads these five.
+    judged_by: ClassVar[Measure] = "preferences"
     logs_rewards: ClassVar[bool] = True
     always_averages_length: ClassVar[bool] = False
     beta_restrains: ClassVar[bool] = True  # whether a higher beta keeps the model nearer to its start

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from preftune.objectives.term import BUILTINS, Term
+from preftune.objectives.term import BUILTINS, Measure, Term
 
 # One update moves a layer's output in proportion to its width, so a narrower model takes a higher learning rate.
 _WIDTH_OF_7B, _MOST_SCALED = 4096, 10
@@ -25,6 +25,7 @@ class Traits:
     logged_beta: float | None = None  # the factor in training's `rewards/chosen`; None where that is something else
     default_lrs: tuple[float, float] = Term.default_lrs
     keys: Mapping[str, str] = field(default_factory=dict)  # the config key of each parameter that advice may name
+    judged_by: Measure = "preferences"
 
     @classmethod
     def of(cls, spec: Any, uses_reference: bool = True) -> Traits:
@@ -35,7 +36,7 @@ class Traits:
         terms = {key: BUILTINS.get(entry.get("name"), Term) for key, entry in entries.items()}
         key = max(terms, key=lambda key: terms[key].logs_rewards)
         entry, term = entries[key], terms[key]
-        beta = float(entry.get("beta") or cls.beta)
+        beta = float(entry.get("beta") or (1.0 if term.judged_by == "scores" else cls.beta))
         is_change = uses_reference and term.needs_reference and term.logs_rewards
         keys = {name: f"{key}.{name}" for name, value in entry.items() if value is not True}
         if not term.beta_restrains:
@@ -46,6 +47,7 @@ class Traits:
             logged_beta=float(entry.get("beta_chosen") or beta) if is_change else None,
             default_lrs=term.default_lrs,
             keys=keys,
+            judged_by=term.judged_by,
         )
 
     def default_lr(self, width: int, *, lora: bool) -> float:

@@ -75,6 +75,14 @@ class Head:
         return _joined([checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
+class RewardHead(Head):
+    """A reward model's. A pack's targets say which reads count: one for each answer."""
+
+    def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
+        rewards = self.logits(states)[:, 0] * targets
+        return rewards, targets < 0, torch.zeros_like(rewards)
+
+
 def _joined(chunks: list[Reads]) -> Reads:
     logps, correct, squares = (torch.cat(column) for column in zip(*chunks, strict=True))
     return logps, correct, squares

@@ -12,15 +12,16 @@ from preftune.core.types import Example, Tokens
 from preftune.scoring.tree import Indices, Tree
 
 
-def fed_sequences(example: Example) -> list[Tokens]:
+def fed_sequences(example: Example, whole: bool = False) -> list[Tokens]:
     """Prompt plus answer, for each answer. The last token predicts nothing that we score, so is not fed."""
-    return [np.concatenate([example.prompt, answer.tokens[:-1]]) for answer in example.answers]
+    return [np.concatenate([example.prompt, a.tokens if whole else a.tokens[:-1]]) for a in example.answers]
 
 
 class Pack:
     """With `share`, one row that holds a tree. Without, one sequence a row, padded on the right.
 
     A pack of no examples is a filler: it runs the whole model and scores nothing.
+    For `rewards`, each answer is fed whole and read at its last token.
     """
 
     def __init__(
@@ -31,16 +32,17 @@ class Pack:
         share: bool,
         device: torch.device,
         min_length: int = 1,
+        rewards: bool = False,
     ) -> None:
         self.positions = list(positions)
         self.examples = [batch[position] for position in positions]
-        sequences = [sequence for example in self.examples for sequence in fed_sequences(example)]
+        sequences = [sequence for example in self.examples for sequence in fed_sequences(example, rewards)]
         self.tree = Tree(sequences, min_length) if share else None
         if self.tree is None:
             tokens, paths = _rows(sequences, min_length)
         else:
             tokens, paths = self.tree.tokens[None], self.tree.paths
-        reads, prompt_ends = _reads(self.examples, paths)
+        reads, prompt_ends = _reads(self.examples, paths, rewards)
         distinct, read_of_token = np.unique(reads, return_inverse=True)
 
         self.tokens = on_device(tokens, device)  # [rows, length]
@@ -60,13 +62,16 @@ def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[I
     return tokens, [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
 
 
-def _reads(examples: Sequence[Example], paths: Sequence[Indices]) -> tuple[Indices, Indices]:
+def _reads(examples: Sequence[Example], paths: Sequence[Indices], rewards: bool) -> tuple[Indices, Indices]:
     """Each scored token as (the place that predicts it) << 32 | (its id), and each prompt's last place."""
     reads, prompt_ends = [np.empty(0, np.int64)], []
     remaining = iter(paths)
     for example in examples:
         for answer in example.answers:
             places = next(remaining)[len(example.prompt) - 1 :]
+            if rewards:
+                reads.append(places[-1] << 32 | (np.arange(answer.length) == answer.length - 1))
+                continue
             every_token = places << 32 | answer.tokens
             reads.append(every_token if answer.scored is None else every_token[answer.scored])
         prompt_ends.append(places[0])

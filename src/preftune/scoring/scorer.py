@@ -5,16 +5,16 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from preftune.core.types import Example, Needs
-from preftune.models.architecture import decoder, unwrapped
+from preftune.models.architecture import decoder, is_classifier, unwrapped
 from preftune.models.precision import autocast
-from preftune.scoring.head import Head
+from preftune.scoring.head import Head, RewardHead
 from preftune.scoring.kernels.attention import TREE_ATTENTION, GraphMasks, TreeAttention, flex
 from preftune.scoring.kernels.experts import Dispatch, group_experts
 from preftune.scoring.kernels.recurrent import TreeScans, teach_trees
@@ -40,7 +40,7 @@ class Scorer(nn.Module):
     ) -> None:
         super().__init__()
         self.model = model.eval()
-        self.dtype = dtype
+        self.dtype, self.rewards = dtype, is_classifier(model)
         self.tolerance = 0.0  # how far rounding may move a score at this precision; the self-check measures it
         self.attention = TreeAttention()
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
@@ -59,7 +59,9 @@ class Scorer(nn.Module):
         model = unwrapped(self.model)
         self.path = path
         self.head = Head(nn.Identity(), model.config.get_text_config().vocab_size)
-        if path != "forward":
+        if self.rewards:
+            self.head = RewardHead(self.head.module if path == "forward" else model.score, self.head.vocab_size)
+        elif path != "forward":
             self.head = Head.of(model)
         self._set_attention(TREE_ATTENTION if self.shares else self._own_attention)
 
@@ -69,11 +71,12 @@ class Scorer(nn.Module):
 
     def pack(self, batch: Sequence[Example], group: Group, device: torch.device, multiple: int = 1) -> Pack:
         """All that the host must do before `forward`. The row is padded to a multiple of `multiple` tokens."""
-        length = math.ceil(max(group.tokens, 1) / multiple) * multiple if multiple > 1 else 1
+        tokens = group.tokens + self.rewards * sum(len(batch[position].answers) for position in group.positions)
+        length = math.ceil(max(tokens, 1) / multiple) * multiple if multiple > 1 else 1
         if self.attention.in_graph and self.attention.kernel == "flex":
             step = math.lcm(multiple, flex.BLOCK)  # once for the pack, so that no layer pads its own inputs
-            length = math.ceil(flex.padded_length(group.tokens) / step) * step
-        pack = Pack(batch, group.positions, share=self.shares, device=device, min_length=length)
+            length = math.ceil(flex.padded_length(tokens) / step) * step
+        pack = Pack(batch, group.positions, share=self.shares, device=device, min_length=length, rewards=self.rewards)
         if pack.tree is not None:
             self.attention.graph_masks(pack.tree, device)  # the tree keeps them
         return pack
@@ -87,13 +90,16 @@ class Scorer(nn.Module):
             assert pack.position_ids is not None
             masks = None if attend else self.attention.graph_masks(pack.tree, pack.tokens.device)
             return self.states_of(pack.tokens, pack.position_ids, attend or self.attend, pack.tree, masks)
-        model = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
+        model: Any = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
         # Padding lies on the right, where a causal model never looks, so nothing need be masked.
         inputs = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
         accepted = inspect.signature(model.forward).parameters
-        with autocast(pack.tokens.device, self.dtype):
+        scores: list[Tensor] = []
+        with autocast(pack.tokens.device, self.dtype), ExitStack() as hooks:
+            if self.rewards and self.path == "forward":  # it returns one score a row, and a pack reads by place
+                hooks.enter_context(model.score.register_forward_hook(lambda _, __, output: scores.append(output)))
             output = model(pack.tokens, **{name: value for name, value in inputs.items() if name in accepted})
-        return _first_tensor(output).flatten(0, 1)
+        return _first_tensor(scores or output).flatten(0, 1)
 
     def states_of(
         self,

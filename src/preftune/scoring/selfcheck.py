@@ -96,7 +96,7 @@ def _tolerance(
     scorer: Scorer, probe: list[Example], expected: Tensor, low_precision: bool, device: torch.device
 ) -> float:
     """Measured on the model's own forward, with all rows at once."""
-    pack, path = Pack(probe, range(len(probe)), share=False, device=device), scorer.path
+    pack, path = Pack(probe, range(len(probe)), share=False, device=device, rewards=scorer.rewards), scorer.path
     scorer.use_path("forward")
     with rounding_anew(scorer):
         error = max(_gap(scorer(pack, Needs()).token_logps, expected) for _ in range(_NUDGES if low_precision else 1))
@@ -135,7 +135,7 @@ def probe_examples(vocab_size: int) -> list[Example]:
 @torch.no_grad()
 def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -> Tensor:
     alone = [Example(example.prompt, (answer,)) for example in probe for answer in example.answers]
-    packs = [Pack(alone, [index], share=False, device=device) for index in range(len(alone))]
+    packs = [Pack(alone, [index], share=False, device=device, rewards=scorer.rewards) for index in range(len(alone))]
     return torch.cat([scorer(pack, Needs()).token_logps for pack in packs])
 
 
@@ -155,7 +155,7 @@ def _fault(
         if low_precision and path != "forward" and _head_error(scorer, probe, device) > 1e-2:
             return "its logits are not what its head and config describe"
         scorer.use_path(path)
-        pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device)
+        pack = Pack(probe, range(len(probe)), share=scorer.shares, device=device, rewards=scorer.rewards)
         with torch.no_grad():
             found = scorer(pack, Needs()).token_logps
         if disagreement(found, expected, _FP32_BOUNDS[0]) and (fault := disagreement(found, expected, tolerance())):

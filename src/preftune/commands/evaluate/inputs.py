@@ -17,6 +17,7 @@ from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
 from preftune.evaluation.trained_prompts import trained_prompts
 from preftune.models.config import ModelConfig
+from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, find_reference, load_tokenizer
 from preftune.training.batches import EvalBatches
 from preftune.training.config import TrainConfig
@@ -39,8 +40,13 @@ def find_models(
     else:
         policy = _tuned_model(history, loading)
     tokenizer = load_tokenizer(policy) if objects.tokenizer is None else objects.tokenizer
+    if policy.is_reward_model:
+        as_reward_model(policy, tokenizer)
     if history is None or reference is not None:
-        return policy, _named_reference(reference, policy, tokenizer), tokenizer
+        start = _named_reference(reference, policy, tokenizer)
+        if policy.rewards:
+            as_reward_model(start, tokenizer)
+        return policy, start, tokenizer
     trained = load_config(history.folder.config_file).model
     start = starting_model(history, loading.model_copy(update=trained.model_dump(include={"path", "revision"})))
     if names_model and (
@@ -95,6 +101,8 @@ def starting_model(history: History, settings: ModelConfig) -> ModelSource:
     if settings.path is None:
         raise InputError("This run's model was passed from Python. Name the model that it started from as --reference.")
     source = find_moved_model(settings, history.folder)
+    if history.record.get("reward_model"):
+        as_reward_model(source, load_tokenizer(source))
     if source.fingerprint != history.record["fingerprints"]["model"]:
         raise InputError(
             f"{settings.path} is not the model that this run started from, or it has changed. "

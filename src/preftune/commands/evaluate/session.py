@@ -40,6 +40,11 @@ def run_evaluation(
 ) -> dict[str, Any]:
     """`asked` holds the user's own settings, and `config` those laid over the run's."""
     policy, start, tokenizer = find_models(asked, config, history, objects, reference)
+    if policy.rewards:
+        if judge is not None or asked.eval.samples:
+            raise InputError("A reward model writes no answers to judge. Remove --judge and eval.samples.")
+        config = config.model_copy(update={"eval": config.eval.model_copy(update={"samples": 0})})
+        traits = replace(Traits.of({"name": "reward_model"}), keys=traits.keys)
     held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows)
     if judge is not None:
         if not held_out.prompts:

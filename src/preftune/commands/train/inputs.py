@@ -58,10 +58,16 @@ def read_inputs(
 ) -> Inputs:
     """`resumed` is the record of the run to go on with."""
     config = config.model_copy(deep=False)
-    policy, tokenizer = find_policy(config, objects, processes)
+    policy, tokenizer = find_policy(config, objects, processes, objective.needs.reward_head)
     source = policy.source
     source.as_released = resumed is not None and not resumed.get("own_class")
     check_trainable(policy)
+    if source.rewards:
+        if config.eval.samples or config.eval.sample_tokens:
+            raise InputError("A reward model writes no answers. Remove eval.samples and eval.sample_tokens.")
+        config.eval = config.eval.model_copy(update={"samples": 0})
+    if resumed is not None and config.optim.lr is None and (began := _stored_config(config)):
+        config.optim = config.optim.model_copy(update={"lr": began.optim.lr})  # whatever the default is by now
     config.reference = _resolved_reference(config.reference, objective)
     reference = None
     if config.reference.path:
@@ -165,12 +171,16 @@ def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: boo
             log.info("The data's reference log-probabilities are not used. To use them, set reference.mode=data.")
 
 
+def _stored_config(config: Config) -> Config | None:
+    stored = RunFolder(Path(config.out or "").expanduser()).config_file
+    return load_config(stored) if stored.exists() else None
+
+
 def _held_out(config: Config, corpus: Corpus, resumes: bool) -> dict[str, Corpus]:
     fraction = config.eval.holdout
     if fraction is None:
-        stored = RunFolder(Path(config.out or "").expanduser()).config_file
         # A run keeps the split that it began with, whatever the default was then.
-        fraction = load_config(stored).eval.holdout if resumes and stored.exists() else None
+        fraction = began.eval.holdout if resumes and (began := _stored_config(config)) else None
         if fraction is None:
             fraction = data.default_holdout(corpus, FEWEST_PROMPTS)
         if not fraction:

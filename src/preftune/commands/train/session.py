@@ -250,6 +250,7 @@ class _Session:
             base_model=None if source.base is None or Path(source.base).exists() else source.base,
             adapter=self.inputs.policy.adapted,
             own_class=not source.as_released,
+            reward_model=source.rewards,
             source_dtype=dtype_name(source.stored_dtype),
             device=engine.device.type,
             precision=dtype_name(inputs.policy.precision.compute),

@@ -17,6 +17,7 @@ from preftune.evaluation.run_view import RunView
 _COLOURS = 6
 _FIGURES = {
     "prompts": ("Held-out prompts", ",d"),
+    "nll": ("Loss per token", ".3f"),
     "rewards/accuracies": ("Reward accuracy", ".2f"),
     "length/accuracies": ("Accuracy of always picking the longer answer", ".2f"),
     "rewards/accuracies_chosen_longer": ("Reward accuracy, chosen is longer", ".2f"),

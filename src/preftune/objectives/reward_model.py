@@ -1,0 +1,41 @@
+"""Training a reward model: the Bradley-Terry loss on the scores of a reward head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from preftune.core.tensors import Tensor
+from preftune.core.types import Example, Needs, Scores, Totals
+from preftune.objectives.answers import Pairing, floats, indices
+from preftune.objectives.base import PackLoss
+from preftune.objectives.functional import softplus
+from preftune.objectives.metrics import add_pair_rewards
+from preftune.objectives.term import NonNegative, Term, builtin
+
+
+@builtin("reward_model")
+class RewardModel(Term):
+    """A ranked list counts as one example, which its ordered pairs share."""
+
+    accepts = ("pair", "ranked")
+    needs_reference = False
+    judged_by = "scores"
+    default_lrs = 1e-5, 1e-4
+
+    center: NonNegative = 0.0
+
+    def needs(self) -> Needs:
+        return Needs(reference=False, reward_head=True)
+
+    def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        def pack_loss(scores: Scores, totals: Totals) -> Tensor:
+            pairing, rewards = Pairing.of(scores.examples), scores.logps
+            chosen, rejected = rewards[indices(pairing.chosen, rewards)], rewards[indices(pairing.rejected, rewards)]
+            add_pair_rewards(totals, chosen, rejected, pairing)
+            weights, margins = np.array([(one.weight, one.margin) for one in scores.examples])[pairing.example].T
+            losses = softplus(rejected - chosen + floats(margins, rewards)) + self.center * (chosen + rejected) ** 2
+            return (floats(weights * pairing.share, rewards) * losses).sum() / len(batch)
+
+        return pack_loss
