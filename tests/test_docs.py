@@ -2,6 +2,8 @@ import re
 import runpy
 from pathlib import Path
 
+from preftune.data.audit.findings import FINDINGS
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -15,3 +17,8 @@ def test_links_between_pages_lead_somewhere():
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_kind_of_finding_is_explained():
+    page = (ROOT / "docs" / "check.md").read_text(encoding="utf-8")
+    assert [kind for kind in FINDINGS if f"`{kind}`" not in page] == []

@@ -3,7 +3,7 @@ import pytest
 from data_helpers import id_pair, prepared
 
 from preftune.core.errors import InputError
-from preftune.data import epoch_order, shared_prompts, split_holdout
+from preftune.data import default_holdout, epoch_order, shared_prompts, split_holdout
 
 
 @pytest.fixture
@@ -38,3 +38,12 @@ def test_holdout_is_split_by_prompt(grouped):
     assert [len(split_holdout(grouped, fraction, 0)[1]) for fraction in (0, 0.001, 0.999)] == [0, 3, 57]
     with pytest.raises(InputError, match="only one prompt"):
         split_holdout(grouped.select([0, 20]), 0.5, 0)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "each", "held"),
+    [(99, 1, 0), (19, 9, 0), (59, 2, 3), (60, 2, 20), (147, 1, 20), (600, 1, 30), (99, 250, 20)],
+)
+def test_the_default_holdout_is_enough_for_a_verdict_where_the_data_allows(prompts, each, held):
+    corpus = prepared([id_pair([index % prompts], [index], [0, 0]) for index in range(prompts * each)])
+    assert len(split_holdout(corpus, default_holdout(corpus, 20), 0)[1]) == held * each

@@ -23,6 +23,8 @@ def use_and_evict(entry: Path, pattern: str) -> None:
         os.utime(entry)
     found = []
     for path in entry.parent.glob(pattern):
+        if len(path.name) != len(entry.name):  # entries are named by a hash, and the folder may hold a user's files
+            continue
         with suppress(OSError):  # another process removed it
             files = list(path.iterdir()) if path.is_dir() else [path]
             found.append((path.stat().st_mtime, sum(file.stat().st_size for file in files), path))
