@@ -15,6 +15,7 @@ from preftune.commands import evaluate as _evaluate
 from preftune.commands import export as _export
 from preftune.commands import plan as _plan
 from preftune.commands import report as _report
+from preftune.commands import sample as _sample
 from preftune.commands import score as _score
 from preftune.commands import sweep as _sweep
 from preftune.commands import train as _train
@@ -75,6 +76,23 @@ def sweep(
     return _sweep.sweep(configure, objects, grid_from_python(over), resume, started)[0]
 
 
+def sample(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    out: PathLike,
+    tokenizer: Any = None,
+    judge: Any = None,
+    **sections: Any,
+) -> Path:
+    """Answer each prompt `sample.count` times, into the file `out`. With a judge, that file trains as it is.
+
+    `judge` is a function from a prompt and an answer to a score, a reward model's path, or its section.
+    """
+    return _sample.sample(*_parse(config, model, data, tokenizer, sections | {"judge": judge}), Path(out))
+
+
 def score(
     config: PathLike | None = None,
     *,
@@ -129,13 +147,13 @@ def evaluate(
     """Compare a run, or `model` with `reference`, on held-out data. Returns what `preftune eval --json` prints.
 
     `reference` is a path, a loaded model, or a section with that as its `path`.
-    `judge` is a reward model's path, or a function from a prompt and an answer to a score.
+    `judge` is a function from a prompt and an answer to a score, a reward model's path, or its section.
     """
-    settings, objects = _settings(model, data, tokenizer, sections)
+    settings, objects = _settings(model, data, tokenizer, sections | {"judge": judge})
     settings["reference"], loaded = _split(reference)
     path = settings["reference"].pop("path", None)
     folder = None if run is None else _folder(run)
-    return _evaluate.evaluate(folder, settings, (), objects, loaded if path is None else str(path), judge)
+    return _evaluate.evaluate(folder, settings, (), objects, loaded if path is None else str(path))
 
 
 def report(*runs: PathLike | Run, out: PathLike | None = None) -> Path:
@@ -204,6 +222,11 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
         objects.tokenizer = tokenizer
     if is_peft_config(sections.get("lora")):
         objects.lora, sections = sections["lora"], sections | {"lora": lora_section(sections["lora"])}
+    if (judge := sections.get("judge")) is not None and not isinstance(judge, str | os.PathLike):
+        judge = dict(judge) if type(judge) is dict else {"function": judge}
+        if not isinstance(judge.get("function"), str):
+            objects.judge = judge.pop("function", None)
+        sections = sections | {"judge": judge}
     if type(held_out := sections.get("eval")) is dict:
         sections = sections | {"eval": (held_out := dict(held_out))}
         for key, field in (("data", "validation_rows"), ("test_data", "test_rows")):

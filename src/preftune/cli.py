@@ -24,6 +24,7 @@ from preftune.commands.export import export as run_export
 from preftune.commands.plan import plan as run_plan
 from preftune.commands.plan import plan_lines
 from preftune.commands.report import report as run_report
+from preftune.commands.sample import sample as run_sample
 from preftune.commands.score import score as run_score
 from preftune.commands.sweep import sweep as run_sweep
 from preftune.commands.sweep.grid import grid_from_flags
@@ -50,6 +51,9 @@ Settings = Annotated[list[str] | None, typer.Argument(metavar="CONFIG.yaml KEY=V
 Model = Annotated[str | None, typer.Option(metavar="PATH", help="A model folder, a hub name or a PEFT adapter.")]
 Data = Annotated[
     list[str] | None, typer.Option(metavar="PATH", help="A file, folder, glob or hub dataset. May be repeated.")
+]
+Judge = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A reward model, or a function as module:name, that scores answers.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -101,6 +105,18 @@ def sweep(
 
     _, lines = run_sweep(configure, InMemory(), grid_from_flags(over or []), resume, _STARTED)
     _result("\n".join(lines))
+
+
+@app.command(epilog=help_text.SAMPLE)
+def sample(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The JSONL file to write.")],
+    settings: Settings = None,
+    model: Model = None,
+    data: Data = None,
+    judge: Judge = None,
+) -> None:
+    """Answer each prompt several times. With a judge, the file holds scored answers and trains as it is."""
+    _result(run_sample(_config(settings, model=model, data=data, judge=judge), InMemory(), out))
 
 
 @app.command(epilog=help_text.CHECK)
@@ -160,15 +176,14 @@ def evaluate(
         typer.Option(metavar="PATH", help="The model to compare with. Default: the one that the run started from."),
     ] = None,
     data: Data = None,
-    judge: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A reward model, or module:function, for a win rate.")
-    ] = None,
+    judge: Judge = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a tuned model with its reference on held-out data, and say whether it is better."""
     _refuse_empty(model=model, reference=reference, data=data, judge=judge)
     run, overrides = _path_and_overrides(arguments or [], os.path.isdir)
-    result = run_evaluate(run, {"model": model, "data": data or None}, overrides, InMemory(), reference, judge)
+    settings = {"model": model, "data": data or None, "judge": judge}
+    result = run_evaluate(run, settings, overrides, InMemory(), reference)
     _result(json.dumps(result) if as_json else "\n".join(verdict_lines(result)))
 
 

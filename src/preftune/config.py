@@ -19,6 +19,7 @@ from preftune.core.yaml_text import parse_yaml, read_yaml
 from preftune.data.config import DataConfig
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.parallel.config import ParallelConfig
+from preftune.sampling.config import JudgeConfig, RoundsConfig, SampleConfig
 from preftune.scoring.config import ReferenceConfig
 from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
 
@@ -43,6 +44,9 @@ class Config(Section):
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+    sample: SampleConfig = Field(default_factory=SampleConfig)
+    judge: JudgeConfig = Field(default_factory=JudgeConfig)
+    rounds: RoundsConfig = Field(default_factory=RoundsConfig)
 
 
 def load_config(
@@ -94,6 +98,8 @@ def _expanded(values: Mapping[str, Any]) -> dict[str, Any]:
         value = _plain(value)
         if key in _SHORTHANDS and (isinstance(value, str) or (key == "data" and isinstance(value, list))):
             value = {_SHORTHANDS[key]: value}
+        if key == "judge" and isinstance(value, str):  # as --judge gives it
+            value = {"function" if ":" in value and not os.path.exists(value) else "model": value}
         if value is not None:  # a section with nothing under it
             expanded[key] = value
     return expanded
@@ -115,6 +121,10 @@ def _update(values: dict[str, Any], sections: Mapping[str, Any]) -> None:
             names = earlier.get("name"), later.get("name")
             if None not in names and names[0] != names[1]:
                 earlier = None  # another objective does not inherit this one's parameters
+        if key == "judge" and isinstance(earlier, dict) and isinstance(later, dict):
+            kinds = [{kind for kind in ("function", "model", "server") if one.get(kind)} for one in (earlier, later)]
+            if all(kinds) and kinds[0] != kinds[1]:
+                earlier = None  # nor does another kind of judge
         values[key] = _merged(earlier, later)
 
 

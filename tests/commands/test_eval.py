@@ -155,6 +155,20 @@ def test_a_function_as_judge(healthy, speaker, unseen, command, tmp_path, monkey
     assert contrary["samples/win_rate"] == pytest.approx(1 - found["samples/win_rate"])
 
 
+def test_prompts_alone_get_a_verdict_from_the_judge(copy, speaker, command, tmp_path):
+    rows = [{"prompt": row["prompt"], "wanted": "good"} for row in tiny.pairs(60, 77)]
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", rows)
+    assert "Add --judge" in refused(command, "eval", copy.path, "--data", prompts)
+    found = preftune.evaluate(copy, data=prompts, judge=lambda prompt, answer, row: answer.startswith(row["wanted"]))
+    assert (found["verdict"], found["samples"], "rewards/accuracies" in found) == ("better", 60, False)
+    assert found["samples/reward"] - found["samples/reward_before"] == pytest.approx(found["samples/reward_change"])
+    assert found["samples/reward_change_interval"][0] > 0
+    assert "Judge&#39;s mean reward" in (copy.path / "report.html").read_text()
+    assert preftune.report(copy, copy, out=tmp_path / "both.html").exists()
+    contrary = preftune.evaluate(copy, data=rows, judge=lambda prompt, answer: answer.startswith("bad"))
+    assert contrary["verdict"] == "worse"
+
+
 def test_a_reward_model_as_judge(tiny_model, speaker, tmp_path):
     config = tiny.model(num_labels=1, pad_token_id=tiny.VOCABULARY.index("<unk>")).config
     rater, rates = transformers.AutoModelForSequenceClassification.from_config(config), []

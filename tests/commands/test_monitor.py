@@ -5,7 +5,6 @@ import signal
 
 import pytest
 import tiny
-import transformers
 from evaluation import cases
 from evaluation.cases import result_of
 from parallel.launch import Launch
@@ -14,6 +13,7 @@ from runs import Crash, assert_identical, crash_at
 import preftune
 from preftune.commands.train import monitor
 from preftune.evaluation import evaluator
+from preftune.sampling.decoding.continuous import ContinuousDecoder
 
 ROWS = tiny.pairs(20)
 SHORT = {"train": {"batch_size": 4}, "eval": {"samples": 4, "every": 1, "sample_tokens": 12}}
@@ -59,7 +59,7 @@ def failing(error):
 
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
-    [(transformers.LlamaForCausalLM, "generate", KeyError), (monitor, "write_report", OSError)],
+    [(ContinuousDecoder, "step", KeyError), (monitor, "write_report", OSError)],
 )
 def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(
     tune, monkeypatch, caplog, owner, name, error, expect_fallback
@@ -87,7 +87,8 @@ def test_a_bug_in_evaluation_is_raised_once_the_model_is_saved(
     assert (run.model_path / "model.safetensors").exists()
 
 
-def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path):
+def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path, expect_fallback):
+    expect_fallback("no evaluation")  # it cannot be sampled
     model = tiny.model()
 
     def poison(line):

@@ -102,7 +102,7 @@ def test_tokens_are_drawn_from_the_filtered_softmax(filters, expected, monkeypat
 
 def test_an_answer_stops_at_its_end_token_or_the_context():
     engine = engine_for(tiny.model("gpt2", max_position_embeddings=64))
-    prompts = [PROMPTS[1], np.ones(60, np.int32)]
+    prompts = [tiny.example(PROMPTS[1]), tiny.example(np.ones(60))]
     free, cramped = generate(engine, prompts, 10, set(), seed=0)
     assert (len(free), len(cramped)) == (10, 4)
     assert generate(engine, prompts, 10, {free[5]}, seed=0)[0] == free[: free.index(free[5]) + 1]
@@ -112,7 +112,7 @@ def test_a_class_with_only_a_forward_generates(expect_fallback):
     expect_fallback("plain path")
     from own_model import OwnConfig, OwnModel
 
-    answers = generate(engine_for(OwnModel(OwnConfig())), PROMPTS, 5, set(), seed=0)
+    answers = generate(engine_for(OwnModel(OwnConfig())), list(map(tiny.example, PROMPTS)), 5, set(), seed=0)
     assert [len(answer) for answer in answers] == [5, 5, 5]
 
 

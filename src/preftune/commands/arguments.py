@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ class InMemory:
     validation_rows: Any = None
     test_rows: Any = None
     lora: Any = None  # a peft LoraConfig, which the `lora` section was made from
+    judge: Any = None  # a function
 
 
 def require_model_and_data(config: Config, objects: InMemory) -> None:
@@ -26,3 +28,8 @@ def require_model_and_data(config: Config, objects: InMemory) -> None:
         raise InputError("No model was given. Pass --model with a folder or a hub name, or set model.path.")
     if not config.data.path and objects.rows is None:
         raise InputError("No data was given. Pass --data with a file, a folder or a hub dataset, or set data.path.")
+
+
+def require_one_process(command: str) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise InputError(f"preftune {command} runs in one process. Start it without torchrun.")

@@ -39,6 +39,7 @@ Examples:
   preftune eval runs/a
   preftune eval runs/a --data unseen.jsonl eval.samples=64
   preftune eval --model TUNED --reference BASE --data unseen.jsonl
+  preftune eval runs/a --data prompts.txt --judge my_judges:correct
 """
 
 SWEEP = """\b
@@ -52,4 +53,15 @@ CONVERT = """\b
 Examples:
   preftune convert trl_dpo.yaml > dpo.yaml
   preftune convert axolotl.yml --data pairs.jsonl train.batch_size=64
+"""
+
+SAMPLE = """\b
+Examples:
+  preftune sample --model MODEL --data prompts.txt --out answers.jsonl
+  preftune sample --model MODEL --data prompts.jsonl --out scored.jsonl \\
+      --judge my_judges:correct sample.count=8
+  preftune sample --model MODEL --data prompts.txt --out answers.jsonl \\
+      sample.server=http://localhost:8000/v1
+
+A job that was stopped goes on when the same command is run again.
 """

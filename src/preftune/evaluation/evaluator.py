@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,13 @@ from preftune.evaluation.evidence import ranking_evidence, sample_evidence
 from preftune.evaluation.health import Finding, held_out_findings, training_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
-from preftune.evaluation.samples import Sample, Samples
-from preftune.evaluation.statistics import mean_of, wins
+from preftune.evaluation.judged import judged_metrics
+from preftune.evaluation.samples import Samples
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
+from preftune.sampling.answers import Sample
 from preftune.sampling.generation import GenerationError, generate
-from preftune.sampling.judge import Judge, judge_score
+from preftune.sampling.judges import Judge
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
 from preftune.scoring.reference import PrecomputedReference
@@ -34,7 +36,7 @@ class Evaluator:
     """Call `score_start` and `sample_start`, then `score` and `sample`, then `assess`.
 
     The two models may be one engine before and after training, or two that are loaded in turn.
-    Every process makes each call but the last.
+    Every process makes each call but the last. On prompts alone, there is nothing to `score`.
     """
 
     def __init__(self, held_out: HeldOut, stop_reason: Callable[[], str | None] = lambda: None) -> None:
@@ -96,12 +98,11 @@ class Evaluator:
             broken = Finding("degenerate", "Some log-probabilities are NaN or infinite.", advice, "harm")
             return evaluation | {"result": conclude({}, [broken], notes)}
 
-        comparison = self.compare(traits)
-        metrics = comparison.metrics() | (samples.metrics() if samples else {})
+        comparison = self.compare(traits) if held_out.examples else None
+        metrics = comparison.metrics() if comparison else {"prompts": len(held_out.prompts)}
+        metrics |= samples.metrics() if samples else {}
         if judge is not None and samples:
-            rows = zip(map(held_out.written_prompt, held_out.prompts), samples.before, samples.after, strict=True)
-            leads = [judge_score(judge, p, new.text) - judge_score(judge, p, old.text) for p, old, new in rows]
-            metrics |= mean_of("samples/win_rate", wins(leads), np.arange(len(leads)), is_share=True)
+            metrics |= judged_metrics(judge, held_out.written_prompts, samples)
         findings = list(held_out_findings(metrics, samples, traits, trained_prompts))
         if history is not None:
             # The curves only estimate the chosen answers' fall, which has now been measured.
@@ -110,7 +111,8 @@ class Evaluator:
             notes = [*notes, "With eval.samples=0, the model's own answers were not checked."]
         raising = ["raise {holdout}"] if held_out.name == HOLDOUT_NAME else []
         more_prompts = traits.advice(*raising, "run `preftune eval` with more --data")
-        evaluation |= ranking_evidence(comparison, held_out) | {"outcomes": comparison.outcomes()}
+        if comparison:
+            evaluation |= ranking_evidence(comparison, held_out) | {"outcomes": comparison.outcomes()}
         evaluation["samples"] = sample_evidence(samples, held_out) if samples else []
         return evaluation | {"result": conclude(metrics, findings, notes, more_prompts)}
 
@@ -128,7 +130,7 @@ class Evaluator:
 
     def _sums(self, engine: Engine, samples: Sequence[Sample]) -> list[float]:
         batch = [
-            Example(prompt, (Answer(np.array(sample.tokens, np.int32)),), source="a sampled answer")
+            replace(prompt, answers=(Answer(np.array(sample.tokens, np.int32)),), final_token=False)
             for prompt, sample in zip(self.held_out.prompts, samples, strict=True)
         ]
         return [float(logps.sum(dtype=np.float64)) for (logps,) in self._logps(engine, batch)]

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from preftune.core.types import Answer, Tokens
+from preftune.core.types import Answer
 from preftune.data import Corpus, audit_lines
+from preftune.data.prompts import Prompts
 from preftune.evaluation.comparison import Comparison
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.samples import Samples
@@ -43,12 +44,16 @@ def ranking_evidence(comparison: Comparison, held_out: HeldOut) -> dict[str, Any
 
 
 def sample_evidence(samples: Samples, held_out: HeldOut) -> list[dict[str, Any]]:
+    return answers_side_by_side(samples, held_out.written_prompts)
+
+
+def answers_side_by_side(samples: Samples, prompts: Prompts) -> list[dict[str, Any]]:
     return [
         {
-            "prompt": _prompt_text(held_out, prompt),
+            "prompt": _prompt_text(prompt.written),
             "answers": [{"text": one.text, "ended": one.ended, "length": len(one.tokens)} for one in both],
         }
-        for prompt, *both in zip(held_out.prompts[:_MOST_SAMPLES], samples.before, samples.after, strict=False)
+        for prompt, *both in zip(prompts[:_MOST_SAMPLES], samples.before, samples.after, strict=False)
     ]
 
 
@@ -65,7 +70,8 @@ def _shaded_example(comparison: Comparison, held_out: HeldOut, row: int) -> dict
         }
         for answer, reward, before, after in zip(item.example.answers, rewards, item.before, item.after, strict=True)
     ]
-    return {"source": item.example.source, "prompt": _prompt_text(held_out, item.example.prompt), "answers": answers}
+    prompt = _prompt_text(held_out.written_prompt(item.example))
+    return {"source": item.example.source, "prompt": prompt, "answers": answers}
 
 
 def _role(answer: Answer, worst_rank: int) -> str:
@@ -89,8 +95,7 @@ def _shaded_tokens(tokenizer: Any, answer: Answer, changes: np.ndarray) -> list[
     return pieces
 
 
-def _prompt_text(held_out: HeldOut, prompt: Tokens) -> str:
-    written = held_out.written_prompt(prompt)
+def _prompt_text(written: str | list[dict[str, Any]]) -> str:
     if not isinstance(written, str):
         turns = [(f"{turn.get('role')}: " if len(written) > 1 else "", turn.get("content") or "") for turn in written]
         written = "\n".join(f"{role}{content}" for role, content in turns)

@@ -22,7 +22,7 @@ _STUCK_LOSS_SHARE = 1e-3
 _DISAGREEMENT_PER_TOKEN = 0.01
 _COLLAPSE_PER_TOKEN = 0.5
 _OVERFIT_RISE = 0.1  # of the first validation loss
-_LENGTH_GROWTH = 1.5
+_LENGTH_GROWTH, _LENGTH_SHIFT = 1.5, 0.1
 _SPOILT_SHARE, _BY_CHANCE = 0.25, 0.02
 _DIVERSITY_LEFT = 1 / 3
 _FEWEST_SAMPLES = 4
@@ -56,6 +56,7 @@ def held_out_findings(
     """`trained` counts the held-out prompts that were trained on, and is None where that is not known."""
     if samples is not None:
         yield from sample_findings(metrics, samples, traits)
+    yield from _gain_is_length(metrics)
     yield from _chosen_fell(metrics, traits)
     if traits.judged_by != "loss":
         yield from _ranked_by_length(metrics, traits)
@@ -180,6 +181,23 @@ def _growth(samples: Samples, traits: Traits) -> Iterator[Finding]:
         yield Finding("length", evidence, traits.advice(*_LENGTH_BLIND))
 
 
+def _gain_is_length(metrics: Metrics) -> Iterator[Finding]:
+    if metrics.get("samples/reward_change_interval", [0])[0] <= 0:
+        return
+    gain, left = metrics["samples/reward_change"], metrics["samples/reward_change_at_equal_length"]
+    growth, (low, high) = metrics["samples/length_change"], metrics["samples/length_change_interval"]
+    if low * high > 0 and abs(growth) >= _LENGTH_SHIFT * metrics["samples/length_before"] and left < gain / 2:
+        way = "longer" if growth > 0 else "shorter"
+        evidence = (
+            f"The gain is mostly length: answers became {abs(growth):.3g} tokens {way}, "
+            f"and at equal length the reward would change by {left:+.3g}, not {gain:+.3g}."
+        )
+        if growth > 0:
+            yield Finding("length", evidence, "Set judge.length_penalty, unless longer answers are the aim.", "doubt")
+        else:
+            yield Finding("length", evidence, "Check that the judge is meant to reward brevity.")
+
+
 def _degenerate(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[Finding]:
     measures, count = samples.measures(), len(samples.before)
     faults = {"loop": measures["looping"], "do not end": ~measures["ended"], "are empty": measures["empty"]}
@@ -197,7 +215,7 @@ def _degenerate(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[
 
 
 def _drift(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
-    if metrics["samples/kl_interval"][0] > _DRIFT_PER_TOKEN:
+    if metrics.get("samples/kl_interval", [0])[0] > _DRIFT_PER_TOKEN:
         evidence = f"The model has moved far: its KL divergence per token is {shown(metrics, 'samples/kl')}."
         yield Finding("drift", evidence, traits.advice("raise {beta}", "lower optim.lr", "lower {duration}"))
 

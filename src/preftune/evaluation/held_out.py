@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from preftune.core.types import Example, Tokens, prompt_key
+from preftune.core.types import Example, prompt_key
 from preftune.data import Corpus
+from preftune.data.prompts import Prompts
 from preftune.models.architecture import unwrapped
+from preftune.sampling.answers import stop_tokens
 
 HOLDOUT_NAME = "the prompts held out of the training data"
 _DEFAULT_SAMPLES = 16
@@ -22,39 +25,45 @@ class HeldOut:
     def __init__(
         self, name: str, corpus: Corpus, batches: Iterable[list[Example]], tokenizer: Any, settings: Any, seed: int
     ) -> None:
-        """`settings` is the config's `eval` section."""
+        """`settings` is the config's `eval` section. With no `batches`, the corpus is one of prompts alone."""
         self.name, self.corpus, self.batches, self.tokenizer = name, corpus, list(batches), tokenizer
         self.examples = [example for batch in self.batches for example in batch]
         self.seed = seed
+        self.columns: dict[str, dict[str, Any]] = {}  # each row as the file has it, where a judge may ask for it
+        batched = {example.source for example in self.examples}  # eval.limit may have left some out
+        usable = [row for row, example in enumerate(corpus) if example.source in batched or not batched]
         # In the order of their hashes: a random choice, and the same however the data is batched.
-        prompts = sorted({prompt_key(example.prompt): example.prompt for example in self.examples}.items())
-        self.prompts = [
-            prompt for _, prompt in prompts[: _DEFAULT_SAMPLES if settings.samples is None else settings.samples]
-        ]
+        keys = corpus.prompt_keys.tolist()
+        by_key = sorted({keys[row]: row for row in reversed(usable)}.items())
+        most = _DEFAULT_SAMPLES if settings.samples is None and self.examples else settings.samples
+        self._sampled = corpus.select([row for _, row in by_key[:most]])
+        self.prompts = [replace(example, answers=()) for example in self._sampled]
         lengths = [len(answer.tokens) for example in self.examples for answer in example.answers]
-        roomy = min(max(2 * int(np.percentile(lengths, 90)), _SAMPLE_TOKENS[0]), _SAMPLE_TOKENS[-1])
-        self.sample_tokens = settings.sample_tokens or roomy
+        usual = 2 * int(np.percentile(lengths, 90)) if lengths else _SAMPLE_TOKENS[-1]
+        self.sample_tokens = settings.sample_tokens or min(max(usual, _SAMPLE_TOKENS[0]), _SAMPLE_TOKENS[-1])
 
     @property
     def sampling_key(self) -> str:
         """Equal keys and equal weights give equal samples."""
-        described = [prompt_key(prompt) for prompt in self.prompts], self.sample_tokens, self.seed
+        described = self._sampled.prompt_keys.tolist(), self.sample_tokens, self.seed
         return xxhash.xxh3_64_hexdigest(repr(described).encode())
 
-    def written_prompt(self, prompt: Tokens) -> str | list[dict[str, Any]]:
+    @property
+    def written_prompts(self) -> Prompts:
+        """`prompts`, as the data has them."""
+        return Prompts(self._sampled, self.columns, self.tokenizer)
+
+    def written_prompt(self, example: Example) -> str | list[dict[str, Any]]:
         """As the data has it, text or messages, without the chat template."""
-        written = self.corpus.canonical(self._rows[prompt_key(prompt)]).get("prompt")
-        return written or str(self.tokenizer.decode(prompt.tolist()))
+        written = self.corpus.canonical(self._rows[prompt_key(example.prompt)]).get("prompt")
+        return written or str(self.tokenizer.decode(example.prompt.tolist()))
 
     @cached_property
     def _rows(self) -> dict[int, int]:
         return {prompt_key(example.prompt): row for row, example in enumerate(self.corpus)}
 
     def stop_tokens(self, model: Any) -> set[int]:
-        """The model's end tokens, and the template's end of turn, which a base model's config does not list."""
         listed = getattr(getattr(unwrapped(model), "generation_config", None), "eos_token_id", None)
-        stops = {*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id}
-        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        endings = [set(e.answers[0].tokens[-2:].tolist()) for e in self.examples if not e.final_token]
-        stops |= {token for token in special if 2 * sum(token in ending for ending in endings) > len(endings)}
-        return {int(token) for token in stops if token is not None}
+        return stop_tokens(
+            listed if isinstance(listed, list) else [listed], self.tokenizer, self.examples or self.corpus
+        )

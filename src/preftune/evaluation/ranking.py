@@ -57,7 +57,7 @@ class Ranking:
 
 def rank(runs: Sequence[RunView]) -> Ranking:
     """By verdict first, so that a damaged model never leads, and then by the measure."""
-    judged = [run for run in runs if "prompts" in run.result]
+    judged = [run for run in runs if "examples" in run.result]  # prompts alone have no pairs to rank by
     paired = all("outcomes" in run.evaluation for run in judged)  # the first release kept none
     keys = {run.evaluation["outcomes"]["key"] if paired else run.evaluation["data_fingerprint"] for run in judged}
     if len(keys) != 1:
@@ -76,7 +76,7 @@ def rank(runs: Sequence[RunView]) -> Ranking:
     places = [Place(run, _score(run, measure, values.get(run.name))) for run in judged]
     first, *others = sorted(places, key=_order)
     others = [Place(one.run, one.score, _tied(first, one, values)) for one in others]
-    unjudged = [Place(run, {}) for run in runs if "prompts" not in run.result]
+    unjudged = [Place(run, {}) for run in runs if "examples" not in run.result]
     return Ranking([first, *others, *unjudged], measure, _summary(first, others))
 
 

@@ -8,23 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from preftune.evaluation.statistics import Metrics, mean_of
+from preftune.sampling.answers import Sample
 
 _PHRASE_TOKENS = 4
 _LOOPING = 0.5  # of phrases repeated
 _OPENING_TOKENS = 32
-
-
-@dataclass(frozen=True)
-class Sample:
-    tokens: list[int]
-    text: str
-    ended: bool
-
-    @property
-    def repetition(self) -> float:
-        """The share of its phrases that repeat an earlier one."""
-        phrases = _phrases(self.tokens, _PHRASE_TOKENS)
-        return 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
 
 
 @dataclass(frozen=True)
@@ -33,12 +21,13 @@ class Samples:
 
     before: Sequence[Sample]
     after: Sequence[Sample]
-    log_ratios: Sequence[float]  # of each answer in `before`: the reference's log-probability less the policy's
+    # Of each answer in `before`, where it was scored: the reference's log-probability less the policy's.
+    log_ratios: Sequence[float] = ()
 
     def measures(self) -> dict[str, np.ndarray]:
         """Each as [before or after, prompt]."""
         sides = self.before, self.after
-        repetition = np.array([[sample.repetition for sample in side] for side in sides])
+        repetition = np.array([[_repetition(sample) for sample in side] for side in sides])
         return {
             "length": np.array([[len(sample.tokens) for sample in side] for side in sides]),
             "repetition": repetition,
@@ -54,14 +43,22 @@ class Samples:
             found |= mean_of(f"samples/{name}_before", before, prompts, is_share=before.dtype == bool)
             found |= mean_of(f"samples/{name}", after, prompts, is_share=after.dtype == bool)
         found |= {"samples/diversity_before": _diversity(self.before), "samples/diversity": _diversity(self.after)}
+        if not len(self.log_ratios):
+            return found
         lengths = measures["length"][0]
         return found | mean_of("samples/kl", np.array(self.log_ratios) / lengths, prompts, lengths)
+
+
+def _repetition(sample: Sample) -> float:
+    """The share of its phrases that repeat an earlier one."""
+    phrases = _phrases(sample.tokens, _PHRASE_TOKENS)
+    return 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
 
 
 def _diversity(samples: Sequence[Sample]) -> float:
     """Distinct token pairs over all of them. Only openings count, or longer answers would always score lower."""
     pairs = [pair for sample in samples for pair in _phrases([-1, *sample.tokens[:_OPENING_TOKENS]], 2)]
-    return len(set(pairs)) / len(pairs)
+    return len(set(pairs)) / max(len(pairs), 1)
 
 
 def _phrases(tokens: list[int], size: int) -> list[tuple[int, ...]]:

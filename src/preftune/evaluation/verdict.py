@@ -40,20 +40,22 @@ def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tupl
         return "worse", "worse. Tuning has damaged the answers that the model writes."
     if "prompts" not in metrics:
         return "unclear", f"cannot tell. {why_not}"
-    if metrics["prompts"] < FEWEST_PROMPTS:
+    by_judge_alone = "examples" not in metrics
+    if (count := metrics["prompts"] - by_judge_alone * metrics.get("samples/unjudged", 0)) < FEWEST_PROMPTS:
         return "unclear", (
-            f"cannot tell. It takes at least {FEWEST_PROMPTS} held-out prompts, and there are {metrics['prompts']}. "
-            f"{why_not}"
+            f"cannot tell. It takes at least {FEWEST_PROMPTS} held-out prompts, and there are {count}. {why_not}"
         )
     if metrics.get("samples/win_rate_interval", [0, 1])[1] < 0.5:
         return "worse", "worse. The judge prefers the reference's answers."
     low, high = _gain(metrics)
-    held_out = f"On {metrics['prompts']:,} held-out prompts"
+    held_out = f"On {count:,} held-out prompts"
     lost, gained = "the model moved against your preferences", "the model moved towards your preferences"
     if "nll" in metrics:
         lost, gained = "the loss rose", "the loss fell"
     elif "rewards/accuracies_change" in metrics:
         lost, gained = (f"the reward model ranks {share} pairs as you do" for share in ("fewer", "more"))
+    elif by_judge_alone:
+        lost, gained = "the judge's reward fell", "the judge's reward rose"
     if high < 0:
         return "worse", f"worse. {held_out}, {lost}."
     if low <= 0:
@@ -65,6 +67,8 @@ def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tupl
 
 def _gain(metrics: Metrics) -> tuple[float, float]:
     """An interval in which 0 is no change. Data with one side only has no accuracy."""
+    if "examples" not in metrics:  # prompts alone
+        return metrics["samples/reward_change_interval"][0], metrics["samples/reward_change_interval"][1]
     if interval := metrics.get("nll_change_interval"):
         return -interval[1] - _LOSS_ROUND_OFF, -interval[0] + _LOSS_ROUND_OFF
     if interval := metrics.get("rewards/accuracies_change_interval"):
@@ -116,6 +120,13 @@ def _figures(metrics: Metrics) -> list[str]:
         lines.append(samples_line(metrics))
     if "samples/win_rate" in metrics:
         lines.append(f"The judge gives the tuned model a win rate of {shown(metrics, 'samples/win_rate')}.")
+    if "samples/reward" in metrics:
+        lines.append(
+            f"The judge's mean reward is {metrics['samples/reward']:.3g} (before: "
+            f"{metrics['samples/reward_before']:.3g}), a change of {shown(metrics, 'samples/reward_change', '+.3g')}."
+        )
+    if unjudged := metrics.get("samples/unjudged"):
+        lines.append(f"{unjudged:,} prompts are left out of that, as the judge gave no readable verdict on them.")
     return lines
 
 
@@ -133,7 +144,7 @@ def samples_line(metrics: Metrics) -> str:
         ending += "eval.sample_tokens raises that."
     length = "They average {} tokens (before: {})".format(*both("length", ".0f"))
     repeats = "{} of their phrases are repeats (before: {})".format(*both("repetition", ".0%"))
-    return (
-        f"The model wrote answers to {count} held-out prompts. {ending} {length}, and {repeats}. "
-        f"Its KL divergence from the starting model is estimated at {metrics['samples/kl']:.2f} per token."
-    )
+    line = f"The model wrote answers to {count} held-out prompts. {ending} {length}, and {repeats}."
+    if "samples/kl" not in metrics:  # in rounds, which have a limit of their own
+        return line.replace("eval.sample_tokens", "sample.max_tokens")
+    return f"{line} Its KL divergence from the starting model is estimated at {metrics['samples/kl']:.2f} per token."

@@ -132,7 +132,7 @@ def sample(
 
 def generate(
     engine: Engine,
-    prompts: Sequence[Tokens],
+    prompts: Sequence[Example],
     limit: int,
     stops: Collection[int],
     seed: int,
@@ -140,7 +140,7 @@ def generate(
 ) -> list[list[int]]:
     """One answer to each prompt at temperature 1, with the token that ended it."""
     drafts: list[Draft] = []
-    requests = [Request(Example(prompt, ())) for prompt in prompts]
+    requests = [Request(prompt) for prompt in prompts]
     sample(engine, requests, drafts.append, max_tokens=limit, stops=stops, seed=seed, must_stop=must_stop)
     return [draft.tokens for draft in sorted(drafts, key=lambda draft: draft.request)]
 
@@ -197,4 +197,6 @@ def _model_code() -> Iterator[None]:
         yield
     except Exception as error:  # a model that was only meant to be scored can fail in any way
         cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
-        raise GenerationError(f"The model cannot generate: {cause}. eval.samples=0 turns sampling off.") from error
+        raise GenerationError(
+            f"The model cannot generate: {cause}. In a run, eval.samples=0 turns sampling off."
+        ) from error

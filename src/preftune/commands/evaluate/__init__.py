@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory
+from preftune.commands.arguments import InMemory, require_one_process
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import RunFolder
@@ -17,17 +16,17 @@ from preftune.evaluation.history import History
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
 
-_KEYS = ("model", "data", "objective", "eval.samples", "eval.sample_tokens", "reference.cache", "train.pack_tokens")
+_SECTIONS = "model", "data", "objective", "judge"
+_KEYS = (*_SECTIONS, "eval.samples", "eval.sample_tokens", "reference.cache", "train.pack_tokens")
 # However the run held its reference, here it is scored once and may be cached.
 _PRECOMPUTED = ("reference.mode=precompute", "reference.sync_every=null", "reference.sync_alpha=null")
 
 
 def evaluate(
-    run: Path | None, settings: dict[str, Any], overrides: Sequence[str], objects: InMemory, reference: Any, judge: Any
+    run: Path | None, settings: dict[str, Any], overrides: Sequence[str], objects: InMemory, reference: Any
 ) -> dict[str, Any]:
     """`settings` and `overrides` are the user's own. A model or data in them replaces the run's."""
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("preftune eval runs in one process. Start it without torchrun.")
+    require_one_process("eval")
     if objects.validation_rows is not None or objects.test_rows is not None:
         raise InputError("eval.data and eval.test_data have no effect on an evaluation. Pass the rows as data=.")
     asked = load_config(None, settings, overrides)
@@ -42,7 +41,7 @@ def evaluate(
 
     from preftune.commands.evaluate.session import run_evaluation
 
-    return run_evaluation(asked, config, history, traits, objects, reference, judge)
+    return run_evaluation(asked, config, history, traits, objects, reference)
 
 
 def _check_keys(asked: Config, names_model: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.data import Corpus, DataConfig
+from preftune.data.prompts import columns_of, holds_prompts_alone, read_prompts
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
 from preftune.evaluation.trained_prompts import trained_prompts
@@ -57,7 +59,13 @@ def find_models(
 
 
 def find_held_out(
-    asked: Config, config: Config, history: History | None, models: list[ModelSource], tokenizer: Any, rows: Any
+    asked: Config,
+    config: Config,
+    history: History | None,
+    models: list[ModelSource],
+    tokenizer: Any,
+    rows: Any,
+    judged: bool = False,
 ) -> tuple[HeldOut, int | None]:
     """The data to compare on, and how many of its prompts the run trained on, where that is known."""
     names_data = asked.data.path or rows is not None
@@ -68,10 +76,19 @@ def find_held_out(
         split = _training_split(history, models, tokenizer)
     if trained is None and split is not None:
         trained = split[0].prompt_keys
+    reading, has_answers = config.data, True
     if path or names_data:
         reading = config.data.model_copy(update={"path": path, "limit": asked.data.limit})
-        corpus = _read_examples(reading, models, tokenizer, rows)
-        data.announce(corpus, "held-out data")
+        rows = list(rows) if isinstance(rows, Iterator) else rows
+        if has_answers := not holds_prompts_alone(reading, rows):
+            corpus = _read_examples(reading, models, tokenizer, rows)
+            data.announce(corpus, "held-out data")
+        elif judged:
+            corpus = read_prompts(reading, tokenizer, **_limits(models), rows=rows, name="held-out prompts").corpus
+        else:
+            raise InputError(
+                "The data holds prompts and no answers, so it takes a judge to compare on it. Add --judge."
+            )
         name = ", ".join(corpus.audit.names)
     elif asked.data.model_fields_set:
         raise InputError(f"data.{min(asked.data.model_fields_set)} applies to other data. Pass --data too.")
@@ -79,11 +96,14 @@ def find_held_out(
         raise InputError("The run has no held-out data to be found. Pass --data with prompts that it did not train on.")
     else:
         corpus, name = split[1], HOLDOUT_NAME
-    batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts"))
+    batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts")) if has_answers else ()
     held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.train.seed)
+    if judged:
+        held_out.columns = columns_of(corpus, reading, rows)
     if trained is None:
         return held_out, 0 if history is None else None
-    return held_out, len(np.intersect1d(trained, corpus.prompt_keys))
+    compared = corpus if has_answers else held_out.written_prompts.corpus
+    return held_out, len(np.intersect1d(trained, compared.prompt_keys))
 
 
 def _tuned_model(history: History, settings: ModelConfig) -> ModelSource:
@@ -122,9 +142,12 @@ def _named_reference(named: Any, policy: ModelSource, tokenizer: Any) -> ModelSo
 
 
 def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: Any, rows: Any = None) -> Corpus:
+    return data.prepare(settings, tokenizer, **_limits(models), rows=rows)
+
+
+def _limits(models: list[ModelSource]) -> dict[str, Any]:
     context = min(filter(None, (model.context for model in models)), default=None)
-    vocab_size, stops = models[0].vocab_size, models[0].stop_tokens
-    return data.prepare(settings, tokenizer, context=context, vocab_size=vocab_size, stop_tokens=stops, rows=rows)
+    return {"context": context, "vocab_size": models[0].vocab_size, "stop_tokens": models[0].stop_tokens}
 
 
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:

@@ -23,7 +23,7 @@ from preftune.evaluation.report import write_report
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device, free_memory
 from preftune.objectives.traits import Traits
-from preftune.sampling.judge import find_judge, try_out
+from preftune.sampling.judges.finding import find_judge
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine, EngineSpec, whole_engine
 from preftune.scoring.reference import PrecomputedReference
@@ -36,31 +36,33 @@ def run_evaluation(
     traits: Traits,
     objects: InMemory,
     reference: Any,
-    judge: Any,
 ) -> dict[str, Any]:
     """`asked` holds the user's own settings, and `config` those laid over the run's."""
+    # The user's own alone: a judge that a run's config names may be code.
+    judge = find_judge(asked.judge, objects.judge, choose_device(config.model.device))
     policy, start, tokenizer = find_models(asked, config, history, objects, reference)
     if policy.rewards:
         if judge is not None or asked.eval.samples:
             raise InputError("A reward model writes no answers to judge. Remove --judge and eval.samples.")
         config = config.model_copy(update={"eval": config.eval.model_copy(update={"samples": 0})})
         traits = replace(Traits.of({"name": "reward_model"}), keys=traits.keys)
-    held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows)
+    held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows, judge is not None)
     if judge is not None:
         if not held_out.prompts:
             raise InputError("--judge compares sampled answers. Set eval.samples above 0.")
-        judge = find_judge(judge, choose_device(config.model.device))
-        try_out(judge, held_out.written_prompt(held_out.prompts[0]))
+        judge.try_out(held_out.written_prompts[0])
 
     evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, cache_for(asked, config)
     # Both are held as the tuned one is, so that equal weights would score alike.
     held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "beside_adapter": policy.has_adapter}
     with loaded_engine(replace(engine_spec(config, start), **held)) as engine:
-        score_start(evaluator, engine, fingerprint, cache)
+        if held_out.examples:
+            score_start(evaluator, engine, fingerprint, cache)
         evaluator.sample_start(engine)
     del engine
     with loaded_engine(replace(engine_spec(config, policy), **held)) as engine:
-        evaluator.score(engine)
+        if held_out.examples:
+            evaluator.score(engine)
         samples = evaluator.sample(engine)
     del engine  # a reward model loads next
 

@@ -1,0 +1,58 @@
+"""Sample, judge and write the file. Until it is written, a journal beside it holds all that is finished."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.sample.inputs import find_prompts, local_writer
+from preftune.config import Config
+from preftune.core.console import log
+from preftune.core.errors import InputError, RunError
+from preftune.models.device import choose_device
+from preftune.models.source import find_model, load_tokenizer
+from preftune.sampling.answers import Wanted, Writer, answer
+from preftune.sampling.client import Client
+from preftune.sampling.journal import Journal
+from preftune.sampling.judges.finding import find_judge
+from preftune.sampling.judges.rewards import Group
+from preftune.sampling.rows import nothing_left, scored_rows, unscored_rows, write_rows
+from preftune.sampling.writers import ServerWriter
+
+
+def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
+    settings, source, tokenizer = config.sample, None, objects.tokenizer
+    judge = find_judge(config.judge, objects.judge, choose_device(config.model.device))
+    if config.model.path or objects.model is not None:
+        source = find_model(config.model, objects.model)
+        tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+    prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
+    if judge is not None:
+        judge.try_out(prompts[0])
+    writer: Writer
+    if settings.server:
+        name = str(settings.server_model or config.model.path)
+        writer = ServerWriter(Client(settings, "sample"), name, tokenizer, source.context if source else None)
+    else:
+        assert source is not None
+        writer = local_writer(config, source, tokenizer, prompts)
+
+    kept = out.with_name(f"{out.name}.partial")
+    with Journal(kept) as journal:
+        try:
+            wanted = [Wanted(prompt, range(settings.count)) for prompt in prompts]
+            groups = [Group(one.prompt, own) for one, own in zip(wanted, answer(writer, wanted, journal), strict=True)]
+            if judge is None:
+                rows = unscored_rows(groups)
+            else:
+                rows, counts = scored_rows(judge, groups, journal)
+                if not rows:
+                    raise RunError(nothing_left(counts))
+            write_rows(out, rows)
+        except (InputError, RunError, KeyboardInterrupt):
+            if journal.entries:
+                log.info(f"All that was finished is in {kept}. The same command goes on from there.")
+            else:
+                kept.unlink()
+            raise
+        kept.unlink()

@@ -1,0 +1,251 @@
+"""Prompts to answer: from a file of prompts alone, or from any layout, whose answers are then not read.
+
+Each row is given one empty answer and prepared as training data is, so a prompt has the tokens that it trains with.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from xopen import xopen
+
+from preftune.core.console import log
+from preftune.core.errors import InputError, first_line
+from preftune.core.paths import cache_root
+from preftune.core.types import Example
+from preftune.data.audit.report import blocking_errors
+from preftune.data.audit.summary import log_audit
+from preftune.data.building import BuildSettings
+from preftune.data.config import DataConfig
+from preftune.data.corpus import Corpus
+from preftune.data.formats.columns import ColumnMapper
+from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_field, prompt_of
+from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
+from preftune.data.formats.records import Record
+from preftune.data.io.files import inner_suffix
+from preftune.data.io.rows import Row, RowError, Rows, field_name
+from preftune.data.io.sources import Source, find_sources
+from preftune.data.io.text_encoding import detect_encoding
+from preftune.data.io.values import as_token_ids
+from preftune.data.preparing import load_or_build
+from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
+
+_SAMPLE_ROWS = 200
+_BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *MEDIA_FIELDS)
+# What would change the reading of a written row.
+_RESERVED = LAYOUTS["canonical"].fields.union(MEDIA_FIELDS)
+# Their readers need an answer or a verdict that a prompt can do without.
+_NEED_MORE = ("single", "labelled", "verdict", "token-ids")
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    example: Example  # with no answers
+    key: int  # equal for equal prompts
+    form: dict[str, Any]  # a canonical row, without answers
+    columns: dict[str, Any]  # the row as the file has it
+
+    @property
+    def written(self) -> str | list[dict[str, Any]]:
+        """Text or messages, without the chat template."""
+        return self.form["prompt"]
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        return [{"role": "user", "content": self.written}] if isinstance(self.written, str) else self.written
+
+    def with_answers(self, answers: list[dict[str, Any]]) -> dict[str, Any]:
+        """A row that trains as it is, and keeps the user's own columns."""
+        own = {key: value for key, value in self.columns.items() if field_name(key) not in _RESERVED}
+        return self.form | {"answers": answers} | own
+
+
+class Prompts(Sequence[Prompt]):
+    """Distinct prompts. `corpus` holds them in the same order, each with an answer that only ends the turn."""
+
+    def __init__(self, corpus: Corpus, columns: dict[str, Row], tokenizer: Any) -> None:
+        self.corpus, self._columns, self._tokenizer = corpus, columns, tokenizer
+        self._keys = corpus.prompt_keys
+
+    def __len__(self) -> int:
+        return len(self.corpus)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.within(self.corpus[index])
+        example, form = self.corpus[index], self.corpus.canonical(index)
+        if "prompt" not in form:
+            form["prompt"] = self._tokenizer.decode(example.prompt.tolist())
+        form = {key: value for key, value in form.items() if key not in ("answers", "prompt_ids")}
+        columns = self._columns.get(example.source, {})
+        return Prompt(replace(example, answers=()), int(self._keys[index]), form, columns)
+
+    def within(self, view: Corpus) -> Prompts:
+        """Those in a view of `corpus`, such as a side of `split_holdout`."""
+        return Prompts(view, self._columns, self._tokenizer)
+
+    @property
+    def are_continued(self) -> bool:
+        """Whether an answer goes on from the prompt's own text, with no template between them."""
+        return "text" in self.corpus.audit.readings
+
+
+def read_prompts(
+    config: DataConfig,
+    tokenizer: Any,
+    *,
+    context: int | None,
+    vocab_size: int | None = None,
+    stop_tokens: Sequence[int] = (),
+    rows: Any = None,
+    name: str = "prompts",
+) -> Prompts:
+    """The prompts of `config.path`, or of `rows`. Without a tokenizer, their tokens are characters."""
+    sources = find_sources(config.path, config.split, config.subset, rows)
+    encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, config, stop_tokens)
+    plain = config.model_copy(update={"columns": {}, "format": "canonical", "verdicts": None, "labels": None})
+    answered = [
+        _with_empty_answers(source, config, getattr(tokenizer, "eos_token_id", None) or 0) for source in sources
+    ]
+    settings = BuildSettings(answered, plain, encoder, context, vocab_size, stop_early=True)
+    corpus = load_or_build(settings, cache_root())
+    if errors := blocking_errors(corpus.audit, config):
+        raise InputError(errors[0])
+    if "ids" in corpus.audit.readings and tokenizer is None:
+        raise InputError("The prompts are token ids, which need their tokenizer. Pass --model.")
+    _announce(corpus, name)
+    firsts = np.sort(np.unique(corpus.prompt_keys, return_index=True)[1])
+    if repeats := np.setdiff1d(np.arange(len(corpus)), firsts).tolist():
+        first = corpus[repeats[0]].source
+        log.warning(f"{name}: left out {len(repeats):,} that repeat an earlier prompt, the first at {first}")
+    return Prompts(corpus.select(firsts), _columns(corpus, config, sources), tokenizer)
+
+
+def columns_of(corpus: Corpus, config: DataConfig, rows: Any = None) -> dict[str, Row]:
+    """The rows as the files have them, by `Example.source`. `corpus` was read from `config` or `rows`."""
+    return _columns(corpus, config, find_sources(config.path, config.split, config.subset, rows))
+
+
+def _columns(corpus: Corpus, config: DataConfig, sources: Sequence[Source]) -> dict[str, Row]:
+    found, most = {}, config.limit and config.limit + corpus.audit.other_split
+    for index, source in enumerate(sources[: len(corpus.audit.sources)]):
+        with _opened(source, config) as rows:
+            for number, raw in islice(rows.items, most):
+                found[corpus.audit.where(index, number)] = raw if isinstance(raw, dict) else {"prompt": raw}
+    return found
+
+
+def holds_prompts_alone(config: DataConfig, rows: Any = None) -> bool:
+    """Whether the first rows have prompts, and nothing that training would read as an answer."""
+    source, has_prompts = find_sources(config.path, config.split, config.subset, rows)[0], False
+    with _opened(source, config) as opened:
+        rename = _mapper(source, config, opened)
+        for _, raw in islice(opened.items, _SAMPLE_ROWS):
+            with suppress(RowError):
+                row = rename({"prompt": raw} if isinstance(raw, str) else raw)
+                has_prompts |= bool(prompt_field(row) or row.get("prompt_ids"))
+                layout = _layout(row)
+                if "chosen" in row or (layout and (layout.name == "verdict" or layout.read(row))):
+                    return False
+    return has_prompts and not config.format
+
+
+def _layout(row: Row) -> Layout | None:
+    return next((layout for layout in LAYOUTS.values() if layout.fits(row)), None)
+
+
+def _announce(corpus: Corpus, name: str) -> None:
+    audit = corpus.audit
+    about_answers = ("blank", "duplicate", "stop_added", "lost_text")
+    totals = {kind: count for kind, count in audit.totals.items() if kind not in about_answers}
+    sources = [replace(info, layout="") for info in audit.sources]
+    log_audit(replace(audit, totals=totals, sources=sources), name)
+
+
+def _mapper(source: Source, config: DataConfig, rows: Rows) -> ColumnMapper:
+    columns = {field: column for field, column in source.columns.items() if field in FIELDS} | config.columns
+    return ColumnMapper(columns, source.tags, rows.all_text)
+
+
+def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
+    """`end` is the answer to a prompt of token ids."""
+    forced = LAYOUTS[config.format] if config.format else None
+
+    def rewritten(rename: ColumnMapper, raw: Any) -> Row | RowError:
+        try:
+            return _answered(rename({"prompt": raw} if isinstance(raw, str) else raw), forced, end)
+        except RowError as error:
+            return error.copy()
+
+    @contextmanager
+    def opened(fields: Collection[str], sheet: str | None) -> Iterator[Rows]:
+        with _opened(source, config) as rows:
+            rename = _mapper(source, config, rows)
+            items = ((number, rewritten(rename, raw)) for number, raw in rows.items)
+            yield replace(rows, items=items, all_text=False)
+
+    digest = json.dumps(["prompts", source.digest, source.columns, source.tags, config.columns, config.format])
+    return replace(source, digest=digest, open=opened, columns={}, tags={})
+
+
+def _answered(row: Row, forced: Layout | None, end: int) -> Row:
+    record = _record(row, forced)
+    kept = {field: row[field] for field in _BESIDE_A_PROMPT if field in row} | record.canonical()
+    kept.pop("final_token", None)
+    return kept | {"answers": [{"text": ""} if record.prompt_ids is None else {"token_ids": [end]}]}
+
+
+def _record(row: Row, forced: Layout | None) -> Record:
+    layout = forced or _layout(row)
+    if layout is not None and layout.name not in _NEED_MORE:
+        try:
+            return layout.read(row)
+        except RowError:
+            if prompt_field(row) is None:  # else the fault is in an answer, or in a column that only looks like one
+                raise
+    if row.get("prompt_ids") is not None:
+        return Record(None, [], as_token_ids(row["prompt_ids"], "prompt_ids"))
+    if row.keys().isdisjoint(PROMPT_FIELDS):
+        columns = ", ".join(f"`{key[:60]}`" for key in list(row)[:20]) or "none"
+        raise RowError(f"it has no `prompt` or `messages`. Name the column in data.columns.prompt; it has {columns}")
+    prompt = prompt_of(row)
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # the answer, which is to be written anew
+        prompt = prompt[:-1]
+        if not prompt:
+            raise RowError("it holds an answer but no prompt before it", prompt_field(row) or "")
+    return Record(prompt, [])
+
+
+@contextmanager
+def _opened(source: Source, config: DataConfig) -> Iterator[Rows]:
+    rows = _lines(source.path) if source.path and inner_suffix(source.path) in (".txt", "") else None
+    if rows is not None:
+        yield rows
+    else:
+        with source.open(FIELDS.union(map(field_name, config.columns.values())), config.sheet) as rows:
+            yield rows
+
+
+def _lines(path: Path) -> Rows | None:
+    """One prompt a line, unless the file is JSON under another name."""
+    try:
+        with xopen(path, "rb", threads=0) as stream:
+            content = io.BytesIO(stream.read())
+        encoding, warning = detect_encoding(content, unicode_only=False)
+        # An invalid byte becomes a lone surrogate, so that the error can name its line.
+        text = content.read().decode(encoding, "strict" if "16" in encoding or "32" in encoding else "surrogateescape")
+    except (OSError, EOFError, UnicodeError) as error:
+        raise InputError(f"{path} cannot be read: {first_line(error)}. Save it as UTF-8 text.") from None
+    if "\0" in text or "".join(text[:200].split()).startswith(('{"', '[{"', '["')):
+        return None
+    lines = enumerate((line.rstrip("\r\n") for line in io.StringIO(text, newline=None)), 1)
+    items = ((number, {"prompt": line}) for number, line in lines if line.strip())
+    return Rows(items, "line", encoding=encoding.removesuffix("-sig"), warnings=[warning] if warning else [])

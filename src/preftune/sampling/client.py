@@ -1,0 +1,141 @@
+"""An OpenAI-compatible server, through the `openai` client and its own retries."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from preftune.core.errors import InputError, Interrupted, RunError, first_line
+from preftune.sampling.config import JudgeConfig, SampleConfig
+
+T = TypeVar("T")
+_MOST_QUOTED = 300  # characters of a server's complaint
+
+
+class ServerError(RunError):
+    """The server is down, stalls, or answers with something else than was asked for."""
+
+
+class Client:
+    def __init__(self, settings: SampleConfig | JudgeConfig, section: str) -> None:
+        """`section` is the name of `settings` in the config."""
+        import openai  # slow to import
+
+        assert settings.server
+        self.settings, self.name = settings, f"{section}.server ({settings.server})"
+        self._section, self._variable = section, f"PREFTUNE_{section.upper()}_KEY"
+        self._key = (os.environ.get(self._variable) or os.environ.get("OPENAI_API_KEY") or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise InputError(f"The key for {self.name} holds characters that no key has. Set {self._variable} again.")
+        address = settings.server.rstrip("/")
+        address += "" if urlsplit(address).path else "/v1"
+        self.root = address.removesuffix("/v1")
+        self._openai = openai.OpenAI(
+            base_url=address, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
+        )
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        with self._explained():
+            return self._openai.post(path, body=body, cast_to=object)
+
+    def choices(self, path: str, body: dict[str, Any]) -> tuple[list[tuple[str, bool]], dict[str, Any]]:
+        """Each choice's text and whether it ended by itself, and the usage. There is at least one choice."""
+        reply = self.post(path, body)
+        try:
+            found = [
+                (choice["message"].get("content") or "" if "message" in choice else choice["text"], reason == "stop")
+                for choice in reply["choices"]
+                for reason in [choice["finish_reason"]]
+            ]
+            usage = dict(reply.get("usage") or {})
+        except (LookupError, TypeError, AttributeError, ValueError):
+            found = []
+        if not found or not all(isinstance(text, str) for text, _ in found):
+            raise ServerError(f"{self.name} returned no usable choices: {self._quoted(reply)}. Check its log.")
+        return found, usage
+
+    def each(
+        self,
+        work: Callable[[T], object],
+        items: Iterable[T],
+        done: Callable[[T], object] = lambda item: None,
+        must_stop: Callable[[], object] = lambda: None,
+    ) -> None:
+        """So many at a time. After a failure none starts, and those under way end, so `work` can keep its results."""
+        running: dict[Future[object], T] = {}
+
+        def settle(most: int) -> None:
+            while len(running) > most:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    future.result()
+                    done(running.pop(future))
+
+        with ThreadPoolExecutor(self.settings.concurrency) as pool:
+            for item in items:
+                settle(self.settings.concurrency - 1)
+                if reason := must_stop():
+                    raise Interrupted(reason)
+                running[pool.submit(work, item)] = item
+            settle(0)
+
+    @cached_property
+    def routes(self) -> set[str]:
+        """What a FastAPI server says that it offers. Empty for any other."""
+        described = self._optional(f"{self.root}/openapi.json")
+        return set(paths) if isinstance(paths := described.get("paths"), dict) else set()
+
+    @cached_property
+    def kind(self) -> str:
+        """`vllm`, `sglang`, `llamacpp`, `transformers` or `other`."""
+        listed = self._optional("/models").get("data")
+        owners = [model.get("owned_by") for model in listed if isinstance(model, dict)] if type(listed) is list else []
+        if known := [kind for kind in ("vllm", "sglang", "llamacpp") if kind in owners]:
+            return known[0]
+        return "transformers" if "/load_model" in self.routes else "other"
+
+    def _optional(self, path: str) -> dict[str, Any]:
+        import openai
+
+        with self._explained():
+            try:
+                found = self._openai.get(path, cast_to=object)
+            except (openai.APIStatusError, ValueError):  # it does not offer this
+                return {}
+        return found if isinstance(found, dict) else {}
+
+    def _quoted(self, said: Any) -> str:
+        text = " ".join(str(said).split())
+        return (text.replace(self._key, "[key]") if self._key else text)[:_MOST_QUOTED].rstrip(".")
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        """`from None`, since a library's error may quote the key."""
+        import openai
+
+        section = self._section
+        try:
+            yield
+        except openai.APITimeoutError:
+            raise ServerError(
+                f"{self.name} did not answer within {self.settings.timeout:g} seconds. Check it, raise "
+                f"{section}.timeout, or lower {section}.concurrency."
+            ) from None
+        except openai.APIConnectionError as error:
+            cause = self._quoted(first_line(error.__cause__ or error))
+            raise ServerError(f"Cannot reach {self.name}: {cause}. Check that it is running.") from None
+        except openai.APIStatusError as error:
+            status, said = error.status_code, self._quoted(error.body or error.message)
+            if status >= 500 or status in (408, 409, 429):
+                fix = f"Lower {section}.concurrency, or raise {section}.retries." if status == 429 else "Check its log."
+                raise ServerError(f"{self.name} failed with status {status}: {said}. {fix}") from None
+            fix = f"Check the address and {section}.server_model."
+            if status in (401, 403):
+                fix = f"Set {self._variable} or OPENAI_API_KEY to its key."
+            raise InputError(f"{self.name} refused a request with status {status}: {said}. {fix}") from None
+        except ValueError:
+            raise ServerError(f"{self.name} sent a reply that is not JSON. Check the address.") from None

@@ -1,0 +1,109 @@
+"""The `sample`, `judge` and `rounds` sections of the config."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from preftune.core.section import Section
+
+# They change how a server is asked, and never what it answers.
+CLIENT_KEYS = {"concurrency", "timeout", "retries"}
+
+
+def _checked_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in url or parts.query:  # the message leaves the address out, as it may hold a key
+        raise ValueError("an address is stored with the results, so it cannot hold a key. Set OPENAI_API_KEY instead")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError(f"expected an address such as http://localhost:8000/v1 (got {url!r})")
+    return url
+
+
+Url = Annotated[str, AfterValidator(_checked_url)]
+
+
+def _refuse_idle(section: SampleConfig | JudgeConfig, name: str, keys: set[str]) -> None:
+    if section.server is None and (idle := section.model_dump(exclude_defaults=True, include=keys)):
+        raise ValueError(f"{name}.{min(idle)} has no effect without a server: set {name}.server too")
+
+
+class SampleConfig(Section):
+    count: int = Field(default=4, gt=0, le=256)
+    """Answers to each prompt."""
+    temperature: float = Field(default=0.8, ge=0)
+    """0 takes the likeliest token."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Choose among the likeliest tokens that hold this much probability."""
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    """Leave out tokens with less than this share of the likeliest one's probability."""
+    max_tokens: int = Field(default=512, gt=0)
+    """The most tokens in an answer. One that reaches it is unfinished."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """In process, it fixes each answer, however the prompts are batched."""
+    server: Url | None = None
+    """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`, else `$OPENAI_API_KEY`."""
+    server_model: str | None = None
+    """The model's name on that server. Default: `model.path`."""
+    concurrency: int = Field(default=16, gt=0)
+    """Requests to the server at a time."""
+    timeout: float = Field(default=300, gt=0)
+    """Seconds to wait for a reply."""
+    retries: int = Field(default=3, ge=0)
+    """Further tries after a timeout, a lost connection, or a status such as 429 or 503."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        _refuse_idle(self, "sample", {"server_model", *CLIENT_KEYS})
+        if self.temperature == 0 and self.count > 1:
+            raise ValueError("at temperature 0 all answers to a prompt are the same: set sample.count=1")
+        return self
+
+
+class JudgeConfig(Section):
+    function: str | None = None
+    """A function of `(prompt, answer)` to a score, as `my_module:my_judge`. In Python, the function itself."""
+    model: str | None = None
+    """A reward model's folder or hub name: a sequence classifier with one output."""
+    server: Url | None = None
+    """An OpenAI-compatible server with a chat model. Its key is `$PREFTUNE_JUDGE_KEY`, else `$OPENAI_API_KEY`."""
+    server_model: str | None = None
+    """The chat model's name on that server."""
+    rubric: str | None = None
+    """What the chat model is to look for, as text or a file. Default: a helpful, correct and clear answer."""
+    pairwise: bool = False
+    """Have the chat model compare every two answers, in both orders, and not score each from 1 to 10."""
+    max_tokens: int = Field(default=1024, gt=0)
+    """The most tokens in the chat model's reply."""
+    length_penalty: float = 0.0
+    """Taken off an answer's score for each of its tokens."""
+    concurrency: int = Field(default=16, gt=0)
+    """As `sample.concurrency`."""
+    timeout: float = Field(default=300, gt=0)
+    """As `sample.timeout`."""
+    retries: int = Field(default=3, ge=0)
+    """As `sample.retries`."""
+
+    @property
+    def named(self) -> str | None:
+        return self.function or self.model or self.server
+
+    @model_validator(mode="after")
+    def _one_judge(self) -> Self:
+        if len(kinds := [key for key in ("function", "model", "server") if getattr(self, key)]) > 1:
+            raise ValueError(f"judge.{kinds[0]} and judge.{kinds[1]} each name a judge: keep one")
+        _refuse_idle(self, "judge", {"server_model", "rubric", "pairwise", "max_tokens", *CLIENT_KEYS})
+        if self.server and not self.server_model:
+            raise ValueError("set judge.server_model to the chat model's name on that server")
+        return self
+
+
+class RoundsConfig(Section):
+    count: int = Field(default=3, gt=0)
+    """Rounds of sampling, judging and training."""
+    prompts: int | None = Field(default=None, gt=0)
+    """Prompts in each round. Default: an equal share, so that none is used twice."""
+    reference: Literal["previous", "start"] = "previous"
+    """What each round's objective measures from: the round before, or the starting model."""

@@ -1,0 +1,208 @@
+import json
+import threading
+import time
+
+import pytest
+import tiny
+from servers import Mock, chat, completion
+
+import preftune
+from preftune import InputError, RunError
+from preftune.sampling import writers
+
+PROMPTS = [{"prompt": row["prompt"], "id": number} for number, row in enumerate(tiny.pairs(12, 5))]
+
+
+def rows_in(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def good(prompt, answer):
+    return answer.startswith("good")
+
+
+@pytest.fixture
+def sample(speaker, tmp_path):
+    def run(name="out.jsonl", **settings):
+        return rows_in(preftune.sample(**{"model": speaker, "data": PROMPTS, "out": tmp_path / name} | settings))
+
+    return run
+
+
+def test_scored_answers_train_as_they_are(speaker, here, command):
+    (here / "prompts.txt").write_text("".join(f"{row['prompt']}\n" for row in PROMPTS))
+    (here / "sample_judge.py").write_text("def good(prompt, answer):\n    return answer.startswith('good')\n")
+    status, out, err = command(
+        "sample", "--model", speaker, "--data", "prompts.txt", "--out", "s.jsonl", "--judge", "sample_judge:good"
+    )
+    rows = rows_in(here / "s.jsonl")
+    assert (status, out) == (0, "s.jsonl\n")
+    assert f"Kept {sum(len(row['answers']) for row in rows)} of 48 answers" in err
+    assert all(one["reward"] == good(None, one["text"]) for row in rows for one in row["answers"])
+    assert [path.name for path in here.glob("s.jsonl*")] == ["s.jsonl"]
+    run = preftune.train(model=speaker, data="s.jsonl", out="run")
+    assert json.loads((run.path / "run.json").read_text())["counts"]["train"]["examples"] == len(rows) > 6
+
+
+def test_an_answer_depends_on_its_prompt_and_the_seed_alone(sample):
+    whole = sample(sample={"count": 3, "max_tokens": 4})
+    assert [(row["id"], len(row["answers"])) for row in whole] == [(number, 3) for number in range(12)]
+    assert {one["ended"] for row in whole for one in row["answers"]} == {True, False}
+    assert sample("part", data=PROMPTS[5:7], sample={"count": 3, "max_tokens": 4}) == whole[5:7]
+    assert sample("other", sample={"count": 3, "max_tokens": 4, "seed": 1}) != whole
+
+
+def test_a_killed_job_writes_only_what_is_missing(sample, tmp_path, monkeypatch):
+    expected, real, written = sample("whole"), writers.sample, []
+
+    def counted(engine, requests, deliver, **settings):
+        def deliver_and_die(draft):
+            deliver(draft)
+            written.append(draft)
+            if len(written) == 20:
+                raise KeyboardInterrupt
+
+        real(engine, requests, deliver_and_die, **settings)
+
+    monkeypatch.setattr(writers, "sample", counted)
+    with pytest.raises(KeyboardInterrupt):
+        sample()
+    with (tmp_path / "out.jsonl.partial").open("a") as journal:
+        journal.write('["cut sh')
+    assert sample() == expected
+    assert len(written) == 48
+
+
+def test_a_judge_that_raises_loses_no_answer_and_other_settings_reuse_none(sample, monkeypatch):
+    def fussy(prompt, answer, row):
+        return 1 / (row["id"] - 3)
+
+    with pytest.raises(InputError, match=r"judge.function failed on the answer .* row 4: ZeroDivisionError"):
+        sample(judge=fussy)
+    monkeypatch.setattr(writers, "sample", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sample(judge=good, sample={"temperature": 0.5})
+    assert sample(judge=good)
+
+
+def test_a_judge_that_tells_no_answers_apart_is_an_error(sample, tmp_path):
+    with pytest.raises(RunError, match=r"No prompt has answers that differ.*partial credit"):
+        sample(judge=lambda prompt, answer: 1)
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--out", "good.jsonl"], "already exists"),
+        (["--out", "good.jsonl/a"], "Cannot write"),
+        (["--out", "notes"], "notes.partial is in the way"),
+        (["sample.temperature=0"], "set sample.count=1"),
+        (["sample.server=localhost:8000"], "expected an address"),
+        (["sample.server=http://me:hunter2@127.0.0.1"], "cannot hold a key"),
+        (["sample.server_model=m"], "no effect without a server"),
+        (["judge.function=math:sqrt", "judge.model=m"], "keep one"),
+        (["judge.function=math:sqrt"], "It must take a prompt"),
+        (["judge.length_penalty=1"], "no effect without a judge"),
+        (["judge.rubric=Be kind"], "no effect without a server"),
+        (["--judge", "m"], "no sequence classifier"),
+    ],
+)
+def test_bad_settings_are_refused_before_sampling(here, command, monkeypatch, arguments, message):
+    monkeypatch.setattr(writers, "sample", None)
+    (here / "notes.partial").write_text("mine")
+    status, out, err = command("sample", "--model", "m", "--data", "good.jsonl", "--out", "s.jsonl", *arguments)
+    assert (status, out, message in err, "hunter2" in err) == (2, "", True, False)
+    assert (here / "notes.partial").read_text() == "mine"
+
+
+def by_seed(path, body):
+    return completion(*(f"w{(body['seed'] + number) % 50}" for number in range(body["n"])))
+
+
+def test_a_server_gets_the_rendered_prompt_and_every_sampling_value(sample):
+    with Mock(by_seed, owner="vllm") as server:
+        rows = sample(data=[{"prompt": "w1 w2"}], sample={"server": server.url, "server_model": "m", "top_p": 0.9})
+    ((path, body),) = server.posts
+    assert (path, body["prompt"], len(rows[0]["answers"])) == (
+        "/v1/completions",
+        "<s> <user> w1 w2 </s> <assistant>",
+        4,
+    )
+    sent = {"model": "m", "temperature": 0.8, "top_p": 0.9, "min_p": 0, "top_k": -1, "max_tokens": 250, "n": 4}
+    assert sent.items() <= body.items()
+
+
+def test_without_a_model_the_server_applies_its_own_template(sample):
+    with Mock(lambda path, body: chat("Hello.")) as server:
+        settings = {"server": server.url.removesuffix("/v1"), "server_model": "m", "count": 1}
+        rows = sample(model=None, data=[{"prompt": "Hi"}], sample=settings)
+    ((path, body),) = server.posts
+    assert (path, body["messages"]) == ("/v1/chat/completions", [{"role": "user", "content": "Hi"}])
+    assert rows == [{"prompt": "Hi", "answers": [{"text": "Hello.", "ended": True}]}]
+
+
+def test_missing_choices_are_asked_for_under_new_seeds(sample, caplog):
+    with Mock(lambda path, body: completion(str(body["seed"]))) as server:
+        (row,) = sample(data=PROMPTS[:1], sample={"server": server.url})
+    assert [body["n"] for _, body in server.posts] == [4, 3, 2, 1]
+    assert len({one["text"] for one in row["answers"]}) == 4
+    assert "fewer choices than asked for" in caplog.text
+
+
+def test_requests_are_bounded_and_a_busy_server_is_tried_again(sample):
+    busy, under_way, most, lock = [429, 503], [], [], threading.Lock()
+
+    def reply(path, body):
+        with lock:
+            under_way.append(1)
+            most.append(len(under_way))
+        time.sleep(0.05)
+        with lock:
+            under_way.pop()
+            return (busy.pop(), {}) if busy else by_seed(path, body)
+
+    with Mock(reply) as server:
+        assert len(sample(sample={"server": server.url, "concurrency": 3})) == 12
+    assert (len(server.posts), 1 < max(most) <= 3) == (14, True)
+
+
+FAULTS = {
+    "stall": (lambda: time.sleep(1.5) or {}, RunError, "did not answer within 1 seconds"),
+    "no choices": (completion, RunError, "no usable choices"),
+    "other JSON": (lambda: {"error": "overloaded"}, RunError, "no usable choices.*overloaded"),
+    "no JSON": (lambda: b"<html>", RunError, "not JSON"),
+    "crash": (lambda: (500, {"error": "boom"}), RunError, "status 500: boom"),
+    "wrong key": (lambda: (401, {"error": "bad key sk-secret"}), InputError, r"bad key \[key\].*PREFTUNE_SAMPLE_KEY"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_gives_a_clear_error_and_loses_nothing(sample, tmp_path, monkeypatch, fault):
+    misbehave, kind, message = FAULTS[fault]
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    with Mock(lambda path, body: misbehave() if len(server.posts) == 6 else by_seed(path, body)) as server:
+        settings = {"server": server.url, "concurrency": 1, "timeout": 1, "retries": 0}
+        with pytest.raises(kind, match=message):
+            sample(sample=settings)
+        assert "sk-secret" not in (tmp_path / "out.jsonl.partial").read_text()
+        assert [len(row["answers"]) for row in sample(sample=settings)] == [4] * 12
+    assert (len(server.posts), server.keys) == (13, {"Bearer sk-secret"})
+
+
+def test_what_teaches_nothing_is_dropped_and_counted(sample, caplog):
+    replies = [
+        {"choices": completion("good", "bad", "good")["choices"] + completion("good w1", reason="length")["choices"]},
+        completion("bad", "bad w1", "bad w2", "w9"),
+    ]
+    with Mock(lambda path, body: replies.pop(0)) as server:
+        rows = sample(
+            data=PROMPTS[:2],
+            sample={"server": server.url, "concurrency": 1},
+            judge=lambda prompt, answer: None if answer == "w9" else good(prompt, answer),
+        )
+    assert rows == [PROMPTS[0] | {"answers": [{"text": "good", "reward": 1}, {"text": "bad", "reward": 0}]}]
+    assert (
+        "Kept 2 of 8 answers; dropped 1 unfinished at sample.max_tokens, 1 duplicates, 1 with no readable verdict, "
+        "3 with no better or worse answer"
+    ) in caplog.text
