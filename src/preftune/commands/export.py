@@ -69,7 +69,7 @@ def export(
     if rescoring is not None:
         rescoring.score_exact(model)
         del model
-        rescoring.finish(out.absolute(), dtype)
+        rescoring.finish(out.absolute(), str(dtype))
     elif dtype == "fp32":
         log.info("fp32 holds the weights as they were trained, so 100% of the gain is left and nothing is scored.")
     return out

@@ -23,6 +23,8 @@ def convert(file: Path, given: Mapping[str, Any], overrides: Sequence[str] = ())
     """The text of a YAML file. `given` and `overrides` beat what the file says, as they do in `train`."""
     file = file.expanduser()
     theirs = {str(key): value for key, value in read_yaml(file).items()}
+    if isinstance(theirs.get("trl"), dict):  # Axolotl's group of TRL settings, whose beta beats rl_beta
+        theirs |= {"beta" if key == "beta" else f"trl.{key}": value for key, value in theirs.pop("trl").items()}
     draft = Draft(file, trainer_of(theirs, file), theirs)
     for translate in (objective.translate, datasets.translate, settings.translate):
         translate(draft)
@@ -34,7 +36,7 @@ def convert(file: Path, given: Mapping[str, Any], overrides: Sequence[str] = ())
 
     left_out = draft.left_out()
     if left_out:
-        log.warning("no equivalent for %s. The comments at the top say why.", ", ".join(left_out))
+        log.warning("no equivalent for %s. See the comments at the top.", ", ".join(left_out))
     sections = {
         "No equivalent here:": [f"{key}: {reason}" if reason else key for key, reason in left_out.items()],
         "Check:": draft.notes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,9 @@ class Draft:
 
     def number(self, names: str) -> Any:
         value = self.take(names)
+        if isinstance(value, str):  # other trainers' parsers take a quoted number
+            with suppress(ValueError):
+                value = int(value) if value.lstrip("-").isdecimal() else float(value)
         if value is not None and (type(value) not in (int, float) or not math.isfinite(value)):
             raise self.wrong("a number")
         return value

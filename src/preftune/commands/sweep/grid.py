@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 import yaml
@@ -50,7 +50,7 @@ def grid_from_flags(flags: Sequence[str]) -> Grid:
             raise InputError(f"--over names {key} twice. Give all its values at once, with commas between them.")
         listed = f"[{text}]"  # so that a comma in brackets or quotes stays within its value
         parse_yaml(listed, f"--over {key}")
-        items = yaml.compose(listed, yaml.SafeLoader).value
+        items = cast(yaml.SequenceNode, yaml.compose(listed, yaml.SafeLoader)).value
         grid[key] = [
             item.value if isinstance(item, yaml.ScalarNode) else listed[item.start_mark.index : item.end_mark.index]
             for item in items
@@ -85,8 +85,8 @@ def points_of(grid: Grid) -> list[Point]:
     if count > _MOST_RUNS:
         raise InputError(f"--over gives {count:,} runs, and a sweep takes at most {_MOST_RUNS:,}. Give fewer values.")
     points = []
-    for texts in product(*grid.values()):
-        chosen = dict(zip(grid, texts, strict=True))
+    for combination in product(*grid.values()):
+        chosen = dict(zip(grid, combination, strict=True))
         settings = {key: _value(text) for key, text in chosen.items()}
         points.append(Point(_name(settings), [f"{key}={text}" for key, text in chosen.items()], settings))
     return points
