@@ -27,7 +27,7 @@ FILES = [path for path in SOURCE.rglob("*.py") if "convert" not in path.parts]
 SECTIONS = "|".join(name for name in Config.model_fields if name not in ("version", "out"))
 KEY = re.compile(
     rf"(?<![\w./`{{-])((?:{SECTIONS})(?:\.[a-z_0-9]*[a-z0-9])+)(?![\w({{]|\.?\{{)"  # not one that an f-string completes
-    r"(?:=([\w.-]*\w)(?![\w.-]*\{))?"
+    r"(?:=((?:https?://[\w.:/-]*|[\w.-]*)\w)(?![\w.-]*\{))?"
 )
 FILE_NAME = re.compile(r"\.(json|jsonl|safetensors|bin|csv|py|yaml)$")
 
@@ -160,7 +160,9 @@ def test_a_run_that_follows_a_health_check_is_accepted_and_differs(name, tiny_mo
 
 def test_an_evaluation_advises_on_the_objective_that_trained_the_model(tune, speaker, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", cases.looping(60))
-    run = tune(rows, objective="sft", optim={"lr": 1e-2}, train={"epochs": 3}, eval={"samples": 8, "sample_tokens": 24})
+    run = tune(
+        rows, objective="sft", optim={"lr": 1e-2}, train={"epochs": 12}, eval={"samples": 8, "sample_tokens": 24}
+    )
     assert "beta" not in History.read(RunFolder(run.path)).traits.keys
     models = {"model": run.model_path, "reference": speaker, "data": rows, "eval": {"samples": 8, "sample_tokens": 24}}
     for result in (cases.result_of(run), preftune.evaluate(run, objective="dpo"), preftune.evaluate(**models)):

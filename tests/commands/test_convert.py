@@ -84,11 +84,15 @@ def test_axolotl_datasets_keep_their_files_splits_and_columns(convert):
 
 MPO = [{"name": "dpo", "beta": 0.3, "weight": 0.8}, {"name": "sft", "weight": 1}]
 WITH_BCO = [{"name": "dpo", "weight": 0.5}, {"name": "bco_pair", "beta": 0.1, "reward_shift": True, "weight": 0.5}]
+REWARD = TRL_FILE | {"center_rewards_coefficient": 0.01}
 CASES = [
     (TRL_FILE | {"loss_type": ["sigmoid", "sft"], "loss_weights": [0.8, 1], "beta": 0.3}, "objective", MPO),
     (TRL_FILE | {"loss_type": "simpo"}, "objective", {"name": "simpo", "beta": 0.1, "sft_weight": 1}),
     (TRL_FILE | {"cpo_alpha": 0}, "objective", {"name": "cpo", "sft_weight": 0}),
     (TRL_FILE | {"desirable_weight": 2}, "objective", {"name": "kto", "desirable_weight": 2}),
+    (REWARD, "objective", {"name": "reward_model", "center": 0.01}),
+    (REWARD, "optim", {"lr": 1e-4, "schedule": "linear", "warmup": 0}),
+    (FACTORY | {"stage": "rm"}, "objective", {"name": "reward_model"}),
     (TRL_FILE | {"sync_ref_model": True}, "reference", {"sync_every": 512}),
     (TRL_FILE | {"eval_strategy": "steps", "eval_steps": 0.1}, "eval", {"data": "good.jsonl:test", "every": 0.3}),
     (TRL_FILE | {"save_steps": 0.25, "max_steps": 40}, "checkpoint", {"every": 10}),
@@ -210,7 +214,7 @@ def test_another_trainers_file_leads_to_convert(command, here):
 
 def test_every_hint_names_a_key_that_exists():
     assert not OURS.keys() & REASONS.keys()
-    parameters = {"name", "center"}.union(*(term.model_fields for term in BUILTINS.values()))
+    parameters = {"name"}.union(*(term.model_fields for term in BUILTINS.values()))
     for key in set(OURS.values()):
         section = Config
         for part in [] if key.removeprefix("objective.") in parameters else key.split("."):

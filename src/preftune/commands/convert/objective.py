@@ -22,6 +22,8 @@ def translate(draft: Draft) -> None:
     names = {entry["name"] for entry in entries}
     for parameter in ("beta", *_PARAMETERS.split(), "desirable_weight", "undesirable_weight"):
         _offer(draft, entries, parameter, draft.take(RELATED[f"objective.{parameter}"]))
+    if draft.trainer is TRL and "reward_model" in names and "learning_rate" not in draft.theirs:
+        draft.theirs["learning_rate"] = draft.assume("learning_rate", 1e-4)  # RewardConfig's own default
     if "simpo" in names:
         if "beta" not in entries[0]:
             entries[0]["beta"] = draft.assume("beta", 0.1)
