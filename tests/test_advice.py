@@ -93,7 +93,8 @@ def health_advice():
         is_call = isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "advice"
         if name in ("health.py", "evaluator.py") and (is_call or isinstance(node, ast.Tuple | ast.List)):
             options.update(map(text_of, node.args if is_call else node.elts))
-    return sorted(option.replace("{}", "1") for option in options if " " in option)
+    # A whole sentence is a note, and no option.
+    return sorted(option.replace("{}", "1") for option in options if " " in option and not option.endswith("."))
 
 
 def following(advice, config):
