@@ -17,6 +17,7 @@ from preftune.core.paths import write_atomically
 from preftune.core.record import record_damage
 
 FORMAT_VERSION = 1
+SAMPLES = "samples.jsonl"  # what a round trains on, which is in its folder before the run begins
 _LOCK = ".lock"
 
 
@@ -68,6 +69,7 @@ class OutFolder:
 
     kind: str
     record_name: str
+    may_hold: tuple[str, ...] = ()  # beginnings of names that do not make it someone else's folder
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -86,7 +88,7 @@ class OutFolder:
             raise InputError(
                 f"{self.path} already holds a {self.kind}. Add --resume to go on with it, or name another --out."
             )
-        ours = (_LOCK, f".{self._record_file.name}.")
+        ours = (_LOCK, f".{self._record_file.name}.", *self.may_hold)
         if not self.has_record and any(not path.name.startswith(ours) for path in self.path.glob("*")):
             raise InputError(
                 f"{self.path} is not empty and holds no {self.kind}. Name a new or empty folder with --out."
@@ -110,6 +112,7 @@ class OutFolder:
 
 class RunFolder(OutFolder):
     kind, record_name = "run", "run.json"
+    may_hold = SAMPLES, f".{SAMPLES}."
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -128,6 +131,8 @@ class RunFolder(OutFolder):
         return f"`preftune {name} {shlex.quote(str(self.path))}`"
 
     def record(self) -> dict[str, Any]:
+        if not self.holds_run and (self.path / "rounds.json").exists():
+            raise InputError(f"{self.path} holds rounds. Name one of its runs, such as round-1, or its model folder.")
         if not self.holds_run:
             raise InputError(f"{self.path} is not a run folder: it has no run.json. Name the --out of a run.")
         remedy = "Restore it from a copy, or start a new run with another --out."
