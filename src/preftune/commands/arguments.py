@@ -33,3 +33,14 @@ def require_model_and_data(config: Config, objects: InMemory) -> None:
 def require_one_process(command: str) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError(f"preftune {command} runs in one process. Start it without torchrun.")
+
+
+def refuse_sampling_settings(config: Config, objects: InMemory) -> None:
+    """For a command that trains on the data as it is."""
+    named = config.model_dump(include={"sample", "judge", "rounds"}, exclude_defaults=True)
+    keys = [f"{section}.{key}" for section, values in named.items() for key in values]
+    if keys or objects.judge is not None:
+        raise InputError(
+            f"{keys[0] if keys else 'judge'} has no effect on training from a file. Remove it, or use "
+            "`preftune rounds` to train on sampled answers."
+        )

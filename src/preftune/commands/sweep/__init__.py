@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_model_and_data
+from preftune.commands.arguments import InMemory, refuse_sampling_settings, require_model_and_data
 from preftune.commands.sweep.grid import Grid, points_of
 from preftune.config import Config
 from preftune.core.errors import InputError
@@ -21,6 +21,7 @@ def sweep(
         with point.blamed():
             configs.append(config := configure(point.overrides))
             require_model_and_data(config, objects)
+            refuse_sampling_settings(config, objects)
             build_objective(config.objective)
     if not configs[0].out:
         raise InputError("No folder was given. Pass --out with a new folder.")

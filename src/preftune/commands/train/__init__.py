@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_model_and_data
+from preftune.commands.arguments import InMemory, refuse_sampling_settings, require_model_and_data
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import Run
@@ -18,6 +18,7 @@ Callback = Callable[[dict[str, Any]], bool | None]
 def train(config: Config, objects: InMemory, resume: bool, callbacks: Sequence[Callback], started: float) -> Run:
     """`started` is when the time limit began, on the monotonic clock."""
     require_model_and_data(config, objects)
+    refuse_sampling_settings(config, objects)
     if not config.out:
         raise InputError("No run folder was given. Pass --out with a new folder.")
     objective = build_objective(config.objective)
