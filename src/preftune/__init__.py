@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from preftune.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from preftune.api import check, convert, evaluate, export, plan, report, sample, score, sweep, train
+    from preftune.api import check, convert, evaluate, export, plan, report, rounds, sample, score, sweep, train
     from preftune.core.run_folder import Run
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "export",
     "plan",
     "report",
+    "rounds",
     "sample",
     "score",
     "sweep",

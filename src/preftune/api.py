@@ -15,6 +15,7 @@ from preftune.commands import evaluate as _evaluate
 from preftune.commands import export as _export
 from preftune.commands import plan as _plan
 from preftune.commands import report as _report
+from preftune.commands import rounds as _rounds
 from preftune.commands import sample as _sample
 from preftune.commands import score as _score
 from preftune.commands import sweep as _sweep
@@ -91,6 +92,25 @@ def sample(
     `judge` is a function from a prompt and an answer to a score, a reward model's path, or its section.
     """
     return _sample.sample(*_parse(config, model, data, tokenizer, sections | {"judge": judge}), Path(out))
+
+
+def rounds(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    out: PathLike | None = None,
+    tokenizer: Any = None,
+    judge: Any = None,
+    resume: bool = False,
+    **sections: Any,
+) -> dict[str, Any]:
+    """Sample, judge and train, `rounds.count` times. `judge` is as for `sample`.
+
+    Returns the content of `rounds.json`. A loaded model stays as it is.
+    """
+    started, sections = time.monotonic(), sections | {"out": out, "judge": judge}
+    return _rounds.rounds(*_parse(config, model, data, tokenizer, sections), resume, started)
 
 
 def score(

@@ -24,6 +24,7 @@ from preftune.commands.export import export as run_export
 from preftune.commands.plan import plan as run_plan
 from preftune.commands.plan import plan_lines
 from preftune.commands.report import report as run_report
+from preftune.commands.rounds import rounds as run_rounds
 from preftune.commands.sample import sample as run_sample
 from preftune.commands.score import score as run_score
 from preftune.commands.sweep import sweep as run_sweep
@@ -117,6 +118,23 @@ def sample(
 ) -> None:
     """Answer each prompt several times. With a judge, the file holds scored answers and trains as it is."""
     _result(run_sample(_config(settings, model=model, data=data, judge=judge), InMemory(), out))
+
+
+@app.command(epilog=help_text.ROUNDS)
+def rounds(
+    settings: Settings = None,
+    model: Model = None,
+    data: Data = None,
+    judge: Judge = None,
+    out: Annotated[str | None, typer.Option(metavar="FOLDER", help="The folder for the rounds.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep what is finished, and go on with the rest.")] = False,
+) -> None:
+    """Improve a model from prompts and a judge: sample, judge, train, and repeat."""
+    record = run_rounds(_config(settings, model=model, data=data, judge=judge, out=out), InMemory(), resume, _STARTED)
+
+    from preftune.evaluation.rounds import rounds_lines
+
+    _result("\n".join(rounds_lines(record)))
 
 
 @app.command(epilog=help_text.CHECK)

@@ -65,3 +65,18 @@ Examples:
 
 A job that was stopped goes on when the same command is run again.
 """
+
+ROUNDS = """\b
+Examples:
+  preftune rounds --model MODEL --data prompts.jsonl --out runs/r \\
+      --judge my_judges:correct
+  preftune rounds --model MODEL --data prompts.txt --out runs/r \\
+      --judge runs/judge/model rounds.count=5 lora.rank=16
+
+\b
+Every setting of `preftune train` applies to each round. Also:
+  rounds.count=3           Rounds. Each gets an equal share of the prompts.
+  sample.count=4           Answers to each prompt.
+  sample.max_tokens=512    A longer answer is unfinished, and is dropped.
+  judge.length_penalty=0   Taken off a score for each token.
+"""

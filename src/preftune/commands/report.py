@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
 
 from preftune.core.errors import InputError, first_line
+from preftune.core.rounds_folder import RoundsFolder
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import SweepFolder
 from preftune.evaluation.history import REPORT
@@ -17,6 +19,9 @@ from preftune.evaluation.report import write_report
 def report(runs: Sequence[Path], out: Path | None) -> Path:
     if not runs:
         raise InputError("No run was given. Name the --out of a run, or several to compare.")
+    rounds = RoundsFolder(runs[0].expanduser())
+    if len(runs) == 1 and rounds.has_record:
+        return _of_rounds(rounds, out)
     sweeps = [SweepFolder(run.expanduser()) for run in runs]
     paths = [path for one in sweeps for path in (one.runs() if one.has_record else [one.path])]
     if not paths:
@@ -37,3 +42,11 @@ def report(runs: Sequence[Path], out: Path | None) -> Path:
             f"{first_line(error)}). Restore it, or delete evaluation.json and run `preftune eval`."
         ) from error
     return out
+
+
+def _of_rounds(folder: RoundsFolder, out: Path | None) -> Path:
+    """The job keeps its own page up to date."""
+    page = folder.path / REPORT
+    if not page.exists():
+        raise InputError(f"{folder.path} has no report yet. Repeat the command of the rounds with --resume.")
+    return page if out is None or out.expanduser() == page else Path(shutil.copy(page, out.expanduser()))

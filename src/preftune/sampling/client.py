@@ -39,9 +39,10 @@ class Client:
             base_url=address, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
         )
 
-    def post(self, path: str, body: dict[str, Any]) -> Any:
+    def post(self, path: str, body: dict[str, Any], reply: type = object) -> Any:
+        """`reply` is `str` where it need not be JSON."""
         with self._explained():
-            return self._openai.post(path, body=body, cast_to=object)
+            return self._openai.post(path, body=body, cast_to=reply)
 
     def choices(self, path: str, body: dict[str, Any]) -> tuple[list[tuple[str, bool]], dict[str, Any]]:
         """Each choice's text and whether it ended by itself, and the usage. There is at least one choice."""
@@ -92,11 +93,16 @@ class Client:
     @cached_property
     def kind(self) -> str:
         """`vllm`, `sglang`, `llamacpp`, `transformers` or `other`."""
-        listed = self._optional("/models").get("data")
-        owners = [model.get("owned_by") for model in listed if isinstance(model, dict)] if type(listed) is list else []
+        owners = self.models().values()
         if known := [kind for kind in ("vllm", "sglang", "llamacpp") if kind in owners]:
             return known[0]
         return "transformers" if "/load_model" in self.routes else "other"
+
+    def models(self) -> dict[str, str]:
+        """Each model's owner, by its name."""
+        listed = self._optional("/models").get("data")
+        models = [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
+        return {str(model.get("id")): str(model.get("owned_by")) for model in models}
 
     def _optional(self, path: str) -> dict[str, Any]:
         import openai

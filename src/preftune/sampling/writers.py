@@ -79,21 +79,23 @@ class ServerWriter(Writer):
     def __init__(
         self,
         client: Client,
-        model: str,
+        model: Callable[[], str],
+        weights: Any,
         tokenizer: Any = None,
         context: int | None = None,
         must_stop: Callable[[], object] = lambda: None,
     ) -> None:
+        """`model` gives its name on the server, once there is something to write. `weights` tell it from any other."""
         assert isinstance(client.settings, SampleConfig)
-        self.model = model
+        self._model = model
         self._client, self._settings, self._context, self._must_stop = client, client.settings, context, must_stop
         self._tokenizer = None if tokenizer is None else BatchTokenizer(tokenizer)
         self._said: set[str] = set()
         # Not the address: a server that was started again may have another.
-        self.identity = model, tokenizer is None, self._settings.model_dump(include=_DECIDING)
+        self.identity = weights, tokenizer is None, self._settings.model_dump(include=_DECIDING)
 
     def write(self, wanted: Sequence[Wanted], keep: Keep, advance: Advance) -> None:
-        shared = {"model": self.model} | self._sampling()
+        shared = {"model": self._model()} | self._sampling()
         path = "/completions" if self._tokenizer else "/chat/completions"
 
         def ask(job: tuple[int, dict[str, Any]]) -> None:

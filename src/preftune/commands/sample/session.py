@@ -32,7 +32,8 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     writer: Writer
     if settings.server:
         name = str(settings.server_model or config.model.path)
-        writer = ServerWriter(Client(settings, "sample"), name, tokenizer, source.context if source else None)
+        client, context = Client(settings, "sample"), source.context if source else None
+        writer = ServerWriter(client, lambda: name, name, tokenizer, context)
     else:
         assert source is not None
         writer = local_writer(config, source, tokenizer, prompts)

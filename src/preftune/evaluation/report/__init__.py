@@ -14,12 +14,19 @@ from preftune.core.console import printable
 from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
 from preftune.evaluation.report.page import RunPage, page_of
+from preftune.evaluation.report.rounds import rounds_page
+from preftune.evaluation.rounds import Line
 
 
 def write_report(folders: Sequence[RunFolder], out: Path, short_names: bool = False) -> None:
     """`short_names` suits runs that lie in one folder."""
     page = page_of([RunPage.read(folder, folder.path.name if short_names else None) for folder in folders])
     write_atomically(out, _templates().get_template("page.html").render(page))
+
+
+def write_rounds_report(summary: dict[str, Any], lines: Sequence[Line], evaluation: dict[str, Any], out: Path) -> None:
+    """`evaluation` is the best round's."""
+    write_atomically(out, _templates().get_template("rounds.html").render(rounds_page(summary, lines, evaluation)))
 
 
 @cache

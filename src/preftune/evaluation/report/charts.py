@@ -45,14 +45,14 @@ class _Scale(leather.Scale):
         return [n * step for n in range(math.ceil(self._low / step), math.floor(self._high / step) + 1)]
 
 
-def line_chart(title: str, every: Sequence[Series]) -> Markup | None:
+def line_chart(title: str, every: Sequence[Series], x_label: str = "step") -> Markup | None:
     layers = []
     for points, colour, dashed in (series for series in every if series.points):
         points, paint = _thinned(points), f"var(--c{colour})"
         layers.append((points, leather.Line(paint, stroke_dasharray="5 3" if dashed else None)))
         if len(points) == 1 or (not dashed and len(points) <= _MOST_DOTTED):
             layers.append((points, leather.Dots(paint)))
-    return _figure(title, "step", layers) if layers else None
+    return _figure(title, x_label, layers) if layers else None
 
 
 def histogram(title: str, x_label: str, counts: Sequence[float], edges: Sequence[float]) -> Markup:
