@@ -35,6 +35,7 @@ from preftune.core.console import is_main_process, printable
 from preftune.core.errors import InputError, RunError
 from preftune.core.process import tune_process
 from preftune.data import render_check
+from preftune.evaluation.rounds import rounds_lines
 from preftune.evaluation.verdict import verdict_lines
 
 _STARTED = time.monotonic()
@@ -131,9 +132,6 @@ def rounds(
 ) -> None:
     """Improve a model from prompts and a judge: sample, judge, train, and repeat."""
     record = run_rounds(_config(settings, model=model, data=data, judge=judge, out=out), InMemory(), resume, _STARTED)
-
-    from preftune.evaluation.rounds import rounds_lines
-
     _result("\n".join(rounds_lines(record)))
 
 

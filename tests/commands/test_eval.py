@@ -169,6 +169,15 @@ def test_prompts_alone_get_a_verdict_from_the_judge(copy, speaker, command, tmp_
     assert contrary["verdict"] == "worse"
 
 
+def test_a_judge_that_raises_costs_no_sampling(healthy, speaker, monkeypatch):
+    settings = {"model": healthy.model_path, "reference": speaker, "data": [{"prompt": "w1"}, {"prompt": "w2"}]}
+    expected = preftune.evaluate(**settings, judge=lambda prompt, answer: len(answer))
+    with pytest.raises(preftune.InputError, match="KeyError"):
+        preftune.evaluate(**settings, judge=lambda prompt, answer: {"Yes.": 1}[answer])
+    monkeypatch.setattr("preftune.evaluation.evaluator.generate", None)
+    assert preftune.evaluate(**settings, judge=lambda prompt, answer: len(answer)) == expected
+
+
 def test_a_reward_model_as_judge(tiny_model, speaker, tmp_path):
     config = tiny.model(num_labels=1, pad_token_id=tiny.VOCABULARY.index("<unk>")).config
     rater, rates = transformers.AutoModelForSequenceClassification.from_config(config), []

@@ -213,6 +213,15 @@ def test_each_rounds_weights_are_loaded_before_it_is_sampled(rounds, speaker, tm
     assert set(asked) == {(count, name) for count, name in enumerate(names) if name}
 
 
+def test_a_server_that_is_tied_to_one_model_is_refused_before_sampling(rounds):
+    with (
+        Mock(lambda path, body: (400, {"detail": "pinned"}), routes=["/load_model"]) as server,
+        pytest.raises(InputError, match=r"(?s)pinned.*started without a model"),
+    ):
+        rounds(sample={"server": server.url})
+    assert [body["max_tokens"] for _, body in server.posts] == [1]
+
+
 def test_a_real_transformers_server(rounds, speaker, tmp_path):
     prompts = PROMPTS[:30]
     with transformers_serve(tmp_path) as url:
@@ -224,6 +233,8 @@ def test_a_real_transformers_server(rounds, speaker, tmp_path):
         greedy = {"count": 1, "temperature": 0, "max_tokens": 12}
         assert answers("served", server=url, **greedy) == answers("local", **greedy)
         assert all(len({one["text"] for one in own}) > 1 for own in answers("several", server=url))
+        by_chat = answers("chat", model=None, server=url, server_model=speaker, **greedy)
+        assert by_chat == answers("local again", **greedy)
         with pytest.raises(InputError, match="no readable verdict"):
             rounds(judge={"server": url, "server_model": speaker, "max_tokens": 4}, name="judged")
 

@@ -150,12 +150,16 @@ def holds_prompts_alone(config: DataConfig, rows: Any = None) -> bool:
         rename = _mapper(source, config, opened)
         for _, raw in islice(opened.items, _SAMPLE_ROWS):
             with suppress(RowError):
-                row = rename({"prompt": raw} if isinstance(raw, str) else raw)
+                row = _renamed(rename, raw)
                 has_prompts |= bool(prompt_field(row) or row.get("prompt_ids"))
                 layout = _layout(row)
                 if "chosen" in row or (layout and (layout.name == "verdict" or layout.read(row))):
                     return False
     return has_prompts and not config.format
+
+
+def _renamed(rename: ColumnMapper, raw: Any) -> Row:
+    return {"prompt": raw} if isinstance(raw, str) else rename(raw)
 
 
 def _layout(row: Row) -> Layout | None:
@@ -181,7 +185,7 @@ def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
 
     def rewritten(rename: ColumnMapper, raw: Any) -> Row | RowError:
         try:
-            return _answered(rename({"prompt": raw} if isinstance(raw, str) else raw), forced, end)
+            return _answered(_renamed(rename, raw), forced, end)
         except RowError as error:
             return error.copy()
 
@@ -247,5 +251,5 @@ def _lines(path: Path) -> Rows | None:
     if "\0" in text or "".join(text[:200].split()).startswith(('{"', '[{"', '["')):
         return None
     lines = enumerate((line.rstrip("\r\n") for line in io.StringIO(text, newline=None)), 1)
-    items = ((number, {"prompt": line}) for number, line in lines if line.strip())
+    items = ((number, line) for number, line in lines if line.strip())
     return Rows(items, "line", encoding=encoding.removesuffix("-sig"), warnings=[warning] if warning else [])

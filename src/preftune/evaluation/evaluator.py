@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.answers import Sample
 from preftune.sampling.generation import GenerationError, generate
+from preftune.sampling.journal import Journal
 from preftune.sampling.judges import Judge
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
@@ -87,6 +89,7 @@ class Evaluator:
         history: History | None,
         trained_prompts: int | None,
         judge: Judge | None = None,
+        journal: Journal | None = None,
         notes: Sequence[str] = (),
     ) -> dict[str, Any]:
         """What evaluation.json holds. `trained_prompts` counts the held-out prompts that were trained on."""
@@ -102,7 +105,7 @@ class Evaluator:
         metrics = comparison.metrics() if comparison else {"prompts": len(held_out.prompts)}
         metrics |= samples.metrics() if samples else {}
         if judge is not None and samples:
-            metrics |= judged_metrics(judge, held_out.written_prompts, samples)
+            metrics |= judged_metrics(judge, held_out.written_prompts, samples, journal)
         findings = list(held_out_findings(metrics, samples, traits, trained_prompts))
         if history is not None:
             # The curves only estimate the chosen answers' fall, which has now been measured.
@@ -142,7 +145,11 @@ class Evaluator:
         prompts = held_out.prompts[world.rank() * count : (world.rank() + 1) * count]
         own: list[list[int]] | Exception
         try:
-            own = generate(engine, prompts, held_out.sample_tokens, stops, held_out.seed, self._stop_reason)
+            # In a run, the loop's own bar is showing.
+            with nullcontext(lambda: None) if held_out.examples else progress("sampling", len(prompts)) as advance:
+                own = generate(
+                    engine, prompts, held_out.sample_tokens, stops, held_out.seed, self._stop_reason, advance
+                )
         except (Interrupted, GenerationError) as error:
             own = error
         answers = []

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from preftune.data.prompts import Prompt
+from preftune.core.errors import RunError
+from preftune.data.prompts import Prompt, Prompts
+from preftune.evaluation.evidence import answers_side_by_side
+from preftune.evaluation.health import held_out_findings
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.statistics import Metrics, mean_of, wins
+from preftune.evaluation.verdict import conclude
+from preftune.objectives.traits import Traits
+from preftune.sampling.answers import Sample
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges import Judge
 from preftune.sampling.judges.rewards import Group, rewards_of
@@ -35,6 +42,33 @@ def judged_metrics(
     found |= mean_of("samples/win_rate", wins(leads), read, is_share=True)
     found |= mean_of("samples/length_change", growth, read)
     return found | {"samples/reward_change_at_equal_length": _at_no_growth(leads, growth)}
+
+
+def assess_round(
+    judge: Judge,
+    prompts: Prompts,
+    first: Sequence[Sample],
+    answers: Sequence[Sample],
+    traits: Traits,
+    journal: Journal,
+    must_stop: Callable[[], object],
+) -> dict[str, Any]:
+    """What a round's evaluation.json holds. `first` are the starting model's answers."""
+    samples = Samples(first, answers)
+    metrics = (
+        {"prompts": len(prompts)} | samples.metrics() | judged_metrics(judge, prompts, samples, journal, must_stop)
+    )
+    if "samples/reward" not in metrics:
+        raise RunError(
+            f"{judge.name} gave readable verdicts on both answers to no held-out prompt. {judge.if_unreadable}"
+        )
+    findings = held_out_findings(metrics, samples, traits, trained=0)
+    return {
+        "data": "the prompts held out of all rounds, against the model that round 1 started from",
+        "data_fingerprint": prompts.corpus.fingerprint,
+        "samples": answers_side_by_side(samples, prompts),
+        "result": conclude(metrics, findings, why_not="Add prompts, or raise eval.holdout."),
+    }
 
 
 def _at_no_growth(leads: np.ndarray, growth: np.ndarray) -> float:

@@ -1,59 +1,22 @@
-"""Each round's model against the starting one, on held-out prompts, and which round is best."""
+"""The rounds' held-out figures as lines, and which round is best."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from preftune.core.errors import RunError
-from preftune.data.prompts import Prompts
-from preftune.evaluation.evidence import answers_side_by_side
-from preftune.evaluation.health import held_out_findings
-from preftune.evaluation.judged import judged_metrics
-from preftune.evaluation.samples import Samples
 from preftune.evaluation.statistics import shown
-from preftune.evaluation.verdict import conclude, verdict_lines
-from preftune.objectives.traits import Traits
-from preftune.sampling.answers import Sample
-from preftune.sampling.journal import Journal
-from preftune.sampling.judges import Judge
+from preftune.evaluation.verdict import verdict_lines
 
 Line = dict[str, Any]
 
 # A line's figures, each with its heading and form.
 FIGURES = {
-    "reward": ("Reward", ".3g"),
-    "reward_change": ("Change", "+.3g"),
+    "reward": ("Reward", ".3f"),
+    "reward_change": ("Change", "+.3f"),
     "win_rate": ("Win rate", ".2f"),
     "length": ("Length", ".1f"),
 }
-
-
-def assess_round(
-    judge: Judge,
-    prompts: Prompts,
-    first: Sequence[Sample],
-    answers: Sequence[Sample],
-    traits: Traits,
-    journal: Journal,
-    must_stop: Callable[[], object],
-) -> dict[str, Any]:
-    """What a round's evaluation.json holds. `first` are the starting model's answers."""
-    samples = Samples(first, answers)
-    metrics = (
-        {"prompts": len(prompts)} | samples.metrics() | judged_metrics(judge, prompts, samples, journal, must_stop)
-    )
-    if "samples/reward" not in metrics:
-        raise RunError(
-            f"{judge.name} gave readable verdicts on both answers to no held-out prompt. {judge.if_unreadable}"
-        )
-    findings = held_out_findings(metrics, samples, traits, trained=0)
-    return {
-        "data": "the prompts held out of all rounds, against the model that round 1 started from",
-        "data_fingerprint": prompts.corpus.fingerprint,
-        "samples": answers_side_by_side(samples, prompts),
-        "result": conclude(metrics, findings, why_not="Add prompts, or raise eval.holdout."),
-    }
 
 
 def round_line(number: int, result: dict[str, Any], counts: dict[str, int] | None) -> Line:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,12 @@ class Samples:
     after: Sequence[Sample]
     # Of each answer in `before`, where it was scored: the reference's log-probability less the policy's.
     log_ratios: Sequence[float] = ()
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> Samples:
+        """From `dataclasses.asdict`."""
+        before, after = ([Sample(**one) for one in stored[side]] for side in ("before", "after"))
+        return cls(before, after, stored["log_ratios"])
 
     def measures(self) -> dict[str, np.ndarray]:
         """Each as [before or after, prompt]."""

@@ -122,8 +122,8 @@ def _figures(metrics: Metrics) -> list[str]:
         lines.append(f"The judge gives the tuned model a win rate of {shown(metrics, 'samples/win_rate')}.")
     if "samples/reward" in metrics:
         lines.append(
-            f"The judge's mean reward is {metrics['samples/reward']:.3g} (before: "
-            f"{metrics['samples/reward_before']:.3g}), a change of {shown(metrics, 'samples/reward_change', '+.3g')}."
+            f"The judge's mean reward is {metrics['samples/reward']:.3f} (before: "
+            f"{metrics['samples/reward_before']:.3f}), a change of {shown(metrics, 'samples/reward_change', '+.3f')}."
         )
     if unjudged := metrics.get("samples/unjudged"):
         lines.append(f"{unjudged:,} prompts are left out of that, as the judge gave no readable verdict on them.")

@@ -14,7 +14,12 @@ from preftune.core.errors import InputError, Interrupted, RunError, first_line
 from preftune.sampling.config import JudgeConfig, SampleConfig
 
 T = TypeVar("T")
+_ENDED = "stop", "eos", "eos_token"
 _MOST_QUOTED = 300  # characters of a server's complaint
+
+
+def _text(choice: dict[str, Any]) -> Any:
+    return (choice["message"].get("content") or "") if "message" in choice else choice["text"]
 
 
 class ServerError(RunError):
@@ -48,11 +53,7 @@ class Client:
         """Each choice's text and whether it ended by itself, and the usage. There is at least one choice."""
         reply = self.post(path, body)
         try:
-            found = [
-                (choice["message"].get("content") or "" if "message" in choice else choice["text"], reason == "stop")
-                for choice in reply["choices"]
-                for reason in [choice["finish_reason"]]
-            ]
+            found = [(_text(choice), choice["finish_reason"] in _ENDED) for choice in reply["choices"]]
             usage = dict(reply.get("usage") or {})
         except (LookupError, TypeError, AttributeError, ValueError):
             found = []

@@ -137,11 +137,17 @@ def generate(
     stops: Collection[int],
     seed: int,
     must_stop: Callable[[], object] = lambda: None,
+    advance: Callable[[], object] = lambda: None,
 ) -> list[list[int]]:
     """One answer to each prompt at temperature 1, with the token that ended it."""
     drafts: list[Draft] = []
+
+    def deliver(draft: Draft) -> None:
+        drafts.append(draft)
+        advance()
+
     requests = [Request(prompt) for prompt in prompts]
-    sample(engine, requests, drafts.append, max_tokens=limit, stops=stops, seed=seed, must_stop=must_stop)
+    sample(engine, requests, deliver, max_tokens=limit, stops=stops, seed=seed, must_stop=must_stop)
     return [draft.tokens for draft in sorted(drafts, key=lambda draft: draft.request)]
 
 

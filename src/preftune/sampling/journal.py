@@ -40,11 +40,13 @@ class Journal:
             self._file = self.path.open("a+b", buffering=0)
             self._read(self._file)
         except Timeout:
-            raise InputError(f"Another job is writing {self.path}. Wait for it, or name another --out.") from None
+            raise InputError(f"Another job is writing {self.path}. Wait for it, or stop it.") from None
         except BaseException as error:
             self.__exit__()
             if isinstance(error, OSError):
-                raise InputError(f"Cannot write {self.path}: {error.strerror}. Name another --out.") from None
+                raise InputError(
+                    f"Cannot write {self.path}: {error.strerror}. Use a folder that can be written."
+                ) from None
             raise
         return self
 

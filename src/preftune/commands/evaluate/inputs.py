@@ -87,7 +87,8 @@ def find_held_out(
             corpus = read_prompts(reading, tokenizer, **_limits(models), rows=rows, name="held-out prompts").corpus
         else:
             raise InputError(
-                "The data holds prompts and no answers, so it takes a judge to compare on it. Add --judge."
+                "The data holds prompts and no answers, so it takes a judge to compare on it. Add --judge. If it does "
+                "hold answers, `preftune check` says how to name their columns."
             )
         name = ", ".join(corpus.audit.names)
     elif asked.data.model_fields_set:

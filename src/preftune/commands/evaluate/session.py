@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,17 @@ from preftune.commands.setup import engine_spec
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
+from preftune.core.paths import cache_root
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Needs
 from preftune.evaluation.evaluator import Evaluator
 from preftune.evaluation.history import EVALUATION, REPORT, History, store
 from preftune.evaluation.report import write_report
+from preftune.evaluation.samples import Samples
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device, free_memory
 from preftune.objectives.traits import Traits
+from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.judges.finding import find_judge
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine, EngineSpec, whole_engine
@@ -55,19 +58,32 @@ def run_evaluation(
     evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, cache_for(asked, config)
     # Both are held as the tuned one is, so that equal weights would score alike.
     held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "beside_adapter": policy.has_adapter}
-    with loaded_engine(replace(engine_spec(config, start), **held)) as engine:
-        if held_out.examples:
-            score_start(evaluator, engine, fingerprint, cache)
-        evaluator.sample_start(engine)
-    del engine
-    with loaded_engine(replace(engine_spec(config, policy), **held)) as engine:
-        if held_out.examples:
-            evaluator.score(engine)
-        samples = evaluator.sample(engine)
-    del engine  # a reward model loads next
-
     own = None if asked.model.path or objects.model is not None else history
-    evaluation = evaluator.assess(samples, traits, history=own, trained_prompts=seen, judge=judge)
+    kept = None
+    if judge is not None:  # which may fail after all the sampling
+        job = key_of(
+            fingerprint, policy.fingerprint, held_out.sampling_key, config.model.precision, config.lora.quantize
+        )
+        kept = cache_root() / "judging-v1" / f"{job}.jsonl"
+    with Journal(kept) as journal:
+        samples = Samples.restored(journal.entries["samples"]) if "samples" in journal.entries else None
+        if samples:
+            log.info("The answers of an evaluation that did not finish are used again.")
+        with loaded_engine(replace(engine_spec(config, start), **held)) as engine:
+            if held_out.examples:
+                score_start(evaluator, engine, fingerprint, cache)
+            if not samples:
+                evaluator.sample_start(engine)
+        del engine
+        with loaded_engine(replace(engine_spec(config, policy), **held)) as engine:
+            if held_out.examples:
+                evaluator.score(engine)
+            if not samples and (samples := evaluator.sample(engine)):
+                journal.add("samples", asdict(samples))
+        del engine  # a reward model loads next
+        evaluation = evaluator.assess(samples, traits, history=own, trained_prompts=seen, judge=judge, journal=journal)
+        if kept is not None:
+            kept.unlink()
     if own is not None and reference is None:
         _keep(own.folder, evaluation)
     return dict(evaluation["result"])

@@ -77,7 +77,8 @@ class Plan:
                 reference = reference.model_copy(update={"path": str(pinned or start)})
         return config.model_copy(
             update={"out": str(run.path), "model": model, "lora": lora, "reference": reference}
-            | {"data": DataConfig(path=str(run.path / SAMPLES), template=config.data.template)}
+            # An answer that filled the context may come back from text a token longer.
+            | {"data": DataConfig(path=str(run.path / SAMPLES), template=config.data.template, overlong="drop")}
             | {"eval": EvalConfig(holdout=0, stop=config.eval.stop)}
             | {"sample": SampleConfig(), "judge": JudgeConfig(), "rounds": RoundsConfig()}
         )

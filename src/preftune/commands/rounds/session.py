@@ -21,8 +21,9 @@ from preftune.core.errors import Interrupted, RunError, first_line
 from preftune.core.rounds_folder import RoundsFolder
 from preftune.core.run_folder import SAMPLES
 from preftune.evaluation.history import EVALUATION, REPORT, History, store
+from preftune.evaluation.judged import assess_round
 from preftune.evaluation.report import write_report, write_rounds_report
-from preftune.evaluation.rounds import assess_round, round_line, summarize, table_row
+from preftune.evaluation.rounds import round_line, summarize, table_row
 from preftune.models.device import free_memory
 from preftune.models.source import ModelSource, find_model
 from preftune.objectives import build_objective

@@ -32,8 +32,8 @@ _FIGURES = {
     "samples/repetition": ("Share of phrases that are repeats", ".2f"),
     "samples/diversity": ("Diversity: distinct token pairs, as a share", ".2f"),
     "samples/kl": ("KL divergence from the start, per token", ".3f"),
-    "samples/reward": ("Judge's mean reward", ".3g"),
-    "samples/reward_change": ("Change in the judge's reward", "+.3g"),
+    "samples/reward": ("Judge's mean reward", ".3f"),
+    "samples/reward_change": ("Change in the judge's reward", "+.3f"),
     "samples/win_rate": ("Judge's win rate", ".2f"),
 }
 _CURVES = {

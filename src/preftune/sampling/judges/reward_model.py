@@ -57,7 +57,7 @@ class RewardModelJudge(Judge):
         has_template = bool(self._tokenizer.chat_template)
         self._takes_two_texts = not has_template and type(source.config) in MODEL_FOR_MASKED_LM_MAPPING
         # Without a template, a conversation is the bare text of its turns.
-        self._encoders = {
+        self._encoders: dict[type, TokenEncoder] = {
             kind: TokenEncoder(self._tokenizer, DataConfig(template=template))
             for kind, template in ((str, "auto"), (list, "auto" if has_template else "none"))
         }
