@@ -1,9 +1,9 @@
 """`preftune rounds` with its defaults beside TRL's online DPO, for equal wall time, on a CPU.
 
-    python benchmarks/rounds.py [--trl-rates 3.6e-6 1e-5] [--prompts 300] [KEY=VALUE ...]
+    python benchmarks/rounds.py [--trl-rates 3.6e-6 1e-5] [--prompts 240] [KEY=VALUE ...]
 
-Run nothing else meanwhile. Both train SmolLM2-135M-Instruct on the example prompts with the example judge, and a fifth
-of the prompts is held out. Times count from the start of each process, and preftune's include its own held-out
+Run nothing else meanwhile. Both train SmolLM2-135M-Instruct on the example prompts with the example judge, and a
+quarter of the prompts is held out. Times count from the start of each process, and preftune's include its own held-out
 measuring. TRL gets the time of the whole of preftune's job once for each learning rate. Every model answers the
 held-out prompts through the same sampler and random streams.
 """
@@ -102,12 +102,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for preftune, to try the script out")
     parser.add_argument("--trl-rates", type=float, nargs="+", default=[3.6e-6, 1e-5], help="the first is preftune's")
-    parser.add_argument("--prompts", type=int, default=300)
+    parser.add_argument("--prompts", type=int, default=240)
     options = parser.parse_args()
     rows = read(ROOT / "examples" / "data" / "prompts.jsonl")[: options.prompts]
     with tempfile.TemporaryDirectory() as scratch:
         prompts, held_out, out = (Path(scratch, name) for name in ("train.jsonl", "held-out.jsonl", "rounds"))
-        for path, part in ((held_out, rows[: len(rows) // 5]), (prompts, rows[len(rows) // 5 :])):
+        for path, part in ((held_out, rows[: len(rows) // 4]), (prompts, rows[len(rows) // 4 :])):
             path.write_text("".join(json.dumps(row) + "\n" for row in part))
         before = held_out_rewards(MODEL, held_out, options.settings)  # this also downloads the model
         print(f"| Model | Seconds | Held-out reward | Change (95% interval) |\n{'|---' * 4}|")
