@@ -1,6 +1,6 @@
 """`preftune rounds` with its defaults beside TRL's online DPO, for equal wall time, on a CPU.
 
-    python benchmarks/rounds.py [--trl-rates 3.6e-6 1e-5] [--prompts 240] [KEY=VALUE ...]
+    python benchmarks/rounds.py [KEY=VALUE ...] [--trl-rates 3.6e-6 1e-5] [--prompts 240]
 
 Run nothing else meanwhile. Both train SmolLM2-135M-Instruct on the example prompts with the example judge, and a
 quarter of the prompts is held out. Times count from the start of each process, and preftune's include its own held-out

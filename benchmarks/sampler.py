@@ -1,6 +1,6 @@
 """Tokens a second of the in-process sampler beside batched transformers `generate`, on a CPU.
 
-    python benchmarks/sampler.py --data FOLDER [--prompts 8] [--max-tokens 128] [--batches 2 8]
+    python benchmarks/sampler.py --data FOLDER [--prompts 4] [--max-tokens 128] [--batches 2 4]
 
 FOLDER holds the public files that docs/benchmark.md lists. Run nothing else meanwhile.
 Both write 4 answers to each of the first prompts of the `ranked` workload, in fp32 at temperature 0.8 with no filter.
@@ -73,9 +73,9 @@ def measure(name: str, write: Callable[[list[Example], int], int], prompts: list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
-    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument("--batches", type=int, nargs="+", default=[2, 8], help="prompts in one call of generate")
+    parser.add_argument("--batches", type=int, nargs="+", default=[2, 4], help="prompts in one call of generate")
     options = parser.parse_args()
     spec, tokenizer = find_policy(load_config(None, {"model": {"path": MODEL, "device": "cpu"}}), InMemory(), 1)
     workload = WORKLOADS["ranked"]
