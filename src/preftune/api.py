@@ -238,6 +238,8 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
     data_section, objects.rows = _split(data)
     if isinstance(tokenizer, str | os.PathLike):
         model_section["tokenizer"] = tokenizer
+    elif hasattr(tokenizer, "image_processor"):
+        objects.tokenizer, objects.processor = tokenizer.tokenizer, tokenizer
     else:
         objects.tokenizer = tokenizer
     if is_peft_config(sections.get("lora")):

@@ -103,6 +103,19 @@ def test_a_stopped_run_resumes_to_the_same_losses(train):
     assert [line["loss"] for line in resumed.metrics] == [line["loss"] for line in whole.metrics]
 
 
+def test_a_margin_column_is_used_and_belongs_to_the_run(train):
+    def rows(margin):
+        return [row | {"margin": margin} for row in tiny.pairs(4)]
+
+    losses = [train(str(margin), objective=REWARD, data=rows(margin)).metrics[0]["loss"] for margin in (0, 5)]
+    assert losses == pytest.approx([0.69, 5.0], abs=0.1)
+    with pytest.raises(InputError, match="margins changed"):
+        train("5", objective=REWARD, data=rows(4), resume=True)
+    with pytest.raises(InputError, match="needs a number in `margin`.*row 1"):
+        train(objective=REWARD, data=rows("wide"))
+    assert train(data=rows("wide")).status == "finished"
+
+
 def test_the_end_token_is_never_the_padding(train, tmp_path):
     path, tokenizer = tiny.saved_model(tmp_path / "m", pad_token_id=tiny.COMMON["eos_token_id"]), tiny.tokenizer()
     tokenizer.pad_token = tokenizer.eos_token

@@ -5,6 +5,7 @@ import json
 import random
 from pathlib import Path
 
+import pictured
 import pytest
 import tiny
 import yaml
@@ -43,6 +44,9 @@ RUNS = [
     "experts-shard+expert",
     "adapted_experts-expert",
     "dora-shard",
+    "pictures-shard",
+    "pictures-replicate",
+    "tuned_pictures-shard",
     "reward-shard",
     "reward-context",
     "adapted_reward-shard",
@@ -99,6 +103,14 @@ def recipes(root):
     }
     moving = {"optim": ADAMW, "reference": {"sync_every": 1}, "checkpoint": {}}
     mixture = tiny.saved_model(root / "mixture", "mixtral")
+    # The last two steps have one picture and none, so some rank goes without.
+    for number in (0, 1, 2, 5):
+        pictured.picture(number).save(root / f"{number}.png")
+    shown = [row | {"image": f"{n}.png" if n in (0, 1, 2, 5) else None} for n, row in enumerate(pairs)]
+    shown = {
+        "model": pictured.saved_model(root / "vlm", "qwen3_vl"),
+        "data": tiny.write_rows(root / "shown.jsonl", shown),
+    }
     batchwise = [{"name": "aot"}, {"name": "bco_pair", "reward_shift": True}, {"name": "dpo", "wpo": True}]
     own = {
         "dpo": {"objective": {"name": "dpo", "sft_weight": 0.2}, "eval": {"data": files["held_out"]}},
@@ -108,6 +120,9 @@ def recipes(root):
         "experts": {"model": mixture, "optim": ADAMW, "checkpoint": {}},
         "adapted_experts": {"model": mixture, "lora": {"rank": 3, "experts": True}, "optim": ADAMW},
         "dora": {"lora": {"rank": 3, "variant": "dora", "targets": ["all-linear", "embed_tokens"]}, "optim": ADAMW},
+        "pictures": shown,
+        "tuned_pictures": shown
+        | {"model": {"path": shown["model"], "tune_vision": "all"}, "lora": {"rank": 3}, "optim": ADAMW},
         "reward": {"objective": {"name": "reward_model", "center": 0.1}},
         "adapted_reward": {"objective": "reward_model", "lora": {"rank": 3}, "optim": ADAMW},
         "batchwise": {"objective": batchwise, "data": files["scored"], "reference": {"mode": "data"}},

@@ -16,6 +16,7 @@ class InMemory:
 
     model: Any = None
     tokenizer: Any = None
+    processor: Any = None  # where one was passed as the tokenizer
     rows: Any = None
     validation_rows: Any = None
     test_rows: Any = None

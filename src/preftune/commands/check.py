@@ -14,12 +14,16 @@ from preftune.core.errors import InputError
 def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any]:
     tokenizer, context, vocab_size = objects.tokenizer, None, None
     stop_tokens: list[int] = []
+    processor = None
     if config.model.path or objects.model is not None:
+        from preftune.models.processor import find_processor
         from preftune.models.source import find_model, load_tokenizer
 
         source = find_model(config.model, objects.model)
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
         context, vocab_size, stop_tokens = source.context, source.vocab_size, source.stop_tokens
+        source.loaded_processor = objects.processor
+        processor = find_processor(source, tokenizer, config.data.processor)
     elif config.model.tokenizer:
         raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")
     return data.check(
@@ -32,5 +36,6 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         validation=config.data.held_out(config.eval.data) if config.eval.data else None,
         test=config.data.held_out(config.eval.test_data) if config.eval.test_data else None,
         held_rows={"validation": objects.validation_rows, "test": objects.test_rows},
+        processor=processor,
         dump=None if dump is None else dump.expanduser(),
     )

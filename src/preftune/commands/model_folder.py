@@ -25,12 +25,12 @@ class WriteError(RunError):
     """A model folder could not be written. The caller knows what to do about it."""
 
 
-def save_base_files(folder: RunFolder, model: Any, tokenizer: Any, source: ModelSource) -> None:
+def save_base_files(folder: RunFolder, model: Any, tokenizer: Any, source: ModelSource, template: str | None) -> None:
     """All but the weights, so that a checkpoint can be exported after its starting model has gone."""
     model = unwrapped(model)
     draft = folder.base_files.with_name(".base.partial")
     tokenizer.save_pretrained(draft / "tokenizer")
-    copy_processor_files(source, draft / "tokenizer", tokenizer.chat_template)
+    copy_processor_files(source, draft / "tokenizer", template)
     keep_extra_weights(source, draft)
     model.config.save_pretrained(draft)
     if model._auto_class is not None:  # the code that came with the model

@@ -77,4 +77,5 @@ class Rescoring:
         return evaluator.compare(self._history.traits)
 
     def _spec(self, source: ModelSource, dtype: torch.dtype) -> EngineSpec:
+        source.processor = self._start.processor
         return replace(engine_spec(self._config, source), lora=LoraConfig(), precision=Precision(dtype, dtype))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from preftune import data
 from preftune.commands.arguments import InMemory
@@ -15,15 +16,19 @@ from preftune.core.errors import InputError
 from preftune.core.moved import moved_path
 from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import read_yaml
-from preftune.data import Corpus
+from preftune.data import Corpus, DataConfig
+from preftune.data.prompts import Prompts
 from preftune.models.config import ModelConfig
 from preftune.models.device import choose_device, has_bf16
 from preftune.models.lora import check_lora
 from preftune.models.precision import Precision
+from preftune.models.processor import find_processor
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.parallel.dims import check_dims
 from preftune.scoring.engine import EngineSpec
+
+Read = TypeVar("Read", Corpus, Prompts)
 
 
 def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
@@ -35,6 +40,7 @@ def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
 def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool = False) -> tuple[EngineSpec, Any]:
     """The model to load, as a reward model if asked, and its tokenizer."""
     source = find_model(config.model, objects.model)
+    source.loaded_processor = objects.processor
     tokenizer = load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
     if rewards:
         tokenizer = as_reward_model(source, tokenizer)
@@ -66,13 +72,21 @@ def read_corpus(
 ) -> Corpus:
     """The training data or, with `path`, other data under the same settings."""
     settings = config.data if path is None else config.data.held_out(path)
-    corpus = data.prepare(
-        settings,
-        tokenizer,
-        context=source.context,
-        vocab_size=source.vocab_size,
-        stop_tokens=source.stop_tokens,
-        rows=rows,
-    )
+    corpus = read_for([source], data.prepare, settings, tokenizer, rows=rows)
     data.announce(corpus, name)
     return corpus
+
+
+def read_for(
+    models: Sequence[ModelSource], read: Callable[..., Read], settings: DataConfig, tokenizer: Any, **options: Any
+) -> Read:
+    """Examples or prompts within these models' limits. If they have pictures, the models learn to expect them."""
+    first = models[0]
+    processor = first.processor or find_processor(first, tokenizer, settings.processor)
+    context = min(filter(None, (model.context for model in models)), default=None)
+    limits = {"context": context, "vocab_size": first.vocab_size, "stop_tokens": first.stop_tokens}
+    found = read(settings, tokenizer, **limits, processor=processor, **options)
+    if (found.corpus if isinstance(found, Prompts) else found).has_pictures:
+        for model in models:
+            model.processor = processor
+    return found

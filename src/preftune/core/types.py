@@ -38,6 +38,15 @@ class Answer:
 
 
 @dataclass(frozen=True, eq=False)
+class Picture:
+    key: int  # a hash of its pixels
+    name: str
+    content: str | bytes | NDArray[np.uint8]  # a path, or a file's bytes
+    slots: int  # the places that it takes in a prompt
+    token: int  # the id that the model expects there
+
+
+@dataclass(frozen=True, eq=False)
 class Example:
     """A prompt of at least one token, and its answers.
 
@@ -50,6 +59,7 @@ class Example:
     final_token: bool = False
     source: str = ""  # such as "pairs.jsonl, line 12"
     margin: float = 0.0  # by which a reward model should score the better answer higher
+    pictures: tuple[Picture, ...] = ()  # in order, they fill the prompt's negative ids
 
 
 Trait = Literal[
@@ -63,6 +73,8 @@ Trait = Literal[
     "desirable",
     "undesirable",
     "weighted",  # its weight is not 1
+    "margin",
+    "bad_margin",  # a `margin` that is no number
     "no_reward",  # some answer has no reward
     "no_ref_logp",  # some answer has no reference log-probability
     "several_chosen",  # a final-token example with more than one chosen token

@@ -21,6 +21,7 @@ from preftune.data.io.rows import RowError
 from preftune.data.io.sources import Source
 from preftune.data.reading import read_records
 from preftune.data.tokenization.encoder import CharacterEncoder, Ids, Rendered, TokenEncoder
+from preftune.data.tokenization.pictures import PictureReader, picture_roots
 from preftune.data.tokenization.store import StoreWriter, TokenStore, write_manifest
 
 _BATCH_ROWS = 256
@@ -49,21 +50,25 @@ class BuildSettings:
 
 def build(settings: BuildSettings, folder: Path) -> None:
     audit = Audit(settings.encoder.unit, names=[source.name for source in settings.sources])
+    encoder = settings.encoder
+    pictures = PictureReader(settings.sources, settings.config, encoder.processor, encoder.unit == "tokens")
     with ExitStack() as stack:
         writer = StoreWriter(folder, stack)
         advance = stack.enter_context(progress("Preparing rows", settings.config.limit))
         pool = stack.enter_context(ThreadPoolExecutor(1))
-        started = ((batch, pool.submit(settings.encoder.encode, texts)) for batch, texts in _batches(settings, audit))
+        started = ((batch, pool.submit(encoder.encode, texts)) for batch, texts in _batches(settings, audit, pictures))
         # `pairwise` stays one batch ahead, so the tokenizer works on one batch while the next is rendered.
         for (batch, future), _ in pairwise(chain(started, [([], Future())])):
-            _store_batch(batch, iter(future.result()), settings, audit, writer)
+            _store_batch(batch, iter(future.result()), settings, audit, writer, pictures)
             advance(len(batch))
         writer.flush()
+    if pictures.stamps:
+        audit.picture_roots, audit.picture_stamps = picture_roots(settings.sources, settings.config), pictures.stamps
     add_statistics(TokenStore.open(folder), audit)
     write_manifest(folder, audit.stored())
 
 
-def _batches(settings: BuildSettings, audit: Audit) -> Iterator[tuple[Batch, list[str]]]:
+def _batches(settings: BuildSettings, audit: Audit, pictures: PictureReader) -> Iterator[tuple[Batch, list[str]]]:
     """Rendered rows, with all their texts to tokenize."""
     batch: Batch = []
     texts: list[str] = []
@@ -72,6 +77,9 @@ def _batches(settings: BuildSettings, audit: Audit) -> Iterator[tuple[Batch, lis
         try:
             if isinstance(record, RowError):
                 raise record
+            if record.pictures:
+                pictures.read(record, location[0])
+                size += sum(len(picture.content) for picture in record.pictures)
             as_json, rendered = record.to_json(), settings.encoder.render(record)
             batch.append((location, (record, as_json, rendered)))
             texts += rendered.texts
@@ -86,7 +94,14 @@ def _batches(settings: BuildSettings, audit: Audit) -> Iterator[tuple[Batch, lis
     yield batch, texts
 
 
-def _store_batch(batch: Batch, ids: Iterator[Ids], settings: BuildSettings, audit: Audit, writer: StoreWriter) -> None:
+def _store_batch(
+    batch: Batch,
+    ids: Iterator[Ids],
+    settings: BuildSettings,
+    audit: Audit,
+    writer: StoreWriter,
+    pictures: PictureReader,
+) -> None:
     """Record each row's findings, and store the row unless one of them drops it."""
     policy = {"malformed": settings.config.invalid, "overlong": settings.config.overlong}
     for location, row in batch:
@@ -95,6 +110,8 @@ def _store_batch(batch: Batch, ids: Iterator[Ids], settings: BuildSettings, audi
                 raise row
             record, as_json, rendered = row
             encoded = rendered.finish(list(islice(ids, len(rendered.texts))))
+            if record.pictures:
+                pictures.place(record, encoded.prompt)
             found = dict.fromkeys((*record.findings, *rendered.findings), "")
             if rendered.mode == "no_tokenizer":
                 found |= check_row(encoded, record, None, False)

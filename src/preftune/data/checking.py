@@ -36,6 +36,7 @@ def check(
     test: DataConfig | None = None,
     held_rows: Mapping[str, Any] | None = None,
     dump: Path | None = None,
+    processor: Any = None,
 ) -> dict[str, Any]:
     """The audit, ready for JSON. `ok` is false when training would refuse the data.
 
@@ -56,7 +57,9 @@ def check(
         root = Path(scratch) if tokenizer is None else cache_root()  # training has no use for cached characters
 
         def read(found: list[Source], section: DataConfig) -> tuple[Corpus, dict[str, Any]]:
-            encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, section, stop_tokens)
+            encoder = (
+                CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, section, stop_tokens, processor)
+            )
             corpus = load_or_build(BuildSettings(found, section, encoder, context, vocab_size, stop_early=False), root)
             return corpus, audit_report(corpus.audit, section, corpus.max_tokens)
 
@@ -88,13 +91,15 @@ def _sample(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
     """The first example, as the model will see it."""
     example, record = corpus[0], corpus.canonical(0)
 
+    has_tokens = bool(example.pictures) and tokenizer is not None
+
     def written(tokens: Any) -> str:
         if tokenizer is not None and max(tokens) < len(tokenizer):
             return tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False)
         return " ".join(map(str, tokens)) + " "
 
     def pieces(answer: Answer, form: dict[str, Any]) -> list[dict[str, Any]]:
-        if "token_ids" not in form:
+        if "token_ids" not in form and not has_tokens:
             calls = [json.dumps(call["function"], ensure_ascii=False) for call in form.get("tool_calls", ())]
             return [{"text": form["text"] + "".join(calls), "scored": True}]
         mask = np.ones(len(answer.tokens), bool) if answer.scored is None else answer.scored
@@ -103,6 +108,9 @@ def _sample(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
         return [{"text": written(tokens), "scored": bool(flags[0])} for tokens, flags in runs]
 
     prompt = written(example.prompt) if "prompt_ids" in record else record["prompt"]
+    if has_tokens:
+        runs = np.split(example.prompt, np.flatnonzero(np.diff(example.prompt < 0)) + 1)
+        prompt = "".join(f"[{len(run)} picture tokens]" if run[0] < 0 else written(run) for run in runs)
     if isinstance(prompt, list):
         prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
     answers = [

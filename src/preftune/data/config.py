@@ -90,6 +90,12 @@ class DataConfig(Section):
     """For one answer beside a label column: the values that mean `good`, `bad` and `skip`."""
     template: PathText = "auto"
     """`auto`, `chat` (the tokenizer's chat template, always), `none` (text as it is), or a Jinja file."""
+    image_root: PathText | None = None
+    """The folder in which pictures' relative paths start. Default: the data file's."""
+    max_pixels: int = Field(default=64_000_000, ge=1)
+    """A picture with more pixels makes its row malformed. The model's processor scales down the others."""
+    processor: dict[str, Any] = Field(default_factory=dict)
+    """Settings of the model's image processor to change, as in `{do_image_splitting: false}`. The result keeps them."""
     max_tokens: int | None = Field(default=None, ge=2)
     """The most tokens in a prompt plus its longest answer. By default, the model's context."""
     overlong: Literal["error", "drop", "truncate"] = "error"

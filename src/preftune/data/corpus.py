@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,8 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from preftune.core.types import Answer, DataProfile, Example, Trait
+from preftune.core.pictures import as_text
+from preftune.core.types import Answer, DataProfile, Example, Picture, Trait
 from preftune.data.audit.findings import Audit
 from preftune.data.tokenization.store import TokenStore
 
@@ -39,10 +41,30 @@ class Corpus(Sequence[Example]):
         if isinstance(index, slice):
             return self.select(np.arange(len(self))[index])
         store = self._store
-        start, length, _, first, count, weight, final_token, source, row, *_ = store.examples[index].item()
+        fields = store.examples[index].item()
+        start, length, _, first, count, weight, final_token, source, row, *_, margin, first_picture, shown = fields
         answers = tuple(map(self._answer, store.answers[first : first + count].tolist()))
-        prompt = store.tokens[start : start + length]
-        return Example(prompt, answers, weight, final_token, self.audit.where(source, row))
+        prompt, where = store.tokens[start : start + length], self.audit.where(source, row)
+        pictures = store.pictures[first_picture : first_picture + shown].tolist() if shown else ()
+        return Example(
+            prompt, answers, weight, final_token, where, margin, tuple(self._picture(p, where) for p in pictures)
+        )
+
+    def _picture(self, fields: tuple[Any, ...], where: str) -> Picture:
+        key, start, length, is_path, slots, token = fields
+        content = self._store.files[start : start + length]
+        if is_path:
+            return Picture(key, path := os.fsdecode(content.tobytes()), path, slots, token)
+        return Picture(key, f"A picture of {where}", content, slots, token)
+
+    @property
+    def has_pictures(self) -> bool:
+        return bool(self._store.examples["pictures"].any())
+
+    @property
+    def margins_fingerprint(self) -> str:
+        """Apart from `fingerprint`, since only a reward model reads them."""
+        return xxhash.xxh3_128_hexdigest(self._store.examples["margin"].tobytes())
 
     def _answer(self, fields: tuple[Any, ...]) -> Answer:
         start, length, _, mask_start, _, rank, label, reward, ref_logp, _ = fields
@@ -96,6 +118,8 @@ class Corpus(Sequence[Example]):
             "desirable": label == 1,
             "undesirable": label == 0,
             "weighted": examples["weight"] != 1,
+            "margin": (examples["margin"] != 0) & ~np.isnan(examples["margin"]),
+            "bad_margin": np.isnan(examples["margin"]),
             "no_reward": self._sum_over_answers(np.isnan(answers["reward"])) > 0,
             "no_ref_logp": self._sum_over_answers(np.isnan(answers["ref_logp"])) > 0,
             "several_chosen": (count > 2) & final,
@@ -132,7 +156,9 @@ class Corpus(Sequence[Example]):
         stored, example = self._store.examples[index], self[index]
         start, first = int(stored["text_start"]), int(stored["first_answer"])
         record = json.loads(self._store.texts[start : start + int(stored["text_length"])].tobytes())
-        has_ids = self.audit.unit == "tokens" or "prompt_ids" in record
+        has_ids = (self.audit.unit == "tokens" or "prompt_ids" in record) and not example.pictures
+        if example.pictures:
+            record["images"] = list(map(as_text, example.pictures))
         slots = self._store.answers["slot"][first : first + len(example.answers)]
         record["answers"] = [record["answers"][slot] for slot in slots]
         for form, answer in zip(record["answers"], example.answers, strict=True):

@@ -23,6 +23,7 @@ from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus
 from preftune.data.io.sources import find_sources
 from preftune.data.tokenization.encoder import TokenEncoder
+from preftune.data.tokenization.pictures import file_stamp, picture_roots
 from preftune.data.tokenization.store import TokenStore, read_manifest
 
 _PACKAGE = Path(__file__).parent
@@ -36,10 +37,11 @@ def prepare(
     vocab_size: int | None = None,
     stop_tokens: Sequence[int] = (),
     rows: Any = None,
+    processor: Any = None,
 ) -> Corpus:
     """The examples of `config.path`, or of `rows`. Several processes may ask at once; one does the work."""
     sources = find_sources(config.path, config.split, config.subset, rows)
-    encoder = TokenEncoder(tokenizer, config, stop_tokens)
+    encoder = TokenEncoder(tokenizer, config, stop_tokens, processor)
     settings = BuildSettings(sources, config, encoder, context, vocab_size, stop_early=True)
     corpus = load_or_build(settings, cache_root())
     if errors := blocking_errors(corpus.audit, config):
@@ -57,16 +59,18 @@ def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
     key = [
         _code_digest(_PACKAGE),
         [(item.digest, item.split, item.split_named, item.columns, item.tags) for item in sources],
-        config.model_dump(mode="json", include={"sheet", "format", "columns", "verdicts", "labels", "limit"}),
+        config.model_dump(
+            mode="json", include={"sheet", "format", "columns", "verdicts", "labels", "limit", "max_pixels"}
+        ),
         settings.encoder.digest(),
         (settings.max_tokens, settings.vocab_size, config.overlong == "truncate"),
     ]
     folder = root / "data-v1" / xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
     try:
-        if read_manifest(folder) is None:
+        if not _is_current(folder, settings):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):
-                if read_manifest(folder) is None:
+                if not _is_current(folder, settings):
                     _build_atomically(settings, folder)
         use_and_evict(folder, "?" * len(folder.name))  # drafts and locks have longer names
         if (stored := read_manifest(folder)) is None:
@@ -78,6 +82,15 @@ def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
             f"The token cache in {folder.parent} cannot be written: {error.strerror or error}. "
             "Make room there, or set PREFTUNE_CACHE to another folder."
         ) from None
+
+
+def _is_current(folder: Path, settings: BuildSettings) -> bool:
+    """The key covers the data's own bytes, and not the pictures that its paths lead to."""
+    stored = read_manifest(folder)
+    if stored is None or not stored["picture_stamps"]:
+        return stored is not None
+    same_roots = stored["picture_roots"] == picture_roots(settings.sources, settings.config)
+    return same_roots and all(file_stamp(path) == stamp for path, stamp in stored["picture_stamps"].items())
 
 
 def _build_atomically(settings: BuildSettings, folder: Path) -> None:

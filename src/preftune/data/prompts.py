@@ -107,10 +107,11 @@ def read_prompts(
     stop_tokens: Sequence[int] = (),
     rows: Any = None,
     name: str = "prompts",
+    processor: Any = None,
 ) -> Prompts:
     """The prompts of `config.path`, or of `rows`. Without a tokenizer, their tokens are characters."""
     sources = find_sources(config.path, config.split, config.subset, rows)
-    encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, config, stop_tokens)
+    encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, config, stop_tokens, processor)
     plain = config.model_copy(update={"columns": {}, "format": "canonical", "verdicts": None, "labels": None})
     answered = [
         _with_empty_answers(source, config, getattr(tokenizer, "eos_token_id", None) or 0) for source in sources

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from preftune.core.types import Answer
+from preftune.core.pictures import data_url, encode, open_picture
+from preftune.core.types import Example, Answer
 from preftune.data import Corpus, audit_lines
 from preftune.data.prompts import Prompts
 from preftune.evaluation.comparison import Comparison
@@ -15,6 +16,7 @@ from preftune.evaluation.samples import Samples
 
 _BINS, _MOST_POINTS = 24, 400
 _MOST_WRONG, _MOST_RIGHT, _MOST_SAMPLES = 5, 3, 16
+_MOST_PICTURES, _THUMBNAIL = 8, 160  # of a prompt; pixels a side
 _MOST_TOKENS, _MOST_PROMPT_CHARACTERS = 400, 1200
 
 
@@ -51,6 +53,7 @@ def answers_side_by_side(samples: Samples, prompts: Prompts) -> list[dict[str, A
     return [
         {
             "prompt": _prompt_text(prompt.written),
+            "pictures": _thumbnails(prompt.example),
             "answers": [{"text": one.text, "ended": one.ended, "length": len(one.tokens)} for one in both],
         }
         for prompt, *both in zip(prompts[:_MOST_SAMPLES], samples.before, samples.after, strict=False)
@@ -71,7 +74,7 @@ def _shaded_example(comparison: Comparison, held_out: HeldOut, row: int) -> dict
         for answer, reward, before, after in zip(item.example.answers, rewards, item.before, item.after, strict=True)
     ]
     prompt = _prompt_text(held_out.written_prompt(item.example))
-    return {"source": item.example.source, "prompt": prompt, "answers": answers}
+    return {"source": item.example.source, "prompt": prompt, "pictures": _thumbnails(item.example), "answers": answers}
 
 
 def _role(answer: Answer, worst_rank: int) -> str:
@@ -93,6 +96,13 @@ def _shaded_tokens(tokenizer: Any, answer: Answer, changes: np.ndarray) -> list[
             pieces.append((text, round(float(every[start:end].sum()), 4)))
             previous, start = start, end
     return pieces
+
+
+def _thumbnails(example: Example) -> list[str]:
+    images = [open_picture(picture) for picture in example.pictures[:_MOST_PICTURES]]
+    for image in images:
+        image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    return [data_url(encode(image, "JPEG"), "image/jpeg") for image in images]
 
 
 def _prompt_text(written: str | list[dict[str, Any]]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
@@ -101,6 +101,23 @@ def towers(model: Any) -> list[nn.Module]:
                 yield from unused(child)
 
     return list(unused(model))
+
+
+def vision_parts(model: Any, which: str) -> list[nn.Module]:
+    """What `model.tune_vision` names. The projector lies beside the encoder or, in Qwen's models, at its end."""
+    names = {module: name for name, module in unwrapped(model).named_modules()}
+    seeing = [tower for tower in towers(model) if "audio" not in names[tower] and which != "none"]
+    if which == "all":
+        return seeing
+    beside = [tower for tower in seeing if not isinstance(tower, PreTrainedModel)]
+    return beside or [part for tower in seeing for name, part in tower.named_children() if "merger" in name]
+
+
+def two_way_layers(config: Any) -> Literal["all", "sliding"] | None:
+    """The layers in which a picture's tokens see each other both ways. The self-check says whether that is all."""
+    if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision":
+        return "sliding"
+    return "all" if config.model_type == "gemma3" else None
 
 
 def text_modules(model: Any) -> dict[str, nn.Module]:

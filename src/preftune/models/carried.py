@@ -27,17 +27,19 @@ _EXTRA, _NAMES = "extra.safetensors", "tensor_names.json"
 _INDEX = "model.safetensors.index.json"
 
 
-def copy_processor_files(source: ModelSource, folder: Path, template: Any) -> None:
-    """As files, since loading a processor needs libraries that text does not. `template` is the tokenizer's."""
+def copy_processor_files(source: ModelSource, folder: Path, template: str | None) -> None:
+    """As files, since loading a processor needs libraries that text does not. `template` is the user's own."""
     # A classifier saves no generation config, which says how the answers that it was trained on ended.
     for filename in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE, *["generation_config.json"] * source.rewards):
         places = ((source.adapter, source.settings.revision), (source.base, source.base_revision))
         found = next(filter(None, (name and find_file(name, filename, revision) for name, revision in places)), None)
-        if found and filename == _PROCESSOR_TEMPLATE and isinstance(template, str):
+        if found and filename == _PROCESSOR_TEMPLATE and template is not None:
             # A processor prefers this file, and must chat as the model was trained to.
             (folder / filename).write_text(json.dumps({"chat_template": template}), encoding="utf-8")
         elif found:
             shutil.copyfile(found, folder / filename)
+    if source.processor is not None:
+        source.processor.save(folder)
 
 
 def keep_extra_weights(source: ModelSource, folder: Path) -> None:

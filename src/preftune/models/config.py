@@ -34,6 +34,8 @@ class ModelConfig(Section):
     """`auto` takes the device's fast kernels where the self-check allows. `plain` takes torch's ordinary ones."""
     recompute: Literal["auto"] | bool = "auto"
     """Activation checkpointing: less memory for a second forward pass. `auto`: when memory needs it."""
+    tune_vision: Literal["none", "projector", "all"] = "none"
+    """What pictures train beside the decoder: nothing, the projector, or the projector and the vision tower."""
     share_prefixes: Literal["auto"] | bool = "auto"
     """`auto` shares where the self-check allows, `true` insists, and `false` takes the plain path."""
 

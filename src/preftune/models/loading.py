@@ -17,7 +17,7 @@ from preftune.core.errors import InputError
 from preftune.models import architecture, quantized, residuals
 from preftune.models.config import LoraConfig
 from preftune.models.lora import attach_adapter
-from preftune.models.lora_targets import target_modules, target_parameters
+from preftune.models.lora_targets import target_modules, target_parameters, vision_names
 from preftune.models.precision import Precision
 from preftune.models.reward_head import HEAD_WEIGHT, new_head
 from preftune.models.source import ModelSource, explained
@@ -83,13 +83,17 @@ def load_model(spec: ModelSpec) -> Any:
 
 
 def with_trainable_weights(base: Any, spec: ModelSpec) -> Any:
-    """Text gives the towers no gradient, yet they would get optimiser state and weight decay."""
+    """Towers are frozen unless asked for. Even without a gradient, they would get optimiser state and weight decay."""
     model = attach_adapter(base, spec.source, spec.lora)
     tie_adapters(model)
     if spec.beside_adapter and not spec.adapted and spec.source.loaded is None:
         model.requires_grad_(False)  # so that it is held as a frozen base is
+    tuned = {
+        w for part in architecture.vision_parts(model, spec.source.settings.tune_vision) for w in part.parameters()
+    }
     for tower in architecture.towers(model):
-        tower.requires_grad_(False)
+        for weight in tower.parameters():
+            weight.requires_grad &= weight in tuned
     return model
 
 
@@ -158,6 +162,15 @@ def check_trainable(spec: ModelSpec) -> None:
             generation.validate(strict=True)
     if spec.dequantizes:
         log.info(f"The model's {quantized.method_of(source.config)} weights are dequantised, so that they can train.")
+    if source.settings.tune_vision != "none":
+        if source.processor is None:
+            raise InputError("model.tune_vision: the data has no pictures to tune on. Remove it.")
+        if source.adapter and not any(
+            key.removeprefix("base_model.model.").startswith(f"{name}.")
+            for name in vision_names(source.on_meta(), source.settings.tune_vision)
+            for key in source.adapter_tensors
+        ):
+            raise InputError("model.tune_vision: the adapter has no layers there. Merge it, and start a new one.")
     if source.text_only:
         log.warning(
             f"This {'run' if source.as_released else 'adapter'} was made for the decoder alone, and stays so. "

@@ -13,7 +13,7 @@ from torch import nn
 
 from preftune.core.errors import InputError
 from preftune.models.config import LoraConfig
-from preftune.models.lora_targets import shortened, target_modules, target_parameters
+from preftune.models.lora_targets import shortened, target_modules, target_parameters, vision_targets
 from preftune.models.quantized import method_of
 from preftune.models.saving import WeightSample, rounding_share
 from preftune.models.source import ModelSource, explained
@@ -56,7 +56,8 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
             adapted.carried_weights = [key for key in source.adapter_tensors if key in own]
             return adapted
         assert lora.rank is not None
-        modules = shortened(target_modules(model, lora), model, reach_experts=source.as_released)
+        seeing, whole = vision_targets(model, source.settings.tune_vision)
+        modules = shortened(target_modules(model, lora) + seeing, model, reach_experts=source.as_released)
         task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
         config = peft.LoraConfig(
             task_type="SEQ_CLS" if source.rewards else task,  # which trains and saves the reward head too
@@ -64,6 +65,7 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
             lora_alpha=lora.alpha or 2 * lora.rank,
             target_modules=modules,
             target_parameters=shortened(target_parameters(model, lora), model) or None,
+            modules_to_save=whole or None,
             use_dora=lora.variant == "dora",
             use_rslora=lora.variant == "rslora",
         )

@@ -28,6 +28,22 @@ def target_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
     return sorted(targets)
 
 
+def vision_names(model: nn.Module, which: str) -> list[str]:
+    parts = architecture.vision_parts(model, which)
+    return [name for name, module in model.named_modules() if module in parts]
+
+
+def vision_targets(model: nn.Module, which: str) -> tuple[list[str], list[str]]:
+    """The linear layers that `model.tune_vision` adapts, and the parts that have none and so are trained whole."""
+    inside = {
+        part: [
+            name for name, layer in model.get_submodule(part).named_modules(prefix=part) if isinstance(layer, nn.Linear)
+        ]
+        for part in vision_names(model, which)
+    }
+    return [name for names in inside.values() for name in names], [part for part in inside if not inside[part]]
+
+
 def target_parameters(model: nn.Module, lora: LoraConfig) -> list[str]:
     if not lora.experts:
         return []
@@ -107,7 +123,7 @@ def _why_unmatched(model: nn.Module, target: str, layers: dict[str, nn.Module]) 
     if _matching(target, stacks) or (stacks and target in ("gate_proj", "up_proj", "experts", "w1", "w2", "w3")):
         return f"{target!r} is among the stacked experts here. Remove it, and set lora.experts=true."
     if _matching(target, [name for name, module in model.named_modules() if hasattr(module, "weight")]):
-        return f"{target!r} is only in a tower for images or sound, which text does not reach. Remove it."
+        return f"{target!r} is only in a tower for images or sound. Remove it: model.tune_vision adapts those."
     if not _PLAIN_NAME.fullmatch(target):
         example = list(layers)[len(layers) // 2]
         return f"the regular expression {target!r} matches no layer. It must match a whole name, such as {example}."

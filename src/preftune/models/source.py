@@ -46,6 +46,8 @@ class ModelSource:
     # targets that it had.
     as_released: bool = False
     rewards: bool = False  # whether it loads as a reward model
+    loaded_processor: Any = None  # that a Python caller passed
+    processor: Any = None  # a PictureProcessor, set once some of the data is known to have pictures
 
     def __post_init__(self) -> None:
         # Noted now, since loading widens a loaded model in place.

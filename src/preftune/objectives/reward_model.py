@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from preftune.core.tensors import Tensor
-from preftune.core.types import Example, Needs, Scores, Totals
+from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 from preftune.objectives.answers import Pairing, floats, indices
 from preftune.objectives.base import PackLoss
 from preftune.objectives.functional import softplus
 from preftune.objectives.metrics import add_pair_rewards
-from preftune.objectives.term import NonNegative, Term, builtin
+from preftune.objectives.term import NonNegative, Term, builtin, rows_with
 
 
 @builtin("reward_model")
@@ -28,6 +28,11 @@ class RewardModel(Term):
 
     def needs(self) -> Needs:
         return Needs(reference=False, reward_head=True)
+
+    def objection(self, profile: DataProfile) -> str | None:
+        if profile.counts.get("bad_margin"):
+            return f"needs a number in `margin`, and some rows have something else ({rows_with(profile, 'bad_margin')})"
+        return super().objection(profile)
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:

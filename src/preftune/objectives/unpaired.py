@@ -134,7 +134,7 @@ def mismatched(batch: Sequence[Example], max_tokens: int | None) -> list[Example
         stranger = Answer(answer.tokens[:room], scored=None if answer.scored is None else answer.scored[:room])
         if not stranger.length:  # the cut took every scored token, and an answer must have one
             stranger = replace(stranger, scored=np.arange(len(stranger.tokens)) == len(stranger.tokens) - 1)
-        probes.append(Example(example.prompt, (stranger,), source=example.source))
+        probes.append(replace(example, answers=(stranger,), weight=1.0))
     return probes
 
 

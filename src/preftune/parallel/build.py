@@ -123,11 +123,11 @@ def _split(
         stages = PipelineScorer(model, dtype, path, mesh)
         scorer, blocks = stages, [all_blocks[index] for index in stages.own_layers]
     elif mesh.expert is not None:
-        scorer = Scorer(model, dtype, path, partial(dispatch, mesh.expert.get_group()))
+        scorer = Scorer(model, dtype, path, partial(dispatch, mesh.expert.get_group()), spec.source.processor)
         for experts in architecture.stacked_experts(model).values():
             split_experts(experts, mesh.expert)
     else:
-        scorer = Scorer(model, dtype, path)
+        scorer = Scorer(model, dtype, path, processor=spec.source.processor)
     if dims.tensor > 1:
         plan, head = tp_plan(spec.source.config), scorer.head
         for block in blocks:

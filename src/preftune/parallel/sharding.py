@@ -41,7 +41,9 @@ def shard(
         for experts in stacked_experts(scorer.model).values():
             fully_shard(experts, mesh=meshes.expert_shard, mp_policy=cast, offload_policy=place, ignored_params=small)
     for tower in towers(scorer.model):  # or the root would gather them for every pack of text
-        if not isinstance(tower, nn.ModuleList | nn.ModuleDict):
+        if scorer.pictures:  # a rank may have no picture, or have encoded it before, so the tower must need no other
+            small.update(tower.parameters())
+        elif not isinstance(tower, nn.ModuleList | nn.ModuleDict):
             fully_shard(tower, mesh=mesh, offload_policy=place, ignored_params=small)
     for block in blocks:
         if any(isinstance(module, nn.ModuleList) for module in block.modules()):

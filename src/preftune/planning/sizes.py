@@ -12,7 +12,7 @@ import torch
 from preftune.core.types import Example
 from preftune.models import architecture
 from preftune.models.config import LoraConfig
-from preftune.models.lora_targets import target_modules, target_parameters
+from preftune.models.lora_targets import target_modules, target_parameters, vision_targets
 from preftune.models.source import ModelSource
 from preftune.scoring.pack import Pack, fed_sequences
 from preftune.scoring.packing import Budget, group_into_packs
@@ -37,9 +37,14 @@ class ModelSize:
         dims, parameters = architecture.dimensions(source.config), list(model.parameters())
         in_towers = {weight for tower in architecture.towers(model) for weight in tower.parameters()}
         weights, of_towers = sum(map(_count, parameters)), sum(map(_count, in_towers))
-        trained = sum(_count(p) for p in parameters if p.requires_grad and p not in in_towers)
+        which = source.settings.tune_vision
+        frozen = in_towers - {
+            weight for part in architecture.vision_parts(model, which) for weight in part.parameters()
+        }
+        trained = sum(_count(p) for p in parameters if p.requires_grad and p not in frozen)
         if lora.rank is not None:
-            layers = (_shape(model.get_submodule(name).weight) for name in target_modules(model, lora))
+            names = target_modules(model, lora) + vision_targets(model, which)[0]
+            layers = (_shape(model.get_submodule(name).weight) for name in names)
             stacks = (model.get_parameter(name).shape for name in target_parameters(model, lora))
             trained = lora.rank * (sum(map(sum, layers)) + sum(count * sum(sides) for count, *sides in stacks))
         elif source.adapter is not None:

@@ -121,6 +121,8 @@ def sample(
                     fullest = len(decoder.rows) if fullest else 1
                 else:
                     rows, logits = list(decoder.rows), decoder.step()  # type: ignore[arg-type]
+            if pictures := engine.scorer.pictures:  # no answer could be scored with a picture's token in it
+                logits[:, pictures.processor.token : pictures.processor.token + 1] = -torch.inf
             revised = _extend(rows, logits, filters, guide)
             ended = [row for row in rows if row.draft.tokens[-1] in stops or len(row.draft.tokens) >= row.draft.room]
             restarted = [row for row in revised if not decoder.rewinds and row not in ended]
@@ -191,10 +193,10 @@ def _decoder(engine: Engine) -> Iterator[Decoder]:
         return
     with engine.for_generating() as model:
         if keeps_a_cache(unwrapped(model)):
-            yield CachedDecoder(unwrapped(model), engine.device)
+            yield CachedDecoder(unwrapped(model), engine)
         else:
             log.info("This model has no key/value cache, so sampling is slow.")
-            yield UncachedDecoder(unwrapped(model), engine.device)
+            yield UncachedDecoder(unwrapped(model), engine)
 
 
 @contextmanager

@@ -47,6 +47,7 @@ def compile_blocks(engine: Engine) -> None:
 
     # Under context parallelism, attention exchanges tokens with other processes and so stays outside the graph.
     fits_graph = scorer.shares and scorer.attend is attention and (kernel == "flex" or engine.device.type == "cpu")
+    fits_graph &= not (scorer.pictures and scorer.pictures.two_way)  # so does attention within pictures
     activations = engine.spec.precision.compiled_activations
     for options in OPTIONS.get(engine.device.type, [{}]):
         faults: list[str | None] = []
@@ -78,10 +79,12 @@ def _probe(engine: Engine) -> list[Example]:
     ids = np.random.default_rng(0).integers(0, spec.source.vocab_size, (3, third), np.int32)
     for example in spec.examples or [Example(ids[0], (Answer(ids[1]), Answer(ids[2])))]:
         answers = tuple(Answer(answer.tokens[:third]) for answer in example.answers[:2])
-        most -= len(example.prompt[:third]) + sum(len(answer.tokens) for answer in answers)
+        most -= len(prompt := example.prompt[example.prompt >= 0][:third]) + sum(
+            len(answer.tokens) for answer in answers
+        )
         if probe and most < 0:
             break
-        probe.append(Example(example.prompt[:third], answers, source="the compile check"))
+        probe.append(Example(prompt, answers, source="the compile check"))
     # Each process that takes examples of its own gets a copy, which a first token keeps apart from the others.
     return [
         replace(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -83,6 +84,8 @@ class Engine:
 
     def _packs(self, batch: Sequence[Example]) -> Iterator[Pack]:
         packs: Iterable[Pack] = (self._pack(batch, group) for group in self._own_groups(batch))
+        if self.scorer.pictures:  # which are then decoded while the pack before them runs
+            packs = (pack for pack, _ in pairwise(chain(packs, [None])) if pack)
         if self._prepared is not None and self._prepared[:2] == (batch, self.budget):  # examples compare by identity
             packs = self._prepared[2]
         counted = 0
@@ -153,7 +156,7 @@ def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] 
     with ExitStack() as on_failure:
         if spec.source.loaded is not None:
             on_failure.callback(restore_fp32, spec.source.loaded)
-        scorer = Scorer(load_model(spec), spec.precision.compute, "forward")
+        scorer = Scorer(load_model(spec), spec.precision.compute, "forward", processor=spec.source.processor)
         on_failure.callback(scorer.release)
         choose_path(scorer, spec.source.settings.share_prefixes, spec.device)
         scorer.use_path(world.on_main(lambda: scorer.path))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 import torch
 
 from preftune.core.tensors import on_device
-from preftune.core.types import Example, Tokens
+from preftune.core.types import Example, Picture, Tokens
 from preftune.scoring.tree import Indices, Tree
 
 
@@ -45,6 +47,11 @@ class Pack:
         reads, prompt_ends = _reads(self.examples, paths, rewards)
         distinct, read_of_token = np.unique(reads, return_inverse=True)
 
+        self.pictures = _pictures(self.examples, paths)  # in the order of the rows, each with its places there
+        self.pixels: dict[int, Future[dict[str, Any]]] = {}  # those that are being decoded ahead
+        if self.pictures:
+            tokens = np.where(tokens < 0, self.pictures[0][0].token, tokens)
+
         self.tokens = on_device(tokens, device)  # [rows, length]
         self.position_ids = None if self.tree is None else on_device(self.tree.positions[None], device)
         self.read_at = on_device(distinct >> 32, device)  # [R] places in the flattened rows
@@ -60,6 +67,18 @@ def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[I
     for row, sequence in zip(tokens, sequences, strict=False):
         row[: len(sequence)] = sequence
     return tokens, [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
+
+
+def _pictures(examples: Sequence[Example], paths: Sequence[Indices]) -> list[tuple[Picture, Indices]]:
+    """Sequences that share a picture in a tree give it once."""
+    found: dict[int, tuple[Picture, Indices]] = {}
+    owners = (example for example in examples for _ in example.answers)
+    for example, path in zip(owners, paths, strict=True):
+        if example.pictures:
+            edges = np.cumsum([picture.slots for picture in example.pictures[:-1]], dtype=np.int64)
+            slots = np.split(path[np.flatnonzero(example.prompt < 0)], edges)
+            found |= {own[0]: (picture, own) for picture, own in zip(example.pictures, slots, strict=True)}
+    return [found[first] for first in sorted(found)]
 
 
 def _reads(examples: Sequence[Example], paths: Sequence[Indices], rewards: bool) -> tuple[Indices, Indices]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from preftune.core.types import Example, Needs
 from preftune.models.architecture import decoder, is_classifier, unwrapped
 from preftune.models.precision import autocast
+from preftune.models.processor import PictureProcessor
 from preftune.scoring.head import Head, RewardHead
 from preftune.scoring.kernels.attention import TREE_ATTENTION, GraphMasks, TreeAttention, flex
 from preftune.scoring.kernels.experts import Dispatch, group_experts
@@ -21,6 +22,7 @@ from preftune.scoring.kernels.recurrent import TreeScans, teach_trees
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Group
+from preftune.scoring.pictures import PictureFeed
 from preftune.scoring.tree import Tree
 
 # shared: trees and the chunked head. rows: one sequence a row and the chunked head.
@@ -37,6 +39,7 @@ class Scorer(nn.Module):
         dtype: torch.dtype = torch.float32,
         path: ScoringPath = "shared",
         dispatch: Dispatch | None = None,
+        processor: PictureProcessor | None = None,
     ) -> None:
         super().__init__()
         self.model = model.eval()
@@ -45,6 +48,7 @@ class Scorer(nn.Module):
         self.attention = TreeAttention()
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
         self.scans = TreeScans()
+        self.pictures = None if processor is None else PictureFeed(model, processor)
         teach_trees(model)
         self._ungroup = group_experts(model, dispatch)
         self.unfuse: Callable[[], None] = lambda: None
@@ -79,6 +83,8 @@ class Scorer(nn.Module):
         pack = Pack(batch, group.positions, share=self.shares, device=device, min_length=length, rewards=self.rewards)
         if pack.tree is not None:
             self.attention.graph_masks(pack.tree, device)  # the tree keeps them
+        if self.pictures and pack.pictures:
+            self.pictures.decode_ahead(pack)
         return pack
 
     def forward(self, pack: Pack, needs: Needs) -> ScorerOutput:
@@ -89,16 +95,26 @@ class Scorer(nn.Module):
         if pack.tree is not None:
             assert pack.position_ids is not None
             masks = None if attend else self.attention.graph_masks(pack.tree, pack.tokens.device)
-            return self.states_of(pack.tokens, pack.position_ids, attend or self.attend, pack.tree, masks)
+            attend = attend or self.attend
+            shown: dict[str, Any] = {}
+            if pack.pictures:
+                assert self.pictures is not None
+                with autocast(pack.tokens.device, self.dtype):
+                    attend, shown = self.pictures.attention(attend, pack), self.pictures.tree_inputs(pack)
+            return self.states_of(pack.tokens, pack.position_ids, attend, pack.tree, masks, **shown)
         model: Any = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
         # Padding lies on the right, where a causal model never looks, so nothing need be masked.
         inputs = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
         accepted = inspect.signature(model.forward).parameters
+        inputs = {name: value for name, value in inputs.items() if name in accepted}
+        if pack.pictures:
+            assert self.pictures is not None
+            inputs |= self.pictures.plain_inputs([one for one, _ in pack.pictures], pack.tokens, pack.pixels.get(0))
         scores: list[Tensor] = []
         with autocast(pack.tokens.device, self.dtype), ExitStack() as hooks:
             if self.rewards and self.path == "forward":  # it returns one score a row, and a pack reads by place
                 hooks.enter_context(model.score.register_forward_hook(lambda _, __, output: scores.append(output)))
-            output = model(pack.tokens, **{name: value for name, value in inputs.items() if name in accepted})
+            output = model(pack.tokens, **inputs)
         return _first_tensor(scores or output).flatten(0, 1)
 
     def states_of(
@@ -108,6 +124,7 @@ class Scorer(nn.Module):
         attend: Callable[..., Tensor],
         tree: Tree | None = None,
         masks: GraphMasks | None = None,
+        **shown: Any,  # the inputs for pictures
     ) -> Tensor:
         """The same for one row of tokens at these depths, whose attention `attend` computes."""
         with autocast(tokens.device, self.dtype):
@@ -115,12 +132,12 @@ class Scorer(nn.Module):
                 tokens,
                 attention_mask=torch.ones_like(tokens),
                 use_cache=False,
-                position_ids=depths,
                 preftune_tree=tree,
                 preftune_depths=depths,
                 preftune_attend=attend,
                 preftune_scans=self.scans,
                 preftune_masks=masks,
+                **{"position_ids": depths} | shown,
             )
         return _first_tensor(output).flatten(0, 1)
 
@@ -148,7 +165,13 @@ class Scorer(nn.Module):
         self._set_attention(self._loaded_attention)
 
     def _set_attention(self, name: str | None) -> None:
-        unwrapped(self.model).config._attn_implementation = name
+        """Towers keep their own."""
+        config = unwrapped(self.model).config
+        parts = (getattr(config, key, None) for key in getattr(config, "sub_configs", ()))
+        kept = [(part, part._attn_implementation) for part in parts if part not in (None, config.get_text_config())]
+        config._attn_implementation = name
+        for part, own in kept if config.get_text_config() is not config else ():
+            part._attn_implementation = own
 
 
 def _first_tensor(output: Any) -> Tensor:

@@ -16,7 +16,9 @@ from preftune.core.errors import InputError, first_line
 from preftune.core.types import Answer, Example, Needs
 from preftune.models.architecture import unshared_layers, unwrapped
 from preftune.models.precision import autocast
+from preftune.models.source import explained
 from preftune.scoring.pack import Pack
+from preftune.scoring.picture_check import picture_scores
 from preftune.scoring.scorer import Scorer, ScoringPath
 
 # A tolerance is this many times the model's own rounding error, within bounds for fp32 and for narrower arithmetic.
@@ -54,10 +56,11 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
             checked_in, scorer.dtype = scorer.dtype, dtype
             scorer.tolerance = tolerance() if low_precision else _tolerance(scorer, probe, expected, True, device)
             scorer.dtype = checked_in
+        seen = _own_picture_scores(scorer, probe, device)
         paths: list[ScoringPath] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
         faults: dict[ScoringPath, str] = {}
         for path in paths:
-            fault = _fault(scorer, path, probe, expected, tolerance, low_precision, device)
+            fault = _fault(scorer, path, probe, expected, seen, tolerance, low_precision, device)
             if fault is None:
                 break
             faults[path] = fault
@@ -139,11 +142,19 @@ def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -
     return torch.cat([scorer(pack, Needs()).token_logps for pack in packs])
 
 
+def _own_picture_scores(scorer: Scorer, probe: list[Example], device: torch.device) -> Tensor | None:
+    if scorer.pictures is None:
+        return None
+    with explained(f"{type(unwrapped(scorer.model)).__name__} fails on a picture", "Check its processor's files."):
+        return picture_scores(scorer, probe[0], device)
+
+
 def _fault(
     scorer: Scorer,
     path: ScoringPath,
     probe: list[Example],
     expected: Tensor,
+    seen: Tensor | None,
     tolerance: Callable[[], float],
     low_precision: bool,
     device: torch.device,
@@ -162,6 +173,10 @@ def _fault(
             return fault
         if scorer.shares and _leaks(scorer, pack):
             return "one sequence's tokens reach another's scores, through a kind of layer that cannot read a tree"
+        if seen is not None and path != "forward":
+            found = picture_scores(scorer, probe[0], device)
+            if disagreement(found, seen, _FP32_BOUNDS[0]) and (fault := disagreement(found, seen, tolerance())):
+                return f"with a picture, {fault}"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that was not written for trees can fail in any way

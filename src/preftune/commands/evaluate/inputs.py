@@ -9,7 +9,7 @@ import numpy as np
 
 from preftune import data
 from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_moved_model
+from preftune.commands.setup import find_moved_model, read_for
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -42,6 +42,7 @@ def find_models(
     else:
         policy = _tuned_model(history, loading)
     tokenizer = load_tokenizer(policy) if objects.tokenizer is None else objects.tokenizer
+    policy.loaded_processor = objects.processor
     if policy.is_reward_model:
         as_reward_model(policy, tokenizer)
     if history is None or reference is not None:
@@ -84,7 +85,7 @@ def find_held_out(
             corpus = _read_examples(reading, models, tokenizer, rows)
             data.announce(corpus, "held-out data")
         elif judged:
-            corpus = read_prompts(reading, tokenizer, **_limits(models), rows=rows, name="held-out prompts").corpus
+            corpus = read_for(models, read_prompts, reading, tokenizer, rows=rows, name="held-out prompts").corpus
         else:
             raise InputError(
                 "The data holds prompts and no answers, so it takes a judge to compare on it. Add --judge. If it does "
@@ -143,12 +144,7 @@ def _named_reference(named: Any, policy: ModelSource, tokenizer: Any) -> ModelSo
 
 
 def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: Any, rows: Any = None) -> Corpus:
-    return data.prepare(settings, tokenizer, **_limits(models), rows=rows)
-
-
-def _limits(models: list[ModelSource]) -> dict[str, Any]:
-    context = min(filter(None, (model.context for model in models)), default=None)
-    return {"context": context, "vocab_size": models[0].vocab_size, "stop_tokens": models[0].stop_tokens}
+    return read_for(models, data.prepare, settings, tokenizer, rows=rows)
 
 
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:

@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from preftune.commands.evaluate.session import loaded_engine
-from preftune.commands.setup import engine_spec
+from preftune.commands.setup import engine_spec, read_for
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.data.prompts import Prompts, read_prompts
 from preftune.models.config import LoraConfig
+from preftune.models.processor import find_processor
 from preftune.models.source import ModelSource
 from preftune.sampling.answers import stop_tokens
 from preftune.sampling.writers import LocalWriter
@@ -24,15 +25,11 @@ def find_prompts(
     config: Config, source: ModelSource | None, tokenizer: Any, name: str, path: Any = None, rows: Any = None
 ) -> Prompts:
     """The prompts of `data` or, with `path`, others under the same settings."""
-    return read_prompts(
-        config.data if path is None else config.data.held_out(path),
-        tokenizer,
-        context=source.context if source else None,
-        vocab_size=source.vocab_size if source else None,
-        stop_tokens=source.stop_tokens if source else (),
-        rows=list(rows) if isinstance(rows, Iterator) else rows,
-        name=name,
-    )
+    settings = config.data if path is None else config.data.held_out(path)
+    rows = list(rows) if isinstance(rows, Iterator) else rows
+    if source is None:
+        return read_prompts(settings, tokenizer, context=None, rows=rows, name=name)
+    return read_for([source], read_prompts, settings, tokenizer, rows=rows, name=name)
 
 
 def local_writer(
@@ -45,6 +42,8 @@ def local_writer(
     """It loads the weights only when it has something to write, and lets go of them afterwards."""
     if source.is_reward_model:
         raise InputError("The model is a reward model, which writes no text. Use it as judge.model.")
+    if prompts.corpus.has_pictures:
+        source.processor = source.processor or find_processor(source, tokenizer, config.data.processor)
     settings = source.settings.model_copy(update={"recompute": False, "compile": False})
     spec = replace(
         engine_spec(config, replace(source, settings=settings)), lora=LoraConfig(quantize=config.lora.quantize)

@@ -25,6 +25,7 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     judge = find_judge(config.judge, objects.judge, choose_device(config.model.device))
     if config.model.path or objects.model is not None:
         source = find_model(config.model, objects.model)
+        source.loaded_processor = objects.processor
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
     prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if judge is not None:

@@ -15,6 +15,7 @@ _FINGERPRINTED = {
     "model": "the model's weights, config or code",
     "reference": "the reference model",
     "data": "the training examples (the file, its template or settings, or eval.holdout)",
+    "margins": "the data's margins",
 }
 
 
@@ -26,6 +27,8 @@ def identify(inputs: Inputs) -> dict[str, Any]:
         "reference": world.on_main(lambda: reference.fingerprint) if reference else None,
         "data": inputs.batches.corpus.fingerprint,
     }
+    if inputs.policy.source.rewards:
+        fingerprints["margins"] = inputs.batches.corpus.margins_fingerprint
     settings = {
         "objective": config.objective,
         "lora": config.lora.model_dump(),
@@ -34,6 +37,8 @@ def identify(inputs: Inputs) -> dict[str, Any]:
         "reference": config.reference.model_dump(include={"sync_every", "sync_alpha"})
         | {"from_data": config.reference.mode == "data"},
     }
+    if inputs.policy.source.processor:
+        settings["model"] = {"tune_vision": config.model.tune_vision}
     if config.optim.name == "adamw8bit":  # its scales belong to shards, so its state cannot be cut anew
         dims = ParallelDims.of(config.parallel, world.size())
         settings["parallel"] = {"shard": dims.shard * dims.context, "tensor": dims.tensor, "offload": dims.offload}
@@ -44,7 +49,7 @@ def check_same_run(recorded: dict[str, Any], identity: dict[str, Any], folder: o
     changes = [
         f"{what} changed"
         for key, what in _FINGERPRINTED.items()
-        if recorded["fingerprints"][key] != identity["fingerprints"][key]
+        if recorded["fingerprints"].get(key) != identity["fingerprints"].get(key)
     ]
     changes += differences(recorded["settings"], identity["settings"])
     if changes:

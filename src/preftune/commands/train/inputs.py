@@ -24,6 +24,7 @@ from preftune.data import Corpus, path_and_split
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
 from preftune.models.loading import check_trainable, mention_limits
+from preftune.models.processor import find_processor
 from preftune.models.source import ModelSource, find_reference
 from preftune.objectives import Objective
 from preftune.objectives.traits import Traits
@@ -61,7 +62,6 @@ def read_inputs(
     policy, tokenizer = find_policy(config, objects, processes, objective.needs.reward_head)
     source = policy.source
     source.as_released = resumed is not None and not resumed.get("own_class")
-    check_trainable(policy)
     if source.rewards:
         if config.eval.samples or config.eval.sample_tokens:
             raise InputError("A reward model writes no answers. Remove eval.samples and eval.sample_tokens.")
@@ -94,6 +94,12 @@ def read_inputs(
             corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path or [], rows)
             if common := data.shared_prompts(corpora["train"], corpora[split]):
                 log.warning(f"{common} prompts of the {name} data are also trained on, which inflates its metrics.")
+    check_trainable(policy)
+    check_dims(config.parallel, source, config.lora, processes)  # now that it is known whether there are pictures
+    if source.processor and reference is not None:
+        if find_processor(reference.source, tokenizer, {}) is None:
+            raise InputError("reference.path: the data has pictures, and that model reads none. Name one that does.")
+        reference.source.processor = source.processor
     counts = {split: dict(corpus.counts) for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
         _check_suits(config, objective, corpus, warn=split == "train")
@@ -167,6 +173,8 @@ def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: boo
     if warn:
         for warning in warnings:
             log.warning(warning)
+        if profile.counts.get("margin") and not objective.needs.reward_head:
+            log.info("The data's margins are not used. Only objective.name=reward_model reads them.")
         if objective.needs.reference and not from_data and profile.counts.get("no_ref_logp", 0) < profile.size:
             log.info("The data's reference log-probabilities are not used. To use them, set reference.mode=data.")
 
@@ -210,6 +218,7 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
     settle(
         "data",
         path=_anchored(config.data.path),
+        image_root=_anchored(config.data.image_root),
         template=_anchored(config.data.template, is_name=lambda name: name in ("auto", "chat", "none")),
     )
     settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))

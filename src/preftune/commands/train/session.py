@@ -26,6 +26,7 @@ from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Totals
 from preftune.core.yaml_text import dump_yaml, read_yaml
+from preftune.data import custom_template
 from preftune.models.device import choose_device
 from preftune.models.precision import dtype_name
 from preftune.models.quantized import check_quantizer
@@ -270,7 +271,9 @@ class _Session:
         validated = checkpoint is not None and checkpoint.manifest()["state"]["validation"] is not None
         self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
         if not self.folder.base_files.exists():
-            save_base_files(self.folder, engine.scorer.model, inputs.tokenizer, source)
+            save_base_files(
+                self.folder, engine.scorer.model, inputs.tokenizer, source, custom_template(self.config.data)
+            )
 
     def _tracking(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """The record's entries on what the trackers already have. Call it before the config and metrics change."""

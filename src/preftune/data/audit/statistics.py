@@ -49,6 +49,11 @@ def add_statistics(store: TokenStore, audit: Audit) -> None:
     }
     found = audit.statistics
     found["lengths"] = {name: _distribution(values) for name, values in groups.items() if len(values)}
+    if len(pictures := store.pictures):
+        rows, distinct = int((examples["pictures"] > 0).sum()), len(np.unique(pictures["key"]))
+        found["pictures"] = {"count": len(pictures), "distinct": distinct, "rows": rows}
+        if audit.unit == "tokens":
+            found["lengths"]["picture"] = _distribution(pictures["slots"])
     found["prompts"] = len(examples) - audit.totals.get("repeated_prompt", 0)
     whole_answers = ~examples["final_token"][owner[better]]
     if pairs := int(whole_answers.sum()):

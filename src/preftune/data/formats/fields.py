@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from preftune.data.formats import calls, messages
 from preftune.data.formats.marks import settle_marks
 from preftune.data.formats.messages import parse_messages, user
+from preftune.data.formats.pictures import PICTURE_FIELDS, settle_pictures
 from preftune.data.formats.records import MAX_ANSWERS, Message, Record
 from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError
@@ -16,7 +18,8 @@ from preftune.data.io.values import as_dict, as_list, as_text, describe, optiona
 PROMPT_FIELDS = ("conversations", "messages", "prompt", "instruction", "question", "input", "context")
 ANSWER_FIELDS = ("completion", "response", "output")
 LABEL_FIELDS = ("kto_tag", "label", "preference")
-MEDIA_FIELDS = ("images", "image", "videos", "video", "audios", "audio")
+_OTHER_MEDIA = ("videos", "video", "audios", "audio")
+MEDIA_FIELDS = (*PICTURE_FIELDS, *_OTHER_MEDIA)
 REWARD_FIELDS = {
     side: (f"{side}_reward", f"score_{side}", f"{side}_score", f"{side}_rating") for side in ("chosen", "rejected")
 }
@@ -116,10 +119,10 @@ def add_common_fields(record: Record, row: Row) -> Record:
     """Add what any layout may carry beside its prompt and answers."""
     if len(record.answers) > MAX_ANSWERS:
         raise RowError(f"it has {len(record.answers):,} answers, and the limit is {MAX_ANSWERS}")
-    if not row.keys().isdisjoint(MEDIA_FIELDS):
-        for field in MEDIA_FIELDS:
+    if not row.keys().isdisjoint(_OTHER_MEDIA):
+        for field in _OTHER_MEDIA:
             if values.parse_nested(row.get(field)) not in (None, "", []):
-                raise RowError("only text can be trained on. Remove this column to use the text alone", field)
+                raise RowError("only text and pictures can be trained on. Remove this column to use the rest", field)
     settle_marks(record)
     if (system := row.get("system")) is not None and record.prompt is not None and not record.final_token:
         turns = [user(record.prompt)] if isinstance(record.prompt, str) else record.prompt
@@ -128,6 +131,12 @@ def add_common_fields(record: Record, row: Row) -> Record:
         record.prompt = turns
     if not row.keys().isdisjoint(("system", "history")) and _lacks_a_column(record, row):
         record.findings += ("lost_column",)
+    settle_pictures(record, row)
+    if "margin" in row:
+        try:
+            record.margin = optional_number(row, "margin") or 0.0
+        except RowError:
+            record.margin = math.nan
     if "tools" in row:
         record.tools = record.tools or calls.tools(row["tools"], "tools")
     if options := row.get("chat_template_kwargs"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,9 @@ Message = dict[str, Any]
 MAX_ANSWERS = 256
 MAX_MESSAGES = 10_000  # in one list
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+# A picture's place: in a record's text, where Unicode reserves this character for inner use, and in a file's.
+PICTURE, PICTURE_TAG = "\ufdd1", "<image>"
+PICTURES_KEY = "preftune_pictures"  # of a message: what its parts held, until the record takes it over
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
@@ -46,6 +50,17 @@ class RawAnswer:
 
 
 @dataclass(slots=True)
+class RawPicture:
+    """All but `content` is known once the picture has been decoded and placed."""
+
+    content: str | bytes  # a path, or a file's bytes
+    key: int = 0
+    text: str = ""  # that the processor puts in its place
+    slots: int = 0
+    token: int = 0
+
+
+@dataclass(slots=True)
 class Record:
     """A prompt and its answers. Either all of them have token ids, or none has."""
 
@@ -57,9 +72,13 @@ class Record:
     weight: float = 1.0
     final_token: bool = False
     findings: tuple[str, ...] = ()  # about what the row says and this record lacks
+    margin: float = 0.0  # NaN where the column holds no number, which matters only to a reward model
+    pictures: Sequence[RawPicture] = ()
 
     def canonical(self) -> dict[str, Any]:
         form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}
+        if self.pictures and isinstance(self.prompt, list):
+            form["prompt"] = [turn | {"content": turn["content"].replace(PICTURE, PICTURE_TAG)} for turn in self.prompt]
         if self.prompt_ids is not None:
             form["prompt_ids"] = self.prompt_ids
         form["answers"] = [answer.canonical() for answer in self.answers]
@@ -69,6 +88,8 @@ class Record:
             form["chat_template_kwargs"] = self.template_kwargs
         if self.weight != 1:
             form["weight"] = self.weight
+        if self.margin and not math.isnan(self.margin):
+            form["margin"] = self.margin
         if self.final_token:
             form["final_token"] = True
         return form

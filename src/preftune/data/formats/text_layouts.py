@@ -20,7 +20,15 @@ from preftune.data.formats.fields import (
 from preftune.data.formats.implicit_prompt import implicit_prompt
 from preftune.data.formats.marks import MARK
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
-from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Record, rank_by, rank_by_reward
+from preftune.data.formats.records import (
+    PICTURES_KEY,
+    THOUGHT_KEYS,
+    Message,
+    RawAnswer,
+    Record,
+    rank_by,
+    rank_by_reward,
+)
 from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError, Unvoted
 from preftune.data.io.values import as_dict, as_list, as_number, as_text, describe, optional_number, required
@@ -49,7 +57,7 @@ def two_answers(row: Row, first: str, second: str) -> Record:
 
 
 def _same_turn(one: Message, other: Any) -> bool:
-    keys = ("role", "content", "tool_calls", *THOUGHT_KEYS)
+    keys = ("role", "content", "tool_calls", PICTURES_KEY, *THOUGHT_KEYS)
     return isinstance(other, dict) and all((one.get(key) or None) == (other.get(key) or None) for key in keys)
 
 

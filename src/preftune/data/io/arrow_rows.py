@@ -10,7 +10,12 @@ import pyarrow as pa
 
 from preftune.data.io.values import LABELS, label_key, parse_literal
 
-BATCH_ROWS = 512
+BATCH_ROWS, _BATCH_ROWS_WITH_BYTES = 512, 16
+
+
+def batch_rows(schema: Any) -> int:
+    """Few where rows hold pictures, which can be megabytes each."""
+    return _BATCH_ROWS_WITH_BYTES if any("binary" in str(field.type) for field in schema) else BATCH_ROWS
 
 
 def file_rows(stream: IO[bytes], start: bytes) -> Iterator[tuple[int, Any]]:
@@ -19,7 +24,8 @@ def file_rows(stream: IO[bytes], start: bytes) -> Iterator[tuple[int, Any]]:
         if start.startswith(b"PAR1"):
             from pyarrow import parquet
 
-            yield from arrow_rows(parquet.ParquetFile(stream).iter_batches(BATCH_ROWS))
+            file = parquet.ParquetFile(stream)
+            yield from arrow_rows(file.iter_batches(batch_rows(file.schema_arrow)))
         elif start.startswith(b"ARROW1"):
             table = pa.ipc.open_file(stream)
             yield from arrow_rows(map(table.get_batch, range(table.num_record_batches)))
@@ -34,8 +40,8 @@ def arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
     for batch in batches:
         nested = [field for field in batch.schema if field.type.num_fields or _is_json(field.type)]
         classes = _label_classes(batch.schema)
-        for start in range(0, batch.num_rows, BATCH_ROWS):
-            for row in batch.slice(start, BATCH_ROWS).to_pylist():
+        for start in range(0, batch.num_rows, size := batch_rows(batch.schema)):
+            for row in batch.slice(start, size).to_pylist():
                 for field in nested:
                     row[field.name] = _to_json_value(row[field.name], field.type)
                 for column, names in classes.items():

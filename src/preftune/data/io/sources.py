@@ -21,6 +21,7 @@ import xxhash
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean, first_line
 from preftune.core.paths import file_digest
+from preftune.core.pictures import as_seen, encode
 from preftune.data.io.files import DATA_SUFFIXES, WORKBOOK_SUFFIXES, inner_suffix, open_rows
 from preftune.data.io.rows import MAX_DEPTH, TOO_DEEP, RowError, Rows
 
@@ -190,10 +191,10 @@ def _hub(name: str, subset: str | None, split: str | None) -> Source:
 
 
 def _dataset(name: str, dataset: Any) -> Source:
-    from preftune.data.io.arrow_rows import BATCH_ROWS, arrow_rows
+    from preftune.data.io.arrow_rows import arrow_rows, batch_rows
 
     def batches() -> Iterator[Any]:
-        for table in dataset.with_format("arrow").iter(BATCH_ROWS):
+        for table in dataset.with_format("arrow").iter(batch_rows(dataset.features.arrow_schema)):
             yield from table.to_batches()
 
     digest = xxhash.xxh3_128(repr(dataset.features).encode())
@@ -241,6 +242,11 @@ def _to_builtin(value: Any, depth: int, from_arrow: bool) -> Any:
         return {key: _to_builtin(item, depth + 1, from_arrow) for key, item in kept}
     if isinstance(value, list | tuple):
         return [_to_builtin(item, depth + 1, from_arrow) for item in value]
+    if hasattr(value, "getexif"):  # a PIL image
+        try:
+            return encode(as_seen(value))
+        except (OSError, ValueError) as error:
+            raise RowError(f"a picture cannot be read ({first_line(error)}). Open or save it again") from None
     if hasattr(value, "tolist"):
         return _to_builtin(value.tolist(), depth + 1, from_arrow or isinstance(value, np.ndarray))
     return float(value) if isinstance(value, Decimal) else value

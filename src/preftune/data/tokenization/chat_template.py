@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.data.config import DataConfig
-from preftune.data.formats.records import Message, Record
+from preftune.data.formats.records import PICTURE, Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.tokenization.dialect import QUESTION, SAMPLE, Dialect, sample_call
 from preftune.data.tokenization.markers import any_of, control_tokens
@@ -55,12 +57,36 @@ def custom_template(config: DataConfig) -> str | None:
         ) from None
 
 
+def _in_parts(turn: Message, pictures: bool = False) -> Message:
+    if not isinstance(turn["content"], str):
+        return turn
+    pieces = filter(None, re.split(f"({PICTURE})", turn["content"])) if pictures else [turn["content"]]
+    parts = [{"type": "image"} if pictures and text == PICTURE else {"type": "text", "text": text} for text in pieces]
+    return turn | {"content": parts}
+
+
+def _apply_to_parts(apply: Callable[..., Any], turns: list[Message], **options: Any) -> Any:
+    """Some multimodal templates write nothing for a message whose content is a string."""
+    return apply(list(map(_in_parts, turns)), **options)
+
+
+def _shows_answer(apply: Callable[..., Any]) -> bool:
+    with suppress(*_RENDER_ERRORS):
+        return _PLACEHOLDER in apply(_PROBE, tokenize=False)
+    return False
+
+
 class ChatTemplate:
     """Renders with `apply_chat_template`. One sample exchange shows how the template opens and ends a turn."""
 
-    def __init__(self, tokenizer: Any, custom: str | None) -> None:
-        self._tokenizer = tokenizer
-        self._apply = partial(tokenizer.apply_chat_template, chat_template=custom, return_dict=False)
+    def __init__(self, tokenizer: Any, custom: str | None, placeholder: str = "") -> None:
+        """`placeholder` is what it writes for a picture."""
+        self._tokenizer, self._placeholder = tokenizer, placeholder
+        self._apply: Callable[..., Any] = partial(
+            tokenizer.apply_chat_template, chat_template=custom, return_dict=False
+        )
+        if not _shows_answer(self._apply) and _shows_answer(in_parts := partial(_apply_to_parts, self._apply)):
+            self._apply = in_parts
         try:
             self._probe = self._apply(_PROBE, tokenize=False)
             self._opening = self._apply([QUESTION], tokenize=False, add_generation_prompt=True)
@@ -87,6 +113,8 @@ class ChatTemplate:
         if reserved := _RESERVED.intersection(options):
             raise RowError(f"`{min(reserved)}` cannot be set by a row", "chat_template_kwargs")
         turns = list(map(self.dialect.fit, turns))
+        if record.pictures:
+            turns = [_in_parts(turn, pictures=True) if PICTURE in turn["content"] else turn for turn in turns]
         try:
             written = self._apply(
                 turns, tools=record.tools, add_generation_prompt=open_turn, tokenize=tokenize, **options
@@ -95,6 +123,10 @@ class ChatTemplate:
             raise RowError(
                 f"the chat template refuses it ({first_line(error)}). Change the row, or set data.template"
             ) from None
+        if record.pictures:
+            first, *later = written.split(self._placeholder)
+            texts = chain((picture.text for picture in record.pictures), repeat(self._placeholder))
+            written = first + "".join(text + piece for piece, text in zip(later, texts, strict=False))
         return written if tokenize else written.replace(_ESCAPED_BREAK, BREAK)
 
     def _try(self, turns: list[Message]) -> str:

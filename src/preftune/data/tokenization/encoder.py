@@ -44,7 +44,7 @@ class Rendered:
 class CharacterEncoder:
     """Used when there is no tokenizer, so that rows can still be measured and compared."""
 
-    unit = "characters"
+    unit, processor = "characters", None
 
     def digest(self) -> list[Any]:
         return []
@@ -80,9 +80,11 @@ def _given_ids(record: Record) -> Rendered:
 class TokenEncoder:
     unit = "tokens"
 
-    def __init__(self, tokenizer: Any, config: DataConfig, stop_tokens: Sequence[int] = ()) -> None:
-        """`stop_tokens` are those that end the model's generation, where they are known."""
-        self._tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Any, config: DataConfig, stop_tokens: Sequence[int] = (), processor: Any = None
+    ) -> None:
+        """`stop_tokens` are those that end the model's generation, where they are known. `processor` reads pictures."""
+        self._tokenizer, self.processor = tokenizer, processor
         self._stop_tokens = list(stop_tokens)
         self._batch_tokenizer = BatchTokenizer(tokenizer)
         self._custom = custom_template(config)
@@ -97,7 +99,8 @@ class TokenEncoder:
         self._tail_ids = lru_cache(1024)(lambda tail: self.encode([tail])[0])
 
     def digest(self) -> list[Any]:
-        return [self._batch_tokenizer.digest(), self._setting, self._source, self._stop_tokens]
+        of_pictures = self.processor and self.processor.cache_key
+        return [self._batch_tokenizer.digest(), self._setting, self._source, self._stop_tokens, of_pictures]
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return self._batch_tokenizer.encode(texts)
@@ -110,8 +113,19 @@ class TokenEncoder:
     def _writer(self) -> ChatWriter:
         return ChatWriter(self._tokenizer, self._template, self._stop_tokens)
 
+    @cached_property
+    def _picture_writer(self) -> ChatWriter:
+        """The tokenizer's own template may be one for text alone."""
+        source = self._custom or self.processor.chat_template or self._source
+        if self._setting == "none" or not source or self._sanitizes:
+            raise InputError("pictures need a chat template that writes them. Set data.template to auto or a file.")
+        template = ChatTemplate(self._tokenizer, source, self.processor.placeholder)
+        return ChatWriter(self._tokenizer, template, self._stop_tokens)
+
     def render(self, record: Record) -> Rendered:
         prompt = record.prompt
+        if record.pictures and isinstance(prompt, list):
+            return self._chat("chat", prompt, record)
         if record.prompt_ids is not None or prompt is None:
             return _given_ids(record)
         if isinstance(prompt, str):
@@ -175,7 +189,8 @@ class TokenEncoder:
         return [self._tokenizer.convert_tokens_to_ids(token)] if token else []
 
     def _chat(self, mode: str, prompt: list[Message], record: Record) -> Rendered:
-        text = self._writer.write(prompt, record, may_move_answers=not self._sanitizes)
+        writer = self._picture_writer if record.pictures else self._writer
+        text = writer.write(prompt, record, may_move_answers=not self._sanitizes)
         opening, wholes, findings = text.opening, text.wholes, sorted(text.findings)
         if self._sanitizes:
             encoded = self._sanitized(text, prompt, record)

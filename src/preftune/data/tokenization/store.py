@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from preftune.data.formats.records import Record
+from preftune.data.formats.records import RawPicture, Record
 from preftune.data.tokenization.encoder import Encoded
 
 # Field names, with the type codes that struct and numpy share. A rank, label or mask of -1 is absent.
@@ -32,7 +32,11 @@ _EXAMPLE = {
     "row": "q",
     "text_start": "q",
     "text_length": "i",
+    "margin": "d",
+    "first_picture": "q",
+    "pictures": "i",
 }
+_PICTURE = {"key": "Q", "start": "q", "length": "q", "is_path": "?", "slots": "i", "token": "i"}
 _ANSWER = {
     "start": "q",
     "length": "i",
@@ -47,12 +51,15 @@ _ANSWER = {
 }
 _pack_example = struct.Struct("=" + "".join(_EXAMPLE.values())).pack
 _pack_answer = struct.Struct("=" + "".join(_ANSWER.values())).pack
+_pack_picture = struct.Struct("=" + "".join(_PICTURE.values())).pack
 _DTYPES: dict[str, np.dtype[Any]] = {
     "examples": np.dtype(list(_EXAMPLE.items())),
     "answers": np.dtype(list(_ANSWER.items())),
     "tokens": np.dtype(np.int32),
     "masks": np.dtype(np.bool_),
     "texts": np.dtype(np.uint8),
+    "pictures": np.dtype(list(_PICTURE.items())),
+    "files": np.dtype(np.uint8),
 }
 
 
@@ -63,6 +70,8 @@ class TokenStore:
     tokens: NDArray[np.int32]
     masks: NDArray[np.bool_]
     texts: NDArray[np.uint8]  # each record's canonical JSON
+    pictures: NDArray[Any]
+    files: NDArray[np.uint8]  # pictures' paths, and the bytes of those that came inside the data
 
     @classmethod
     def open(cls, folder: Path) -> TokenStore:
@@ -78,7 +87,8 @@ class TokenStore:
 class StoreWriter:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / name).open("wb", 2**20)) for name in _DTYPES}
-        self._tokens = self._answers = self._masks = self._texts = 0
+        self._tokens = self._answers = self._masks = self._texts = self._pictures = self._bytes = 0
+        self._stored: dict[int, tuple[int, int, bool]] = {}  # by a picture's key
 
     def add(self, location: tuple[int, int], record: Record, canonical_json: bytes, encoded: Encoded) -> None:
         files = self._files
@@ -95,8 +105,13 @@ class StoreWriter:
                 *location,
                 self._texts,
                 len(canonical_json),
+                record.margin,
+                self._pictures,
+                len(record.pictures),
             )
         )
+        for picture in record.pictures:
+            self._add_picture(picture)
         files["tokens"].write(prompt)
         self._tokens += len(prompt)
         self._texts += files["texts"].write(canonical_json)
@@ -121,6 +136,16 @@ class StoreWriter:
             self._tokens += len(tokens)
             if mask is not None:
                 self._masks += files["masks"].write(bytes(mask))
+
+    def _add_picture(self, picture: RawPicture) -> None:
+        if picture.key not in self._stored:
+            content = os.fsencode(picture.content)
+            self._stored[picture.key] = self._bytes, len(content), isinstance(picture.content, str)
+            self._bytes += self._files["files"].write(content)
+        self._files["pictures"].write(
+            _pack_picture(picture.key, *self._stored[picture.key], picture.slots, picture.token)
+        )
+        self._pictures += 1
 
     def flush(self) -> None:
         for file in self._files.values():

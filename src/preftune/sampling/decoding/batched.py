@@ -10,7 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from preftune.core.pictures import model_ids
+from preftune.core.types import Example
 from preftune.sampling.decoding import Decoder, Row
+from preftune.scoring.engine import Engine
 
 _MOST_ROWS, _MOST_CACHED_TOKENS = 32, 32768
 _CACHE_NAMES = "cache", "past_key_values", "cache_params"
@@ -24,9 +27,13 @@ def keeps_a_cache(model: Any) -> bool:
 class _Batched(Decoder):
     """Rows leave at any step, and join only when all have left."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, engine: Engine) -> None:
         super().__init__()
-        self._model, self._device = model, device
+        self._model, self._device, self._pictures = model, engine.device, engine.scorer.pictures
+
+    def _shown(self, prompts: Sequence[Example], ids: Tensor) -> dict[str, Any]:
+        pictures = [picture for example in prompts for picture in example.pictures]
+        return self._pictures.plain_inputs(pictures, ids) if self._pictures and pictures else {}
 
     def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
         longest = max(len(group[0].prompt.prompt) for group in groups) + most_tokens
@@ -38,25 +45,33 @@ class CachedDecoder(_Batched):
 
     rewinds = False  # a recurrent state cannot go back
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        super().__init__(model, device)
+    def __init__(self, model: Any, engine: Engine) -> None:
+        super().__init__(model, engine)
         self._accepted = inspect.signature(model.forward).parameters.keys()
         self._cache: Any = None
-        self._mask = torch.empty(0)
+        self._mask = self._offsets = torch.empty(0)  # the offsets are of positions from depths, after pictures
 
     def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
-        prompts = [group[0].prompt.prompt.tolist() for group in groups]
+        prompts = [model_ids(group[0].prompt).tolist() for group in groups]
         width = max(map(len, prompts))
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         self._cache, self._mask = None, torch.tensor(mask, device=self._device)
-        logits = self._feed([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=self._device)
+        examples, depths = [group[0].prompt for group in groups], (self._mask.cumsum(1) - 1).clamp(min=0)
+        positions = depths.repeat(4, 1, 1)  # the depths, and then a picture's three axes
+        for row, example in enumerate(examples):
+            if self._pictures and (own := self._pictures.positions(example)) is not None:
+                positions[1:, row, -own.shape[1] :] = own.to(self._device)
+        self._offsets = positions[1:].amax((0, 2)) - depths[:, -1]
+        logits = self._feed(ids, depths if (positions == depths).all() else positions, **self._shown(examples, ids))
         self.rows = [row for group in groups for row in group]
         self._select([number for number, group in enumerate(groups) for _ in group])
         return logits
 
     def step(self) -> Tensor:
         self._mask = F.pad(self._mask, (0, 1), value=1)
-        return self._feed([row.tokens[-1:] for row in self.rows])
+        ids = torch.tensor([row.tokens[-1:] for row in self.rows], device=self._device)
+        return self._feed(ids, (self._mask.sum(1) - 1 + self._offsets)[:, None])
 
     def drop(self, rows: Sequence[Row]) -> None:
         if rows and (kept := [place for place, row in enumerate(self.rows) if row not in rows]):
@@ -66,15 +81,13 @@ class CachedDecoder(_Batched):
     def _select(self, places: list[int]) -> None:
         index = torch.tensor(places, device=self._device)
         self._cache.reorder_cache(index)
-        self._mask = self._mask[index]
+        self._mask, self._offsets = self._mask[index], self._offsets[index]
 
-    def _feed(self, tokens: list[list[int]]) -> Tensor:
-        ids = torch.tensor(tokens, device=self._device)
+    def _feed(self, ids: Tensor, positions: Tensor, **shown: Any) -> Tensor:
         name = next(name for name in _CACHE_NAMES if name in self._accepted)
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {name: self._cache, "position_ids": positions, "logits_to_keep": 1}
         inputs = {key: value for key, value in inputs.items() if key in self._accepted}
-        output = self._model(ids, attention_mask=self._mask, use_cache=True, **inputs)
+        output = self._model(ids, attention_mask=self._mask, use_cache=True, **inputs, **shown)
         self._cache = next(output[key] for key in _CACHE_NAMES if key in output)
         return output["logits"][:, -1]
 
@@ -90,6 +103,7 @@ class UncachedDecoder(_Batched):
         return torch.stack([self._last_logits(row) for row in self.rows])
 
     def _last_logits(self, row: Row) -> Tensor:
-        output = self._model(torch.tensor([row.prompt.prompt.tolist() + row.tokens], device=self._device))
+        ids = torch.tensor([model_ids(row.prompt).tolist() + row.tokens], device=self._device)
+        output = self._model(ids, **self._shown([row.prompt], ids))
         logits = output if isinstance(output, Tensor) else output["logits"] if isinstance(output, dict) else output[0]
         return logits[0, -1].clone()

@@ -58,6 +58,7 @@ class ContinuousDecoder(Decoder):
         self._bytes = torch.cuda.mem_get_info(self._device)[0] // 2 if self._device.type == "cuda" else _CACHE_BYTES
         self._layers: list[tuple[_Store, _Store]] = []  # of prompts, and of answers
         self._prompts: list[Example] = []  # by slot
+        self._offsets: dict[Example, int] = {}  # of an answer's positions from its depths, after pictures
 
     def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
         if not self._layers:  # the first prompt shows what a token costs
@@ -76,6 +77,8 @@ class ContinuousDecoder(Decoder):
         logits: dict[int, Tensor] = {}
         for group in group_into_packs(batch, self._engine.budget, share=True):
             pack = Pack(batch, group.positions, share=True, device=self._device)
+            if pack.pictures and self._scorer.pictures:
+                self._scorer.pictures.decode_ahead(pack)
             assert pack.tree is not None
             paths = {
                 first + at: on_device(path, self._device)
@@ -83,6 +86,8 @@ class ContinuousDecoder(Decoder):
             }
             states = self._scorer.states(pack, partial(self._attend_to_prompts, count(), paths))
             logits |= zip(pack.positions, self._scorer.head.logits(states[pack.prompt_ends]), strict=True)
+        if pictures := self._scorer.pictures:
+            self._offsets |= {example: pictures.position_offset(example) for example in self._prompts[first:]}
         return torch.stack([logits[position] for position in range(len(batch))])
 
     def _attend_to_prompts(
@@ -111,7 +116,10 @@ class ContinuousDecoder(Decoder):
             answers.reserve(len(self.rows), -(-step.longest_answer // _GROWTH) * _GROWTH)
         tokens = torch.tensor([[row.tokens[-1] for row in self.rows]], device=self._device)
         attend = partial(step.attend, iter(self._layers))
-        return self._scorer.head.logits(self._scorer.states_of(tokens, step.depths[None], attend))
+        depths = positions = step.depths[None]
+        if self._offsets:
+            positions = depths + torch.tensor([self._offsets[row.prompt] for row in self.rows], device=self._device)
+        return self._scorer.head.logits(self._scorer.states_of(tokens, depths, attend, position_ids=positions))
 
     def drop(self, rows: Sequence[Row]) -> None:
         """The last slot fills each gap, so that a step reads no slot that is idle."""

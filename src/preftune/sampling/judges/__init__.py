@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+from preftune.core.errors import InputError
 from preftune.data.prompts import Prompt
 
 Score = float | None  # higher is better; None where the judge gave no readable verdict
@@ -24,6 +25,11 @@ class Verdicts(Protocol):
 
     def advance(self, count: int) -> None:
         """From the calling thread, between pieces of work. It raises if the job is to stop."""
+
+
+def refuse_pictures(name: str, prompt: Prompt) -> None:
+    if prompt.example.pictures:
+        raise InputError(f"{name} is not shown pictures, and {prompt.example.source} has one. Use judge.function.")
 
 
 class Judge(ABC):

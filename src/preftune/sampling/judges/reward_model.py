@@ -26,7 +26,7 @@ from preftune.models.loading import ModelSpec, load_model
 from preftune.models.precision import Precision, autocast
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, explained, find_model, load_tokenizer
-from preftune.sampling.judges import Case, Judge, Verdicts
+from preftune.sampling.judges import Case, Judge, Verdicts, refuse_pictures
 
 _BATCH_TOKENS = {"cuda": 16384, "cpu": 2048}  # with padding
 
@@ -114,6 +114,7 @@ class RewardModelJudge(Judge):
     def _inputs(self, case: Case) -> Inputs:
         """As training would have them, so that a control token typed in an answer stays text."""
         prompt, (answer,) = case
+        refuse_pictures(self.name, prompt)
         if not self._takes_two_texts:
             record = Record(prompt.written, [RawAnswer(answer)], tools=prompt.form.get("tools"))
             encoder = self._encoders[type(prompt.written)]

@@ -47,7 +47,19 @@ def attend_densely(
     places = torch.arange(query.shape[2], device=query.device)
     firsts, ends, rows = tables[0][places][:, None], tables[1][places], places[:, None]
     mask = (firsts <= places) & (places <= rows) & (rows < ends)
-    groups = query.shape[1] // key.shape[1]
+    return attend_with_mask(query, key, value, mask, scale, softcap, sinks)
+
+
+def attend_with_mask(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    groups, scale = query.shape[1] // key.shape[1], query.shape[-1] ** -0.5 if scale is None else scale
     key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if softcap is None and sinks is None:
         return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale).transpose(1, 2)

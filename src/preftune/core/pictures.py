@@ -1,0 +1,116 @@
+"""Pictures as people see them, and the ids that stand for one in a prompt. Pillow is imported at first use."""
+
+from __future__ import annotations
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from preftune.core.errors import InputError, first_line
+from preftune.core.types import Example, Picture, Tokens
+
+# Pillow hands some other formats to outside programs.
+_FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"
+
+
+class PictureError(Exception):
+    """Its message follows the picture's name."""
+
+
+def pillow() -> Any:
+    try:
+        from PIL import Image
+    except ImportError:
+        raise InputError(
+            'The data has pictures, which need the vision extra: pip install "preftune[vision]".'
+        ) from None
+    return Image
+
+
+def decode(content: str | bytes, max_pixels: int | None = None) -> Any:
+    """From a path or a file's bytes. The size is checked before any pixel is decoded."""
+    library = pillow()
+    try:
+        if isinstance(content, str) and not Path(content).is_file():
+            raise PictureError("is not there. Correct the path, or set data.image_root to the folder that it starts in")
+        with library.open(content if isinstance(content, str) else io.BytesIO(content), formats=_FORMATS) as image:
+            if max_pixels and image.width * image.height > max_pixels:
+                raise PictureError(
+                    f"has {image.width:,} x {image.height:,} pixels, and the limit is {max_pixels:,}. "
+                    "Make it smaller, or raise data.max_pixels"
+                )
+            if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG with a preview
+                raise PictureError("has several frames or pages. Save the one that you mean as a file of its own")
+            return as_seen(image)
+    except library.DecompressionBombError:
+        raise PictureError("has more pixels than Pillow will open. Make it smaller") from None
+    except library.UnidentifiedImageError:
+        raise PictureError(f"is damaged, or none of {', '.join(_FORMATS)}. Save it again") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise PictureError(f"cannot be read ({first_line(error)}). Save it again") from None
+
+
+def as_seen(image: Any) -> Any:
+    """Upright and in RGB, with white behind what is transparent."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # converting would clip it to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def encode(image: Any, kind: str = "PNG") -> bytes:
+    file = io.BytesIO()
+    image.save(file, kind, compress_level=1)
+    return file.getvalue()
+
+
+def pixels_key(image: Any) -> int:
+    """Equal for equal pixels, whatever the file. Run folders store hashes of it: keep it stable."""
+    return xxhash.xxh3_64_intdigest(image.tobytes(), seed=image.width)
+
+
+def open_picture(picture: Picture) -> Any:
+    """A picture that was sound when the data was read."""
+    try:
+        image = decode(picture.content if isinstance(picture.content, str) else bytes(picture.content))
+    except PictureError as error:
+        raise InputError(f"{picture.name} {error}, and add --resume.") from None
+    if pixels_key(image) != picture.key:
+        raise InputError(f"{picture.name} has changed since the data was read. Restore it, and add --resume.")
+    return image
+
+
+def as_text(picture: Picture) -> str:
+    """A path or a data URL, which reads back as the same picture."""
+    if isinstance(picture.content, str):
+        return picture.content
+    with pillow().open(io.BytesIO(content := bytes(picture.content)), formats=_FORMATS) as image:
+        return data_url(content, image.get_format_mimetype())
+
+
+def data_url(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def slot_ids(key: int, slots: int, processor: str) -> list[int]:
+    """A processor gives every picture the same ids. These are negative, and differ with the pixels and its settings.
+
+    So whatever compares prompts by their ids tells pictures apart: trees, caches, the holdout and the resume check.
+    """
+    both = xxhash.xxh3_64_intdigest(processor.encode(), seed=key)
+    return [-1 - (both >> 32 * (slot % 2) & 0x7FFFFFFF) for slot in range(slots)]
+
+
+def model_ids(example: Example) -> Tokens:
+    """The prompt as the model and the tokenizer know it."""
+    return (
+        np.where(example.prompt < 0, example.pictures[0].token, example.prompt) if example.pictures else example.prompt
+    )

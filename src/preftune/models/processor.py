@@ -1,0 +1,154 @@
+"""A multimodal model's own processor: the tokens that a picture takes, and the tensors that its tower reads."""
+
+from __future__ import annotations
+
+import copy
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import transformers
+import xxhash
+
+from preftune.core.errors import InputError, did_you_mean
+from preftune.core.paths import file_digest
+from preftune.core.pictures import pillow
+from preftune.models.hub import find_file
+from preftune.models.source import ModelSource, explained
+
+_FILES = "processor_config.json", "preprocessor_config.json"
+_OF_TEXT = "input_ids", "attention_mask"
+TOKEN_TYPES = "mm_token_type_ids", "token_type_ids"
+
+
+def find_processor(source: ModelSource, tokenizer: Any, settings: dict[str, Any]) -> PictureProcessor | None:
+    """None for a model that reads no pictures. Nothing is loaded until a row has one."""
+    if getattr(source.config, "image_token_id", None) is not None and not source.text_only:
+        if source.loaded_processor is not None:
+            return PictureProcessor(source, tokenizer, settings, None)
+        base = source.base or source.config._name_or_path
+        for name, revision in ((source.adapter, source.settings.revision), (base, source.base_revision)):
+            if name and any(find_file(name, file, revision) for file in _FILES):
+                return PictureProcessor(source, tokenizer, settings, (name, revision))
+    if settings:
+        raise InputError("data.processor: the model has no image processor. Remove it.")
+    return None
+
+
+class PictureProcessor:
+    def __init__(
+        self, source: ModelSource, tokenizer: Any, settings: dict[str, Any], place: tuple[str, str | None] | None
+    ) -> None:
+        """`settings` replace the image processor's own. Without a `place`, the caller has loaded the processor."""
+        self._source, self._tokenizer, self._settings, self._place = source, tokenizer, settings, place
+        self.token = int(source.config.image_token_id)  # whose places the tower's output takes
+        self._expansions: dict[tuple[int, int], str] = {}
+
+    @cached_property
+    def digest(self) -> str:
+        """From the files, since a loaded processor gains defaults with each transformers release."""
+        if self._place is None:
+            stored = self._source.loaded_processor.image_processor.to_dict()
+        else:
+            whole, alone = (self._read(file) for file in _FILES)
+            stored = whole.get("image_processor") or alone
+        described = json.dumps(stored | self._settings, sort_keys=True, default=str)
+        return xxhash.xxh3_64_hexdigest(described.encode())
+
+    @property
+    def cache_key(self) -> list[Any]:
+        """With what else decides a picture's tokens."""
+        if self._place is None:
+            return [self.digest, self._source.loaded_processor.chat_template]
+        files = (find_file(self._place[0], name, self._place[1]) for name in (_FILES[0], "chat_template.json"))
+        return [self.digest, *(file and file_digest(file) for file in files)]
+
+    def _read(self, filename: str) -> dict[str, Any]:
+        assert self._place is not None
+        file = find_file(self._place[0], filename, self._place[1])
+        with explained(f"{self._source.key}: cannot read {file}"):
+            return dict(json.loads(file.read_bytes())) if file else {}
+
+    @cached_property
+    def _processor(self) -> Any:
+        pillow()
+        processor = copy.deepcopy(self._source.loaded_processor) if self._place is None else self._load(*self._place)
+        images = processor.image_processor
+        for key in self._settings.keys() - (known := images.to_dict()).keys():
+            if not hasattr(images, key):
+                raise InputError(f"data.processor.{key}: {type(images).__name__} has none. {did_you_mean(key, known)}")
+        with explained("data.processor", "Give values as preprocessor_config.json has them."):
+            processor.image_processor = type(images).from_dict(known | self._settings)
+        return processor
+
+    def _load(self, name: str, revision: str | None) -> Any:
+        """Without its parts for video, which need torchvision. Pillow's resizing is the same on every machine."""
+        named = next(filter(None, (self._read(file).get("processor_class") for file in _FILES)), "")
+        with explained(f"{self._source.key}: cannot load the processor of {name}", "Pass it as tokenizer=."):
+            own = getattr(transformers, named, None) or transformers.PROCESSOR_MAPPING[type(self._source.config)]
+            if "torchvision" in getattr(own, "_backends", ()) and not transformers.utils.is_torchvision_available():
+                raise InputError(f"{own.__name__} needs torchvision. Install the one that matches your torch.")
+            partial: Any = type(own.__name__, (own,), {"check_argument_for_proper_class": lambda *_: None})
+            parts = dict.fromkeys(own.get_attributes()) | {
+                "tokenizer": copy.deepcopy(self._tokenizer),  # some processors add tokens
+                "image_processor": transformers.AutoImageProcessor.from_pretrained(
+                    name, revision=revision, backend="pil", trust_remote_code=self._source.settings.trust_remote_code
+                ),
+            }
+            return partial.from_dict(own.get_processor_dict(name, revision=revision)[0] | parts)
+
+    @property
+    def placeholder(self) -> str:
+        """What the chat template writes for a picture."""
+        return str(self._processor.image_token)
+
+    @property
+    def chat_template(self) -> Any:
+        return self._processor.chat_template
+
+    @cached_property
+    def token_text(self) -> str:
+        return str(self._tokenizer.convert_ids_to_tokens(self.token))
+
+    def expansion(self, image: Any) -> str:
+        """The text that takes the placeholder's place. It follows from the picture's size."""
+        if image.size not in self._expansions:
+            found = self._processor(images=[[image]], text=[self.placeholder], return_text_replacement_offsets=True)
+            self._expansions[image.size] = found["text_replacement_offsets"][0][0]["replacement"]
+        return self._expansions[image.size]
+
+    def tensors(self, images: Sequence[Any], with_ids: bool = False) -> dict[str, Any]:
+        """The model's inputs for these pictures. Any token types are those of the pictures alone."""
+        found = self._processor(images=[list(images)], text=[self.placeholder * len(images)], return_tensors="pt")
+        return {key: value for key, value in found.items() if with_ids or key not in _OF_TEXT}
+
+    @contextmanager
+    def untiled(self) -> Iterator[None]:
+        """For the self-check, which would else spend most of its time in the tower."""
+        images = self._processor.image_processor
+        before, images.do_image_splitting = getattr(images, "do_image_splitting", False), False
+        try:
+            yield
+        finally:
+            images.do_image_splitting = before
+
+    def save(self, folder: Path) -> None:
+        """Beside the copied files, so that the result prepares pictures as training did."""
+        if self._place is None:
+            with TemporaryDirectory() as scratch:  # the tokenizer's files are already there, and may have been changed
+                self._processor.save_pretrained(scratch)
+                for file in Path(scratch).iterdir():
+                    if not (folder / file.name).exists():
+                        shutil.move(file, folder)
+        elif self._settings:
+            whole, alone = (self._read(file) for file in _FILES)
+            if "image_processor" in whole:
+                whole["image_processor"] |= self._settings
+                (folder / _FILES[0]).write_text(json.dumps(whole, indent=2))
+            if alone:
+                (folder / _FILES[1]).write_text(json.dumps(alone | self._settings, indent=2))

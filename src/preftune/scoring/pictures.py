@@ -1,0 +1,120 @@
+"""A pack's pictures as the model's inputs. In a tree each passes through the tower once, whatever follows it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from preftune.core.pictures import model_ids, open_picture
+from preftune.core.types import Example, Picture
+from preftune.models import architecture
+from preftune.models.processor import TOKEN_TYPES, PictureProcessor
+from preftune.scoring.features import FeatureCache
+from preftune.scoring.kernels.attention.two_way import attend_both_ways
+from preftune.scoring.pack import Pack
+
+_DECODING_THREADS = 4
+_GRID = "image_grid_thw"
+
+
+class PictureFeed:
+    def __init__(self, model: Any, processor: PictureProcessor) -> None:
+        self.processor, self._model = processor, model
+        self.two_way = architecture.two_way_layers(architecture.unwrapped(model).config)
+        self._frozen = not any(w.requires_grad for tower in architecture.towers(model) for w in tower.parameters())
+        self._cache, self._pool = FeatureCache(), ThreadPoolExecutor(_DECODING_THREADS)
+        self._grids: dict[int, Tensor] = {}  # of a model with three axes of positions
+        self._form: tuple[type, bool] | None = None  # the tower's kind of output, and whether it holds a list
+
+    @property
+    def _decoder(self) -> Any:
+        return architecture.decoder(self._model)
+
+    def decode_ahead(self, pack: Pack) -> None:
+        """The pack holds the pixels, so they go when it does."""
+        pictures = [picture for picture, _ in pack.pictures]
+        if pack.tree is None:
+            pack.pixels = {0: self._pool.submit(self._tensors, pictures)}
+        else:
+            lacking = {picture.key: picture for picture in pictures if picture.key not in self._cache}
+            pack.pixels = {key: self._pool.submit(self._tensors, [picture]) for key, picture in lacking.items()}
+
+    def _tensors(self, pictures: Sequence[Picture], ahead: Future[dict[str, Any]] | None = None) -> dict[str, Any]:
+        return ahead.result() if ahead else self.processor.tensors([open_picture(picture) for picture in pictures])
+
+    def plain_inputs(
+        self, pictures: Sequence[Picture], tokens: Tensor, ahead: Future[dict[str, Any]] | None = None
+    ) -> dict[str, Any]:
+        """What the model's own forward takes beside these rows, in which the pictures stand in this order."""
+        inputs = {key: value.to(tokens.device) for key, value in self._tensors(pictures, ahead).items()}
+        return inputs | {key: (tokens == self.processor.token).long() for key in TOKEN_TYPES if key in inputs}
+
+    def tree_inputs(self, pack: Pack) -> dict[str, Any]:
+        """What the decoder takes beside a tree's row."""
+        distinct = {picture.key: picture for picture, _ in pack.pictures}
+        encoded = {key: self._features(one, pack.pixels.get(key), pack.tokens.device) for key, one in distinct.items()}
+        assert self._form is not None
+        (kind, is_list), ordered = self._form, [encoded[picture.key] for picture, _ in pack.pictures]
+        first, *deeper = ([features[level] for features in ordered] for level in range(len(ordered[0])))
+        output = kind(pooler_output=first if is_list else torch.cat(first))
+        if deeper:
+            output.deepstack_features = deeper
+        inputs: dict[str, Any] = {"mm_encoder_outputs": {"image": output}}
+        if self._grids:
+            inputs["position_ids"] = self._tree_positions(pack)
+        return inputs
+
+    def _features(self, picture: Picture, ahead: Future[dict[str, Any]] | None, device: torch.device) -> Tensor:
+        """[levels, slots, width]. Some models add later levels to the output of their first blocks."""
+        if picture.key in self._cache:
+            return self._cache[picture.key]["features"].to(device)
+        tensors, encode = self._tensors([picture], ahead), self._decoder.get_image_features
+        if _GRID in tensors and hasattr(self._decoder, "get_rope_index"):
+            self._grids[picture.key] = tensors[_GRID]
+        accepted = inspect.signature(encode).parameters
+        output = encode(**{k: v.to(device) for k, v in tensors.items() if k in accepted}, return_dict=True)
+        self._form = type(output), not isinstance(output.pooler_output, Tensor)
+        levels = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
+        features = torch.stack([torch.cat([part.flatten(0, -2) for part in level]) for level in levels])
+        if self._frozen:
+            self._cache.put(picture.key, {"features": features})
+        return features
+
+    def positions(self, example: Example) -> Tensor | None:
+        """[3, prompt tokens] on the CPU, for a model that lays a picture out in time, height and width."""
+        if not example.pictures or not hasattr(self._decoder, "get_rope_index"):
+            return None
+        grids = [self._grids[p.key] if p.key in self._grids else self._tensors([p])[_GRID] for p in example.pictures]
+        ids, types = (torch.from_numpy(row[None].astype(np.int64)) for row in (model_ids(example), example.prompt < 0))
+        return self._decoder.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=torch.cat(grids))[0][:, 0]
+
+    def position_offset(self, example: Example) -> int:
+        """An answer's positions less its depths."""
+        positions = self.positions(example)
+        return 0 if positions is None else int(positions.max()) + 1 - len(example.prompt)
+
+    def _tree_positions(self, pack: Pack) -> Tensor:
+        """The depths, and then the three axes."""
+        assert pack.tree is not None
+        table, paths = torch.from_numpy(pack.tree.positions).repeat(4, 1), iter(pack.tree.paths)
+        for example in pack.examples:
+            in_prompt = self.positions(example)
+            for path in [next(paths) for _ in example.answers]:
+                if in_prompt is not None:
+                    after = in_prompt.max() + 1 + torch.arange(len(path) - len(example.prompt))
+                    table[1:, path] = torch.cat([in_prompt, after.expand(3, -1)], 1)
+        return table[:, None].to(pack.tokens.device)
+
+    def attention(self, attend: Callable[..., Tensor], pack: Pack) -> Callable[..., Tensor]:
+        if self.two_way is None:
+            return attend
+        # A picture that the processor has cut into crops is several runs of slots.
+        runs = [run for _, slots in pack.pictures for run in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1)]
+        return partial(attend_both_ways, attend, runs, self.two_way == "sliding")

@@ -1,0 +1,206 @@
+import io
+import json
+import os
+
+import datasets
+import numpy as np
+import pictured
+import pytest
+import tiny
+from PIL import Image
+
+import preftune
+from preftune import InputError, data
+from preftune.commands.arguments import InMemory
+from preftune.commands.setup import find_policy, read_corpus
+from preftune.config import load_config
+from preftune.core.pictures import data_url, encode, open_picture
+from preftune.scoring.cache import content_key
+
+ANSWERS = {"chosen": "good", "rejected": "bad"}
+FIRST, SECOND = pictured.picture(0), pictured.picture(1, (16, 32))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return pictured.saved_model(tmp_path_factory.mktemp("model"), "idefics3")
+
+
+@pytest.fixture
+def read(model, tmp_path):
+    """Rows are written to a file beside `a.png` and `b.png`, unless they are `in_memory`."""
+    FIRST.save(tmp_path / "a.png")
+    SECOND.save(tmp_path / "b.png")
+
+    def corpus(rows=None, in_memory=None, **settings):
+        if rows is not None:
+            settings["path"] = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+        config = load_config(None, {"model": {"path": model}, "data": settings})
+        spec, tokenizer = find_policy(config, InMemory(), 1)
+        return read_corpus(config, spec.source, tokenizer, "data", rows=in_memory)
+
+    return corpus
+
+
+def user(*parts):
+    return {"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
+
+
+PLACE, PATHS = {"type": "image"}, ["a.png", "b.png"]
+URLS = [{"type": "image_url", "image_url": {"url": data_url(encode(one), "image/png")}} for one in (FIRST, SECOND)]
+LAYOUTS = {
+    "trl": {"prompt": [user(PLACE, PLACE, "w1")], "chosen": [said("good")], "rejected": [said("bad")], "images": PATHS},
+    "trl with text": {"prompt": [{"role": "user", "content": "w1"}], "images": PATHS} | ANSWERS,
+    "implicit prompt": {side: [user(*URLS, "w1"), said(text)] for side, text in ANSWERS.items()},
+    "swift": {
+        "messages": [{"role": "user", "content": "<image><image>w1"}, said("good")],
+        "rejected_response": "bad",
+        "images": PATHS,
+    },
+    "llama-factory": {"conversations": [{"from": "human", "value": "<image><image>w1"}], "images": PATHS}
+    | {side: {"from": "gpt", "value": text} for side, text in ANSWERS.items()},
+    "rlaif-v": {"question": "w1", "image": [{"bytes": None, "path": path} for path in PATHS]} | ANSWERS,
+    "openai": {"input": {"messages": [user(*URLS, "w1")]}, "preferred_output": [said("good")]}
+    | {"non_preferred_output": [said("bad")]},
+    "paths in parts": {"prompt": [user(*({"type": "image", "image": path} for path in PATHS), "w1")]} | ANSWERS,
+    "a list as text": {"prompt": "w1", "images": json.dumps(PATHS)} | ANSWERS,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_example_and_its_canonical_row_reads_back(read, layout):
+    expected = read(in_memory=[{"prompt": "w1", "images": [FIRST, SECOND]} | ANSWERS])
+    found = read([LAYOUTS[layout]])
+    assert found.fingerprint == expected.fingerprint == read([found.canonical(0)]).fingerprint
+    assert [open_picture(picture) for picture in found[0].pictures] == [FIRST, SECOND]
+    assert not found.audit.totals
+
+
+def test_bytes_in_parquet_and_in_a_dataset_beside_rows_of_text(read, tmp_path):
+    rows = [{"prompt": "w1", "image": "a.png"} | ANSWERS, {"prompt": "w2", "image": None} | ANSWERS]
+    stored = datasets.Dataset.from_list([rows[0] | {"image": {"bytes": encode(FIRST)}}, rows[1]])
+    stored = stored.cast_column("image", datasets.Image())
+    stored.to_parquet(tmp_path / "rows.parquet")
+    expected = read(rows).fingerprint
+    assert read(path=str(tmp_path / "rows.parquet")).fingerprint == read(in_memory=stored).fingerprint == expected
+
+
+def test_a_row_of_text_has_the_tokens_that_it_has_without_a_processor(read):
+    rows = [{"prompt": "w1 <image>"} | ANSWERS]
+    found = read(rows)
+    assert (found[0].pictures, found.audit.totals) == ((), {"typed_marker": 1})
+    plain = data.prepare(data.DataConfig(), tiny.tokenizer(), context=None, rows=[{"prompt": "w2"} | ANSWERS])
+    assert read([{"prompt": "w2"} | ANSWERS]).fingerprint == plain.fingerprint
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def test_a_picture_is_read_as_a_person_sees_it(read):
+    turned, grey, palette = Image.Exif(), FIRST.convert("L"), FIRST.quantize(16)
+    turned[0x0112] = 6
+    clear = FIRST.convert("RGBA")
+    clear.paste((0, 0, 0, 0), (0, 0, 8, 8))
+    (on_white := FIRST.copy()).paste("white", (0, 0, 8, 8))
+    cases = [
+        (saved(FIRST.transpose(Image.Transpose.ROTATE_90), exif=turned), FIRST),
+        (saved(FIRST, "BMP"), FIRST),
+        (saved(FIRST.convert("CMYK"), "TIFF"), FIRST),
+        (saved(clear), on_white),
+        (saved(palette, "GIF"), palette.convert("RGB")),
+        (saved(grey), grey.convert("RGB")),
+        (saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey.convert("RGB")),
+    ]
+    corpus = read(in_memory=[{"prompt": "w1", "image": content} | ANSWERS for content, _ in cases])
+    assert [open_picture(example.pictures[0]).tobytes() for example in corpus] == [one.tobytes() for _, one in cases]
+    assert corpus.audit.totals["duplicate"] == 3
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"image": "c.png"}, r"c\.png is not there.*data\.image_root"),
+        ({"image": "rows.jsonl"}, r"rows\.jsonl is damaged"),
+        ({"image": "cut.png"}, r"cut\.png cannot be read"),
+        ({"image": "large.png"}, r"large\.png has 40 x 40 pixels.*data\.max_pixels"),
+        ({"image": "film.gif"}, "several frames"),
+        ({"image": "https://example.invalid/a.png"}, "none is fetched"),
+        ({"image": 7}, "expected a path"),
+        ({"image": "a.png", "prompt": "<image> w1 <image>"}, "has 1 pictures, and its prompt has places for 2"),
+        ({"images": [], "prompt": "<image> w1"}, "has 0 pictures"),
+        ({"prompt": [user(PLACE, "w1")]}, "has 0 pictures"),
+        ({"images": ["a.png"], "rejected_images": ["b.png"]}, "`rejected_images`: it differs"),
+        ({"chosen": [{"role": "assistant", "content": [URLS[0]]}]}, "an answer holds a picture"),
+    ],
+)
+def test_a_bad_picture_is_a_bad_row_with_its_name(read, tmp_path, row, message):
+    (tmp_path / "cut.png").write_bytes(encode(FIRST)[:200])
+    pictured.picture(2, (40, 40)).save(tmp_path / "large.png")
+    FIRST.save(tmp_path / "film.gif", save_all=True, append_images=[pictured.picture(3)])
+    rows = [{"prompt": "w1", "image": "a.png"} | ANSWERS, {"prompt": "w1"} | ANSWERS | row]
+    with pytest.raises(InputError, match=f"rows.jsonl, line 2: .*{message}"):
+        read(rows, max_pixels=1000)
+    assert read(rows, max_pixels=1000, invalid="drop").counts["dropped_malformed"] == 1
+
+
+def test_keys_tell_pictures_and_processor_settings_apart(read, tmp_path):
+    pictured.picture(5).save(tmp_path / "c.png")
+    rows = [{"prompt": "w1", "image": name} | ANSWERS for name in ("a.png", "c.png", "a.png")]
+    corpus = read(rows)
+    assert [len(set(keys)) for keys in (corpus.prompt_keys, [content_key(e.prompt, None) for e in corpus])] == [2, 2]
+    assert corpus.audit.totals["duplicate"] == 1
+    assert data.shared_prompts(*(parts := data.split_holdout(corpus, 0.4, 0))) == 0 < min(map(len, parts))
+    assert read(rows, processor={"do_normalize": False}).fingerprint != corpus.fingerprint
+    with pytest.raises(InputError, match="Did you mean.*do_normalize"):
+        read(rows, processor={"do_normalise": False})
+
+
+def test_the_cache_notices_a_picture_that_changes_or_arrives(read, tmp_path):
+    rows = [{"prompt": "w1", "image": name} | ANSWERS for name in ("a.png", "c.png")]
+    before = read(rows, invalid="drop")
+    status = os.stat(tmp_path / "a.png")
+    pictured.picture(5).save(tmp_path / "a.png")
+    os.utime(tmp_path / "a.png", ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.raises(InputError, match=r"a\.png has changed"):
+        open_picture(before[0].pictures[0])
+    assert read(rows, invalid="drop").fingerprint != before.fingerprint
+    FIRST.save(tmp_path / "c.png")
+    assert len(read(rows, invalid="drop")) == 2
+    (tmp_path / "other").mkdir()
+    with pytest.raises(InputError, match=r"other/a\.png is not there"):
+        read(rows, image_root=str(tmp_path / "other"))
+
+
+def test_truncation_never_reaches_a_picture(read):
+    rows = [{"prompt": "w1", "image": "a.png", "chosen": "good w1 w2 w3", "rejected": "bad"}]
+    whole = read(rows)[0].prompt
+    assert read(rows, overlong="truncate", max_tokens=len(whole) + 2)[0].prompt.tolist() == whole.tolist()
+    with pytest.raises(InputError, match="max_tokens"):
+        read(rows, overlong="truncate", max_tokens=len(whole) - 4)
+
+
+def test_check_shows_pictures_and_their_tokens(read, model, tiny_model, tmp_path, command):
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [LAYOUTS["swift"], LAYOUTS["swift"] | {"images": PATHS[:1] * 2}])
+    status, shown, _ = command("check", "--data", path, "--model", model)
+    assert (status, "pictures: 4 in 2 rows, of which 2 are distinct" in shown) == (0, True)
+    assert "[4 picture tokens]" in preftune.check(data=path, model=model)["sample"]["prompt"]
+    assert preftune.check(data=path, model=model)["lengths"]["picture"]["max"] == 12  # two tiles and the whole
+    assert preftune.check(data=path)["prompts"] == 2
+    with pytest.raises(InputError, match="line 1: the row has pictures, and the model has no image processor"):
+        preftune.check(data=path, model=tiny_model)
+
+
+def test_a_template_that_takes_only_parts_still_writes_plain_text():
+    tokenizer, rows = tiny.tokenizer(), [{"prompt": "w1 w2"} | ANSWERS]
+    expected = data.prepare(data.DataConfig(), tokenizer, context=None, rows=rows).fingerprint
+    tokenizer.chat_template = tiny.TEMPLATE.replace(
+        "{{ m.content }}", "{% for p in m.content %}{{ p.text }}{% endfor %}"
+    )
+    assert data.prepare(data.DataConfig(), tokenizer, context=None, rows=rows).fingerprint == expected
