@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from table import HEADER, Measured, matmul_rate, table_row
-from workloads import MODEL, STEPS, WORKLOADS, write_reward_model, write_workload
+from workloads import MODEL, STEPS, VISION_MODEL, WORKLOADS, write_reward_model, write_workload
 
 TOLERANCE = 1e-3
 UNSHARED = "preftune without sharing"
@@ -64,7 +64,7 @@ def compare(name: str, source: Path, repeats: int, micro_batches: list[int], pee
     with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(1) as pool:
         folder = Path(scratch)
         work = pool.submit(write_workload, WORKLOADS[name], source, folder).result()
-        micro_batch, model = micro_batches[0], MODEL
+        micro_batch, model = micro_batches[0], VISION_MODEL if WORKLOADS[name].pictures else MODEL
         if WORKLOADS[name].objective == "reward_model":
             model = pool.submit(write_reward_model, folder / "model").result()
         if len(micro_batches) > 1:
@@ -93,14 +93,14 @@ def main() -> None:
             parser.error(f"{options.data} lacks {WORKLOADS[name].file}: docs/benchmark.md says where it is from")
         if any(WORKLOADS[name].batch % size for size in options.micro_batch or []):
             parser.error(f"--micro-batch must divide {name}'s batch of {WORKLOADS[name].batch}")
-    warm_up()
+    warm_up(pictures=any(WORKLOADS[name].pictures for name in names))
     print(HEADER)
     for name in names:
         sizes = options.micro_batch or [WORKLOADS[name].micro_batch]
         print(compare(name, options.data, options.repeats, sizes, AIDED if options.aided else "TRL"), flush=True)
 
 
-def warm_up() -> None:
+def warm_up(pictures: bool = False) -> None:
     """So that neither side waits for the network or compiles its libraries to bytecode."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     program = (
@@ -108,6 +108,8 @@ def warm_up() -> None:
         "from trl import DPOTrainer, KTOTrainer, RewardTrainer; "
         f"t.AutoModelForCausalLM.from_pretrained({MODEL!r}); t.AutoTokenizer.from_pretrained({MODEL!r})"
     )
+    if pictures:
+        program += f"; t.AutoModel.from_pretrained({VISION_MODEL!r}); t.AutoProcessor.from_pretrained({VISION_MODEL!r})"
     subprocess.run([sys.executable, "-c", program], check=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
 

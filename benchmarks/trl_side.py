@@ -9,8 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 import trl
-from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from datasets import Dataset, Image, List
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+)
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from workloads import STEPS, WORKLOADS, Rows, Workload
 
@@ -58,6 +64,8 @@ def build_trainer(
     if workload.final_token:
         tuning["data_collator"] = WithoutEnd(pad_token_id=tokenizer.pad_token_id)
     model, dataset = load(), Dataset.from_list(rows)
+    if workload.pictures:
+        dataset = dataset.cast_column("images", List(Image()))
     if workload.objective == "kto":  # it shuffles the rows once; this order comes out of that as the file's
         order = Dataset.from_dict({"place": range(len(rows))}).shuffle(seed=config.seed)["place"]
         dataset = dataset.select(np.argsort(list(order)))
@@ -72,13 +80,23 @@ def logged_steps(trainer: Any) -> list[dict[str, Any]]:
 
 
 def main(name: str, rows: str, out: str, micro_batch: str, model: str, precompute: str = "") -> None:
-    rewards = WORKLOADS[name].objective == "reward_model"
-    auto = AutoModelForSequenceClassification if rewards else AutoModelForCausalLM
+    workload = WORKLOADS[name]
+    rewards = workload.objective == "reward_model"
+
+    def load() -> Any:
+        if not workload.pictures:
+            auto = AutoModelForSequenceClassification if rewards else AutoModelForCausalLM
+            return auto.from_pretrained(model, dtype="float32")
+        loaded = AutoModelForImageTextToText.from_pretrained(model, dtype="float32")
+        for frozen in (loaded.model.vision_model, loaded.model.connector):
+            frozen.requires_grad_(False)
+        return loaded
+
     trainer = build_trainer(
-        WORKLOADS[name],
+        workload,
         [json.loads(line) for line in Path(rows).read_text().splitlines()],
-        lambda: auto.from_pretrained(model, dtype="float32"),
-        AutoTokenizer.from_pretrained(model),
+        load,
+        (AutoProcessor if workload.pictures else AutoTokenizer).from_pretrained(model),
         int(micro_batch),
         output_dir=out,
         max_steps=STEPS,

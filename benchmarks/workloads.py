@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 STEPS = 2
 CUTS = 4  # of each answer, in the final-token workload
 
@@ -23,6 +25,7 @@ class Workload:
     objective: str = "dpo"
     lora_rank: int | None = None
     final_token: bool = False
+    pictures: bool = False
 
     @property
     def compared_steps(self) -> int:
@@ -50,6 +53,7 @@ WORKLOADS = {
     "unpaired": Workload("sharegpt-kto.json", batch=8, micro_batch=2, objective="kto"),
     "final-token": Workload("sharegpt-dpo.json", batch=8, micro_batch=1, final_token=True),
     "reward": Workload("hh-harmless-test.jsonl.gz", batch=16, micro_batch=1, objective="reward_model"),
+    "vision": Workload("polite-pairs.json", batch=2, micro_batch=1, pictures=True),
 }
 
 
@@ -73,10 +77,46 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
     if workload.final_token:
         theirs = [row for place in places[: len(places) // CUTS] for row in _cuts(corpus[place], tokenizer)]
         ours = list(map(as_final_token, theirs))
+    if workload.pictures:
+        for number, row in enumerate(ours):
+            drawn(number, (640, 480))[0].save(path := folder / f"{number}.png")
+            row["images"] = [str(path)]
     for side, rows in (("preftune", ours), ("TRL", theirs)):
         (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    if workload.pictures:
+        return count_picture_work(workload, folder)
     corpus = prepare(DataConfig(path=str(folder / "preftune.jsonl")), tokenizer, context=None)
     return count_work(workload, [corpus[place] for place in places], AutoConfig.from_pretrained(MODEL))
+
+
+def drawn(seed: int, size: tuple[int, int]) -> tuple[Any, bool]:
+    """A circle or a square, of any colour, size and place, and whether it is the circle."""
+    from PIL import Image, ImageDraw
+
+    rng, is_circle = random.Random(seed), seed % 2 == 0
+    image = Image.new("RGB", size, tuple(rng.randint(200, 255) for _ in "rgb"))
+    side = rng.randint(min(size) // 4, min(size) * 2 // 3)
+    left, top = (rng.randint(0, length - side) for length in size)
+    pen = ImageDraw.Draw(image)
+    (pen.ellipse if is_circle else pen.rectangle)(
+        (left, top, left + side, top + side), tuple(rng.randint(0, 160) for _ in "rgb")
+    )
+    return image, is_circle
+
+
+def count_picture_work(workload: Workload, folder: Path) -> Work:
+    """The decoder's work, and one pass of each tile through the tower."""
+    from preftune.commands.arguments import InMemory
+    from preftune.commands.setup import find_policy, read_corpus
+    from preftune.config import load_config
+
+    config = load_config(None, {"model": {"path": VISION_MODEL}, "data": {"path": str(folder / "preftune.jsonl")}})
+    spec, tokenizer = find_policy(config, InMemory(), 1)
+    examples, model = list(read_corpus(config, spec.source, tokenizer, "rows")), spec.source.config
+    work, tower = count_work(workload, examples, model.text_config), model.vision_config
+    patches = sum(picture.slots for example in examples for picture in example.pictures) * model.scale_factor**2
+    for_a_patch = 4 * tower.hidden_size + 2 * tower.intermediate_size + 2 * (tower.image_size // tower.patch_size) ** 2
+    return replace(work, flops=work.flops + 2 * patches * tower.num_hidden_layers * tower.hidden_size * for_a_patch)
 
 
 def write_reward_model(folder: Path) -> str:

@@ -84,7 +84,7 @@ def test_a_run_resumes_unless_a_picture_has_changed(shown, tmp_path):
     whole = shown("whole", **steady)
     shown(**steady, train={"max_steps": 1})
     pictured.picture(99).save(tmp_path / "3.png")
-    with pytest.raises(InputError, match="the training examples.*changed"):
+    with pytest.raises(InputError, match=r"the training examples.*changed"):
         shown(**steady, resume=True)
     pictured.picture(3).save(tmp_path / "3.png")
     assert [line["loss"] for line in shown(**steady, resume=True).metrics] == [line["loss"] for line in whole.metrics]
@@ -104,7 +104,10 @@ def test_scored_and_sampled_rows_keep_their_pictures_and_train(shown, tmp_path):
         judge=lambda prompt, answer: len(answer),
         sample={"max_tokens": 96, "count": 8},
     )
-    assert any(json.loads(line).get("images") == [str(tmp_path / "0.png")] for line in sampled.read_text().splitlines())
+    shown_with = {row["prompt"]: [str(tmp_path / name) for name in row.get("images", [])] for row in ROWS}
+    rows = [json.loads(line) for line in sampled.read_text().splitlines()]
+    assert any(row.get("images") for row in rows)
+    assert all(row.get("images", []) == shown_with[row["prompt"]] for row in rows)
     assert shown("c", data=sampled).status == "finished"
 
 
@@ -120,5 +123,5 @@ def test_a_loaded_model_takes_its_processor_as_the_tokenizer(shown, tmp_path):
 def test_what_cannot_work_is_refused(shown, tmp_path, tiny_model):
     with pytest.raises(InputError, match="the data has no pictures"):
         shown(model={"path": tmp_path / "m", "tune_vision": "all"}, data=tiny.pairs(4))
-    with pytest.raises(InputError, match="Pictures go with parallel.shard"):
+    with pytest.raises(InputError, match=r"Pictures go with parallel.shard"):
         preftune.plan(model=tmp_path / "m", data=tmp_path / "rows.jsonl", parallel={"tensor": 2}, gpu="H100", gpus=2)

@@ -111,7 +111,7 @@ def test_a_margin_column_is_used_and_belongs_to_the_run(train):
     assert losses == pytest.approx([0.69, 5.0], abs=0.1)
     with pytest.raises(InputError, match="margins changed"):
         train("5", objective=REWARD, data=rows(4), resume=True)
-    with pytest.raises(InputError, match="needs a number in `margin`.*row 1"):
+    with pytest.raises(InputError, match=r"needs a number in `margin`.*row 1"):
         train(objective=REWARD, data=rows("wide"))
     assert train(data=rows("wide")).status == "finished"
 

@@ -133,9 +133,9 @@ def test_a_picture_is_read_as_a_person_sees_it(read):
         ({"image": "film.gif"}, "several frames"),
         ({"image": "https://example.invalid/a.png"}, "none is fetched"),
         ({"image": 7}, "expected a path"),
-        ({"image": "a.png", "prompt": "<image> w1 <image>"}, "has 1 pictures, and its prompt has places for 2"),
-        ({"images": [], "prompt": "<image> w1"}, "has 0 pictures"),
-        ({"prompt": [user(PLACE, "w1")]}, "has 0 pictures"),
+        ({"image": "a.png", "prompt": "<image> w1 <image>"}, "given: 1; places for them in the prompt: 2"),
+        ({"images": [], "prompt": "<image> w1"}, "given: 0"),
+        ({"prompt": [user(PLACE, "w1")]}, "given: 0"),
         ({"images": ["a.png"], "rejected_images": ["b.png"]}, "`rejected_images`: it differs"),
         ({"chosen": [{"role": "assistant", "content": [URLS[0]]}]}, "an answer holds a picture"),
     ],
@@ -158,7 +158,7 @@ def test_keys_tell_pictures_and_processor_settings_apart(read, tmp_path):
     assert corpus.audit.totals["duplicate"] == 1
     assert data.shared_prompts(*(parts := data.split_holdout(corpus, 0.4, 0))) == 0 < min(map(len, parts))
     assert read(rows, processor={"do_normalize": False}).fingerprint != corpus.fingerprint
-    with pytest.raises(InputError, match="Did you mean.*do_normalize"):
+    with pytest.raises(InputError, match=r"Did you mean.*do_normalize"):
         read(rows, processor={"do_normalise": False})
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from preftune.core.pictures import data_url, encode, open_picture
-from preftune.core.types import Example, Answer
+from preftune.core.types import Answer, Example
 from preftune.data import Corpus, audit_lines
 from preftune.data.prompts import Prompts
 from preftune.evaluation.comparison import Comparison

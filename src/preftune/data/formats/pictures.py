@@ -50,7 +50,7 @@ def settle_pictures(record: Record, row: Row) -> None:
     places, marks = sum(given is None for given in in_parts), sum(turn["content"].count(PICTURE) for turn in turns)
     if places != len(listed) or marks != len(in_parts):
         raise RowError(
-            f"the row has {len(listed)} pictures, and its prompt has places for {places + marks - len(in_parts)}. "
+            f"pictures given: {len(listed)}; places for them in the prompt: {places + marks - len(in_parts)}. "
             f"Mark each one's place with {PICTURE_TAG} or a part of the type image, or mark none",
             field,
         )
