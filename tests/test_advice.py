@@ -29,7 +29,7 @@ KEY = re.compile(
     rf"(?<![\w./`{{-])((?:{SECTIONS})(?:\.[a-z_0-9]*[a-z0-9])+)(?![\w({{]|\.?\{{)"  # not one that an f-string completes
     r"(?:=((?:https?://[\w.:/-]*|[\w.-]*)\w)(?![\w.-]*\{))?"
 )
-FILE_NAME = re.compile(r"\.(json|jsonl|safetensors|bin|csv|py|yaml)$")
+FILE_NAME = re.compile(r"\.(json|jsonl|safetensors|bin|csv|py|yaml|html)$")
 
 
 def text_of(node):
@@ -75,7 +75,7 @@ def test_every_setting_that_a_message_names_exists_and_takes_the_value_given():
 def test_every_command_and_flag_that_a_message_names_exists():
     program = typer.main.get_command(app)
     flags = {name: {flag for one in command.params for flag in one.opts} for name, command in program.commands.items()}
-    every, uses = {"--help", "--version", "--nproc-per-node"}.union(*flags.values()), 0
+    every, uses = {"--help", "--version", "--nproc-per-node", "--enable-lora"}.union(*flags.values()), 0
     for name, text in sentences():
         assert set(re.findall(r"(?<![\w(:-])--[a-z][a-z-]+", text)) <= every or "<" in text, (name, text)
         for command, rest in re.findall(r"(?:`|\(|^ +)preftune (\w+)([^`)\n]*)", text, re.MULTILINE):

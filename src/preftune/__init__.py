@@ -11,13 +11,27 @@ from typing import TYPE_CHECKING, Any
 from preftune.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from preftune.api import check, convert, evaluate, export, plan, report, rounds, sample, score, sweep, train
+    from preftune.api import (
+        antislop,
+        check,
+        convert,
+        evaluate,
+        export,
+        plan,
+        report,
+        rounds,
+        sample,
+        score,
+        sweep,
+        train,
+    )
     from preftune.core.run_folder import Run
 
 __all__ = [
     "InputError",
     "Run",
     "RunError",
+    "antislop",
     "check",
     "convert",
     "evaluate",

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from preftune.commands import antislop as _antislop
 from preftune.commands import check as _check
 from preftune.commands import convert as _convert
 from preftune.commands import evaluate as _evaluate
@@ -111,6 +112,24 @@ def rounds(
     """
     started, sections = time.monotonic(), sections | {"out": out, "judge": judge}
     return _rounds.rounds(*_parse(config, model, data, tokenizer, sections), resume, started)
+
+
+def antislop(
+    config: PathLike | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    out: PathLike | None = None,
+    tokenizer: Any = None,
+    resume: bool = False,
+    **sections: Any,
+) -> dict[str, Any]:
+    """Find what the model over-uses in its answers to the prompts, and train it out.
+
+    Returns the content of `antislop.json`. A loaded model stays as it is.
+    """
+    started = time.monotonic()
+    return _antislop.antislop(*_parse(config, model, data, tokenizer, sections | {"out": out}), resume, started)
 
 
 def score(

@@ -16,6 +16,7 @@ import typer
 from rich.console import Console
 
 from preftune.commands import help_text
+from preftune.commands.antislop import antislop as run_antislop
 from preftune.commands.arguments import InMemory
 from preftune.commands.check import check as run_check
 from preftune.commands.convert import convert as run_convert
@@ -133,6 +134,20 @@ def rounds(
     """Improve a model from prompts and a judge: sample, judge, train, and repeat."""
     record = run_rounds(_config(settings, model=model, data=data, judge=judge, out=out), InMemory(), resume, _STARTED)
     _result("\n".join(rounds_lines(record)))
+
+
+@app.command(epilog=help_text.ANTISLOP)
+def antislop(
+    settings: Settings = None,
+    model: Model = None,
+    data: Data = None,
+    out: Annotated[str | None, typer.Option(metavar="FOLDER", help="The folder for the job.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep what is finished, and go on with the rest.")] = False,
+) -> None:
+    """Find the words and phrases that a model over-uses, and train them out."""
+    record = run_antislop(_config(settings, model=model, data=data, out=out), InMemory(), resume, _STARTED)
+    if record["status"] == "finished":
+        _result("\n".join([*verdict_lines(record), record["model"]]))
 
 
 @app.command(epilog=help_text.CHECK)

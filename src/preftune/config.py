@@ -19,6 +19,7 @@ from preftune.core.yaml_text import parse_yaml, read_yaml
 from preftune.data.config import DataConfig
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.parallel.config import ParallelConfig
+from preftune.sampling.antislop.config import AntislopConfig
 from preftune.sampling.config import JudgeConfig, RoundsConfig, SampleConfig
 from preftune.scoring.config import ReferenceConfig
 from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
@@ -47,6 +48,7 @@ class Config(Section):
     sample: SampleConfig = Field(default_factory=SampleConfig)
     judge: JudgeConfig = Field(default_factory=JudgeConfig)
     rounds: RoundsConfig = Field(default_factory=RoundsConfig)
+    antislop: AntislopConfig = Field(default_factory=AntislopConfig)
 
 
 def load_config(

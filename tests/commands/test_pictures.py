@@ -104,10 +104,11 @@ def test_scored_and_sampled_rows_keep_their_pictures_and_train(shown, tmp_path):
         judge=lambda prompt, answer: len(answer),
         sample={"max_tokens": 96, "count": 8},
     )
-    shown_with = {row["prompt"]: [str(tmp_path / name) for name in row.get("images", [])] for row in ROWS}
     rows = [json.loads(line) for line in sampled.read_text().splitlines()]
-    assert any(row.get("images") for row in rows)
-    assert all(row.get("images", []) == shown_with[row["prompt"]] for row in rows)
+    named = [(str(row["prompt"]), *row["images"]) for row in rows if "images" in row]
+    assert named
+    for prompt, path in named:
+        assert ROWS[int(path.removeprefix(f"{tmp_path}/").removesuffix(".png"))]["prompt"] in prompt
     assert shown("c", data=sampled).status == "finished"
 
 
@@ -125,3 +126,13 @@ def test_what_cannot_work_is_refused(shown, tmp_path, tiny_model):
         shown(model={"path": tmp_path / "m", "tune_vision": "all"}, data=tiny.pairs(4))
     with pytest.raises(InputError, match=r"Pictures go with parallel.shard"):
         preftune.plan(model=tmp_path / "m", data=tmp_path / "rows.jsonl", parallel={"tensor": 2}, gpu="H100", gpus=2)
+
+
+def test_rounds_train_on_the_pictures_as_they_were_sampled(shown, tmp_path):
+    given = {"model": tmp_path / "m", "data": {"path": tmp_path / "rows.jsonl"} | SPLIT, "out": tmp_path / "r"}
+    settings = {"rounds": {"count": 2}, "eval": {"holdout": 0.2}, "sample": {"max_tokens": 96, "count": 8}}
+    record = preftune.rounds(**given, **settings, judge=lambda prompt, answer: len(answer))
+    assert (record["status"], len(record["rounds"])) == ("finished", 3)
+    assert not transformers.AutoProcessor.from_pretrained(record["model"]).image_processor.do_image_splitting
+    with pytest.raises(InputError, match="The prompts have pictures"):
+        preftune.antislop(**given | {"out": tmp_path / "a"})

@@ -165,3 +165,9 @@ def test_quotes_in_a_tsv_survive(tmp_path, is_plain):
         else:
             csv.writer(file, delimiter="\t").writerows([HEADER, *rows])
     assert said(read(path=path)) == [(prompt, answer, label == "Y") for prompt, answer, label in rows]
+
+
+def test_a_weight_that_is_a_spreadsheets_error_is_counted(tmp_path):
+    write_xlsx(tmp_path / "w.xlsx", {"S": [[*HEADER, "Weight"], ["Q", "A", 1, 2], ["R", "B", -1, "#DIV/0!"]]})
+    corpus = prepared(path=str(tmp_path / "w.xlsx"))
+    assert ([example.weight for example in corpus], corpus.audit.totals["blank_weight"]) == ([2, 1], 1)

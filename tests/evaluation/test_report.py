@@ -89,7 +89,11 @@ def test_runs_are_compared(browser, healthy, tune, command, tmp_path, monkeypatc
     other = tune(tiny.pairs(20), "other", optim={"lr": 1e-9}, eval={"samples": 0})
     assert command("report", healthy.path, other.path)[:2] == (0, "comparison.html\n")
     assert browser.open(tmp_path / "comparison.html", 340)[1] == []
-    assert browser.value("[...document.querySelectorAll('h1')].map(h => h.textContent)") == ["Better", "Cannot tell"]
+    assert browser.value("[...document.querySelectorAll('h1')].map(h => h.textContent)") == [
+        "Ranking",
+        "Better",
+        "Cannot tell",
+    ]
     assert browser.value("document.querySelector('svg').querySelectorAll('path').length") == 4
     assert browser.value("document.documentElement.scrollWidth") <= 340
     text = browser.value("document.body.innerText")

@@ -38,6 +38,8 @@ def as_on_cuda(monkeypatch, backend):
 def model_of(architecture, **settings):
     if architecture == "gemma3_text":
         settings |= {"num_hidden_layers": 3, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+    if architecture == "qwen3_moe":
+        settings |= {"num_hidden_layers": 3}  # so that a graph for each layer cannot pass
     return tiny.model(architecture, head_dim=16, max_position_embeddings=4096, **settings)
 
 

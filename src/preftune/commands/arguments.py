@@ -9,6 +9,8 @@ from typing import Any
 from preftune.config import Config
 from preftune.core.errors import InputError
 
+SAMPLING_SECTIONS = "sample", "judge", "rounds", "antislop"
+
 
 @dataclass
 class InMemory:
@@ -38,10 +40,10 @@ def require_one_process(command: str) -> None:
 
 def refuse_sampling_settings(config: Config, objects: InMemory) -> None:
     """For a command that trains on the data as it is."""
-    named = config.model_dump(include={"sample", "judge", "rounds"}, exclude_defaults=True)
+    named = config.model_dump(include=set(SAMPLING_SECTIONS), exclude_defaults=True)
     keys = [f"{section}.{key}" for section, values in named.items() for key in values]
     if keys or objects.judge is not None:
         raise InputError(
             f"{keys[0] if keys else 'judge'} has no effect on training from a file. Remove it, or use "
-            "`preftune rounds` to train on sampled answers."
+            "`preftune rounds` or `preftune antislop` to train on sampled answers."
         )

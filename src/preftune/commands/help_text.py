@@ -80,3 +80,17 @@ Every setting of `preftune train` applies to each round. Also:
   sample.max_tokens=512    A longer answer is unfinished, and is dropped.
   judge.length_penalty=0   Taken off a score for each token.
 """
+
+ANTISLOP = """\b
+Examples:
+  preftune antislop --model MODEL --data prompts.txt --out runs/slop
+  preftune antislop --model MODEL --data prompts.txt --out runs/slop \\
+      antislop.find=0 "antislop.phrases=[delve, a testament to]"
+
+\b
+Every setting of `preftune train` applies to its training. Also:
+  antislop.find=40          The most patterns to find by itself.
+  antislop.phrases=FILE     Your own, one a line. Likewise antislop.regexes.
+  antislop.baseline=FILE    Text as you would like it written.
+  sample.max_tokens=512     The most tokens in an answer.
+"""

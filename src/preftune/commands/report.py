@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from preftune.core.errors import InputError, first_line
-from preftune.core.rounds_folder import RoundsFolder
+from preftune.core.job_folders import AntislopFolder, JobFolder, RoundsFolder
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import SweepFolder
 from preftune.evaluation.history import REPORT
@@ -19,9 +19,9 @@ from preftune.evaluation.report import write_report
 def report(runs: Sequence[Path], out: Path | None) -> Path:
     if not runs:
         raise InputError("No run was given. Name the --out of a run, or several to compare.")
-    rounds = RoundsFolder(runs[0].expanduser())
-    if len(runs) == 1 and rounds.has_record:
-        return _of_rounds(rounds, out)
+    for job in (RoundsFolder(runs[0].expanduser()), AntislopFolder(runs[0].expanduser())):
+        if len(runs) == 1 and job.has_record:
+            return _of_job(job, out)
     sweeps = [SweepFolder(run.expanduser()) for run in runs]
     paths = [path for one in sweeps for path in (one.runs() if one.has_record else [one.path])]
     if not paths:
@@ -44,9 +44,9 @@ def report(runs: Sequence[Path], out: Path | None) -> Path:
     return out
 
 
-def _of_rounds(folder: RoundsFolder, out: Path | None) -> Path:
+def _of_job(folder: JobFolder, out: Path | None) -> Path:
     """The job keeps its own page up to date."""
     page = folder.path / REPORT
     if not page.exists():
-        raise InputError(f"{folder.path} has no report yet. Repeat the command of the rounds with --resume.")
+        raise InputError(f"{folder.path} has no report yet. Repeat its command with --resume.")
     return page if out is None or out.expanduser() == page else Path(shutil.copy(page, out.expanduser()))

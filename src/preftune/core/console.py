@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Protocol
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
 log = logging.getLogger("preftune")
@@ -47,14 +47,19 @@ class Advance(Protocol):
 
 
 @contextmanager
-def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
+def progress(title: str, total: int | None, done: int = 0, estimates: bool = True) -> Iterator[Advance]:
     """A bar in a terminal, plain lines elsewhere. A line is printed for each status, else now and then."""
     if not (is_main_process() and log.isEnabledFor(logging.INFO)):
         yield lambda amount=1, status="": None
     elif stderr.is_terminal:
         status_column = TextColumn("{task.fields[status]}", markup=False)
         columns = [TextColumn(title, markup=False), BarColumn(), MofNCompleteColumn(), status_column]
-        bar = Progress(*columns, TimeRemainingColumn(), console=stderr, speed_estimate_period=3600)
+        bar = Progress(
+            *columns,
+            TimeRemainingColumn() if estimates else TimeElapsedColumn(),
+            console=stderr,
+            speed_estimate_period=3600,
+        )
         with bar:
             task = bar.add_task(title, total=total, completed=done, status="")
 
@@ -65,10 +70,10 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Advance]:
 
             yield advance
     else:
-        yield _plain_lines(title, total, done)
+        yield _plain_lines(title, total, done, estimates)
 
 
-def _plain_lines(title: str, total: int | None, first: int) -> Advance:
+def _plain_lines(title: str, total: int | None, first: int, estimates: bool) -> Advance:
     started = last_line = time.monotonic()
     done = first
 
@@ -80,7 +85,9 @@ def _plain_lines(title: str, total: int | None, first: int) -> Advance:
             return
         last_line = now
         parts = [f"{title} {done}/{total}" if total else f"{title} {done}", status]
-        if total and done > first:
+        if not estimates:
+            parts.append(f"after {timedelta(seconds=round(now - started))}")
+        elif total and done > first:
             parts.append(f"{timedelta(seconds=round((now - started) / (done - first) * (total - done)))} left")
         stderr.print("  ".join(part for part in parts if part))
 

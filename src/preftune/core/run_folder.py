@@ -133,6 +133,8 @@ class RunFolder(OutFolder):
     def record(self) -> dict[str, Any]:
         if not self.holds_run and (self.path / "rounds.json").exists():
             raise InputError(f"{self.path} holds rounds. Name one of its runs, such as round-1, or its model folder.")
+        if not self.holds_run and (self.path / "antislop.json").exists():
+            raise InputError(f"{self.path} holds a job of antislop. Name {self.path / 'run'}, or its model folder.")
         if not self.holds_run:
             raise InputError(f"{self.path} is not a run folder: it has no run.json. Name the --out of a run.")
         remedy = "Restore it from a copy, or start a new run with another --out."

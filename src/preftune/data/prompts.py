@@ -5,20 +5,17 @@ Each row is given one empty answer and prepared as training data is, so a prompt
 
 from __future__ import annotations
 
-import io
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from xopen import xopen
 
 from preftune.core.console import log
-from preftune.core.errors import InputError, first_line
+from preftune.core.errors import InputError
 from preftune.core.paths import cache_root
 from preftune.core.types import Example
 from preftune.data.audit.report import blocking_errors
@@ -31,9 +28,9 @@ from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_fie
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.records import Record
 from preftune.data.io.files import inner_suffix
+from preftune.data.io.lines import text_lines
 from preftune.data.io.rows import Row, RowError, Rows, field_name
 from preftune.data.io.sources import Source, find_sources
-from preftune.data.io.text_encoding import detect_encoding
 from preftune.data.io.values import as_token_ids
 from preftune.data.preparing import load_or_build
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
@@ -231,26 +228,9 @@ def _record(row: Row, forced: Layout | None) -> Record:
 
 @contextmanager
 def _opened(source: Source, config: DataConfig) -> Iterator[Rows]:
-    rows = _lines(source.path) if source.path and inner_suffix(source.path) in (".txt", "") else None
+    rows = text_lines(source.path) if source.path and inner_suffix(source.path) in (".txt", "") else None
     if rows is not None:
         yield rows
     else:
         with source.open(FIELDS.union(map(field_name, config.columns.values())), config.sheet) as rows:
             yield rows
-
-
-def _lines(path: Path) -> Rows | None:
-    """One prompt a line, unless the file is JSON under another name."""
-    try:
-        with xopen(path, "rb", threads=0) as stream:
-            content = io.BytesIO(stream.read())
-        encoding, warning = detect_encoding(content, unicode_only=False)
-        # An invalid byte becomes a lone surrogate, so that the error can name its line.
-        text = content.read().decode(encoding, "strict" if "16" in encoding or "32" in encoding else "surrogateescape")
-    except (OSError, EOFError, UnicodeError) as error:
-        raise InputError(f"{path} cannot be read: {first_line(error)}. Save it as UTF-8 text.") from None
-    if "\0" in text or "".join(text[:200].split()).startswith(('{"', '[{"', '["')):
-        return None
-    lines = enumerate((line.rstrip("\r\n") for line in io.StringIO(text, newline=None)), 1)
-    items = ((number, line) for number, line in lines if line.strip())
-    return Rows(items, "line", encoding=encoding.removesuffix("-sig"), warnings=[warning] if warning else [])

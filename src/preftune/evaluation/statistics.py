@@ -52,6 +52,21 @@ def mean_of(
     return {name: mean, f"{name}_interval": [float(min(low, mean)), float(max(high, mean))]}
 
 
+def ratio_of(
+    counts: np.ndarray, sizes: np.ndarray, other_counts: np.ndarray, other_sizes: np.ndarray
+) -> tuple[float, tuple[float, float]]:
+    """One rate over another, with its interval. Each array is by prompt, and the other rate is above 0."""
+    table = np.stack([counts, sizes, other_counts, other_sizes], 1).astype(np.float64)
+    drawn = np.concatenate([draws @ table for draws in _resamples(len(table))])
+    count, size, other_count, other_size = drawn[drawn[:, 1] > 0].T
+    low, high = np.percentile(count / size * other_size / np.maximum(other_count, 0.5), [2.5, 97.5])
+    count, size, other_count, other_size = table.sum(0)
+    # Resampling no matches at all would claim certainty.
+    shares = _wilson(count / (count + other_count), int(count + other_count))
+    floor, ceiling = (share / (1 - share) * other_size / size for share in shares)
+    return float(count / size * other_size / other_count), (float(min(low, floor)), float(max(high, ceiling)))
+
+
 def wins(differences: ArrayLike, tie: float = 0.0) -> np.ndarray:
     """1 for a win, 0 for a loss, and a half for a difference of at most `tie`."""
     differences = np.asarray(differences, np.float64)

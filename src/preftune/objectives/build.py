@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from preftune.core.errors import InputError, did_you_mean
+from preftune.core.foreign_keys import foreign_hint
 from preftune.core.section import Section, parse_section
 from preftune.objectives import custom
 from preftune.objectives.base import Objective
@@ -80,7 +81,7 @@ def _resolve(named: Any, key: str) -> tuple[str, type[Term], dict[str, Any]]:
 def _not_taken(parameter: str, name: str, term_class: type[Term]) -> str:
     owners = sorted(owner for owner, term in BUILTINS.items() if parameter in term.model_fields)
     if not owners:
-        return f"unknown key. {did_you_mean(parameter, [*term_class.model_fields, 'name'])}"
+        return f"unknown key. {foreign_hint(parameter) or did_you_mean(parameter, [*term_class.model_fields, 'name'])}"
     return (
         f"{name} does not use this. It takes {', '.join(term_class.model_fields)}. "
         f"{parameter} belongs to {', '.join(owners)}."

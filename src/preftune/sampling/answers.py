@@ -56,7 +56,8 @@ def answer(writer: Writer, wanted: Sequence[Wanted], journal: Journal) -> list[l
         journal.add(key(lacking[place].prompt, number), vars(sample))
 
     if lacking:
-        with progress("sampling", total, total - missing) as advance:
+        # A batch's answers end together, so the first few say nothing of the time that is left.
+        with progress("sampling", total, total - missing, estimates=False) as advance:
             writer.write(lacking, keep, advance)
     return [[Sample(**journal.entries[key(prompt, n)]) for n in numbers] for prompt, numbers in wanted]
 

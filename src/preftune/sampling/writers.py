@@ -16,7 +16,7 @@ from preftune.sampling.answers import Keep, Sample, Wanted, Writer
 from preftune.sampling.choosing import Filters
 from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
-from preftune.sampling.generation import Draft, Request, sample
+from preftune.sampling.generation import Draft, Guide, Request, sample
 from preftune.sampling.journal import key_of
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import is_out_of_memory
@@ -38,6 +38,7 @@ class LocalWriter(Writer):
     stops: Collection[int]
     continues: bool = False  # as `Prompts.are_continued`
     must_stop: Callable[[], object] = field(default=lambda: None)
+    guide: Guide | None = None
 
     def __post_init__(self) -> None:
         self.identity = self.weights, self.settings.model_dump(include=_DECIDING), sorted(self.stops)
@@ -58,6 +59,7 @@ class LocalWriter(Writer):
                     stops=self.stops,
                     seed=settings.seed,
                     filters=filters_of(settings),
+                    guide=self.guide,
                     must_stop=self.must_stop,
                 )
         except RuntimeError as error:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -98,3 +98,29 @@ def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callab
             del modules.pop().forward
 
     return undo
+
+
+def replace_inner_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:
+    """The same, for modules inside compiled blocks. A `forward` set on a module would cost a graph for each block."""
+    classes = {module: type(module) for module in forwards}
+    for module, forward in forwards.items():
+        module.__class__ = _redirected(type(module))
+        module.__dict__["preftune_forward"] = forward
+
+    def undo() -> None:
+        while classes:
+            module, original = classes.popitem()
+            if type(module) is _redirected(original):  # FSDP2 may have put a class of its own on top
+                module.__class__ = original
+            del module.__dict__["preftune_forward"]
+
+    return undo
+
+
+@cache
+def _redirected(original: type[nn.Module]) -> type:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.preftune_forward(*args, **kwargs)
+
+    own = {"forward": forward, "preftune_forward": original.forward, "__module__": original.__module__}
+    return type(original.__name__, (original,), own)

@@ -4,38 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_model_and_data, require_one_process
+from preftune.commands.arguments import InMemory
+from preftune.commands.jobs import check_settings, with_defaults
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.types import DataProfile, Trait
 from preftune.objectives import build_objective
 
-_HELD_OUT_KEYS = {"data", "holdout", "seed", "stop"}
 _BATCH_SIZE = 8  # prompts. Each holds several pairs, and a round has few prompts to take steps with
 
 
 def rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
     """The content of rounds.json. `started` is when the time limit began, on the monotonic clock."""
-    require_one_process("rounds")
-    require_model_and_data(config, objects)
-    if not config.out:
-        raise InputError("No folder was given. Pass --out with a new folder.")
+    check_settings("rounds", config, objects, unused=("antislop",))
     if not config.judge.named and objects.judge is None:
         raise InputError("Rounds need a judge. Pass --judge, or set judge.function, judge.model or judge.server.")
     if config.sample.count < 2:
         raise InputError("sample.count: a round learns from the differences between a prompt's answers. Set 2 or more.")
-    idle = [f"eval.{key}" for key in config.eval.model_dump(exclude_defaults=True, exclude=_HELD_OUT_KEYS)]
-    if idle := idle + ["eval.test_data"] * (objects.test_rows is not None):
-        raise InputError(
-            f"{idle[0]} has no effect on rounds, which answer every held-out prompt under the `sample` settings. "
-            "Remove it. For other prompts, run `preftune eval` on the result."
-        )
-    if config.checkpoint.keep_best or (config.eval.stop and config.eval.stop.split == "val"):
-        raise InputError("A round has no validation pairs. Remove checkpoint.keep_best and eval.stop.split.")
     if config.reference.path or config.reference.mode == "data":
         raise InputError("In rounds, rounds.reference picks the reference. Remove reference.path and reference.mode.")
-    if "batch_size" not in config.train.model_fields_set:
-        config = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": _BATCH_SIZE})})
+    config = with_defaults(config, train={"batch_size": _BATCH_SIZE})
     _check_objective(config)
 
     from preftune.commands.rounds.session import run_rounds

@@ -1,32 +1,24 @@
-"""Rounds from start to finish. Each step first looks for its result on disk, so resuming is running again."""
+"""Rounds from start to finish: sample, judge, train and measure."""
 
 from __future__ import annotations
 
-import logging
-import shutil
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
+from preftune.commands.jobs.session import run_job, starting_model, trained_model
 from preftune.commands.rounds.inputs import Plan, plan_rounds
 from preftune.commands.sample.inputs import local_writer
-from preftune.commands.setup import find_moved_model
-from preftune.commands.train.session import run_training
 from preftune.config import Config
 from preftune.core.console import log
-from preftune.core.errors import Interrupted, RunError, first_line
-from preftune.core.rounds_folder import RoundsFolder
+from preftune.core.errors import RunError
+from preftune.core.job_folders import RoundsFolder
 from preftune.core.run_folder import SAMPLES
 from preftune.evaluation.history import EVALUATION, REPORT, History, store
 from preftune.evaluation.judged import assess_round
 from preftune.evaluation.report import write_report, write_rounds_report
 from preftune.evaluation.rounds import round_line, summarize, table_row
-from preftune.models.device import free_memory
-from preftune.models.source import ModelSource, find_model
-from preftune.objectives import build_objective
+from preftune.models.source import ModelSource
 from preftune.objectives.traits import Traits
 from preftune.sampling.answers import Sample, Wanted, Writer, answer
 from preftune.sampling.client import Client
@@ -41,31 +33,11 @@ from preftune.training.stopping import Interruption
 def run_rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
     folder = RoundsFolder(Path(str(config.out)).expanduser().absolute())
     folder.check_usable(resume)
-    plan, interruption = plan_rounds(config, objects, folder), Interruption.of(config.train, started)
-    server = None
+    plan, server = plan_rounds(config, objects, folder), None
     if config.sample.server:
         client = Client(config.sample, "sample")
         server = client, Reloader(client, plan.start.trains_adapter(config.lora), folder.served)
-    with ExitStack() as cleanup:
-        folder.lock()
-        cleanup.callback(folder.unlock)
-        folder.check_usable(resume)  # another job may have come and gone meanwhile
-        folder.update_record(status="running", error=None, identity=plan.identity)
-        journal = cleanup.enter_context(Journal(folder.journal))
-        cleanup.enter_context(interruption.listening())
-        session = _Session(plan, server, journal, interruption)
-        try:
-            session.run()
-        except Interrupted as reason:
-            log.info(f"Stopped: {reason}. Add --resume to go on.")
-            return folder.update_record(status="stopped")
-        except BaseException as error:
-            with suppress(OSError):  # the disk may be the cause
-                folder.update_record(status="failed", error=first_line(error))
-            log.info(f"All that was finished is in {folder.path}. Add --resume to go on.")
-            raise
-        log.info(f"Report: {folder.path / REPORT}")
-        return folder.update_record(status="finished")
+    return run_job(plan, resume, started, lambda *both: _Session(plan, server, *both).run())
 
 
 class _Session:
@@ -79,11 +51,13 @@ class _Session:
         self.first: list[Sample] = []  # the starting model's held-out answers
 
     def run(self) -> None:
-        source, count = self._starting_model(), self.config.rounds.count
+        source, count = starting_model(self.plan), self.config.rounds.count
         for number in range(count + 1):
             if number:
                 log.info(f"Round {number} of {count}: training.")
-                source = self._train(number)
+                source = trained_model(
+                    self.plan, self.plan.run_config(number), self.folder.run(number), self.interruption
+                )
             samples = self.folder.run(number + 1).path / SAMPLES
             # One pass for both: a batch is cheaper the fuller it is.
             prompts = self.plan.prompts_of(number + 1) if number < count and not samples.exists() else []
@@ -104,17 +78,6 @@ class _Session:
             self.folder.update_record(counts=self.folder.record().get("counts", {}) | {str(number + 1): counts})
             write_rows(samples, rows)
 
-    def _starting_model(self) -> ModelSource:
-        """A loaded model is saved first. It then stays as it is, and every round has a path to start from."""
-        plan, folder = self.plan, self.folder
-        if plan.start.loaded is None:
-            return plan.start
-        if not (folder.run(1).path / SAMPLES).exists():
-            shutil.rmtree(folder.start, ignore_errors=True)
-            plan.start.loaded.save_pretrained(folder.start)
-            plan.tokenizer.save_pretrained(folder.start)
-        return find_model(plan.run_config(1).model)
-
     def _writer(self, source: ModelSource) -> Writer:
         plan, must_stop = self.plan, self.interruption.own_reason
         if self.server is None:
@@ -124,20 +87,6 @@ class _Session:
         return ServerWriter(
             client, lambda: reloader.serve(source, name), source.fingerprint, plan.tokenizer, source.context, must_stop
         )
-
-    def _train(self, number: int) -> ModelSource:
-        config, run = self.plan.run_config(number), self.folder.run(number)
-        if (run.record_if_any() or {}).get("status") != "finished":
-            self.interruption.check()
-            self.interruption.started = time.monotonic()  # for the run's own timings
-            free_memory()
-            objects = InMemory(tokenizer=self.plan.objects.tokenizer)
-            with _without_verdict():
-                run_training(config, objects, build_objective(config.objective), run.path, True, (), self.interruption)
-            if run.record()["status"] != "finished":
-                raise Interrupted(self.interruption.own_reason() or "train.max_time is nearly up")
-        tuned = config.model.model_copy(update={"path": str(run.model), "revision": None, "tokenizer": None})
-        return find_moved_model(tuned, run, key=f"round {number}")
 
     def _measure(self, number: int, answers: list[Sample]) -> None:
         plan, folder, run = self.plan, self.folder, self.folder.run(number)
@@ -160,21 +109,7 @@ class _Session:
             return  # a resumed job is catching up with what the folder already shows
         summary = summarize(self.lines, self.evaluations)
         if (best := summary["best"]) and (best != record.get("best") or not folder.model.exists()):
-            folder.take_model(best)
+            folder.take_model(folder.run(best))
         folder.write_lines(self.lines)
         folder.update_record(**summary, model=str(folder.model) if best else None, rounds=self.lines)
         write_rounds_report(summary, self.lines, self.evaluations[best or 0], folder.path / REPORT)
-
-
-@contextmanager
-def _without_verdict() -> Iterator[None]:
-    """A round's run holds nothing out, and would say that it cannot tell. Its verdict follows, from the judge."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith(("Verdict: ", "Report: ", "Stopped "))
-
-    log.addFilter(is_news)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_news)

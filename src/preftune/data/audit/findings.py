@@ -60,6 +60,7 @@ FINDINGS = {
     ),
     "blank": Finding("warning", "with a blank answer"),
     "blank_prompt": Finding("warning", "with a blank prompt"),
+    "blank_weight": Finding("warning", "whose `weight` cell is blank or a spreadsheet's error, and counts as 1"),
     "duplicate": Finding("warning", "repeating an earlier row"),
     "contradictory": Finding("warning", "whose preference or label another row reverses"),
     "repeated_answer": Finding("warning", "listing one answer at two ranks"),

@@ -146,6 +146,8 @@ def add_common_fields(record: Record, row: Row) -> Record:
         if weight < 0:
             raise RowError(f"a weight cannot be negative, got {weight}", "weight")
         record.weight = weight
+    elif row.get("weight") == "":
+        record.findings += ("blank_weight",)
     if isinstance(record.prompt, str) and (record.tools or any(answer.turns for answer in record.answers)):
         record.prompt = [user(record.prompt)]
     return record

@@ -29,6 +29,14 @@ def write_rounds_report(summary: dict[str, Any], lines: Sequence[Line], evaluati
     write_atomically(out, _templates().get_template("rounds.html").render(rounds_page(summary, lines, evaluation)))
 
 
+def write_antislop_report(
+    result: dict[str, Any], patterns: Sequence[Line], samples: Sequence[Line], temperature: float, out: Path
+) -> None:
+    changed_first = sorted(samples, key=lambda one: one["answers"][0] == one["answers"][1])
+    page = {"result": result, "patterns": patterns, "samples": changed_first, "temperature": temperature}
+    write_atomically(out, _templates().get_template("antislop.html").render(page))
+
+
 @cache
 def _templates() -> jinja2.Environment:
     return jinja2.Environment(

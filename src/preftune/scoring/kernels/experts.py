@@ -13,7 +13,7 @@ from transformers.integrations.moe import grouped_mm_experts_forward
 
 from preftune.models.architecture import stacked_experts
 from preftune.models.precision import compute_dtype
-from preftune.scoring.blocks import replace_forwards
+from preftune.scoring.blocks import replace_inner_forwards
 
 # States [tokens, width], each token's experts [tokens, k] and their weights, to the weighted sum of their outputs.
 Compute = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -43,8 +43,12 @@ def group_experts(model: nn.Module, dispatch: Dispatch | None = None) -> Callabl
     for experts in filter(is_grouped, stacked_experts(model).values()):
         adapters = [wrapper for wrapper in wrappers if wrapper.get_base_layer() is experts]
         forwards[experts] = partial(_forward, experts, adapters, dispatch)
-        forwards |= {wrapper: wrapper.base_layer.__call__ for wrapper in adapters}
-    return replace_forwards(forwards)
+        forwards |= {wrapper: partial(_pass_on, wrapper) for wrapper in adapters}
+    return replace_inner_forwards(forwards)
+
+
+def _pass_on(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.base_layer(*args, **kwargs)
 
 
 def _forward(

@@ -1,0 +1,37 @@
+"""`preftune antislop`. This file checks the settings, `inputs.py` reads what they name, and `session.py` runs it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.jobs import check_settings, with_defaults
+from preftune.config import Config
+from preftune.core.errors import InputError
+from preftune.core.types import DataProfile
+from preftune.objectives import build_objective
+
+
+def antislop(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
+    """The content of antislop.json. `started` is when the time limit began, on the monotonic clock."""
+    check_settings("antislop", config, objects, unused=("judge", "rounds"))
+    if objects.judge is not None:
+        raise InputError("judge has no effect on antislop. Remove it.")
+    if config.sample.server:
+        raise InputError("sample.server: backtracking rewinds the model's cache, so it samples in process. Remove it.")
+    if config.reference.mode == "data":
+        raise InputError("reference.mode: the rows that antislop makes hold no log-probabilities. Remove it.")
+    if not (config.antislop.find or config.antislop.phrases or config.antislop.regexes):
+        raise InputError("There is nothing to train out. Set antislop.phrases or antislop.regexes, or antislop.find.")
+    if config.antislop.baseline and not config.antislop.find:
+        raise InputError("antislop.baseline has no effect with antislop.find=0. Remove one of them.")
+    # In file order, an answer's rows stay in one batch, where they are one tree.
+    config = with_defaults(config, sample={"count": 1}, train={"shuffle": "none"})
+    if isinstance(config.objective, dict):
+        config.objective = {"name": "ftpo"} | config.objective
+    profile = DataProfile(1, {"final_token": 1}, {"final_token": "antislop's rows"})
+    build_objective(config.objective).check(profile, batch_size=config.train.batch_size, reference_from_data=False)
+
+    from preftune.commands.antislop.session import run_antislop
+
+    return run_antislop(config, objects, resume, started)

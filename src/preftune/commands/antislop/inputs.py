@@ -1,0 +1,128 @@
+"""The user's patterns, baseline and prompts, all checked before any weights load."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.jobs.inputs import Job, split_prompts
+from preftune.commands.setup import find_policy
+from preftune.config import Config
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.core.job_folders import AntislopFolder
+from preftune.data.io.lines import text_lines
+from preftune.objectives.traits import Traits
+from preftune.sampling.antislop.config import AntislopConfig
+from preftune.sampling.antislop.patterns import Pattern, compiled
+from preftune.sampling.antislop.profile import Baseline, frequency_baseline, text_baseline
+from preftune.sampling.antislop.words import Language, units_of, words_of
+from preftune.sampling.journal import key_of
+from preftune.training.trackers import check_trackers
+
+_FEWEST_BASELINE_WORDS = 1000
+# For full and LoRA tuning at 7B. A row moves one token, where a pair moves a whole answer.
+_RATES = Traits(default_lrs=(5e-6, 5e-5))
+
+
+@dataclass
+class Plan(Job):
+    folder: AntislopFolder
+    language: Language
+    given: list[Pattern]
+    baseline: Baseline
+
+    def run_config(self) -> Config:
+        config = self.config_of(self.folder.run, self.folder.first_rows)
+        width = getattr(self.start.config.get_text_config(), "hidden_size", 0)
+        if config.optim.lr is None and width:
+            rate = _RATES.default_lr(width, lora=self.start.trains_adapter(config.lora))
+            config.optim = config.optim.model_copy(update={"lr": rate})
+        return config
+
+    def own_settings(self) -> dict[str, Any]:
+        """Files count by what they hold, so they may move."""
+        own = self.config.antislop.model_dump(include={"find", "passes", "language"})
+        listed = {
+            key: key_of([one.text for one in self.given if one.kind == kind])[:8]
+            for key, kind in (("phrases", "phrase"), ("regexes", "regex"))
+        }
+        return {"antislop": own | listed | {"baseline": self.baseline.digest}}
+
+
+def plan_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> Plan:
+    config, settings = config.model_copy(deep=False), config.antislop
+    check_trackers(config.log.trackers)
+    given, language = _given_patterns(settings), Language(settings.language)
+    baseline = _baseline(settings.baseline) if settings.baseline else frequency_baseline(language)
+    spec, tokenizer = find_policy(config, objects, 1)
+    prompts, held_out = split_prompts(config, objects, spec.source, tokenizer)
+    if prompts.corpus.has_pictures or held_out.corpus.has_pictures:
+        raise InputError("The prompts have pictures, which final-token rows cannot hold. Give antislop text prompts.")
+    plan = Plan(config, objects, folder, spec.source, tokenizer, prompts, held_out, language, given, baseline)
+    plan.check_unchanged()
+    longest = prompts.corpus[int(prompts.corpus.sizes.argmax())].prompt.tolist()
+    answers = [{"token_ids": [rank], "rank": rank} for rank in (0, 1)]
+    plan.rehearse(plan.run_config(), {"prompt_ids": longest, "answers": answers, "final_token": True})
+    return plan
+
+
+def _given_patterns(settings: AntislopConfig) -> list[Pattern]:
+    def distinct(key: str, identity: Callable[[str], object]) -> Iterator[str]:
+        found, listed = dict[object, str](), _listed(key, getattr(settings, key))
+        for where, text in listed:
+            try:
+                if not text.strip():
+                    raise ValueError("it is empty. Remove it")
+                found.setdefault(identity(text), text)
+            except ValueError as error:
+                raise InputError(f"{where}: {error}.") from None
+        if repeats := len(listed) - len(found):
+            log.info(f"antislop.{key}: {repeats:,} repeat an earlier one, and count once.")
+        yield from found.values()
+
+    phrases = [Pattern(text.strip()) for text in distinct("phrases", units_of)]
+    return phrases + [Pattern(text, "regex") for text in distinct("regexes", lambda text: compiled(text).pattern)]
+
+
+def _listed(key: str, value: str | list[str]) -> list[tuple[str, str]]:
+    """Each entry, after the words that name it in an error."""
+    if isinstance(value, list):
+        return [(f"antislop.{key}, entry {number}", text) for number, text in enumerate(value, 1)]
+    if not os.path.isfile(os.path.expanduser(value)):
+        raise InputError(
+            f"antislop.{key}: there is no file {value}. Name a text file with one a line, or write a list, as in "
+            f"""antislop.{key}="['first', 'second']"."""
+        )
+    return _lines(f"antislop.{key}", value)
+
+
+def _lines(key: str, name: str) -> list[tuple[str, str]]:
+    rows = text_lines(path := Path(name).expanduser())
+    if rows is None:
+        raise InputError(f"{key}: {path} is JSON or binary. Save it as plain text.")
+    for warning in rows.warnings:
+        log.warning(f"{path}: {warning}.")
+    lines = [(f"{path}, line {number}", str(text)) for number, text in rows.items]
+    for where, text in lines:
+        if text != text.encode(errors="replace").decode():
+            raise InputError(f"{where} is not valid UTF-8. Save the file as UTF-8 text.")
+    if not lines:
+        raise InputError(f"{key}: {path} is empty. Fill it, or remove the setting.")
+    return lines
+
+
+def _baseline(name: str) -> Baseline:
+    if not os.path.isfile(os.path.expanduser(name)):
+        raise InputError(f"antislop.baseline: there is no file {name}. Name a text file.")
+    lines = [text for _, text in _lines("antislop.baseline", name)]
+    if (words := sum(len(words_of(line)) for line in lines)) < _FEWEST_BASELINE_WORDS:
+        raise InputError(
+            f"antislop.baseline: {name} has {words:,} words, too few to tell what is rare. Give it at least "
+            f"{_FEWEST_BASELINE_WORDS:,}, or remove it to use the language's word frequencies."
+        )
+    return text_baseline(lines)

@@ -1,0 +1,88 @@
+"""Phrases and regular expressions, and where they occur in a text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import regex
+
+from preftune.core.errors import InputError
+from preftune.sampling.antislop.words import UNIT, folded, units_of
+
+_REGEX_SECONDS = 5.0
+_PROBES = "", "A word, or 2.\n\nMore - \u2014 'so'!"
+_END = ""  # no unit is empty
+
+
+@dataclass(frozen=True)
+class Pattern:
+    text: str
+    kind: Literal["phrase", "regex"] = "phrase"
+    origin: Literal["given", "found"] = "given"
+    first_pass: int = 1  # in which it was banned
+    overuse: float | None = None  # of one that was found: its rate over the baseline's
+
+
+class Match(NamedTuple):
+    start: int
+    end: int
+    pattern: int  # its place among the patterns
+
+
+def compiled(text: str) -> regex.Pattern[str]:
+    """Raises ValueError, with the fix."""
+    if "\b" in text:
+        raise ValueError("it holds a backspace. In YAML, put a regex in single quotes, where \\b stays as it is")
+    try:
+        expression = regex.compile(text, regex.IGNORECASE)
+    except (regex.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is no regular expression ({error}). Correct it, or list it in antislop.phrases") from None
+    if any(not match.group() for probe in _PROBES for match in _search(expression, probe, 0)):
+        raise ValueError("it matches the empty string. Make it need at least one character, as with + in place of *")
+    return expression
+
+
+class Matcher:
+    """Phrases match whole words, in any case and with any spacing. In a trie, their number costs nothing."""
+
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self.patterns = patterns
+        self.regexes = {place: compiled(one.text) for place, one in enumerate(patterns) if one.kind == "regex"}
+        self._trie: dict[str, Any] = {}
+        for place, pattern in enumerate(patterns):
+            if pattern.kind == "phrase":
+                node = self._trie
+                for unit in units_of(pattern.text):
+                    node = node.setdefault(unit, {})
+                node[_END] = place
+
+    def find(self, text: str) -> list[Match]:
+        return sorted([*self.phrases_in(text), *self.regexes_in(text)])
+
+    def phrases_in(self, text: str, start: int = 0) -> Iterator[Match]:
+        """A unit that `start` falls inside is left out."""
+        begun: list[tuple[int, dict[str, Any]]] = []
+        for found in UNIT.finditer(text, max(start - 1, 0)):
+            if found.start() < start:
+                continue
+            unit = folded(found.group())
+            begun = [(first, node[unit]) for first, node in (*begun, (found.start(), self._trie)) if unit in node]
+            yield from (Match(first, found.end(), node[_END]) for first, node in begun if _END in node)
+
+    def regexes_in(self, text: str, start: int = 0) -> Iterator[Match]:
+        for place, expression in self.regexes.items():
+            yield from (
+                Match(found.start(), found.end(), place) for found in _search(expression, text, start) if found.group()
+            )
+
+
+def _search(expression: regex.Pattern[str], text: str, start: int) -> list[regex.Match[str]]:
+    try:
+        return list(expression.finditer(text, start, timeout=_REGEX_SECONDS))
+    except TimeoutError:
+        raise InputError(
+            f"antislop.regexes: {expression.pattern} takes over {_REGEX_SECONDS:g} seconds on one answer. "
+            "Simplify it: a repeat inside a repeat is the usual cause."
+        ) from None

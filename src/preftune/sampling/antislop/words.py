@@ -1,0 +1,50 @@
+"""Text as words, and how common each is in its language."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import regex
+
+from preftune.core.errors import InputError, did_you_mean
+
+APOSTROPHES = "'\u2019"
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_LETTERS = rf"[\w--[{_UNSPACED}]]+"
+# A word, a possessive ending, or any other character. A script without spaces has a unit for each character.
+UNIT = regex.compile(rf"[{APOSTROPHES}]s\b|{_LETTERS}(?:[{APOSTROPHES}](?!s\b){_LETTERS})*|\S", regex.V1 | regex.I)
+_COMMON_FROM = 1e-3  # of all words: about a hundred in a language, such as "the" and "was"
+
+Units = tuple[str, ...]
+
+
+def folded(unit: str) -> str:
+    return unit.casefold().replace("\u2019", "'")
+
+
+def units_of(text: str) -> Units:
+    return tuple(map(folded, UNIT.findall(text)))
+
+
+def is_word(unit: str) -> bool:
+    return unit[:1].isalpha()
+
+
+def words_of(text: str) -> list[str]:
+    return list(filter(is_word, units_of(text)))
+
+
+class Language:
+    def __init__(self, code: str) -> None:
+        import wordfreq
+
+        if code not in (known := wordfreq.available_languages()):
+            raise InputError(
+                f"antislop.language: there are no word frequencies for {code!r}. {did_you_mean(code, known)}"
+            )
+        self.code = code
+        self.frequencies: Mapping[str, float] = wordfreq.get_frequency_dict(code)
+
+    def is_content(self, unit: str) -> bool:
+        """Whether it is a word that a writer can do without."""
+        return is_word(unit) and self.frequencies.get(unit, 0) < _COMMON_FROM
