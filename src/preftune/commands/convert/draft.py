@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from preftune.core.errors import InputError
 from preftune.core.foreign_keys import OURS, REASONS
 
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_COMMA = re.compile(r",(?!\d*\})")  # but not in a regular expression's {1,2}
 
 
 class Draft:
@@ -68,7 +70,7 @@ class Draft:
     def words(self, names: str) -> list[str]:
         """From a list, or from text with commas."""
         value = self.take(names)
-        items = [] if value is None else value.split(",") if isinstance(value, str) else value
+        items = [] if value is None else _COMMA.split(value) if isinstance(value, str) else value
         if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
             raise self.wrong("a name or a list of names")
         return [item.strip() for item in items]

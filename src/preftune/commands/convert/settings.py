@@ -22,7 +22,18 @@ _TRACKERS = ("tensorboard", "wandb", "mlflow")
 def translate(draft: Draft) -> None:
     for ours, theirs in SAME.items():
         draft.set(ours, draft.take(theirs))
-    for step in (_model, _adapter, _tokens, _batch, _length, _optimiser, _validation, _checkpoints, _trackers):
+    for step in (
+        _model,
+        _pictures,
+        _adapter,
+        _tokens,
+        _batch,
+        _length,
+        _optimiser,
+        _validation,
+        _checkpoints,
+        _trackers,
+    ):
         step(draft)
 
 
@@ -49,6 +60,17 @@ def _model(draft: Draft) -> None:
         draft.set("model.recompute", not disabled)
     for key in draft.theirs.keys() & set(RELATED["parallel.shard"].split()):
         draft.leave(key, "Under torchrun, processes shard the model by default. See the parallel section.")
+
+
+def _pictures(draft: Draft) -> None:
+    draft.set("data.image_root", draft.word("media_dir"))
+    tower = draft.flag("freeze_vision_tower freeze_vit") is False
+    projector = draft.flag("freeze_multi_modal_projector freeze_aligner") is False
+    if tower or projector:
+        draft.set("model.tune_vision", "all" if tower else "projector")
+        draft.notes.append("model.tune_vision needs data with pictures. Remove it for text alone.")
+    if tower and not projector:
+        draft.notes.append("The projector is tuned with the vision tower here.")
 
 
 def _adapter(draft: Draft) -> None:
@@ -85,6 +107,12 @@ def _adapter(draft: Draft) -> None:
         draft.set("lora.targets", "all-linear" if targets in (["all"], ["all-linear"]) else targets)
     elif draft.trainer in (TRL, AXOLOTL):
         draft.notes.append("Every linear layer gets an adapter here. peft's default is often q_proj and v_proj alone.")
+    if stacks := draft.words(RELATED["lora.experts"]):
+        if all("experts" in name for name in stacks):
+            draft.set("lora.experts", True)
+            draft.notes.append("lora.experts adapts every stacked weight of the experts.")
+        else:
+            draft.leave(draft.key, "Of bare weights, only stacked experts can be adapted. See lora.experts.")
     if draft.flag("use_dora peft_use_dora"):
         draft.set("lora.variant", "dora")
     elif draft.flag("use_rslora peft_use_rslora"):
