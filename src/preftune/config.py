@@ -143,7 +143,7 @@ def _apply(values: dict[str, Any], override: str) -> None:
     *parents, last = path = key.split(".")
     wants_text = not text.startswith("{") if key in _SHORTHANDS else _holds_text(path)
     is_text = wants_text and text not in ("", "null") and not text.startswith("[")
-    value = text if is_text else parse_yaml(text, key)
+    value = text if is_text or text in ("-", "?") else parse_yaml(text, key)  # as labels; YAML reads an empty entry
     if not parents:
         _update(values, {key: value})
         return

@@ -151,6 +151,8 @@ def test_decimal_commas_are_numbers_in_a_semicolon_file_and_text_keeps_them(tmp_
         "prompt;chosen;rejected;score_chosen;score_rejected\nPi?;3,14;3;4,5;-0,25\n"
     )
     assert [(one["text"], one["reward"]) for one in read(path=path)[0]["answers"]] == [("3,14", 4.5), ("3", -0.25)]
+    path.write_text("prompt;chosen;rejected;margin;weight\nQ;A;B;0,5;1,5\n")
+    assert [(row["margin"], row["weight"]) for row in read(path=path)] == [(0.5, 1.5)]
     path.write_text("prompt;chosen;rejected;score_chosen;score_rejected\nQ;A;B;1.234;0,5\n")
     with pytest.raises(InputError, match=r"line 2: 1.234 could be in the thousands"):
         read(path=path)
@@ -171,3 +173,13 @@ def test_a_weight_that_is_a_spreadsheets_error_is_counted(tmp_path):
     write_xlsx(tmp_path / "w.xlsx", {"S": [[*HEADER, "Weight"], ["Q", "A", 1, 2], ["R", "B", -1, "#DIV/0!"]]})
     corpus = prepared(path=str(tmp_path / "w.xlsx"))
     assert ([example.weight for example in corpus], corpus.audit.totals["blank_weight"]) == ([2, 1], 1)
+
+
+def test_labels_can_be_typed_as_people_type_them(command, tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt,completion,label\nQ,A,+\nR,B,-\nS,C,?\n")
+    status, text, _ = command("check", "--data", path, "data.labels.good=+", "data.labels.bad=-", "data.labels.skip=?")
+    assert (status, "labels: 1 desirable, 1 undesirable" in text) == (0, True)
+    path.write_text("prompt,completion,label\nQ,A,5\nR,B,1\n")
+    with pytest.raises(InputError, match=r"write several in brackets, as \[4,5\]"):
+        read(path=path, labels={"good": "4,5", "bad": 1})
+    assert command("check", "--data", path, "data.labels.good=[4,5]", "data.labels.bad=1")[0] == 0

@@ -51,7 +51,9 @@ class LabelReader:
             shown = describe(value)
             if isinstance(value, str | int | float):  # a list or an object is damage, and no class of rows
                 self.unknown[shown if shown in self.unknown or len(self.unknown) < _MOST_UNKNOWN else "others"] += 1
-            raise RowError(f"{shown} is not a label. {LIST_THE_LABEL}", field)
+            joined = next((text for text in self._listed if key in map(label_key, text.split(","))), None)
+            hint = f"{joined} is one value: write several in brackets, as [{joined}]. " if joined else ""
+            raise RowError(f"{shown} is not a label. {hint}{LIST_THE_LABEL}", field)
         if key in ("0", "-1") and key not in self._listed:
             self._low_numbers.add(key)
             if len(self._low_numbers) == 2:
