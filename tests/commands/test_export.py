@@ -40,6 +40,20 @@ def test_any_checkpoint_exports_even_after_its_starting_model_is_gone(train, tmp
     assert "steps: 2" in (tmp_path / "step" / "README.md").read_text()
 
 
+@pytest.mark.parametrize(("lora", "merge"), [({}, False), ({"rank": 2}, False), ({"rank": 2}, True)])
+def test_a_finished_run_exports_without_its_checkpoints(train, tmp_path, lora, merge):
+    model = tiny.saved_model(tmp_path / "start", "mixtral", dtype=torch.bfloat16)
+    run = train(model=model, lora=lora, train={"max_steps": 2})
+    expected = preftune.export(run, out=tmp_path / "expected", merge=merge)
+    shutil.rmtree(run.path / "checkpoints")
+    found = preftune.export(run, out=tmp_path / "found", merge=merge)
+    assert_same_weights(found, expected)
+    assert (found / "README.md").read_text() == (expected / "README.md").read_text()
+    next(run.model_path.glob("*.safetensors")).write_bytes(b"cut")
+    with pytest.raises(preftune.InputError, match="model is damaged"):
+        preftune.export(run, out=tmp_path / "damaged")
+
+
 def test_the_result_has_the_template_that_it_was_trained_with(train, tmp_path):
     template = tiny.TEMPLATE.replace("<s>", "<s> w1 ")
     (tmp_path / "own.jinja").write_text(template)

@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import best_run
+
+if TYPE_CHECKING:
+    from preftune.models.source import ModelSource
+    from preftune.training.checkpoints import Checkpoint
 
 _DTYPE_NAMES = {
     "bf16": "bf16",
@@ -75,52 +79,96 @@ def export(
     return out
 
 
-def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool, served: str | None) -> Any:
-    """Returns the model, still in fp32."""
-    import torch
-    from safetensors.torch import load, save_file
+def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource:
+    """The model at `path`, or else the one that the run started from, in the class that the run trained."""
     from transformers import AutoTokenizer
 
-    from preftune.commands.model_folder import WriteError, write_model_folder
     from preftune.commands.setup import find_moved_model
-    from preftune.models.carried import name_tensors_as_kept
-    from preftune.models.loading import ModelSpec, blank_model, load_model
-    from preftune.models.lora import merge_adapter
-    from preftune.models.precision import DTYPES, Precision
     from preftune.models.reward_head import as_reward_model
-    from preftune.models.saving import distinct_weights, dtype_to_save, save_model
-    from preftune.training.checkpoints import Checkpoints
+    from preftune.models.source import find_model
 
-    record, checkpoint = folder.record(), Checkpoints(folder.checkpoints, config.checkpoint).choose(which)
-    # A fully tuned checkpoint holds every weight, so it needs only the config that the run kept.
-    kept = {} if record["adapter"] else {"path": str(folder.base_files), "revision": None}
-    source = find_moved_model(config.model.model_copy(update=kept), folder)
+    record = folder.record()
+    if path is None:
+        source = find_moved_model(config.model, folder)
+    else:
+        base = _source(folder, config, None).base if record["adapter"] else None
+        source = find_model(config.model.model_copy(update={"path": str(path), "revision": None}), adapter_base=base)
     source.as_released = not record.get("own_class")
     if record.get("reward_model"):
+        trusted = config.model.trust_remote_code
         as_reward_model(
-            source,
-            AutoTokenizer.from_pretrained(
-                folder.base_files / "tokenizer", trust_remote_code=config.model.trust_remote_code
-            ),
+            source, AutoTokenizer.from_pretrained(folder.base_files / "tokenizer", trust_remote_code=trusted)
         )
+    if path is None and source.fingerprint != record["fingerprints"]["model"]:
+        raise InputError(f"{config.model.path} has changed since this adapter was trained on it. Restore it.")
+    return source
+
+
+def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> tuple[Any, float]:
+    """The model in fp32, and the share of its update that the source's dtype would lose."""
+    import torch
+
+    from preftune.models.carried import name_tensors_as_kept
+    from preftune.models.loading import ModelSpec, blank_model, load_model
+    from preftune.models.precision import Precision
+    from preftune.models.saving import distinct_weights
+
+    adapter = folder.record()["adapter"]
+    # A fully tuned checkpoint holds every weight, so it needs only the config that the run kept.
+    source = _source(folder, config, None if adapter else folder.base_files)
     spec = ModelSpec(source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), Precision())
-    if not record["adapter"]:
-        model = blank_model(spec, {name.removeprefix("weights/") for name in checkpoint.tensor_names()})
-        name_tensors_as_kept(model, folder.base_files)
-        weights = distinct_weights(model)
-    elif source.fingerprint == record["fingerprints"]["model"]:
+    if adapter:
         model = load_model(spec)
         model.active_peft_config.base_model_name_or_path = source.portable_base  # where it lies now
         weights = {name: weight.detach() for name, weight in model.named_parameters() if weight.requires_grad}
     else:
-        raise InputError(f"{config.model.path} has changed since this adapter was trained on it. Restore it.")
-
+        model = blank_model(spec, {name.removeprefix("weights/") for name in checkpoint.tensor_names()})
+        name_tensors_as_kept(model, folder.base_files)
+        weights = distinct_weights(model)
     rounding = checkpoint.load_weights(weights)["rounding"]
     if not all(weight.isfinite().all() for weight in weights.values() if weight.is_floating_point()):
         raise InputError(f"{checkpoint.folder} has weights that are NaN or infinite. Name another with --checkpoint.")
     if not checkpoint.is_healthy():
         log.warning(f"The weights of step {checkpoint.step} may have diverged. --checkpoint names an earlier step.")
-    dtype = getattr(torch, record["source_dtype"])
+    return model, rounding
+
+
+def _from_result(folder: RunFolder, config: Config) -> tuple[Any, Any]:
+    """A finished run's `model/` in fp32, and the dtype in which it is stored."""
+    import torch
+
+    from preftune.commands.model_folder import model_damage
+    from preftune.models.config import LoraConfig
+    from preftune.models.loading import ModelSpec, load_model
+    from preftune.models.precision import Precision
+
+    if damage := model_damage(folder):
+        raise InputError(f"{folder.model} is damaged: {damage}. The run has no checkpoint, so train it again.")
+    source = _source(folder, config, folder.model)
+    model = load_model(ModelSpec(source, LoraConfig(), torch.device("cpu"), Precision()))
+    if source.has_adapter:
+        model.active_peft_config.base_model_name_or_path = source.portable_base
+    return model, source.stored_dtype
+
+
+def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool, served: str | None) -> Any:
+    """Returns the model, still in fp32."""
+    import torch
+    from safetensors.torch import load, save_file
+
+    from preftune.commands.model_folder import WriteError, write_model_folder
+    from preftune.models.lora import merge_adapter
+    from preftune.models.precision import DTYPES
+    from preftune.models.saving import dtype_to_save, save_model
+    from preftune.training.checkpoints import Checkpoints
+
+    record, checkpoints = folder.record(), Checkpoints(folder.checkpoints, config.checkpoint)
+    if record["status"] == "finished" and which == "last" and not checkpoints.all():
+        (model, dtype), step, rounding = _from_result(folder, config), record["step"], 0.0
+    else:
+        checkpoint = checkpoints.choose(which)
+        model, rounding = _from_checkpoint(folder, config, checkpoint)
+        step, dtype = checkpoint.step, getattr(torch, record["source_dtype"])
     if merge:
         model, rounding = merge_adapter(model, dtype)
     if served:
@@ -136,8 +184,8 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
             save_file({name: one.to(dtype) for name, one in load(file.read_bytes()).items()}, file, {"format": "pt"})
 
     try:
-        write_model_folder(folder, out.absolute(), checkpoint.step, save)
+        write_model_folder(folder, out.absolute(), step, save)
     except WriteError as error:
         raise RunError(f"{error} The run is unchanged: make room, or name another --out.") from error
-    log.info(f"Exported step {checkpoint.step}.")
+    log.info(f"Exported step {step}.")
     return model
