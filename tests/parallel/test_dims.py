@@ -34,6 +34,7 @@ def source(architecture="llama", share_prefixes="auto", **settings):
     [
         ({"tensor": 2}, 3, {}, r"tensor 2 takes 2 processes, but there are 3", {"shard": 3}),
         ({"shard": 2, "tensor": 2}, 8, {}, r"shard 2 x tensor 2 takes 4", {"shard": 4, "tensor": 2}),
+        ({"expert": 4}, 2, {}, r"with expert 4 within shard\) takes 4 processes", {"shard": 2}),
         ({"tensor": 4}, 4, {}, r"tensor=4 must divide .* 2 key/value heads", {"shard": 2, "tensor": 2}),
         ({"context": 3}, 3, {}, r"context=3 must divide the 4 attention heads", {"shard": 3}),
         ({"context": 4, "tensor": 2}, 8, {}, r"the 2 attention heads", {"shard": 2, "tensor": 2, "context": 2}),

@@ -88,6 +88,7 @@ def tp_plan(config: Any) -> dict[str, str]:
 def _count_faults(dims: ParallelDims, processes: int) -> Iterator[str]:
     if dims.processes != processes:
         sizes = " x ".join(f"{name} {size}" for name in _SIZES if (size := getattr(dims, name)) > 1)
+        sizes += f" (with expert {dims.expert} within shard)" * (dims.expert > 1)
         found = "there is 1" if processes == 1 else f"there are {processes}"
         needed = "1 process" if dims.processes == 1 else f"{dims.processes} processes"
         yield f"parallel: {sizes or 'shard 1'} takes {needed}, but {found}."
