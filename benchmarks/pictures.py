@@ -15,7 +15,7 @@ from workloads import VISION_MODEL, drawn
 import preftune
 from preftune.evaluation.statistics import shown
 
-TRAINED, HELD_OUT = 128, 96
+TRAINED, HELD_OUT = 64, 64
 QUESTION, BINS = "Which bin does this part go in?", ("It goes in the left bin.", "It goes in the right bin.")
 
 
@@ -38,9 +38,9 @@ def main(folder: Path) -> None:
         run = preftune.train(
             model=VISION_MODEL,
             data={"path": folder / f"{name}-train.jsonl", "processor": {"do_image_splitting": False}},
-            eval={"data": str(folder / f"{name}-held-out.jsonl"), "samples": 4},
-            train={"batch_size": 8, "epochs": 2},
-            optim={"lr": 2e-5},
+            eval={"data": str(folder / f"{name}-held-out.jsonl"), "samples": 4, "every": 1.0},
+            train={"batch_size": 4, "epochs": 2},
+            optim={"lr": 3e-5},
             checkpoint={"keep_last": 0},
             out=folder / name,
         )

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 
 class _Part(BaseModel):
@@ -46,7 +46,7 @@ class _Record(_Part):
     versions: _Versions
     base_model: str | None
     adapter: bool
-    source_dtype: str
+    source_dtype: Annotated[str, Field(pattern=r"^(b?float16|float32|float64|float8_\w+)$")]
     precision: str
     counts: _Counts
     fingerprints: _Fingerprints

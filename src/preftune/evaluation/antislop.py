@@ -24,7 +24,7 @@ _WINDOW = 50  # words
 _RISEN, _FEWEST_RISEN_PROMPTS = 10, 3
 _LEAST_DIVERSITY, _LEAST_LENGTH, _MOST_PERPLEXITY = 0.95, 0.75, 1.5  # as shares of the starting model's
 _MOST_ENDINGS_LOST = 0.2
-_GENTLER = "Start again with a lower optim.lr, or fewer patterns."
+_GENTLER = "Start again with a lower optim.lr, a higher objective.lambda_mse, or fewer patterns."
 
 
 @dataclass
@@ -126,7 +126,7 @@ def _findings(metrics: Metrics) -> Iterator[dict[str, str]]:
 
     evidence = {
         "diversity": metrics["diversity_kept"] < _LEAST_DIVERSITY
-        and f"The answers kept only {metrics['diversity_kept']:.0%} of their diversity.",
+        and f"The answers kept only {metrics['diversity_kept']:.1%} of their diversity.",
         "perplexity": metrics["perplexity"] > _MOST_PERPLEXITY * metrics["perplexity_before"]
         and f"The starting model finds the new answers unlikely: its perplexity went {went('perplexity', '.1f')}.",
         "length": not _LEAST_LENGTH <= metrics["length"] / metrics["length_before"] <= 1 / _LEAST_LENGTH
@@ -161,7 +161,7 @@ def _figures(metrics: Metrics, risen: Sequence[dict[str, Any]]) -> Iterator[str]
         f"(before: {metrics['rate_before']:.1f}).{cut}"
     )
     yield (
-        f"Diversity is {metrics['diversity_kept']:.0%} of what it was. Answers average {metrics['length']:.0f} tokens "
+        f"Diversity is {metrics['diversity_kept']:.1%} of what it was. Answers average {metrics['length']:.0f} tokens "
         f"(before: {metrics['length_before']:.0f}). The starting model's perplexity on them is "
         f"{metrics['perplexity']:.1f} (on its own answers: {metrics['perplexity_before']:.1f})."
     )

@@ -48,7 +48,8 @@ def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tupl
     if metrics.get("samples/win_rate_interval", [0, 1])[1] < 0.5:
         return "worse", "worse. The judge prefers the reference's answers."
     low, high = _gain(metrics)
-    held_out = f"On {count:,} held-out prompts"
+    is_unseen = all(finding.check != "not_held_out" for finding in findings)
+    held_out = f"On {count:,} {'held-out ' * is_unseen}prompts"
     lost, gained = "the model moved against your preferences", "the model moved towards your preferences"
     if "nll" in metrics:
         lost, gained = "the loss rose", "the loss fell"

@@ -118,7 +118,7 @@ def replace_inner_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> 
 
 
 @cache
-def _redirected(original: type[nn.Module]) -> type:
+def _redirected(original: Any) -> type:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.preftune_forward(*args, **kwargs)
 

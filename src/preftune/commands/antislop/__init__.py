@@ -11,6 +11,9 @@ from preftune.core.errors import InputError
 from preftune.core.types import DataProfile
 from preftune.objectives import build_objective
 
+# At ftpo's own 0.4, the other tokens drift enough to make the whole style plainer.
+_OBJECTIVE = {"name": "ftpo", "lambda_mse": 1.0}
+
 
 def antislop(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
     """The content of antislop.json. `started` is when the time limit began, on the monotonic clock."""
@@ -28,7 +31,8 @@ def antislop(config: Config, objects: InMemory, resume: bool, started: float) ->
     # In file order, an answer's rows stay in one batch, where they are one tree.
     config = with_defaults(config, sample={"count": 1}, train={"shuffle": "none"})
     if isinstance(config.objective, dict):
-        config.objective = {"name": "ftpo"} | config.objective
+        is_ftpo = config.objective.get("name", "ftpo") == "ftpo"
+        config.objective = (_OBJECTIVE if is_ftpo else {}) | config.objective
     profile = DataProfile(1, {"final_token": 1}, {"final_token": "antislop's rows"})
     build_objective(config.objective).check(profile, batch_size=config.train.batch_size, reference_from_data=False)
 

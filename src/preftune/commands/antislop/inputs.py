@@ -26,7 +26,7 @@ from preftune.training.trackers import check_trackers
 
 _FEWEST_BASELINE_WORDS = 1000
 # For full and LoRA tuning at 7B. A row moves one token, where a pair moves a whole answer.
-_RATES = Traits(default_lrs=(5e-6, 5e-5))
+_RATES = Traits(default_lrs=(2e-6, 2e-5))
 
 
 @dataclass
