@@ -126,6 +126,8 @@ def test_phrases_come_from_a_file_as_people_save_it(done, antislop, tmp_path):
         ({"antislop": {"baseline": "regexes.txt"}}, "too few"),
         ({"antislop": {"baseline": "none.txt"}}, "no file none.txt"),
         ({"antislop": {"language": "english"}}, "no word frequencies"),
+        ({"antislop": {"language": "zh"}}, "spaces do not part its words"),
+        ({"antislop": {"phrases": ["a", "\udce9"]}}, "phrases, entry 2: it is not valid UTF-8"),
         ({"sample": {"server": "http://localhost:1/v1"}}, "samples in process"),
         ({"rounds": {"count": 2}}, "rounds.count has no effect"),
         ({"objective": "kto"}, "final"),
@@ -145,3 +147,13 @@ def test_bad_input_is_refused_before_any_sampling(antislop, tmp_path, monkeypatc
 def test_patterns_that_never_occur_end_the_job(antislop):
     with pytest.raises(RunError, match="No answer held a pattern"):
         antislop(antislop={"phrases": ["delve"], "find": 0, "passes": 1})
+
+
+def test_idle_patterns_and_settings_that_come_too_late_are_named(antislop, caplog):
+    short = {"data": PROMPTS[:40], "train": {"max_steps": 1}}
+    antislop(**short)
+    assert "1 of your 2 patterns made no row, so they are not trained out: '<script>'." in caplog.text
+    antislop(**short, resume=True)
+    assert "already trained" not in caplog.text
+    antislop(**short, resume=True, optim={"lr": 0.5})
+    assert "already trained, and not with this optim.lr." in caplog.text

@@ -136,3 +136,17 @@ def test_rounds_train_on_the_pictures_as_they_were_sampled(shown, tmp_path):
     assert not transformers.AutoProcessor.from_pretrained(record["model"]).image_processor.do_image_splitting
     with pytest.raises(InputError, match="The prompts have pictures"):
         preftune.antislop(**given | {"out": tmp_path / "a"})
+
+
+@pytest.mark.parametrize("trained", [ROWS[:4], tiny.pairs(4, seed=1)], ids=["pictures", "text"])
+def test_every_round_takes_the_processor_that_was_passed(shown, tmp_path, trained):
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "m", do_image_splitting=False)
+    rows, held_out = (tiny.write_rows(tmp_path / f"{n}.jsonl", part) for n, part in enumerate((trained, ROWS[6:8])))
+    given = {"model": tmp_path / "m", "eval": {"data": str(held_out)}, "judge": lambda prompt, answer: len(answer)}
+    given |= {"rounds": {"count": 2}, "sample": {"max_tokens": 64, "count": 8}}
+    passed = preftune.rounds(**given, data=rows, tokenizer=processor, out=tmp_path / "a")
+    preftune.rounds(**given, data={"path": rows} | SPLIT, out=tmp_path / "b")
+    assert len(passed["rounds"]) == 3
+    norms = [[line["grad_norm"] for line in tiny.read_metrics(tmp_path / out / "round-2", "train")] for out in "ab"]
+    assert norms[0]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-4)

@@ -206,3 +206,10 @@ def test_what_teaches_nothing_is_dropped_and_counted(sample, caplog):
         "Kept 2 of 8 answers; dropped 1 unfinished at sample.max_tokens, 1 duplicates, 1 with no readable verdict, "
         "3 with no better or worse answer"
     ) in caplog.text
+
+
+def test_idle_settings_are_named_and_another_format_is_refused(sample, caplog):
+    sample(antislop={"phrases": ["bad"]}, train={"max_steps": 3, "pack_tokens": 512}, sample={"max_tokens": 4})
+    assert "no effect on `preftune sample`: train.max_steps, antislop.phrases." in caplog.text
+    with pytest.raises(InputError, match="plain JSONL"):
+        sample("out.parquet")

@@ -14,7 +14,7 @@ from preftune import InputError, data
 from preftune.commands.arguments import InMemory
 from preftune.commands.setup import find_policy, read_corpus
 from preftune.config import load_config
-from preftune.core.pictures import data_url, encode, open_picture
+from preftune.core.pictures import PictureError, data_url, decode, encode, open_picture
 from preftune.scoring.cache import content_key
 
 ANSWERS = {"chosen": "good", "rejected": "bad"}
@@ -204,3 +204,25 @@ def test_a_template_that_takes_only_parts_still_writes_plain_text():
         "{{ m.content }}", "{% for p in m.content %}{{ p.text }}{% endfor %}"
     )
     assert data.prepare(data.DataConfig(), tokenizer, context=None, rows=rows).fingerprint == expected
+
+
+def test_deep_pixels_keep_their_shades_or_are_refused():
+    def saved(values, kind):
+        Image.fromarray(values).save(file := io.BytesIO(), kind)
+        return file.getvalue()
+
+    shades = np.array([[0, 0x4000, 0xFFFF]], np.uint16)
+    assert np.asarray(decode(saved(shades, "PPM")))[0, :, 0].tolist() == [0, 64, 255]
+    for values in (shades.astype(np.int32), shades.astype(np.float32) / 0xFFFF):
+        with pytest.raises(PictureError, match="32 bits"):
+            decode(saved(values, "TIFF"))
+
+
+def test_pictures_in_a_column_that_is_not_read_are_not_left_out_silently(read, model, tmp_path):
+    rows = [{"prompt": "<image> w1", "image_path": "a.png"} | ANSWERS]
+    with pytest.raises(InputError, match=r"image_path.*data\.columns\.images"):
+        read(rows)
+    with pytest.raises(InputError, match=r"image_path.*data\.columns\.images"):
+        preftune.sample(model=model, data=[{"prompt": "<image> w1", "image_path": "a.png"}], out=tmp_path / "o.jsonl")
+    assert read(rows, columns={"images": "image_path"}).has_pictures
+    assert not read([{"prompt": "Put in an <image> for a.png", "chosen": "a.png", "rejected": "b"}]).has_pictures

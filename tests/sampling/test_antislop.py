@@ -26,6 +26,8 @@ ENGLISH, END = Language("en"), tiny.VOCABULARY.index("</s>")
         (Pattern("delve"), "delved, DELVE; redelve", ["DELVE"]),
         (Pattern("Elara"), "Elara\u2019s hat", ["Elara"]),
         (Pattern("it's not"), "It\u2019s not", ["It\u2019s not"]),
+        (Pattern("cafe\u0301"), "Caf\u00e9, cafe", ["Caf\u00e9"]),
+        (Pattern("ilk"), "\u0130lk", ["\u0130lk"]),
         (Pattern("c++ (.*)"), "c++ (.*) and cc (x)", ["c++ (.*)"]),
         (Pattern("\u4e16\u754c"), "\u4f60\u597d\u4e16\u754c\u554a", ["\u4e16\u754c"]),
         (Pattern(r"not \w+, but", "regex"), "Not sad, but glad", ["Not sad, but"]),
@@ -112,3 +114,11 @@ def test_a_phrase_is_left_at_its_first_uncommon_word_for_a_token_that_is_no_part
         draft.candidates.append(Candidates(others, [-1.0] * len(others)))
         revisions.append(backtracker.revise(draft))
     assert revisions == [None] * (len(tokens) - 1) + [(tokens.index(others[0]), others[-1])]
+
+
+def test_an_elided_word_is_as_common_as_its_parts():
+    french = Language("fr")
+    answers = [Answers("Raconte.", ["de la et le " * 20 + ". C\u2019est. L'histoire. Chatoyant."])] * 9
+    found = dict(find_overused(answers, frequency_baseline(french), french, [], 9))
+    assert list(found) == ["chatoyant"]
+    assert not french.is_content("c'est")

@@ -50,7 +50,7 @@ def decode(content: str | bytes, max_pixels: int | None = None) -> Any:
         raise PictureError("has more pixels than Pillow will open. Make it smaller") from None
     except library.UnidentifiedImageError:
         raise PictureError(f"is damaged, or none of {', '.join(_FORMATS)}. Save it again") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # the last is AVIF's
         raise PictureError(f"cannot be read ({first_line(error)}). Save it again") from None
 
 
@@ -58,9 +58,12 @@ def as_seen(image: Any) -> Any:
     """Upright and in RGB, with white behind what is transparent."""
     from PIL import Image, ImageOps
 
+    has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # converting would clip it to white
+    if has_16_bits:  # converting would clip it to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, which do not say what is white: use 8 or 16")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -26,6 +26,7 @@ from preftune.data.corpus import Corpus
 from preftune.data.formats.columns import ColumnMapper
 from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_field, prompt_of
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
+from preftune.data.formats.pictures import refuse_unread_pictures
 from preftune.data.formats.records import Record
 from preftune.data.io.files import inner_suffix
 from preftune.data.io.lines import text_lines
@@ -200,6 +201,8 @@ def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
 
 def _answered(row: Row, forced: Layout | None, end: int) -> Row:
     record = _record(row, forced)
+    if not record.pictures and row.keys().isdisjoint(MEDIA_FIELDS):
+        refuse_unread_pictures(record, row)
     kept = {field: row[field] for field in _BESIDE_A_PROMPT if field in row} | record.canonical()
     kept.pop("final_token", None)
     return kept | {"answers": [{"text": ""} if record.prompt_ids is None else {"token_ids": [end]}]}

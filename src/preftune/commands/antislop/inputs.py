@@ -58,6 +58,11 @@ def plan_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> 
     config, settings = config.model_copy(deep=False), config.antislop
     check_trackers(config.log.trackers)
     given, language = _given_patterns(settings), Language(settings.language)
+    if settings.find and not settings.baseline and not language.can_be_a_baseline:
+        raise InputError(
+            f"antislop.language: the word frequencies of {language.code!r} cannot tell what is over-used, since spaces "
+            "do not part its words. Give a file of text as antislop.baseline, or set antislop.find=0."
+        )
     baseline = _baseline(settings.baseline) if settings.baseline else frequency_baseline(language)
     spec, tokenizer = find_policy(config, objects, 1)
     prompts, held_out = split_prompts(config, objects, spec.source, tokenizer)
@@ -78,6 +83,8 @@ def _given_patterns(settings: AntislopConfig) -> list[Pattern]:
             try:
                 if not text.strip():
                     raise ValueError("it is empty. Remove it")
+                if text != text.encode(errors="replace").decode():
+                    raise ValueError("it is not valid UTF-8. Type it again")
                 found.setdefault(identity(text), text)
             except ValueError as error:
                 raise InputError(f"{where}: {error}.") from None

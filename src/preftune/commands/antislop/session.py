@@ -68,6 +68,12 @@ class _Session:
         rows = [0] * len(self.patterns)
         for _, turn in turns:
             rows[turn.pattern] += 1
+        if idle := [one.text for one, count in zip(plan.given, rows, strict=False) if not count]:
+            log.warning(
+                f"{len(idle):,} of your {len(plan.given):,} patterns made no row, so they are not trained out: "
+                f"{', '.join(map(repr, idle[:3]))}{', ...' * (len(idle) > 3)}. Check how they are written, or use "
+                "prompts that draw them out."
+            )
         if not folder.first_rows.exists():
             folder.write_patterns(pattern_lines(self.patterns, rows))
             write_rows(folder.first_rows, final_token_rows(turns, self.patterns))
@@ -99,7 +105,8 @@ class _Session:
         if not turns:
             raise RunError(
                 "No answer held a pattern that another token could replace, so there is nothing to train on. Use "
-                "prompts that draw the patterns out, or raise sample.count."
+                "prompts that draw the patterns out, or raise sample.count. The first pattern was read as "
+                f"{self.patterns[0].text[:60]!r}."
             )
         return turns
 

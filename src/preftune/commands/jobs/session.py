@@ -13,7 +13,7 @@ from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.inputs import Job
 from preftune.commands.setup import find_moved_model
 from preftune.commands.train.session import run_training
-from preftune.config import Config
+from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import Interrupted, first_line
 from preftune.core.run_folder import RunFolder
@@ -57,7 +57,7 @@ def starting_model(job: Job) -> ModelSource:
         shutil.rmtree(job.folder.start, ignore_errors=True)
         job.start.loaded.save_pretrained(job.folder.start)
         (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
-    return find_model(job.config.model.model_copy(update={"path": job.start_path}))
+    return _with_processor(job, find_model(job.config.model.model_copy(update={"path": job.start_path})))
 
 
 def trained_model(job: Job, config: Config, run: RunFolder, interruption: Interruption) -> ModelSource:
@@ -65,13 +65,33 @@ def trained_model(job: Job, config: Config, run: RunFolder, interruption: Interr
         interruption.check()
         interruption.started = time.monotonic()  # for the run's own timings
         free_memory()
-        objects = InMemory(tokenizer=job.objects.tokenizer)
+        objects = InMemory(tokenizer=job.objects.tokenizer, processor=job.objects.processor)
         with _without_verdict():
             run_training(config, objects, build_objective(config.objective), run.path, True, (), interruption)
         if run.record()["status"] != "finished":
             raise Interrupted(interruption.own_reason() or "train.max_time is nearly up")
+    else:
+        _warn_of_changes(config, run)
     tuned = config.model.model_copy(update={"path": str(run.model), "revision": None, "tokenizer": None})
-    return find_moved_model(tuned, run, key=run.path.name)
+    return _with_processor(job, find_moved_model(tuned, run, key=run.path.name))
+
+
+def _with_processor(job: Job, source: ModelSource) -> ModelSource:
+    """The one that the prompts were read with, the held-out ones too."""
+    source.processor = job.start.processor
+    return source
+
+
+def _warn_of_changes(config: Config, run: RunFolder) -> None:
+    then = load_config(run.config_file)
+    for section in ("train", "optim"):
+        asked = getattr(config, section).model_dump(exclude_defaults=True, exclude={"max_time", "pack_tokens"})
+        used = getattr(then, section).model_dump()
+        for key in (key for key, value in asked.items() if value != used[key]):
+            log.warning(
+                f"{run.path} is already trained, and not with this {section}.{key}. For that, start again with "
+                "another --out."
+            )
 
 
 @contextmanager

@@ -6,7 +6,12 @@ from pathlib import Path
 
 from preftune.commands.arguments import InMemory, require_model_and_data, require_one_process
 from preftune.config import Config
+from preftune.core.console import log
 from preftune.core.errors import InputError
+
+_USED_SECTIONS = "model", "data", "sample", "judge"
+_USED_KEYS = {"lora.quantize", "train.pack_tokens"}
+_OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".bz2", ".xz", ".zst"}
 
 
 def sample(config: Config, objects: InMemory, out: Path) -> Path:
@@ -23,8 +28,23 @@ def sample(config: Config, objects: InMemory, out: Path) -> Path:
     out = out.expanduser()
     if out.exists():
         raise InputError(f"{out} already exists. Name a new file with --out.")
+    if out.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(f"--out: the answers are written as plain JSONL, not {out.suffix}. End the name in .jsonl.")
+    _warn_of_idle_keys(config)
 
     from preftune.commands.sample.session import run_sampling
 
     run_sampling(config, objects, out)
     return out
+
+
+def _warn_of_idle_keys(config: Config) -> None:
+    """Not an error, so that one config serves `sample` and `rounds`."""
+    changed = config.model_dump(exclude_defaults=True, exclude={*_USED_SECTIONS, "out"})
+    keys = [
+        key
+        for name, section in changed.items()
+        for key in ([f"{name}.{key}" for key in section] if isinstance(section, dict) else [name])
+    ]
+    if idle := [key for key in keys if key not in _USED_KEYS]:
+        log.warning(f"These have no effect on `preftune sample`: {', '.join(idle)}.")

@@ -13,7 +13,6 @@ from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.data.prompts import Prompts, read_prompts
 from preftune.models.config import LoraConfig
-from preftune.models.processor import find_processor
 from preftune.models.source import ModelSource
 from preftune.sampling.answers import stop_tokens
 from preftune.sampling.writers import LocalWriter
@@ -42,8 +41,6 @@ def local_writer(
     """It loads the weights only when it has something to write, and lets go of them afterwards."""
     if source.is_reward_model:
         raise InputError("The model is a reward model, which writes no text. Use it as judge.model.")
-    if prompts.corpus.has_pictures:
-        source.processor = source.processor or find_processor(source, tokenizer, config.data.processor)
     settings = source.settings.model_copy(update={"recompute": False, "compile": False})
     spec = replace(
         engine_spec(config, replace(source, settings=settings)), lora=LoraConfig(quantize=config.lora.quantize)

@@ -15,6 +15,7 @@ PICTURE_FIELDS = ("images", "image", "rejected_images")
 PICTURE_PARTS = ("image", "image_url", "input_image")
 MAX_PICTURES = 256
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_PICTURE_FILE = re.compile(r"data:image/|[^\n]{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 
 
 def picture_in_part(part: dict[str, Any]) -> Any:
@@ -30,6 +31,7 @@ def settle_pictures(record: Record, row: Row) -> None:
         raise RowError("an answer holds a picture, or the answers' prompts differ in one. Only a shared prompt can")
     in_parts = [given for turn in turns for given in turn.pop(PICTURES_KEY, ())]
     if not in_parts and row.keys().isdisjoint(PICTURE_FIELDS):
+        refuse_unread_pictures(record, row)
         return
     field = next((field for field in PICTURE_FIELDS[:2] if _listed(row.get(field))), "images")
     listed = _listed(row.get(field))
@@ -59,6 +61,21 @@ def settle_pictures(record: Record, row: Row) -> None:
     if in_parts:
         record.prompt, remaining = turns, iter(listed)
         record.pictures = [RawPicture(_content(next(remaining) if one is None else one, field)) for one in in_parts]
+
+
+def refuse_unread_pictures(record: Record, row: Row) -> None:
+    """For a row with no column of pictures. The tag alone may be text, as in a question about SVG."""
+    texts = [turn.get("content") for turn in record.prompt] if isinstance(record.prompt, list) else [record.prompt]
+    if not any(isinstance(text, str) and PICTURE_TAG in text for text in texts):
+        return
+    said = [*texts, *(answer.text for answer in record.answers)]
+    for column, value in row.items():
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(first, str) and first not in said and _PICTURE_FILE.match(first):
+            raise RowError(
+                f"the prompt has {PICTURE_TAG}, and no picture was read. Name their column in data.columns.images",
+                column,
+            )
 
 
 def _listed(value: Any) -> list[Any]:

@@ -48,7 +48,7 @@ def frequency_baseline(language: Language) -> Baseline:
     """It takes more to stand out here: stories use plain words such as "stood" 50 times as often as a language does."""
 
     def rate(gram: Units) -> float:
-        return min(language.frequencies.get(word, _RAREST) for word in gram) * (_PHRASE_SHARE if gram[1:] else 1)
+        return min(language.frequency(word) or _RAREST for word in gram) * (_PHRASE_SHARE if gram[1:] else 1)
 
     return Baseline(lambda wanted: {gram: rate(gram) for gram in wanted}, 100.0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Mapping
 
 import regex
@@ -14,12 +15,14 @@ _LETTERS = rf"[\w--[{_UNSPACED}]]+"
 # A word, a possessive ending, or any other character. A script without spaces has a unit for each character.
 UNIT = regex.compile(rf"[{APOSTROPHES}]s\b|{_LETTERS}(?:[{APOSTROPHES}](?!s\b){_LETTERS})*|\S", regex.V1 | regex.I)
 _COMMON_FROM = 1e-3  # of all words: about a hundred in a language, such as "the" and "was"
+_CUT_OTHERWISE = "ja", "ko", "zh"  # the lists of these count words that spaces do not part
 
 Units = tuple[str, ...]
 
 
 def folded(unit: str) -> str:
-    return unit.casefold().replace("\u2019", "'")
+    """Casefolding leaves a second dot on the Turkish dotted I."""
+    return unicodedata.normalize("NFC", unit).casefold().replace("\u2019", "'").replace("i\u0307", "i")
 
 
 def units_of(text: str) -> Units:
@@ -44,7 +47,16 @@ class Language:
             )
         self.code = code
         self.frequencies: Mapping[str, float] = wordfreq.get_frequency_dict(code)
+        self.can_be_a_baseline = code not in _CUT_OTHERWISE
+
+    def frequency(self, unit: str) -> float:
+        """0 for an unknown word. The lists spell some otherwise: French's has "c" and "est", and no "c'est"."""
+        if unit in self.frequencies or (unit.isascii() and unit.isalnum()) or not self.can_be_a_baseline:
+            return self.frequencies.get(unit, 0)
+        import wordfreq
+
+        return wordfreq.word_frequency(unit, self.code)
 
     def is_content(self, unit: str) -> bool:
         """Whether it is a word that a writer can do without."""
-        return is_word(unit) and self.frequencies.get(unit, 0) < _COMMON_FROM
+        return is_word(unit) and self.frequency(unit) < _COMMON_FROM
