@@ -17,7 +17,7 @@ from speed import TOLERANCE, UNSHARED, measure, warm_up
 from table import largest_gap, spread
 from workloads import MODEL, WORKLOADS, write_workload
 
-# The blocks of Qwen3.5-0.8B. It has 24; these are its first three delta nets and its first attention layer.
+# One period of Qwen3.5's pattern: three delta nets and one attention layer.
 SHAPE = {
     "hidden_size": 1024,
     "intermediate_size": 3584,

@@ -140,13 +140,17 @@ def test_rounds_train_on_the_pictures_as_they_were_sampled(shown, tmp_path):
 
 @pytest.mark.parametrize("trained", [ROWS[:4], tiny.pairs(4, seed=1)], ids=["pictures", "text"])
 def test_every_round_takes_the_processor_that_was_passed(shown, tmp_path, trained):
-    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "m", do_image_splitting=False)
+    processor = transformers.AutoProcessor.from_pretrained(tmp_path / "m")
+    processor.image_processor.do_image_splitting = False  # as an argument above, the tokenizer would carry it too
     rows, held_out = (tiny.write_rows(tmp_path / f"{n}.jsonl", part) for n, part in enumerate((trained, ROWS[6:8])))
-    given = {"model": tmp_path / "m", "eval": {"data": str(held_out)}, "judge": lambda prompt, answer: len(answer)}
-    given |= {"rounds": {"count": 2}, "sample": {"max_tokens": 64, "count": 8}}
-    passed = preftune.rounds(**given, data=rows, tokenizer=processor, out=tmp_path / "a")
-    preftune.rounds(**given, data={"path": rows} | SPLIT, out=tmp_path / "b")
+    given = {"data": rows, "eval": {"data": str(held_out)}, "judge": lambda prompt, answer: len(answer)}
+    given |= {"tokenizer": processor, "rounds": {"count": 2}, "sample": {"max_tokens": 64, "count": 8}}
+    passed = preftune.rounds(**given, model=tmp_path / "m", out=tmp_path / "a")
+    processor.save_pretrained(tmp_path / "m")  # a round that falls back on the model's own now gets the same
+    preftune.rounds(**given, model=tmp_path / "m", out=tmp_path / "b")
     assert len(passed["rounds"]) == 3
     norms = [[line["grad_norm"] for line in tiny.read_metrics(tmp_path / out / "round-2", "train")] for out in "ab"]
     assert norms[0]
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
+    if "images" in trained[0]:
+        assert not transformers.AutoProcessor.from_pretrained(tmp_path / "a/model").image_processor.do_image_splitting

@@ -140,7 +140,7 @@ def test_a_first_round_with_nothing_to_learn_can_go_on_with_another_judge(rounds
         (["sample.count=1"], "Set 2 or more"),
         (["objective.name=kto"], "sample.count=4"),
         (["objective.name=simpo", "rounds.reference=start"], "uses no reference"),
-        (["eval.holdout=0"], "compared on held-out prompts"),
+        (["eval.holdout=0"], "measured on held-out prompts"),
         (["eval.samples=4"], "no effect on rounds"),
         (["rounds.count=3"], "more than the 2 prompts"),
         (["reference.path=m"], "rounds.reference picks"),

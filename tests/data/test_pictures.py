@@ -225,4 +225,4 @@ def test_pictures_in_a_column_that_is_not_read_are_not_left_out_silently(read, m
     with pytest.raises(InputError, match=r"image_path.*data\.columns\.images"):
         preftune.sample(model=model, data=[{"prompt": "<image> w1", "image_path": "a.png"}], out=tmp_path / "o.jsonl")
     assert read(rows, columns={"images": "image_path"}).has_pictures
-    assert not read([{"prompt": "Put in an <image> for a.png", "chosen": "a.png", "rejected": "b"}]).has_pictures
+    assert not read([{"prompt": "Put in an <image> for a.png", "chosen": "a.png", "rejected": "w2"}]).has_pictures

@@ -143,7 +143,7 @@ class PictureProcessor:
             with TemporaryDirectory() as scratch:  # the tokenizer's files are already there, and may have been changed
                 self._processor.save_pretrained(scratch)
                 for file in Path(scratch).iterdir():
-                    if not (folder / file.name).exists():
+                    if file.name in _FILES or not (folder / file.name).exists():
                         shutil.move(file, folder)
         elif self._settings:
             whole, alone = (self._read(file) for file in _FILES)

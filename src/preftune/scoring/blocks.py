@@ -102,9 +102,9 @@ def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callab
 
 def replace_inner_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:
     """The same, for modules inside compiled blocks. A `forward` set on a module would cost a graph for each block."""
-    classes = {module: type(module) for module in forwards}
+    classes: dict[nn.Module, Any] = {module: type(module) for module in forwards}
     for module, forward in forwards.items():
-        module.__class__ = _redirected(type(module))
+        module.__class__ = _redirected(classes[module])
         module.__dict__["preftune_forward"] = forward
 
     def undo() -> None:

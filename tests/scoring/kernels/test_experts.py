@@ -23,6 +23,6 @@ def test_experts_multiply_in_the_precision_of_the_rest(family, dtype, monkeypatc
 def test_a_callers_model_gets_its_own_forwards_back():
     model = tiny.model("qwen3_moe")
     engine = engine_for(model, lora=LoraConfig(rank=2, experts=True))
-    assert "forward" in vars(model.model.layers[0].mlp.experts)
+    assert "preftune_forward" in vars(model.model.layers[0].mlp.experts)
     engine.release()
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert not any("forward" in vars(module) or hasattr(module, "preftune_forward") for module in model.modules())
