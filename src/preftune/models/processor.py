@@ -144,7 +144,7 @@ class PictureProcessor:
                 self._processor.save_pretrained(scratch)
                 for file in Path(scratch).iterdir():
                     if file.name in _FILES or not (folder / file.name).exists():
-                        shutil.move(file, folder)
+                        shutil.move(file, folder / file.name)
         elif self._settings:
             whole, alone = (self._read(file) for file in _FILES)
             if "image_processor" in whole:
