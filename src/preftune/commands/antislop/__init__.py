@@ -12,7 +12,7 @@ from preftune.core.types import DataProfile
 from preftune.objectives import build_objective
 
 # At ftpo's own 0.4, the other tokens drift enough to make the whole style plainer.
-_OBJECTIVE = {"name": "ftpo", "lambda_mse": 1.0}
+_OBJECTIVE = {"name": "ftpo", "lambda_mse": 1.5}
 
 
 def antislop(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
