@@ -109,7 +109,10 @@ def warm_up(pictures: bool = False) -> None:
         f"t.AutoModelForCausalLM.from_pretrained({MODEL!r}); t.AutoTokenizer.from_pretrained({MODEL!r})"
     )
     if pictures:
-        program += f"; t.AutoModel.from_pretrained({VISION_MODEL!r}); t.AutoProcessor.from_pretrained({VISION_MODEL!r})"
+        # AutoModel would leave out the generation config, which says what token ends an answer.
+        program += "".join(
+            f"; t.{auto}.from_pretrained({VISION_MODEL!r})" for auto in ("AutoModelForImageTextToText", "AutoProcessor")
+        )
     subprocess.run([sys.executable, "-c", program], check=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
 
