@@ -25,7 +25,7 @@ class Mock(ThreadingHTTPServer):
 
     def __init__(self, reply, owner="someone", routes=()):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.reply, self.posts, self.keys = reply, [], set()
+        self.reply, self.posts, self.keys, self.heard = reply, [], set(), ""
         self.pages = {"/v1/models": {"data": [{"id": "m", "owned_by": owner}]}}
         if routes:
             self.pages["/openapi.json"] = {"paths": {route: {} for route in routes}}
@@ -42,12 +42,14 @@ class Mock(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.heard += str(self.headers)
         self._send(self.server.pages.get(self.path, (404, {})))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.posts.append((self.path, body))
         self.server.keys.add(self.headers["Authorization"])
+        self.server.heard += str(self.headers)
         self._send(self.server.reply(self.path, body))
 
     def _send(self, reply):

@@ -11,7 +11,9 @@ from runs import assert_same_weights
 
 import preftune
 from preftune import InputError, RunError
+from preftune.commands.antislop.inputs import _given_patterns
 from preftune.sampling import writers
+from preftune.sampling.antislop.config import AntislopConfig
 from preftune.training.loop import Loop
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(200, 3)]
@@ -157,3 +159,9 @@ def test_idle_patterns_and_settings_that_come_too_late_are_named(antislop, caplo
     assert "already trained" not in caplog.text
     antislop(**short, resume=True, optim={"lr": 0.5})
     assert "already trained, and not with this optim.lr." in caplog.text
+
+
+def test_spaces_around_a_line_are_no_part_of_its_regex(tmp_path):
+    (tmp_path / "regexes.txt").write_text("not \\w+, but \t\r\n  so\\  \n")
+    found = _given_patterns(AntislopConfig(regexes=str(tmp_path / "regexes.txt")))
+    assert [pattern.text for pattern in found] == [r"not \w+, but", "so\\ "]

@@ -34,7 +34,7 @@ def test_a_report_that_cannot_be_written_costs_a_warning(copy, expect_fallback):
     expect_fallback("no report")
     (copy.path / "report.html").unlink()
     (copy.path / "report.html").mkdir()
-    assert preftune.evaluate(copy, eval=NO_SAMPLES)["verdict"] == "better"
+    assert preftune.evaluate(copy)["verdict"] == "better"
 
 
 def test_two_models_are_scored_as_their_own_forward_scores_them(healthy, speaker):
@@ -163,7 +163,7 @@ def test_prompts_alone_get_a_verdict_from_the_judge(copy, speaker, command, tmp_
     assert (found["verdict"], found["samples"], "rewards/accuracies" in found) == ("better", 60, False)
     assert found["samples/reward"] - found["samples/reward_before"] == pytest.approx(found["samples/reward_change"])
     assert found["samples/reward_change_interval"][0] > 0
-    assert "Judge&#39;s mean reward" in (copy.path / "report.html").read_text()
+    assert "Judge&#39;s mean reward" in next(copy.path.glob("evaluations/*.html")).read_text()
     assert preftune.report(copy, copy, out=tmp_path / "both.html").exists()
     contrary = preftune.evaluate(copy, data=rows, judge=lambda prompt, answer: answer.startswith("bad"))
     assert contrary["verdict"] == "worse"

@@ -180,7 +180,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_gives_a_clear_error_and_loses_nothing(sample, tmp_path, monkeypatch, fault):
     misbehave, kind, message = FAULTS[fault]
-    monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
+    monkeypatch.setenv("PREFTUNE_SAMPLE_KEY", "sk-secret")
     with Mock(lambda path, body: misbehave() if len(server.posts) == 6 else by_seed(path, body)) as server:
         settings = {"server": server.url, "concurrency": 1, "timeout": 1, "retries": 0}
         with pytest.raises(kind, match=message):

@@ -82,6 +82,10 @@ def test_a_stopped_sweep_resumes_and_may_grow(speaker, rows, tmp_path, monkeypat
         statuses([1e-3])
     assert statuses([4e-3, 1e-3, 2e-3], resume=True) == ["finished"] * 3
     assert len(steps) == 3 * 4
+    for changed, said in (({"optim": {"clip": 0.1}}, "optim.clip was 1.0"), ({"objective": "ipo"}, "objective.name")):
+        with pytest.raises(preftune.InputError, match=said):
+            statuses([5e-3, 1e-3], resume=True, **changed)
+    assert len(steps) == 3 * 4
 
 
 @pytest.mark.parametrize(
@@ -135,5 +139,13 @@ def test_the_ranking_does_not_follow_beta_and_puts_damage_last(healthy, tmp_path
     assert ranking.index(str(damaged.path)) > max(ranking.rindex(str(run.path)) for run in (healthy, scaled))
     assert "cannot be told apart" in ranking_of(tmp_path, old, healthy)
 
-    preftune.evaluate(scaled, data=tiny.pairs(24, seed=7), eval={"samples": 0})
-    assert "different data" in ranking_of(tmp_path, healthy, scaled)
+
+def test_other_data_leaves_a_runs_own_verdict_and_can_rank_runs(healthy, tune, tmp_path):
+    first, other = cases.copied(healthy, tmp_path / "first"), tune(tiny.pairs(40, seed=3))
+    assert "different data" in ranking_of(tmp_path, first, other)
+    own = [(first.path / name).read_text() for name in ("evaluation.json", "report.html")]
+    for run in (first, other):
+        preftune.evaluate(run, data=tiny.pairs(24, seed=7), eval={"samples": 0})
+    preftune.evaluate(first, objective={"beta": 10}, eval={"samples": 0})
+    assert [(first.path / name).read_text() for name in ("evaluation.json", "report.html")] == own
+    assert "on 24 held-out prompts" in ranking_of(tmp_path, first, other)

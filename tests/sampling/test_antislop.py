@@ -122,3 +122,15 @@ def test_an_elided_word_is_as_common_as_its_parts():
     found = dict(find_overused(answers, frequency_baseline(french), french, [], 9))
     assert list(found) == ["chatoyant"]
     assert not french.is_content("c'est")
+
+
+@pytest.mark.parametrize(
+    "text", ["a{999999999}", "((a{999}){999}){999}", "(?:" * 30 + "a" + ")+" * 30, "ab|" * 10**6], ids=len
+)
+def test_a_huge_regex_is_refused_before_it_is_compiled(text):
+    with pytest.raises(ValueError, match="over 100,000 parts"):
+        patterns.compiled(text)
+
+
+def test_many_counts_side_by_side_are_no_huge_regex():
+    assert patterns.compiled(r"\d{4}-[(+]{2}" * 20).pattern

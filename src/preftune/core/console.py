@@ -15,6 +15,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from preftune.core.secrets import redacted
+
 log = logging.getLogger("preftune")
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -35,7 +37,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_main_process():
             label = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ""
-            stderr.print(Text.assemble(label, printable(record.getMessage())))
+            stderr.print(Text.assemble(label, printable(redacted(record.getMessage()))))
 
 
 log.addHandler(_Handler())

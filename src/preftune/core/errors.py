@@ -5,12 +5,19 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+from preftune.core.secrets import redacted
 
-class InputError(ValueError):
+
+class _Redacted(Exception):
+    def __str__(self) -> str:
+        return redacted(super().__str__())
+
+
+class InputError(_Redacted, ValueError):
     """The user's input is wrong. The message names the file, row or key, and the fix. Exit status 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """A run cannot go on, for a known reason. The message says what to do. Exit status 1."""
 
 
@@ -28,4 +35,4 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to stand inside one of ours."""
     lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    return redacted(lines[0]) if lines else type(error).__name__

@@ -18,6 +18,7 @@ class Sample:
     tokens: list[int]  # with the one that ended it. From a server, those of the text, if there is a tokenizer
     text: str
     ended: bool
+    filtered: bool = False  # whether a server's content filter stopped it
 
 
 class Wanted(NamedTuple):

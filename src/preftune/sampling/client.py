@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from preftune.core.errors import InputError, Interrupted, RunError, first_line
+from preftune.core.secrets import without_keys
 from preftune.sampling.config import JudgeConfig, SampleConfig
 
 T = TypeVar("T")
 _ENDED = "stop", "eos", "eos_token"
+_OPENAI = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?", re.IGNORECASE)
+_HEADER = re.compile(r"^\s*([^:\n]+?)\s*:", re.MULTILINE)
 _MOST_QUOTED = 300  # characters of a server's complaint
 
 
-def _text(choice: dict[str, Any]) -> Any:
-    return (choice["message"].get("content") or "") if "message" in choice else choice["text"]
+class Choice(NamedTuple):
+    text: str
+    ended: bool
+    filtered: bool  # whether the server's content filter stopped it
+
+    @classmethod
+    def of(cls, choice: dict[str, Any]) -> Choice:
+        text = (choice["message"].get("content") or "") if "message" in choice else choice["text"]
+        if not isinstance(text, str):
+            raise TypeError("no text")
+        return cls(without_keys(text), choice["finish_reason"] in _ENDED, choice["finish_reason"] == "content_filter")
 
 
 class ServerError(RunError):
@@ -34,30 +47,39 @@ class Client:
         assert settings.server
         self.settings, self.name = settings, f"{section}.server ({settings.server})"
         self._section, self._variable = section, f"PREFTUNE_{section.upper()}_KEY"
-        self._key = (os.environ.get(self._variable) or os.environ.get("OPENAI_API_KEY") or "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        self.is_openai = bool(_OPENAI.fullmatch("://".join(urlsplit(settings.server)[:2])))
+        key = (os.environ.get(self._variable) or self.is_openai * os.environ.get("OPENAI_API_KEY", "")).strip()
+        if not (key.isascii() and key.isprintable()):
             raise InputError(f"The key for {self.name} holds characters that no key has. Set {self._variable} again.")
         address = settings.server.rstrip("/")
         address += "" if urlsplit(address).path else "/v1"
         self.root = address.removesuffix("/v1")
         self._openai = openai.OpenAI(
-            base_url=address, api_key=self._key or "none", timeout=settings.timeout, max_retries=settings.retries
+            base_url=address, api_key=key or "none", timeout=settings.timeout, max_retries=settings.retries
         )
+        if not self.is_openai:  # the library reads these from the environment, and would send them to any server
+            own = [
+                "OpenAI-Organization",
+                "OpenAI-Project",
+                *_HEADER.findall(os.environ.get("OPENAI_CUSTOM_HEADERS", "")),
+            ]
+            headers = dict.fromkeys(own, openai.omit) | {"Authorization": f"Bearer {key or 'none'}"}
+            self._openai = self._openai.with_options(default_headers=headers)  # type: ignore[arg-type]
 
     def post(self, path: str, body: dict[str, Any], reply: type = object) -> Any:
         """`reply` is `str` where it need not be JSON."""
         with self._explained():
             return self._openai.post(path, body=body, cast_to=reply)
 
-    def choices(self, path: str, body: dict[str, Any]) -> tuple[list[tuple[str, bool]], dict[str, Any]]:
-        """Each choice's text and whether it ended by itself, and the usage. There is at least one choice."""
+    def choices(self, path: str, body: dict[str, Any]) -> tuple[list[Choice], dict[str, Any]]:
+        """At least one choice, and the usage."""
         reply = self.post(path, body)
         try:
-            found = [(_text(choice), choice["finish_reason"] in _ENDED) for choice in reply["choices"]]
+            found = list(map(Choice.of, reply["choices"]))
             usage = dict(reply.get("usage") or {})
         except (LookupError, TypeError, AttributeError, ValueError):
             found = []
-        if not found or not all(isinstance(text, str) for text, _ in found):
+        if not found:
             raise ServerError(f"{self.name} returned no usable choices: {self._quoted(reply)}. Check its log.")
         return found, usage
 
@@ -116,8 +138,7 @@ class Client:
         return found if isinstance(found, dict) else {}
 
     def _quoted(self, said: Any) -> str:
-        text = " ".join(str(said).split())
-        return (text.replace(self._key, "[key]") if self._key else text)[:_MOST_QUOTED].rstrip(".")
+        return " ".join(without_keys(str(said)).split())[:_MOST_QUOTED].rstrip(".")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -142,7 +163,7 @@ class Client:
                 raise ServerError(f"{self.name} failed with status {status}: {said}. {fix}") from None
             fix = f"Check the address and {section}.server_model."
             if status in (401, 403):
-                fix = f"Set {self._variable} or OPENAI_API_KEY to its key."
+                fix = f"Set {self._variable} to its key."
             raise InputError(f"{self.name} refused a request with status {status}: {said}. {fix}") from None
         except ValueError:
             raise ServerError(f"{self.name} sent a reply that is not JSON. Check the address.") from None

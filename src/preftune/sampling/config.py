@@ -14,9 +14,12 @@ CLIENT_KEYS = {"concurrency", "timeout", "retries"}
 
 
 def _checked_url(url: str) -> str:
-    parts = urlsplit(url)
-    if "@" in url or parts.query:  # the message leaves the address out, as it may hold a key
-        raise ValueError("an address is stored with the results, so it cannot hold a key. Set OPENAI_API_KEY instead")
+    parts = urlsplit("" if "@" in url else url)
+    if "@" in url or parts.query or parts.fragment:  # the message leaves the address out, as it may hold a key
+        raise ValueError(
+            "an address is stored with the results, so it cannot hold a key. Set PREFTUNE_SAMPLE_KEY or "
+            "PREFTUNE_JUDGE_KEY instead"
+        )
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"expected an address such as http://localhost:8000/v1 (got {url!r})")
     return url
@@ -44,7 +47,7 @@ class SampleConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**32)
     """In process, it fixes each answer, however the prompts are batched."""
     server: Url | None = None
-    """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`, else `$OPENAI_API_KEY`."""
+    """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`."""
     server_model: str | None = None
     """The model's name on that server. Default: `model.path`."""
     concurrency: int = Field(default=16, gt=0)
@@ -68,7 +71,7 @@ class JudgeConfig(Section):
     model: str | None = None
     """A reward model's folder or hub name: a sequence classifier with one output."""
     server: Url | None = None
-    """An OpenAI-compatible server with a chat model. Its key is `$PREFTUNE_JUDGE_KEY`, else `$OPENAI_API_KEY`."""
+    """An OpenAI-compatible server with a chat model. Its key is `$PREFTUNE_JUDGE_KEY`."""
     server_model: str | None = None
     """The chat model's name on that server."""
     rubric: str | None = None

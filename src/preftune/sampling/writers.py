@@ -116,8 +116,8 @@ class ServerWriter(Writer):
                         f"{self._client.name} counts other tokens in a prompt than --model's tokenizer. "
                         "Check that it serves that model."
                     )
-                for text, ended in choices[: len(numbers)]:
-                    keep(place, numbers.pop(0), Sample(self._tokens(text, ended), text, ended))
+                for choice in choices[: len(numbers)]:
+                    keep(place, numbers.pop(0), Sample(self._tokens(choice.text, choice.ended), *choice))
 
         jobs = ((place, self._question(one.prompt)) for place, one in enumerate(wanted))
         self._client.each(ask, jobs, lambda job: advance(len(wanted[job[0]].numbers)), self._must_stop)

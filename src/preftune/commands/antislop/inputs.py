@@ -114,13 +114,20 @@ def _lines(key: str, name: str) -> list[tuple[str, str]]:
         raise InputError(f"{key}: {path} is JSON or binary. Save it as plain text.")
     for warning in rows.warnings:
         log.warning(f"{path}: {warning}.")
-    lines = [(f"{path}, line {number}", str(text)) for number, text in rows.items]
+    lines = [(f"{path}, line {number}", _stripped(str(text))) for number, text in rows.items]
     for where, text in lines:
         if text != text.encode(errors="replace").decode():
             raise InputError(f"{where} is not valid UTF-8. Save the file as UTF-8 text.")
     if not lines:
         raise InputError(f"{key}: {path} is empty. Fill it, or remove the setting.")
     return lines
+
+
+def _stripped(line: str) -> str:
+    """Spaces around a line cannot be seen, so they do not count. One after a backslash does."""
+    text = line.strip()
+    is_escaped = (len(text) - len(text.rstrip("\\"))) % 2
+    return line.lstrip()[: len(text) + is_escaped]
 
 
 def _baseline(name: str) -> Baseline:

@@ -19,7 +19,7 @@ from preftune.core.paths import cache_root
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Needs
 from preftune.evaluation.evaluator import Evaluator
-from preftune.evaluation.history import EVALUATION, REPORT, History, store
+from preftune.evaluation.history import EVALUATION, OTHER_EVALUATIONS, REPORT, History, store, stored
 from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Samples
 from preftune.models.config import LoraConfig
@@ -85,7 +85,8 @@ def run_evaluation(
         if kept is not None:
             kept.unlink()
     if own is not None and reference is None:
-        _keep(own.folder, evaluation)
+        amended = judge is not None or asked.objective or asked.eval.model_fields_set
+        _keep(own.folder, evaluation, bool(amended))
     return dict(evaluation["result"])
 
 
@@ -114,11 +115,20 @@ def cache_for(asked: Config, config: Config) -> Path | None:
     return cache_folder(cache)
 
 
-def _keep(folder: RunFolder, evaluation: dict[str, Any]) -> None:
+def _keep(folder: RunFolder, evaluation: dict[str, Any], amended: bool) -> None:
+    """A run keeps the verdict that it has. One on other data, or under other settings, goes beside it."""
     try:
-        store(folder, EVALUATION, evaluation)
-        write_report([folder], folder.path / REPORT)
+        own = stored(folder, EVALUATION)
+        name, report = EVALUATION, folder.path / REPORT
+        if "prompts" in own.get("result", {}) and (
+            amended or own["data_fingerprint"] != evaluation["data_fingerprint"]
+        ):
+            name = f"{OTHER_EVALUATIONS}/{evaluation['data_fingerprint'][:12]}.json"
+            report = (folder.path / name).with_suffix(".html")
+            report.parent.mkdir(exist_ok=True)
+        store(folder, name, evaluation)
+        write_report([folder], report, evaluation=name)
     except OSError as error:
         log.warning(f"The run's report was not updated: {error}")
     else:
-        log.info(f"Updated {folder.path / REPORT}.")
+        log.info(f"Report: {report}")

@@ -15,15 +15,16 @@ from typing import Any
 from preftune.commands.arguments import InMemory
 from preftune.commands.sweep.grid import Point
 from preftune.commands.train.fitting import fit
-from preftune.commands.train.inputs import read_inputs, too_few_held_out
+from preftune.commands.train.identity import check_same_run, differences, identify
+from preftune.commands.train.inputs import Inputs, read_inputs, too_few_held_out
 from preftune.commands.train.session import run_training
-from preftune.config import Config
+from preftune.config import Config, load_config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import SweepFolder
-from preftune.evaluation.history import REPORT
+from preftune.evaluation.history import EVALUATION, REPORT, stored
 from preftune.evaluation.ranking import rank, ranking_lines
 from preftune.evaluation.report import write_report
 from preftune.evaluation.run_view import RunView
@@ -34,6 +35,13 @@ from preftune.training.divergence import NotFinite
 from preftune.training.stopping import Interruption
 
 Runs = Sequence[tuple[Point, Config]]
+# What decides a run's result or its verdict, beside its identity.
+_DECIDING: dict[str, Any] = {
+    "train": {"epochs", "max_steps"},
+    "optim": True,
+    "model": {"precision"},
+    "eval": {"every", "limit", "samples", "sample_tokens", "stop"},
+}
 
 
 def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tuple[dict[str, Any], list[str]]:
@@ -80,6 +88,8 @@ def _check(runs: Runs, objects: InMemory) -> None:
         with point.blamed(), _quiet():
             inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), record)
             fit(inputs, record)
+            if record is not None and folder.config_file.exists():
+                _check_unchanged(folder, record, inputs)
         if inputs.judged is None:
             raise InputError(
                 "A sweep ranks its runs on held-out data, and there is none. Set eval.holdout or eval.data."
@@ -99,6 +109,20 @@ def _check(runs: Runs, objects: InMemory) -> None:
         )
     if inputs.objective.needs.reference and not config.reference.cache:
         log.info("With reference.cache=false, each run scores the reference again.")
+
+
+def _check_unchanged(folder: RunFolder, record: dict[str, Any], inputs: Inputs) -> None:
+    """A run alone may go on under another rate or length. In a sweep it would be ranked beside runs that did not."""
+    configs = load_config(folder.config_file), inputs.config
+    check_same_run(record, identify(inputs), folder.path)
+    changes = list(differences(*(config.model_dump(mode="json", include=_DECIDING) for config in configs)))
+    judged_on = stored(folder, EVALUATION).get("data_fingerprint")
+    if inputs.judged and judged_on not in (None, inputs.judged.corpus.fingerprint):
+        changes.append("the held-out data changed")
+    if changes:
+        raise InputError(
+            f"Cannot resume the sweep: {'; '.join(changes)}. Restore what it was started with, or name another --out."
+        )
 
 
 @contextmanager

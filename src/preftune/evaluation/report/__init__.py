@@ -16,12 +16,19 @@ from preftune.core.run_folder import RunFolder
 from preftune.evaluation.report.page import RunPage, page_of
 from preftune.evaluation.report.rounds import rounds_page
 from preftune.evaluation.rounds import Line
+from preftune.evaluation.run_view import comparable_evaluations
 
 
-def write_report(folders: Sequence[RunFolder], out: Path, short_names: bool = False) -> None:
-    """`short_names` suits runs that lie in one folder."""
-    page = page_of([RunPage.read(folder, folder.path.name if short_names else None) for folder in folders])
-    write_atomically(out, _templates().get_template("page.html").render(page))
+def write_report(
+    folders: Sequence[RunFolder], out: Path, short_names: bool = False, evaluation: str | None = None
+) -> None:
+    """`short_names` suits runs that lie in one folder. `evaluation` names another file than the run's own."""
+    files = [evaluation] if evaluation else comparable_evaluations(folders)
+    runs = [
+        RunPage.read(folder, folder.path.name if short_names else None, file)
+        for folder, file in zip(folders, files, strict=True)
+    ]
+    write_atomically(out, _templates().get_template("page.html").render(page_of(runs)))
 
 
 def write_rounds_report(summary: dict[str, Any], lines: Sequence[Line], evaluation: dict[str, Any], out: Path) -> None:

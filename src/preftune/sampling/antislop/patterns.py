@@ -12,6 +12,8 @@ from preftune.core.errors import InputError
 from preftune.sampling.antislop.words import UNIT, folded, units_of
 
 _REGEX_SECONDS = 5.0
+_LARGEST_REGEX = 100_000
+_REGEX_PART = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\{(\d+)(?:,\d*)?\}|.", regex.DOTALL)
 _PROBES = "", "A word, or 2.\n\nMore - \u2014 'so'!"
 _END = ""  # no unit is empty
 
@@ -35,6 +37,11 @@ def compiled(text: str) -> regex.Pattern[str]:
     """Raises ValueError, with the fix."""
     if "\b" in text:
         raise ValueError("it holds a backspace. In YAML, put a regex in single quotes, where \\b stays as it is")
+    if _expanded_size(text) > _LARGEST_REGEX:
+        raise ValueError(
+            f"it has over {_LARGEST_REGEX:,} parts once its repeats are written out. Simplify it, or list its words "
+            "in antislop.phrases"
+        )
     try:
         expression = regex.compile(text, regex.IGNORECASE)
     except (regex.error, OverflowError, RecursionError) as error:
@@ -42,6 +49,23 @@ def compiled(text: str) -> regex.Pattern[str]:
     if any(not match.group() for probe in _PROBES for match in _search(expression, probe, 0)):
         raise ValueError("it matches the empty string. Make it need at least one character, as with + in place of *")
     return expression
+
+
+def _expanded_size(text: str) -> int:
+    """The library compiles a copy for each repeat that must match, so nested repeats multiply."""
+    sizes, last = [0], 0  # of the open groups, and of the latest part
+    for part in _REGEX_PART.finditer(text[: _LARGEST_REGEX + 1]):
+        if part[0] == "(":
+            sizes.append(0)
+        elif part[1] or part[0] == "+":
+            sizes[-1] += (added := last * int((part[1] or "1")[:9]))
+            last += added
+        else:
+            last = sizes.pop() if part[0] == ")" and len(sizes) > 1 else 1
+            sizes[-1] += last
+        if sizes[-1] > _LARGEST_REGEX:
+            break
+    return max(sum(sizes), len(text))
 
 
 class Matcher:

@@ -82,7 +82,9 @@ class ChatJudge(Judge):
             "temperature": 0,
             "max_tokens": self._settings.max_tokens,
         }
-        reply, ended = self._client.choices("/chat/completions", body)[0][0]
+        reply, ended, filtered = self._client.choices("/chat/completions", body)[0][0]
+        if filtered:
+            self.if_unreadable = "The server's content filter stopped its replies. Use another judge.server."
         return self._verdict(reply, code) if ended else None, reply
 
     def _verdict(self, reply: str, code: str) -> Score:
