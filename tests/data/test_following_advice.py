@@ -138,7 +138,7 @@ def test_a_column_of_votes_that_is_not_read(run):
 
 @pytest.mark.parametrize("choice", ["chat", "none"])
 def test_prompts_of_which_only_some_are_templated(run, choice):
-    rows = [GOOD, pair("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "a", "b")]
+    rows = [GOOD, *(pair(f"<|im_start|>user\n{said}<|im_end|>\n<|im_start|>assistant\n", "a", "b") for said in "xy")]
     assert "set data.template to chat or none" in run(rows, template=CHATML)[0]
     later, result = run(rows, f"data.template={choice}", CHATML)
     assert (later, len(result["readings"])) == ("", 1)

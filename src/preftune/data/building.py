@@ -20,6 +20,7 @@ from preftune.data.formats.records import Record
 from preftune.data.io.rows import RowError
 from preftune.data.io.sources import Source
 from preftune.data.reading import read_records
+from preftune.data.templated import mark_templated
 from preftune.data.tokenization.encoder import CharacterEncoder, Ids, Rendered, TokenEncoder
 from preftune.data.tokenization.pictures import PictureReader, picture_roots
 from preftune.data.tokenization.store import StoreWriter, TokenStore, write_manifest
@@ -73,7 +74,8 @@ def _batches(settings: BuildSettings, audit: Audit, pictures: PictureReader) -> 
     batch: Batch = []
     texts: list[str] = []
     size = 0
-    for location, record in read_records(settings.sources, settings.config, audit):
+    records = read_records(settings.sources, settings.config, audit)
+    for location, record in mark_templated(records, settings.encoder.has_markers, audit, settings.config.version == 1):
         try:
             if isinstance(record, RowError):
                 raise record

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
@@ -80,6 +82,8 @@ class DataConfig(Section):
     """The subset (configuration) of a hub dataset."""
     sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
     """The name of a workbook's sheet. Default: the only one that holds a table of rows."""
+    encoding: str | None = None
+    """The code page of a text file that is not Unicode, such as `cp1252` (Western Europe) or `cp1254` (Turkish)."""
     format: str | None = None
     """The layout of the rows, such as `pairs` or `labelled`. By default it is detected for each file."""
     columns: dict[str, str] = Field(default_factory=dict)
@@ -104,6 +108,16 @@ class DataConfig(Section):
     """What to do with a malformed row."""
     limit: int | None = Field(default=None, ge=1)
     """Read only this many rows, from the start."""
+    version: Literal[1, 2] = 2
+    """The rules by which rows become tokens. A run keeps those that it began with; the first releases had 1."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            return None if name is None else codecs.lookup(io.TextIOWrapper(io.BytesIO(), name).encoding).name
+        except (LookupError, ValueError):
+            raise ValueError(f"no encoding is called {name!r}. Use a name such as cp1252, cp1250 or gbk") from None
 
     @field_validator("format")
     @classmethod

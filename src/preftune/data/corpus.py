@@ -57,6 +57,10 @@ class Corpus(Sequence[Example]):
             return Picture(key, path := os.fsdecode(content.tobytes()), path, slots, token)
         return Picture(key, f"A picture of {where}", content, slots, token)
 
+    def is_templated(self, index: int) -> bool:
+        """Whether the prompts of this example's file had already been through a chat template."""
+        return self.audit.sources[self._store.examples[index]["source"]].templated
+
     @property
     def has_pictures(self) -> bool:
         return bool(self._store.examples["pictures"].any())

@@ -27,6 +27,7 @@ from preftune.data.tokenization.pictures import file_stamp, picture_roots
 from preftune.data.tokenization.store import TokenStore, read_manifest
 
 _PACKAGE = Path(__file__).parent
+_READING_KEYS = {"sheet", "encoding", "format", "columns", "verdicts", "labels", "limit", "max_pixels", "version"}
 
 
 def prepare(
@@ -38,10 +39,11 @@ def prepare(
     stop_tokens: Sequence[int] = (),
     rows: Any = None,
     processor: Any = None,
+    rewards: bool = False,
 ) -> Corpus:
     """The examples of `config.path`, or of `rows`. Several processes may ask at once; one does the work."""
     sources = find_sources(config.path, config.split, config.subset, rows)
-    encoder = TokenEncoder(tokenizer, config, stop_tokens, processor)
+    encoder = TokenEncoder(tokenizer, config, stop_tokens, processor, rewards)
     settings = BuildSettings(sources, config, encoder, context, vocab_size, stop_early=True)
     corpus = load_or_build(settings, cache_root())
     if errors := blocking_errors(corpus.audit, config):
@@ -59,9 +61,7 @@ def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
     key = [
         _code_digest(_PACKAGE),
         [(item.digest, item.split, item.split_named, item.columns, item.tags) for item in sources],
-        config.model_dump(
-            mode="json", include={"sheet", "format", "columns", "verdicts", "labels", "limit", "max_pixels"}
-        ),
+        config.model_dump(mode="json", include=_READING_KEYS),
         settings.encoder.digest(),
         (settings.max_tokens, settings.vocab_size, config.overlong == "truncate"),
     ]

@@ -6,7 +6,7 @@ Each row is given one empty answer and prepared as training data is, so a prompt
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -26,13 +26,15 @@ from preftune.data.corpus import Corpus
 from preftune.data.formats.columns import ColumnMapper
 from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_field, prompt_of
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
+from preftune.data.formats.marks import without_mark
 from preftune.data.formats.pictures import refuse_unread_pictures
 from preftune.data.formats.records import Record
 from preftune.data.io.files import inner_suffix
 from preftune.data.io.lines import text_lines
 from preftune.data.io.rows import Row, RowError, Rows, field_name
 from preftune.data.io.sources import Source, find_sources
-from preftune.data.io.values import as_token_ids
+from preftune.data.io.text_encoding import as_utf8
+from preftune.data.io.values import as_json, as_token_ids
 from preftune.data.preparing import load_or_build
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
@@ -50,6 +52,7 @@ class Prompt:
     key: int  # equal for equal prompts
     form: dict[str, Any]  # a canonical row, without answers
     columns: dict[str, Any]  # the row as the file has it
+    templated: bool = False  # its file's prompts have already been through a chat template
 
     @property
     def written(self) -> str | list[dict[str, Any]]:
@@ -84,7 +87,9 @@ class Prompts(Sequence[Prompt]):
             form["prompt"] = self._tokenizer.decode(example.prompt.tolist())
         form = {key: value for key, value in form.items() if key not in ("answers", "prompt_ids")}
         columns = self._columns.get(example.source, {})
-        return Prompt(replace(example, answers=()), int(self._keys[index]), form, columns)
+        return Prompt(
+            replace(example, answers=()), int(self._keys[index]), form, columns, self.corpus.is_templated(index)
+        )
 
     def within(self, view: Corpus) -> Prompts:
         """Those in a view of `corpus`, such as a side of `split_holdout`."""
@@ -106,10 +111,13 @@ def read_prompts(
     rows: Any = None,
     name: str = "prompts",
     processor: Any = None,
+    rewards: bool = False,
 ) -> Prompts:
     """The prompts of `config.path`, or of `rows`. Without a tokenizer, their tokens are characters."""
     sources = find_sources(config.path, config.split, config.subset, rows)
-    encoder = CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, config, stop_tokens, processor)
+    encoder = (
+        CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, config, stop_tokens, processor, rewards)
+    )
     plain = config.model_copy(update={"columns": {}, "format": "canonical", "verdicts": None, "labels": None})
     answered = [
         _with_empty_answers(source, config, getattr(tokenizer, "eos_token_id", None) or 0) for source in sources
@@ -182,17 +190,19 @@ def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
     """`end` is the answer to a prompt of token ids."""
     forced = LAYOUTS[config.format] if config.format else None
 
-    def rewritten(rename: ColumnMapper, raw: Any) -> Row | RowError:
+    def rewritten(rename: ColumnMapper, raw: Any, is_text: bool) -> Row | RowError:
         try:
+            if is_text and isinstance(raw, dict):  # a judge reads the other columns
+                as_utf8(json.dumps(as_json(raw, ""), ensure_ascii=False))
             return _answered(_renamed(rename, raw), forced, end)
         except RowError as error:
             return error.copy()
 
     @contextmanager
-    def opened(fields: Collection[str], sheet: str | None) -> Iterator[Rows]:
+    def opened(*_: Any) -> Iterator[Rows]:
         with _opened(source, config) as rows:
             rename = _mapper(source, config, rows)
-            items = ((number, rewritten(rename, raw)) for number, raw in rows.items)
+            items = ((number, rewritten(rename, raw, rows.encoding is not None)) for number, raw in rows.items)
             yield replace(rows, items=items, all_text=False)
 
     digest = json.dumps(["prompts", source.digest, source.columns, source.tags, config.columns, config.format])
@@ -205,6 +215,8 @@ def _answered(row: Row, forced: Layout | None, end: int) -> Row:
         refuse_unread_pictures(record, row)
     kept = {field: row[field] for field in _BESIDE_A_PROMPT if field in row} | record.canonical()
     kept.pop("final_token", None)
+    if isinstance(record.prompt, list):
+        kept["prompt"] = list(map(without_mark, kept["prompt"]))
     return kept | {"answers": [{"text": ""} if record.prompt_ids is None else {"token_ids": [end]}]}
 
 
@@ -231,9 +243,10 @@ def _record(row: Row, forced: Layout | None) -> Record:
 
 @contextmanager
 def _opened(source: Source, config: DataConfig) -> Iterator[Rows]:
-    rows = text_lines(source.path) if source.path and inner_suffix(source.path) in (".txt", "") else None
-    if rows is not None:
+    if source.path and inner_suffix(source.path) in (".txt", ""):
+        with text_lines(source.path, config.encoding) as lines:
+            if lines is not None:
+                yield lines
+                return
+    with source.open(FIELDS.union(map(field_name, config.columns.values())), config.sheet, config.encoding) as rows:
         yield rows
-    else:
-        with source.open(FIELDS.union(map(field_name, config.columns.values())), config.sheet) as rows:
-            yield rows

@@ -192,9 +192,10 @@ def test_which_reading_plain_strings_get():
     opening = "<turn>user\n2+2?<end>\n<turn>assistant\n"
     expected = [opening, "4<end>\n", "5<end>\n"]
     rows = [pair("2+2?", "4", "5"), pair("2+2?", "4<end>\n", "5<end>"), pair(opening, "4<end>\n", "5<end>\n")]
-    corpus = prepared(rows, tokenizer)
-    assert [texts(example, tokenizer) for example in corpus] == [expected] * 3
-    assert corpus.audit.readings == {"wrapped": 2, "templated": 1}
+    for part, reading in ((rows[:2], "wrapped"), (rows[2:], "templated")):
+        corpus = prepared(part, tokenizer)
+        assert [texts(example, tokenizer) for example in corpus] == [expected] * len(part)
+        assert corpus.audit.readings == {reading: len(part)}
     assert texts(prepared(rows, tokenizer, template="none")[0], tokenizer) == ["2+2?", "4<end>", "5<end>"]
     assert texts(prepared(rows, tokenizer, template="chat")[2], tokenizer)[0].count("<turn>user") == 2
 

@@ -16,7 +16,7 @@ TEMPLATE_MODES = {
     "chat": "conversations, with the chat template applied",
     "wrapped": "plain text, put into the chat template as a user turn and an assistant turn "
     "(data.template=none turns that off)",
-    "templated": "text that already holds chat markers, so the chat template was not applied "
+    "templated": "text from a file that has been through a chat template, so it was not applied again "
     "(data.template=chat applies it)",
     "text": "plain text, with no chat template and one EOS token after each answer",
     "joined": "conversations with no chat template: only their text, with a blank line after each turn of the prompt",
@@ -82,6 +82,7 @@ class SourceInfo:
     encoding: str | None = None
     layout: str = ""
     about: str = ""
+    templated: bool = False
     unused: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

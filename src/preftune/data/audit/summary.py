@@ -58,8 +58,6 @@ def data_warnings(audit: Audit) -> list[str]:
     labels = audit.statistics.get("labels")
     if labels and not all(labels.values()) and "malformed" in audit.totals:
         found.append(f"no {min(labels, key=labels.get)} row is left, and the malformed rows may have been those")
-    if {"wrapped", "templated"} <= audit.readings.keys():
-        found.append("only some prompts hold chat markers. To read all alike, set data.template to chat or none")
     bias = audit.statistics.get("length_bias", {"pairs": 0})
     for side in ("chosen", "rejected"):
         if bias["pairs"] >= _FEWEST_PAIRS and (share := bias[f"{side}_longer_share"]) >= _LENGTH_BIAS:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, RowError
+from preftune.data.io.text_encoding import as_utf8
 
 Message = dict[str, Any]
 
@@ -74,6 +75,7 @@ class Record:
     findings: tuple[str, ...] = ()  # about what the row says and this record lacks
     margin: float = 0.0  # NaN where the column holds no number, which matters only to a reward model
     pictures: Sequence[RawPicture] = ()
+    templated: bool = False  # its file's prompts have already been through a chat template
 
     def canonical(self) -> dict[str, Any]:
         form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}
@@ -95,15 +97,11 @@ class Record:
         return form
 
     def to_json(self) -> bytes:
-        """The canonical form as UTF-8. This is where a damaged byte of the file comes to light."""
+        """The canonical form as UTF-8."""
         written = _to_json(self.canonical())
         if len(written) > MAX_RECORD_SIZE:
             raise RowError(TOO_LARGE)
-        try:
-            return written.encode()
-        except UnicodeEncodeError as error:
-            near = written[max(error.start - 20, 0) : error.start].rpartition('"')[2] + "\ufffd"
-            raise RowError(f"the text at {near!r} is damaged or not UTF-8. Save the file as UTF-8") from None
+        return as_utf8(written)
 
 
 def rank_by(answers: list[RawAnswer], costs: Sequence[float]) -> list[RawAnswer]:

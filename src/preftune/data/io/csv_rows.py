@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from preftune.core.errors import InputError
-from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, bounded_lines
 from preftune.data.io.tables import HEADER_WITHIN, known_columns, table_rows
 
 _DELIMITERS = ",\t;|"
@@ -49,7 +49,7 @@ def tsv_quoting(name: str, file: TextIO, header: Header) -> tuple[bool, str]:
     """
     signs: dict[str, int] = {}  # each with the first line that has it
     width = 0
-    for number, line in islice(enumerate(_bounded_lines(name, file), 1), header.line, None):
+    for number, line in islice(enumerate(bounded_lines(name, file), 1), header.line, None):
         width = width or line.count("\t") + 1
         if '"' not in line:
             continue
@@ -89,7 +89,7 @@ def csv_rows(name: str, file: TextIO, header: Header, quotes_wrap: bool) -> Iter
 def _numbered_cells(name: str, file: TextIO, header: Header, quotes_wrap: bool) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_SIZE))
     reader = csv.reader(
-        islice(_bounded_lines(name, file), header.line, None),
+        islice(bounded_lines(name, file), header.line, None),
         delimiter=header.delimiter,
         skipinitialspace=header.padded,
         quoting=csv.QUOTE_MINIMAL if quotes_wrap else csv.QUOTE_NONE,
@@ -110,10 +110,3 @@ def _numbered_cells(name: str, file: TextIO, header: Header, quotes_wrap: bool) 
         if cells is None:
             return
         yield line, cells
-
-
-def _bounded_lines(name: str, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_SIZE + 1), ""), 1):
-        if len(line) > MAX_RECORD_SIZE:
-            raise InputError(f"{name}, line {number}: {TOO_LARGE}. Remove that row.")
-        yield line

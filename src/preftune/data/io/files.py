@@ -14,7 +14,7 @@ from preftune.core.errors import InputError, first_line
 from preftune.data.io.csv_rows import csv_rows, find_header, tsv_quoting
 from preftune.data.io.json_rows import json_rows
 from preftune.data.io.rows import Rows
-from preftune.data.io.text_encoding import detect_encoding
+from preftune.data.io.text_encoding import NAME_THE_ENCODING, open_text
 from preftune.data.io.workbook_rows import workbook_rows
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -25,7 +25,10 @@ _START_BYTES = 2**18
 _DECOMPRESSION_ERRORS = ("error", "IsalError", "LZMAError", "ZstdError")
 _NOT_DATA = {
     b"version https://git-lfs": "is a Git LFS pointer: the content was never pulled. Run `git lfs pull`",
-    b"\x80": "looks like a pickle, which could run code when loaded. Export the rows as JSON Lines",
+    **dict.fromkeys(
+        (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"),
+        "looks like a pickle, which could run code when loaded. Export the rows as JSON Lines",
+    ),
     b"<!DOCTYPE": "is a web page. Download the raw file",
     b"<!doctype": "is a web page. Download the raw file",
 }
@@ -38,8 +41,15 @@ def inner_suffix(path: Path) -> str:
 
 
 @contextmanager
-def open_rows(path: Path, fields: Collection[str], sheet: str | None) -> Iterator[Rows]:
+def open_rows(path: Path, fields: Collection[str], sheet: str | None, encoding: str | None) -> Iterator[Rows]:
     """The rows of a file. A table's header is recognised by the names in `fields`."""
+    with open_bytes(path) as stream:
+        yield _rows(path, stream, fields, sheet, encoding)
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed. A fault in reading or decoding it becomes an InputError."""
     try:
         # Given a file without a name, xopen goes by the content, and not by a suffix that may be wrong.
         with (
@@ -47,9 +57,9 @@ def open_rows(path: Path, fields: Collection[str], sheet: str | None) -> Iterato
             open(named.fileno(), "rb", closefd=False) as file,
             xopen(file, "rb", threads=0) as stream,
         ):
-            yield _rows(path, stream, fields, sheet)
+            yield stream
     except UnicodeError as error:
-        raise InputError(f"{path} cannot be decoded ({first_line(error)}). Save it as UTF-8.") from None
+        raise InputError(f"{path} cannot be decoded ({first_line(error)}). {NAME_THE_ENCODING}.") from None
     except Exception as error:
         if not (isinstance(error, OSError | EOFError | OverflowError) or type(error).__name__ in _DECOMPRESSION_ERRORS):
             raise
@@ -58,7 +68,7 @@ def open_rows(path: Path, fields: Collection[str], sheet: str | None) -> Iterato
         ) from None
 
 
-def _rows(path: Path, stream: IO[bytes], fields: Collection[str], sheet: str | None) -> Rows:
+def _rows(path: Path, stream: IO[bytes], fields: Collection[str], sheet: str | None, encoding: str | None) -> Rows:
     start, suffix = stream.read(_START_BYTES), inner_suffix(path)
     stream.seek(0)
     for magic, problem in _NOT_DATA.items():
@@ -75,15 +85,12 @@ def _rows(path: Path, stream: IO[bytes], fields: Collection[str], sheet: str | N
         raise InputError(f"{path} is not the Parquet or Arrow file that its name says. Export it again.")
 
     is_table = suffix in (".csv", ".tsv")
-    encoding, warning = detect_encoding(stream, unicode_only=starts_like_json and not is_table)
-    head = start.decode(encoding, errors="replace").lstrip("\ufeff")
+    file = open_text(stream, encoding)
+    head = start.decode(file.encoding, errors="replace").lstrip("\ufeff")
     if "\0" in head[:1024]:
         raise InputError(f"{path} holds NUL bytes, so it is not text. Export the rows as JSON Lines.")
-    # An invalid byte becomes a lone surrogate, so that the error can name its row.
-    errors = "strict" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    rows = _text_rows(path, io.TextIOWrapper(stream, encoding, errors), head, is_table, fields)
-    rows.encoding = encoding.removesuffix("-sig")
-    rows.warnings += [warning] if warning else []
+    rows = _text_rows(path, file, head, is_table, fields)
+    rows.encoding = file.encoding.removesuffix("-sig")
     rows.notes += [] if sheet is None else [f"it is not a workbook, so data.sheet={sheet} does not apply"]
     return rows
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TextIO
+
+from preftune.core.errors import InputError
 
 Row = dict[str, Any]
 
@@ -47,6 +49,13 @@ class Rows:
     encoding: str | None = None  # of a text file
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+
+def bounded_lines(name: str, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_SIZE + 1), ""), 1):
+        if len(line) > MAX_RECORD_SIZE:
+            raise InputError(f"{name}, line {number}: {TOO_LARGE}. Remove that row.")
+        yield line
 
 
 def field_name(column: Any) -> str:

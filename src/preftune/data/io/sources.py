@@ -38,7 +38,8 @@ class Source:
 
     name: str
     digest: str  # of the content and the file's suffix
-    open: Callable[[Collection[str], str | None], AbstractContextManager[Rows]]  # takes the known fields and a sheet
+    # Takes the known fields, a sheet and an encoding.
+    open: Callable[[Collection[str], str | None, str | None], AbstractContextManager[Rows]]
     path: Path | None = None
     split: str | None = None  # keep only the rows whose `split` column says this
     split_named: bool = False  # given as PATH:SPLIT, so a `split` column must exist
@@ -200,7 +201,7 @@ def _dataset(name: str, dataset: Any) -> Source:
     digest = xxhash.xxh3_128(repr(dataset.features).encode())
     for batch in batches():
         digest.update(batch.serialize())
-    return Source(name, digest.hexdigest(), lambda fields, sheet: nullcontext(Rows(arrow_rows(batches()))))
+    return Source(name, digest.hexdigest(), lambda *_: nullcontext(Rows(arrow_rows(batches()))))
 
 
 def _in_memory(rows: Any) -> Source:
@@ -228,7 +229,7 @@ def _in_memory(rows: Any) -> Source:
     digest = xxhash.xxh3_128()
     for _, row in items():
         digest.update(ascii(row).encode())
-    return Source(_MEMORY, digest.hexdigest(), lambda fields, sheet: nullcontext(Rows(items())))
+    return Source(_MEMORY, digest.hexdigest(), lambda *_: nullcontext(Rows(items())))
 
 
 def _to_builtin(value: Any, depth: int, from_arrow: bool) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from preftune.core.errors import InputError
 from preftune.data.io.rows import RowError, field_name
+from preftune.data.io.text_encoding import as_utf8
 
 HEADER_WITHIN = 30  # lines
 
@@ -25,6 +26,10 @@ def table_rows(place: str, lines: Iterable[tuple[int, list[str]]], delimiter: st
         if names:
             yield number, _row(names, cells, delimiter)
             continue
+        try:
+            as_utf8(" ".join(cells))
+        except RowError as error:
+            raise InputError(f"{place} {number}: {error}.") from None
         names = [cell.strip() for cell in cells]
         while not names[-1]:
             names.pop()

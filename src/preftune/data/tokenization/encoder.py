@@ -49,6 +49,9 @@ class CharacterEncoder:
     def digest(self) -> list[Any]:
         return []
 
+    def has_markers(self, prompt: str) -> bool:
+        return False
+
     def render(self, record: Record) -> Rendered:
         if record.prompt_ids is not None:
             return _given_ids(record)
@@ -81,9 +84,18 @@ class TokenEncoder:
     unit = "tokens"
 
     def __init__(
-        self, tokenizer: Any, config: DataConfig, stop_tokens: Sequence[int] = (), processor: Any = None
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        stop_tokens: Sequence[int] = (),
+        processor: Any = None,
+        rewards: bool = False,
     ) -> None:
-        """`stop_tokens` are those that end the model's generation, where they are known. `processor` reads pictures."""
+        """`stop_tokens` are those that end the model's generation, where they are known. `processor` reads pictures.
+
+        With `rewards`, a chat is left as the template writes it whole, since that is what a reward model is given.
+        """
+        self._by_turn = config.version > 1 and not rewards
         self._tokenizer, self.processor = tokenizer, processor
         self._stop_tokens = list(stop_tokens)
         self._batch_tokenizer = BatchTokenizer(tokenizer)
@@ -100,7 +112,14 @@ class TokenEncoder:
 
     def digest(self) -> list[Any]:
         of_pictures = self.processor and self.processor.cache_key
-        return [self._batch_tokenizer.digest(), self._setting, self._source, self._stop_tokens, of_pictures]
+        return [
+            self._batch_tokenizer.digest(),
+            self._setting,
+            self._source,
+            self._stop_tokens,
+            of_pictures,
+            self._by_turn,
+        ]
 
     def encode(self, texts: list[str]) -> list[Ids]:
         return self._batch_tokenizer.encode(texts)
@@ -122,6 +141,14 @@ class TokenEncoder:
         template = ChatTemplate(self._tokenizer, source, self.processor.placeholder)
         return ChatWriter(self._tokenizer, template, self._stop_tokens)
 
+    def has_markers(self, prompt: str) -> bool:
+        """Whether a plain prompt looks as if it had been through a chat template. Only `auto` asks."""
+        if self._setting != "auto":
+            return False
+        if self._source:
+            return self._template.is_rendered(prompt)
+        return self._without_template[1].begins(prompt.removeprefix(self._begin_text).lstrip())
+
     def render(self, record: Record) -> Rendered:
         prompt = record.prompt
         if record.pictures and isinstance(prompt, list):
@@ -133,7 +160,7 @@ class TokenEncoder:
                 return Rendered("final_token", [prompt], partial(self._final_token, record))
             if not self._source:
                 return self._plain("text", prompt, record)
-            if self._setting == "auto" and self._template.is_rendered(prompt):
+            if record.templated:
                 return self._plain("templated", prompt, record)
             return self._chat("wrapped", [user(prompt)], record)
         if self._source:
@@ -162,8 +189,7 @@ class TokenEncoder:
         endings, guard = (self._writer.endings, self._writer.guard) if self._source else self._without_template
         begin = self._begin_text if prompt.startswith(self._begin_text) else ""
         # Text that was rendered elsewhere, or that is to be taken as it is, means its markers.
-        is_verbatim = mode == "templated" or (mode == "text" and self._setting == "none")
-        is_verbatim |= mode == "text" and guard.begins(prompt[len(begin) :].lstrip())
+        is_verbatim = record.templated or (mode == "text" and self._setting == "none")
         if not is_verbatim:
             prompt = begin + guard.value(prompt[len(begin) :])
         texts, closers, findings = [prompt], [], []
