@@ -19,6 +19,7 @@ import preftune
         {"target_modules": "all-linear", "use_rslora": True, "task_type": "CAUSAL_LM"},
         {"target_modules": ["up_proj", "k_proj"], "use_dora": True, "lora_alpha": 3},
         {"target_modules": r".*layers\.1\..*(q|o)_proj"},
+        {"lora_dropout": 0.1, "modules_to_save": ["input_layernorm"]},
     ],
     ids=str,
 )
@@ -28,14 +29,14 @@ def test_a_lora_config_gives_the_adapter_that_peft_would_build(train, fields):
     shapes = {name: weight.shape for name, weight in peft.get_peft_model_state_dict(expected).items()}
     assert {name: weight.shape for name, weight in weights_in(run.model_path).items()} == shapes
     saved = json.loads((run.model_path / "adapter_config.json").read_text())
-    for name in ("r", "lora_alpha", "use_dora", "use_rslora"):
+    for name in ("r", "lora_alpha", "use_dora", "use_rslora", "lora_dropout"):
         assert saved[name] == getattr(expected.active_peft_config, name)
 
 
 def test_each_field_with_no_equivalent_is_refused_by_name(train):
-    fields = {"lora_dropout": 0.05, "bias": "all", "modules_to_save": ["norm"], "init_lora_weights": False}
+    fields = {"bias": "all", "init_lora_weights": False}
     with pytest.raises(preftune.InputError) as refusal:
-        train(lora=peft.LoraConfig(task_type="SEQ_CLS", rank_pattern={"q_proj": 4}, **fields))
+        train(lora=peft.LoraConfig(task_type="TOKEN_CLS", rank_pattern={"q_proj": 4}, **fields))
     assert [name for name in (*fields, "task_type", "rank_pattern") if name not in str(refusal.value)] == []
     with pytest.raises(preftune.InputError, match="got IA3Config"):
         train(lora=peft.IA3Config())

@@ -87,20 +87,6 @@ def test_an_adapter_loads_with_peft_and_merges_to_the_same_logits(train, tiny_mo
     torch.testing.assert_close(merged(IDS).logits, adapted)
 
 
-@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
-@pytest.mark.parametrize(("rate", "dtype"), [(3e-2, torch.bfloat16), (1e-5, torch.float32)])
-def test_the_source_dtype_is_kept_unless_it_rounds_the_update_away(train, tmp_path, caplog, lora, rate, dtype):
-    model = tiny.saved_model(tmp_path / "start", dtype=torch.bfloat16, tie_word_embeddings=True)
-    run = train(model=model, lora=lora, optim={"lr": rate})
-    out = preftune.export(run, out=tmp_path / "out", merge=bool(lora))
-    assert {weight.dtype for weight in weights_in(out).values()} == {dtype}
-    assert weights_in(out).keys() == weights_in(tmp_path / "start").keys()
-    assert AutoModelForCausalLM.from_pretrained(out).dtype == dtype
-    assert ("Saving in float32" in caplog.text) == (dtype == torch.float32)
-    if not lora:
-        assert_same_weights(out, run.model_path)
-
-
 def test_a_model_that_brings_its_code_needs_the_opt_in_and_keeps_the_code(train, tmp_path):
     folder = Path(tiny.saved_model(tmp_path / "remote"))
     (folder / "code.py").write_text(REMOTE_CODE)
@@ -150,7 +136,7 @@ def test_transformers_alone_gives_the_export_the_scores_and_chat_of_the_run(trai
     settings = {"optim": {"lr": 5e-5, "schedule": "constant"}, "train": {"max_steps": 2}}
     settings["eval"] = {"data": tiny.write_rows(tmp_path / "one.jsonl", [row]), "samples": 0}
     run = train(model=start, data=[row], lora=lora, **settings)
-    out = preftune.export(run, out=tmp_path / "out", merge=bool(lora))
+    out = preftune.export(run, out=tmp_path / "out", merge=bool(lora), dtype="fp32")
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(out), AutoTokenizer.from_pretrained(out)
     chat = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["chosen"]}]

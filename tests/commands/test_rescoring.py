@@ -60,17 +60,6 @@ def test_the_gain_is_that_of_the_files_as_they_load(tune, speaker, tmp_path, cap
     assert "--dtype fp32" not in caplog.text
 
 
-def test_an_update_that_bf16_rounds_away_is_reported_and_the_advice_keeps_it(command, tmp_path):
-    start = tiny.saved_model(tmp_path / "start", dtype=torch.bfloat16)
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(80))
-    run = cases.tune(start, rows, tmp_path / "run", optim={"lr": 1e-6}, eval={"holdout": 0.3, "samples": 0})
-    status, printed, said = command("export", run.path, "--out", tmp_path / "half", "--dtype", "bf16")
-    assert (status, printed.strip(), "export with --dtype fp32" in said) == (0, str(tmp_path / "half"), True)
-    assert result_in(tmp_path / "half")["gain_left"] < 0.5
-    whole = preftune.export(run, out=tmp_path / "whole", dtype=torch.float32)
-    torch.testing.assert_close(weights_in(whole), weights_in(run.model_path), rtol=0, atol=0)
-
-
 def test_what_cannot_be_measured_is_said_and_still_exported(train, command, tmp_path, caplog):
     start = tiny.saved_model(tmp_path / "start")
     run = train(model=start, optim={"lr": 1e-12})

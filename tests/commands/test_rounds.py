@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import tiny
@@ -242,3 +243,14 @@ def test_a_real_transformers_server(rounds, speaker, tmp_path):
         settings = {"rounds": {"count": 1}, "train": {"epochs": 8}, "optim": {"lr": 2e-3}, "eval": {"holdout": 0.67}}
         first, last = rounds(data=prompts, sample={"server": url, "max_tokens": 20}, **settings)["rounds"]
     assert first["reward"] < 0.75 < last["reward"]
+
+
+def test_a_round_goes_on_from_exact_weights_and_the_result_has_the_sources_dtype(rounds, speaker, tmp_path):
+    transformers.AutoModelForCausalLM.from_pretrained(speaker, dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
+    tiny.tokenizer().save_pretrained(tmp_path / "half")
+    rounds(model=tmp_path / "half")
+    first, second = tmp_path / "r/round-1", tmp_path / "r/round-2"
+    exact = preftune.export(first, out=tmp_path / "exact", dtype="fp32")
+    assert_same_weights(Path(load_config(second / "config.yaml").model.path), exact)
+    for folder in (first, second, tmp_path / "r"):
+        assert transformers.AutoModelForCausalLM.from_pretrained(folder / "model").dtype == torch.bfloat16

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import preftune
 from preftune import InputError
 from preftune.models.config import LoraConfig
+from preftune.models.rounding import Rounding
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers|ensure_weight_tying)")
 
@@ -97,7 +98,7 @@ def test_variants_and_experts_equal_pefts_own_computation(family, lora, tmp_path
     engine = engine_for(tiny.model(family), lora=LoraConfig(rank=2, **lora))
     for weight in engine.trainable().values():
         weight.data += 0.05 * torch.randn_like(weight)
-    engine.save(tmp_path, torch.float32)
+    engine.save(tmp_path, Rounding())
     described = json.loads((tmp_path / "adapter_config.json").read_text())
     assert (described["use_dora"], described["use_rslora"]) == tuple(
         lora.get("variant") == v for v in ("dora", "rslora")
@@ -113,7 +114,7 @@ def test_experts_are_not_adapted_unasked_nor_when_the_adapter_loads(layers, tmp_
     """peft reads `down_proj` as the experts' stack too, where a dense layer of that name is meant."""
     model = tiny.model("deepseek_v3", num_hidden_layers=layers)
     engine = engine_for(model, lora=LoraConfig(rank=2))
-    engine.save(tmp_path, torch.float32)
+    engine.save(tmp_path, Rounding())
     reloaded = peft.PeftModel.from_pretrained(tiny.model("deepseek_v3", num_hidden_layers=layers), tmp_path)
     assert {name for name, _ in reloaded.named_parameters() if "lora_" in name} == engine.trainable().keys()
     assert any("shared_experts.down_proj" in name for name in engine.trainable())

@@ -16,6 +16,7 @@ import preftune
 from preftune.models import architecture
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.models.precision import Precision
+from preftune.models.rounding import Rounding
 from preftune.models.source import find_model
 from preftune.scoring.engine import EngineSpec, whole_engine
 
@@ -57,7 +58,7 @@ def test_gradients_equal_the_plain_computation(family, lora, tmp_path, expect_fa
     engine = whole_engine(EngineSpec(source, LoraConfig(**LORAS[lora]), torch.device("cpu"), Precision()))
     for weight in engine.trainable().values():
         weight.data += 0.03 * torch.randn_like(weight)
-    engine.save(tmp_path, torch.float32)
+    engine.save(tmp_path, Rounding())
     assert_same(fast(engine, [*BATCH, LONG]), plain(load(name, folder, tmp_path), [*BATCH, LONG]))
     assert engine.scorer.path == ("rows" if name in UNSHARED else "shared")
     assert engine.scorer.attention.kernel == ("sdpa" if name in UNSHARED else "blocks")

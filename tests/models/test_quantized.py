@@ -17,6 +17,7 @@ from preftune import InputError
 from preftune.models import quantized
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.models.precision import Precision
+from preftune.models.rounding import Rounding
 from preftune.models.source import find_model
 from preftune.scoring.engine import EngineSpec, whole_engine
 
@@ -99,7 +100,7 @@ def test_qlora_has_the_gradients_of_its_dequantised_base(tmp_path, monkeypatch):
     engine = whole_engine(EngineSpec(source, LoraConfig(rank=2, quantize="4bit"), torch.device("cpu"), Precision()))
     for weight in engine.trainable().values():
         weight.data += 0.05 * torch.randn_like(weight)
-    engine.save(tmp_path / "adapter", torch.float32)
+    engine.save(tmp_path / "adapter", Rounding())
     base = AutoModelForCausalLM.from_pretrained(source.base)
     for name, layer in engine.scorer.model.get_base_model().named_modules():
         if hasattr(layer, "base_layer"):

@@ -25,6 +25,7 @@ from preftune.core.tensors import to_local
 from preftune.core.types import Needs
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.models.precision import Precision, autocast
+from preftune.models.rounding import Rounding
 from preftune.models.source import find_model
 from preftune.parallel import export
 from preftune.parallel.build import build_engine
@@ -49,7 +50,7 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
         scores = concatenate(built.score(probe.BATCH, needs))
         totals = [built.backward(batch, needs, probe.pack_loss).entries["loss"] for batch in probe.PASSES]
     with mock.patch.object(export, "FILE_BYTES", 60_000):
-        built.save(Path(out), torch.float32)
+        built.save(Path(out), Rounding())
     with autocast(spec.device, spec.precision.compute):
         frozen_logits = built.frozen_head()(scores.prompt_states.float())
     gradients = {name: weight.grad for name, weight in built.trainable().items()}

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -62,11 +63,14 @@ def test_given_the_same_gradients_bf16_weights_move_as_fp32_ones(name, monkeypat
 
 
 def test_at_a_usual_learning_rate_the_lean_update_is_the_fp32_one(train, start, monkeypatch):
+    def exact_update(run):
+        return update(SimpleNamespace(model_path=preftune.export(run, out=run.path / "fp32", dtype="fp32")), start)
+
     monkeypatch.setattr(lean, "SLICE", 16 * lean.BLOCK)
     common, optim = {"data": tiny.pairs(80), "train": {"batch_size": 4}}, {"lr": 2e-6, "schedule": "constant"}
-    expected = update(train("fp32", model=start, optim=optim, **common), start)
+    expected = exact_update(train("fp32", model=start, optim=optim, **common))
     run = train(**lean_settings(start, **optim), **common)
-    found = update(run, start)
+    found = exact_update(run)
     assert torch.cosine_similarity(found, expected, 0) > 0.95
     assert float(found.norm() / expected.norm()) == pytest.approx(1, abs=0.1)
     stored = sum(file.stat().st_size for file in (run.path / "checkpoints" / "step-20").iterdir())
@@ -82,7 +86,9 @@ def test_it_resumes_exactly_and_exports_what_it_saved(train, start, tmp_path, na
         train(callbacks=[crash_at(2)], **settings)
     assert_identical(train(resume=True, **settings | {"model": start}), expected)  # `auto` follows the run
     assert_same_weights(preftune.export(expected, out=tmp_path / "out"), expected.model_path)
-    assert {weight.dtype for weight in weights_in(expected.model_path).values()} == {torch.float32}
+    assert {weight.dtype for weight in weights_in(expected.model_path).values()} == {
+        torch.float32 if lora else torch.bfloat16
+    }
 
 
 def test_an_fp32_start_keeps_its_low_bits_from_a_file_and_in_place(train, tiny_model):

@@ -2,7 +2,6 @@ import json
 import math
 from pathlib import Path
 
-import peft
 import pytest
 import tiny
 import torch
@@ -167,20 +166,6 @@ def test_a_hand_written_model_class_trains_exactly_on_the_plain_path(train, tmp_
     assert column(run, "grad_norm") == pytest.approx([float(norm)], rel=1e-4)
     assert_same_curve(train("loaded", model=model, tokenizer=tiny.tokenizer(), **settings), run)
     assert type(transformers.AutoModelForCausalLM.from_pretrained(run.model_path)) is own_model.OwnModel
-
-
-@pytest.mark.parametrize("recompute", [False, True])
-def test_adapter_and_attention_dropout_are_off_and_stay_in_the_saved_config(train, tmp_path, recompute):
-    base = AutoModelForCausalLM.from_pretrained(tiny.saved_model(tmp_path / "base", attention_dropout=0.5))
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], lora_dropout=0.5, init_lora_weights=False)
-    peft.get_peft_model(base, config).save_pretrained(tmp_path / "adapter")
-    model = {"path": tmp_path / "adapter", "recompute": recompute}
-    run = train(model=model, data=tiny.pairs(4), train={"epochs": 2}, optim={"lr": 1e-30})
-    assert column(run, "loss") == pytest.approx([math.log(2)] * 2, abs=1e-6)
-    for name in ("logps/chosen", "grad_norm"):
-        first, second = column(run, name)
-        assert second == pytest.approx(first, rel=1e-5)
-    assert json.loads((run.model_path / "adapter_config.json").read_text())["lora_dropout"] == 0.5
 
 
 def test_one_token_answers_have_the_plain_gradient(train, tiny_model):

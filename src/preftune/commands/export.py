@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -71,11 +72,9 @@ def export(
             log.warning(f"What {dtype} costs this model is not measured. {error}")
     model = _write(folder, config, out, str(checkpoint), merge, dtype)
     if rescoring is not None:
-        rescoring.score_exact(model)
+        rescoring.score_exact(model, merge)
         del model
         rescoring.finish(out.absolute(), str(dtype))
-    elif dtype == "fp32":
-        log.info("fp32 holds the weights as they were trained, so 100% of the gain is left and nothing is scored.")
     return out
 
 
@@ -104,8 +103,8 @@ def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource
     return source
 
 
-def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> tuple[Any, float]:
-    """The model in fp32, and the share of its update that the source's dtype would lose."""
+def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> Any:
+    """The model in fp32."""
     import torch
 
     from preftune.models.carried import name_tensors_as_kept
@@ -125,16 +124,16 @@ def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint) 
         model = blank_model(spec, {name.removeprefix("weights/") for name in checkpoint.tensor_names()})
         name_tensors_as_kept(model, folder.base_files)
         weights = distinct_weights(model)
-    rounding = checkpoint.load_weights(weights)["rounding"]
+    checkpoint.load_weights(weights)
     if not all(weight.isfinite().all() for weight in weights.values() if weight.is_floating_point()):
         raise InputError(f"{checkpoint.folder} has weights that are NaN or infinite. Name another with --checkpoint.")
     if not checkpoint.is_healthy():
         log.warning(f"The weights of step {checkpoint.step} may have diverged. --checkpoint names an earlier step.")
-    return model, rounding
+    return model
 
 
-def _from_result(folder: RunFolder, config: Config) -> tuple[Any, Any]:
-    """A finished run's `model/` in fp32, and the dtype in which it is stored."""
+def _from_result(folder: RunFolder, config: Config) -> Any:
+    """A finished run's result, in fp32."""
     import torch
 
     from preftune.commands.model_folder import model_damage
@@ -144,11 +143,11 @@ def _from_result(folder: RunFolder, config: Config) -> tuple[Any, Any]:
 
     if damage := model_damage(folder):
         raise InputError(f"{folder.model} is damaged: {damage}. The run has no checkpoint, so train it again.")
-    source = _source(folder, config, folder.model)
+    source = _source(folder, config, folder.model_to_continue)
     model = load_model(ModelSpec(source, LoraConfig(), torch.device("cpu"), Precision()))
     if source.has_adapter:
         model.active_peft_config.base_model_name_or_path = source.portable_base
-    return model, source.stored_dtype
+    return model
 
 
 def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool, served: str | None) -> Any:
@@ -156,32 +155,39 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     import torch
     from safetensors.torch import load, save_file
 
-    from preftune.commands.model_folder import WriteError, write_model_folder
+    from preftune.commands.model_folder import WriteError, rounding_of, write_model_folder
     from preftune.models.lora import merge_adapter
-    from preftune.models.precision import DTYPES
-    from preftune.models.saving import dtype_to_save, save_model
+    from preftune.models.precision import DTYPES, dtype_name
+    from preftune.models.saving import rounded_whole_weights, save_model
     from preftune.training.checkpoints import Checkpoints
 
     record, checkpoints = folder.record(), Checkpoints(folder.checkpoints, config.checkpoint)
     if record["status"] == "finished" and which == "last" and not checkpoints.all():
-        (model, dtype), step, rounding = _from_result(folder, config), record["step"], 0.0
+        model, step = _from_result(folder, config), record["step"]
+        if (
+            served == "fp32"
+            and record["source_dtype"] != "float32"
+            and not (record["adapter"] or folder.exact_model.is_dir())
+        ):
+            log.info("The run kept no checkpoint, so these are the weights of its model folder, as they were rounded.")
     else:
         checkpoint = checkpoints.choose(which)
-        model, rounding = _from_checkpoint(folder, config, checkpoint)
-        step, dtype = checkpoint.step, getattr(torch, record["source_dtype"])
+        model, step = _from_checkpoint(folder, config, checkpoint), checkpoint.step
+    rounding = rounding_of(record, DTYPES[served] if served else None)
     if merge:
-        model, rounding = merge_adapter(model, dtype)
-    if served:
-        dtype = DTYPES[served]
-        if not all(weight.detach().to(dtype).isfinite().all() for weight in model.parameters()):
-            raise InputError(f"--dtype: some weights are too large for {served}. Choose fp32.")
-    elif merge or not record["adapter"]:
-        dtype = dtype_to_save(dtype, rounding)
+        for name, rounded in rounded_whole_weights(model, model.state_dict(), rounding).items():
+            model.get_parameter(name).data.copy_(rounded)
+        # The forward pass never rounded the sum of the base and the adapter.
+        model, rounding = merge_adapter(model), replace(rounding, forward=torch.float32)
+    if not all(weight.detach().to(rounding.dtype).isfinite().all() for weight in model.parameters()):
+        raise InputError(f"Some weights are too large for {dtype_name(rounding.dtype)}. Export with --dtype fp32.")
 
     def save(draft: Path) -> None:
-        save_model(model, draft, dtype)
-        if served and (file := draft / "adapter_model.safetensors").exists():  # which is saved in fp32
-            save_file({name: one.to(dtype) for name, one in load(file.read_bytes()).items()}, file, {"format": "pt"})
+        save_model(model, draft, rounding)
+        if served and (file := draft / "adapter_model.safetensors").exists():  # whose matrices are saved in fp32
+            save_file(
+                {name: rounding(name, one) for name, one in load(file.read_bytes()).items()}, file, {"format": "pt"}
+            )
 
     try:
         write_model_folder(folder, out.absolute(), step, save)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -18,11 +19,19 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import dump_yaml
 from preftune.models.architecture import unwrapped
 from preftune.models.carried import add_extra_weights, copy_processor_files, keep_extra_weights
-from preftune.models.source import ModelSource
+from preftune.models.precision import DTYPES, dtype_name
+from preftune.models.rounding import Rounding
+from preftune.models.source import SOURCE_DTYPE_FILE, ModelSource
 
 
 class WriteError(RunError):
     """A model folder could not be written. The caller knows what to do about it."""
+
+
+def rounding_of(record: dict[str, Any], dtype: torch.dtype | None = None) -> Rounding:
+    """For a run's weights: to `dtype`, or else to that of the model which it started from."""
+    source, compute = (getattr(torch, record[key]) for key in ("source_dtype", "precision"))
+    return Rounding.of(dtype or source, source=source, compute=compute, seed=record["fingerprints"]["model"])
 
 
 def save_base_files(folder: RunFolder, model: Any, tokenizer: Any, source: ModelSource, template: str | None) -> None:
@@ -53,6 +62,7 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
         adapter = (draft / "adapter_config.json").exists()
         if not adapter:
             add_extra_weights(folder.base_files, draft)
+            _note_source_dtype(draft, folder.record()["source_dtype"])
         card = _model_card(folder, step, adapter)
         (draft / "README.md").write_text(card, encoding="utf-8")
         if out.exists():
@@ -71,6 +81,14 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
             raise
         shutil.rmtree(draft, ignore_errors=True)
         raise WriteError(f"Cannot write {out}: {first_line(error).rstrip('.')}.") from error
+
+
+def _note_source_dtype(model: Path, source: str) -> None:
+    """So that a run which starts from exact weights saves its result as the first one did."""
+    is_exact = json.loads((model / "config.json").read_bytes()).get("dtype") == "float32"
+    for name in ("bf16", "fp16"):
+        if is_exact and source == dtype_name(DTYPES[name]):
+            (model / SOURCE_DTYPE_FILE).write_text(json.dumps({"version": 1, "dtype": name}) + "\n")
 
 
 def model_files(model: Path) -> dict[str, str | None]:

@@ -9,13 +9,12 @@ from typing import Any
 from preftune.core.errors import InputError
 
 _TRANSLATED = {"r", "lora_alpha", "target_modules", "use_dora", "use_rslora", "task_type"}
+_TRANSLATED |= {"lora_dropout", "modules_to_save"}
 # peft fills these in as it builds or saves an adapter. They do not describe how one trains.
 _BOOKKEEPING = {"peft_type", "peft_version", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode"}
 _BOOKKEEPING |= {"fan_in_fan_out"}
 _HINTS = {
-    "lora_dropout": "Dropout is always off, so that the policy starts equal to its reference. Set it to 0.",
     "target_parameters": "For a mixture's experts, pass the lora section as a dict, with experts=True.",
-    "modules_to_save": "Name those layers in target_modules to adapt them, or tune every weight.",
     **dict.fromkeys(
         ("exclude_modules", "layers_to_transform", "layers_pattern"),
         "Give target_modules a regular expression for the layers that you want.",
@@ -42,8 +41,8 @@ def lora_section(config: Any) -> dict[str, Any]:
         and (value := getattr(config, name)) != (usual := getattr(default, name))
         and (value or usual)  # None and an empty list say the same
     ]
-    if config.task_type not in (None, "CAUSAL_LM"):
-        problems.append("lora: the LoraConfig's task_type must be CAUSAL_LM, or None.")
+    if config.task_type not in (None, "CAUSAL_LM", "SEQ_CLS"):
+        problems.append("lora: the LoraConfig's task_type must be CAUSAL_LM, SEQ_CLS or None.")
     if config.use_dora and config.use_rslora:
         problems.append("lora: the LoraConfig has both use_dora and use_rslora, and lora.variant takes one.")
     if problems:
@@ -53,6 +52,9 @@ def lora_section(config: Any) -> dict[str, Any]:
         "rank": config.r,
         "alpha": config.lora_alpha,
         "targets": targets if targets is None or isinstance(targets, str) else sorted(targets),
+        "dropout": config.lora_dropout,
+        # peft adds the names of a classifier's head, which a reward model trains anyway.
+        "also_train": sorted(set(config.modules_to_save or ()) - {"classifier", "score"}),
         "variant": "dora" if config.use_dora else "rslora" if config.use_rslora else "lora",
     }
 

@@ -1,4 +1,4 @@
-"""What `export --dtype` adds: the held-out data scored in fp32, and again from the exported files as they are."""
+"""What `export --dtype` adds: the held-out data scored as in the run, and again from the exported files."""
 
 from __future__ import annotations
 
@@ -48,21 +48,25 @@ class Rescoring:
         self._held_out, seen = find_held_out(asked, config, self._history, [self._start], tokenizer, rows)
         if seen:
             log.warning(f"{seen:,} of the prompts to score were also trained on, which inflates the gain.")
-        self._exact = Evaluator(self._held_out)
+        self._exact, self._precision = Evaluator(self._held_out), Precision()
 
-    def score_exact(self, model: Any) -> None:
-        with loaded_engine(self._spec(find_model(self._settings, model), torch.float32)) as engine:
+    def score_exact(self, model: Any, merged: bool) -> None:
+        """As the verdict did. In 16 bits, a merged adapter would be rounded away, which it was not in the run."""
+        compute = torch.float32 if merged else getattr(torch, self._history.record["precision"])
+        self._precision = Precision(compute)
+        with loaded_engine(self._spec(find_model(self._settings, model), self._precision)) as engine:
             self._exact.score(engine)
 
     def finish(self, out: Path, dtype: str) -> None:
-        exact, served = self._compared(self._exact, torch.float32), Evaluator(self._held_out)
+        exact, served = self._compared(self._exact, self._precision), Evaluator(self._held_out)
+        as_served = Precision(DTYPES[dtype], DTYPES[dtype])
         exported = find_model(self._settings.model_copy(update={"path": str(out), "revision": None}))
         if self._start.rewards:
             as_reward_model(exported, self._held_out.tokenizer)
-        with loaded_engine(self._spec(exported, DTYPES[dtype])) as engine:
+        with loaded_engine(self._spec(exported, as_served)) as engine:
             served.score(engine)
         del engine
-        result = gain_left(exact, self._compared(served, DTYPES[dtype]), dtype)
+        result = gain_left(exact, self._compared(served, as_served), dtype)
         write_atomically(out / RESULT, json.dumps(result, indent=2) + "\n")
         if loses_much(result):
             fix = "To keep all of it, export with --dtype fp32, and have the server load it in fp32."
@@ -70,12 +74,12 @@ class Rescoring:
         else:
             log.info(gain_line(result))
 
-    def _compared(self, evaluator: Evaluator, dtype: torch.dtype) -> Comparison:
+    def _compared(self, evaluator: Evaluator, precision: Precision) -> Comparison:
         """The start is rounded as the tuned model is, so that an update which vanishes shows no gain at all."""
-        with loaded_engine(self._spec(self._start, dtype)) as engine:
+        with loaded_engine(self._spec(self._start, precision)) as engine:
             score_start(evaluator, engine, self._start.fingerprint, self._cache)
         return evaluator.compare(self._history.traits)
 
-    def _spec(self, source: ModelSource, dtype: torch.dtype) -> EngineSpec:
+    def _spec(self, source: ModelSource, precision: Precision) -> EngineSpec:
         source.processor = self._start.processor
-        return replace(engine_spec(self._config, source), lora=LoraConfig(), precision=Precision(dtype, dtype))
+        return replace(engine_spec(self._config, source), lora=LoraConfig(), precision=precision)

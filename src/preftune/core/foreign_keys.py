@@ -35,6 +35,8 @@ RELATED = {
     "lora.alpha": "lora_alpha",
     "lora.targets": "lora_target_modules lora_target target_modules target_regex lora_target_linear",
     "lora.variant": "use_dora use_rslora peft_use_dora peft_use_rslora",
+    "lora.dropout": "lora_dropout",
+    "lora.also_train": "lora_modules_to_save modules_to_save additional_target",
     "lora.experts": "lora_target_parameters target_parameters",
     "lora.quantize": "load_in_4bit load_in_8bit quantization_bit quant_bits",
     "reference.path": "ref_model ref_adapters ref_model_adapters",
@@ -84,7 +86,7 @@ RELATED = {
 }
 # Why there is no such setting here.
 ABSENT = {
-    "Dropout is always off.": "lora_dropout disable_dropout",
+    "The model's own dropout is always off.": "disable_dropout",
     "Answers are always packed, with no padding.": (
         "packing sample_packing eval_sample_packing padding_free dpo_padding_free pad_to_multiple_of "
         "pad_to_sequence_len group_by_length"
@@ -101,7 +103,6 @@ ABSENT = {
     ),
     "train.pack_tokens bounds memory, in validation too.": "per_device_eval_batch_size eval_batch_size",
     "Experts get no balancing loss.": "router_aux_loss_coef moe_aux_loss_coef",
-    "Put those layers in lora.targets, or tune all weights.": "lora_modules_to_save modules_to_save additional_target",
     "Pass --resume to go on from the run's own checkpoints.": "resume_from_checkpoint auto_resume_from_checkpoints",
     "Upload the folder that `preftune export` writes.": "push_to_hub hub_model_id",
     "Use `preftune export --merge`.": "merge_lora",

@@ -47,7 +47,7 @@ class _Record(_Part):
     base_model: str | None
     adapter: bool
     source_dtype: Annotated[str, Field(pattern=r"^(b?float16|float32|float64|float8_\w+)$")]
-    precision: str
+    precision: Literal["float32", "bfloat16", "float16"]
     counts: _Counts
     fingerprints: _Fingerprints
     settings: _Settings

@@ -119,12 +119,17 @@ class RunFolder(OutFolder):
         self.config_file = path / "config.yaml"
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
+        self.exact_model = path / "exact"  # in fp32, where `model` is rounded and another run goes on from this one
         self.base_files = path / "base"  # the starting model's config and tokenizer, for exports
         self._metrics_file = path / "metrics.jsonl"
 
     @property
     def holds_run(self) -> bool:
         return self.has_record
+
+    @property
+    def model_to_continue(self) -> Path:
+        return self.exact_model if self.exact_model.is_dir() else self.model
 
     def command(self, name: str) -> str:
         """A command on this run, for a message. It can be pasted into a shell."""

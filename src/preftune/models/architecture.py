@@ -17,6 +17,7 @@ _STATEFUL_LAYERS = {"conv", "linear_attention", "hybrid"}
 _LOGIT_SCALE_KEYS = "logit_scale", "lm_head_multiplier", "logits_scaling"
 _CONTEXT_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "block_size"
 _EXPERT_KEYS = "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts", "router_aux_loss_coef"
+GROUPED_WIDTH = 8  # grouped products take multiples of it
 
 
 def auto_class(config: Any, text_only: bool = False) -> Any:
@@ -135,6 +136,16 @@ def stacked_experts(model: Any) -> dict[str, nn.Module]:
     }
 
 
+def is_grouped(experts: nn.Module) -> bool:
+    """Whether it is behind transformers' interface for experts, at widths that grouped products take."""
+    stacks = (weight for weight in experts.parameters(recurse=False) if weight.ndim == 3)
+    return hasattr(experts, "has_gate") and all(
+        weight.is_floating_point() and weight.element_size() > 1 and size % GROUPED_WIDTH == 0
+        for weight in stacks
+        for size in weight.shape[1:]
+    )
+
+
 def module_lists(model: Any) -> list[nn.ModuleList | nn.Sequential]:
     return [module for module in text_modules(model).values() if isinstance(module, nn.ModuleList | nn.Sequential)]
 
@@ -178,6 +189,18 @@ def reuses_keys(config: Any) -> bool:
 def context_length(config: Any) -> int | None:
     lengths = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def rope_switches(config: Any) -> list[tuple[int, bool]]:
+    """The lengths past which the position encoding changes, each with whether it goes on changing with the length."""
+    text, switches = config.get_text_config(), []
+    rope = getattr(text, "rope_parameters", None) or {}
+    for own in [rope, *(part for part in rope.values() if isinstance(part, dict))]:  # some are by kind of layer
+        if own.get("rope_type") == "longrope":
+            switches.append((own["original_max_position_embeddings"], False))
+        elif "dynamic" in own.get("rope_type", ""):
+            switches.append((text.max_position_embeddings, True))
+    return switches
 
 
 def layer_sizes(config: Any, key: str) -> set[int]:

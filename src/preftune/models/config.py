@@ -55,6 +55,10 @@ class LoraConfig(Section):
     """Module names, or regular expressions for whole names. Default: `all-linear`, the decoder's linear layers."""
     variant: Literal["lora", "dora", "rslora"] = "lora"
     """`dora` also trains each row's length. `rslora` scales by `alpha / sqrt(rank)`."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout on the adapter's input in training steps, as peft's `lora_dropout`."""
+    also_train: str | list[str] = Field(default_factory=list)
+    """Modules to train whole and save with the adapter, as peft's `modules_to_save`."""
     experts: bool = False
     """Also adapt the stacked experts of a mixture of experts. Their router stays frozen."""
     quantize: Literal["4bit", "8bit"] | None = None
@@ -64,6 +68,8 @@ class LoraConfig(Section):
     def _no_idle_keys(self) -> Self:
         if self.rank is None and (idle := self.model_dump(exclude_defaults=True, exclude={"quantize"})):
             raise ValueError(f"lora.{next(iter(idle))} describes a new adapter: set lora.rank too")
+        if self.experts and self.dropout:
+            raise ValueError("peft has no dropout for stacked experts: set lora.dropout=0 or lora.experts=false")
         if self.experts and self.variant == "dora":
             raise ValueError("peft has no DoRA for stacked experts: set lora.variant=lora or lora.experts=false")
         return self

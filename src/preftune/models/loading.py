@@ -17,7 +17,7 @@ from preftune.core.errors import InputError
 from preftune.models import architecture, quantized, residuals
 from preftune.models.config import LoraConfig
 from preftune.models.lora import attach_adapter
-from preftune.models.lora_targets import target_modules, target_parameters, vision_names
+from preftune.models.lora_targets import target_modules, target_parameters, vision_names, whole_modules
 from preftune.models.precision import Precision
 from preftune.models.reward_head import HEAD_WEIGHT, new_head
 from preftune.models.source import ModelSource, explained
@@ -180,27 +180,26 @@ def check_trainable(spec: ModelSpec) -> None:
         size = sum(weight.numel() for experts in stacks.values() for weight in experts.parameters())
         log.warning(f"lora.quantize cannot quantise stacked experts, so {size:,} weights stay in 16 bits or more.")
     if lora.rank is not None:
-        if lora.targets is not None or lora.experts:
+        if lora.targets is not None or lora.experts or lora.also_train:
             model = source.on_meta() if source.loaded is None else source.loaded
+            whole_modules(model, lora)
             target_modules(model, lora)
-            target_parameters(model, lora)
+            stacks = architecture.stacked_experts(model).values() if target_parameters(model, lora) else ()
+            if spec.precision.compute != torch.float32 and not all(map(architecture.is_grouped, stacks)):
+                raise InputError(
+                    f"lora.experts: {type(model).__name__} adds the adapter to its experts, and 16 bits would round "
+                    "it away. Set model.precision=fp32, or remove lora.experts."
+                )
     elif source.loaded is not None and quantized.stored_quantization(source.config) and not source.has_adapter:
         raise InputError("The model is quantised, so only an adapter on it can train: set lora.rank, such as 16.")
     elif source.loaded is not None and not any(weight.requires_grad for weight in source.loaded.parameters()):
         raise InputError("Every weight of the loaded model is frozen. Load an adapter with is_trainable=True.")
 
 
-def mention_limits(source: ModelSource, longest: int) -> None:
+def mention_limits(source: ModelSource) -> None:
     """Say where this architecture is not trained as its users may assume."""
     config = source.config.get_text_config()
     if architecture.has_experts(config):
         log.info(
             "The experts' load-balancing loss is not applied: the result would then depend on how a batch is split."
-        )
-    rope = getattr(config, "rope_parameters", None) or {}
-    switch = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-    if switch and longest > switch:
-        log.warning(
-            f"This model changes its position encoding for a whole forward pass that goes past {switch} tokens, "
-            f"so shorter sequences beside a longer one score differently. Set data.max_tokens={switch} to avoid it."
         )

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import sys
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import nn
 
 from preftune.core.errors import InputError
 from preftune.models.config import LoraConfig
-from preftune.models.lora_targets import shortened, target_modules, target_parameters, vision_targets
+from preftune.models.lora_targets import shortened, target_modules, target_parameters, vision_targets, whole_modules
 from preftune.models.quantized import method_of
-from preftune.models.saving import WeightSample, rounding_share
 from preftune.models.source import ModelSource, explained
 
 
@@ -65,7 +64,8 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
             lora_alpha=lora.alpha or 2 * lora.rank,
             target_modules=modules,
             target_parameters=shortened(target_parameters(model, lora), model) or None,
-            modules_to_save=whole or None,
+            lora_dropout=lora.dropout,
+            modules_to_save=whole + shortened(whole_modules(model, lora), model) or None,
             use_dora=lora.variant == "dora",
             use_rslora=lora.variant == "rslora",
         )
@@ -84,19 +84,32 @@ def _without_bitsandbytes(model: Any) -> AbstractContextManager[Any]:
     return mock.patch.multiple("peft.tuners.lora.model", create=True, **absent)
 
 
-def merge_adapter(adapted: Any, dtype: torch.dtype) -> tuple[Any, float]:
-    """The plain model, and the share of the adapter's effect that a cast to `dtype` would lose."""
+@contextmanager
+def adapter_dropout(model: Any) -> Iterator[None]:
+    """Training mode for the layers of an adapter that has dropout. The model's own dropout stays off."""
+    settings = (item for config in getattr(model, "peft_config", {}).values() for item in vars(config).items())
+    drops = any(value for key, value in settings if key.endswith("dropout"))
+    layers = [layer for layer in model.modules() if hasattr(layer, "base_layer")] if drops else []
+    for layer in layers:
+        layer.train()
+    for layer in layers:
+        layer.get_base_layer().eval()
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.eval()
+
+
+def merge_adapter(adapted: Any) -> Any:
+    """The plain model. What an adapter does to one end of a tied pair must not reach the other."""
     model = adapted.get_base_model()
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if (
-        getattr(model.config, "tie_word_embeddings", False)
-        and all(ends)
-        and any(hasattr(end, "base_layer") for end in ends)
-    ):
-        # An adapter on one end of a tied pair must not reach the other.
-        head = getattr(ends[1], "base_layer", ends[1])
+    table, head = model.get_input_embeddings(), model.get_output_embeddings()
+    is_tied = getattr(model.config, "tie_word_embeddings", False) and head is not None
+    if is_tied and any(hasattr(end, "base_layer") for end in (table, head)) and not hasattr(head, "modules_to_save"):
+        head = getattr(head, "base_layer", head)
         head.weight = nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = False
-    before = WeightSample({name.replace(".base_layer", ""): weight for name, weight in model.named_parameters()})
     merged = adapted.merge_and_unload()
-    return merged, rounding_share(*before.squared_errors(dict(merged.named_parameters()), dtype))
+    if is_tied and merged.get_input_embeddings().weight.data_ptr() != merged.get_output_embeddings().weight.data_ptr():
+        merged.config.tie_word_embeddings = False
+    return merged

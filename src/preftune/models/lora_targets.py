@@ -25,7 +25,33 @@ def target_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
         if not found and target != _ALL_LINEAR:
             raise InputError(f"lora.targets: {_why_unmatched(model, target, layers)}")
         targets.update(found)
+    if targets and not (targets := targets.difference(whole_modules(model, lora))):
+        raise InputError("lora.also_train names every layer of lora.targets, so none is left to adapt. Name fewer.")
     return sorted(targets)
+
+
+def whole_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
+    """The whole names of what `lora.also_train` names."""
+    modules = {
+        name: module
+        for name, module in architecture.text_modules(model).items()
+        if any(True for _ in module.parameters())
+    }
+    names: set[str] = set()
+    for wanted in [lora.also_train] if isinstance(lora.also_train, str) else lora.also_train:
+        if not (found := _matching(wanted, modules, "lora.also_train")):
+            leaves = {name.rpartition(".")[2] for name, module in modules.items() if hasattr(module, "weight")}
+            raise InputError(f"lora.also_train: the model has no layer {wanted!r}. {did_you_mean(wanted, leaves)}")
+        names.update(found)
+    if container := next((name for name in sorted(names) if not hasattr(modules[name], "weight")), None):
+        raise InputError(f"lora.also_train: {container} is no single layer. Name the layers in it.")
+    if lora.quantize and any(
+        isinstance(modules[name], nn.Linear) and modules[name] is not architecture.output_layer(model) for name in names
+    ):
+        raise InputError(
+            "lora.also_train: lora.quantize freezes linear layers. Name only the head, embeddings or norms."
+        )
+    return sorted(names)
 
 
 def vision_names(model: nn.Module, which: str) -> list[str]:
@@ -81,13 +107,13 @@ def _expert_stacks(model: nn.Module) -> list[str]:
     ]
 
 
-def _matching(target: str, names: Collection[str]) -> list[str]:
+def _matching(target: str, names: Collection[str], key: str = "lora.targets") -> list[str]:
     if _PLAIN_NAME.fullmatch(target):
         return [name for name in names if f".{name}".endswith(f".{target}")]
     try:
         return list(filter(re.compile(target).fullmatch, names))
     except re.error as error:
-        raise InputError(f"lora.targets: {target!r} is neither a name nor a regular expression: {error}.") from error
+        raise InputError(f"{key}: {target!r} is neither a name nor a regular expression: {error}.") from error
 
 
 def _usual_targets(model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:

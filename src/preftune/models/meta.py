@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -17,6 +16,7 @@ from preftune.core.tensors import to_local
 from preftune.models import residuals
 from preftune.models.loading import ModelSpec, read_generation_config, with_trainable_weights
 from preftune.models.reward_head import HEAD_WEIGHT, new_head
+from preftune.models.saving import names_kept_in_fp32
 from preftune.models.source import ModelSource, explained
 from preftune.models.stored import StoredWeights
 from preftune.models.tied_adapters import Transposed
@@ -64,6 +64,13 @@ class MetaModel:
         for name, _ in self._new_dora.values():
             del self._adapter[name]
         first_name = {weight: name for name, weight in weights.items()}
+        # A new adapter's whole modules were copied from blank ones. By the original's name: the copies' names.
+        self._copies: dict[str, list[str]] = {}
+        for wrapper in self.model.modules() if spec.lora.rank else ():
+            for whole in wrapper.modules_to_save.values() if hasattr(wrapper, "original_module") else ():
+                for original, copied in zip(wrapper.original_module.parameters(), whole.parameters(), strict=True):
+                    self._copies.setdefault(first_name[original], []).append(first_name[copied])
+                    del self._adapter[first_name[copied]]
         # Each parameter's name however the model is split: a tied head has the embedding's.
         self.names = {name: first_name[weight] for name, weight in self.model.named_parameters(remove_duplicate=False)}
         on_meta = {weight: _on_meta(weight, spec.precision.of_weight(weight)) for weight in weights.values()}
@@ -104,6 +111,7 @@ class MetaModel:
         with explained(f"{self._source.key}: cannot load the weights of {self._source.base}"):
             for stored, whole in self._read(wanted):
                 yield wanted[stored], whole
+                yield from ((name, whole) for name in self._copies.get(wanted[stored], ()))
                 if wanted[stored] in self._new_dora:
                     name, dim = self._new_dora[wanted[stored]]
                     yield name, whole.float().norm(dim=dim)
@@ -140,9 +148,8 @@ def _blank(source: ModelSource, dtype: torch.dtype, seed: int) -> tuple[Any, Rea
         model.name_or_path = model.config.name_or_path = source.portable_base
         read_generation_config(model, source)
         tensors = model.state_dict(keep_vars=True)
-        for pattern, wider in model._get_dtype_plan(dtype).items():
-            for key in filter(re.compile(pattern.replace("*", ".*")).search, tensors):
-                tensors[key].data = torch.empty_like(tensors[key], dtype=wider)
+        for key in names_kept_in_fp32(model, dtype):
+            tensors[key].data = torch.empty_like(tensors[key], dtype=torch.float32)
         stored = StoredWeights(source.weight_files, model)
         model._weight_conversions = stored.conversions
         for key, value in stored.read(tensors.keys() & dict(model.named_buffers())):

@@ -1,66 +1,22 @@
-"""A trained model as an ordinary Hugging Face folder, in a dtype that keeps its update."""
+"""A trained model as an ordinary Hugging Face folder."""
 
 from __future__ import annotations
 
 import copy
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
-from preftune.core.console import log
-from preftune.core.tensors import to_local
 from preftune.models import residuals
 from preftune.models.architecture import unwrapped
-from preftune.models.precision import dtype_name
-
-# The rounding error, as a share of the update's norm, above which weights are kept in fp32.
-_TOLERATED_ROUNDING = 0.1
-_SAMPLE_SIZE = 2048
-
-
-class WeightSample:
-    """A few starting values of each weight: enough to tell how much of an update a cast would lose."""
-
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._start = {name: _sample(weight) for name, weight in weights.items()}
-
-    def squared_errors(self, weights: Mapping[str, Tensor], dtype: torch.dtype) -> tuple[float, float]:
-        """The squared norms of the rounding error and of the update, within the sample."""
-        rounding = update = 0.0
-        for name in self._start.keys() & weights.keys():
-            now = _sample(weights[name])
-            rounding += float((now.to(dtype).float() - now).square().sum())
-            update += float((now - self._start[name]).square().sum())
-        return rounding, update
-
-
-def _sample(weight: Tensor) -> Tensor:
-    def some(tensor: Tensor) -> Tensor:
-        flat = to_local(tensor.detach()).flatten()
-        # An odd stride visits every column of a matrix whose width is a power of two.
-        return flat[:: len(flat) // _SAMPLE_SIZE | 1].to("cpu", copy=True)
-
-    residual = residuals.residual_of(weight)
-    return some(weight).float() if residual is None else residuals.join(some(weight), some(residual))
-
-
-def rounding_share(rounding: float, update: float) -> float:
-    return (rounding / update) ** 0.5 if update else 0.0
-
-
-def dtype_to_save(stored: torch.dtype, rounding: float) -> torch.dtype:
-    if rounding <= _TOLERATED_ROUNDING:
-        return stored
-    log.info(
-        f"Saving in float32, because the update is too small for the original {dtype_name(stored)}: rounding would "
-        f"add an error of {rounding:.0%} of the update's size. Load it with dtype=torch.float32 to keep all of it."
-    )
-    return torch.float32
+from preftune.models.rounding import Rounding
 
 
 def distinct_weights(model: Any) -> dict[str, Tensor]:
@@ -88,8 +44,23 @@ def _saves_embeddings(model: Any) -> bool | str:
     return False if hasattr(model, "carried_weights") else "auto"
 
 
-def _save_adapter(model: Any, folder: Path, weights: dict[str, Tensor]) -> None:
-    weights = {name: residuals.in_fp32(tensor) for name, tensor in weights.items()}
+def rounded_whole_weights(model: Any, weights: Mapping[str, Tensor], rounding: Rounding) -> dict[str, Tensor]:
+    """What an adapter trains whole. peft loads that in the base's dtype, and its own matrices in fp32."""
+    rounded: dict[str, Tensor] = {}
+    first: dict[object, str] = {}  # of tied weights
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if weight.requires_grad and (".modules_to_save." in name or name.endswith(".bias")):
+            # Autocast rounds the weights of products, and leaves those of norms and embeddings.
+            is_product = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Linear)
+            own = rounding if is_product else replace(rounding, forward=torch.float32)
+            twin = first.setdefault(_place(weights[name]), name)
+            rounded[name] = own(name, residuals.in_fp32(weights[name])) if twin == name else rounded[twin].clone()
+    return rounded
+
+
+def _save_adapter(model: Any, folder: Path, rounding: Rounding, weights: dict[str, Tensor]) -> None:
+    whole = rounded_whole_weights(model, weights, rounding)
+    weights = {name: residuals.in_fp32(tensor) for name, tensor in weights.items()} | whole
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="Could not find a config file|Setting `save_embedding_layers`")
         model.save_pretrained(folder, state_dict=weights, save_embedding_layers=_saves_embeddings(model))
@@ -99,23 +70,43 @@ def _save_adapter(model: Any, folder: Path, weights: dict[str, Tensor]) -> None:
         save_file(frozen | load(file.read_bytes()), file, metadata={"format": "pt"})
 
 
-def save_model(model: Any, folder: Path, dtype: torch.dtype, weights: dict[str, Tensor] | None = None) -> None:
-    """Write a model, or only its adapter, which stays fp32. `weights` stands in for the model's own."""
+def as_saved(model: Any, rounding: Rounding) -> Callable[[str, Tensor], Tensor]:
+    """From a name and an exact tensor to what the file holds. Buffers and what transformers keeps in fp32 stay."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    wide = names_kept_in_fp32(model, rounding.dtype)
+
+    def saved(name: str, tensor: Tensor) -> Tensor:
+        is_rounded = name in parameters and name not in wide and tensor.is_floating_point()
+        return rounding(name, tensor) if is_rounded else tensor.cpu()
+
+    return saved
+
+
+def save_model(model: Any, folder: Path, rounding: Rounding, weights: dict[str, Tensor] | None = None) -> None:
+    """Write a model, or only its adapter. `weights` stands in for the model's own."""
     weights = model.state_dict(keep_vars=True) if weights is None else weights
     if unwrapped(model) is not model:
-        _save_adapter(model, folder, weights)
+        _save_adapter(model, folder, rounding, weights)
         return
-    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     # Tied weights must still share their memory after the cast, or both would be written.
-    cast: dict[int, Tensor] = {}
-    for name in parameters & weights.keys():
-        if (weight := weights[name]).is_floating_point():
-            if weight.data_ptr() not in cast:
-                cast[weight.data_ptr()] = residuals.in_fp32(weight).to("cpu", dtype)  # a full GPU has no room for it
-            weights[name] = cast[weight.data_ptr()]
-    model.save_pretrained(folder, state_dict=weights)
+    cast: dict[object, Tensor] = {}
+    saved = as_saved(model, rounding)
+    for name, weight in weights.items():
+        if _place(weight) not in cast:
+            cast[_place(weight)] = saved(name, residuals.in_fp32(weight))
+    model.save_pretrained(folder, state_dict={name: cast[_place(weight)] for name, weight in weights.items()})
     config = copy.deepcopy(model.config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
-            part.dtype = dtype
+            part.dtype = rounding.dtype
     config.save_pretrained(folder)
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape
+
+
+def names_kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
+    """The tensors that transformers loads in fp32 even where the rest is in `dtype`."""
+    patterns = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
+    return {name for name in model.state_dict() if any(pattern.search(name) for pattern in patterns)}

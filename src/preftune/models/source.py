@@ -27,10 +27,12 @@ from preftune.models import architecture
 from preftune.models.architecture import unwrapped
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.models.hub import find_file, why_unreachable
+from preftune.models.precision import DTYPES
 from preftune.models.stored import tensor_readers
 
 # Config entries that say how a model was stored or run, and not what it computes.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache", "dtype", "architectures")
+SOURCE_DTYPE_FILE = "source_dtype.json"  # beside exact weights, whose source had 16 bits
 
 
 @dataclass
@@ -54,6 +56,20 @@ class ModelSource:
         self.stored_dtype = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
         if self.loaded is not None:
             self.stored_dtype = next(p.dtype for p in unwrapped(self.loaded).parameters() if p.is_floating_point())
+
+    @cached_property
+    def result_dtype(self) -> torch.dtype:
+        """In which a model tuned from this one is saved: its own or, for exact weights, that of their source."""
+        if self.base is None:
+            return self.stored_dtype
+        if file := Path(self.base).is_dir() and find_file(self.base, SOURCE_DTYPE_FILE, None):
+            with explained(f"{self.key}: cannot read {file}"):
+                return DTYPES[json.loads(file.read_bytes())["dtype"]]
+        if isinstance(self.config.dtype, torch.dtype):
+            return self.config.dtype
+        with explained(f"{self.key}: cannot load the weights of {self.base}"):
+            tensors = (read() for read in tensor_readers(self.weight_files[0]).values())
+            return next((x.dtype for x in tensors if x.dtype in DTYPES.values() and x.ndim > 1), torch.float32)
 
     @property
     def context(self) -> int | None:

@@ -64,6 +64,8 @@ class PackShard:
         self.pack = pack = copy.copy(whole)
         pack.tokens = whole.tokens[:, start : start + length]
         pack.position_ids = whole.position_ids[:, start : start + length]
+        if whole.rope_lengths is not None:
+            pack.rope_lengths = whole.rope_lengths[:, start : start + length]
         pack.read_at, pack.targets = whole.read_at[self._reads] - start, whole.targets[self._reads]
         pack.read_of_token = torch.arange(len(self._reads), device=whole.tokens.device)
         pack.prompt_ends = whole.prompt_ends[self._prompts] - start

@@ -9,12 +9,18 @@ from itertools import product
 from typing import Any
 
 from preftune.core.errors import InputError
-from preftune.models.architecture import expert_count, layer_sizes, reuses_keys, stacked_experts, stateful_layers
+from preftune.models.architecture import (
+    expert_count,
+    is_grouped,
+    layer_sizes,
+    reuses_keys,
+    stacked_experts,
+    stateful_layers,
+)
 from preftune.models.config import LoraConfig
 from preftune.models.quantized import stored_quantization
 from preftune.models.source import ModelSource
 from preftune.parallel.config import ParallelConfig
-from preftune.scoring.kernels.experts import is_grouped
 
 TENSOR_STYLES = ("colwise", "rowwise", "replicated_with_grad_allreduce")
 _SIZES = ("replicate", "shard", "tensor", "context", "pipeline")

@@ -11,6 +11,7 @@ from torch import Tensor
 from preftune.core import world
 from preftune.core.errors import RunError, first_line
 from preftune.core.types import Example, Needs, Totals
+from preftune.models.rounding import Rounding
 from preftune.models.saving import save_model
 from preftune.parallel.balance import deal_packs
 from preftune.parallel.gradients import Sum, summed
@@ -61,8 +62,8 @@ class ReplicatedEngine(Engine):
             totals.merge(part)
         return totals
 
-    def save(self, folder: Path, dtype: torch.dtype) -> None:
-        world.on_main(lambda: save_model(self.scorer.model, folder, dtype))
+    def save(self, folder: Path, rounding: Rounding) -> None:
+        world.on_main(lambda: save_model(self.scorer.model, folder, rounding))
 
     def _gradient_sums(self) -> list[Sum]:
         return [(self.mesh.replicas, list(self.trainable().values()))]

@@ -19,36 +19,35 @@ from transformers.utils import logging as transformers_logging
 
 from preftune.core import world
 from preftune.models.architecture import unwrapped
-from preftune.models.saving import adapter_weights, distinct_weights, save_model
+from preftune.models.rounding import Rounding
+from preftune.models.saving import adapter_weights, as_saved, distinct_weights, save_model
 
 FILE_BYTES = 4 * 2**30
 
 
-def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, dtype: torch.dtype) -> None:
+def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, rounding: Rounding) -> None:
     """`model` is the unsplit one, on the meta device. `whole` is a collective that gathers one weight."""
-    parameters = dict(model.named_parameters())
 
-    def gathered(names: list[str], dtype: torch.dtype) -> dict[str, Tensor]:
+    def gathered(names: list[str], saved: Callable[[str, Tensor], Tensor]) -> dict[str, Tensor]:
         tensors = {}
         for name in names:
             tensor = whole(name)
             if world.rank() == 0:
-                cast = name in parameters and tensor.is_floating_point()
-                tensors[name] = tensor.to("cpu", dtype if cast else tensor.dtype)
+                tensors[name] = saved(name, tensor)
         return tensors
 
     if unwrapped(model) is not model:
-        adapter = gathered(world.on_main(lambda: adapter_weights(model)), torch.float32)
-        world.on_main(lambda: save_model(model, folder, dtype, model.state_dict() | adapter))
+        adapter = gathered(world.on_main(lambda: adapter_weights(model)), Rounding())
+        world.on_main(lambda: save_model(model, folder, rounding, model.state_dict() | adapter))
         return
 
     transformers_logging.disable_progress_bar()
-    world.on_main(lambda: save_model(model, folder, dtype, {}))  # all but the weights
-    files = _plan_files(distinct_weights(model), dtype)
+    world.on_main(lambda: save_model(model, folder, rounding, {}))  # all but the weights
+    files = _plan_files(distinct_weights(model), rounding.dtype)
     sizes: dict[str, dict[str, int]] = {}
     for number, names in enumerate(files, 1):
         file = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
-        sizes[file] = world.on_main(partial(_write, model, gathered(names, dtype), folder / file))
+        sizes[file] = world.on_main(partial(_write, model, gathered(names, as_saved(model, rounding)), folder / file))
     if len(files) > 1:
         index = {
             "metadata": {"total_size": sum(size for keys in sizes.values() for size in keys.values())},

@@ -22,6 +22,7 @@ from preftune.core.types import Example, Needs
 from preftune.models.architecture import unwrapped
 from preftune.models.meta import MetaModel
 from preftune.models.residuals import in_fp32
+from preftune.models.rounding import Rounding
 from preftune.parallel.context import PackShard
 from preftune.parallel.engine import Consumer, ReplicatedEngine
 from preftune.parallel.export import save_gathered
@@ -87,8 +88,8 @@ class SplitEngine(ReplicatedEngine):
         module.load_state_dict(values, strict=False, assign=True)
         return replace(head, module=module.requires_grad_(False).eval()).logits
 
-    def save(self, folder: Path, dtype: torch.dtype) -> None:
-        save_gathered(self._whole_model, self._gatherer(), folder, dtype)
+    def save(self, folder: Path, rounding: Rounding) -> None:
+        save_gathered(self._whole_model, self._gatherer(), folder, rounding)
 
     def _tensors(self) -> dict[str, Tensor]:
         return {

@@ -12,7 +12,7 @@ import torch
 from preftune.core.types import Example
 from preftune.models import architecture
 from preftune.models.config import LoraConfig
-from preftune.models.lora_targets import target_modules, target_parameters, vision_targets
+from preftune.models.lora_targets import target_modules, target_parameters, vision_targets, whole_modules
 from preftune.models.source import ModelSource
 from preftune.scoring.pack import Pack, fed_sequences
 from preftune.scoring.packing import Budget, group_into_packs
@@ -47,6 +47,9 @@ class ModelSize:
             layers = (_shape(model.get_submodule(name).weight) for name in names)
             stacks = (model.get_parameter(name).shape for name in target_parameters(model, lora))
             trained = lora.rank * (sum(map(sum, layers)) + sum(count * sum(sides) for count, *sides in stacks))
+            trained += sum(
+                _count(p) for name in whole_modules(model, lora) for p in model.get_submodule(name).parameters()
+            )
         elif source.adapter is not None:
             trained = sum(file.stat().st_size for file in source.adapter_files) // 4
         embeddings = sum(_count(p) for p in parameters if _shape(p) == (source.vocab_size, dims.width))

@@ -19,6 +19,7 @@ from preftune.models.architecture import unwrapped
 from preftune.models.loading import ModelSpec, load_model
 from preftune.models.precision import autocast
 from preftune.models.residuals import restore_fp32
+from preftune.models.rounding import Rounding
 from preftune.models.saving import distinct_weights, save_model
 from preftune.scoring.blocks import Blocks
 from preftune.scoring.compile_check import compile_blocks
@@ -139,8 +140,8 @@ class Engine:
         """Prompt states on this device to whole logit rows, by the head as it is now."""
         return self.scorer.head.frozen()
 
-    def save(self, folder: Path, dtype: torch.dtype) -> None:
-        save_model(self.scorer.model, folder, dtype)
+    def save(self, folder: Path, rounding: Rounding) -> None:
+        save_model(self.scorer.model, folder, rounding)
 
     def release(self) -> None:
         """Leave the model as transformers expects it."""

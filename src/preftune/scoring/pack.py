@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -24,6 +24,7 @@ class Pack:
 
     A pack of no examples is a filler: it runs the whole model and scores nothing.
     For `rewards`, each answer is fed whole and read at its last token.
+    `rope_length` gives the length that decides a sequence's position encoding: see `SwitchingRope`.
     """
 
     def __init__(
@@ -35,11 +36,13 @@ class Pack:
         device: torch.device,
         min_length: int = 1,
         rewards: bool = False,
+        rope_length: Callable[[int], int] = lambda length: 0,
     ) -> None:
         self.positions = list(positions)
         self.examples = [batch[position] for position in positions]
         sequences = [sequence for example in self.examples for sequence in fed_sequences(example, rewards)]
-        self.tree = Tree(sequences, min_length) if share else None
+        kinds = [rope_length(len(one.prompt) + len(answer.tokens)) for one in self.examples for answer in one.answers]
+        self.tree = Tree(sequences, min_length, kinds) if share else None
         if self.tree is None:
             tokens, paths = _rows(sequences, min_length)
         else:
@@ -54,6 +57,12 @@ class Pack:
 
         self.tokens = on_device(tokens, device)  # [rows, length]
         self.position_ids = None if self.tree is None else on_device(self.tree.positions[None], device)
+        self.rope_lengths, self.distinct_rope_lengths = None, sorted(set(kinds))
+        if any(kinds):
+            lengths = np.full(tokens.shape, -1, np.int64)
+            for path, kind in zip(paths, kinds, strict=True):
+                lengths.flat[path] = kind
+            self.rope_lengths = on_device(lengths, device)  # [rows, length], and -1 for padding
         self.read_at = on_device(distinct >> 32, device)  # [R] places in the flattened rows
         self.targets = on_device(distinct & 0xFFFFFFFF, device)  # [R] the token that each read scores
         self.read_of_token = on_device(read_of_token, device)  # [T] one read may serve many answers

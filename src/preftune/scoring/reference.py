@@ -120,6 +120,8 @@ class PrecomputedReference(Reference):
         )
         if engine.blocks.activations is not None:
             parts += (engine.blocks.activations,)
+        if engine.scorer.rope:  # earlier releases cached scores that depended on the pack
+            parts += ("rope by sequence",)
         model_key = xxhash.xxh3_128_hexdigest(repr(parts).encode())
         self._cache = world.on_main(lambda: ScoreCache(folder, model_key), share=False)
         self._needs, self._device = Needs(logits=needs.logits), engine.device

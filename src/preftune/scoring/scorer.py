@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,6 +24,7 @@ from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Group
 from preftune.scoring.pictures import PictureFeed
+from preftune.scoring.rope import SwitchingRope
 from preftune.scoring.tree import Tree
 
 # shared: trees and the chunked head. rows: one sequence a row and the chunked head.
@@ -31,7 +33,7 @@ ScoringPath = Literal["shared", "rows", "forward"]
 
 
 class Scorer(nn.Module):
-    """The model stays in eval mode: that turns off every kind of dropout and leaves its config alone."""
+    """The model stays in eval mode: that turns off its own dropout and leaves its config alone."""
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class Scorer(nn.Module):
         self.tolerance = 0.0  # how far rounding may move a score at this precision; the self-check measures it
         self.attention = TreeAttention()
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
-        self.scans = TreeScans()
+        self.scans, self.rope = TreeScans(), SwitchingRope(model)
         self.pictures = None if processor is None else PictureFeed(model, processor)
         teach_trees(model)
         self._ungroup = group_experts(model, dispatch)
@@ -75,12 +77,17 @@ class Scorer(nn.Module):
 
     def pack(self, batch: Sequence[Example], group: Group, device: torch.device, multiple: int = 1) -> Pack:
         """All that the host must do before `forward`. The row is padded to a multiple of `multiple` tokens."""
+        build = partial(
+            Pack, batch, group.positions, share=self.shares, rewards=self.rewards, rope_length=self.rope.length_for
+        )
         tokens = group.tokens + self.rewards * sum(len(batch[position].answers) for position in group.positions)
+        if self.rope and self.shares:  # sequences that are encoded differently share less than the group counted on
+            tokens = build(device=torch.device("cpu")).tokens.numel()
         length = math.ceil(max(tokens, 1) / multiple) * multiple if multiple > 1 else 1
         if self.attention.in_graph and self.attention.kernel == "flex":
             step = math.lcm(multiple, flex.BLOCK)  # once for the pack, so that no layer pads its own inputs
             length = math.ceil(flex.padded_length(tokens) / step) * step
-        pack = Pack(batch, group.positions, share=self.shares, device=device, min_length=length, rewards=self.rewards)
+        pack = build(device=device, min_length=length)
         if pack.tree is not None:
             self.attention.graph_masks(pack.tree, device)  # the tree keeps them
         if self.pictures and pack.pictures:
@@ -101,7 +108,8 @@ class Scorer(nn.Module):
                 assert self.pictures is not None
                 with autocast(pack.tokens.device, self.dtype):
                     attend, shown = self.pictures.attention(attend, pack), self.pictures.tree_inputs(pack)
-            return self.states_of(pack.tokens, pack.position_ids, attend, pack.tree, masks, **shown)
+            with self.rope.encoding(pack):
+                return self.states_of(pack.tokens, pack.position_ids, attend, pack.tree, masks, **shown)
         model: Any = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
         # Padding lies on the right, where a causal model never looks, so nothing need be masked.
         inputs = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
@@ -111,7 +119,7 @@ class Scorer(nn.Module):
             assert self.pictures is not None
             inputs |= self.pictures.plain_inputs([one for one, _ in pack.pictures], pack.tokens, pack.pixels.get(0))
         scores: list[Tensor] = []
-        with autocast(pack.tokens.device, self.dtype), ExitStack() as hooks:
+        with autocast(pack.tokens.device, self.dtype), self.rope.encoding(pack), ExitStack() as hooks:
             if self.rewards and self.path == "forward":  # it returns one score a row, and a pack reads by place
                 hooks.enter_context(model.score.register_forward_hook(lambda _, __, output: scores.append(output)))
             output = model(pack.tokens, **inputs)

@@ -26,8 +26,8 @@ class Segment:
 class Tree:
     """Each distinct prefix once. Token k is an ancestor of token q, or q itself, where k <= q < ends[k]."""
 
-    def __init__(self, sequences: Sequence[Tokens], min_length: int = 1) -> None:
-        """A row shorter than `min_length` gets a tail that no sequence sees."""
+    def __init__(self, sequences: Sequence[Tokens], min_length: int = 1, kinds: Sequence[int] = ()) -> None:
+        """A row shorter than `min_length` gets a tail that no sequence sees. Sequences of two `kinds` share nothing."""
         self.paths: list[Indices] = [np.empty(0, np.int64)] * len(sequences)
         self.segments: list[Segment] = []
         # What attention kernels derive from the tree, once for all layers.
@@ -36,9 +36,10 @@ class Tree:
         capacity = max(sum(map(len, sequences)), min_length)
         tokens, positions, ends = np.zeros((3, capacity), np.int64)
         size, previous, path = 0, np.empty(0, np.int32), np.empty(0, np.int64)
-        for index in sorted(range(len(sequences)), key=lambda index: sort_key(sequences[index])):
+        kinds, kind = kinds or [0] * len(sequences), 0
+        for index in sorted(range(len(sequences)), key=lambda index: (kinds[index], sort_key(sequences[index]))):
             sequence = sequences[index]
-            shared = common_prefix(previous, sequence)
+            shared, kind = common_prefix(previous, sequence) if kinds[index] == kind else 0, kinds[index]
             stop = size + len(sequence) - shared
             path = np.concatenate([path[:shared], np.arange(size, stop)])
             if stop > size:

@@ -58,7 +58,6 @@ class Loop:
     interruption: Interruption
     early: EarlyStop
     listeners: Sequence[Listener]
-    rounding: Callable[[], float]  # the share of the update that the source's dtype would lose
     share_of_peak: Callable[[float], float | None]  # of the device's FLOP/s, at so many tokens a second
 
     def __post_init__(self) -> None:
@@ -245,7 +244,6 @@ class Loop:
             "stale": self.early.stale,
             "stop_rule": self.early.rule,
             "steps": self.batches.steps,
-            "rounding": self.rounding(),
         }
         world.on_main(self.folder.sync_metrics)
         if self._saved is not None and self._saved.step == self.state.step:

@@ -14,6 +14,7 @@ from torch import Tensor
 from preftune.core import world
 from preftune.core.console import progress
 from preftune.core.types import Example, Scores, Totals
+from preftune.models.lora import adapter_dropout
 from preftune.models.residuals import residual_of
 from preftune.objectives import Objective, PackLoss
 from preftune.scoring.engine import Engine
@@ -71,7 +72,8 @@ class Learner:
             backward = partial(
                 self.engine.backward, examples, self.objective.needs, loss, partial(self._prepare, upcoming)
             )
-            metrics = self.objective.report(within_memory(self.engine, examples, backward))
+            with adapter_dropout(self.engine.scorer.model):
+                metrics = self.objective.report(within_memory(self.engine, examples, backward))
             norm = self.engine.gradient_norm() / self._scale.value
             return metrics, norm if math.isfinite(metrics["loss"]) else math.nan
 

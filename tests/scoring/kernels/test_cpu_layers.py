@@ -57,7 +57,7 @@ def test_other_families_share_only_the_layers_that_they_write_alike():
 @pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}, {"lora_bias": True}])
 @pytest.mark.filterwarnings("ignore:.*lora_bias")
 def test_adapters_of_each_kind(options):
-    adapter = PeftLora(r=2, lora_alpha=6, lora_dropout=0.5, target_modules=["q_proj", "up_proj"], **options)
+    adapter = PeftLora(r=2, lora_alpha=6, target_modules=["q_proj", "up_proj"], **options)
     unusual = "use_dora" in options or "lora_bias" in options
     assert_exact(varied(get_peft_model(tiny.model(), adapter)), LLAMA - {"LlamaMLP"} if unusual else LLAMA)
 

@@ -60,14 +60,26 @@ def starting_model(job: Job) -> ModelSource:
     return _with_processor(job, find_model(job.config.model.model_copy(update={"path": job.start_path})))
 
 
-def trained_model(job: Job, config: Config, run: RunFolder, interruption: Interruption) -> ModelSource:
+def trained_model(
+    job: Job, config: Config, run: RunFolder, interruption: Interruption, *, continued: bool = False
+) -> ModelSource:
+    """`continued` says that another run may go on from this one."""
     if (run.record_if_any() or {}).get("status") != "finished":
         interruption.check()
         interruption.started = time.monotonic()  # for the run's own timings
         free_memory()
         objects = InMemory(tokenizer=job.objects.tokenizer, processor=job.objects.processor)
         with _without_verdict():
-            run_training(config, objects, build_objective(config.objective), run.path, True, (), interruption)
+            run_training(
+                config,
+                objects,
+                build_objective(config.objective),
+                run.path,
+                True,
+                (),
+                interruption,
+                keeps_exact=continued,
+            )
         if run.record()["status"] != "finished":
             raise Interrupted(interruption.own_reason() or "train.max_time is nearly up")
     else:

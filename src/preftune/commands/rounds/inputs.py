@@ -40,7 +40,7 @@ class Plan(Job):
         run = self.folder.run(number)
         config = self.config_of(run, run.path / SAMPLES)
         if number > 1:
-            own = {"path": str(self.folder.run(number - 1).model), "revision": None, "tokenizer": None}
+            own = {"path": str(self.folder.run(number - 1).model_to_continue), "revision": None, "tokenizer": None}
             config.model = config.model.model_copy(update=own)
             config.lora = LoraConfig(quantize=config.lora.quantize)  # the same adapter goes on
             if self.config.rounds.reference == "start":

@@ -56,7 +56,7 @@ class _Session:
             if number:
                 log.info(f"Round {number} of {count}: training.")
                 source = trained_model(
-                    self.plan, self.plan.run_config(number), self.folder.run(number), self.interruption
+                    self.plan, self.plan.run_config(number), self.folder.run(number), self.interruption, continued=True
                 )
             samples = self.folder.run(number + 1).path / SAMPLES
             # One pass for both: a batch is cheaper the fuller it is.

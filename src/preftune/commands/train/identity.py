@@ -9,6 +9,7 @@ from typing import Any
 from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.errors import InputError
+from preftune.models.config import LoraConfig
 from preftune.parallel.dims import ParallelDims
 
 _FINGERPRINTED = {
@@ -51,7 +52,8 @@ def check_same_run(recorded: dict[str, Any], identity: dict[str, Any], folder: o
         for key, what in _FINGERPRINTED.items()
         if recorded["fingerprints"].get(key) != identity["fingerprints"].get(key)
     ]
-    changes += differences(recorded["settings"], identity["settings"])
+    lora = LoraConfig().model_dump() | recorded["settings"]["lora"]  # a key that a run lacks had its default
+    changes += differences(recorded["settings"] | {"lora": lora}, identity["settings"])
     if changes:
         raise InputError(
             f"Cannot resume {folder}: {'; '.join(changes)}. Restore what it was started with (see its "

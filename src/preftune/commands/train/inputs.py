@@ -111,7 +111,7 @@ def read_inputs(
         corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
         counts[split] = counts.get(split, {}) | {"examples": len(corpus)}
-    mention_limits(source, int(corpora["train"].sizes.max()))
+    mention_limits(source)
 
     if template := data.custom_template(config.data):
         tokenizer = copy.deepcopy(tokenizer)

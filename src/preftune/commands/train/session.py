@@ -12,7 +12,14 @@ from typing import Any
 import torch
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.model_folder import WriteError, model_damage, model_files, save_base_files, write_model_folder
+from preftune.commands.model_folder import (
+    WriteError,
+    model_damage,
+    model_files,
+    rounding_of,
+    save_base_files,
+    write_model_folder,
+)
 from preftune.commands.train.fitting import fit
 from preftune.commands.train.identity import check_same_run, differences, identify
 from preftune.commands.train.inputs import Inputs, read_inputs
@@ -30,7 +37,7 @@ from preftune.data import custom_template
 from preftune.models.device import choose_device
 from preftune.models.precision import dtype_name
 from preftune.models.quantized import check_quantizer
-from preftune.models.saving import WeightSample, dtype_to_save, rounding_share
+from preftune.models.rounding import Rounding
 from preftune.objectives import Objective
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
@@ -58,7 +65,10 @@ def run_training(
     resume: bool,
     callbacks: Sequence[Listener],
     interruption: Interruption,
+    *,
+    keeps_exact: bool = False,
 ) -> None:
+    """With `keeps_exact`, a result that is rounded is also written exactly, for a run that goes on from it."""
     folder, device = RunFolder(out), choose_device(config.model.device)
     with process_group(device), ExitStack() as cleanup:
         world.on_main(lambda: folder.check_usable(resume))
@@ -76,7 +86,7 @@ def run_training(
         cleanup.enter_context(interruption.listening())
         session = _Session(inputs, plan, folder, identity, interruption, cleanup)
         try:
-            session.run(callbacks)
+            session.run(callbacks, keeps_exact)
         except BaseException as error:
             session.note_failure(error)
             if is_out_of_memory(error):
@@ -103,7 +113,7 @@ class _Session:
         self.early = EarlyStop(self.config.eval.stop, held_out)
         self.status: str | None = None  # None until this process has written the record
 
-    def run(self, callbacks: Sequence[Listener]) -> None:
+    def run(self, callbacks: Sequence[Listener], keeps_exact: bool) -> None:
         inputs, folder, checkpoint = self.inputs, self.folder, None
         if world.on_main(lambda: folder.holds_run):
             record = world.on_main(folder.record)
@@ -120,12 +130,6 @@ class _Session:
         self.cleanup.callback(engine.release)
         world.on_main(lambda: self._open_folder(engine, checkpoint))
         self._announce(engine)
-        sample, stored = WeightSample(engine.trainable()), inputs.policy.source.stored_dtype
-
-        def rounding() -> float:
-            parts = world.all_gather(sample.squared_errors(engine.trainable(), stored))
-            return rounding_share(*map(sum, zip(*parts, strict=True)))
-
         optimizer = Optimizer(engine, self.config.optim)
         self._try_longest_example(engine)
         try:
@@ -150,7 +154,6 @@ class _Session:
             interruption=self.interruption,
             early=self.early,
             listeners=listeners,
-            rounding=rounding,
             share_of_peak=self.plan.share_of_peak,
         )
         monitor.begin(reference, self.identity["fingerprints"]["model"], loop.seconds_to_go_on)
@@ -159,13 +162,13 @@ class _Session:
         first_step, interrupted = loop.state.step, loop.run()
         if interrupted and loop.state.step == first_step and "max_time" in interrupted:
             log.warning("train.max_time left no time for a step, after loading and what is kept for saving. Raise it.")
+        if loop.state.step > 0 or not interrupted:
+            self._write_model(loop, keeps_exact and not interrupted)
         self._finish(loop, interrupted)
         monitor.end(finished=self.status == "finished")
 
     def _finish(self, loop: Loop, interrupted: str | None) -> None:
         state = loop.state
-        if state.step > 0 or not interrupted:
-            self._write_model(loop)
         if state.early_stop and not interrupted:
             log.info(f"Stopped early at step {state.step}: {state.early_stop}.")
         if self.inputs.test and not interrupted:
@@ -185,12 +188,14 @@ class _Session:
             loss_scale_retries=loop.learner.loss_scale_retries,
         )
 
-    def _write_model(self, loop: Loop) -> None:
-        folder, policy = self.folder, self.inputs.policy
-        stored = torch.float32 if policy.adapted else policy.source.stored_dtype
-        dtype = stored if stored == torch.float32 else dtype_to_save(stored, loop.rounding())
+    def _write_model(self, loop: Loop, keeps_exact: bool) -> None:
+        folder = self.folder
+        outputs = {folder.model: rounding_of(world.on_main(folder.record))}
+        if keeps_exact and outputs[folder.model].dtype != torch.float32:
+            outputs[folder.exact_model] = Rounding()
         try:
-            write_model_folder(folder, folder.model, loop.state.step, partial(loop.learner.engine.save, dtype=dtype))
+            for out, rounding in outputs.items():
+                write_model_folder(folder, out, loop.state.step, partial(loop.learner.engine.save, rounding=rounding))
         except WriteError as error:
             if world.size() == 1:  # of several processes, only one may have met the error
                 with suppress(RunError, OSError):
@@ -252,7 +257,7 @@ class _Session:
             adapter=self.inputs.policy.adapted,
             own_class=not source.as_released,
             reward_model=source.rewards,
-            source_dtype=dtype_name(source.stored_dtype),
+            source_dtype=dtype_name(source.result_dtype),
             device=engine.device.type,
             precision=dtype_name(inputs.policy.precision.compute),
             weights="bf16" if inputs.policy.precision.lean else "fp32",

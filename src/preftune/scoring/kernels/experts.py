@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers.integrations.moe import grouped_mm_experts_forward
+from transformers.integrations.moe import _grouped_linear, grouped_mm_experts_forward
 
-from preftune.models.architecture import stacked_experts
+from preftune.models.architecture import GROUPED_WIDTH, is_grouped, stacked_experts
 from preftune.models.precision import compute_dtype
 from preftune.scoring.blocks import replace_inner_forwards
 
@@ -19,17 +20,7 @@ from preftune.scoring.blocks import replace_inner_forwards
 Compute = Callable[[Tensor, Tensor, Tensor], Tensor]
 # Takes tokens to the processes that hold their experts: a `Compute`, given the one for this process's experts.
 Dispatch = Callable[[Compute, int, Tensor, Tensor, Tensor], Tensor]
-_ALIGNMENT = 8  # of the widths that grouped products take, in 16-bit numbers
-
-
-def is_grouped(experts: nn.Module) -> bool:
-    """Whether it is behind transformers' interface for experts, at widths that grouped products take."""
-    stacks = (weight for weight in experts.parameters(recurse=False) if weight.ndim == 3)
-    return hasattr(experts, "has_gate") and all(
-        weight.is_floating_point() and weight.element_size() > 1 and size % _ALIGNMENT == 0
-        for weight in stacks
-        for size in weight.shape[1:]
-    )
+Factors = tuple[Tensor, Tensor, float]  # an adapter's two stacks in the order of their products, and its scale
 
 
 def group_experts(model: nn.Module, dispatch: Dispatch | None = None) -> Callable[[], None]:
@@ -67,16 +58,44 @@ def _forward(
             rank, weight = weight.device_mesh.get_local_rank(), weight.to_local()
             own = slice(rank * len(weight), (rank + 1) * len(weight))
         weights[name] = None if weight is None else weight.to(dtype)
+    factors: dict[str, list[Factors]] = {}
     for wrapper in adapters:
         for name in () if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters:
             left, right, scale = wrapper.get_delta_factors(name)
-            stack = weights[wrapper.parameter_name]
-            weights[wrapper.parameter_name] = torch.baddbmm(stack, left[own], right[own], alpha=scale)
+            padding = -left.shape[2] % GROUPED_WIDTH
+            left, right = F.pad(left[own], (0, padding)), F.pad(right[own], (0, 0, 0, padding))
+            first, second = (
+                x.to(dtype).contiguous() for x in ((left, right) if experts.is_transposed else (right, left))
+            )
+            factors.setdefault(wrapper.parameter_name, []).append((first, second, scale))
     held = _WithWeights(experts, weights)
-    compute = partial(grouped_mm_experts_forward, held)
+    compute = partial(_adapted_forward, held, factors) if factors else partial(grouped_mm_experts_forward, held)
     routed = hidden_states.to(dtype), top_k_index, top_k_weights
     output = compute(*routed) if dispatch is None else dispatch(compute, held.num_experts, *routed)
     return output.to(hidden_states.dtype)
+
+
+def _adapted_forward(
+    experts: Any, factors: dict[str, list[Factors]], states: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """The adapter has products of its own. Added to a stack in 16 bits, as peft does it, it would be rounded away."""
+    owners, order = chosen.flatten().sort(stable=True)
+    ends = torch.searchsorted(owners, torch.arange(experts.num_experts, device=owners.device), right=True)
+    product = partial(_grouped_linear, offs=ends.int(), is_transposed=experts.is_transposed)
+
+    def project(name: str, rows: Tensor) -> Tensor:
+        bias = getattr(experts, f"{name}_bias")[owners] if experts.has_bias else None
+        output = product(rows, getattr(experts, name), bias=bias)
+        for first, second, scale in factors.get(name, ()):
+            output = output.float() + scale * product(product(rows, first), second)
+        return output
+
+    rows = project("gate_up_proj" if experts.has_gate else "up_proj", states[order // chosen.shape[1]])
+    rows = project("down_proj", experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows))
+    if getattr(experts, "has_post_expert_norm", False):
+        rows = experts._apply_post_expert_norm(rows, owners)
+    rows = torch.empty_like(rows).index_copy(0, order, rows)
+    return (rows.unflatten(0, chosen.shape) * weights[..., None]).sum(1)
 
 
 class _WithWeights:

@@ -82,7 +82,7 @@ def _projection(module: Any) -> Projection | None:
     unusual = module.merged or module.disable_adapters or module.lora_variant or type(base) is not nn.Linear
     if unusual or len(names) != 1 or names[0] not in module.lora_A or module.lora_B[names[0]].bias is not None:
         return None
-    if type(module.lora_A[names[0]]) is not nn.Linear:
+    if type(module.lora_A[names[0]]) is not nn.Linear or type(module.lora_dropout[names[0]]) is not nn.Identity:
         return None
     factors = module.lora_A[names[0]].weight, module.lora_B[names[0]].weight
     return Projection(base.weight, base.bias, factors, module.scaling[names[0]])

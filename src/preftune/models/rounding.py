@@ -1,0 +1,49 @@
+"""Trained weights in 16 bits, with their update kept.
+
+An update is often a hundredth of the gap between two bf16 numbers, so rounding to nearest gives back the starting
+weights. Stochastic rounding is right on average, and a layer's many errors cancel.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import Tensor
+
+_SLICE = 2**22  # values at a time, which bounds the memory
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How weights are saved. The default keeps them exact."""
+
+    dtype: torch.dtype = torch.float32
+    forward: torch.dtype = torch.float32  # to which the judged model's forward pass rounded them, to nearest
+    seed: str = ""
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, *, source: torch.dtype, compute: torch.dtype, seed: str) -> Rounding:
+        """Rounding to a `compute` that is coarser than the source's dtype favours no value, so it need not be kept."""
+        is_kept = dtype.itemsize == 2 and torch.finfo(compute).eps <= max(torch.finfo(d).eps for d in (dtype, source))
+        return cls(dtype, compute if is_kept else torch.float32, seed)
+
+    def __call__(self, name: str, weight: Tensor) -> Tensor:
+        """On the CPU. The same name and values give the same result, on any device and however the model is split."""
+        if self.dtype.itemsize > 2 or self.dtype in (weight.dtype, self.forward):
+            return weight.to("cpu", self.dtype)
+        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{self.seed}/{name}".encode()))
+        rounded = torch.empty(weight.shape, dtype=self.dtype)
+        for part, values in zip(rounded.view(-1).split(_SLICE), weight.reshape(-1).split(_SLICE), strict=True):
+            part.copy_(_stochastic(values.to("cpu", self.forward).float(), self.dtype, generator))
+        return rounded
+
+
+def _stochastic(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """One of each value's two neighbours, the nearer one more often. A value that `dtype` holds stays as it is."""
+    nearest = values.to(dtype)
+    error = values - nearest.float()
+    other = nearest.nextafter(torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
+    chance = error / (other.float() - nearest.float())
+    return torch.where(torch.rand(values.shape, generator=generator) < chance, other, nearest)
