@@ -11,13 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import preftune
-from preftune.commands.convert.trainers import TRL
+from preftune.commands.convert.trainers import TRL, TRL_RATES
 from preftune.config import Config, load_config
 from preftune.core.foreign_keys import OURS, REASONS
 from preftune.core.section import sections_in
 from preftune.objectives.term import BUILTINS
 
-TRL_FILE = {"model_name_or_path": "m", "dataset_name": "good.jsonl"}
+BARE = {"model_name_or_path": "m", "dataset_name": "good.jsonl"}
+TRL_FILE = BARE | {"loss_type": "sigmoid"}
 FACTORY = {"model_name_or_path": "m", "stage": "dpo"}
 AXOLOTL = {"base_model": "m", "rl": "dpo", "datasets": [{"path": "good.jsonl"}]}
 SWIFT = {"model": "m", "rlhf_type": "dpo", "dataset": "good.jsonl"}
@@ -49,13 +50,13 @@ def test_a_trl_config_converts_and_trains(command, here):
     assert yaml.safe_load(text) == {
         "out": "run",
         "model": {"path": "m", "recompute": True},
-        "lora": {"rank": 4, "alpha": 32, "targets": ["q_proj"]},
+        "lora": {"rank": 4, "alpha": 32, "targets": ["q_proj"], "dropout": 0.1},
         "data": {"path": "good.jsonl", "max_tokens": 200, "overlong": "truncate"},
         "objective": {"name": "dpo", "beta": 0.2},
         "train": {"batch_size": 4, "max_steps": 2},
         "optim": {"lr": 5e-4, "schedule": "linear", "warmup": 0, "clip": 2},
     }
-    assert "no equivalent for num_train_epochs, lora_dropout, hub_token." in notices
+    assert "no equivalent for num_train_epochs, hub_token." in notices
     assert "#   lora_alpha: 32\n" in text
     assert "hunter2" not in text + notices
     (here / "ours.yaml").write_text(text)
@@ -68,20 +69,31 @@ def test_llama_factory_datasets_are_looked_up(convert, tmp_path):
     columns = {"prompt": "q", "chosen": "up", "rejected": "down"}
     info = {"mine": {"file_name": "a.json", "columns": columns}, "far": {"hf_hub_url": "o/n", "split": "dev"}}
     (tmp_path / "data" / "dataset_info.json").write_text(json.dumps(info))
-    ours, left = convert(FACTORY | {"dataset": "mine, lost", "eval_dataset": "far", "template": "llama3"})
-    assert (ours["eval"], left) == ({"data": "o/n:dev"}, {"dataset.lost", "template"})
+    ours, left = convert(FACTORY | {"dataset": "mine", "eval_dataset": "far", "template": "llama3"})
+    assert (ours["eval"], left) == ({"data": "o/n:dev"}, {"template"})
     assert preftune.check(data=ours["data"]["path"])["ok"]
 
 
 def test_axolotl_datasets_keep_their_files_splits_and_columns(convert):
     first = {"path": "json", "data_files": ["a.jsonl"], "type": {"field_prompt": "q", "prompt_format": "Q: {prompt}"}}
     second = {"path": "o/n", "split": "prefs", "field_chosen": "best"}
-    ours, left = convert(AXOLOTL | {"datasets": [first, second, {"path": "o/m", "split": "train[:9]"}]})
+    ours, left = convert(AXOLOTL | {"datasets": [first, second, {"path": "o/m", "split": "train"}]})
     assert ours["data"]["path"] == ["a.jsonl", "o/n:prefs", "o/m"]
     assert ours["data"]["columns"] == {"prompt": "q", "chosen": "best"}
-    assert left == {"datasets.0.prompt_format", "datasets.2.split"}
+    assert left == {"datasets.0.prompt_format"}
 
 
+def mixture(share):
+    first = {"id": "o/a", "config": "default", "split": "train_sft", "columns": ["messages"], "weight": share}
+    return {"model_name_or_path": "m", "max_seq_length": 9, "dataset_mixture": {"datasets": [first, {"id": "o/b"}]}}
+
+
+def test_the_users_own_method_or_data_settles_what_the_file_cannot(convert):
+    assert convert(BARE, objective="reward_model")[0]["optim"]["lr"] == 1e-4
+    assert convert(mixture(0.5), data="mixed.jsonl")[0]["data"]["path"] == "mixed.jsonl"
+
+
+SFT = BARE | {"assistant_only_loss": True}
 MPO = [{"name": "dpo", "beta": 0.3, "weight": 0.8}, {"name": "sft", "weight": 1}]
 WITH_BCO = [{"name": "dpo", "weight": 0.5}, {"name": "bco_pair", "beta": 0.1, "reward_shift": True, "weight": 0.5}]
 REWARD = TRL_FILE | {"center_rewards_coefficient": 0.01}
@@ -92,6 +104,32 @@ CASES = [
     (TRL_FILE | {"desirable_weight": 2}, "objective", {"name": "kto", "desirable_weight": 2}),
     (REWARD, "objective", {"name": "reward_model", "center": 0.01}),
     (REWARD, "optim", {"lr": 1e-4, "schedule": "linear", "warmup": 0}),
+    (BARE | {"loss_type": "nll"}, "objective", {"name": "sft"}),
+    (SFT, "optim", {"lr": 2e-5, "schedule": "linear", "warmup": 0}),
+    (SFT | {"max_length": None}, "data", {"path": "good.jsonl"}),
+    (SFT | {"max_length": None, "chat_template": "{{ x }}"}, "data", {"path": "good.jsonl", "template": "{{ x }}"}),
+    (
+        SFT | {"use_peft": True, "lora_modules_to_save": ["lm_head"]},
+        "lora",
+        {"rank": 16, "alpha": 32, "dropout": 0.05, "also_train": ["lm_head"]},
+    ),
+    (TRL_FILE | {"use_peft": True, "lora_dropout": 0.1, "disable_dropout": True}, "lora", {"rank": 16, "alpha": 32}),
+    (TRL_FILE | {"dtype": "float32"}, "model", {"path": "m"}),
+    (TRL_FILE | {"dtype": "float32", "bf16": False}, "model", {"path": "m", "precision": "fp32"}),
+    (TRL_FILE | {"dtype": "bfloat16", "bf16": False}, "model", {"path": "m", "precision": "bf16"}),
+    (BARE | {"beta": 0.2, "output_dir": "out/orpo-after-sft"}, "objective", {"name": "orpo", "beta": 0.2}),
+    (mixture(1.0), "objective", {"name": "sft"}),
+    (mixture(1.0), "data", {"path": ["o/a:train_sft", "o/b"], "max_tokens": 9, "overlong": "truncate"}),
+    (
+        TRL_FILE | {"dataset_name": None, "dataset_mixer": {"o/a": 1}, "dataset_splits": ["train_prefs", "test_prefs"]},
+        "eval",
+        {"data": "o/a:test_prefs"},
+    ),
+    (
+        FACTORY | {"stage": "sft", "mask_history": True},
+        "data",
+        {"turns": "last", "max_tokens": 2048, "overlong": "truncate"},
+    ),
     (FACTORY | {"stage": "rm"}, "objective", {"name": "reward_model"}),
     (TRL_FILE | {"sync_ref_model": True}, "reference", {"sync_every": 512}),
     (TRL_FILE | {"eval_strategy": "steps", "eval_steps": 0.1}, "eval", {"data": "good.jsonl:test", "every": 0.3}),
@@ -171,6 +209,18 @@ def test_a_key_cannot_break_out_of_its_comment(convert):
     ("theirs", "message"),
     [
         (SWIFT | {"rlhf_type": "grpo"}, "preftune has no grpo"),
+        (BARE, "does not say which method"),
+        ({"model": "m", "tuner_type": "lora"}, "does not say which method"),
+        (BARE | {"num_generations": 8, "beta": 0.1}, "no online method"),
+        (SFT | {"teacher_model_name_or_path": "t"}, "no distillation"),
+        (SFT | {"loss_type": "dft"}, "no dft loss"),
+        ({"base_model": "m", "process_reward_model": True}, "no process reward model"),
+        ({"base_model": "m", "pretraining_dataset": "d"}, "no pre-training"),
+        ({"base_model": "m", "datasets": [{"path": "d", "type": "completion"}]}, "of the type completion"),
+        (FACTORY | {"finetuning_type": "freeze"}, "no freeze tuning"),
+        (FACTORY | {"dataset": "lost"}, "dataset.lost"),
+        (mixture(0.5), r"dataset_mixture.0.weight: .*data.path=FILE"),
+        (AXOLOTL | {"datasets": [{"path": "o/m", "split": "train[:9]"}]}, "datasets.0.split"),
         (TRL_FILE | {"loss_type": "os:system"}, "preftune has no os:system"),
         (TRL_FILE | {"loss_type": "ipo", "cpo_alpha": 1}, "CPO's ipo loss has no equivalent"),
         (TRL_FILE | {"gradient_accumulation_steps": "auto"}, "gradient_accumulation_steps should be a number"),
@@ -205,7 +255,7 @@ def test_any_values_give_a_valid_config_or_a_clear_error(convert, base, extra):
         ("gradient_checkpointing=true", "Here that is model.recompute."),
         ("train.learning_rate=1", "Here that is optim.lr."),
         ("lora.r=8", "Here that is lora.rank."),
-        ("lora.dropout=0.1", "Dropout is always off."),
+        ("lora_dropout=0.1", "Here that is lora.dropout."),
         ("optim=adamw_torch", "Here that is optim.name."),
         ("gradient_accumulation_steps=2", "train.batch_size is the whole batch"),
         ("eval.dataset=a", "Did you mean data?"),
@@ -240,3 +290,4 @@ def test_the_defaults_are_those_of_the_installed_trl():
 
     fields = {field.name: field.default for c in (trl.DPOConfig, trl.ModelConfig) for field in dataclasses.fields(c)}
     assert {key: fields[key] for key in TRL.defaults} == TRL.defaults
+    assert {"sft": trl.SFTConfig.learning_rate, "reward_model": trl.RewardConfig.learning_rate} == TRL_RATES

@@ -2,6 +2,7 @@ import os
 import signal
 
 import datasets
+import pytest
 import tiny
 from evaluation.cases import result_of
 from runs import column
@@ -24,6 +25,21 @@ def test_a_run_keeps_the_holdout_that_was_the_default_when_it_began(train, tmp_p
     assert column(run, "step") == [1, 2]
     assert result_of(run)["prompts"] == preftune.evaluate(run, eval={"samples": 0})["prompts"] == 5
     assert result_of(train("new", **settings, eval={"samples": 0}))["prompts"] == 20
+
+
+def test_prompts_that_were_trained_on_are_left_out_of_the_verdict_and_counted(train, tmp_path):
+    rows = [row | {"prompt": f"w{number % 10} w{number // 10}"} for number, row in enumerate(tiny.pairs(40))]
+    parts = {"train": rows[:15], "mixed": rows[10:], "unseen": rows[15:]}
+    data, mixed, unseen = (tiny.write_rows(tmp_path / f"{name}.jsonl", part) for name, part in parts.items())
+    run = train(data=data, eval={"data": mixed, "samples": 0})
+    results = [result_of(run), *(preftune.evaluate(run, data=path, eval={"samples": 0}) for path in (mixed, unseen))]
+    assert [(result["prompts"], result.get("trained_prompts_left_out")) for result in results] == [
+        (25, 5),
+        (25, 5),
+        (25, None),
+    ]
+    assert results[0]["rewards/margins"] == pytest.approx(results[2]["rewards/margins"], abs=1e-5)
+    assert preftune.evaluate(run, data=data, eval={"samples": 0})["verdict"] != "better"
 
 
 def test_check_reads_the_test_data_from_a_file_or_from_memory(tmp_path):

@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import numpy as np
 import pictured
 import pytest
 import tiny
+import transformers
 from PIL import Image
 
 import preftune
@@ -52,6 +54,7 @@ def said(text):
 
 PLACE, PATHS = {"type": "image"}, ["a.png", "b.png"]
 URLS = [{"type": "image_url", "image_url": {"url": data_url(encode(one), "image/png")}} for one in (FIRST, SECOND)]
+BASE64 = [base64.b64encode(encode(one)).decode() for one in (FIRST, SECOND)]
 LAYOUTS = {
     "trl": {"prompt": [user(PLACE, PLACE, "w1")], "chosen": [said("good")], "rejected": [said("bad")], "images": PATHS},
     "trl with text": {"prompt": [{"role": "user", "content": "w1"}], "images": PATHS} | ANSWERS,
@@ -67,6 +70,16 @@ LAYOUTS = {
     "openai": {"input": {"messages": [user(*URLS, "w1")]}, "preferred_output": [said("good")]}
     | {"non_preferred_output": [said("bad")]},
     "paths in parts": {"prompt": [user(*({"type": "image", "image": path} for path in PATHS), "w1")]} | ANSWERS,
+    "parts and a column": {"prompt": [user(*(PLACE | {"image": path} for path in PATHS), "w1")], "images": PATHS}
+    | ANSWERS,
+    "llama-factory v1": {"prompt": [user(*({"type": "image_url", "value": path} for path in PATHS), "w1")]} | ANSWERS,
+    "anthropic": {"prompt": [user(*(PLACE | {"source": {"type": "base64", "data": one}} for one in BASE64), "w1")]}
+    | ANSWERS,
+    "ollama": {"prompt": [{"role": "user", "content": "w1", "images": BASE64}]} | ANSWERS,
+    "qwen-vl": {"conversations": [{"from": "user", "value": "<img>a.png</img><img>b.png</img>w1"}]} | ANSWERS,
+    "verl": {"prompt": "w1", "images": [{"image": path} for path in PATHS]} | ANSWERS,
+    "numbered columns": {"prompt": "w1", "image_1": "a.png", "image_2": "b.png", "image_3": None} | ANSWERS,
+    "another column": {"prompt": "w1", "image_paths": PATHS} | ANSWERS,
     "a list as text": {"prompt": "w1", "images": json.dumps(PATHS)} | ANSWERS,
 }
 
@@ -78,6 +91,41 @@ def test_every_layout_gives_the_same_example_and_its_canonical_row_reads_back(re
     assert found.fingerprint == expected.fingerprint == read([found.canonical(0)]).fingerprint
     assert [open_picture(picture) for picture in found[0].pictures] == [FIRST, SECOND]
     assert not found.audit.totals
+
+
+def test_a_templated_prompt_gets_its_pictures_and_no_second_template(read):
+    found = read(
+        [
+            {
+                "prompt": "<s><user> <image><image>w1 </s><assistant>",
+                "images": PATHS,
+                "chosen": " good",
+                "rejected": " bad",
+            }
+        ]
+    )
+    assert found.fingerprint == read([LAYOUTS["trl"]]).fingerprint == read([found.canonical(0)]).fingerprint
+
+
+def test_a_part_and_a_column_that_disagree_are_refused(read):
+    with pytest.raises(InputError, match="different pictures for one place"):
+        read([LAYOUTS["parts and a column"] | {"images": PATHS[::-1]}])
+
+
+@pytest.mark.parametrize(
+    "setting", [{"max_pixels": 256}, {"size": {"shortest_edge": 64, "longest_edge": 256}}], ids=str
+)
+def test_either_spelling_of_qwens_bounds_holds_in_training_and_once_saved(tmp_path, setting):
+    path = pictured.saved_model(tmp_path / "model", "qwen3_vl")
+    stored = json.loads((file := tmp_path / "model" / "processor_config.json").read_text())
+    stored["image_processor"] |= {"min_pixels": 64, "max_pixels": 4096}
+    file.write_text(json.dumps(stored))
+    config, large = load_config(None, {"model": path, "data": {"processor": setting}}), pictured.picture(0, (64, 64))
+    spec, tokenizer = find_policy(config, InMemory(), 1)
+    corpus = read_corpus(config, spec.source, tokenizer, "data", rows=[{"prompt": "w1", "image": large} | ANSWERS])
+    spec.source.processor.save(tmp_path / "model")
+    grid = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")(images=[large])["image_grid_thw"]
+    assert corpus[0].pictures[0].slots == np.prod(np.asarray(grid)) // 4 == 4
 
 
 def test_bytes_in_parquet_and_in_a_dataset_beside_rows_of_text(read, tmp_path):
@@ -219,10 +267,10 @@ def test_deep_pixels_keep_their_shades_or_are_refused():
 
 
 def test_pictures_in_a_column_that_is_not_read_are_not_left_out_silently(read, model, tmp_path):
-    rows = [{"prompt": "<image> w1", "image_path": "a.png"} | ANSWERS]
-    with pytest.raises(InputError, match=r"image_path.*data\.columns\.images"):
+    rows = [{"prompt": "<image> w1", "shot": "a.png"} | ANSWERS]
+    with pytest.raises(InputError, match=r"shot.*data\.columns\.images"):
         read(rows)
-    with pytest.raises(InputError, match=r"image_path.*data\.columns\.images"):
-        preftune.sample(model=model, data=[{"prompt": "<image> w1", "image_path": "a.png"}], out=tmp_path / "o.jsonl")
-    assert read(rows, columns={"images": "image_path"}).has_pictures
+    with pytest.raises(InputError, match=r"shot.*data\.columns\.images"):
+        preftune.sample(model=model, data=[{"prompt": "<image> w1", "shot": "a.png"}], out=tmp_path / "o.jsonl")
+    assert read(rows, columns={"images": "shot"}).has_pictures
     assert not read([{"prompt": "Put in an <image> for a.png", "chosen": "a.png", "rejected": "w2"}]).has_pictures

@@ -20,12 +20,12 @@ def models(tmp_path_factory):
         yield {family: pictured.saved_model(tmp_path_factory.mktemp(family), family) for family in pictured.FAMILIES}
 
 
-def built(path, **settings):
+def built(path, rows=None, **settings):
     config = load_config(None, {"model": {"path": path} | settings.pop("model", {})} | settings)
     spec, tokenizer = find_policy(
         config, InMemory(tokenizer=transformers.PreTrainedTokenizerFast.from_pretrained(path)), 1
     )
-    batch = list(read_corpus(config, spec.source, tokenizer, "data", rows=pictured.rows()))
+    batch = list(read_corpus(config, spec.source, tokenizer, "data", rows=rows or pictured.rows()))
     return whole_engine(spec), batch
 
 

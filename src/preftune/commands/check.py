@@ -37,5 +37,6 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         test=config.data.held_out(config.eval.test_data) if config.eval.test_data else None,
         held_rows={"validation": objects.validation_rows, "test": objects.test_rows},
         processor=processor,
+        rewards=isinstance(config.objective, dict) and config.objective.get("name") == "reward_model",
         dump=None if dump is None else dump.expanduser(),
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -30,6 +30,17 @@ class Answer:
     reward: float | None = None
     ref_logp: float | None = None
     scored: NDArray[np.bool_] | None = None  # which tokens count; None means all
+    # Where a chat template rewrites history, each turn is a branch. In (start, depth), the tokens from `start` on
+    # follow the sequence before them as far as `depth` tokens past the prompt's end. Below 0, that is in the prompt.
+    branches: tuple[tuple[int, int], ...] = ()
+
+    def sequences(self, prompt: Tokens) -> Iterator[tuple[Tokens, slice]]:
+        """For each branch, the whole sequence, and the part of `tokens` that it ends in."""
+        starts = [(0, 0), *(branch for branch in self.branches if branch[0] < len(self.tokens))]
+        ends, sequence = [*(start for start, _ in starts[1:]), len(self.tokens)], prompt
+        for (start, depth), end in zip(starts, ends, strict=True):
+            sequence = np.concatenate([sequence[: max(len(prompt) + depth, 1)], self.tokens[start:end]])
+            yield sequence, slice(start, end)
 
     @property
     def length(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,6 +11,9 @@ import yaml
 
 from preftune.core.errors import InputError
 
+MAX_SIZE, MAX_DEPTH = 2**20, 64  # characters, and levels
+_TOO_LARGE = f"it is over the limit of {MAX_SIZE:,} characters, with any aliases written out"
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit"
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",
@@ -21,6 +25,34 @@ _SCALARS = {
 
 class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def __init__(self, stream: str | bytes) -> None:
+        super().__init__(stream)
+        self._depth = 0
+        self._measures: dict[int, tuple[int, int]] = {}  # each finished node's size and depth, with aliases written out
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=_TOO_DEEP, problem_mark=mark)
+        node: Any = super().compose_node(parent, index)
+        self._depth -= 1
+        if not is_alias:
+            self._measures[id(node)] = self._measure(node)
+        elif id(node) not in self._measures:
+            raise yaml.MarkedYAMLError(problem="an alias refers to the value that holds it", problem_mark=mark)
+        size, depth = self._measures[id(node)]
+        if size > MAX_SIZE or depth > MAX_DEPTH:
+            raise yaml.MarkedYAMLError(problem=_TOO_DEEP if depth > MAX_DEPTH else _TOO_LARGE, problem_mark=mark)
+        return node
+
+    def _measure(self, node: Any) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return len(node.value) + 1, 1
+        children = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        measures = [self._measures[id(child)] for child in children]
+        return 1 + sum(size for size, _ in measures), 1 + max((depth for _, depth in measures), default=0)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -46,6 +78,8 @@ for _tag, _pattern in _SCALARS.items():
 
 
 def parse_yaml(text: str | bytes, name: str) -> Any:
+    if len(text) > MAX_SIZE:
+        raise InputError(f"{name}: {_TOO_LARGE}. A data file goes after --data.")
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -59,7 +93,8 @@ def parse_yaml(text: str | bytes, name: str) -> Any:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
-        values = parse_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            values = parse_yaml(file.read(MAX_SIZE + 1), str(path))
     except OSError as error:
         raise InputError(f"Cannot read the config file {path}: {error.strerror}.") from None
     if not isinstance(values, dict):

@@ -8,7 +8,7 @@ from preftune.data.corpus import Corpus, shared_prompts
 from preftune.data.io.sources import path_and_split
 from preftune.data.order import default_holdout, epoch_order, split_holdout
 from preftune.data.preparing import announce, prepare
-from preftune.data.tokenization.chat_template import custom_template
+from preftune.data.tokenization.chat_template import custom_template, is_jinja
 
 __all__ = [
     "Corpus",
@@ -19,6 +19,7 @@ __all__ = [
     "custom_template",
     "default_holdout",
     "epoch_order",
+    "is_jinja",
     "path_and_split",
     "prepare",
     "render_check",

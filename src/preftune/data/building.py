@@ -74,8 +74,10 @@ def _batches(settings: BuildSettings, audit: Audit, pictures: PictureReader) -> 
     batch: Batch = []
     texts: list[str] = []
     size = 0
-    records = read_records(settings.sources, settings.config, audit)
-    for location, record in mark_templated(records, settings.encoder.has_markers, audit, settings.config.version == 1):
+    encoder, version = settings.encoder, settings.config.version
+    finds_pictures = version > 1 and (encoder.processor is not None or encoder.unit != "tokens")
+    records = read_records(settings.sources, settings.config, audit, finds_pictures)
+    for location, record in mark_templated(records, encoder.has_markers, audit, by_row=version == 1):
         try:
             if isinstance(record, RowError):
                 raise record
@@ -113,7 +115,7 @@ def _store_batch(
             record, as_json, rendered = row
             encoded = rendered.finish(list(islice(ids, len(rendered.texts))))
             if record.pictures:
-                pictures.place(record, encoded.prompt)
+                pictures.place(record, encoded.prompt, encoded.answers)
             found = dict.fromkeys((*record.findings, *rendered.findings), "")
             if rendered.mode == "no_tokenizer":
                 found |= check_row(encoded, record, None, False)

@@ -17,6 +17,7 @@ from preftune.data.audit.report import audit_report
 from preftune.data.building import BuildSettings
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus, shared_prompts
+from preftune.data.formats.marks import is_scored
 from preftune.data.io.sources import Source, find_sources
 from preftune.data.preparing import load_or_build
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
@@ -37,6 +38,7 @@ def check(
     held_rows: Mapping[str, Any] | None = None,
     dump: Path | None = None,
     processor: Any = None,
+    rewards: bool = False,
 ) -> dict[str, Any]:
     """The audit, ready for JSON. `ok` is false when training would refuse the data.
 
@@ -58,7 +60,9 @@ def check(
 
         def read(found: list[Source], section: DataConfig) -> tuple[Corpus, dict[str, Any]]:
             encoder = (
-                CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, section, stop_tokens, processor)
+                CharacterEncoder()
+                if tokenizer is None
+                else TokenEncoder(tokenizer, section, stop_tokens, processor, rewards)
             )
             corpus = load_or_build(BuildSettings(found, section, encoder, context, vocab_size, stop_early=False), root)
             return corpus, audit_report(corpus.audit, section, corpus.max_tokens)
@@ -83,7 +87,7 @@ def _add_held_out(result: dict[str, Any], name: str, corpus: Corpus, held: Corpu
     if len(leaked):
         result["warnings"].append(
             f"prompts in both the training and the {name} data: {result[name]['shared_prompts']:,}, "
-            f"the first at {held[leaked[0]].source}. The model will look better on it than it is"
+            f"the first at {held[leaked[0]].source}. They are left out of the verdict"
         )
 
 
@@ -99,9 +103,13 @@ def _sample(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
         return " ".join(map(str, tokens)) + " "
 
     def pieces(answer: Answer, form: dict[str, Any]) -> list[dict[str, Any]]:
+        if "token_ids" not in form and not has_tokens and "messages" in form:
+            return [
+                {"text": f"\n{turn['role']}: {_said(turn['content'], turn)}", "scored": is_scored(turn)}
+                for turn in form["messages"]
+            ]
         if "token_ids" not in form and not has_tokens:
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in form.get("tool_calls", ())]
-            return [{"text": form["text"] + "".join(calls), "scored": True}]
+            return [{"text": _said(form["text"], form), "scored": True}]
         mask = np.ones(len(answer.tokens), bool) if answer.scored is None else answer.scored
         edges = np.flatnonzero(mask[1:] != mask[:-1]) + 1
         runs = zip(np.split(answer.tokens, edges), np.split(mask, edges), strict=True)
@@ -119,6 +127,10 @@ def _sample(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
     ]
     more = len(example.answers) - len(answers)
     return {"source": example.source, "prompt": prompt, "answers": answers, "more_answers": more}
+
+
+def _said(text: str, turn: dict[str, Any]) -> str:
+    return text + "".join(json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls", ()))
 
 
 def _refuse_own_input(dump: Path, sources: list[Source]) -> None:

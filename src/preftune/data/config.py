@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -92,8 +92,10 @@ class DataConfig(Section):
     """For two answers beside a verdict column: the values that mean `first`, `second` and `tie`."""
     labels: Labels | None = None
     """For one answer beside a label column: the values that mean `good`, `bad` and `skip`."""
+    turns: Literal["all", "last"] = "all"
+    """Which assistant turns SFT learns from a whole conversation."""
     template: PathText = "auto"
-    """`auto`, `chat` (the tokenizer's chat template, always), `none` (text as it is), or a Jinja file."""
+    """`auto`, `chat` (the tokenizer's chat template, always), `none` (text as it is), a Jinja file, or Jinja itself."""
     image_root: PathText | None = None
     """The folder in which pictures' relative paths start. Default: the data file's."""
     max_pixels: int = Field(default=64_000_000, ge=1)
@@ -138,6 +140,10 @@ class DataConfig(Section):
                 raise ValueError(f"preftune's name comes first and yours second: write {column}: {field}")
             raise ValueError(f"no layout has a field {field!r}. {did_you_mean(field, FIELDS)}")
         return columns
+
+    def as_stored(self, section: Mapping[str, Any]) -> DataConfig:
+        """With the `version` in a run's stored `data` section, where the first releases wrote none."""
+        return self.model_copy(update={"version": section.get("version", 1)})
 
     def held_out(self, path: str | list[str]) -> DataConfig:
         """The settings for validation or test data, which `limit` does not cut."""

@@ -27,6 +27,7 @@ class Corpus(Sequence[Example]):
         self._store = store
         self.audit = audit
         self.max_tokens = max_tokens
+        self.trained_prompts = 0  # how many `unseen` has left out
 
     def __len__(self) -> int:
         return len(self._store.examples)
@@ -71,7 +72,7 @@ class Corpus(Sequence[Example]):
         return xxhash.xxh3_128_hexdigest(self._store.examples["margin"].tobytes())
 
     def _answer(self, fields: tuple[Any, ...]) -> Answer:
-        start, length, _, mask_start, _, rank, label, reward, ref_logp, _ = fields
+        start, length, _, mask_start, _, rank, label, reward, ref_logp, _, first_branch, branches, _ = fields
         return Answer(
             tokens=self._store.tokens[start : start + length],
             rank=None if rank < 0 else rank,
@@ -79,6 +80,7 @@ class Corpus(Sequence[Example]):
             reward=None if math.isnan(reward) else reward,
             ref_logp=None if math.isnan(ref_logp) else ref_logp,
             scored=None if mask_start < 0 else self._store.masks[mask_start : mask_start + length],
+            branches=tuple(self._store.branches[first_branch : first_branch + branches].tolist()) if branches else (),
         )
 
     @property
@@ -140,6 +142,15 @@ class Corpus(Sequence[Example]):
         chosen = np.asarray(indices)
         return self._view(examples=self._store.examples[chosen if chosen.size else chosen.astype(np.int64)])
 
+    def unseen(self, trained: NDArray[np.uint64]) -> Corpus:
+        """A view without the examples whose prompt keys are in `trained`. If that is all of them, they stay."""
+        seen = np.isin(self.prompt_keys, trained)
+        if seen.all():
+            return self
+        view = self.select(~seen)
+        view.trained_prompts = len(np.unique(self.prompt_keys[seen]))
+        return view
+
     def unpaired(self) -> Corpus:
         """A view in which each pair is two labelled examples, the chosen one first. Other examples are unchanged."""
         examples, answers = self._store.examples, np.array(self._store.answers)
@@ -170,6 +181,7 @@ class Corpus(Sequence[Example]):
             if has_ids:
                 current["token_ids"] = answer.tokens.tolist()
                 current["scored"] = None if answer.scored is None else answer.scored.tolist()
+                current["branches"] = list(map(list, answer.branches)) or None
             for key, value in current.items():
                 if value is None:
                     form.pop(key, None)
@@ -180,7 +192,9 @@ class Corpus(Sequence[Example]):
         return record
 
     def _view(self, **tables: NDArray[Any]) -> Corpus:
-        return Corpus(replace(self._store, **tables), self.audit, self.max_tokens)
+        view = Corpus(replace(self._store, **tables), self.audit, self.max_tokens)
+        view.trained_prompts = self.trained_prompts
+        return view
 
     def _sum_over_answers(self, values: NDArray[Any]) -> NDArray[np.int64]:
         running = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])

@@ -27,7 +27,18 @@ from preftune.data.tokenization.pictures import file_stamp, picture_roots
 from preftune.data.tokenization.store import TokenStore, read_manifest
 
 _PACKAGE = Path(__file__).parent
-_READING_KEYS = {"sheet", "encoding", "format", "columns", "verdicts", "labels", "limit", "max_pixels", "version"}
+_READING_KEYS = {
+    "sheet",
+    "encoding",
+    "format",
+    "columns",
+    "verdicts",
+    "labels",
+    "limit",
+    "max_pixels",
+    "turns",
+    "version",
+}
 
 
 def prepare(

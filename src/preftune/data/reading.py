@@ -17,8 +17,10 @@ from preftune.data.formats.detect import detect_layout, with_verdicts
 from preftune.data.formats.fields import PROMPT_FIELDS, add_common_fields, prompt_field
 from preftune.data.formats.labels import LabelReader, looks_like_labels
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
+from preftune.data.formats.pictures import OTHER_PICTURE_FIELDS, gather_pictures
 from preftune.data.formats.records import MAX_ANSWERS, Record, rank_by_reward
-from preftune.data.io.rows import Row, RowError, Rows, Unvoted, field_name
+from preftune.data.formats.turns import with_every_turn
+from preftune.data.io.rows import TOO_DEEP, Row, RowError, Rows, Unscored, Unvoted, field_name
 from preftune.data.io.sources import Source
 
 _SAMPLE_ROWS = 200
@@ -26,9 +28,12 @@ _MAX_SPLITS = 20  # a `split` column with more values than this is not listed or
 
 
 def read_records(
-    sources: Sequence[Source], config: DataConfig, audit: Audit
+    sources: Sequence[Source], config: DataConfig, audit: Audit, finds_pictures: bool = False
 ) -> Iterator[tuple[Location, Record | RowError]]:
-    """Every row, good or bad. Each source's layout and the row counts go into `audit`."""
+    """Every row, good or bad. Each source's layout and the row counts go into `audit`.
+
+    `finds_pictures` also looks in the rarer places, which for a model of text alone hold only notes about a row.
+    """
     for index, source in enumerate(sources):
         if audit.read == config.limit:
             return
@@ -40,12 +45,12 @@ def read_records(
             if not FIELDS.isdisjoint(source.columns):
                 info.notes.append("column names come from dataset_info.json")
             rename = ColumnMapper(columns, source.tags, rows.all_text)
-            for number, record in _records(source, rows, rename, config, audit):
+            for number, record in _records(source, rows, rename, config, audit, finds_pictures):
                 yield (index, number), record
 
 
 def _records(
-    source: Source, rows: Rows, rename: ColumnMapper, config: DataConfig, audit: Audit
+    source: Source, rows: Rows, rename: ColumnMapper, config: DataConfig, audit: Audit, finds_pictures: bool
 ) -> Iterator[tuple[int, Record | RowError]]:
     info, sample = audit.sources[-1], list(islice(rows.items, _SAMPLE_ROWS))
     if not sample:
@@ -69,11 +74,18 @@ def _records(
                 if source.split not in (None, split):
                     audit.other_split += 1
                     continue
+            if finds_pictures:
+                given, row = row, gather_pictures(row)
+                if "images" in row and "images" not in given:
+                    info.unused = [key for key in info.unused if field_name(key) not in OTHER_PICTURE_FIELDS]
             if rows.decimal_commas:
                 row = with_points(row, number)
             if layout.has_label(row):
                 row = labels(row)
-            record = add_common_fields(layout.read(row), row)
+            record = layout.read(row)
+            if layout.name == "single" and config.turns == "all" and config.version > 1:
+                record = with_every_turn(record, row)
+            record = add_common_fields(record, row, strict_marks=config.version > 1)
             if layout.merges_rows:
                 audit.merged += _merge(merged, number, record)
             else:
@@ -82,6 +94,10 @@ def _records(
             # A row of another layout has no vote either.
             hint = _other_layout(row, layout)
             yield number, RowError(f"it has no vote{hint}") if hint else Unvoted()
+        except RecursionError:
+            yield number, RowError(TOO_DEEP)
+        except Unscored:
+            yield number, Unscored()
         except RowError as error:
             yield number, RowError(error.problem + _other_layout(row, layout), spelling.get(error.field, error.field))
         audit.read += 1

@@ -13,24 +13,28 @@ Records = Iterator[tuple[Location, Record | RowError]]
 _SAMPLE_ROWS = 200
 
 
-def mark_templated(records: Records, has_markers: Callable[[str], bool], audit: Audit, by_row: bool) -> Records:
+def mark_templated(records: Records, has_markers: Callable[[str, bool], bool], audit: Audit, by_row: bool) -> Records:
     """A file is templated if most of its first rows are. `by_row` is the rule of `data.version=1`."""
+
+    def looks_templated(record: Record | RowError) -> bool | None:
+        """None where the prompt is not plain text."""
+        if isinstance(record, RowError) or record.final_token or record.prompt_ids is not None:
+            return None
+        text = record.plain_prompt if record.pictures and not by_row else record.prompt
+        return has_markers(text, bool(record.pictures)) if isinstance(text, str) else None
+
     for source, rows in groupby(records, lambda row: row[0][0]):
         sample = list(islice(rows, _SAMPLE_ROWS))
-        marked = sum(has_markers(text) for _, record in sample if (text := _plain_prompt(record)) is not None)
+        marked = sum(bool(looks_templated(record)) for _, record in sample)
         templated = audit.sources[source].templated = 2 * marked > sum(isinstance(row, Record) for _, row in sample)
         for location, record in chain(sample, rows):
-            if (templated or by_row) and isinstance(record, Record) and (text := _plain_prompt(record)) is not None:
-                record.templated = has_markers(text)
-                if not (record.templated or by_row):
+            if (templated or by_row) and isinstance(record, Record) and (found := looks_templated(record)) is not None:
+                record.templated = found
+                if found:
+                    record.prompt = record.plain_prompt or record.prompt
+                elif not by_row:
                     record = RowError(
                         "the file's other prompts have been through a chat template, and this one has not. "
                         "To read all alike, set data.template to chat or none"
                     )
             yield location, record
-
-
-def _plain_prompt(record: Record | RowError) -> str | None:
-    if isinstance(record, RowError) or record.final_token or record.prompt_ids is not None:
-        return None
-    return record.prompt if isinstance(record.prompt, str) else None

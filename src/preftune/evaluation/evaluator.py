@@ -106,6 +106,9 @@ class Evaluator:
         metrics |= samples.metrics() if samples else {}
         if judge is not None and samples:
             metrics |= judged_metrics(judge, held_out.written_prompts, samples, journal)
+        if left_out := held_out.corpus.trained_prompts:
+            metrics |= {"trained_prompts_left_out": left_out}
+            notes = [*notes, f"{left_out:,} of the data's prompts were also trained on, and are left out."]
         findings = list(held_out_findings(metrics, samples, traits, trained_prompts))
         if history is not None:
             # The curves only estimate the chosen answers' fall, which has now been measured.

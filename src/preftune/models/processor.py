@@ -24,6 +24,11 @@ from preftune.models.source import ModelSource, explained
 _FILES = "processor_config.json", "preprocessor_config.json"
 _OF_TEXT = "input_ids", "attention_mask"
 TOKEN_TYPES = "mm_token_type_ids", "token_type_ids"
+_PIXEL_BOUNDS = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
+
+
+def _bounds_pixels(images: Any) -> bool:
+    return "max_pixels" in getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())
 
 
 def find_processor(source: ModelSource, tokenizer: Any, settings: dict[str, Any]) -> PictureProcessor | None:
@@ -80,11 +85,20 @@ class PictureProcessor:
         processor = copy.deepcopy(self._source.loaded_processor) if self._place is None else self._load(*self._place)
         images = processor.image_processor
         for key in self._settings.keys() - (known := images.to_dict()).keys():
-            if not hasattr(images, key):
+            if not hasattr(images, key) and not (key in _PIXEL_BOUNDS and _bounds_pixels(images)):
                 raise InputError(f"data.processor.{key}: {type(images).__name__} has none. {did_you_mean(key, known)}")
         with explained("data.processor", "Give values as preprocessor_config.json has them."):
-            processor.image_processor = type(images).from_dict(known | self._settings)
+            processor.image_processor = type(images).from_dict(self._changed(known, images))
         return processor
+
+    def _changed(self, stored: dict[str, Any], images: Any) -> dict[str, Any]:
+        """Qwen's processors have two spellings of their bounds, and `max_pixels` beats `size`. Both must agree."""
+        changed = stored | self._settings
+        if _bounds_pixels(images) and not self._settings.keys().isdisjoint(("size", *_PIXEL_BOUNDS)):
+            size = dict(self._settings.get("size") or images.to_dict()["size"])
+            size |= {edge: self._settings[key] for key, edge in _PIXEL_BOUNDS.items() if self._settings.get(key)}
+            changed |= {key: size.get(edge) for key, edge in _PIXEL_BOUNDS.items() if key in changed} | {"size": size}
+        return changed
 
     def _load(self, name: str, revision: str | None) -> Any:
         """Without its parts for video, which need torchvision. Pillow's resizing is the same on every machine."""
@@ -148,7 +162,9 @@ class PictureProcessor:
         elif self._settings:
             whole, alone = (self._read(file) for file in _FILES)
             if "image_processor" in whole:
-                whole["image_processor"] |= self._settings
+                whole["image_processor"] = self._changed(whole["image_processor"], self._processor.image_processor)
                 (folder / _FILES[0]).write_text(json.dumps(whole, indent=2))
             if alone:
-                (folder / _FILES[1]).write_text(json.dumps(alone | self._settings, indent=2))
+                (folder / _FILES[1]).write_text(
+                    json.dumps(self._changed(alone, self._processor.image_processor), indent=2)
+                )

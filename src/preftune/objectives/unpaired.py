@@ -131,7 +131,8 @@ def mismatched(batch: Sequence[Example], max_tokens: int | None) -> list[Example
     probes = []
     for example, _, answer in _with_previous(batch):
         room = None if max_tokens is None else max(max_tokens - len(example.prompt), 1)
-        stranger = Answer(answer.tokens[:room], scored=None if answer.scored is None else answer.scored[:room])
+        scored = None if answer.scored is None else answer.scored[:room]
+        stranger = Answer(answer.tokens[:room], scored=scored, branches=answer.branches)
         if not stranger.length:  # the cut took every scored token, and an answer must have one
             stranger = replace(stranger, scored=np.arange(len(stranger.tokens)) == len(stranger.tokens) - 1)
         probes.append(replace(example, answers=(stranger,), weight=1.0))

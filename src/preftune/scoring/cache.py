@@ -36,6 +36,7 @@ def content_key(prompt: Tokens, answer: Answer | None) -> bytes:
         digest.update(len(answer.tokens).to_bytes(8, "little") + answer.tokens.astype("<i4").tobytes())
         if answer.scored is not None:
             digest.update(answer.scored.tobytes())
+        digest.update(np.array(answer.branches, "<i4").tobytes())
     return digest.digest()
 
 

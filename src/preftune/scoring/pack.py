@@ -15,8 +15,9 @@ from preftune.scoring.tree import Indices, Tree
 
 
 def fed_sequences(example: Example, whole: bool = False) -> list[Tokens]:
-    """Prompt plus answer, for each answer. The last token predicts nothing that we score, so is not fed."""
-    return [np.concatenate([example.prompt, a.tokens if whole else a.tokens[:-1]]) for a in example.answers]
+    """Prompt plus answer, for each branch of each answer. The last token predicts nothing, so is not fed."""
+    sequences = (sequence for answer in example.answers for sequence, _ in answer.sequences(example.prompt))
+    return [sequence if whole else sequence[:-1] for sequence in sequences]
 
 
 class Pack:
@@ -41,7 +42,7 @@ class Pack:
         self.positions = list(positions)
         self.examples = [batch[position] for position in positions]
         sequences = [sequence for example in self.examples for sequence in fed_sequences(example, rewards)]
-        kinds = [rope_length(len(one.prompt) + len(answer.tokens)) for one in self.examples for answer in one.answers]
+        kinds = [rope_length(len(sequence) + (not rewards)) for sequence in sequences]
         self.tree = Tree(sequences, min_length, kinds) if share else None
         if self.tree is None:
             tokens, paths = _rows(sequences, min_length)
@@ -81,12 +82,12 @@ def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[I
 def _pictures(examples: Sequence[Example], paths: Sequence[Indices]) -> list[tuple[Picture, Indices]]:
     """Sequences that share a picture in a tree give it once."""
     found: dict[int, tuple[Picture, Indices]] = {}
-    owners = (example for example in examples for _ in example.answers)
-    for example, path in zip(owners, paths, strict=True):
+    owners = ((example, sequence) for example in examples for sequence in fed_sequences(example))
+    for (example, sequence), path in zip(owners, paths, strict=True):
         if example.pictures:
             edges = np.cumsum([picture.slots for picture in example.pictures[:-1]], dtype=np.int64)
-            slots = np.split(path[np.flatnonzero(example.prompt < 0)], edges)
-            found |= {own[0]: (picture, own) for picture, own in zip(example.pictures, slots, strict=True)}
+            slots = np.split(path[np.flatnonzero(sequence < 0)], edges)  # an early turn's branch lacks the later ones
+            found |= {own[0]: (one, own) for one, own in zip(example.pictures, slots, strict=True) if len(own)}
     return [found[first] for first in sorted(found)]
 
 
@@ -96,11 +97,15 @@ def _reads(examples: Sequence[Example], paths: Sequence[Indices], rewards: bool)
     remaining = iter(paths)
     for example in examples:
         for answer in example.answers:
-            places = next(remaining)[len(example.prompt) - 1 :]
+            for sequence, own in answer.sequences(example.prompt):
+                path, tokens = next(remaining), answer.tokens[own]
+                places = path[len(sequence) - len(tokens) - 1 :]
+                if own.start == 0:
+                    prompt_end = places[0]
+                if not rewards:
+                    every_token = places << 32 | tokens
+                    reads.append(every_token if answer.scored is None else every_token[answer.scored[own]])
             if rewards:
                 reads.append(places[-1] << 32 | (np.arange(answer.length) == answer.length - 1))
-                continue
-            every_token = places << 32 | answer.tokens
-            reads.append(every_token if answer.scored is None else every_token[answer.scored])
-        prompt_ends.append(places[0])
+        prompt_ends.append(prompt_end)
     return np.concatenate(reads), np.array(prompt_ends, np.int64)

@@ -18,7 +18,8 @@ from preftune.models import architecture
 from preftune.models.processor import TOKEN_TYPES, PictureProcessor
 from preftune.scoring.features import FeatureCache
 from preftune.scoring.kernels.attention.two_way import attend_both_ways
-from preftune.scoring.pack import Pack
+from preftune.scoring.pack import Pack, fed_sequences
+from preftune.scoring.tree import common_prefix
 
 _DECODING_THREADS = 4
 _GRID = "image_grid_thw"
@@ -106,10 +107,11 @@ class PictureFeed:
         table, paths = torch.from_numpy(pack.tree.positions).repeat(4, 1), iter(pack.tree.paths)
         for example in pack.examples:
             in_prompt = self.positions(example)
-            for path in [next(paths) for _ in example.answers]:
+            for sequence, path in [(sequence, next(paths)) for sequence in fed_sequences(example)]:
                 if in_prompt is not None:
-                    after = in_prompt.max() + 1 + torch.arange(len(path) - len(example.prompt))
-                    table[1:, path] = torch.cat([in_prompt, after.expand(3, -1)], 1)
+                    shared = in_prompt[:, : common_prefix(example.prompt, sequence)]
+                    after = shared.max() + 1 + torch.arange(len(path) - shared.shape[1])
+                    table[1:, path] = torch.cat([shared, after.expand(3, -1)], 1)
         return table[:, None].to(pack.tokens.device)
 
     def attention(self, attend: Callable[..., Tensor], pack: Pack) -> Callable[..., Tensor]:

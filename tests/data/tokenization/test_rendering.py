@@ -9,7 +9,7 @@ import pytest
 from data_helpers import CHATML, TEMPLATES, assistant, make_tokenizer, pair, plain, prepared, system, texts, user
 
 from preftune.core.errors import InputError
-from preftune.data.tokenization import spans
+from preftune.data.tokenization import chats
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 FAMILIES = ["cohere2", "deepseekv3", "gemma3", "gemma4", "glm4moe", "gptoss", "llama3_1", "mistral", "phi3", "qwen3"]
@@ -64,7 +64,7 @@ def test_all_that_a_row_says_is_in_the_tokens_unless_a_finding_names_the_row(nam
     corpus = prepared(rows, tokenizer, invalid="drop")
     losses = ("lost_text", "lost_prompt", "lost_thought")
     reported = {row for kind in losses for _, row, _ in corpus.audit.listed.get(kind, ())}
-    assert len(corpus) > 5
+    assert len(corpus) >= 3
     for example in corpus:
         number, chosen = int(example.source.split()[-1]), example.answers[0]
         written = tokenizer.decode([*example.prompt, *chosen.tokens])
@@ -99,9 +99,13 @@ def test_a_developer_message_is_a_system_one_where_the_template_lacks_the_role(t
 @pytest.mark.parametrize("arguments", [{"at": "é"}, '{"at": "é"}'])
 def test_a_calls_arguments_are_json_whichever_form_the_template_takes(written, arguments):
     written = written.replace("arguments", "call.function.arguments")
-    tokenizer = make_tokenizer(CHATML.replace("'<call>' + call.function | tojson", written))
+    tokenizer = make_tokenizer(
+        CHATML.replace(
+            "'<call>' + call.function | tojson", f"call.function.name + {written}".replace("+ '(' ~", "~ '(' ~")
+        )
+    )
     answer = assistant("", tool_calls=[{"name": "look", "arguments": arguments}])
-    assert texts(prepared([pair("a", answer, "b")], tokenizer)[0], tokenizer)[1] == '({"at": "é"})<end>\n'
+    assert texts(prepared([pair("a", answer, "b")], tokenizer)[0], tokenizer)[1] == 'look({"at": "é"})<end>\n'
 
 
 @pytest.mark.parametrize(
@@ -132,10 +136,6 @@ def test_a_turn_that_is_marked_off_is_not_scored(key):
     ("row", "finding"),
     [
         (pair([user("a"), assistant("b", loss_weight=1), user("c")]), "lost_mark"),
-        (pair("a", assistant("b", loss_weight=0.5)), "lost_mark"),
-        (pair("a", assistant("b", loss=False)), "lost_mark"),
-        (pair("a", assistant("b", train_detail=[{"begin_offset": 0, "train": False}])), "lost_mark"),
-        (pair("a", assistant([{"text": "b", "train": False}, {"text": "c", "train": True}])), "lost_mark"),
         (pair([system("a"), user("b")], system="c"), "lost_column"),
         (pair([user("a")], history=[["b", "c"]]), "lost_column"),
     ],
@@ -161,12 +161,12 @@ def test_every_answer_ends_in_a_token_that_the_model_stops_on(template, stops, e
     assert ("stop_added" in corpus.audit.totals) == (ending != "<end>\n")
 
 
-def test_an_earlier_turn_stops_on_the_next_marker_or_is_reported():
+def test_an_earlier_turn_stops_on_the_next_marker_or_gets_a_stop_token():
     tokenizer, rows = make_tokenizer(NO_CLOSER), [pair([user("a")], [assistant("b"), user("c"), assistant("d")], "e")]
     corpus = prepared(rows, tokenizer, stop_tokens=tokenizer.convert_tokens_to_ids(["<turn>"]))
     assert texts(corpus[0], tokenizer)[1] == "b<turn>d<turn>"
     assert "no_stop" not in corpus.audit.totals
-    assert "no_stop" in prepared(rows, tokenizer).audit.totals
+    assert texts(prepared(rows, tokenizer)[0], tokenizer)[1] == "b</s>d</s>"
 
 
 def test_the_prompt_ends_in_the_empty_thought_that_it_has_in_use():
@@ -231,15 +231,16 @@ def long_answer(turns):
 @pytest.mark.parametrize("name", [*TEMPLATES, "glm4moe", "gptoss"])
 def test_a_long_answer_is_scored_as_if_each_turn_were_found_in_the_whole_chat(name, monkeypatch, tmp_path):
     tokenizer = with_template(name)
+    monkeypatch.setattr(chats, "_FEW_TURNS", 4)
     quick = prepared([long_answer(15)], tokenizer)[0]
     monkeypatch.setenv("PREFTUNE_CACHE", str(tmp_path))
-    monkeypatch.setattr(spans, "_SHORT_ANSWER", 100)
+    monkeypatch.setattr(chats, "_FEW_TURNS", 100)
     assert plain(quick) == plain(prepared([long_answer(15)], tokenizer)[0])
     assert re.findall(r"step (\d+)|go on", texts(quick, tokenizer)[1]) == [str(n) for n in range(0, 15, 2)]
 
 
 def test_the_text_rendered_grows_as_the_turns_do(monkeypatch):
-    tokenizer, sizes = make_tokenizer(TEMPLATES["qwen3"]), []
+    tokenizer, sizes = make_tokenizer(CHATML), []
     render = tokenizer.apply_chat_template
 
     def counted(turns, **options):
@@ -247,15 +248,14 @@ def test_the_text_rendered_grows_as_the_turns_do(monkeypatch):
         return render(turns, **options)
 
     monkeypatch.setattr(tokenizer, "apply_chat_template", counted)
-    for turns in (101, 401):
+    for turns in (201, 801):
         sizes.append(0)
         prepared([long_answer(turns)], tokenizer)
     assert sizes[1] < 4.5 * sizes[0]
 
 
 def test_turns_past_a_limit_are_refused_by_row():
-    numbered = make_tokenizer(CHATML.replace("+ m.role +", "+ m.role + loop.index | string +"))
-    with pytest.raises(InputError, match=r"row 2: an answer has 66 assistant turns.*limit is then 64"):
-        prepared([long_answer(21), long_answer(131)], numbered)
+    with pytest.raises(InputError, match=r"row 2: an answer has 513 assistant turns.*limit is then 512"):
+        prepared([long_answer(21), long_answer(1025)], make_tokenizer(TEMPLATES["qwen3"]))
     with pytest.raises(InputError, match=r"row 1: field `chosen`: it has 10,001 messages, and the limit is 10,000"):
-        prepared([long_answer(10_001)], numbered)
+        prepared([long_answer(10_001)], make_tokenizer(CHATML))

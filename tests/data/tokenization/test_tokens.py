@@ -24,7 +24,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from preftune.core.errors import InputError
+from preftune.data import DataConfig, prepare
 
+DIRECT = {"thinking": False}  # so that the generation prompt opens no thought, which an answer would have to close
 CHAT = [user("The sea?"), assistant("blue"), user("The sky?")]
 
 
@@ -46,7 +48,7 @@ def assert_templates_own_ids(example, tokenizer, row, **options):
 )
 def test_each_style_gives_the_templates_own_ids_and_one_begin_token(style, chosen):
     tokenizer = make_tokenizer(TEMPLATES[style], adds="<s> $A")
-    row = pair(CHAT, [assistant("clear")], [assistant("green")])
+    row = pair(CHAT, [assistant("clear")], [assistant("green")], chat_template_kwargs=DIRECT)
     (example,) = prepared([row], tokenizer)
     assert_templates_own_ids(example, tokenizer, row)
     assert texts(example, tokenizer)[1] == chosen
@@ -62,14 +64,16 @@ SAID = st.lists(PIECES, max_size=5).map("".join)
 def test_any_chat_gives_the_templates_own_ids(style, spaces, said):
     tokenizer = make_tokenizer(TEMPLATES[style], spaces=spaces)
     prompt = [user(said[0]), assistant(said[1]), user(said[2])]
-    row = pair(prompt, [assistant(said[3] + "a")], [assistant(said[4] + "b")])
+    row = pair(prompt, [assistant(said[3] + "a")], [assistant(said[4] + "b")], chat_template_kwargs=DIRECT)
     assert_templates_own_ids(prepared([row], tokenizer)[0], tokenizer, row)
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_only_the_assistants_turns_of_a_longer_answer_are_scored(style):
     tokenizer = make_tokenizer(TEMPLATES[style])
-    row = pair(CHAT, [assistant("grey"), user("Sure?"), assistant("clear")], [assistant("green")])
+    row = pair(
+        CHAT, [assistant("grey"), user("Sure?"), assistant("clear")], [assistant("green")], chat_template_kwargs=DIRECT
+    )
     (example,) = prepared([row], tokenizer)
     assert_templates_own_ids(example, tokenizer, row)
     turn = {"llama3": "{}<end>", "mistral": " {}</s>"}.get(style, "{}<end>\n").format
@@ -77,23 +81,23 @@ def test_only_the_assistants_turns_of_a_longer_answer_are_scored(style):
     assert example.answers[1].scored is None
 
 
-def test_a_turn_keeps_its_end_token_when_only_the_last_turn_closes_the_chat():
+def test_every_turn_ends_as_it_did_while_it_was_the_last():
     tokenizer = make_tokenizer(
         "{% for m in messages %}<turn>{{ m.role }}<head>{{ m.content }}"
         "{{ '</s>' if loop.last and m.role == 'assistant' else '<end>' }}{% endfor %}"
         "{% if add_generation_prompt %}<turn>assistant<head>{% endif %}"
     )
     (example,) = prepared([pair(CHAT, [assistant("a"), user("b"), assistant("c")], "d")], tokenizer)
-    assert texts(example, tokenizer)[1] == "a<end>c</s>"
+    assert texts(example, tokenizer)[1] == "a</s>c</s>"
 
 
 def test_a_template_that_moves_the_system_message_does_not_make_the_question_an_answer():
     tokenizer = make_tokenizer(MISTRAL)
     row = pair([system("Be brief."), *CHAT], [assistant("clear")], [assistant("green")])
     corpus = prepared([row], tokenizer)
-    assert_templates_own_ids(corpus[0], tokenizer, row)
-    assert texts(corpus[0], tokenizer)[1:] == [" clear</s>", " green</s>"]
-    assert corpus.audit.totals == {"rewritten": 1, "lost_prompt": 1}
+    opening = tokenizer.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True)
+    assert "Be brief." in opening
+    assert (texts(corpus[0], tokenizer), corpus.audit.totals) == ([opening, " clear</s>", " green</s>"], {})
 
 
 def test_an_answer_with_a_thought_and_one_without_share_a_prompt():
@@ -101,11 +105,10 @@ def test_an_answer_with_a_thought_and_one_without_share_a_prompt():
     prompt = [user("a"), assistant("<think>\nold</think>\nb"), user("c")]
     row = pair(prompt, [assistant("<think>\nhm</think>\nblue")], [assistant("green")])
     corpus = prepared([row], tokenizer)
-    assert_templates_own_ids(corpus[0], tokenizer, row)
     shown = texts(corpus[0], tokenizer)
-    assert shown[0].endswith("c<end>\n<turn>assistant\n")
-    assert shown[1:] == ["<think>\nhm</think>\nblue<end>\n", "green<end>\n"]
-    assert corpus.audit.totals == {"lost_thought": 1, "other_opening": 1}
+    assert shown[0].endswith("c<end>\n<turn>assistant\n<think>\n")
+    assert shown[1:] == ["hm</think>\nblue<end>\n", "\n</think>\n\ngreen<end>\n"]
+    assert corpus.audit.totals == {"lost_thought": 1, "kept_text": 1}
 
 
 def test_template_options_of_a_row_reach_the_template():
@@ -115,11 +118,11 @@ def test_template_options_of_a_row_reach_the_template():
     assert texts(thinking, tokenizer)[0] == texts(direct, tokenizer)[0] + "<think>\n"
 
 
-def test_text_that_the_template_drops_is_reported_with_its_row():
+def test_a_reward_model_reads_what_the_template_writes_and_a_loss_is_reported():
     thought = [assistant("<think>hm</think>grey"), user("Sure?"), assistant("clear")]
     call = assistant("", tool_calls=[{"name": "look", "arguments": {}}])
     rows = [pair(CHAT, "a", "b"), pair(CHAT, thought, "b"), pair(CHAT, call, "b", tools=[{"name": "look"}])]
-    listed = prepared(rows, make_tokenizer(QWEN3)).audit.listed
+    listed = prepare(DataConfig(), make_tokenizer(QWEN3), context=None, rows=rows, rewards=True).audit.listed
     assert [row for _, row, _ in listed["lost_text"]] == [2, 3]
     assert [row for _, row, _ in listed["lost_tools"]] == [3]
 

@@ -25,7 +25,7 @@ def convert(file: Path, given: Mapping[str, Any], overrides: Sequence[str] = ())
     theirs = {str(key): value for key, value in read_yaml(file).items()}
     if isinstance(theirs.get("trl"), dict):  # Axolotl's group of TRL settings, whose beta beats rl_beta
         theirs |= {"beta" if key == "beta" else f"trl.{key}": value for key, value in theirs.pop("trl").items()}
-    draft = Draft(file, trainer_of(theirs, file), theirs)
+    draft = Draft(file, trainer_of(theirs, file), theirs, with_settings({}, given, overrides))
     for translate in (objective.translate, datasets.translate, settings.translate):
         translate(draft)
     values = with_settings(draft.ours, given, overrides)

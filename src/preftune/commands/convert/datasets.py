@@ -9,13 +9,20 @@ from typing import Any
 
 from preftune.commands.convert.draft import Draft
 from preftune.commands.convert.trainers import LLAMA_FACTORY, SWIFT
+from preftune.core.errors import InputError
 from preftune.data.formats.layouts import FIELDS
 
 _GENERIC_LOADERS = ("json", "csv", "parquet", "arrow", "text")
+_WHOLE = "Datasets are read whole here, with no share or count of rows for each."
 
 
 def translate(draft: Draft) -> None:
-    _set_paths(draft, "data.path", _paths(draft, "dataset datasets dataset_name"))
+    paths = _mixture(draft) or _paths(draft, "dataset datasets dataset_name")
+    _set_paths(draft, "data.path", paths)
+    if len(paths) > 1 and "max_samples" in draft.theirs:
+        draft.refuse_data("max_samples", "It counts the rows of each dataset, and data.limit those of all together.")
+    if draft.word("mix_strategy") not in (None, "concat"):
+        draft.refuse_data("mix_strategy", _WHOLE)
     _set_paths(draft, "eval.data", _paths(draft, "eval_dataset val_dataset test_datasets"))
     validates = draft.theirs.get("eval_strategy", "no") not in ("no", False)
     if "dataset_name" in draft.theirs and validates and not draft.get("eval.data"):
@@ -40,6 +47,36 @@ def _set_paths(draft: Draft, key: str, paths: list[str]) -> None:
     draft.set(key, paths[0] if len(paths) == 1 else paths or None)
 
 
+def _mixture(draft: Draft) -> list[str]:
+    """The alignment handbook's `dataset_mixture`, or its older `dataset_mixer`."""
+    mixture = draft.take("dataset_mixture dataset_mixer")
+    if mixture is None:
+        return []
+    key = draft.key
+    if not isinstance(mixture, dict):
+        raise draft.wrong("a group of datasets")
+    if key == "dataset_mixture" and "datasets" in mixture:
+        entries = mixture["datasets"]
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) and entry.get("id") for entry in entries):
+            raise draft.wrong("a group with a list `datasets`, each with an id")
+        if mixture.get("test_split_size"):
+            draft.theirs["test_split_size"] = mixture["test_split_size"]
+        names = {"id": "path", "config": "name"}
+        entries = [{names.get(name, name): value for name, value in entry.items()} for entry in entries]
+    else:
+        splits = draft.words("dataset_splits") or ["train"]
+        _set_paths(
+            draft, "eval.data", [f"{name}:{split}" for name in mixture for split in splits if "train" not in split]
+        )
+        entries = [
+            {"path": name, "split": split, "weight": share}
+            for name, share in mixture.items()
+            for split in splits
+            if "train" in split
+        ]
+    return [path for number, entry in enumerate(entries) for path in _entry(draft, f"{key}.{number}", entry)]
+
+
 def _paths(draft: Draft, names: str) -> list[str]:
     key = next((name for name in names.split() if name in draft.theirs), "")
     if key in ("datasets", "test_datasets"):
@@ -54,7 +91,7 @@ def _paths(draft: Draft, names: str) -> list[str]:
 
 
 def _entry(draft: Draft, key: str, entry: dict[Any, Any]) -> list[str]:
-    """One of a list of datasets, in Axolotl or TRL."""
+    """One of a list of datasets, in Axolotl, TRL or the alignment handbook."""
     rest = {str(name): value for name, value in entry.items() if value is not None}
     path, files = str(rest.pop("path")), rest.get("data_files")
     paths = [path]
@@ -62,12 +99,26 @@ def _entry(draft: Draft, key: str, entry: dict[Any, Any]) -> list[str]:
         folder = Path() if path in _GENERIC_LOADERS else Path(path)
         paths = [str(folder / str(file)) for file in ([files] if isinstance(files, str) else files)]
         del rest["data_files"]
-    split = str(rest.get("split", "train"))
-    if re.fullmatch(r"[\w.-]+", split):  # a slice such as train[:10%] has no equivalent
-        rest.pop("split", None)
-        paths = paths if split == "train" else [f"{path}:{split}" for path in paths]
-    if "name" in rest:
-        _shared(draft, f"{key}.name", "data.subset", rest.pop("name"))
+    split = str(rest.pop("split", "train"))
+    if not re.fullmatch(r"[\w.-]+", split):  # a slice such as train[:10%]
+        draft.refuse_data(f"{key}.split", _WHOLE)
+    paths = paths if split == "train" else [f"{path}:{split}" for path in paths]
+    for name in ("weight", "fraction", "shards"):
+        if rest.pop(name, 1) != 1:
+            draft.refuse_data(f"{key}.{name}", _WHOLE)
+    for name in rest.keys() & {"data_files", "data_dir"}:
+        del rest[name]
+        draft.refuse_data(f"{key}.{name}", "A hub dataset is read here by its subset and split, not by its files.")
+    if (subset := rest.pop("name", "default")) != "default":
+        _shared(draft, f"{key}.name", "data.subset", subset)
+    if rest.pop("roles_to_train", ["assistant"]) not in (
+        ["assistant"],
+        ["gpt"],
+        ["gpt", "assistant"],
+        ["assistant", "gpt"],
+    ):
+        raise InputError(f"{draft.file}: {key}.roles_to_train: preftune learns the assistant's turns alone.")
+    rest.pop("columns", None)  # the layout picks its own
     rest.pop("ds_type", None)
     if isinstance(kind := rest.pop("type", None), dict):
         rest |= {str(name): value for name, value in kind.items() if value is not None}
@@ -87,14 +138,14 @@ def _column(draft: Draft, key: str, field: str, column: Any) -> None:
     elif field != column:
         draft.set("data.columns", {field: column} | (draft.get("data.columns") or {}))
         if draft.get("data.columns")[field] != column:
-            draft.leave(key, "data.columns holds for all files, and another dataset set this field.")
+            draft.refuse_data(key, "data.columns holds for all files, and another dataset set this field.")
 
 
 def _shared(draft: Draft, key: str, ours: str, value: Any) -> None:
     if draft.get(ours) in (None, value):
         draft.set(ours, value)
     else:
-        draft.leave(key, f"{ours} holds for all datasets, and another set it.")
+        draft.refuse_data(key, f"{ours} holds for all datasets, and another set it.")
 
 
 def _registered(draft: Draft, key: str, name: str) -> list[str]:
@@ -106,7 +157,7 @@ def _registered(draft: Draft, key: str, name: str) -> list[str]:
         except (OSError, ValueError, LookupError, TypeError, RecursionError):
             continue
         if entry.get("num_samples"):
-            draft.leave(f"{key}.{name}.num_samples", "data.limit reads the first rows.")
+            draft.refuse_data(f"{key}.{name}.num_samples", _WHOLE)
         if "hf_hub_url" in entry:
             if entry.get("subset"):
                 _shared(draft, f"{key}.{name}.subset", "data.subset", entry["subset"])
@@ -115,7 +166,7 @@ def _registered(draft: Draft, key: str, name: str) -> list[str]:
             return [entry["hf_hub_url"] + (f":{entry['split']}" if entry.get("split") else "")]
         if "file_name" in entry:
             return [str(base / folder / str(entry["file_name"]))]
-    draft.leave(f"{key}.{name}", f"{folder / 'dataset_info.json'} gives no file or hub name for it. Name its file.")
+    draft.refuse_data(f"{key}.{name}", f"{folder / 'dataset_info.json'} gives no file or hub name for it.")
     return []
 
 
@@ -126,7 +177,7 @@ def _swift_path(draft: Draft, key: str, name: str, alone: bool) -> str:
         draft.set("data.limit", int(rows))
         draft.notes.append("data.limit takes the first rows, where ms-swift takes a random sample.")
     elif rows:
-        draft.leave(f"{key}.{name}", "The whole dataset is read: there is no row count for each one.")
+        draft.refuse_data(f"{key}.{name}", _WHOLE)
     if ":" in path and not Path(path).exists():
         path, _, subset = path.partition(":")
         _shared(draft, f"{key}.{name}", "data.subset", subset)

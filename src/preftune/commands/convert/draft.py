@@ -17,8 +17,10 @@ _COMMA = re.compile(r",(?!\d*\})")  # but not in a regular expression's {1,2}
 
 
 class Draft:
-    def __init__(self, file: Path, trainer: Trainer, theirs: dict[str, Any]) -> None:
-        self.file, self.trainer = file, trainer
+    def __init__(self, file: Path, trainer: Trainer, theirs: dict[str, Any], asked: dict[str, Any]) -> None:
+        """`asked` holds the user's own settings, which beat the file's."""
+        self.file, self.trainer, self._asked = file, trainer, asked
+        self.nulls = {key for key, value in theirs.items() if value is None}
         self.theirs = {key: value for key, value in theirs.items() if value not in (None, "", [], {})}
         self.ours: dict[str, Any] = {}
         self.notes: list[str] = []
@@ -95,6 +97,18 @@ class Draft:
     def get(self, key: str) -> Any:
         section, _, last = key.partition(".")
         return self.ours.get(section, {}).get(last)
+
+    def asked(self, key: str) -> Any:
+        section, _, last = key.partition(".")
+        given = self._asked.get(section)
+        return given.get(last) if isinstance(given, dict) else given
+
+    def refuse_data(self, key: str, reason: str) -> None:
+        """Other rows would make it another job, unless the user has named the data anew."""
+        ours = "eval.data" if key.startswith(("eval_", "val_", "test_")) else "data.path"
+        if self.asked(ours) is None:
+            raise InputError(f"{self.file}: {key}: {reason} Save the rows to a file, and add {ours}=FILE.")
+        self.leave(key, f"{ours} is given in its place.")
 
     def leave(self, key: str, reason: str = "") -> None:
         self._reasons[key] = reason

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.trainers import AXOLOTL, LLAMA_FACTORY, SWIFT, TRL
+from preftune.commands.convert.method import find_method
+from preftune.commands.convert.trainers import LLAMA_FACTORY, SWIFT, TRL, TRL_RATES
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import RELATED
 from preftune.objectives import build_objective
@@ -22,8 +23,15 @@ def translate(draft: Draft) -> None:
     names = {entry["name"] for entry in entries}
     for parameter in ("beta", *_PARAMETERS.split(), "desirable_weight", "undesirable_weight"):
         _offer(draft, entries, parameter, draft.take(RELATED[f"objective.{parameter}"]))
-    if draft.trainer is TRL and "reward_model" in names and "learning_rate" not in draft.theirs:
-        draft.theirs["learning_rate"] = draft.assume("learning_rate", 1e-4)  # RewardConfig's own default
+    if (
+        draft.trainer is TRL
+        and "learning_rate" not in draft.theirs
+        and (rate := TRL_RATES.get(entries[0]["name"]))
+        and len(entries) == 1
+    ):
+        draft.theirs["learning_rate"] = draft.assume("learning_rate", rate)
+    if names == {"sft"}:
+        _scored_turns(draft)
     if "simpo" in names:
         if "beta" not in entries[0]:
             entries[0]["beta"] = draft.assume("beta", 0.1)
@@ -50,12 +58,16 @@ def translate(draft: Draft) -> None:
 
 def _entries(draft: Draft) -> list[dict[str, Any]]:
     losses = draft.words("loss_type pref_loss dpo_loss_type")
-    loss_key, method = draft.key, _method(draft, losses)
+    loss_key, method = draft.key, find_method(draft, losses)
     if method == "cpo" and losses not in ([], ["sigmoid"], ["simpo"], ["alphapo"]):
         raise InputError(
             f"{draft.file}: CPO's {', '.join(losses)} loss has no equivalent: ours uses a reference. "
             "docs/objectives.md shows how to write it as your own objective."
         )
+    if method == "sft" and losses in (["nll"], ["chunked_nll"]):
+        losses = []
+    elif method == "sft" and losses and loss_key == "loss_type":
+        raise InputError(f"{draft.file}: preftune has no {', '.join(losses)} loss for SFT.")
     if losses in ([], ["sigmoid"]) or method not in ("dpo", "kto", "cpo"):
         if losses not in ([], ["sigmoid"], [method]):
             draft.leave(loss_key, f"Not used with {method}.")
@@ -77,21 +89,15 @@ def _is_weight(value: Any) -> bool:
     return type(value) in (int, float) and value >= 0
 
 
-def _method(draft: Draft, losses: list[str]) -> str:
-    if method := draft.word("stage rl rlhf_type"):
-        return method
-    if draft.trainer is AXOLOTL:
-        return "rm" if draft.flag("reward_model") else "sft"
-    for method, signs in {
-        "kto": {"kto", "apo_zero_unpaired", "desirable_weight", "undesirable_weight"},
-        "cpo": {"simpo", "alphapo", "cpo_alpha", "simpo_gamma"},
-        "rm": {"center_rewards_coefficient"},
-    }.items():
-        if signs & {*losses, *draft.theirs}:
-            return method
-    if not losses:
-        draft.notes.append("The file names no trainer, so it is read as DPO. For another, set objective.name.")
-    return "dpo"
+def _scored_turns(draft: Draft) -> None:
+    if draft.flag("mask_history") or draft.theirs.get("loss_scale") == "last_round":
+        draft.take("loss_scale")
+        draft.set("data.turns", "last")
+    flags = [draft.flag(key) for key in ("assistant_only_loss", "completion_only_loss")]
+    if draft.trainer is TRL and not any(flags):
+        draft.notes.append(
+            "Only what the assistant says is learnt here. On `messages`, TRL learns the user's turns too."
+        )
 
 
 def _offer(draft: Draft, entries: list[dict[str, Any]], parameter: str, value: Any) -> None:

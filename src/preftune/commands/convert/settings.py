@@ -6,6 +6,7 @@ from preftune.commands.convert.draft import Draft
 from preftune.commands.convert.trainers import AXOLOTL, LLAMA_FACTORY, SWIFT, TRL
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import RELATED, SAME
+from preftune.data import is_jinja
 
 _OPTIMISERS = (
     dict.fromkeys(("adamw", "adamw_hf", "adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"), "adamw")
@@ -47,9 +48,11 @@ def _model(draft: Draft) -> None:
     bf16 = draft.take("bf16") if draft.theirs.get("bf16") == "auto" else draft.flag("bf16")
     if (fp16 := draft.flag("fp16")) or bf16 is True:
         draft.set("model.precision", "fp16" if fp16 and not bf16 else "bf16")
-    elif bf16 is False:
-        draft.set("model.precision", "fp32")
+        draft.take("torch_dtype dtype")
+    elif draft.trainer is TRL and bf16 is None:  # its dtype is that of the weights, and it computes in bf16 by default
+        draft.set("model.precision", "bf16" if draft.word("torch_dtype dtype") == "bfloat16" else None)
     else:
+        draft.set("model.precision", "fp32" if bf16 is False else None)
         draft.choose("torch_dtype dtype", "model.precision", _PRECISIONS)
     if draft.theirs.get("gradient_checkpointing") in ("offload", "offload_disk", "unsloth"):
         draft.set("model.recompute", True)
@@ -79,7 +82,7 @@ def _adapter(draft: Draft) -> None:
     else:
         tuner = draft.word("adapter finetuning_type tuner_type train_type") or "full"
     if tuner not in ("full", "lora", "qlora"):
-        draft.leave(draft.key, f"There is no {tuner} here, so every weight is tuned. lora.rank turns LoRA on.")
+        raise InputError(f"{draft.file}: {draft.key}: preftune has no {tuner} tuning. Change it to lora or full.")
     adapts = tuner in ("lora", "qlora")
     if draft.trainer is SWIFT and not draft.get("optim.lr"):
         draft.set("optim.lr", draft.assume("learning_rate", 1e-4 if adapts else 1e-5))
@@ -113,23 +116,45 @@ def _adapter(draft: Draft) -> None:
             draft.notes.append("lora.experts adapts every stacked weight of the experts.")
         else:
             draft.leave(draft.key, "Of bare weights, only stacked experts can be adapted. See lora.experts.")
+    _dropout(draft)
+    draft.set("lora.also_train", draft.words(RELATED["lora.also_train"]) or None)
     if draft.flag("use_dora peft_use_dora"):
         draft.set("lora.variant", "dora")
     elif draft.flag("use_rslora peft_use_rslora"):
         draft.set("lora.variant", "rslora")
 
 
+def _dropout(draft: Draft) -> None:
+    is_sft = draft.ours["objective"] == {"name": "sft"}
+    disabled, rate = draft.flag("disable_dropout"), draft.number("lora_dropout")
+    if (
+        rate is None
+        and draft.trainer in (TRL, SWIFT)
+        and (is_sft or disabled is False)
+        and not draft.get("lora.experts")
+    ):
+        rate = draft.assume("lora_dropout", 0.05)
+    if rate and not disabled:
+        draft.set("lora.dropout", rate)
+        if disabled is None and not is_sft:
+            draft.notes.append(
+                "Their preference trainers turn lora_dropout off by default. For that, remove lora.dropout."
+            )
+
+
 def _tokens(draft: Draft) -> None:
-    draft.set("data.max_tokens", draft.number(RELATED["data.max_tokens"]))
-    if draft.trainer in (TRL, LLAMA_FACTORY) and "truncation_mode" not in draft.theirs:
+    limits = RELATED["data.max_tokens"]
+    if draft.nulls.isdisjoint(limits.split()) or not draft.theirs.keys().isdisjoint(limits.split()):  # null is no limit
+        draft.set("data.max_tokens", draft.number(limits))
+    if draft.get("data.max_tokens") and draft.trainer in (TRL, LLAMA_FACTORY) and "truncation_mode" not in draft.theirs:
         draft.set("data.overlong", "truncate")
     draft.choose(RELATED["data.overlong"], "data.overlong", _OVERLONG)
     if draft.get("data.overlong") == "truncate":
         draft.notes.append("data.overlong=truncate cuts only answers. A row whose prompt is too long is dropped.")
     if draft.trainer is SWIFT and draft.flag("strict") is False:
         draft.set("data.invalid", "drop")
-    if template := draft.word("chat_template_path chat_template template"):
-        if template.endswith((".jinja", ".j2")):
+    if template := draft.word("chat_template_jinja chat_template_path chat_template template"):
+        if template.endswith((".jinja", ".j2")) or is_jinja(template):
             draft.set("data.template", template)
         elif template != "tokenizer_default":
             draft.leave(draft.key, "The tokenizer's own template is used. data.template takes a Jinja file.")

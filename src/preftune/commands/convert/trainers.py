@@ -38,13 +38,14 @@ SWIFT = Trainer(
     "ms-swift",
     "rlhf_type tuner_type train_type split_dataset_ratio model",
     _defaults(lr_scheduler_type="cosine", tuner_type="lora", lora_rank=8, lora_alpha=32, weight_decay=0.1)
-    | {"rlhf_type": "dpo", "adam_beta2": 0.95, "simpo_gamma": 1, "truncation_strategy": "delete", "strict": False},
+    | {"adam_beta2": 0.95, "simpo_gamma": 1, "truncation_strategy": "delete", "strict": False},
 )
 TRL = Trainer(
     "TRL",
     " ".join(OURS.keys() - Config.model_fields.keys()),
     _defaults(learning_rate=1e-6, per_device_train_batch_size=8, max_length=1024, lora_r=16, lora_alpha=32),
 )
+TRL_RATES = {"sft": 2e-5, "reward_model": 1e-4}  # the defaults of SFTConfig and RewardConfig
 
 
 def trainer_of(theirs: Mapping[str, Any], file: Path) -> Trainer:

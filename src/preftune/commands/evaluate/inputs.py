@@ -13,6 +13,7 @@ from preftune.commands.setup import find_moved_model, read_for
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
+from preftune.core.yaml_text import read_yaml
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import columns_of, holds_prompts_alone, read_prompts
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
@@ -68,7 +69,7 @@ def find_held_out(
     rows: Any,
     judged: bool = False,
 ) -> tuple[HeldOut, int | None]:
-    """The data to compare on, and how many of its prompts the run trained on, where that is known."""
+    """The data to compare on, and how many of its prompts the run trained on: none, all, or None if unknown."""
     names_data = asked.data.path or rows is not None
     path = asked.data.path if names_data else config.eval.test_data or config.eval.data
     trained = None if history is None else trained_prompts(history.folder)
@@ -98,6 +99,8 @@ def find_held_out(
         raise InputError("The run has no held-out data to be found. Pass --data with prompts that it did not train on.")
     else:
         corpus, name = split[1], HOLDOUT_NAME
+    if trained is not None:
+        corpus = corpus.unseen(trained)
     batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts")) if has_answers else ()
     held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.train.seed)
     if judged:
@@ -150,7 +153,7 @@ def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: A
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:
     """The examples that the run trained on and those it held out, or None where they cannot be had again."""
     config = load_config(history.folder.config_file)
-    settings = config.data
+    settings = config.data.as_stored(read_yaml(history.folder.config_file)["data"])
     if not settings.path:
         log.info("The training data was passed from Python, so its prompts are not known here.")
         return None

@@ -20,6 +20,7 @@ from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Example, Scores, Totals, prompt_key
+from preftune.core.yaml_text import read_yaml
 from preftune.data import Corpus, path_and_split
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
@@ -68,6 +69,8 @@ def read_inputs(
         config.eval = config.eval.model_copy(update={"samples": 0})
     if resumed is not None and config.optim.lr is None and (began := _stored_config(config)):
         config.optim = config.optim.model_copy(update={"lr": began.optim.lr})  # whatever the default is by now
+    if resumed is not None and (file := RunFolder(Path(config.out or "").expanduser()).config_file).exists():
+        config.data = config.data.as_stored(read_yaml(file).get("data") or {})
     config.reference = _resolved_reference(config.reference, objective)
     reference = None
     if config.reference.path:
@@ -92,8 +95,6 @@ def read_inputs(
     ):
         if path or rows is not None:
             corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path or [], rows)
-            if common := data.shared_prompts(corpora["train"], corpora[split]):
-                log.warning(f"{common} prompts of the {name} data are also trained on, which inflates its metrics.")
     check_trainable(policy)
     check_dims(config.parallel, source, config.lora, processes)  # now that it is known whether there are pictures
     if source.processor and reference is not None:
@@ -107,6 +108,14 @@ def read_inputs(
         raise InputError("eval.data and eval.holdout both give validation data: keep one.")
     if "val" not in corpora:
         corpora |= _held_out(config, corpora["train"], resumed is not None)
+    for split, name in (("val", "validation"), ("test", "test")):
+        if split in corpora and (common := data.shared_prompts(corpora["train"], corpora[split])):
+            if split == "test" or config.data.version > 1:  # an older run stops and keeps checkpoints as it would have
+                corpora[split] = corpora[split].unseen(corpora["train"].prompt_keys)
+            if corpora[split].trained_prompts:
+                log.info(f"{common} prompts of the {name} data are also trained on, and are left out of it.")
+            else:
+                log.warning(f"{common} prompts of the {name} data are also trained on, so it is not held out.")
     if objective.splits_pairs:
         corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
@@ -219,7 +228,9 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
         "data",
         path=_anchored(config.data.path),
         image_root=_anchored(config.data.image_root),
-        template=_anchored(config.data.template, is_name=lambda name: name in ("auto", "chat", "none")),
+        template=_anchored(
+            config.data.template, is_name=lambda name: name in ("auto", "chat", "none") or data.is_jinja(name)
+        ),
     )
     settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
     settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))

@@ -36,6 +36,7 @@ FINDINGS = {
     "malformed": Finding("dropped", "with an error"),
     "overlong": Finding("dropped", "longer than data.max_tokens"),
     "unvoted": Finding("dropped", "with no vote"),
+    "unscored": Finding("dropped", "whose marks, such as `weight: 0`, leave no turn of an answer to learn"),
     "identical": Finding("dropped", "with identical answers"),
     "tied": Finding("dropped", "with no answer ranked above another"),
     "identical_after_cut": Finding("dropped", "whose answers are identical once truncated"),
@@ -65,6 +66,8 @@ FINDINGS = {
     "contradictory": Finding("warning", "whose preference or label another row reverses"),
     "repeated_answer": Finding("warning", "listing one answer at two ranks"),
     "lost_thought": Finding("note", "whose prompt has an earlier thought that is left out, as it is in use"),
+    "opening_turn": Finding("note", "that open with an assistant's turn, which has no context to be learnt in"),
+    "kept_text": Finding("note", "whose answer keeps a thought, perhaps empty, that the chat template strips later"),
     "stop_added": Finding("note", "whose answers got a stop token, since the chat template ends them in none"),
     "reward_disagrees": Finding("note", "whose own scores favour the rejected answer (the chosen one still wins)"),
     "partly_tied": Finding("note", "in which some answers tie"),
@@ -114,7 +117,8 @@ class Audit:
 
     def keep(self, record: Record) -> None:
         self.kept += 1
-        if isinstance(prompt := record.prompt, list) and len(prompt) > 1:
+        if isinstance(record.prompt, list):
+            prompt = record.prompt + record.answers[0].messages()
             self.statistics["conversations"]["multi_turn"] += sum(turn["role"] == "user" for turn in prompt) > 1
             self.statistics["conversations"]["with_system"] += prompt[0]["role"] == "system"
 

@@ -38,7 +38,7 @@ def check_row(encoded: Encoded, record: Record, max_tokens: int | None, may_trun
         if encoded.answers.count(encoded.answers[0]) == len(encoded.answers):
             return {"identical": ""}
     found = {}
-    prompt, answer = len(encoded.prompt), max(map(len, encoded.answers))
+    prompt, answer = len(encoded.prompt), max(map(encoded.longest, range(len(encoded.answers))))
     if max_tokens is not None and (total := prompt + answer) > max_tokens:
         kind = _truncate(encoded, record, max_tokens) if may_truncate else "overlong"
         found[kind] = f"it has {total:,} tokens (prompt {prompt:,}, answer {answer:,}), and the limit is {max_tokens:,}"
@@ -53,17 +53,30 @@ def _conflicts(encoded: Encoded, record: Record) -> int:
     return len(ranked) - len({ids for ids, _ in ranked})
 
 
+def _fitting(encoded: Encoded, index: int, room: int) -> int:
+    """How many of an answer's tokens come before the first that lies more than `room` past the prompt."""
+    length = len(encoded.answers[index])
+    for (start, depth), (end, _) in pairwise([(0, 0), *encoded.branches.get(index, ()), (length, 0)]):
+        if depth + end - start > room:
+            return start + room - depth
+    return length
+
+
 def _truncate(encoded: Encoded, record: Record, max_tokens: int) -> str:
     """Truncate the answers in place, adding no end token. Returns the kind of finding."""
     room = max_tokens - len(encoded.prompt)
-    if room < 1 or any(mask is not None and not any(mask[:room]) for mask in encoded.scored):
+    cuts = [_fitting(encoded, index, room) for index in range(len(encoded.answers))]
+    if room < 1 or any(
+        mask is not None and not any(mask[:cut]) for mask, cut in zip(encoded.scored, cuts, strict=True)
+    ):
         return "overlong"
     before = _conflicts(encoded, record)
-    for index, answer in enumerate(record.answers):
-        if len(encoded.answers[index]) > room:
-            encoded.answers[index] = encoded.answers[index][:room]
+    for index, (answer, cut) in enumerate(zip(record.answers, cuts, strict=True)):
+        if len(encoded.answers[index]) > cut:
+            encoded.answers[index] = encoded.answers[index][:cut]
+            encoded.branches[index] = [branch for branch in encoded.branches.get(index, ()) if branch[0] < cut]
             mask = encoded.scored[index]
-            encoded.scored[index] = None if mask is None or all(mask[:room]) else mask[:room]
+            encoded.scored[index] = None if mask is None or all(mask[:cut]) else mask[:cut]
             answer.ref_logp = None  # it was a sum over the whole answer
     return "identical_after_cut" if _conflicts(encoded, record) > before else "cut"
 

@@ -45,7 +45,7 @@ def add_statistics(store: TokenStore, audit: Audit) -> None:
         "chosen": lengths[(ranks == 0) | (labels == 1)],
         "rejected": lengths[(ranks > 0) | (labels == 0)],
         "answer": lengths[(ranks < 0) & (labels < 0)],
-        "longest": examples["length"] + np.maximum.reduceat(answers["length"], examples["first_answer"]),
+        "longest": examples["length"] + np.maximum.reduceat(answers["longest"], examples["first_answer"]),
     }
     found = audit.statistics
     found["lengths"] = {name: _distribution(values) for name, values in groups.items() if len(values)}

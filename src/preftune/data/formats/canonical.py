@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import Any
 
 from preftune.data.formats.fields import answer_items, prompt_of
@@ -20,6 +21,8 @@ def read_canonical(row: Row) -> Record:
         record.prompt_ids = as_token_ids(row["prompt_ids"], "prompt_ids")
     if any((answer.token_ids is None) != (record.prompt_ids is None) for answer in answers):
         raise RowError("give `prompt_ids` and every answer's `token_ids`, or none of them")
+    for answer in answers:
+        _check_branches(answer, len(record.prompt_ids or ()))
     if record.prompt_ids is None or row.get("prompt") is not None:
         record.prompt = prompt_of(row)
 
@@ -42,6 +45,19 @@ def read_canonical(row: Row) -> Record:
     return record
 
 
+def _branch(value: Any) -> tuple[int, int]:
+    numbers = as_list(value, "branches")
+    if list(map(type, numbers)) != [int, int]:
+        raise RowError("expected pairs of whole numbers, a start and a depth", "branches")
+    return numbers[0], numbers[1]
+
+
+def _check_branches(answer: RawAnswer, prompt_length: int) -> None:
+    for (before, reached), (start, depth) in pairwise([(0, 0), *(answer.branches or ())]):
+        if not (before < start < len(answer.token_ids or ()) and -prompt_length < depth <= reached + start - before):
+            raise RowError(f"[{start}, {depth}] does not branch off the tokens before it", "branches")
+
+
 def _answer(item: dict[str, Any]) -> RawAnswer:
     if item.get("messages"):
         answer = parse_answer(item["messages"], "answers")
@@ -62,6 +78,8 @@ def _answer(item: dict[str, Any]) -> RawAnswer:
         if len(scored) != len(answer.token_ids or ()) or not any(scored):
             raise RowError("expected one flag for each of `token_ids`, at least one of them true", "scored")
         answer.scored = None if all(scored) else scored
+    if item.get("branches"):
+        answer.branches = [_branch(branch) for branch in as_list(item["branches"], "branches")]
     if item.get("label") is not None:
         answer.label = as_label(item["label"], "label")
     answer.reward = optional_number(item, "reward")

@@ -105,6 +105,7 @@ def _lacks_a_column(record: Record, row: Row) -> bool:
     if record.prompt is None:
         return False
     texts = [record.prompt] if isinstance(record.prompt, str) else [turn["content"] for turn in record.prompt]
+    texts += [turn["content"] for answer in record.answers for turn in answer.turns or ()]
     system = row.get("system")
     if isinstance(system, str) and system.strip() not in "\n".join(texts):
         return True
@@ -115,7 +116,7 @@ def _lacks_a_column(record: Record, row: Row) -> bool:
     return not {turn["content"] for turn in earlier} <= set(texts)
 
 
-def add_common_fields(record: Record, row: Row) -> Record:
+def add_common_fields(record: Record, row: Row, strict_marks: bool) -> Record:
     """Add what any layout may carry beside its prompt and answers."""
     if len(record.answers) > MAX_ANSWERS:
         raise RowError(f"it has {len(record.answers):,} answers, and the limit is {MAX_ANSWERS}")
@@ -123,7 +124,7 @@ def add_common_fields(record: Record, row: Row) -> Record:
         for field in _OTHER_MEDIA:
             if values.parse_nested(row.get(field)) not in (None, "", []):
                 raise RowError("only text and pictures can be trained on. Remove this column to use the rest", field)
-    settle_marks(record)
+    settle_marks(record, strict_marks)
     if (system := row.get("system")) is not None and record.prompt is not None and not record.final_token:
         turns = [user(record.prompt)] if isinstance(record.prompt, str) else record.prompt
         if as_text(system, "system").strip() and turns[0]["role"] != "system":

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from preftune.data.formats.records import Message, Record
+from preftune.data.io.rows import RowError, Unscored
 from preftune.data.io.values import LABELS, as_number, label_key
 
 MARK = "loss_weight"
 # LLaMA-Factory, OpenAI, ms-swift and Axolotl. The last two mark parts of a message.
 MARK_KEYS = (MARK, "weight", "loss", "loss_scale", "train", "training", "train_detail", "training_detail")
-_ON_PARTS = -1.0  # neither on nor off, so it is always reported
+_ON_PARTS = -1.0  # neither on nor off, so it cannot be followed
 
 
 def read_mark(message: dict[str, Any], parts: list[Any], field: str) -> float | None:
@@ -27,10 +28,20 @@ def _weight(value: Any, field: str) -> float:
     return as_number(value, field) if flag is None else float(flag)
 
 
-def settle_marks(record: Record) -> None:
-    """Keep only the marks that switch off an assistant's turn in an answer. Report those that cannot be followed."""
+def settle_marks(record: Record, strict: bool) -> None:
+    """Keep only the marks that change what is scored. One that cannot be followed is reported, or refused if `strict`.
+
+    A lone answer may have scored turns in its prompt. Between several, those would only cancel.
+    """
+    only = record.answers[0]
+    is_lone = strict and len(record.answers) == 1 and only.label is None and record.prompt_ids is None
+    if strict:
+        _refuse_partial_marks(record, is_lone)
     if isinstance(record.prompt, list):
-        record.prompt = [_unmarked(turn, 0, record) for turn in record.prompt]
+        record.prompt = [
+            turn if is_lone and place and is_scored(turn, default=0) else _unmarked(turn, 0, record)
+            for place, turn in enumerate(record.prompt)
+        ]
     for answer in record.answers:
         if not answer.turns:
             continue
@@ -43,6 +54,24 @@ def settle_marks(record: Record) -> None:
         ]
         if len(answer.turns) == 1 and len(answer.turns[0]) == 2:
             answer.turns = None
+
+
+def is_scored(turn: Message, default: float = 1) -> bool:
+    """`default` is for a turn with no mark: 1 in an answer, and 0 in a prompt."""
+    return bool(turn["role"] == "assistant" and turn.get(MARK, default) != 0)
+
+
+def _refuse_partial_marks(record: Record, is_lone: bool) -> None:
+    answered = [turn for answer in record.answers for turn in answer.messages()]
+    for turn in answered + (record.prompt if is_lone and isinstance(record.prompt, list) else []):
+        if turn["role"] == "assistant" and turn.get(MARK, 1) not in (0, 1):
+            marked = "parts of it marked apart" if turn[MARK] == _ON_PARTS else f"the weight {turn[MARK]:g}"
+            raise RowError(
+                f"an assistant's message has {marked}, and a turn is scored whole or not at all. "
+                "Mark it 0 or 1. To weigh a whole row, use a `weight` column"
+            )
+    if not all(any(map(is_scored, answer.messages())) for answer in record.answers):
+        raise Unscored
 
 
 def without_mark(turn: Message) -> Message:

@@ -12,16 +12,84 @@ from preftune.data.io.rows import Row, RowError
 from preftune.data.io.values import describe, parse_nested
 
 PICTURE_FIELDS = ("images", "image", "rejected_images")
+_RARER_FIELDS: tuple[str, ...] = ("chosen_images", "decoded_image", "img", "imgs", "picture", "pictures")
+_RARER_FIELDS += tuple(
+    f"{stem}_{kind}{end}"
+    for stem in ("image", "img")
+    for kind in ("bytes", "base64", "path", "file", "url")
+    for end in ("", "s")
+)
+_NUMBERED_FIELDS = tuple(f"image_{number}" for number in range(10))
+OTHER_PICTURE_FIELDS = (*_RARER_FIELDS, *_NUMBERED_FIELDS)
 PICTURE_PARTS = ("image", "image_url", "input_image")
 MAX_PICTURES = 256
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _PICTURE_FILE = re.compile(r"data:image/|[^\n]{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+_INLINE = re.compile(
+    r"<img>(data:image/[^<>]+|[^<>\n]{1,300}\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif))</img>", re.IGNORECASE
+)
+_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40,}\Z")  # PNG, JPEG, GIF and WebP
+_HOLDING_KEYS = ("image", "image_url", "bytes", "url", "path", "value", "source", "base64", "data")
 
 
 def picture_in_part(part: dict[str, Any]) -> Any:
     """What a part of a message holds, or None where it only marks the place."""
-    given = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None)
-    return given.get("url", given) if isinstance(given, dict) else given
+    key = next((key for key in _HOLDING_KEYS if part.get(key)), None)
+    if key is None:
+        return None
+    if isinstance(part[key], dict):
+        return picture_in_part(part[key]) or part[key]
+    is_base64 = key in ("base64", "data") and isinstance(part[key], str) and not part[key].startswith("data:")
+    return f"data:;base64,{part[key]}" if is_base64 else part[key]
+
+
+def gather_pictures(row: Row) -> Row:
+    """`row` with its pictures moved from the rarer places to `images`, or to parts of its messages."""
+    row = {field: _with_parts(value) for field, value in row.items()}
+    if any(_listed(row.get(field)) for field in PICTURE_FIELDS[:2]):
+        return row
+    numbered = [row[field] for field in _NUMBERED_FIELDS if row.get(field) not in (None, "")]
+    for given in (numbered, *(_listed(row.get(field)) for field in _RARER_FIELDS)):
+        if given and all(map(_is_picture, given)):
+            return row | {"images": given}
+    return row
+
+
+def _is_picture(value: Any) -> bool:
+    if isinstance(value, dict):
+        return picture_in_part(value) is not None
+    return isinstance(value, bytes) or (
+        isinstance(value, str) and bool(_PICTURE_FILE.match(value) or _BASE64.match(value))
+    )
+
+
+def _with_parts(value: Any) -> Any:
+    """Ollama gives a message `images`, and Qwen-VL and ms-swift write `<img>path</img>` in its text."""
+    if isinstance(value, list):
+        return [_with_parts(item) if isinstance(item, dict) else item for item in value]
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("messages"), list):
+        return value | {"messages": _with_parts(value["messages"])}
+    key = "content" if "role" in value else "value" if "from" in value else None
+    if (
+        key is None
+        or not isinstance(text := value.get(key), str)
+        or value.get("role", value.get("from")) in ("assistant", "gpt")
+    ):
+        return value
+    own = [one for field in PICTURE_FIELDS[:2] for one in _listed(value.get(field))]
+    if own and text.count(PICTURE_TAG) == len(own):
+        texts = text.split(PICTURE_TAG)
+    else:
+        pieces = _INLINE.split(text)
+        own, texts = own + pieces[1::2], [""] * len(own) + pieces[::2]
+    if not own:
+        return value
+    parts = [{"type": "text", "text": texts[0]}]
+    for one, after in zip(own, texts[1:], strict=True):
+        parts += [{"type": "image", "image": one}, {"type": "text", "text": after}]
+    return {name: item for name, item in value.items() if name not in PICTURE_FIELDS} | {key: parts}
 
 
 def settle_pictures(record: Record, row: Row) -> None:
@@ -42,13 +110,18 @@ def settle_pictures(record: Record, row: Row) -> None:
         raise RowError("pictures need a prompt of text or messages, and no final tokens or token ids", field)
 
     if isinstance(record.prompt, str):
-        turns = [{"role": "user", "content": record.prompt}]
+        turns, record.plain_prompt = [{"role": "user", "content": record.prompt}], record.prompt
     if not in_parts:
         for turn in turns:
             in_parts += [None] * turn["content"].count(PICTURE_TAG)
             turn["content"] = turn["content"].replace(PICTURE_TAG, PICTURE)
     if listed and not in_parts and (asking := next((turn for turn in turns if turn["role"] == "user"), None)):
         in_parts, asking["content"] = [None] * len(listed), PICTURE * len(listed) + asking["content"]
+    if len(listed) == len(in_parts):  # a part may name the picture that the column holds
+        for one, other in zip(in_parts, listed, strict=True):
+            if one is not None and _differ(one, other, field):
+                raise RowError("it and a message's part name different pictures for one place. Keep one", field)
+        in_parts = [None] * len(listed)
     places, marks = sum(given is None for given in in_parts), sum(turn["content"].count(PICTURE) for turn in turns)
     if places != len(listed) or marks != len(in_parts):
         raise RowError(
@@ -61,6 +134,16 @@ def settle_pictures(record: Record, row: Row) -> None:
     if in_parts:
         record.prompt, remaining = turns, iter(listed)
         record.pictures = [RawPicture(_content(next(remaining) if one is None else one, field)) for one in in_parts]
+
+
+def _differ(in_part: Any, in_column: Any, field: str) -> bool:
+    """A name beside a file's bytes is taken to be that file's."""
+    if in_part == in_column or (isinstance(in_part, str) and _URL.match(in_part)):
+        return False
+    one, other = _content(in_part, field), _content(in_column, field)
+    if isinstance(one, str) and isinstance(other, str):
+        return os.path.basename(one) != os.path.basename(other)
+    return type(one) is type(other) and one != other
 
 
 def refuse_unread_pictures(record: Record, row: Row) -> None:
@@ -85,15 +168,15 @@ def _listed(value: Any) -> list[Any]:
 
 def _content(given: Any, field: str) -> str | bytes:
     """A path, or a file's bytes."""
-    if isinstance(given, dict):  # as `datasets` stores a picture
-        given = given.get("bytes") or given.get("path") or given
+    if isinstance(given, dict):  # as `datasets` stores a picture, for one
+        given = picture_in_part(given) or given
     if isinstance(given, bytes | bytearray):
         return bytes(given)
     if not isinstance(given, str | os.PathLike) or not (text := os.fspath(given).strip()):
         raise RowError(f"expected a path, bytes, a data URL or a PIL image, got {describe(given)}", field)
-    if text.startswith("data:"):
+    if text.startswith("data:") or _BASE64.match(text):
         try:
-            return base64.b64decode(text.partition(";base64,")[2])
+            return base64.b64decode(text.rpartition(";base64,")[2])
         except ValueError:
             raise RowError("a data URL is not valid base64", field) from None
     if _URL.match(text) and not text.startswith("file://"):

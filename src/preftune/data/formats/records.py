@@ -34,6 +34,7 @@ class RawAnswer:
     ref_logp: float | None = None
     token_ids: list[int] | None = None
     scored: list[bool] | None = None
+    branches: list[tuple[int, int]] | None = None
 
     def messages(self) -> list[Message]:
         return self.turns or [{"role": "assistant", "content": self.text}]
@@ -44,7 +45,7 @@ class RawAnswer:
             form["tool_calls"] = self.turns[0]["tool_calls"]
         elif self.turns:
             form["messages"] = self.turns
-        for key in ("token_ids", "scored", "rank", "label", "reward", "ref_logp"):
+        for key in ("token_ids", "scored", "branches", "rank", "label", "reward", "ref_logp"):
             if (value := getattr(self, key)) is not None:
                 form[key] = value
         return form
@@ -75,6 +76,7 @@ class Record:
     findings: tuple[str, ...] = ()  # about what the row says and this record lacks
     margin: float = 0.0  # NaN where the column holds no number, which matters only to a reward model
     pictures: Sequence[RawPicture] = ()
+    plain_prompt: str | None = None  # as the file has it, where its pictures have made it a user's turn
     templated: bool = False  # its file's prompts have already been through a chat template
 
     def canonical(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,8 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", *WORKBOOK_SUFFIXES)
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _START_BYTES = 2**18
+MAX_INFLATED_BYTES, MAX_INFLATION = 2**30, 100  # a file may pass one of these. Text inflates about 3 to 20 times
+_CHECKED_BELOW = 2**27  # compressed bytes. A larger file may inflate to 12 GiB anyway, and takes long to read twice
 # By name, because the libraries that xopen uses depend on the platform. `error` is zlib's.
 _DECOMPRESSION_ERRORS = ("error", "IsalError", "LZMAError", "ZstdError")
 _NOT_DATA = {
@@ -57,6 +60,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
             open(named.fileno(), "rb", closefd=False) as file,
             xopen(file, "rb", threads=0) as stream,
         ):
+            _check_inflation(path, stream, os.fstat(file.fileno()).st_size)
             yield stream
     except UnicodeError as error:
         raise InputError(f"{path} cannot be decoded ({first_line(error)}). {NAME_THE_ENCODING}.") from None
@@ -66,6 +70,19 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(
             f"{path} cannot be read: {first_line(error)}. If it is damaged or cut short, get it again."
         ) from None
+
+
+def _check_inflation(path: Path, stream: IO[bytes], size: int) -> None:
+    if size >= _CHECKED_BELOW:
+        return
+    left = max(MAX_INFLATED_BYTES, MAX_INFLATION * size)
+    while chunk := stream.read(2**22):
+        if (left := left - len(chunk)) < 0:
+            raise InputError(
+                f"{path} inflates to more than 1 GiB and more than {MAX_INFLATION} times its size, which is the limit. "
+                "If it is the right file, decompress it first."
+            )
+    stream.seek(0)
 
 
 def _rows(path: Path, stream: IO[bytes], fields: Collection[str], sheet: str | None, encoding: str | None) -> Rows:

@@ -13,7 +13,7 @@ from itertools import chain, islice
 from typing import Any, TextIO
 
 from preftune.core.errors import InputError
-from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, RowError, Rows
+from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_DEEP, TOO_LARGE, RowError, Rows, numbered_lines
 
 _CHUNK = 2**20
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
@@ -38,17 +38,15 @@ def json_rows(name: str, file: TextIO, head: str) -> Rows:
     first, _, rest = head.replace("\r", "\n").lstrip().partition("\n")
     opens_object = first.startswith("{") and not (first.rstrip().endswith("}") or rest.lstrip("\n").startswith("{"))
     spans_lines = first.startswith("[") or opens_object
-    items = _json_values(name, file) if spans_lines else _json_lines(file)
+    items = _json_values(name, file) if spans_lines else _json_lines(name, file)
     leading = list(islice(items, 2))
     if len(leading) == 1 and (inner := _wrapped_rows(leading[0][1])):
         return Rows(enumerate(inner, 1))
     return Rows(chain(leading, items), "row" if spans_lines else "line")
 
 
-def _json_lines(file: TextIO) -> Iterator[tuple[int, Any]]:
-    number = 0
-    while line := file.readline(MAX_RECORD_SIZE + 1):
-        number += 1
+def _json_lines(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
+    for number, line in numbered_lines(name, file):
         if len(line) > MAX_RECORD_SIZE and not line.endswith("\n"):
             yield number, RowError(TOO_LARGE)
             while line and not line.endswith("\n"):

@@ -13,6 +13,7 @@ Row = dict[str, Any]
 
 MAX_RECORD_SIZE = 16 * 2**20  # characters
 MAX_DEPTH = 64
+MAX_BLANK_LINES = 2**21  # in a row
 TOO_LARGE = f"the row is over the limit of {MAX_RECORD_SIZE:,} characters"
 TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the limit"
 
@@ -38,6 +39,12 @@ class Unvoted(RowError):
     kind = "unvoted"
 
 
+class Unscored(RowError):
+    """This row's marks leave nothing to learn. It is skipped and counted, and is no error."""
+
+    kind = "unscored"
+
+
 @dataclass
 class Rows:
     """A source's rows in order: each one's number from 1, and its value or its RowError."""
@@ -51,8 +58,21 @@ class Rows:
     warnings: list[str] = field(default_factory=list)
 
 
-def bounded_lines(name: str, file: TextIO) -> Iterator[str]:
+def numbered_lines(name: str, file: TextIO) -> Iterator[tuple[int, str]]:
+    """A line that is too long is cut one character past the limit."""
+    filled = 0
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_SIZE + 1), ""), 1):
+        if not line.isspace():
+            filled = number
+        elif number - filled > MAX_BLANK_LINES:
+            raise InputError(
+                f"{name}, line {filled + 1}: more than {MAX_BLANK_LINES:,} blank lines follow. Remove them."
+            )
+        yield number, line
+
+
+def bounded_lines(name: str, file: TextIO) -> Iterator[str]:
+    for number, line in numbered_lines(name, file):
         if len(line) > MAX_RECORD_SIZE:
             raise InputError(f"{name}, line {number}: {TOO_LARGE}. Remove that row.")
         yield line

@@ -14,7 +14,7 @@ NAME_THE_ENCODING = "Save the file as UTF-8, or name its code page in data.encod
 
 def open_text(stream: IO[bytes], code_page: str | None) -> io.TextIOWrapper:
     """A run may read several files, and `code_page` is for those among them that are not Unicode."""
-    encoding = json.detect_encoding(stream.read(4))  # by the byte-order mark or zero bytes
+    encoding: str = json.detect_encoding(stream.read(4))  # by the byte-order mark or zero bytes
     stream.seek(0)
     if code_page and encoding == "utf-8" and not _holds_utf8(stream):
         encoding = code_page

@@ -35,6 +35,7 @@ _COMMON_MARKERS = (
 _OTHER_OPENERS = r"<\|\w+\|>|<extra_id_0>|\[SYSTEM_PROMPT\]|\[gMASK\]"
 _PLACEHOLDER = "\ue000"
 SAMPLE_ANSWER: Message = {"role": "assistant", "content": _PLACEHOLDER}
+THINK_TAGS = "<think>\n", "\n</think>\n\n"
 _SAMPLE_SYSTEM: Message = {"role": "system", "content": "\ue002"}
 _PROBE = [QUESTION, SAMPLE_ANSWER]
 _ESCAPED_BREAK = json.dumps(BREAK).strip('"')  # as a template that writes JSON in ASCII spells it
@@ -43,10 +44,16 @@ _RESERVED = {"messages", "tools", "chat_template", "tokenize", "add_generation_p
 _RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
+def is_jinja(setting: str) -> bool:
+    return "{{" in setting or "{%" in setting
+
+
 def custom_template(config: DataConfig) -> str | None:
-    """The text of the Jinja file that `data.template` names, if it names one."""
+    """The Jinja that `data.template` holds or names, if any."""
     if config.template in ("auto", "chat", "none"):
         return None
+    if is_jinja(config.template):
+        return config.template
     try:
         return Path(config.template).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
@@ -82,6 +89,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, custom: str | None, placeholder: str = "") -> None:
         """`placeholder` is what it writes for a picture."""
         self._tokenizer, self._placeholder = tokenizer, placeholder
+        self._source = str(custom or tokenizer.chat_template)
         self._apply: Callable[..., Any] = partial(
             tokenizer.apply_chat_template, chat_template=custom, return_dict=False
         )
@@ -124,10 +132,14 @@ class ChatTemplate:
                 f"the chat template refuses it ({first_line(error)}). Change the row, or set data.template"
             ) from None
         if record.pictures:
-            first, *later = written.split(self._placeholder)
-            texts = chain((picture.text for picture in record.pictures), repeat(self._placeholder))
-            written = first + "".join(text + piece for piece, text in zip(later, texts, strict=False))
+            written = self.with_pictures(written, record)
         return written if tokenize else written.replace(_ESCAPED_BREAK, BREAK)
+
+    def with_pictures(self, written: str, record: Record) -> str:
+        """Rendered text with each placeholder replaced by the tokens of its picture."""
+        first, *later = written.split(self._placeholder)
+        texts = chain((picture.text for picture in record.pictures), repeat(self._placeholder))
+        return first + "".join(text + piece for piece, text in zip(later, texts, strict=False))
 
     def _try(self, turns: list[Message]) -> str:
         """The text of sample turns, with a system turn if the template insists on one. Empty if it refuses them."""
@@ -154,6 +166,12 @@ class ChatTemplate:
         """The control tokens that the template writes only for thoughts and tool calls."""
         written = self._try([QUESTION, self.dialect.fit(sample_call({"key": SAMPLE}, reasoning_content=SAMPLE))])
         return [token for token in self.control_tokens if token in written and token not in self._plain_chats]
+
+    @cached_property
+    def thought_tags(self) -> tuple[str, str] | None:
+        """What the model writes before and after a thought, where that is known."""
+        knows_think = "</think>" in self._source or "</think>" in self._tokenizer.get_added_vocab()
+        return self.dialect.thought_tags or (THINK_TAGS if knows_think else None)
 
     @cached_property
     def end_of_turn(self) -> str:

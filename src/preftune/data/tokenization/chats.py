@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from preftune.data.formats.marks import MARK
+from preftune.data.formats.marks import MARK, is_scored
 from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Record
-from preftune.data.tokenization.chat_template import SAMPLE_ANSWER, ChatTemplate
+from preftune.data.io.rows import RowError
+from preftune.data.io.values import common_prefix_length
+from preftune.data.tokenization.chat_template import SAMPLE_ANSWER, THINK_TAGS, ChatTemplate
 from preftune.data.tokenization.coverage import Coverage
+from preftune.data.tokenization.dialect import QUESTION
 from preftune.data.tokenization.markers import Endings, Guard
 from preftune.data.tokenization.spans import Span, assistant_spans
+from preftune.data.tokenization.thoughts import with_thought
 
 _THOUGHT_END = re.compile(r"(</\w+>|<\w+\|>|\[/\w+\])\s*\Z")
+MAX_TURNS = 512  # scored turns of one answer, where each needs the chat before it rendered again
+_FEW_TURNS = 64
+
+Branch = tuple[str, list[Span]]  # a text, and what to score in it
 
 
 @dataclass(slots=True)
@@ -24,11 +34,13 @@ class ChatText:
     findings: set[str]
     closers: list[str] = field(default_factory=list)  # the stop token that was added to each, if any
     spans: list[list[Span]] | None = None  # what to score in each, unless that is all after the prompt
+    branches: list[list[Branch]] | None = None  # further texts to score for each
 
 
 class ChatWriter:
-    def __init__(self, tokenizer: Any, template: ChatTemplate, stop_tokens: Sequence[int]) -> None:
-        self._template = template
+    def __init__(self, tokenizer: Any, template: ChatTemplate, stop_tokens: Sequence[int], by_turn: bool) -> None:
+        """`by_turn` gives each turn as the model meets and writes it. Otherwise the template writes chats whole."""
+        self.template, self._by_turn = template, by_turn
         self._coverage = Coverage(template)
         self.endings = Endings(tokenizer, stop_tokens, template.ending, template.following, template.end_of_turn)
         self.guard = Guard(template.control_tokens, set(template.call_tokens) - set(self.endings.stops))
@@ -40,21 +52,89 @@ class ChatWriter:
         return [*earlier, {**last, "content": said}] if typed else turns
 
     def write(self, given: list[Message], record: Record, may_move_answers: bool) -> ChatText:
-        template, guard = self._template, self.guard
+        guard = self.guard
         typed = (given, [self.turns(answer) for answer in record.answers], record.tools, record.template_kwargs)
         prompt, answers = guard.turns(given), list(map(guard.turns, typed[1]))
         if record.tools or record.template_kwargs:
             record = replace(
                 record, tools=guard.value(record.tools), template_kwargs=guard.value(record.template_kwargs)
             )
+        if self._by_turn and (max(map(len, answers)) > 1 or any(MARK in turn for turn in prompt)):
+            text = self._turn_by_turn(prompt, answers, record, may_move_answers)
+        else:
+            text = self._chats(prompt, answers, record, may_move_answers)
+        if typed != (prompt, answers, record.tools, record.template_kwargs):
+            text.findings.add("typed_marker")
+        return text
+
+    def _turn_by_turn(
+        self, prompt: list[Message], answers: list[list[Message]], record: Record, may_move_answers: bool
+    ) -> ChatText:
+        """Turns share a text until the template rewrites what came before. Then a branch begins."""
+        findings: set[str] = set()
+
+        def turn_at(chat: list[Message], place: int) -> Branch:
+            text = self._chats(chat[:place], [[chat[place]]], record, may_move_answers)
+            findings.update(text.findings)
+            (whole,) = text.wholes
+            return whole, text.spans[0] if text.spans else [(common_prefix_length(text.opening, whole), len(whole))]
+
+        found = []
+        for turns in answers:
+            chat = prompt + turns
+            places = [place for place in range(len(prompt), len(chat)) if is_scored(chat[place])]
+            branches = []
+            if len(places) > _FEW_TURNS and self._only_appends(chat, places, record):
+                with suppress(RowError):  # then each turn is rendered, which says what is wrong, if anything is
+                    text = self._chats(prompt, [turns], record, may_move_answers)
+                    if text.spans and text.findings.isdisjoint(("lost_text", "stop_added", "rewritten")):
+                        findings |= text.findings
+                        branches, places = [(text.wholes[0], text.spans[0])], []
+            earlier = [place for place, turn in enumerate(prompt) if is_scored(turn, default=0)]
+            if len(places) + len(earlier) > MAX_TURNS:
+                raise RowError(
+                    f"an answer has {len(places) + len(earlier):,} assistant turns. This chat template rewrites "
+                    f"earlier turns, and the limit is then {MAX_TURNS}. Split the conversation"
+                )
+            for place in places:
+                whole, spans = turn_at(chat, place)
+                if branches and whole.startswith(branches[-1][0]) and spans[0][0] >= len(branches[-1][0]):
+                    spans = branches.pop()[1] + spans
+                branches.append((whole, spans))
+            # The latest first, so that each shares its beginning with the branch before it.
+            found.append(branches + [turn_at(chat, place) for place in reversed(earlier)])
+        firsts = [branches[0] for branches in found]
+        wholes, spans_of_each = [whole for whole, _ in firsts], [spans for _, spans in firsts]
+        return ChatText("", wholes, findings, spans=spans_of_each, branches=[branches[1:] for branches in found])
+
+    def _only_appends(self, chat: list[Message], places: list[int], record: Record) -> bool:
+        """Whether the first and last turns of a long chat, and what they follow, stay as they were written."""
+        render = partial(self.template.render, record=record)
+        whole = render(chat)
+        return all(
+            whole.startswith(render(chat[:place], open_turn=True)) and whole.startswith(render(chat[: place + 1]))
+            for place in places[:8] + places[-8:]
+        )
+
+    def _chats(
+        self, prompt: list[Message], answers: list[list[Message]], record: Record, may_move_answers: bool
+    ) -> ChatText:
+        template = self.template
         chats = [prompt + turns for turns in answers]
         text = ChatText(
             template.render(prompt, record, open_turn=True), [template.render(c, record) for c in chats], set()
         )
-        if typed != (prompt, answers, record.tools, record.template_kwargs):
-            text.findings.add("typed_marker")
-        for chat, whole in zip(chats, text.wholes, strict=True):
-            text.findings |= self._coverage.findings(chat, len(prompt), whole, record)
+        opens_thought = text.opening.rstrip().endswith((template.thought_tags or THINK_TAGS)[0].strip())
+        for place, chat in enumerate(chats):
+            found = self._coverage.findings(chat, len(prompt), text.wholes[place], record)
+            is_one_turn = self._by_turn and len(chat) == len(prompt) + 1
+            if is_one_turn and "lost_text" in found and not may_move_answers:
+                raise RowError("the chat template drops a part of an answer. Remove it, or set data.template")
+            skips_thought = may_move_answers and opens_thought and not text.wholes[place].startswith(text.opening)
+            if is_one_turn and ("lost_text" in found or skips_thought):
+                text.wholes[place] = with_thought(template, self._coverage, prompt, chat[-1], text.opening, record)
+                found = found - {"lost_text"} | {"kept_text"}
+            text.findings |= found
         if record.tools and not all(tool["function"]["name"] in text.opening for tool in record.tools):
             text.findings.add("lost_tools")
 
@@ -63,8 +143,10 @@ class ChatWriter:
             moved = is_regular and may_move_answers and self._move_after_empty_thought(text, prompt, answers, record)
             if not moved:
                 keeps_history = self._keeps_history(text, prompt, record)
-                text.findings.add("other_opening" if keeps_history else "rewritten")
-                is_regular &= keeps_history
+                may_join = is_regular and may_move_answers and self._by_turn and not keeps_history
+                if not (may_join and self._join_to_opening(text, prompt, answers, record)):
+                    text.findings.add("other_opening" if keeps_history else "rewritten")
+                    is_regular &= keeps_history
         if not is_regular:
             text.spans = [
                 self._scored_spans(chat, len(prompt), whole, record, text.findings)
@@ -74,14 +156,34 @@ class ChatWriter:
         return text
 
     def _keeps_history(self, text: ChatText, prompt: list[Message], record: Record) -> bool:
-        history = self._template.render(prompt, record)
+        history = self.template.render(prompt, record)
         return all(whole.startswith(history) for whole in text.wholes)
+
+    def _join_to_opening(
+        self, text: ChatText, prompt: list[Message], answers: list[list[Message]], record: Record
+    ) -> bool:
+        """Where the prompt is written differently once it is answered, answers follow the one that the model meets."""
+        alone = replace(record, tools=None, pictures=())
+        try:
+            opening = self.template.render([QUESTION], alone, open_turn=True)
+            wholes = [self.template.render([QUESTION, *turns], alone) for turns in answers]
+        except RowError:
+            return False
+        if not all(whole.startswith(opening) for whole in wholes):
+            return False
+        text.wholes = [
+            given if given.startswith(text.opening) else text.opening + whole[len(opening) :]
+            for given, whole in zip(text.wholes, wholes, strict=True)
+        ]
+        text.findings.discard("lost_prompt")
+        text.findings |= self._coverage.lost_from(prompt, text.opening)
+        return True
 
     def _move_after_empty_thought(
         self, text: ChatText, prompt: list[Message], answers: list[list[Message]], record: Record
     ) -> bool:
         """Where the generation prompt ends in an empty thought that a finished turn lacks, answers follow it."""
-        lead, _, _ = self._template.render([*prompt, SAMPLE_ANSWER], record).rpartition(SAMPLE_ANSWER["content"])
+        lead, _, _ = self.template.render([*prompt, SAMPLE_ANSWER], record).rpartition(SAMPLE_ANSWER["content"])
         has_thought = any(
             "</think>" in turn["content"] or any(map(turn.get, THOUGHT_KEYS)) for turns in answers for turn in turns
         )
@@ -96,7 +198,7 @@ class ChatWriter:
         self, chat: list[Message], first: int, whole: str, record: Record, findings: set[str]
     ) -> list[Span]:
         spans = []
-        for index, (start, end) in assistant_spans(self._template, chat, first, whole, record).items():
+        for index, (start, end) in assistant_spans(self.template, chat, first, whole, record).items():
             if chat[index].get(MARK) == 0:
                 continue
             if index < len(chat) - 1 and not self.endings.is_closed(whole[start:end]):
@@ -109,8 +211,7 @@ class ChatWriter:
 
     def _close(self, text: ChatText, chats: list[list[Message]]) -> None:
         for place, (chat, whole) in enumerate(zip(chats, text.wholes, strict=True)):
-            is_scored = chat[-1]["role"] == "assistant" and chat[-1].get(MARK) != 0
-            closer = self.endings.missing(whole) if is_scored else ""
+            closer = self.endings.missing(whole) if is_scored(chat[-1]) else ""
             text.closers.append(closer)
             if closer:
                 text.findings.add("stop_added")

@@ -45,6 +45,11 @@ class Coverage:
             self._by_shape[key] = self._lost_in_shape(chat, first, record)
         return found | self._by_shape[key]
 
+    def lost_from(self, prompt: list[Message], opening: str) -> set[str]:
+        """The first check alone, for a prompt and its rendering."""
+        pieces = (piece for turn in prompt for piece in _pieces(turn))
+        return {_finding(False, is_thought) for text, is_thought in pieces if _find(text.strip(), opening, 0) < 0}
+
     def _lost_in_shape(self, chat: list[Message], first: int, record: Record) -> set[str]:
         if_lost: list[str] = []
 

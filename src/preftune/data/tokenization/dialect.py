@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from preftune.data.formats.marks import MARK, without_mark
 from preftune.data.formats.records import THOUGHT_KEYS, Message
 
 SAMPLE = "Zq7qZ"  # plain letters, which no template escapes
 QUESTION: Message = {"role": "user", "content": "\ue001"}
 _PART = "part"  # a thought as a part of `content`
+_OPENING_TAG = re.compile(r"[<\[][^<>\[\]]+[>\]][^<>\[\]]*\Z")
+_CLOSING_TAG = re.compile(r"\s*[<\[][^<>\[\]]+[>\]]\s*")
 
 
 def sample_call(arguments: Any, **extras: Any) -> Message:
@@ -29,6 +33,8 @@ class Dialect:
         """`turn` in the forms that the template takes."""
         if turn["role"] == "developer" and not self._knows_developer:
             turn = {**turn, "role": "system"}
+        if MARK in turn:
+            turn = without_mark(turn)
         if len(turn) == 2:
             return turn
         turn = dict(turn)
@@ -39,6 +45,25 @@ class Dialect:
             thought = turn.pop(given[0])
             return _with_thought(turn, self._thought_forms[0], thought)
         return turn
+
+    @cached_property
+    def thought_tags(self) -> tuple[str, str] | None:
+        """What the template writes before and after a thought, where it ever writes one."""
+        for turn in ({"role": "assistant", "content": "Yes."}, self.fit(sample_call({}))):
+            bare = self._render([QUESTION, turn])
+            before, found, after = self._render([QUESTION, self.fit(turn | {THOUGHT_KEYS[0]: SAMPLE})]).partition(
+                SAMPLE
+            )
+            opening, closing = _OPENING_TAG.search(before), _CLOSING_TAG.match(after)
+            if (
+                found
+                and opening
+                and closing
+                and bare.startswith(before[: opening.start()])
+                and bare.endswith(after[closing.end() :])
+            ):
+                return opening.group(), closing.group()
+        return None
 
     def loses_role(self, role: str) -> bool:
         """Whether a message of this role is written just as a user's or an assistant's would be."""

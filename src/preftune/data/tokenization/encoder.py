@@ -5,23 +5,26 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 from preftune.core.errors import InputError
 from preftune.data.config import DataConfig
+from preftune.data.formats.marks import is_scored, without_mark
 from preftune.data.formats.messages import user
-from preftune.data.formats.records import THOUGHT_KEYS, Message, Record
+from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Record
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
-from preftune.data.tokenization.chats import ChatText, ChatWriter
+from preftune.data.tokenization.chats import MAX_TURNS, ChatText, ChatWriter
 from preftune.data.tokenization.markers import Endings, Guard, control_tokens
 from preftune.data.tokenization.spans import Span
 from preftune.data.tokenization.tokenizer import BREAK, BatchTokenizer
 
 Ids = list[int]
+Masked = tuple[Ids, list[bool]]  # a sequence, and which of its tokens are scored
 
 
 @dataclass(slots=True)
@@ -29,6 +32,24 @@ class Encoded:
     prompt: Ids
     answers: list[Ids]
     scored: list[list[bool] | None]  # for each answer, which tokens count in the loss; None for all
+    branches: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by answer, as `Answer.branches`
+
+    def longest(self, index: int) -> int:
+        """How far the longest sequence of an answer goes past the prompt."""
+        starts = [(0, 0), *self.branches.get(index, ())]
+        ends = [*(start for start, _ in starts[1:]), len(self.answers[index])]
+        return max(depth + end - start for (start, depth), end in zip(starts, ends, strict=True))
+
+    def add_branch(self, index: int, previous: Ids, ids: Ids, mask: list[bool]) -> None:
+        """Add the sequence `ids` to an answer whose latest sequence is `previous`. Both start with the prompt."""
+        shared = min(common_prefix_length(previous, ids), mask.index(True))
+        if not shared:
+            raise RowError("the chat template begins the chat differently for two of its turns. Set data.template")
+        if shared < len(previous):
+            self.branches.setdefault(index, []).append((len(self.answers[index]), shared - len(self.prompt)))
+        scored = (self.scored[index] or [True] * len(self.answers[index])) + mask[shared:]
+        self.answers[index] += ids[shared:]
+        self.scored[index] = None if all(scored) else scored
 
 
 @dataclass(slots=True)
@@ -49,7 +70,7 @@ class CharacterEncoder:
     def digest(self) -> list[Any]:
         return []
 
-    def has_markers(self, prompt: str) -> bool:
+    def has_markers(self, prompt: str, pictures: bool) -> bool:
         return False
 
     def render(self, record: Record) -> Rendered:
@@ -76,8 +97,23 @@ def _plain_text(value: str | list[Message]) -> str:
 
 def _given_ids(record: Record) -> Rendered:
     answers = [answer.token_ids or [] for answer in record.answers]
-    encoded = Encoded(record.prompt_ids or [], answers, [answer.scored for answer in record.answers])
+    branches = {index: answer.branches for index, answer in enumerate(record.answers) if answer.branches}
+    encoded = Encoded(record.prompt_ids or [], answers, [answer.scored for answer in record.answers], branches)
     return Rendered("ids", [], lambda ids: encoded)
+
+
+def _scored_places(chat: list[Message], first: int) -> list[int]:
+    """Those of the answer, which begins at `first`, and then any marked ones of the prompt, the latest first."""
+    places = [*range(first, len(chat)), *reversed(range(first))]
+    scored = [place for place in places if is_scored(chat[place], default=place >= first)]
+    if len(scored) > MAX_TURNS:
+        raise RowError(f"an answer has {len(scored):,} assistant turns, and the limit is {MAX_TURNS}")
+    return scored
+
+
+def _sequence(encoded: Encoded) -> Masked:
+    (answer,) = encoded.answers
+    return encoded.prompt + answer, [False] * len(encoded.prompt) + [True] * len(answer)
 
 
 class TokenEncoder:
@@ -130,7 +166,7 @@ class TokenEncoder:
 
     @cached_property
     def _writer(self) -> ChatWriter:
-        return ChatWriter(self._tokenizer, self._template, self._stop_tokens)
+        return ChatWriter(self._tokenizer, self._template, self._stop_tokens, self._by_turn)
 
     @cached_property
     def _picture_writer(self) -> ChatWriter:
@@ -139,12 +175,14 @@ class TokenEncoder:
         if self._setting == "none" or not source or self._sanitizes:
             raise InputError("pictures need a chat template that writes them. Set data.template to auto or a file.")
         template = ChatTemplate(self._tokenizer, source, self.processor.placeholder)
-        return ChatWriter(self._tokenizer, template, self._stop_tokens)
+        return ChatWriter(self._tokenizer, template, self._stop_tokens, self._by_turn)
 
-    def has_markers(self, prompt: str) -> bool:
+    def has_markers(self, prompt: str, pictures: bool) -> bool:
         """Whether a plain prompt looks as if it had been through a chat template. Only `auto` asks."""
         if self._setting != "auto":
             return False
+        if pictures and self.processor is not None:
+            return self.processor.placeholder in prompt and self._picture_writer.template.is_rendered(prompt)
         if self._source:
             return self._template.is_rendered(prompt)
         return self._without_template[1].begins(prompt.removeprefix(self._begin_text).lstrip())
@@ -153,6 +191,8 @@ class TokenEncoder:
         prompt = record.prompt
         if record.pictures and isinstance(prompt, list):
             return self._chat("chat", prompt, record)
+        if record.pictures and isinstance(prompt, str):
+            return self._plain("templated", self._picture_writer.template.with_pictures(prompt, record), record)
         if record.prompt_ids is not None or prompt is None:
             return _given_ids(record)
         if isinstance(prompt, str):
@@ -170,11 +210,35 @@ class TokenEncoder:
                 "the rows are conversations, and the tokenizer has no chat template. Set data.template to a "
                 "Jinja file, or to none to train on the turns' bare text."
             )
-        if record.tools or any("tool_calls" in turn for turn in prompt) or any(a.turns for a in record.answers):
-            raise RowError("tools, and answers of more than one text, need a chat template. Set data.template")
-        rendered = self._plain("joined", "".join(f"{turn['content']}\n\n" for turn in prompt), record)
+        if record.tools or any("tool_calls" in turn for turn in prompt) or not all(map(self._is_bare, record.answers)):
+            raise RowError("tools, and answers of more than text, need a chat template. Set data.template")
+        rendered = self._bare_turns(prompt, record)
         rendered.findings += ["lost_thought"] * any(turn.get(key) for turn in prompt for key in THOUGHT_KEYS)
         return rendered
+
+    def _is_bare(self, answer: RawAnswer) -> bool:
+        keys = {key for turn in answer.turns or () for key in turn}
+        return not keys or (self._by_turn and keys.isdisjoint(("tool_calls", *THOUGHT_KEYS)))
+
+    def _bare_turns(self, prompt: list[Message], record: Record) -> Rendered:
+        """With no template, a scored turn follows the text of the turns before it, each with a blank line."""
+
+        def after(history: list[Message], answers: list[RawAnswer]) -> Rendered:
+            text = "".join(f"{turn['content']}\n\n" for turn in history)
+            return self._plain("joined", text, replace(record, answers=answers))
+
+        if not any(answer.turns for answer in record.answers) and not any(is_scored(turn, 0) for turn in prompt):
+            return after(prompt, record.answers)
+        parts = []
+        for chat in (prompt + answer.messages() for answer in record.answers):
+            scored = _scored_places(chat, len(prompt))
+            parts.append([after(chat[:place], [RawAnswer(chat[place]["content"])]) for place in scored])
+
+        def finish(ids: list[Ids]) -> Encoded:
+            return self._joined([[_sequence(part.finish(self.encode(part.texts))) for part in own] for own in parts])
+
+        findings = sorted({finding for own in parts for part in own for finding in part.findings})
+        return Rendered("joined", [], finish, findings)
 
     def _final_token(self, record: Record, ids: list[Ids]) -> Encoded:
         answers = [self._batch_tokenizer.continuation(answer.text or "") for answer in record.answers]
@@ -186,7 +250,8 @@ class TokenEncoder:
 
     def _plain(self, mode: str, prompt: str, record: Record) -> Rendered:
         end = re.escape(self._end_text)
-        endings, guard = (self._writer.endings, self._writer.guard) if self._source else self._without_template
+        writer = self._picture_writer if record.pictures else self._writer if self._source else None
+        endings, guard = (writer.endings, writer.guard) if writer else self._without_template
         begin = self._begin_text if prompt.startswith(self._begin_text) else ""
         # Text that was rendered elsewhere, or that is to be taken as it is, means its markers.
         is_verbatim = record.templated or (mode == "text" and self._setting == "none")
@@ -222,7 +287,7 @@ class TokenEncoder:
             encoded = self._sanitized(text, prompt, record)
             return Rendered(mode, [], lambda ids: encoded, findings)
         if text.spans is not None:
-            return Rendered(mode, [], partial(self._masked, wholes, text.spans), findings)
+            return Rendered(mode, [], partial(self._masked, text), findings)
 
         # No token spans a special token, so the prompt up to its last special token is encoded only once.
         cut = self._batch_tokenizer.last_boundary(opening) if "other_opening" not in findings else 0
@@ -233,14 +298,27 @@ class TokenEncoder:
 
     def _sanitized(self, text: ChatText, prompt: list[Message], record: Record) -> Encoded:
         """A tokenizer with `sanitize_control_tokens` has its own way to keep typed markers text, also when served."""
+        render = partial(self._template.render, record=record, tokenize=True)
+        if text.branches is not None:
+            return self._joined(
+                [self._sanitized_turns(prompt, self._writer.turns(one), record) for one in record.answers]
+            )
         if text.spans is not None:
             raise RowError("with `sanitize_control_tokens`, an answer must be one turn after an unchanged prompt")
-        render = partial(self._template.render, record=record, tokenize=True)
         wholes = [
             render(prompt + self._writer.turns(answer)) + self._token_ids(closer)
             for answer, closer in zip(record.answers, text.closers, strict=True)
         ]
         return self._split(render(prompt, open_turn=True), wholes)
+
+    def _sanitized_turns(self, prompt: list[Message], turns: list[Message], record: Record) -> list[Masked]:
+        chat, found = prompt + turns, []
+        for place in _scored_places(chat, len(prompt)):
+            history = list(map(without_mark, chat[:place]))
+            alone = replace(record, answers=[RawAnswer(turns=[without_mark(chat[place])])])
+            text = self._writer.write(history, alone, may_move_answers=False)
+            found.append(_sequence(self._sanitized(text, history, alone)))
+        return found
 
     def _from_tail(self, tail: str, wholes: list[str], ids: list[Ids]) -> Encoded:
         """`ids` holds the prompt, then each answer with `tail`, the end of the prompt, before it."""
@@ -256,21 +334,34 @@ class TokenEncoder:
         kept = min(common_prefix_length(opening, whole) for whole in wholes)
         return self._with_begin_token(opening[:kept], [whole[kept:] for whole in wholes], [None] * len(wholes))
 
-    def _masked(self, texts: list[str], spans: list[list[Span]], ids: list[Ids]) -> Encoded:
-        """Score only the tokens of `spans` in each whole chat."""
-        wholes, masks = [], []
-        for text, found in zip(texts, spans, strict=True):
-            whole, places = self._batch_tokenizer.encode_with_places(text, [edge for span in found for edge in span])
-            mask = [False] * len(whole)
-            for start, end in zip(places[::2], places[1::2], strict=True):
-                mask[start:end] = [True] * (end - start)
-            if not any(mask):
-                raise RowError("the chat template renders nothing for an answer")
-            wholes.append(whole)
-            masks.append(mask)
+    def _masked(self, text: ChatText, ids: list[Ids]) -> Encoded:
+        """Score only the tokens of the spans."""
+        later = text.branches or [[]] * len(text.wholes)
+        answers = zip(text.wholes, text.spans or (), later, strict=True)
+        return self._joined(
+            [[self._mask(*branch) for branch in [(whole, spans), *rest]] for whole, spans, rest in answers]
+        )
+
+    def _mask(self, text: str, spans: list[Span]) -> Masked:
+        ids, places = self._batch_tokenizer.encode_with_places(text, [edge for span in spans for edge in span])
+        mask = [False] * len(ids)
+        for start, end in zip(places[::2], places[1::2], strict=True):
+            mask[start:end] = [True] * (end - start)
+        if not any(mask):
+            raise RowError("the chat template renders nothing for an answer")
+        return ids, mask
+
+    def _joined(self, answers: list[list[Masked]]) -> Encoded:
+        """From each answer's sequences. The prompt is what the first ones share before any scored token."""
+        wholes, masks = zip(*(sequences[0] for sequences in answers), strict=True)
         kept = min(*(mask.index(True) for mask in masks), *(common_prefix_length(wholes[0], whole) for whole in wholes))
         scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
-        return self._with_begin_token(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
+        encoded = self._with_begin_token(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
+        begin = encoded.prompt[: len(encoded.prompt) - kept]
+        for index, sequences in enumerate(answers):
+            for (previous, _), (ids, mask) in pairwise(sequences):
+                encoded.add_branch(index, begin + previous, begin + ids, [False] * len(begin) + mask)
+        return encoded
 
     def _with_begin_token(self, prompt: Ids, answers: list[Ids], scored: list[list[bool] | None]) -> Encoded:
         """An empty prompt becomes the begin token, because an answer's first token needs one before it."""

@@ -67,7 +67,7 @@ class PictureReader:
         except (ValueError, ZeroDivisionError) as error:  # as for a very thin picture
             raise RowError(f"the model's processor refuses {name} ({first_line(error)}). Change its size") from None
 
-    def place(self, record: Record, prompt: list[int]) -> None:
+    def place(self, record: Record, prompt: list[int], answers: list[list[int]]) -> None:
         """Give each picture's slots in `prompt` the ids that identify it."""
         processor = self._processor
         if processor is None:
@@ -78,7 +78,7 @@ class PictureReader:
             picture.token, picture.slots = processor.token, picture.text.count(processor.token_text)
             ids += slot_ids(picture.key, picture.slots, processor.digest)
         places = [place for place, token in enumerate(prompt) if token == processor.token]
-        if len(places) != len(ids):
+        if len(places) != len(ids) or any(processor.token in answer for answer in answers):
             raise RowError("the chat template does not write each of its pictures once. Set data.template")
         for place, slot in zip(places, ids, strict=True):
             prompt[place] = slot

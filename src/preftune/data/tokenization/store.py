@@ -9,6 +9,7 @@ import struct
 from array import array
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,9 @@ _ANSWER = {
     "reward": "d",
     "ref_logp": "d",
     "slot": "h",  # its index among the record's answers
+    "first_branch": "q",
+    "branches": "i",
+    "longest": "i",  # how far its longest sequence goes past the prompt
 }
 _pack_example = struct.Struct("=" + "".join(_EXAMPLE.values())).pack
 _pack_answer = struct.Struct("=" + "".join(_ANSWER.values())).pack
@@ -60,6 +64,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "texts": np.dtype(np.uint8),
     "pictures": np.dtype(list(_PICTURE.items())),
     "files": np.dtype(np.uint8),
+    "branches": np.dtype([("start", "i"), ("depth", "i")]),
 }
 
 
@@ -72,6 +77,7 @@ class TokenStore:
     texts: NDArray[np.uint8]  # each record's canonical JSON
     pictures: NDArray[Any]
     files: NDArray[np.uint8]  # pictures' paths, and the bytes of those that came inside the data
+    branches: NDArray[Any]
 
     @classmethod
     def open(cls, folder: Path) -> TokenStore:
@@ -87,7 +93,7 @@ class TokenStore:
 class StoreWriter:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / name).open("wb", 2**20)) for name in _DTYPES}
-        self._tokens = self._answers = self._masks = self._texts = self._pictures = self._bytes = 0
+        self._tokens = self._answers = self._masks = self._texts = self._pictures = self._bytes = self._branches = 0
         self._stored: dict[int, tuple[int, int, bool]] = {}  # by a picture's key
 
     def add(self, location: tuple[int, int], record: Record, canonical_json: bytes, encoded: Encoded) -> None:
@@ -118,11 +124,14 @@ class StoreWriter:
         self._answers += len(encoded.answers)
         for slot, answer in enumerate(record.answers):
             tokens, mask = array("i", encoded.answers[slot]), encoded.scored[slot]
+            branches = encoded.branches.get(slot, ())
+            packed = array("i", chain.from_iterable(branches))
+            seed = 0 if mask is None and not branches else xxh3_64_intdigest(bytes(mask or ()) + packed.tobytes())
             files["answers"].write(
                 _pack_answer(
                     self._tokens,
                     len(tokens),
-                    xxh3_64_intdigest(tokens, 0 if mask is None else xxh3_64_intdigest(bytes(mask))),
+                    xxh3_64_intdigest(tokens, seed),
                     -1 if mask is None else self._masks,
                     len(tokens) if mask is None else sum(mask),
                     -1 if answer.rank is None else answer.rank,
@@ -130,8 +139,13 @@ class StoreWriter:
                     math.nan if answer.reward is None else answer.reward,
                     math.nan if answer.ref_logp is None else answer.ref_logp,
                     slot,
+                    self._branches,
+                    len(branches),
+                    encoded.longest(slot),
                 )
             )
+            files["branches"].write(packed)
+            self._branches += len(branches)
             files["tokens"].write(tokens)
             self._tokens += len(tokens)
             if mask is not None:

@@ -1,0 +1,39 @@
+"""A whole conversation as one answer of many turns, so that SFT learns all that the assistant says."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from preftune.data.formats.fields import ANSWER_FIELDS, first_field
+from preftune.data.formats.marks import MARK, is_scored
+from preftune.data.formats.messages import answer_from_turns, holds_user_turn
+from preftune.data.formats.records import PICTURE_TAG, PICTURES_KEY, Message, Record
+from preftune.data.io.rows import Row, Unscored
+
+
+def with_every_turn(record: Record, row: Row) -> Record:
+    """`record` has the last turn as its answer. Where the row sets a prompt apart from its answer, that holds."""
+    field = first_field(row, ANSWER_FIELDS)
+    is_whole = field is None or (holds_user_turn(row[field]) and not isinstance(row.get("prompt"), list))
+    if not isinstance(record.prompt, list) or not (is_whole or row.get("history")):
+        return record
+    turns = record.prompt + record.answers[0].messages()
+    scored = [place for place, turn in enumerate(turns) if place and is_scored(turn)]
+    if not scored:
+        raise Unscored
+    turns = turns[: scored[-1] + 1]
+    # The prompt holds the first question, which tells conversations apart, and every picture.
+    asked = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), 0)
+    needed = max([asked, *(place for place, turn in enumerate(turns) if _shows_picture(turn))])
+    start = next((place for place in scored if place > needed), scored[-1])
+    prompt = [
+        turn | {MARK: 1} if place and is_scored(turn) and MARK not in turn else turn
+        for place, turn in enumerate(turns[:start])
+    ]
+    answer = replace(answer_from_turns(turns[start:], field or "messages"), ref_logp=record.answers[0].ref_logp)
+    findings = ("opening_turn",) * is_scored(turns[0])
+    return replace(record, prompt=prompt, answers=[answer], findings=record.findings + findings)
+
+
+def _shows_picture(turn: Message) -> bool:
+    return PICTURES_KEY in turn or (turn["role"] != "assistant" and PICTURE_TAG in turn["content"])
