@@ -81,10 +81,11 @@ def test_swapping_the_models_is_worse(healthy, speaker):
     assert found["verdict"] == "worse"
 
 
-@pytest.mark.parametrize(("rows", "verdict"), [(tiny.pairs(24), "unclear"), (tiny.pairs(4) + UNSEEN, "better")])
-def test_prompts_that_were_trained_on_are_called_out(copy, rows, verdict):
-    found = preftune.evaluate(copy, data=rows, eval=NO_SAMPLES)
-    assert (checks(found), found["verdict"]) == ({"not_held_out"}, verdict)
+def test_prompts_that_were_trained_on_do_not_count(copy):
+    found = preftune.evaluate(copy, data=tiny.pairs(4) + UNSEEN, eval=NO_SAMPLES)
+    assert (checks(found), found["verdict"], found["trained_prompts_left_out"]) == (set(), "better", 4)
+    found = preftune.evaluate(copy, data=tiny.pairs(4), eval=NO_SAMPLES)
+    assert (checks(found), found["verdict"]) == ({"not_held_out"}, "unclear")
 
 
 def test_a_verdict_without_samples_says_so(copy, healthy):
