@@ -21,5 +21,5 @@ def test_a_balancing_loss_that_the_model_asks_for_is_left_out_aloud(train, tmp_p
 @pytest.mark.parametrize(("architecture", "said"), [("jetmoe", True), ("deepseek_v3", True), ("llama", False)])
 def test_experts_are_noticed_under_each_familys_name(architecture, said, caplog):
     caplog.set_level("INFO", "preftune")
-    mention_limits(SimpleNamespace(config=AutoConfig.for_model(architecture)), longest=10)
+    mention_limits(SimpleNamespace(config=AutoConfig.for_model(architecture)))
     assert ("balancing loss is not applied" in caplog.text) == said

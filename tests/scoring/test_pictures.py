@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pictured
 import pytest
 import scored
@@ -5,7 +7,7 @@ import torch
 import transformers
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, read_corpus
+from preftune.commands.setup import find_policy, read_corpus, with_pictures
 from preftune.config import load_config
 from preftune.core.types import Needs
 from preftune.sampling import generation
@@ -25,8 +27,8 @@ def built(path, rows=None, **settings):
     spec, tokenizer = find_policy(
         config, InMemory(tokenizer=transformers.PreTrainedTokenizerFast.from_pretrained(path)), 1
     )
-    batch = list(read_corpus(config, spec.source, tokenizer, "data", rows=rows or pictured.rows()))
-    return whole_engine(spec), batch
+    corpus = read_corpus(config, spec.source, tokenizer, "data", rows=rows or pictured.rows())
+    return whole_engine(replace(spec, source=with_pictures(spec.source, config.data, tokenizer, corpus))), list(corpus)
 
 
 def plain(path, engine):

@@ -19,10 +19,9 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         from preftune.models.processor import find_processor
         from preftune.models.source import find_model, load_tokenizer
 
-        source = find_model(config.model, objects.model)
+        source = find_model(config.model, objects.model, processor=objects.processor)
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
-        context, vocab_size, stop_tokens = source.context, source.vocab_size, source.stop_tokens
-        source.loaded_processor = objects.processor
+        context, vocab_size, stop_tokens = source.context, source.vocab_size, source.answer_stop_tokens
         processor = find_processor(source, tokenizer, config.data.processor)
     elif config.model.tokenizer:
         raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")

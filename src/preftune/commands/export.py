@@ -83,6 +83,7 @@ def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource
     from transformers import AutoTokenizer
 
     from preftune.commands.setup import find_moved_model
+    from preftune.commands.stored_runs import as_recorded
     from preftune.models.reward_head import as_reward_model
     from preftune.models.source import find_model
 
@@ -92,10 +93,10 @@ def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource
     else:
         base = _source(folder, config, None).base if record["adapter"] else None
         source = find_model(config.model.model_copy(update={"path": str(path), "revision": None}), adapter_base=base)
-    source.as_released = not record.get("own_class")
+        source = as_recorded(source, record)
     if record.get("reward_model"):
         trusted = config.model.trust_remote_code
-        as_reward_model(
+        source, _ = as_reward_model(
             source, AutoTokenizer.from_pretrained(folder.base_files / "tokenizer", trust_remote_code=trusted)
         )
     if path is None and source.fingerprint != record["fingerprints"]["model"]:

@@ -20,8 +20,11 @@ from preftune.core.yaml_text import dump_yaml
 from preftune.models.architecture import unwrapped
 from preftune.models.carried import add_extra_weights, copy_processor_files, keep_extra_weights
 from preftune.models.precision import DTYPES, dtype_name
+from preftune.models.private.transformers import brings_code
 from preftune.models.rounding import Rounding
 from preftune.models.source import SOURCE_DTYPE_FILE, ModelSource
+
+_GENERATION = "generation_config.json"
 
 
 class WriteError(RunError):
@@ -34,18 +37,23 @@ def rounding_of(record: dict[str, Any], dtype: torch.dtype | None = None) -> Rou
     return Rounding.of(dtype or source, source=source, compute=compute, seed=record["fingerprints"]["model"])
 
 
-def save_base_files(folder: RunFolder, model: Any, tokenizer: Any, source: ModelSource, template: str | None) -> None:
-    """All but the weights, so that a checkpoint can be exported after its starting model has gone."""
+def save_base_files(
+    folder: RunFolder, model: Any, tokenizer: Any, source: ModelSource, template: str | None, stops: set[int]
+) -> None:
+    """All but the weights, so that a checkpoint can be exported after its starting model has gone.
+
+    A model that lists no stop tokens gets `stops`, so that its result stops where its answers were trained to end.
+    """
     model = unwrapped(model)
     draft = folder.base_files.with_name(".base.partial")
     tokenizer.save_pretrained(draft / "tokenizer")
     copy_processor_files(source, draft / "tokenizer", template)
     keep_extra_weights(source, draft)
     model.config.save_pretrained(draft)
-    if model._auto_class is not None:  # the code that came with the model
+    if brings_code(model):
         custom_object_save(model, draft)
     if generation := getattr(model, "generation_config", None):
-        generation.to_json_file(draft / "generation_config.json")
+        generation.to_json_file(draft / _GENERATION)
     draft.rename(folder.base_files)
 
 

@@ -37,8 +37,8 @@ def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float
         "fits": found.fits,
         "memory_bytes": found.memory_bytes,
         "seconds": list(seconds) if (seconds := found.seconds()) else None,
-        "steps": found.job.steps,
-        "tokens": round(found.job.data.tokens * found.job.steps),
+        "steps": found.workload.steps,
+        "tokens": round(found.workload.data.tokens * found.workload.steps),
         "settings": [] if found.fits else planner.settings_that_fit(),
         "memory_parts": {name: int(size) for name, size in found.memory().items()},
         "device": {

@@ -11,7 +11,7 @@ import torch
 
 from preftune.commands.evaluate.inputs import find_held_out, starting_model
 from preftune.commands.evaluate.session import cache_for, loaded_engine, score_start
-from preftune.commands.setup import engine_spec
+from preftune.commands.setup import engine_spec, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -46,6 +46,7 @@ class Rescoring:
             ) from None
         tokenizer = load_tokenizer(self._start)
         self._held_out, seen = find_held_out(asked, config, self._history, [self._start], tokenizer, rows)
+        self._start = with_pictures(self._start, config.data, tokenizer, self._held_out.corpus)
         if seen:
             log.warning(f"{seen:,} of the prompts to score were also trained on, which inflates the gain.")
         self._exact, self._precision = Evaluator(self._held_out), Precision()
@@ -62,7 +63,7 @@ class Rescoring:
         as_served = Precision(DTYPES[dtype], DTYPES[dtype])
         exported = find_model(self._settings.model_copy(update={"path": str(out), "revision": None}))
         if self._start.rewards:
-            as_reward_model(exported, self._held_out.tokenizer)
+            exported, _ = as_reward_model(exported, self._held_out.tokenizer)
         with loaded_engine(self._spec(exported, as_served)) as engine:
             served.score(engine)
         del engine
@@ -81,5 +82,5 @@ class Rescoring:
         return evaluator.compare(self._history.traits)
 
     def _spec(self, source: ModelSource, precision: Precision) -> EngineSpec:
-        source.processor = self._start.processor
+        source = replace(source, processor=self._start.processor)
         return replace(engine_spec(self._config, source), lora=LoraConfig(), precision=precision)

@@ -24,7 +24,7 @@ def score(config: Config, objects: InMemory, out: Path) -> Path:
     if config.reference.path:
         raise InputError("reference.path is not used here: pass the model to score with as --model.")
 
-    from preftune.commands.setup import find_policy, read_corpus
+    from preftune.commands.setup import find_policy, read_corpus, with_pictures
     from preftune.core import world
     from preftune.models.device import choose_device
     from preftune.parallel.build import build_engine
@@ -42,7 +42,10 @@ def score(config: Config, objects: InMemory, out: Path) -> Path:
             file = cleanup.enter_context(open(draft if world.rank() == 0 else os.devnull, "w", encoding="utf-8"))
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
-        engine = build_engine(replace(spec, trains=False), config.parallel)
+        engine = build_engine(
+            replace(spec, source=with_pictures(spec.source, config.data, tokenizer, corpus), trains=False),
+            config.parallel,
+        )
         cleanup.callback(engine.release)
         advance = cleanup.enter_context(progress("scoring", len(corpus)))
         for start in range(0, len(corpus), config.train.batch_size):

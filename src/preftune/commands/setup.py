@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.peft_config import peft_targets
+from preftune.commands.stored_runs import as_recorded
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.moved import moved_path
@@ -39,11 +41,10 @@ def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
 
 def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool = False) -> tuple[EngineSpec, Any]:
     """The model to load, as a reward model if asked, and its tokenizer."""
-    source = find_model(config.model, objects.model)
-    source.loaded_processor = objects.processor
+    source = find_model(config.model, objects.model, processor=objects.processor)
     tokenizer = load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
     if rewards:
-        tokenizer = as_reward_model(source, tokenizer)
+        source, tokenizer = as_reward_model(source, tokenizer)
     elif source.is_reward_model and (source.loaded is not None or source.adapter):
         raise InputError(
             "The model is a reward model, which writes no text. Train it with objective.name=reward_model, "
@@ -57,14 +58,14 @@ def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool
 
 
 def find_moved_model(settings: ModelConfig, run: RunFolder, loaded: Any = None, key: str = "model.path") -> ModelSource:
-    """As `find_model`, where an adapter's base may have moved together with the run."""
+    """As `find_model`, for a model of this run. An adapter's base may have moved together with the run."""
     named = None
     if settings.path:
         with suppress(OSError, ValueError, LookupError, TypeError):  # no adapter, or one that find_model will refuse
             described = json.loads(Path(settings.path, "adapter_config.json").expanduser().read_bytes())
             named = described["base_model_name_or_path"]
     base = moved_path(named, read_yaml(run.config_file).get("out"), run.path)
-    return find_model(settings, loaded, key, adapter_base=None if base == named else base)
+    return as_recorded(find_model(settings, loaded, key, adapter_base=None if base == named else base), run.record())
 
 
 def read_corpus(
@@ -80,13 +81,16 @@ def read_corpus(
 def read_for(
     models: Sequence[ModelSource], read: Callable[..., Read], settings: DataConfig, tokenizer: Any, **options: Any
 ) -> Read:
-    """Examples or prompts within these models' limits. If they have pictures, the models learn to expect them."""
+    """Examples or prompts within these models' limits."""
     first = models[0]
     processor = first.processor or find_processor(first, tokenizer, settings.processor)
     context = min(filter(None, (model.context for model in models)), default=None)
-    limits = {"context": context, "vocab_size": first.vocab_size, "stop_tokens": first.stop_tokens}
-    found = read(settings, tokenizer, **limits, processor=processor, **options)
-    if (found.corpus if isinstance(found, Prompts) else found).has_pictures:
-        for model in models:
-            model.processor = processor
-    return found
+    limits = {"context": context, "vocab_size": first.vocab_size, "stop_tokens": first.answer_stop_tokens}
+    return read(settings, tokenizer, **limits, processor=processor, **options)
+
+
+def with_pictures(source: ModelSource, settings: DataConfig, tokenizer: Any, *corpora: Corpus) -> ModelSource:
+    """With its processor, if any of the data has pictures."""
+    if not any(corpus.has_pictures for corpus in corpora):
+        return source
+    return replace(source, processor=find_processor(source, tokenizer, settings.processor))

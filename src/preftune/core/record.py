@@ -52,6 +52,9 @@ class _Record(_Part):
     fingerprints: _Fingerprints
     settings: _Settings
     weights: Literal["fp32", "bf16"] = "fp32"
+    own_class: bool = False
+    lora_modules: list[str] | None = None
+    stop_tokens: list[int] = []
     trackers: dict[str, str] = {}
     tracked_steps: dict[str, int] = {}
     model_files: dict[str, str | None] = {}

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from preftune.core.errors import InputError
+from preftune.models.private.transformers import model_class
 
 # Kinds of layer, as configs name them. The stateful ones carry a state along a sequence, and need all of a tree's row.
 _TOKENWISE_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mlp", "moe"}
@@ -26,11 +27,6 @@ def auto_class(config: Any, text_only: bool = False) -> Any:
     if whole is None or (text is not None and (text_only or text.__name__ in (config.architectures or ()))):
         return AutoModelForCausalLM
     return AutoModelForImageTextToText
-
-
-def model_class(config: Any, auto: Any) -> type | None:
-    """The class that a checkpoint loads as, unless it comes with code of its own."""
-    return auto._model_mapping.get(type(config), None)
 
 
 def is_causal_lm(config: Any, trust_remote_code: bool) -> bool:

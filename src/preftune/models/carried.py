@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 from safetensors.torch import save_file
 
 from preftune.core.console import log
-from preftune.models.hub import find_file
+from preftune.models.private.transformers import is_ignored_on_load, set_conversions
 from preftune.models.quantized import stored_quantization
 from preftune.models.source import ModelSource
 from preftune.models.stored import StoredWeights, conversions_for, tensor_bytes
@@ -29,10 +28,8 @@ _INDEX = "model.safetensors.index.json"
 
 def copy_processor_files(source: ModelSource, folder: Path, template: str | None) -> None:
     """As files, since loading a processor needs libraries that text does not. `template` is the user's own."""
-    # A classifier saves no generation config, which says how the answers that it was trained on ended.
-    for filename in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE, *["generation_config.json"] * source.rewards):
-        places = ((source.adapter, source.settings.revision), (source.base, source.base_revision))
-        found = next(filter(None, (name and find_file(name, filename, revision) for name, revision in places)), None)
+    for filename in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE):
+        found = source.find_file(filename)
         if found and filename == _PROCESSOR_TEMPLATE and template is not None:
             # A processor prefers this file, and must chat as the model was trained to.
             (folder / filename).write_text(json.dumps({"chat_template": template}), encoding="utf-8")
@@ -49,8 +46,7 @@ def keep_extra_weights(source: ModelSource, folder: Path) -> None:
     model = source.on_meta()
     stored = StoredWeights(source.weight_files, model)
     if stored_quantization(source.config):  # their scales would mean nothing in the result
-        patterns = model._keys_to_ignore_on_load_unexpected or ()
-        if lost := [key for key in stored.extra if any(re.search(pattern, key) for pattern in patterns)]:
+        if lost := [key for key in stored.extra if is_ignored_on_load(model, key)]:
             log.warning(f"A merged or fully tuned model will lack {len(lost)} quantised extra weights, as {lost[0]}.")
         return
     (folder / _NAMES).write_text(json.dumps(stored.keys))
@@ -62,7 +58,7 @@ def keep_extra_weights(source: ModelSource, folder: Path) -> None:
 def name_tensors_as_kept(model: Any, kept: Path) -> None:
     """Have a model that was not loaded from the checkpoint save under the checkpoint's names all the same."""
     if (kept / _NAMES).exists():
-        model._weight_conversions = conversions_for(json.loads((kept / _NAMES).read_text()), model)
+        set_conversions(model, conversions_for(json.loads((kept / _NAMES).read_text()), model))
 
 
 def add_extra_weights(kept: Path, folder: Path) -> None:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 
 from huggingface_hub import constants, errors, hf_hub_download
-from transformers.utils import cached_file
 
 from preftune.core.errors import first_line
+from preftune.models.private.transformers import optional_file
 
 
 def find_file(name: str, filename: str, revision: str | None) -> Path | None:
     """None for any reason: most files are optional, and offline only the cached ones count."""
     try:
-        found = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+        found = optional_file(name, filename, revision)
     except (OSError, ValueError):
         return None
     return None if found is None else Path(found)

@@ -34,8 +34,8 @@ class ModelSpec:
     precision: Precision
     seed: int = field(default=0, kw_only=True)  # of a new adapter's starting values
     trains: bool = field(default=True, kw_only=True)  # False for a model that is only scored
-    # Whether the policy that this model is compared with is an adapter, which holds its base in lower precision.
-    beside_adapter: bool | None = field(default=None, kw_only=True)
+    # Whether it is held in the compute dtype, as the base of an adapter is. None: if it has an adapter.
+    frozen_base: bool | None = field(default=None, kw_only=True)
 
     @property
     def adapted(self) -> bool:
@@ -44,7 +44,7 @@ class ModelSpec:
     @property
     def base_dtype(self) -> torch.dtype:
         """In which the checkpoint loads. A reference takes the policy's, or equal weights would score differently."""
-        return self.precision.of_base(self.adapted if self.beside_adapter is None else self.beside_adapter)
+        return self.precision.of_base(self.adapted if self.frozen_base is None else self.frozen_base)
 
     @property
     def dequantizes(self) -> bool:
@@ -86,7 +86,7 @@ def with_trainable_weights(base: Any, spec: ModelSpec) -> Any:
     """Towers are frozen unless asked for. Even without a gradient, they would get optimiser state and weight decay."""
     model = attach_adapter(base, spec.source, spec.lora)
     tie_adapters(model)
-    if spec.beside_adapter and not spec.adapted and spec.source.loaded is None:
+    if spec.frozen_base and not spec.adapted and spec.source.loaded is None:
         model.requires_grad_(False)  # so that it is held as a frozen base is
     tuned = {
         w for part in architecture.vision_parts(model, spec.source.settings.tune_vision) for w in part.parameters()
@@ -173,7 +173,7 @@ def check_trainable(spec: ModelSpec) -> None:
             raise InputError("model.tune_vision: the adapter has no layers there. Merge it, and start a new one.")
     if source.text_only:
         log.warning(
-            f"This {'run' if source.as_released else 'adapter'} was made for the decoder alone, and stays so. "
+            f"This {'adapter' if source.own_class else 'run'} was made for the decoder alone, and stays so. "
             "Load its result with AutoModelForCausalLM."
         )
     if lora.quantize and (stacks := architecture.stacked_experts(source.on_meta())):
@@ -184,8 +184,8 @@ def check_trainable(spec: ModelSpec) -> None:
             model = source.on_meta() if source.loaded is None else source.loaded
             whole_modules(model, lora)
             target_modules(model, lora)
-            stacks = architecture.stacked_experts(model).values() if target_parameters(model, lora) else ()
-            if spec.precision.compute != torch.float32 and not all(map(architecture.is_grouped, stacks)):
+            adapted = architecture.stacked_experts(model).values() if target_parameters(model, lora) else ()
+            if spec.precision.compute != torch.float32 and not all(map(architecture.is_grouped, adapted)):
                 raise InputError(
                     f"lora.experts: {type(model).__name__} adds the adapter to its experts, and 16 bits would round "
                     "it away. Set model.precision=fp32, or remove lora.experts."

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 from torch import nn
 
@@ -39,7 +37,7 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
         return model
     import peft  # slow to import, and full tuning has no use for it
 
-    with warnings.catch_warnings(), _without_bitsandbytes(model):
+    with warnings.catch_warnings():
         # peft corrects the first itself. The second is about merging, before which we untie.
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings).*")
         if source.adapter is not None:
@@ -56,7 +54,7 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
             return adapted
         assert lora.rank is not None
         seeing, whole = vision_targets(model, source.settings.tune_vision)
-        modules = shortened(target_modules(model, lora) + seeing, model, reach_experts=source.as_released)
+        modules = source.lora_modules or shortened(target_modules(model, lora) + seeing, model)
         task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
         config = peft.LoraConfig(
             task_type="SEQ_CLS" if source.rewards else task,  # which trains and saves the reward head too
@@ -74,14 +72,6 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
         # peft shortens a long list of names, to some that would reach the experts when the adapter is loaded.
         adapted.active_peft_config.target_modules, adapted.carried_weights = set(modules), []
         return adapted
-
-
-def _without_bitsandbytes(model: Any) -> AbstractContextManager[Any]:
-    """Wherever it is installed, peft imports it to look for quantised layers, which takes seconds."""
-    if getattr(model, "is_quantized", False) or "bitsandbytes" in sys.modules:
-        return nullcontext()
-    absent: dict[str, Any] = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
-    return mock.patch.multiple("peft.tuners.lora.model", create=True, **absent)
 
 
 @contextmanager

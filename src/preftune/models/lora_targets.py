@@ -10,6 +10,7 @@ from torch import nn
 from preftune.core.errors import InputError, did_you_mean
 from preftune.models import architecture
 from preftune.models.config import LoraConfig
+from preftune.models.private.peft import peft_refuses_mamba_layer
 
 _ALL_LINEAR = "all-linear"
 _PLAIN_NAME = re.compile(r"[\w.-]+")
@@ -81,14 +82,16 @@ def target_parameters(model: nn.Module, lora: LoraConfig) -> list[str]:
     return stacks
 
 
-def shortened(names: Collection[str], model: nn.Module, *, reach_experts: bool = False) -> list[str]:
+def shortened(names: Collection[str], model: nn.Module) -> list[str]:
     """The shortest endings that name nothing else. peft takes `down_proj` to mean the experts' stack too."""
-    others = {name for name, module in model.named_modules() if name not in names}
-    if not reach_experts:
-        others |= set(_expert_stacks(model)).difference(names)
-        others |= {name.replace("gate_up_proj", part) for name in others for part in ("gate_proj", "up_proj")} - {
-            *names
-        }
+    others = {name for name, _ in model.named_modules()} | set(_expert_stacks(model))
+    others |= {
+        name.replace("gate_up_proj", part) for name in others.difference(names) for part in ("gate_proj", "up_proj")
+    }
+    return unique_endings(names, others.difference(names))
+
+
+def unique_endings(names: Collection[str], others: Collection[str]) -> list[str]:
     taken = {ending for other in others for ending in _endings(other)}
     return sorted({next((ending for ending in _endings(name) if ending not in taken), name) for name in names})
 
@@ -134,14 +137,7 @@ def _in_fused_scan(model: nn.Module, name: str) -> bool:
     owner, _, leaf = name.rpartition(".")
     if leaf != "out_proj" or not hasattr(model.get_submodule(owner), "A_log"):
         return False
-    import peft
-    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
-
-    try:
-        _check_lora_target_modules_mamba(peft.LoraConfig(), model, leaf)
-    except ValueError:
-        return True
-    return False
+    return peft_refuses_mamba_layer(model, leaf)
 
 
 def _why_unmatched(model: nn.Module, target: str, layers: dict[str, nn.Module]) -> str:

@@ -15,8 +15,9 @@ from preftune.core.errors import InputError
 from preftune.core.tensors import to_local
 from preftune.models import residuals
 from preftune.models.loading import ModelSpec, read_generation_config, with_trainable_weights
+from preftune.models.private.torch import local_slices
+from preftune.models.private.transformers import names_kept_in_fp32, set_conversions
 from preftune.models.reward_head import HEAD_WEIGHT, new_head
-from preftune.models.saving import names_kept_in_fp32
 from preftune.models.source import ModelSource, explained
 from preftune.models.stored import StoredWeights
 from preftune.models.tied_adapters import Transposed
@@ -94,7 +95,8 @@ class MetaModel:
                     f"{self._source.key}: {name} is stored as {list(whole.shape)}, but the config makes it "
                     f"{list(weight.shape)}. Check that config.json belongs to these weights."
                 )
-            own, part = to_local(weight), _local_slice(whole, weight)
+            # A view, so that the rest is never read from disk.
+            own, part = to_local(weight), whole[local_slices(weight)] if isinstance(weight, DTensor) else whole
             if self._has_residuals and weight.requires_grad:
                 residuals.split(part.to(own.device).contiguous(), own, to_local(residuals.add_residual(weight)))
             else:
@@ -130,14 +132,6 @@ def _dora_lengths(model: Any) -> dict[str, tuple[str, int]]:
     }
 
 
-def _local_slice(whole: Tensor, weight: Tensor) -> Tensor:
-    """A view of the part that this process holds of a DTensor, so that the rest is never read from disk."""
-    if not isinstance(weight, DTensor):
-        return whole
-    (chunk,) = weight.__create_chunk_list__()  # as torch's checkpoints find it
-    return whole[tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))]
-
-
 def _on_meta(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(torch.empty(weight.shape, dtype=dtype, device="meta"), weight.requires_grad)
 
@@ -151,7 +145,7 @@ def _blank(source: ModelSource, dtype: torch.dtype, seed: int) -> tuple[Any, Rea
         for key in names_kept_in_fp32(model, dtype):
             tensors[key].data = torch.empty_like(tensors[key], dtype=torch.float32)
         stored = StoredWeights(source.weight_files, model)
-        model._weight_conversions = stored.conversions
+        set_conversions(model, stored.conversions)
         for key, value in stored.read(tensors.keys() & dict(model.named_buffers())):
             tensors[key].copy_(value)
         if not _stored_apart(stored, model.all_tied_weights_keys):

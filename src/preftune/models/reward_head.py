@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from transformers import AutoModelForSequenceClassification
 
 from preftune.core.errors import InputError
 from preftune.models import architecture
+from preftune.models.private.transformers import model_class
 from preftune.models.source import ModelSource
 
 HEAD_WEIGHT = "score.weight"
 
 
-def as_reward_model(source: ModelSource, tokenizer: Any) -> Any:
-    """Have `source` load with a reward head. Return the tokenizer to save with it."""
-    config, loaded = source.config, architecture.unwrapped(source.loaded)
+def as_reward_model(source: ModelSource, tokenizer: Any) -> tuple[ModelSource, Any]:
+    """The source that loads with a reward head, and the tokenizer to save with it."""
+    loaded = architecture.unwrapped(source.loaded)
+    config = copy.deepcopy(source.config) if loaded is None else source.config  # a loaded model is tuned in place
     if loaded is not None and not architecture.is_classifier(loaded):
         raise InputError(
             "model: a reward model needs a `score` head. Pass the model's path, or load it with "
@@ -29,22 +32,17 @@ def as_reward_model(source: ModelSource, tokenizer: Any) -> Any:
             f"{source.key}: it is a classifier with {config.num_labels} outputs, and a reward model has one. "
             "Start from a language model or a reward model."
         )
-    source.rewards, config.num_labels = True, 1
-    has_class = architecture.model_class(config, AutoModelForSequenceClassification) is not None
+    config.num_labels, source = 1, replace(source, config=config, rewards=True)
+    has_class = model_class(config, AutoModelForSequenceClassification) is not None
     if loaded is None and not (has_class and architecture.is_classifier(source.on_meta())):
         raise InputError(
             f"{source.key}: transformers has no sequence classifier with a `score` head for {config.model_type}, "
             "so a reward model of it could not be loaded again. Start from a model of another family."
         )
-    if source.adapter is not None and not any(key.endswith(HEAD_WEIGHT) for key in source.adapter_tensors):
-        raise InputError(
-            f"{source.key}: the adapter {source.adapter} has no reward head. Merge it (preftune export --merge), "
-            "and start from the result."
-        )
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad := _unused_token(source, tokenizer))
     config.get_text_config().pad_token_id = pad
-    return tokenizer
+    return source, tokenizer
 
 
 def _unused_token(source: ModelSource, tokenizer: Any) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 
 from preftune.models import residuals
 from preftune.models.architecture import unwrapped
+from preftune.models.private.transformers import names_kept_in_fp32
 from preftune.models.rounding import Rounding
 
 
@@ -104,9 +104,3 @@ def save_model(model: Any, folder: Path, rounding: Rounding, weights: dict[str, 
 
 def _place(tensor: Tensor) -> object:
     return tensor.data_ptr(), tensor.shape
-
-
-def names_kept_in_fp32(model: Any, dtype: torch.dtype) -> set[str]:
-    """The tensors that transformers loads in fp32 even where the rest is in `dtype`."""
-    patterns = [re.compile(pattern.replace("*", ".*")) for pattern in model._get_dtype_plan(dtype)]
-    return {name for name in model.state_dict() if any(pattern.search(name) for pattern in patterns)}

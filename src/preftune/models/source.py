@@ -28,6 +28,7 @@ from preftune.models.architecture import unwrapped
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.models.hub import find_file, why_unreachable
 from preftune.models.precision import DTYPES
+from preftune.models.private.transformers import model_class
 from preftune.models.stored import tensor_readers
 
 # Config entries that say how a model was stored or run, and not what it computes.
@@ -35,7 +36,7 @@ _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "use_cache", "dtype
 SOURCE_DTYPE_FILE = "source_dtype.json"  # beside exact weights, whose source had 16 bits
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelSource:
     settings: ModelConfig
     config: Any  # transformers' config of the base model
@@ -44,18 +45,14 @@ class ModelSource:
     adapter: str | None = None
     loaded: Any = None
     key: str = "model.path"  # the setting to name in errors
-    # For a run that was started before checkpoints kept their own class. It goes on with the class and the LoRA
-    # targets that it had.
-    as_released: bool = False
+    stored_dtype: torch.dtype = torch.float32  # as it was found: loading widens a loaded model in place
     rewards: bool = False  # whether it loads as a reward model
     loaded_processor: Any = None  # that a Python caller passed
-    processor: Any = None  # a PictureProcessor, set once some of the data is known to have pictures
-
-    def __post_init__(self) -> None:
-        # Noted now, since loading widens a loaded model in place.
-        self.stored_dtype = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
-        if self.loaded is not None:
-            self.stored_dtype = next(p.dtype for p in unwrapped(self.loaded).parameters() if p.is_floating_point())
+    processor: Any = None  # a PictureProcessor, where some of the data has pictures
+    # What a run keeps from its start.
+    own_class: bool = True  # False loads a multimodal checkpoint's decoder alone
+    lora_modules: list[str] | None = None  # peft's `target_modules`, in place of those that `lora.targets` gives
+    run_stop_tokens: list[int] | None = None
 
     @cached_property
     def result_dtype(self) -> torch.dtype:
@@ -75,18 +72,29 @@ class ModelSource:
     def context(self) -> int | None:
         return architecture.context_length(self.config)
 
-    @property
-    def stop_tokens(self) -> list[int]:
-        """The ids that end the model's generation."""
-        if self.as_released:  # its answers end as they did when the run began
-            return []
+    @cached_property
+    def listed_stop_tokens(self) -> list[int] | None:
+        """Those of its generation config, if it has one that lists any."""
         listed = getattr(getattr(unwrapped(self.loaded), "generation_config", None), "eos_token_id", None)
-        if self.base and (file := find_file(self.base, "generation_config.json", self.base_revision)):
+        if file := self.find_file("generation_config.json"):
             with explained(f"{self.key}: cannot read {file}"):
                 listed = json.loads(file.read_bytes()).get("eos_token_id")
-        if listed is None:
-            listed = getattr(self.config.get_text_config(), "eos_token_id", None)
+        return [listed] if isinstance(listed, int) else listed and list(listed)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        """The ids on which transformers ends the model's generation."""
+        listed = self.listed_stop_tokens or getattr(self.config.get_text_config(), "eos_token_id", None)
         return [] if listed is None else [listed] if isinstance(listed, int) else list(listed)
+
+    @property
+    def answer_stop_tokens(self) -> list[int]:
+        return self.stop_tokens if self.run_stop_tokens is None else self.run_stop_tokens
+
+    def find_file(self, filename: str) -> Path | None:
+        """The adapter's, or else its base's."""
+        places = (self.adapter, self.settings.revision), (self.base, self.base_revision)
+        return next(filter(None, (find_file(name, filename, revision) for name, revision in places if name)), None)
 
     @property
     def vocab_size(self) -> int:
@@ -119,13 +127,13 @@ class ModelSource:
     def auto_class(self) -> Any:
         if self.rewards:
             return AutoModelForSequenceClassification
-        return architecture.auto_class(self.config, self.as_released or self._adapts_decoder_alone)
+        return architecture.auto_class(self.config, not self.own_class or self._adapts_decoder_alone)
 
     @property
     def text_only(self) -> bool:
         """Whether a multimodal checkpoint loads without its towers, for a run or an adapter that was made so."""
-        own = architecture.model_class(self.config, architecture.auto_class(self.config))
-        return not self.rewards and architecture.model_class(self.config, self.auto_class) is not own
+        own = model_class(self.config, architecture.auto_class(self.config))
+        return not self.rewards and model_class(self.config, self.auto_class) is not own
 
     @cached_property
     def _adapts_decoder_alone(self) -> bool:
@@ -186,12 +194,12 @@ class ModelSource:
         described = {key: value for key, value in entries.items() if key not in _INCIDENTAL_KEYS}
         digest.update(json.dumps(described, sort_keys=True, default=str).encode())
         digest.update(b"rewards" * self.rewards)
-        model_class = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
+        own = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
         if self.loaded is None:
-            model_class = architecture.model_class(self.config, self.auto_class) or model_class
-        if not model_class.__module__.startswith("transformers."):
+            own = model_class(self.config, self.auto_class) or own
+        if not own.__module__.startswith("transformers."):
             with suppress(OSError, TypeError):  # a class typed into a notebook has no file
-                digest.update(Path(inspect.getfile(model_class)).read_bytes())
+                digest.update(Path(inspect.getfile(own)).read_bytes())
         if self.loaded is None:
             for file in (*self.weight_files, *self.adapter_files):
                 digest.update(file_digest(file).encode())
@@ -227,9 +235,14 @@ class ModelSource:
 
 
 def find_model(
-    settings: ModelConfig, loaded: Any = None, key: str = "model.path", *, adapter_base: str | None = None
+    settings: ModelConfig,
+    loaded: Any = None,
+    key: str = "model.path",
+    *,
+    adapter_base: str | None = None,
+    processor: Any = None,
 ) -> ModelSource:
-    """`adapter_base` stands in for the base that an adapter names, which may have moved."""
+    """`adapter_base` stands in for the base that an adapter names, which may have moved. `processor` is a caller's."""
     run_imports(settings.imports)
     if loaded is not None:
         if not hasattr(getattr(loaded, "config", None), "get_text_config"):
@@ -239,7 +252,10 @@ def find_model(
                 "model: it holds adapter layers, from an earlier run or from transformers, but is no PeftModel. "
                 "Pass the adapter's folder to train it further, or load the base model afresh."
             )
-        return ModelSource(settings, unwrapped(loaded).config, loaded=loaded)
+        dtype = next(weight.dtype for weight in unwrapped(loaded).parameters() if weight.is_floating_point())
+        return ModelSource(
+            settings, unwrapped(loaded).config, loaded=loaded, stored_dtype=dtype, loaded_processor=processor
+        )
     assert settings.path
     base, revision, adapter = str(Path(settings.path).expanduser()), settings.revision, None
     if Path(base).is_file():
@@ -265,7 +281,10 @@ def find_model(
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=settings.trust_remote_code)
     if not architecture.is_causal_lm(config, settings.trust_remote_code):
         raise InputError(f"{key}: {base} ({config.model_type}) is not a causal language model. {hint}")
-    return ModelSource(settings, config, base, revision, adapter, key=key)
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    return ModelSource(
+        settings, config, base, revision, adapter, key=key, stored_dtype=dtype, loaded_processor=processor
+    )
 
 
 def find_reference(path: str, policy: ModelSource, tokenizer: Any, key: str = "reference.path") -> ModelSource:

@@ -79,6 +79,7 @@ def _self_check(meta: MetaModel, spec: EngineSpec, dims: ParallelDims) -> tuple[
     scorer, _ = _split(meta, spec, mesh, "forward", gather_as=None)
     scorer.requires_grad_(False)
     expected = choose_path(scorer, spec.source.settings.share_prefixes, device).cpu()
+    scorer.release()
     return world.on_main(lambda: (scorer.path, expected, scorer.tolerance))
 
 

@@ -20,7 +20,7 @@ from preftune.scoring.engine import Engine, EngineSpec, Loss, Work
 from preftune.scoring.memory import advice, is_out_of_memory
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
-from preftune.scoring.packing import Budget, Group
+from preftune.scoring.packing import Budget, PackGroup
 from preftune.scoring.scorer import Scorer
 
 # Takes a pack's whole output, and gives the loss to run backward from, if any.
@@ -68,7 +68,7 @@ class ReplicatedEngine(Engine):
     def _gradient_sums(self) -> list[Sum]:
         return [(self.mesh.replicas, list(self.trainable().values()))]
 
-    def _own_groups(self, batch: Sequence[Example]) -> list[Group]:
+    def _own_groups(self, batch: Sequence[Example]) -> list[PackGroup]:
         dims = self.mesh.dims
         if not batch:
             return []

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from preftune.core import world
 from preftune.core.errors import InputError
+from preftune.models.private.torch import set_collective_timeout
 from preftune.parallel.mesh import make_mesh
 from preftune.parallel.watch import watched
 
@@ -36,7 +37,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     if not joined:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=_TIME_TO_JOIN)
-        dist.distributed_c10d._set_pg_timeout(_TIME_TO_WAIT)
+        set_collective_timeout(_TIME_TO_WAIT)
     # A caller's own group may have a short time limit, and NCCL would wait on the GPU.
     own = dist.new_group(backend="gloo", timeout=_TIME_TO_WAIT)
 

@@ -35,7 +35,7 @@ from preftune.scoring.engine import EngineSpec
 from preftune.scoring.head import Head
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
-from preftune.scoring.packing import Group
+from preftune.scoring.packing import PackGroup
 from preftune.scoring.scorer import Scorer
 
 
@@ -132,22 +132,24 @@ class SplitEngine(ReplicatedEngine):
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
         """An empty pack runs too, since the other ranks need this one's part in every collective."""
-        jobs = (_Job(pack, self.mesh, consume) for pack in self._packs(batch))
+        microbatches = (_Microbatch(pack, self.mesh, consume) for pack in self._packs(batch))
         if not isinstance(self.scorer, PipelineScorer):
-            for job in jobs:
-                loss = job.finish(self.scorer(job.fed, needs))
+            for microbatch in microbatches:
+                loss = microbatch.finish(self.scorer(microbatch.fed, needs))
                 if torch.is_grad_enabled():
                     loss.backward()
-        elif queue := list(jobs):
-            self.scorer.run([job.fed for job in queue], needs, lambda index, own: queue[index].finish(own))
+        elif queue := list(microbatches):
+            self.scorer.run(
+                [microbatch.fed for microbatch in queue], needs, lambda index, own: queue[index].finish(own)
+            )
         reshard(self.scorer)
 
-    def _pack(self, batch: Sequence[Example], group: Group) -> Pack:
+    def _pack(self, batch: Sequence[Example], group: PackGroup) -> Pack:
         dims = self.mesh.dims
         return self.scorer.pack(batch, group, self.device, dims.context * (dims.tensor if dims.sequence else 1))
 
 
-class _Job:
+class _Microbatch:
     """A pack, what this rank feeds of it, and the way from this rank's output to the loss."""
 
     def __init__(self, pack: Pack, mesh: Mesh, consume: Consumer) -> None:

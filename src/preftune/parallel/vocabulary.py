@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from preftune.core.tensors import to_local
+from preftune.models.private.torch import own_parameters
 from preftune.parallel import collectives
 from preftune.parallel.tensor import split_linear, split_weight
 from preftune.scoring.head import Head
@@ -44,12 +45,12 @@ def _local_lookup(table: Any, forward: Callable[[Tensor], Tensor], group: Proces
     weight, padding = table.weight, table.padding_idx
     rows, start = to_local(weight), group.rank() * _width(len(weight), group)
     foreign = (ids < start) | (ids >= start + len(rows))
-    table._parameters["weight"] = rows
+    own_parameters(table)["weight"] = rows
     table.padding_idx = padding - start if padding is not None and 0 <= padding - start < len(rows) else None
     try:
         found = forward((ids - start).masked_fill(foreign, 0))
     finally:
-        table._parameters["weight"], table.padding_idx = weight, padding
+        own_parameters(table)["weight"], table.padding_idx = weight, padding
     return collectives.all_reduce(found.masked_fill(foreign[..., None], 0), group)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from preftune.models.config import ModelConfig
 from preftune.models.precision import Precision
-from preftune.planning.estimate import Job, Plan
+from preftune.planning.estimate import Plan, Workload
 from preftune.scoring.packing import DEFAULT_BUDGETS, Budget
 
 # Below this, a GPU gains more from larger packs than it loses by recomputing.
@@ -22,37 +22,37 @@ _UNKNOWN_GPU_FLOPS = 150e12
 
 
 def make_plan(
-    job: Job, settings: ModelConfig, pack_tokens: int | Literal["auto"], *, shares: bool, may_be_lean: bool
+    workload: Workload, settings: ModelConfig, pack_tokens: int | Literal["auto"], *, shares: bool, may_be_lean: bool
 ) -> Plan:
-    plans = list(_best_first(job, settings, pack_tokens, shares, may_be_lean))
+    plans = list(_best_first(workload, settings, pack_tokens, shares, may_be_lean))
     enough = 1.01 * min(plan.memory_bytes for plan in plans)
     fitting = [plan for plan in plans if plan.fits] or [plan for plan in plans if plan.memory_bytes <= enough]
     plan = fitting[0]
     with_logits = replace(plan, keep_logits=True)
-    return with_logits if job.hardware.kind == "cuda" and with_logits.fits else plan
+    return with_logits if workload.hardware.kind == "cuda" and with_logits.fits else plan
 
 
 def _best_first(
-    job: Job, settings: ModelConfig, pack_tokens: int | Literal["auto"], shares: bool, may_be_lean: bool
+    workload: Workload, settings: ModelConfig, pack_tokens: int | Literal["auto"], shares: bool, may_be_lean: bool
 ) -> Iterator[Plan]:
-    hardware = job.hardware
+    hardware = workload.hardware
     precisions = [Precision.of(settings, has_bf16=hardware.has_bf16)]
     is_bf16 = hardware.kind == "cuda" and precisions[0].compute == torch.bfloat16
-    if settings.weights == "auto" and is_bf16 and may_be_lean and not job.adapted:
+    if settings.weights == "auto" and is_bf16 and may_be_lean and not workload.adapted:
         precisions.append(Precision(torch.bfloat16, torch.bfloat16))
 
-    largest = _CPU_ADAPTER_BUDGET if hardware.kind == "cpu" and job.adapted else DEFAULT_BUDGETS[hardware.kind]
+    largest = _CPU_ADAPTER_BUDGET if hardware.kind == "cpu" and workload.adapted else DEFAULT_BUDGETS[hardware.kind]
     budgets = [largest if pack_tokens == "auto" else Budget(pack_tokens, pack_tokens)]
     if pack_tokens == "auto":
         budgets += [Budget(tokens, tokens) for tokens in _SMALLER_PACKS if tokens <= largest.tokens]
     ways = [(settings.recompute is True, budget) for budget in budgets]
-    if settings.recompute == "auto" and job.model.has_blocks:
+    if settings.recompute == "auto" and workload.model.has_blocks:
         least = min(_LEAST_EFFICIENT_PACK.get(hardware.kind, 0), budgets[0].tokens)
         ways = [way for way in ways if way[1].tokens >= least] + [(True, budget) for budget in budgets]
 
     for precision in precisions:
         for recompute, budget in ways:
-            plan = Plan(job, precision, settings.compile is True, recompute, budget)
+            plan = Plan(workload, precision, settings.compile is True, recompute, budget)
             yield (
                 replace(plan, compile=True)
                 if settings.compile == "auto" and shares and _repays(plan, settings)
@@ -62,10 +62,10 @@ def _best_first(
 
 def _repays(plan: Plan, settings: ModelConfig) -> bool:
     """Whether compiling shortens the run. Tensor and context parallelism break a block's graph, so gain less."""
-    dims = plan.job.dims
-    if not plan.job.model.has_blocks:
+    dims = plan.workload.dims
+    if not plan.workload.model.has_blocks:
         return False
-    if plan.job.hardware.kind != "cuda" or settings.kernels == "plain" or dims.tensor * dims.context > 1:
+    if plan.workload.hardware.kind != "cuda" or settings.kernels == "plain" or dims.tensor * dims.context > 1:
         return False
-    peak = plan.job.hardware.flops or _UNKNOWN_GPU_FLOPS
+    peak = plan.workload.hardware.flops or _UNKNOWN_GPU_FLOPS
     return sum(replace(plan, compile=True).seconds(peak) or ()) < sum(plan.seconds(peak) or ())

@@ -1,4 +1,4 @@
-"""Peak memory and arithmetic for one way of running a job. docs/memory.md compares the estimates with measurements."""
+"""Peak memory and arithmetic for one way of training. docs/memory.md compares the estimates with measurements."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _START_SECONDS, _COMPILE_SECONDS = (30, 120), (45, 240)
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     """What a run must do, whatever its memory settings."""
 
     model: ModelSize
@@ -44,9 +44,9 @@ class Job:
 
 @dataclass(frozen=True)
 class Plan:
-    """A job with every `auto` decided."""
+    """A workload with every `auto` decided."""
 
-    job: Job
+    workload: Workload
     precision: Precision
     compile: bool
     recompute: bool
@@ -56,19 +56,21 @@ class Plan:
     @property
     def pack_tokens(self) -> int:
         """The most tokens that one process feeds at once."""
-        data, context = self.job.data, self.job.dims.context
-        filled = min(self.budget.tokens, -(-data.largest_batch // self.job.dims.data // context))
+        data, context = self.workload.data, self.workload.dims.context
+        filled = min(self.budget.tokens, -(-data.largest_batch // self.workload.dims.data // context))
         return max(data.longest // context, min(data.largest_prompt // context, self.budget.limit), filled)
 
     @property
     def kept_chunks(self) -> int:
         if self.keep_logits:
             return -(-self.pack_tokens // self._chunk_rows)
-        return KEPT_CHUNKS.get(self.job.hardware.kind, KEPT_CHUNKS_ON_GPU)
+        return KEPT_CHUNKS.get(self.workload.hardware.kind, KEPT_CHUNKS_ON_GPU)
 
     @property
     def _chunk_rows(self) -> int:
-        return max(CHUNK_LOGITS.get(self.job.hardware.kind, CHUNK_LOGITS_ON_GPU) // self.job.model.dims.vocab_size, 1)
+        return max(
+            CHUNK_LOGITS.get(self.workload.hardware.kind, CHUNK_LOGITS_ON_GPU) // self.workload.model.dims.vocab_size, 1
+        )
 
     @property
     def memory_bytes(self) -> int:
@@ -76,94 +78,98 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.memory_bytes <= self.job.hardware.usable
+        return self.memory_bytes <= self.workload.hardware.usable
 
     def memory(self) -> dict[str, float]:
         """Bytes on each device at the peak, by what they hold."""
-        job, model, dims = self.job, self.job.model, self.job.dims
+        workload, model, dims = self.workload, self.workload.model, self.workload.dims
         half, trained = self.precision.compute.itemsize, self.precision.trained.itemsize
         in_blocks, stage = model.weights - model.embeddings, dims.tensor * dims.pipeline
         share = 0 if dims.offload else 1 / (stage * dims.shard * dims.context)
-        wide = model.embeddings + (0 if job.quantized_experts else model.experts)
-        base = (model.weights - wide) * _QUANTIZED.get(job.quantize or "", half) + wide * half
-        frozen = base if job.adapted else (model.weights - model.trained) * trained
+        wide = model.embeddings + (0 if workload.quantized_experts else model.experts)
+        base = (model.weights - wide) * _QUANTIZED.get(workload.quantize or "", half) + wide * half
+        frozen = base if workload.adapted else (model.weights - model.trained) * trained
         parts = {
             "weights": share * (frozen + 4 * model.trained),  # fp32, or bf16 with its residual
             "gradients": share * trained * model.trained,
-            "optimiser": share * _OPTIMIZER[job.optimizer] * model.trained,
-            "reference": share * trained * (job.other_reference + job.copies_itself * model.trained),
+            "optimiser": share * _OPTIMIZER[workload.optimizer] * model.trained,
+            "reference": share * trained * (workload.other_reference + workload.copies_itself * model.trained),
             "activations": self._activations(),
             "logits": self._logits(),
         }
-        if self.precision.lean or job.optimizer == "adamw8bit":
+        if self.precision.lean or workload.optimizer == "adamw8bit":
             parts["optimiser"] += 16 * min(model.embeddings, model.trained, 2**24)  # the slice that is updated in fp32
         if dims.shards_weights:  # two blocks and the embeddings are gathered whole, with their gradients
             gathered = (
                 2 * (in_blocks - model.experts * (1 - 1 / dims.expert)) / model.dims.layers + model.embeddings
             ) / dims.tensor
-            parts["weights"] += gathered * (half if job.adapted else 2 * trained)
-        elif not job.adapted and half < trained and not (self.compile and self.recompute):
+            parts["weights"] += gathered * (half if workload.adapted else 2 * trained)
+        elif not workload.adapted and half < trained and not (self.compile and self.recompute):
             parts["weights"] += half * in_blocks / stage  # autocast's copies
-        if job.hardware.kind != "cuda":
+        if workload.hardware.kind != "cuda":
             parts["activations"] *= _CPU_GAPS
             parts["libraries"] = _LIBRARIES + self.compile * _COMPILER
         # A step's first pack is its largest, and has no gradients beside it yet.
-        second = min(max(job.data.largest_batch / dims.data / dims.context / self.pack_tokens - 1, 0), 1)
+        second = min(max(workload.data.largest_batch / dims.data / dims.context / self.pack_tokens - 1, 0), 1)
         parts["activations"] = max(parts["activations"] - parts["gradients"], second * parts["activations"])
         return {name: size for name, size in parts.items() if size}
 
     def _activations(self) -> float:
         """What the blocks keep for backward. The factors count the tensors that a Llama block saves."""
-        size, dims = self.job.model.dims, self.job.dims
+        size, dims = self.workload.model.dims, self.workload.dims
         half = self.precision.compute.itemsize
         attention = half * 2 * (size.query_width + size.key_width)
         if self.compile:
             block = attention + half * (5 * size.width + 3 * size.mlp_width)
-        elif half == 4 and self.job.hardware.kind == "cpu" and dims.keeps_model_whole:
+        elif half == 4 and self.workload.hardware.kind == "cpu" and dims.keeps_model_whole:
             block = attention + 16 * size.width + 8 * size.mlp_width  # the hand-written CPU layers
         else:
             norms = 16 if self.precision.lean else 24 if half == 4 else 26
             block = attention + half * size.query_width + norms * size.width + 4 * half * size.mlp_width
-        between = (half if self.compile or self.job.adapted or self.precision.lean else 4) * size.width
+        between = (half if self.compile or self.workload.adapted or self.precision.lean else 4) * size.width
         # A pipeline's first stage holds as many packs as there are stages, so as much as all layers of one.
         kept = size.layers * between + 1.5 * block if self.recompute else size.layers * block
         return self.pack_tokens * kept / (dims.tensor if dims.sequence else dims.tensor**0.7)
 
     def _logits(self) -> float:
-        size, half = self.job.model.dims, self.precision.compute.itemsize
-        scored = self.pack_tokens * self.job.data.scored / max(self.job.data.tokens, 1)
-        kept = 0 if self.job.adapted else min(self.kept_chunks * self._chunk_rows, scored)
+        size, half = self.workload.model.dims, self.precision.compute.itemsize
+        scored = self.pack_tokens * self.workload.data.scored / max(self.workload.data.tokens, 1)
+        kept = 0 if self.workload.adapted else min(self.kept_chunks * self._chunk_rows, scored)
         logits = (min(self._chunk_rows, scored) * (1 if half == 4 else 2) + kept) * half
         # The head's gradient is made in the compute precision before it is added to the whole.
-        gradient = 0 if self.job.adapted or half == 4 else half * size.width
-        return (logits + gradient) * size.vocab_size / self.job.dims.tensor
+        gradient = 0 if self.workload.adapted or half == 4 else half * size.width
+        return (logits + gradient) * size.vocab_size / self.workload.dims.tensor
 
     def flops(self) -> float:
         """Of the whole run. A backward pass costs one forward pass for the inputs, and one for trained weights."""
-        job = self.job
-        passes = self.step_passes * job.steps + job.reference_steps + self.recompute * job.steps
-        probes = forward_flops(job.model, job.probes) * (job.steps + job.reference_steps) if job.probes else 0
-        return passes * forward_flops(job.model, job.data) + probes
+        workload = self.workload
+        passes = self.step_passes * workload.steps + workload.reference_steps + self.recompute * workload.steps
+        probes = (
+            forward_flops(workload.model, workload.probes) * (workload.steps + workload.reference_steps)
+            if workload.probes
+            else 0
+        )
+        return passes * forward_flops(workload.model, workload.data) + probes
 
     @property
     def step_passes(self) -> int:
-        return 2 if self.job.adapted else 3
+        return 2 if self.workload.adapted else 3
 
     def share_of_peak(self, tokens_a_second: float) -> float | None:
         """Model FLOPs utilisation at this speed, where the device's peak is known."""
-        job = self.job
-        if not job.hardware.flops or (self.precision.compute == torch.float32 and job.hardware.has_bf16):
+        workload = self.workload
+        if not workload.hardware.flops or (self.precision.compute == torch.float32 and workload.hardware.has_bf16):
             return None
-        for_a_token = self.step_passes * forward_flops(job.model, job.data) / job.data.tokens
-        return tokens_a_second * for_a_token / job.hardware.flops / job.hardware.processes
+        for_a_token = self.step_passes * forward_flops(workload.model, workload.data) / workload.data.tokens
+        return tokens_a_second * for_a_token / workload.hardware.flops / workload.hardware.processes
 
     def seconds(self, peak: float | None = None) -> tuple[int, int] | None:
         """A range, where the device's peak FLOP/s are known."""
-        hardware = self.job.hardware
+        hardware = self.workload.hardware
         if not (peak := peak or hardware.flops):
             return None
         slowest, fastest = _EFFICIENCY[self.compile]
-        if self.job.quantize or hardware.processes > 1:
+        if self.workload.quantize or hardware.processes > 1:
             slowest *= 0.6
         if self.precision.compute == torch.float32 and hardware.has_bf16:
             peak, slowest, fastest = peak / 16, 0.4, 1.5  # without tensor cores, which is most of the time

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from preftune.core.errors import first_line
 from preftune.models import architecture
+from preftune.models.private.torch import compile_error, mark_dynamic, pytree
 from preftune.scoring.kernels.compiling import compile_function
 
 Forward = Callable[..., Any]
@@ -55,7 +55,7 @@ class Blocks:
                 return self._call(
                     partial(_with_any_length, self._compiled[block], self.activations, self._trains), args, kwargs
                 )
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except compile_error() as error:
                 self.stop_compiling()
                 self.on_failure(first_line(getattr(error, "inner_exception", error)))
         return self._call(self._eager[block], args, kwargs)
@@ -77,14 +77,16 @@ def _with_any_length(
         args = states, *args[1:]
     else:
         kwargs["hidden_states"] = states
-    for value in tree_leaves((args, kwargs)):
+    for value in pytree.tree_leaves((args, kwargs)):
         for dim, size in enumerate(value.shape[:2] if isinstance(value, Tensor) else ()):
             if size == states.shape[1] > 1:
-                torch._dynamo.maybe_mark_dynamic(value, dim)
+                mark_dynamic(value, dim)
     if torch.is_grad_enabled() or not trains:
         return forward(*args, **kwargs)
     with torch.enable_grad():
-        return tree_map_only(Tensor, Tensor.detach, forward(*args, **kwargs))  # which frees what it kept for backward
+        return pytree.tree_map_only(
+            Tensor, Tensor.detach, forward(*args, **kwargs)
+        )  # which frees what it kept for backward
 
 
 def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:

@@ -16,7 +16,7 @@ from preftune.core.tensors import to_local
 from preftune.core.types import Answer, Example, Needs
 from preftune.models.architecture import unwrapped
 from preftune.scoring.output import concatenate
-from preftune.scoring.selfcheck import MARGIN, rounding_anew
+from preftune.scoring.selfcheck import MARGIN, perturbed_embeddings
 
 if TYPE_CHECKING:
     from preftune.scoring.engine import Engine
@@ -41,7 +41,7 @@ def compile_blocks(engine: Engine) -> None:
 
     kernel, attention.kernel = attention.kernel, "sdpa"
     expected = _measure(engine, probe)
-    with rounding_anew(scorer):
+    with perturbed_embeddings(scorer):
         own_error = float((_measure(engine, probe)[1] - expected[1]).norm())
     attention.kernel = kernel
 

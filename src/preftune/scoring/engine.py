@@ -26,7 +26,7 @@ from preftune.scoring.compile_check import compile_blocks
 from preftune.scoring.kernels.choice import choose_kernels
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
-from preftune.scoring.packing import DEFAULT_BUDGETS, Budget, Group, group_into_packs
+from preftune.scoring.packing import DEFAULT_BUDGETS, Budget, PackGroup, group_into_packs
 from preftune.scoring.scorer import Scorer
 from preftune.scoring.selfcheck import choose_path
 
@@ -96,11 +96,11 @@ class Engine:
         if torch.is_grad_enabled():
             self.tokens_computed = counted * self.reports
 
-    def _own_groups(self, batch: Sequence[Example]) -> list[Group]:
+    def _own_groups(self, batch: Sequence[Example]) -> list[PackGroup]:
         """The largest first: if memory runs out, it does so at once, and later packs reuse its blocks."""
         return sorted(group_into_packs(batch, self.budget, share=self.scorer.shares), key=lambda group: -group.tokens)
 
-    def _pack(self, batch: Sequence[Example], group: Group) -> Pack:
+    def _pack(self, batch: Sequence[Example], group: PackGroup) -> Pack:
         return self.scorer.pack(batch, group, self.device)
 
     @contextmanager

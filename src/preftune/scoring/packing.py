@@ -25,7 +25,7 @@ DEFAULT_BUDGETS = {"cuda": Budget(8192, 8192), "cpu": Budget(768, 1536), "mps": 
 
 
 @dataclass
-class Group:
+class PackGroup:
     """The places in the batch of one pack's examples, and the tokens that it will feed."""
 
     share: bool
@@ -34,8 +34,8 @@ class Group:
     _sequences: list[Tokens] = field(default_factory=list, repr=False)
     _keys: list[bytes] = field(default_factory=list, repr=False)
 
-    def plus(self, batch: Sequence[Example], positions: Iterable[int]) -> Group:
-        grown = Group(self.share, [*self.positions], self.tokens, [*self._sequences], [*self._keys])
+    def plus(self, batch: Sequence[Example], positions: Iterable[int]) -> PackGroup:
+        grown = PackGroup(self.share, [*self.positions], self.tokens, [*self._sequences], [*self._keys])
         for position in positions:
             grown.positions.append(position)
             for sequence in fed_sequences(batch[position]):
@@ -54,15 +54,15 @@ class Group:
             self.tokens = len(self._sequences) * max(map(len, self._sequences))
 
 
-def group_into_packs(batch: Sequence[Example], budget: Budget, *, share: bool) -> list[Group]:
+def group_into_packs(batch: Sequence[Example], budget: Budget, *, share: bool) -> list[PackGroup]:
     """Whole examples, similar prompts side by side. An example over the budget gets a pack of its own."""
-    groups: list[Group] = []
+    groups: list[PackGroup] = []
     for positions in _units(batch, budget, share):
         grown = groups[-1].plus(batch, positions) if groups else None
         if grown is not None and grown.tokens <= budget.tokens:
             groups[-1] = grown
         else:
-            groups.append(Group(share).plus(batch, positions))
+            groups.append(PackGroup(share).plus(batch, positions))
     return groups
 
 
@@ -74,11 +74,11 @@ def _units(batch: Sequence[Example], budget: Budget, share: bool) -> Iterable[li
         return
     keys = [sort_key(example.prompt) for example in batch]
     for _, same_prompt in groupby(sorted(range(len(batch)), key=keys.__getitem__), key=keys.__getitem__):
-        unit = Group(share)
+        unit = PackGroup(share)
         for position in same_prompt:
             grown = unit.plus(batch, [position])
             if unit.positions and grown.tokens > max(budget.limit, unit.tokens):
                 yield unit.positions
-                grown = Group(share).plus(batch, [position])
+                grown = PackGroup(share).plus(batch, [position])
             unit = grown
         yield unit.positions

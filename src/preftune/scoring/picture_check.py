@@ -8,7 +8,7 @@ from torch import Tensor
 
 from preftune.core.pictures import encode, pillow, pixels_key, slot_ids
 from preftune.core.types import Answer, Example, Needs, Picture
-from preftune.scoring.packing import Group
+from preftune.scoring.packing import PackGroup
 from preftune.scoring.scorer import Scorer
 
 
@@ -26,5 +26,5 @@ def picture_scores(scorer: Scorer, text: Example, device: torch.device) -> Tenso
         words = text.answers[0].tokens
         prompt = np.concatenate([text.prompt[:1], text.prompt[1:2] + 1, ids, words[:1]])
         batch = [Example(prompt, (Answer(words),), pictures=(picture,)), *[text] * scorer.shares]
-        pack = scorer.pack(batch, Group(scorer.shares).plus(batch, range(len(batch))), device)
+        pack = scorer.pack(batch, PackGroup(scorer.shares).plus(batch, range(len(batch))), device)
         return scorer(pack, Needs()).token_logps[: len(words)]

@@ -36,8 +36,8 @@ class Reference(ABC):
         """What a checkpoint must hold, because the starting model does not give it."""
         return {}
 
-    def close(self) -> None:  # noqa: B027 (only the cache holds anything open)
-        """Let go of any files."""
+    def close(self) -> None:  # noqa: B027 (one from the data holds nothing)
+        """Let go of any files, and of a model of its own."""
 
 
 class DataReference(Reference):
@@ -64,7 +64,7 @@ class LiveReference(Reference):
         sync_alpha: float = 0.6,
     ) -> None:
         self.engine, self._needs = engine, Needs(logits=needs.logits)
-        self._sync_every, self._sync_alpha = sync_every, sync_alpha
+        self._sync_every, self._sync_alpha, self._is_policy = sync_every, sync_alpha, is_policy
         trainable = engine.trainable() if is_policy else {}
         self._frozen = {name: weight.detach().clone() for name, weight in trainable.items()}
 
@@ -80,6 +80,10 @@ class LiveReference(Reference):
 
     def weights(self) -> dict[str, Tensor]:
         return self._frozen if self._sync_every else {}
+
+    def close(self) -> None:
+        if not self._is_policy:
+            self.engine.release()
 
     @contextmanager
     def _swapped_in(self) -> Iterator[None]:

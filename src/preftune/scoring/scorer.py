@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from preftune.core.types import Example, Needs
 from preftune.models.architecture import decoder, is_classifier, unwrapped
 from preftune.models.precision import autocast
+from preftune.models.private.transformers import attention_of, set_attention
 from preftune.models.processor import PictureProcessor
 from preftune.scoring.head import Head, RewardHead
 from preftune.scoring.kernels.attention import TREE_ATTENTION, GraphMasks, TreeAttention, flex
 from preftune.scoring.kernels.experts import Dispatch, group_experts
-from preftune.scoring.kernels.recurrent import TreeScans, teach_trees
+from preftune.scoring.kernels.recurrent import TreeScans, wrap_scans
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
-from preftune.scoring.packing import Group
+from preftune.scoring.packing import PackGroup
 from preftune.scoring.pictures import PictureFeed
 from preftune.scoring.rope import SwitchingRope
 from preftune.scoring.tree import Tree
@@ -51,13 +52,13 @@ class Scorer(nn.Module):
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
         self.scans, self.rope = TreeScans(), SwitchingRope(model)
         self.pictures = None if processor is None else PictureFeed(model, processor)
-        teach_trees(model)
+        self._unwrap_scans = wrap_scans(model)
         self._ungroup = group_experts(model, dispatch)
         self.unfuse: Callable[[], None] = lambda: None
         config = unwrapped(model).config
         # Of the stock kernels, only the eager one applies a soft cap to attention scores.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-        self._loaded_attention = config._attn_implementation
+        self._loaded_attention = attention_of(config)
         self._own_attention = "eager" if capped else self._loaded_attention
         self.use_path(path)
 
@@ -75,7 +76,7 @@ class Scorer(nn.Module):
     def shares(self) -> bool:
         return self.path == "shared"
 
-    def pack(self, batch: Sequence[Example], group: Group, device: torch.device, multiple: int = 1) -> Pack:
+    def pack(self, batch: Sequence[Example], group: PackGroup, device: torch.device, multiple: int = 1) -> Pack:
         """All that the host must do before `forward`. The row is padded to a multiple of `multiple` tokens."""
         build = partial(
             Pack, batch, group.positions, share=self.shares, rewards=self.rewards, rope_length=self.rope.length_for
@@ -170,16 +171,17 @@ class Scorer(nn.Module):
         """Hand the model back with the attention and the layers that it came with."""
         self.unfuse()
         self._ungroup()
+        self._unwrap_scans()
         self._set_attention(self._loaded_attention)
 
     def _set_attention(self, name: str | None) -> None:
         """Towers keep their own."""
         config = unwrapped(self.model).config
         parts = (getattr(config, key, None) for key in getattr(config, "sub_configs", ()))
-        kept = [(part, part._attn_implementation) for part in parts if part not in (None, config.get_text_config())]
-        config._attn_implementation = name
+        kept = [(part, attention_of(part)) for part in parts if part not in (None, config.get_text_config())]
+        set_attention(config, name)
         for part, own in kept if config.get_text_config() is not config else ():
-            part._attn_implementation = own
+            set_attention(part, own)
 
 
 def _first_tensor(output: Any) -> Tensor:

@@ -101,7 +101,7 @@ def _tolerance(
     """Measured on the model's own forward, with all rows at once."""
     pack, path = Pack(probe, range(len(probe)), share=False, device=device, rewards=scorer.rewards), scorer.path
     scorer.use_path("forward")
-    with rounding_anew(scorer):
+    with perturbed_embeddings(scorer):
         error = max(_gap(scorer(pack, Needs()).token_logps, expected) for _ in range(_NUDGES if low_precision else 1))
     scorer.use_path(path)
     least, most = _LOW_PRECISION_BOUNDS if low_precision else _FP32_BOUNDS
@@ -109,7 +109,7 @@ def _tolerance(
 
 
 @contextmanager
-def rounding_anew(scorer: Scorer) -> Iterator[None]:
+def perturbed_embeddings(scorer: Scorer) -> Iterator[None]:
     """Nudge the embeddings by their last bit. Every later step then rounds differently, which shows its own error."""
     generator, step = torch.Generator().manual_seed(0), torch.finfo(scorer.dtype).eps / 2
 

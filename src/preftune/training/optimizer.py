@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from preftune.core.tensors import ensure_grad, to_local
+from preftune.models.private.torch import multiply_all_
 from preftune.scoring.engine import Engine
 from preftune.training.config import OptimConfig
 from preftune.training.lean import LeanUpdate
@@ -65,7 +66,7 @@ class Optimizer:
         # A weight that no token reached has a zero gradient, as it would on one process of many.
         gradients = [to_local(ensure_grad(weight)) for weight in self._weights.values()]
         if factor != 1:
-            torch._foreach_mul_(gradients, factor)
+            multiply_all_(gradients, factor)
         for group in self._inner.param_groups:
             group["lr"] = lr
         self._inner.step()

@@ -3,6 +3,9 @@
 import copy
 import functools
 import itertools
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -106,3 +109,17 @@ def test_a_kind_of_layer_that_we_do_not_know_never_shares(expect_fallback, caplo
     model.config.layer_types = ["indexed_attention"] * 2
     assert engine_for(model).scorer.path == "rows"
     assert "its indexed_attention layers" in caplog.text
+
+
+def test_a_familys_functions_are_its_own_again_when_its_last_scorer_is_released():
+    code = """
+import tiny, scored
+from transformers.models.qwen3_5 import modeling_qwen3_5 as family
+before = dict(vars(family))
+first, second = (scored.engine_for(tiny.model("qwen3_5_text")) for _ in range(2))
+first.release()
+scored.assert_same(scored.fast(second, scored.BATCH), scored.plain(tiny.model("qwen3_5_text"), scored.BATCH))
+second.release()
+assert all(vars(family)[name] is value for name, value in before.items())
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=Path(tiny.__file__).parent, check=True)  # others stay unreleased

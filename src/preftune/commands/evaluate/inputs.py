@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,13 +44,13 @@ def find_models(
     else:
         policy = _tuned_model(history, loading)
     tokenizer = load_tokenizer(policy) if objects.tokenizer is None else objects.tokenizer
-    policy.loaded_processor = objects.processor
+    policy = replace(policy, loaded_processor=objects.processor)
     if policy.is_reward_model:
-        as_reward_model(policy, tokenizer)
+        policy, _ = as_reward_model(policy, tokenizer)
     if history is None or reference is not None:
         start = _named_reference(reference, policy, tokenizer)
         if policy.rewards:
-            as_reward_model(start, tokenizer)
+            start, _ = as_reward_model(start, tokenizer)
         return policy, start, tokenizer
     trained = load_config(history.folder.config_file).model
     start = starting_model(history, loading.model_copy(update=trained.model_dump(include={"path", "revision"})))
@@ -127,7 +128,7 @@ def starting_model(history: History, settings: ModelConfig) -> ModelSource:
         raise InputError("This run's model was passed from Python. Name the model that it started from as --reference.")
     source = find_moved_model(settings, history.folder)
     if history.record.get("reward_model"):
-        as_reward_model(source, load_tokenizer(source))
+        source, _ = as_reward_model(source, load_tokenizer(source))
     if source.fingerprint != history.record["fingerprints"]["model"]:
         raise InputError(
             f"{settings.path} is not the model that this run started from, or it has changed. "

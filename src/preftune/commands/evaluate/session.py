@@ -11,7 +11,7 @@ from typing import Any
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.evaluate.inputs import find_held_out, find_models
-from preftune.commands.setup import engine_spec
+from preftune.commands.setup import engine_spec, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -55,9 +55,12 @@ def run_evaluation(
             raise InputError("--judge compares sampled answers. Set eval.samples above 0.")
         judge.try_out(held_out.written_prompts[0])
 
+    policy = with_pictures(policy, config.data, tokenizer, held_out.corpus)
+    start = replace(start, processor=policy.processor)
     evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, cache_for(asked, config)
     # Both are held as the tuned one is, so that equal weights would score alike.
-    held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "beside_adapter": policy.has_adapter}
+    frozen = policy.has_adapter
+    held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "frozen_base": frozen}
     own = None if asked.model.path or objects.model is not None else history
     kept = None
     if judge is not None:  # which may fail after all the sampling

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from preftune.commands.arguments import InMemory
@@ -90,8 +91,7 @@ def trained_model(
 
 def _with_processor(job: Job, source: ModelSource) -> ModelSource:
     """The one that the prompts were read with, the held-out ones too."""
-    source.processor = job.start.processor
-    return source
+    return replace(source, processor=job.start.processor)
 
 
 def _warn_of_changes(config: Config, run: RunFolder) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.inputs import Job, split_prompts
-from preftune.commands.setup import find_policy
+from preftune.commands.setup import find_policy, with_pictures
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.job_folders import RoundsFolder
@@ -67,7 +67,8 @@ def plan_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Plan
     if (config.rounds.prompts or config.rounds.count) > len(prompts):
         key = "rounds.prompts" if config.rounds.prompts else "rounds.count"
         raise InputError(f"{key} is more than the {len(prompts):,} prompts to train on. Lower it, or add prompts.")
-    plan = Plan(config, objects, folder, spec.source, tokenizer, prompts, held_out, judge)
+    start = with_pictures(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
+    plan = Plan(config, objects, folder, start, tokenizer, prompts, held_out, judge)
     plan.check_unchanged()
     judge.try_out(prompts[0])
     plan.rehearse(plan.run_config(1), _made_up_row(plan))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.sample.inputs import find_prompts, local_writer
+from preftune.commands.setup import with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
@@ -24,8 +25,7 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     settings, source, tokenizer = config.sample, None, objects.tokenizer
     judge = find_judge(config.judge, objects.judge, choose_device(config.model.device))
     if config.model.path or objects.model is not None:
-        source = find_model(config.model, objects.model)
-        source.loaded_processor = objects.processor
+        source = find_model(config.model, objects.model, processor=objects.processor)
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
     prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if judge is not None:
@@ -37,7 +37,7 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
         writer = ServerWriter(client, lambda: name, name, tokenizer, context)
     else:
         assert source is not None
-        writer = local_writer(config, source, tokenizer, prompts)
+        writer = local_writer(config, with_pictures(source, config.data, tokenizer, prompts.corpus), tokenizer, prompts)
 
     kept = out.with_name(f"{out.name}.partial")
     with Journal(kept) as journal:

@@ -20,9 +20,10 @@ from preftune.models.device import available_memory, has_bf16
 from preftune.models.quantized import method_of, stored_bits
 from preftune.parallel.dims import ParallelDims
 from preftune.planning.choice import make_plan
-from preftune.planning.estimate import Job, Plan
+from preftune.planning.estimate import Plan, Workload
 from preftune.planning.hardware import GPUS, Hardware, known_gpu
 from preftune.planning.sizes import DataSize, ModelSize
+from preftune.scoring.engine import EngineSpec
 
 _SAMPLED_BATCHES = 16
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
@@ -65,7 +66,7 @@ class Planner:
             data = replace(data, longest=min(data.longest, limit * data.answers))
         reference_steps = steps if live or self._probes else min(steps, inputs.batches.epoch_steps)
         stored = None if replace(inputs.policy, lora=config.lora).dequantizes else stored_bits(source.config)
-        job = Job(
+        workload = Workload(
             model=ModelSize.of(source, config.lora),
             data=data,
             probes=self._probes,
@@ -81,7 +82,7 @@ class Planner:
             hardware=self._hardware,
         )
         may_be_lean = not config.reference.sync_every
-        return make_plan(job, config.model, config.train.pack_tokens, shares=self._shares, may_be_lean=may_be_lean)
+        return make_plan(workload, config.model, config.train.pack_tokens, shares=self._shares, may_be_lean=may_be_lean)
 
     def settings_that_fit(self) -> list[str]:
         """The overrides that change the run least. Empty where none is enough."""
@@ -125,7 +126,7 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
             "Cannot resume in another precision: the run holds its weights in bf16. Set model.precision=auto."
         )
     plan = planner.plan({"model.weights": recorded_weights or asked})
-    hardware = plan.job.hardware
+    hardware = plan.workload.hardware
     needed, there = plan.memory_bytes / 1e9, hardware.memory / 1e9
     needs = f"This run needs about {needed:.1f} GB of memory, and the {hardware.name} has {there:.1f} GB for it"
     finished = record is not None and record.get("status") == "finished"  # it may have nothing left to do
@@ -138,20 +139,16 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
     if plan.recompute and inputs.config.model.recompute == "auto":
         log.info("Activations are recomputed in the backward pass, to fit into memory (model.recompute).")
 
+    def planned(spec: EngineSpec, **more: Any) -> EngineSpec:
+        settings = spec.source.settings.model_copy(update={"compile": plan.compile, "recompute": plan.recompute})
+        source = replace(spec.source, settings=settings)
+        return replace(spec, source=source, precision=plan.precision, budget=plan.budget, **more)
+
     examples = inputs.batches.batch(1)
-    policy, decided = inputs.policy, {"compile": plan.compile, "recompute": plan.recompute}
-    policy.source.settings = policy.source.settings.model_copy(update=decided)
-    inputs.policy = replace(
-        policy,
-        precision=plan.precision,
-        budget=plan.budget,
-        kept_chunks=plan.kept_chunks,
-        examples=examples,
-        largest_pack=plan.pack_tokens,
+    inputs.policy = planned(
+        inputs.policy, kept_chunks=plan.kept_chunks, examples=examples, largest_pack=plan.pack_tokens
     )
-    if (other := inputs.reference) is not None:
-        other.source.settings = other.source.settings.model_copy(update=decided)
-        inputs.reference = replace(other, precision=plan.precision, budget=plan.budget)
+    inputs.reference = inputs.reference and planned(inputs.reference)
     return plan
 
 

@@ -14,7 +14,8 @@ import torch
 
 from preftune import data
 from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, read_corpus
+from preftune.commands.setup import find_policy, read_corpus, with_pictures
+from preftune.commands.stored_runs import as_recorded
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
@@ -61,8 +62,7 @@ def read_inputs(
     """`resumed` is the record of the run to go on with."""
     config = config.model_copy(deep=False)
     policy, tokenizer = find_policy(config, objects, processes, objective.needs.reward_head)
-    source = policy.source
-    source.as_released = resumed is not None and not resumed.get("own_class")
+    source = policy.source if resumed is None else as_recorded(policy.source, resumed)
     if source.rewards:
         if config.eval.samples or config.eval.sample_tokens:
             raise InputError("A reward model writes no answers. Remove eval.samples and eval.sample_tokens.")
@@ -81,7 +81,7 @@ def read_inputs(
                 "but this objective compares them whole. Name a model with the same vocab_size."
             )
         as_policy = LoraConfig(quantize=config.lora.quantize)
-        reference = replace(policy, source=other, lora=as_policy, trains=False, beside_adapter=policy.adapted)
+        reference = replace(policy, source=other, lora=as_policy, trains=False, frozen_base=policy.adapted)
         check_dims(config.parallel, other, reference.lora, processes)
     if config.model.weights == "bf16" and config.reference.sync_every:
         raise InputError(
@@ -95,12 +95,14 @@ def read_inputs(
     ):
         if path or rows is not None:
             corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path or [], rows)
+    source = with_pictures(source, config.data, tokenizer, *corpora.values())
+    policy = replace(policy, source=source)
     check_trainable(policy)
     check_dims(config.parallel, source, config.lora, processes)  # now that it is known whether there are pictures
     if source.processor and reference is not None:
         if find_processor(reference.source, tokenizer, {}) is None:
             raise InputError("reference.path: the data has pictures, and that model reads none. Name one that does.")
-        reference.source.processor = source.processor
+        reference = replace(reference, source=replace(reference.source, processor=source.processor))
     counts = {split: dict(corpus.counts) for split, corpus in corpora.items()}
     for split, corpus in corpora.items():
         _check_suits(config, objective, corpus, warn=split == "train")

@@ -49,8 +49,9 @@ def build_reference(
     except BaseException:
         reference.close()
         raise
-    if engine is not policy:
-        engine.release()  # its hooks would keep its weights alive
+    finally:
+        if engine is not policy:
+            engine.release()  # its hooks would keep its weights alive
     log.info(f"Reference log-probabilities: {computed:,} batches computed, {total - computed:,} read from the cache.")
     return reference
 

@@ -20,6 +20,7 @@ from preftune.commands.model_folder import (
     save_base_files,
     write_model_folder,
 )
+from preftune.commands.stored_runs import record_entries
 from preftune.commands.train.fitting import fit
 from preftune.commands.train.identity import check_same_run, differences, identify
 from preftune.commands.train.inputs import Inputs, read_inputs
@@ -42,6 +43,7 @@ from preftune.objectives import Objective
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
 from preftune.planning.estimate import Plan
+from preftune.sampling.answers import stop_tokens
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import advice, is_out_of_memory, within_memory
 from preftune.scoring.output import ScorerOutput
@@ -255,7 +257,6 @@ class _Session:
             versions={name: version(name) for name in ("preftune", "torch", "transformers", "peft")},
             base_model=None if source.base is None or Path(source.base).exists() else source.base,
             adapter=self.inputs.policy.adapted,
-            own_class=not source.as_released,
             reward_model=source.rewards,
             source_dtype=dtype_name(source.result_dtype),
             device=engine.device.type,
@@ -268,6 +269,7 @@ class _Session:
             scoring_path=engine.scorer.path,
             attention=engine.scorer.attention.kernel if engine.scorer.shares else None,
             counts=inputs.counts,
+            **record_entries(source),
             **self.identity,
             **tracking,
         )
@@ -276,8 +278,9 @@ class _Session:
         validated = checkpoint is not None and checkpoint.manifest()["state"]["validation"] is not None
         self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
         if not self.folder.base_files.exists():
+            stops = stop_tokens(source.stop_tokens, inputs.tokenizer, inputs.batches.batch(1))
             save_base_files(
-                self.folder, engine.scorer.model, inputs.tokenizer, source, custom_template(self.config.data)
+                self.folder, engine.scorer.model, inputs.tokenizer, source, custom_template(self.config.data), stops
             )
 
     def _tracking(self, checkpoint: Checkpoint | None) -> dict[str, Any]:

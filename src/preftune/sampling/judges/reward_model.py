@@ -43,8 +43,11 @@ class RewardModelJudge(Judge):
         self._adapted: ModelSource | None = None
         with explained(f"{name}: cannot read {path}", hint):
             if find_file(path, "adapter_config.json", None):
-                source = self._adapted = find_model(ModelConfig(path=path), key=name)
-                self._tokenizer = as_reward_model(source, load_tokenizer(source))
+                source = find_model(ModelConfig(path=path), key=name)
+                if not source.is_reward_model:
+                    raise InputError(f"{name}: the adapter {path} has no reward head. {hint}")
+                source, self._tokenizer = as_reward_model(source, load_tokenizer(source))
+                self._adapted = source
             else:
                 config = AutoConfig.from_pretrained(path, trust_remote_code=False)
                 classifies = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or [])

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from preftune.models.private.torch import compiling_backward_too
+
 _MOST_GRAPHS = 64  # for one function; past its limit, torch runs it uncompiled
 
 
@@ -16,10 +18,7 @@ def compile_function(function: Callable[..., Any], **options: Any) -> Callable[.
     compiled_function = torch.compile(function, **options)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with (
-            torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
-        ):
+        with compiling_backward_too(_MOST_GRAPHS):
             return compiled_function(*args, **kwargs)
 
     return run

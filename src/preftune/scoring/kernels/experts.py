@@ -10,10 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers.integrations.moe import _grouped_linear, grouped_mm_experts_forward
+from transformers.integrations.moe import grouped_mm_experts_forward
 
 from preftune.models.architecture import GROUPED_WIDTH, is_grouped, stacked_experts
 from preftune.models.precision import compute_dtype
+from preftune.models.private.torch import own_parameters
+from preftune.models.private.transformers import expert_activation, expert_output, grouped_linear
 from preftune.scoring.blocks import replace_inner_forwards
 
 # States [tokens, width], each token's experts [tokens, k] and their weights, to the weighted sum of their outputs.
@@ -52,7 +54,7 @@ def _forward(
 ) -> Tensor:
     dtype, own = compute_dtype(hidden_states), slice(None)
     weights: dict[str, Any] = {}
-    for name in experts._parameters:
+    for name in own_parameters(experts):
         weight = getattr(experts, name)
         if isinstance(weight, DTensor):
             rank, weight = weight.device_mesh.get_local_rank(), weight.to_local()
@@ -81,7 +83,7 @@ def _adapted_forward(
     """The adapter has products of its own. Added to a stack in 16 bits, as peft does it, it would be rounded away."""
     owners, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(experts.num_experts, device=owners.device), right=True)
-    product = partial(_grouped_linear, offs=ends.int(), is_transposed=experts.is_transposed)
+    product = partial(grouped_linear, ends=ends.int(), is_transposed=experts.is_transposed)
 
     def project(name: str, rows: Tensor) -> Tensor:
         bias = getattr(experts, f"{name}_bias")[owners] if experts.has_bias else None
@@ -91,9 +93,7 @@ def _adapted_forward(
         return output
 
     rows = project("gate_up_proj" if experts.has_gate else "up_proj", states[order // chosen.shape[1]])
-    rows = project("down_proj", experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows))
-    if getattr(experts, "has_post_expert_norm", False):
-        rows = experts._apply_post_expert_norm(rows, owners)
+    rows = expert_output(experts, project("down_proj", expert_activation(experts, rows)), owners)
     rows = torch.empty_like(rows).index_copy(0, order, rows)
     return (rows.unflatten(0, chosen.shape) * weights[..., None]).sum(1)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from preftune.models.private.torch import mark_dynamic
 from preftune.scoring.kernels.compiling import compiled
 
 # The target's log-probability, whether it is the argmax, and log sum p^2 (zero unless asked for).
@@ -38,7 +39,7 @@ def read_compiled(logits: Tensor, targets: Tensor, log_sum_sq: bool, with_grad: 
         return read_in_place(logits, targets, log_sum_sq, with_grad)
     targets = targets.clone()  # a view of a larger tensor would compile one too
     for tensor in (logits, targets):
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        mark_dynamic(tensor, 0)
     with torch.autocast(logits.device.type, enabled=False):
         return compiled(_read_fused)(logits, targets, with_grad)
 

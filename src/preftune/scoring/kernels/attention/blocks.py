@@ -13,15 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from preftune.models.private.torch import cpu_attention, cpu_attention_backward
 from preftune.scoring.tree import Tree
 
 # Segments this short are cheaper under one explicit mask than in calls of their own.
 TILE_TOKENS = 96
 # The kernel computes most of a causal tile's masked half, so longer segments are cut up.
 CAUSAL_TOKENS = 192
-
-_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
 class Block(NamedTuple):
@@ -71,7 +69,9 @@ class _BlockAttention(torch.autograd.Function):
         lse = query.new_empty((1, tokens, heads), dtype=wide)
         for rows, keys, causal, mask in blocks:
             inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
-            part, part_lse = (x.transpose(1, 2) for x in _forward(*inputs, 0.0, causal, attn_mask=mask, scale=scale))
+            part, part_lse = (
+                x.transpose(1, 2) for x in cpu_attention(*inputs, 0.0, causal, attn_mask=mask, scale=scale)
+            )
             if rows == keys:
                 output[:, rows], lse[:, rows] = part, part_lse
             else:
@@ -91,7 +91,9 @@ class _BlockAttention(torch.autograd.Function):
         for rows, keys, causal, mask in ctx.blocks:
             inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
             merged = output[:, :, rows], lse[:, :, rows]
-            parts = _backward(grad[:, :, rows], *inputs, *merged, 0.0, causal, attn_mask=mask, scale=ctx.scale)
+            parts = cpu_attention_backward(
+                grad[:, :, rows], *inputs, *merged, 0.0, causal, attn_mask=mask, scale=ctx.scale
+            )
             for total, span, part in zip(totals, (rows, keys, keys), parts, strict=True):
                 total[:, :, span] += part
         grad_query, grad_key, grad_value = (total.to(query.dtype) for total in totals)

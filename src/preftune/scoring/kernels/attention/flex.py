@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from preftune.core.tensors import on_device
+from preftune.models.private.torch import mark_dynamic
 from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 from preftune.scoring.kernels.compiling import compiled
 from preftune.scoring.tree import Tree
@@ -26,7 +27,7 @@ def attend_by_flex(query: Tensor, key: Tensor, value: Tensor, tree: Tree, option
     padded = [x.new_zeros((*x.shape[:2], len(tables[0]), x.shape[3])) for x in (query, key, value)]
     for whole, given in zip(padded, (query, key, value), strict=True):
         whole[:, :, : len(tree)] = given
-        torch._dynamo.maybe_mark_dynamic(whole.requires_grad_() if grad else whole, 2)
+        mark_dynamic(whole.requires_grad_() if grad else whole, 2)
     with torch.set_grad_enabled(grad):
         return flex_with_tables(padded[0], padded[1], padded[2], tables, options, compiled(_flex))[:, : len(tree)]
 
@@ -52,7 +53,7 @@ def tables_on_device(tree: Tree, window: Window | None, device: torch.device) ->
     if ("flex", window) not in tree.cache:
         tree.cache["flex", window] = tables = [on_device(table, device) for table in mask_tables(tree, window)]
         for table in tables:
-            torch._dynamo.maybe_mark_dynamic(table, [0] if table.ndim == 1 else list(range(2, table.ndim)))
+            mark_dynamic(table, [0] if table.ndim == 1 else list(range(2, table.ndim)))
     return list(tree.cache["flex", window])
 
 

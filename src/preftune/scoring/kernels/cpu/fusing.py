@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from preftune.models.private.torch import has_hooks
 from preftune.scoring.blocks import replace_forwards
 from preftune.scoring.kernels.cpu import layers
 from preftune.scoring.kernels.cpu.layers import Projection
@@ -98,10 +99,9 @@ def _written_as(module: nn.Module, known: type[nn.Module]) -> bool:
 
 def _untouched(module: nn.Module) -> bool:
     """Nobody watches it or has changed it, and it holds plain fp32 weights."""
-    hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    watched = any("forward" in vars(part) or any(getattr(part, kind) for kind in hooks) for part in module.modules())
+    watched = any("forward" in vars(part) or has_hooks(part) for part in module.modules())
     return not watched and all(
-        type(weight) is nn.Parameter and weight.dtype == torch.float32 and not weight._backward_hooks
+        type(weight) is nn.Parameter and weight.dtype == torch.float32 and not has_hooks(weight)
         for weight in module.parameters()
     )
 

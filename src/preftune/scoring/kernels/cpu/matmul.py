@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from preftune.core.paths import cache_root, write_atomically
+from preftune.models.private.torch import onednn_linear
 
 # In multiplications. Below it, oneDNN's set-up costs more than it saves.
 SMALLEST_PRODUCT = 2**25
@@ -37,7 +38,7 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_contiguous() and left.numel() > right.numel():  # it copies a transposed left side
         return _by_onednn(right.T.contiguous(), left.T).T.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")
+    return onednn_linear(left.contiguous(), right.T)
 
 
 @cache

@@ -1,8 +1,8 @@
 """Convolutions and scans over a tree, computed by the model's own functions.
 
 transformers has no registry for these, as it has for attention. Each family's module holds functions of the same
-names, to which its layers pass their keyword arguments. We wrap those functions, and a call without a tree goes
-straight through.
+names, to which its layers pass their keyword arguments. A scorer wraps those functions until it is released, and a
+call without a tree goes straight through.
 """
 
 from __future__ import annotations
@@ -19,9 +19,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from preftune.core.tensors import on_device
+from preftune.models.private.torch import pytree
 from preftune.scoring.kernels.recurrent.pieces import scan_calls, with_ancestors
 from preftune.scoring.tree import Tree
 
@@ -62,7 +62,7 @@ class TreeScans:
 
     def __call__(self, scan: Scan, arguments: Arguments, tree: Tree) -> Tensor:
         if scan not in self.seen:
-            self.seen[scan] = tree_map_only(Tensor, lambda x: x.detach().clone(), arguments), len(tree)
+            self.seen[scan] = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), arguments), len(tree)
         return scan_tree(scan, arguments, tree, self.chunk, fast=self.fast)
 
 
@@ -72,7 +72,7 @@ def is_by_token(value: Any, length: int) -> bool:
 
 def scan_tree(scan: Scan, arguments: Arguments, tree: Tree, chunk: int | None = None, *, fast: bool) -> Tensor:
     """A branch starts from its parent's state, undetached, so autograd sums the branches into the prefix."""
-    leaves, structure = tree_flatten(arguments)
+    leaves, structure = pytree.tree_flatten(arguments)
     device, end_to_end = leaves[0].device, fast and scan.kind.end_to_end
     chunk = chunk or arguments[1].get("chunk_size", _USUAL_CHUNK)
     if (key := ("scan", chunk, end_to_end)) not in tree.cache:
@@ -89,7 +89,7 @@ def scan_tree(scan: Scan, arguments: Arguments, tree: Tree, chunk: int | None = 
     for number, (pieces, _) in enumerate(calls):
         rows = 1 if end_to_end else len(pieces)
         given = [parts[i][number].unflatten(0, (rows, -1)) if i in parts else x for i, x in enumerate(leaves)]
-        args, kwargs = tree_unflatten(given, structure)
+        args, kwargs = pytree.tree_unflatten(given, structure)
         start = None if pieces[0].after is None else torch.stack([states[piece.after] for piece in pieces])
         kwargs |= {scan.kind.start: start, scan.kind.wants_state: True}
         if end_to_end:
@@ -111,14 +111,28 @@ def convolve_tree(convolve: Function, arguments: Arguments, tree: Tree) -> Tenso
     return convolve(longer.mT, weight, *args, **kwargs).mT.index_select(1, outputs).mT
 
 
-def teach_trees(model: nn.Module) -> None:
-    """Wrap the functions that the model's layers call. A layer that keeps the tree from them fails the self-check."""
+def wrap_scans(model: nn.Module) -> Callable[[], None]:
+    """Wrap the functions that the model's layers call, and return the function that undoes it.
+
+    A layer that keeps the tree from them fails the self-check. Scorers of one family share the wrappers.
+    """
+    places = []
     for module in {sys.modules.get(type(layer).__module__) for layer in model.modules()}:
-        for name in (CONVOLUTION, *SCANS):
-            function = getattr(module, name, None)
-            if function is not None and not hasattr(function, "reads_trees"):
-                with suppress(TypeError, ValueError, KeyError):  # something else under that name
-                    setattr(module, name, _reading_trees(function, SCANS.get(name)))
+        for name in (name for name in (CONVOLUTION, *SCANS) if getattr(module, name, None) is not None):
+            with suppress(TypeError, ValueError, KeyError):  # something else under that name
+                if not hasattr(function := getattr(module, name), "scorers"):
+                    setattr(module, name, function := _reading_trees(function, SCANS.get(name)))
+                function.scorers += 1
+                places.append((module, name, function))
+
+    def undo() -> None:
+        while places:
+            module, name, function = places.pop()
+            function.scorers -= 1
+            if not function.scorers and getattr(module, name) is function:
+                setattr(module, name, function.original)
+
+    return undo
 
 
 def _in_torch(function: Function) -> Function:
@@ -128,7 +142,7 @@ def _in_torch(function: Function) -> Function:
     return inspect.unwrap(function)
 
 
-def _reading_trees(function: Function, kind: ScanKind | None) -> Function:
+def _reading_trees(function: Function, kind: ScanKind | None) -> Any:
     plain = _in_torch(function)
     accepted = set(inspect.signature(plain).parameters)
 
@@ -145,5 +159,5 @@ def _reading_trees(function: Function, kind: ScanKind | None) -> Function:
     def either(*args: Any, **kwargs: Any) -> Any:
         return on_tree(args, kwargs) if "preftune_tree" in kwargs else function(*args, **kwargs)
 
-    either.reads_trees = True  # type: ignore[attr-defined]
+    either.original, either.scorers = function, 0  # type: ignore[attr-defined]
     return either

@@ -7,8 +7,8 @@ import importlib.util
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from preftune.models.private.torch import pytree
 from preftune.scoring.kernels.recurrent import Arguments, Scan, is_by_token, scan_tree
 from preftune.scoring.tree import Tree
 
@@ -24,7 +24,7 @@ def scan_fault(scan: Scan, seen: Arguments, length: int, dtype: torch.dtype) -> 
     """`seen` is a call on a row of `length` tokens. They are drawn from again, to fill a larger tree."""
     tree = Tree([np.repeat([0, 1 + number], [_PROMPT, size]) for number, size in enumerate(_ANSWERS)])
     drawn = np.random.default_rng(0).integers(0, length, len(tree))
-    leaves, structure = tree_flatten(seen)
+    leaves, structure = pytree.tree_flatten(seen)
 
     results = []
     for fast in (False, True):
@@ -33,7 +33,7 @@ def scan_fault(scan: Scan, seen: Arguments, length: int, dtype: torch.dtype) -> 
         given = [x.to(dtype).to(dtype if fast else torch.float32) if _is_wide(x) else x for x in given]
         inputs = [x.requires_grad_() for x in given if is_by_token(x, len(tree))]
         with torch.enable_grad():
-            output = scan_tree(scan, tree_unflatten(given, structure), tree, fast=fast).float()
+            output = scan_tree(scan, pytree.tree_unflatten(given, structure), tree, fast=fast).float()
             direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device)
             results.append([output.detach(), *torch.autograd.grad(output, inputs, direction)])
     for number, (expected, found) in enumerate(zip(*results, strict=True)):

@@ -1,0 +1,56 @@
+"""torch's private names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree  # noqa: F401
+
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+multiply_all_ = torch._foreach_mul_
+
+
+def mark_dynamic(tensor: Tensor, dims: int | list[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, dims)
+
+
+def compile_error() -> type[Exception]:
+    return torch._dynamo.exc.TorchDynamoException
+
+
+@contextmanager
+def compiling_backward_too(most_graphs: int) -> Iterator[None]:
+    with (
+        torch._dynamo.config.patch(recompile_limit=most_graphs),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        yield
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which takes plain tensors too."""
+    return module._parameters
+
+
+def has_hooks(part: nn.Module | Tensor) -> bool:
+    if isinstance(part, Tensor):
+        return bool(part._backward_hooks)
+    return any((part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks))
+
+
+def local_slices(sharded: Any) -> tuple[slice, ...]:
+    """Where this process's part of a DTensor lies, as torch's checkpoints find it."""
+    (chunk,) = sharded.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
+def set_collective_timeout(timeout: timedelta) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(timeout)
