@@ -3,10 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 from runs import column
 from transformers import AutoConfig
 
+import preftune
 from preftune.models.loading import mention_limits
+from preftune.scoring import engine
 
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}], ids=["full", "lora"])
@@ -23,3 +26,19 @@ def test_experts_are_noticed_under_each_familys_name(architecture, said, caplog)
     caplog.set_level("INFO", "preftune")
     mention_limits(SimpleNamespace(config=AutoConfig.for_model(architecture)))
     assert ("balancing loss is not applied" in caplog.text) == said
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_a_model_that_is_not_trained_loads_in_its_own_dtype(tmp_path, monkeypatch, stored):
+    held, load = set(), engine.load_model
+
+    def noting(spec):
+        model = load(spec)
+        held.update(weight.dtype for weight in model.parameters())
+        return model
+
+    monkeypatch.setattr(engine, "load_model", noting)
+    model = {"path": tiny.saved_model(tmp_path / "model", dtype=stored), "precision": "bf16"}  # as on a GPU
+    preftune.sample(model=model, data=[{"prompt": "w1"}], out=tmp_path / "out.jsonl", sample={"max_tokens": 2})
+    preftune.evaluate(model=model, reference=model["path"], data=tiny.pairs(4), eval={"samples": 0})
+    assert held == {stored}

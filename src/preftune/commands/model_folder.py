@@ -54,6 +54,10 @@ def save_base_files(
         custom_object_save(model, draft)
     if generation := getattr(model, "generation_config", None):
         generation.to_json_file(draft / _GENERATION)
+        if not source.listed_stop_tokens and stops != set(source.stop_tokens):
+            entries = json.loads((draft / _GENERATION).read_bytes()) | {"eos_token_id": sorted(stops)}
+            entries.pop("_from_model_config", None)
+            (draft / "tokenizer" / _GENERATION).write_text(json.dumps(entries, indent=2))
     draft.rename(folder.base_files)
 
 
@@ -68,6 +72,8 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
 
     def finish() -> None:
         adapter = (draft / "adapter_config.json").exists()
+        if (generation := folder.base_files / "tokenizer" / _GENERATION).exists():  # which saving has replaced
+            shutil.copyfile(generation, draft / _GENERATION)
         if not adapter:
             add_extra_weights(folder.base_files, draft)
             _note_source_dtype(draft, folder.record()["source_dtype"])

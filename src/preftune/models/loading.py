@@ -47,6 +47,11 @@ class ModelSpec:
         return self.precision.of_base(self.adapted if self.frozen_base is None else self.frozen_base)
 
     @property
+    def stored_as_computed(self) -> bool:
+        """Whether a frozen copy in the compute dtype would lose nothing."""
+        return self.source.stored_dtype == self.precision.compute
+
+    @property
     def dequantizes(self) -> bool:
         source = self.source
         stays = self.adapted or not self.trains

@@ -13,6 +13,7 @@ from preftune.core.errors import InputError
 from preftune.models.config import LoraConfig
 from preftune.models.lora_targets import shortened, target_modules, target_parameters, vision_targets, whole_modules
 from preftune.models.quantized import method_of
+from preftune.models.reward_head import HEAD_WEIGHT
 from preftune.models.source import ModelSource, explained
 
 
@@ -46,7 +47,10 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
                 if source.vocab_size != model.config.get_text_config().vocab_size:
                     model.resize_token_embeddings(source.vocab_size, mean_resizing=False)  # the adapter has the rows
                 folder = str(source.adapter_files[0].parent)
-                adapted = peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
+                if source.rewards and not any(key.endswith(HEAD_WEIGHT) for key in source.adapter_tensors):
+                    adapted = _with_new_head(model, folder)
+                else:
+                    adapted = peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
             if adapted.active_peft_config.is_prompt_learning:
                 raise InputError(f"{source.key}: {source.adapter} is a prompt adapter. Name a LoRA adapter.")
             own = adapted.state_dict()
@@ -72,6 +76,20 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
         # peft shortens a long list of names, to some that would reach the experts when the adapter is loaded.
         adapted.active_peft_config.target_modules, adapted.carried_weights = set(modules), []
         return adapted
+
+
+def _with_new_head(model: Any, folder: str) -> Any:
+    """A language model's adapter on a reward model, whose new head trains with it."""
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(folder)
+    config.task_type, config.inference_mode, config.base_model_name_or_path = "SEQ_CLS", False, model.name_or_path
+    head = {f"base_model.model.{HEAD_WEIGHT}": model.score.weight.detach().clone()}
+    adapted = peft.get_peft_model(model, config)
+    loading = peft.set_peft_model_state_dict(adapted, peft.load_peft_weights(folder, device="cpu") | head)
+    if missing := [key for key in loading.missing_keys if ".lora_" in key]:
+        raise ValueError(f"it lacks {missing[0]}")
+    return adapted
 
 
 @contextmanager

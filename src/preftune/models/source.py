@@ -89,7 +89,14 @@ class ModelSource:
 
     @property
     def answer_stop_tokens(self) -> list[int]:
-        return self.stop_tokens if self.run_stop_tokens is None else self.run_stop_tokens
+        """The ids that may close an answer in the data. With none, answers end as the chat template ends them.
+
+        So they do for a reward model, which is given whole chats, and where only config.json names an end token:
+        that is often the one from pretraining.
+        """
+        if self.run_stop_tokens is not None:
+            return self.run_stop_tokens
+        return [] if self.rewards else self.listed_stop_tokens or []
 
     def find_file(self, filename: str) -> Path | None:
         """The adapter's, or else its base's."""

@@ -59,7 +59,7 @@ def run_evaluation(
     start = replace(start, processor=policy.processor)
     evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, cache_for(asked, config)
     # Both are held as the tuned one is, so that equal weights would score alike.
-    frozen = policy.has_adapter
+    frozen = policy.has_adapter or all(engine_spec(config, one).stored_as_computed for one in (policy, start))
     held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "frozen_base": frozen}
     own = None if asked.model.path or objects.model is not None else history
     kept = None

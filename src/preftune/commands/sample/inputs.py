@@ -45,6 +45,7 @@ def local_writer(
     spec = replace(
         engine_spec(config, replace(source, settings=settings)), lora=LoraConfig(quantize=config.lora.quantize)
     )
+    spec = replace(spec, frozen_base=spec.adapted or spec.stored_as_computed)
     stops = stop_tokens(source.stop_tokens, tokenizer, prompts.corpus[:_ENOUGH_ENDINGS])
     weights = source.fingerprint, config.lora.quantize
     load = partial(loaded_engine, spec)
