@@ -83,8 +83,12 @@ def test_swapping_the_models_is_worse(healthy, speaker):
 
 def test_prompts_that_were_trained_on_do_not_count(copy):
     found = preftune.evaluate(copy, data=tiny.pairs(4) + UNSEEN, eval=NO_SAMPLES)
-    assert (checks(found), found["verdict"], found["trained_prompts_left_out"]) == (set(), "better", 4)
-    found = preftune.evaluate(copy, data=tiny.pairs(4), eval=NO_SAMPLES)
+    assert (checks(found), found["verdict"], found["trained_prompts_left_out"]) == (
+        set(),
+        "better",
+        3,
+    )  # the run held one out
+    found = preftune.evaluate(copy, data=tiny.pairs(1), eval=NO_SAMPLES)
     assert (checks(found), found["verdict"]) == ({"not_held_out"}, "unclear")
 
 

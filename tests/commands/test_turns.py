@@ -104,6 +104,18 @@ def test_so_they_do_with_pictures_in_later_turns(tmp_path, family, shares):
     scored.assert_same(fast_sft(engine, batch), (loss, trained))
 
 
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+def test_preferences_between_answers_of_several_branches(train, tmp_path, objective):
+    (template := tmp_path / "t.jinja").write_text(TEMPLATES["drops earlier thoughts"])
+    rows = [{"prompt": [user(f"w{n}")], "chosen": CHATS[0][1:], "rejected": CHATS[1][1:4]} for n in range(1, 5)]
+    data = {"path": tiny.write_rows(tmp_path / "pairs.jsonl", rows), "template": template}
+    settings = {"data": data, "objective": objective, "train": {"max_steps": 2, "batch_size": 4}}
+    losses = column(train("tree", **settings), "loss")
+    assert losses == pytest.approx(column(train("live", reference={"mode": "live"}, **settings), "loss"), abs=1e-5)
+    assert losses[0] == pytest.approx({"dpo": 0.693147, "kto": 0.5}[objective], abs=1e-5)
+    assert losses[1] < losses[0]
+
+
 def test_a_run_of_an_earlier_release_goes_on_with_the_last_turn_alone(train, tmp_path):
     def stop(line):
         if line["step"] == 1:

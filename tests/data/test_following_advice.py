@@ -132,8 +132,9 @@ def test_the_settings_that_a_message_names(run, rows, before, said, fix):
 
 def test_a_column_of_votes_that_is_not_read(run):
     rows = [{"prompt": "Q", "response": text, "Rating": vote} for text, vote in (("yes", "👍"), ("never", "👎"))]
-    later, result = run(rows, re.search(r"To use them, set (.*)", run(rows)[0])[1])
+    later, result = run(rows, re.search(r"To use the votes, set (.*)", run(rows)[0])[1])
     assert (later, winner(result)) == ("", "yes")
+    assert run(rows, "data.format=single")[1]["counts"]["kept"] == 2
 
 
 @pytest.mark.parametrize("choice", ["chat", "none"])

@@ -25,6 +25,7 @@ from preftune.data.io.sources import Source
 
 _SAMPLE_ROWS = 200
 _MAX_SPLITS = 20  # a `split` column with more values than this is not listed or checked
+_HELD_OUT = ("test", "val", "dev", "eval")
 
 
 def read_records(
@@ -106,7 +107,7 @@ def _records(
     for number, record in merged.values():
         rank_by_reward(record.answers, [answer.reward or 0.0 for answer in record.answers])
         yield number, record
-    _note_splits(source, sorted(splits), info)
+    _note_splits(source, sorted(splits), info, strict=config.version > 1)
     info.labels, info.unknown_labels = dict(labels.tally), dict(labels.unknown)
 
 
@@ -140,7 +141,11 @@ def _layout(
     for column in info.unused if layout.name == "single" else ():
         if looks_like_labels([row.get(field_name(column)) for row in rows]):
             setting = shlex.quote(f"data.columns.label={column}")
-            info.warnings.append(f"`{column}` looks like votes, and is not read. To use them, set {setting}")
+            if config.version > 1 and not config.format:
+                raise InputError(
+                    f"{name}: `{column}` looks like votes, and the answers voted down would be learnt too. "
+                    f"To learn every answer, set data.format=single. To use the votes, set {setting}"
+                )
     if layout.warning:
         info.warnings.append(layout.warning)
     return layout
@@ -185,8 +190,13 @@ def _merge(merged: dict[str, tuple[int, Record]], number: int, record: Record) -
     return first is not record
 
 
-def _note_splits(source: Source, splits: list[str], info: SourceInfo) -> None:
+def _note_splits(source: Source, splits: list[str], info: SourceInfo, strict: bool) -> None:
     if source.split is None:
+        if strict and len(splits) > 1 and any(split.lower().startswith(_HELD_OUT) for split in splits):
+            raise InputError(
+                f"{source.name} holds rows of the splits {', '.join(splits)}. "
+                f"Choose one in data.split, or list those to use, each as {source.name}:SPLIT."
+            )
         if len(splits) > 1:
             info.warnings.append(f"rows of the splits {', '.join(splits)} are all used. To keep one, set data.split")
     elif splits:

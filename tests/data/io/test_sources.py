@@ -37,7 +37,8 @@ def test_splits_of_a_folder_are_never_mixed(tmp_path):
 
 def test_a_split_column(tmp_path):
     path = jsonl(tmp_path / "a.jsonl", [pair("a", split="train"), pair("b", split="val")])
-    assert "train, val are all used" in prepared(path=path).audit.sources[0].warnings[0]
+    with pytest.raises(InputError, match=r"splits train, val. Choose one in data.split"):
+        prepared(path=path)
     assert prompts(path=f"{path}:val") == ["b"]
     assert prepared(path=path, split="train").counts["other_split"] == 1
     with pytest.raises(InputError, match="no split 'valid'"):
