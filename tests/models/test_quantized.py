@@ -7,9 +7,9 @@ import pytest
 import tiny
 import torch
 from bitsandbytes.functional import dequantize_4bit
-from runs import weights_in
+from runs import column, weights_in
 from safetensors.torch import save_file
-from scored import BATCH, assert_same, fast, plain
+from scored import BATCH, assert_same, fast, logp, plain
 from transformers import AutoModelForCausalLM
 
 import preftune
@@ -113,3 +113,20 @@ def test_qlora_has_the_gradients_of_its_dequantised_base(tmp_path, monkeypatch):
 def test_qlora_says_that_stacked_experts_stay_wide(train, tmp_path, caplog):
     train(model=tiny.saved_model(tmp_path / "model", "qwen3_moe"), lora={"rank": 2, "quantize": "4bit"})
     assert f"cannot quantise stacked experts, so {2 * 4 * 3 * 16 * 32:,} weights" in caplog.text
+
+
+@pytest.mark.parametrize(("family", "stored"), [("llama", False), ("gpt2", False), ("llama", True)])
+def test_a_merged_qlora_is_the_model_that_was_judged(train, tmp_path, family, stored):
+    start = tiny.saved_model(tmp_path / "base", family, hidden_size=64, intermediate_size=64)
+    if stored:
+        arguments = quantized.loading_arguments(
+            tiny.model().config, LoraConfig(quantize="4bit"), torch.device("cpu"), torch.float32, dequantize=False
+        )
+        AutoModelForCausalLM.from_pretrained(start, **arguments).save_pretrained(start := tmp_path / "packed")
+        tiny.tokenizer().save_pretrained(start)
+    rows = [{"prompt_ids": [3, 4], "chosen_ids": [5, 6], "rejected_ids": [7]}]
+    run = train(
+        model=start, lora={"rank": 2, "quantize": None if stored else "4bit"}, eval={"data": rows, "samples": 0}
+    )
+    merged = AutoModelForCausalLM.from_pretrained(preftune.export(run, out=tmp_path / "merged", merge=True))
+    assert logp(merged, [3, 4], [5, 6]) == pytest.approx(column(run, "logps/chosen", "val")[-1], abs=1e-4)

@@ -21,6 +21,8 @@ BF16 = {"dtype": "bfloat16"}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 ALL_EXPERTS = {"num_experts_per_tok": 4}  # so that rounding cannot change a token's choice
 FIRST_RANKS_EXPERTS = {"n_shared_experts": 2}  # build_model keeps the router from the other rank's
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 12, "factor": 4.0}
+LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [2.0, 4.0, 8.0, 16.0]}
 INTERLEAVED = {"pipeline": 2, "virtual_stages": 2}
 
 
@@ -79,6 +81,8 @@ CASES = {
     "sequence-adapter": Case(SEQUENCE, config=BIASED, adapter=LINEARS),
     "context-window": Case({"context": 2}, "mistral", {"num_key_value_heads": 1}, settings={"recompute": True}),
     "context-sinks": Case({"context": 2}, "gpt_oss"),
+    "context-longrope": Case({"context": 2}, config={"rope_parameters": LONG_ROPE}),
+    "pipeline-longrope": Case({"pipeline": 2}, config={"rope_parameters": LONG_ROPE}),
     "context-gpt2": Case({"context": 2}, "gpt2"),
     "pipeline-scaled-embedding": Case({"pipeline": 2}, "granite", TIED),
     "pipeline-window": Case({"pipeline": 2}, "gemma2", settings={"recompute": True}),

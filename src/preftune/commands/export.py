@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.console import log
-from preftune.core.errors import InputError, RunError
+from preftune.core.errors import InputError, RunError, first_line
+from preftune.core.new_output import check_new_folder, new_folder
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import best_run
+from preftune.models.config import LoraConfig
 
 if TYPE_CHECKING:
+    from preftune.models.loading import ModelSpec
     from preftune.models.source import ModelSource
     from preftune.training.checkpoints import Checkpoint
 
@@ -51,8 +54,7 @@ def export(
         raise InputError("preftune export runs in one process. Start it without torchrun.")
     folder, out = RunFolder(best_run(run)), out.expanduser()
     record, config = folder.record(), load_run_config(folder.config_file, settings, overrides)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} is not empty. Name a new or empty folder with --out.")
+    check_new_folder(out)
     if merge and not record["adapter"]:
         raise InputError(f"{folder.path} tuned every weight, so there is no adapter to merge. Leave out --merge.")
     if record["adapter"] and config.model.path is None:
@@ -60,6 +62,8 @@ def export(
             "This run's base model was passed from Python, so it cannot be loaded again. "
             "Its adapter is in the run's model folder; for other checkpoints, train from a saved model."
         )
+    from preftune.commands.model_folder import WriteError
+
     rescoring = None
     if dtype not in (None, "fp32"):
         from preftune.commands.rescoring import Rescoring
@@ -70,11 +74,18 @@ def export(
             if names_data:
                 raise
             log.warning(f"What {dtype} costs this model is not measured. {error}")
-    model = _write(folder, config, out, str(checkpoint), merge, dtype)
-    if rescoring is not None:
-        rescoring.score_exact(model, merge)
-        del model
-        rescoring.finish(out.absolute(), str(dtype))
+    try:
+        with new_folder(out) as draft:
+            model = _write(folder, config, draft, str(checkpoint), merge, dtype)
+            if rescoring is not None:
+                rescoring.score_exact(model, merge)
+                del model
+                rescoring.finish(draft, str(dtype))
+    except (OSError, WriteError) as error:
+        reason = first_line(error.__cause__ or error).rstrip(".")
+        raise RunError(
+            f"Cannot write {out}: {reason}. The run is unchanged: make room, or name another --out."
+        ) from error
     return out
 
 
@@ -104,19 +115,28 @@ def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource
     return source
 
 
-def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint) -> Any:
-    """The model in fp32."""
+def _spec(source: ModelSource, lora: LoraConfig, merge: bool) -> ModelSpec:
+    """An adapter is merged into the base that it was trained on, with any error that quantising gave that."""
     import torch
 
-    from preftune.models.carried import name_tensors_as_kept
-    from preftune.models.loading import ModelSpec, blank_model, load_model
+    from preftune.models.loading import ModelSpec
     from preftune.models.precision import Precision
+
+    lora = lora if merge else lora.model_copy(update={"quantize": None})
+    return ModelSpec(source, lora, torch.device("cpu"), Precision(), for_merging=merge)
+
+
+def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint, merge: bool) -> Any:
+    """The model in fp32."""
+
+    from preftune.models.carried import name_tensors_as_kept
+    from preftune.models.loading import blank_model, load_model
     from preftune.models.saving import distinct_weights
 
     adapter = folder.record()["adapter"]
     # A fully tuned checkpoint holds every weight, so it needs only the config that the run kept.
     source = _source(folder, config, None if adapter else folder.base_files)
-    spec = ModelSpec(source, config.lora.model_copy(update={"quantize": None}), torch.device("cpu"), Precision())
+    spec = _spec(source, config.lora, merge)
     if adapter:
         model = load_model(spec)
         model.active_peft_config.base_model_name_or_path = source.portable_base  # where it lies now
@@ -133,19 +153,16 @@ def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint) 
     return model
 
 
-def _from_result(folder: RunFolder, config: Config) -> Any:
+def _from_result(folder: RunFolder, config: Config, merge: bool) -> Any:
     """A finished run's result, in fp32."""
-    import torch
 
     from preftune.commands.model_folder import model_damage
-    from preftune.models.config import LoraConfig
-    from preftune.models.loading import ModelSpec, load_model
-    from preftune.models.precision import Precision
+    from preftune.models.loading import load_model
 
     if damage := model_damage(folder):
         raise InputError(f"{folder.model} is damaged: {damage}. The run has no checkpoint, so train it again.")
     source = _source(folder, config, folder.model_to_continue)
-    model = load_model(ModelSpec(source, LoraConfig(), torch.device("cpu"), Precision()))
+    model = load_model(_spec(source, LoraConfig(quantize=config.lora.quantize), merge))
     if source.has_adapter:
         model.active_peft_config.base_model_name_or_path = source.portable_base
     return model
@@ -156,7 +173,7 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     import torch
     from safetensors.torch import load, save_file
 
-    from preftune.commands.model_folder import WriteError, rounding_of, write_model_folder
+    from preftune.commands.model_folder import rounding_of, write_model_folder
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import DTYPES, dtype_name
     from preftune.models.saving import rounded_whole_weights, save_model
@@ -164,7 +181,7 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
 
     record, checkpoints = folder.record(), Checkpoints(folder.checkpoints, config.checkpoint)
     if record["status"] == "finished" and which == "last" and not checkpoints.all():
-        model, step = _from_result(folder, config), record["step"]
+        model, step = _from_result(folder, config, merge), record["step"]
         if (
             served == "fp32"
             and record["source_dtype"] != "float32"
@@ -173,7 +190,7 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
             log.info("The run kept no checkpoint, so these are the weights of its model folder, as they were rounded.")
     else:
         checkpoint = checkpoints.choose(which)
-        model, step = _from_checkpoint(folder, config, checkpoint), checkpoint.step
+        model, step = _from_checkpoint(folder, config, checkpoint, merge), checkpoint.step
     rounding = rounding_of(record, DTYPES[served] if served else None)
     if merge:
         for name, rounded in rounded_whole_weights(model, model.state_dict(), rounding).items():
@@ -190,9 +207,6 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
                 {name: rounding(name, one) for name, one in load(file.read_bytes()).items()}, file, {"format": "pt"}
             )
 
-    try:
-        write_model_folder(folder, out.absolute(), step, save)
-    except WriteError as error:
-        raise RunError(f"{error} The run is unchanged: make room, or name another --out.") from error
+    write_model_folder(folder, out, step, save)
     log.info(f"Exported step {step}.")
     return model

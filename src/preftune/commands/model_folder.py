@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,15 @@ def save_base_files(
             entries = json.loads((draft / _GENERATION).read_bytes()) | {"eos_token_id": sorted(stops)}
             entries.pop("_from_model_config", None)
             (draft / "tokenizer" / _GENERATION).write_text(json.dumps(entries, indent=2))
+    _share_like(draft / "config.json")
     draft.rename(folder.base_files)
+
+
+def _share_like(ordinary: Path) -> None:
+    """safetensors writes files that only their owner can read, and a server often runs as another user."""
+    for file in ordinary.parent.glob("*.safetensors"):
+        with suppress(PermissionError):  # some mounts have no modes
+            shutil.copymode(ordinary, file)
 
 
 def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Callable[[Path], None]) -> None:
@@ -79,6 +88,7 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
             _note_source_dtype(draft, folder.record()["source_dtype"])
         card = _model_card(folder, step, adapter)
         (draft / "README.md").write_text(card, encoding="utf-8")
+        _share_like(draft / "README.md")
         if out.exists():
             out.rename(old)
         draft.rename(out)

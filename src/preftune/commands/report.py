@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import shutil
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +10,8 @@ import jinja2
 
 from preftune.core.errors import InputError, first_line
 from preftune.core.job_folders import AntislopFolder, JobFolder, RoundsFolder
+from preftune.core.new_output import followed
+from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import SweepFolder
 from preftune.evaluation.history import REPORT
@@ -28,10 +30,8 @@ def report(runs: Sequence[Path], out: Path | None) -> Path:
         raise InputError(f"No run of {runs[0]} has begun. Repeat the sweep's command with --resume.")
     folders = [RunFolder(path) for path in paths]
     out = (out or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))).expanduser()
-    if out.is_dir():
-        raise InputError(f"{out} is a folder. Name a file with --out, such as {out / REPORT}.")
     try:
-        write_report(folders, out, short_names=len(runs) == 1 and sweeps[0].has_record)
+        write_report(folders, _target(out), short_names=len(runs) == 1 and sweeps[0].has_record)
     except InputError:
         raise
     except OSError as error:
@@ -49,4 +49,26 @@ def _of_job(folder: JobFolder, out: Path | None) -> Path:
     page = folder.path / REPORT
     if not page.exists():
         raise InputError(f"{folder.path} has no report yet. Repeat its command with --resume.")
-    return page if out is None or out.expanduser() == page else Path(shutil.copy(page, out.expanduser()))
+    if out is None:
+        return page
+    try:
+        write_atomically(_target(out), page.read_text(encoding="utf-8"))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
+    return out.expanduser()
+
+
+def _target(out: Path) -> Path:
+    """A new file, or an earlier report."""
+    target = followed(out)
+    if target.is_dir():
+        raise InputError(f"{out} is a folder. Name a file with --out, such as {out / REPORT}.")
+    if os.path.lexists(target) and not (target.is_file() and _is_report(target)):
+        raise InputError(f"{out} exists and is no report of preftune's. Name a new file with --out.")
+    return target
+
+
+def _is_report(file: Path) -> bool:
+    with file.open("rb") as opened:
+        start = opened.read(2**16)
+    return not start or (start.lstrip().startswith(b"<!doctype html>") and " · preftune</title>".encode() in start)

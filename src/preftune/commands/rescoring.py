@@ -50,11 +50,12 @@ class Rescoring:
         if seen:
             log.warning(f"{seen:,} of the prompts to score were also trained on, which inflates the gain.")
         self._exact, self._precision = Evaluator(self._held_out), Precision()
+        self._quantize: str | None = None  # of the base that an adapter was merged into
 
     def score_exact(self, model: Any, merged: bool) -> None:
         """As the verdict did. In 16 bits, a merged adapter would be rounded away, which it was not in the run."""
         compute = torch.float32 if merged else getattr(torch, self._history.record["precision"])
-        self._precision = Precision(compute)
+        self._precision, self._quantize = Precision(compute), self._config.lora.quantize if merged else None
         with loaded_engine(self._spec(find_model(self._settings, model), self._precision)) as engine:
             self._exact.score(engine)
 
@@ -77,10 +78,10 @@ class Rescoring:
 
     def _compared(self, evaluator: Evaluator, precision: Precision) -> Comparison:
         """The start is rounded as the tuned model is, so that an update which vanishes shows no gain at all."""
-        with loaded_engine(self._spec(self._start, precision)) as engine:
+        with loaded_engine(self._spec(self._start, precision, self._quantize)) as engine:
             score_start(evaluator, engine, self._start.fingerprint, self._cache)
         return evaluator.compare(self._history.traits)
 
-    def _spec(self, source: ModelSource, precision: Precision) -> EngineSpec:
+    def _spec(self, source: ModelSource, precision: Precision, quantize: Any = None) -> EngineSpec:
         source = replace(source, processor=self._start.processor)
-        return replace(engine_spec(self._config, source), lora=LoraConfig(), precision=precision)
+        return replace(engine_spec(self._config, source), lora=LoraConfig(quantize=quantize), precision=precision)

@@ -37,6 +37,8 @@ class ModelSpec:
     # Whether it is held in the compute dtype, as the base of an adapter is. None: if it has an adapter.
     frozen_base: bool | None = field(default=None, kw_only=True)
 
+    for_merging: bool = field(default=False, kw_only=True)  # a quantised base is then widened again, once loaded
+
     @property
     def adapted(self) -> bool:
         return self.source.trains_adapter(self.lora)
@@ -70,6 +72,9 @@ def load_model(spec: ModelSpec) -> Any:
         if spec.has_residuals and not spec.adapted and spec.source.stored_dtype != dtype:
             dtype = torch.float32  # so that the residuals get what bf16 cannot hold
         model = _load_base(spec, dtype)
+        if spec.for_merging and getattr(model, "is_quantized", False) and not spec.dequantizes:
+            with explained("--merge: cannot dequantise the base", "Export the adapter without --merge."):
+                quantized.dequantize(model, spec.source.on_meta(), dtype)
     else:
         for weight in model.parameters():
             weight.data = weight.data.to(spec.precision.of_loaded(weight, spec.adapted))

@@ -92,6 +92,15 @@ def loading_arguments(
     return placed | {"quantization_config": asked}
 
 
+def dequantize(model: Any, structure: Any, dtype: torch.dtype) -> None:
+    """In place. `structure` is the plain model without weights, whose Conv1D layers quantising made linear ones."""
+    model.dequantize(dtype)
+    for name, layer in structure.named_modules():
+        if type(layer).__name__ == "Conv1D" and isinstance(linear := model.get_submodule(name), torch.nn.Linear):
+            layer.weight, layer.bias = torch.nn.Parameter(linear.weight.T.contiguous()), linear.bias
+            model.set_submodule(name, layer)
+
+
 def keep_differentiable(model: Any) -> None:
     """On some CPUs, bitsandbytes gives a model in eval mode a 4-bit kernel that passes no gradient back."""
     for module in model.modules():
