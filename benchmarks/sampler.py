@@ -27,16 +27,16 @@ from preftune.config import load_config
 from preftune.core.types import Example
 from preftune.data import DataConfig
 from preftune.data.prompts import read_prompts
-from preftune.sampling.choosing import Filters
-from preftune.sampling.generation import Draft, Request, sample
+from preftune.sampling.config import SampleConfig
+from preftune.sampling.generation import Generation, generate
 
 ANSWERS, TEMPERATURE = 4, 0.8
 
 
 def by_preftune(engine: Any, stop: int, prompts: list[Example], most: int) -> int:
-    drafts: list[Draft] = []
-    requests = [Request(prompt, range(ANSWERS)) for prompt in prompts]
-    sample(engine, requests, drafts.append, max_tokens=most, stops={stop}, seed=0, filters=Filters(TEMPERATURE))
+    drafts: list[Generation] = []
+    requests = [(prompt, range(ANSWERS)) for prompt in prompts]
+    generate(engine, requests, drafts.append, SampleConfig(max_tokens=most, temperature=TEMPERATURE), {stop})
     return sum(len(draft.tokens) for draft in drafts)
 
 

@@ -12,7 +12,7 @@ from runs import assert_same_weights
 import preftune
 from preftune import InputError, RunError
 from preftune.commands.antislop.inputs import _given_patterns
-from preftune.sampling import writers
+from preftune.sampling import local
 from preftune.sampling.antislop.config import AntislopConfig
 from preftune.training.loop import Loop
 
@@ -91,7 +91,7 @@ def test_a_wrecked_model_is_not_called_better(antislop):
 
 @pytest.mark.parametrize("where", ["backtracking", "training"])
 def test_a_stopped_job_ends_as_a_whole_one_does(done, antislop, tmp_path, monkeypatch, where):
-    owner, name, left = (writers.LocalWriter, "decoded", [100]) if where == "backtracking" else (Loop, "run", [1])
+    owner, name, left = (local.LocalSampler, "decoded", [100]) if where == "backtracking" else (Loop, "run", [1])
     real = getattr(owner, name)
 
     def stopped_once(*arguments, **settings):

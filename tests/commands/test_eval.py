@@ -179,7 +179,7 @@ def test_a_judge_that_raises_costs_no_sampling(healthy, speaker, monkeypatch):
     expected = preftune.evaluate(**settings, judge=lambda prompt, answer: len(answer))
     with pytest.raises(preftune.InputError, match="KeyError"):
         preftune.evaluate(**settings, judge=lambda prompt, answer: {"Yes.": 1}[answer])
-    monkeypatch.setattr("preftune.evaluation.evaluator.generate", None)
+    monkeypatch.setattr("preftune.sampling.local.generate", None)
     assert preftune.evaluate(**settings, judge=lambda prompt, answer: len(answer)) == expected
 
 

@@ -13,6 +13,7 @@ from runs import Crash, assert_identical, crash_at
 import preftune
 from preftune.commands.train import monitor
 from preftune.evaluation import evaluator
+from preftune.sampling import local
 from preftune.sampling.decoding.continuous import ContinuousDecoder
 
 ROWS = tiny.pairs(20)
@@ -21,8 +22,8 @@ SHORT = {"train": {"batch_size": 4}, "eval": {"samples": 4, "every": 1, "sample_
 
 @pytest.fixture
 def generations(monkeypatch):
-    calls, generate = [], evaluator.generate
-    monkeypatch.setattr(evaluator, "generate", lambda *arguments: calls.append(1) or generate(*arguments))
+    calls, generate = [], local.generate
+    monkeypatch.setattr(local, "generate", lambda *arguments: calls.append(1) or generate(*arguments))
     return calls
 
 
@@ -73,7 +74,7 @@ def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(evaluator, "generate"), (evaluator, "Comparison"), (monitor, "training_findings"), (monitor, "write_report")],
+    [(local, "generate"), (evaluator, "Comparison"), (monitor, "training_findings"), (monitor, "write_report")],
 )
 def test_a_bug_in_evaluation_is_raised_once_the_model_is_saved(
     tune, tmp_path, monkeypatch, owner, name, expect_fallback
@@ -115,14 +116,14 @@ def test_a_stopped_run_is_not_judged_until_asked(tune, tmp_path, generations):
 
 def test_a_signal_cuts_the_last_sampling_short(tune, monkeypatch, generations, expect_fallback):
     expect_fallback("no evaluation")
-    generate = evaluator.generate
+    generate = local.generate
 
     def interrupted(*arguments):
         if generations:
             signal.raise_signal(signal.SIGTERM)
         return generate(*arguments)
 
-    monkeypatch.setattr(evaluator, "generate", interrupted)
+    monkeypatch.setattr(local, "generate", interrupted)
     run = tune(ROWS)
     result = result_of(run)
     assert (run.status, result["prompts"], "samples" in result) == ("finished", 4, False)

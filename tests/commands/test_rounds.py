@@ -14,7 +14,7 @@ import preftune
 from preftune import InputError, RunError
 from preftune.commands.rounds import session
 from preftune.config import load_config
-from preftune.sampling import writers
+from preftune.sampling import local
 from preftune.training.loop import Loop
 
 PROMPTS = [{"prompt": row["prompt"], "wanted": "good"} for row in tiny.pairs(120, 3)]
@@ -74,7 +74,7 @@ def test_each_round_is_an_ordinary_run_on_fresh_prompts(done, tmp_path):
 
 @pytest.mark.parametrize("where", ["sampling", "training"])
 def test_a_stopped_job_ends_as_a_whole_one_does(done, rounds, tmp_path, monkeypatch, where):
-    owner, name = (writers, "sample") if where == "sampling" else (Loop, "run")
+    owner, name = (local, "generate") if where == "sampling" else (Loop, "run")
     real, calls = getattr(owner, name), []
 
     def stopped_the_second_time(*arguments, **settings):

@@ -8,7 +8,7 @@ from servers import Mock, chat, completion
 
 import preftune
 from preftune import InputError, RunError
-from preftune.sampling import writers
+from preftune.sampling import local
 
 PROMPTS = [{"prompt": row["prompt"], "id": number} for number, row in enumerate(tiny.pairs(12, 5))]
 
@@ -53,18 +53,18 @@ def test_an_answer_depends_on_its_prompt_and_the_seed_alone(sample):
 
 
 def test_a_killed_job_writes_only_what_is_missing(sample, tmp_path, monkeypatch):
-    expected, real, written = sample("whole"), writers.sample, []
+    expected, real, written = sample("whole"), local.generate, []
 
-    def counted(engine, requests, deliver, **settings):
+    def counted(engine, requests, deliver, *settings):
         def deliver_and_die(draft):
             deliver(draft)
             written.append(draft)
             if len(written) == 20:
                 raise KeyboardInterrupt
 
-        real(engine, requests, deliver_and_die, **settings)
+        real(engine, requests, deliver_and_die, *settings)
 
-    monkeypatch.setattr(writers, "sample", counted)
+    monkeypatch.setattr(local, "generate", counted)
     with pytest.raises(KeyboardInterrupt):
         sample()
     with (tmp_path / "out.jsonl.partial").open("a") as journal:
@@ -79,7 +79,7 @@ def test_a_judge_that_raises_loses_no_answer_and_other_settings_reuse_none(sampl
 
     with pytest.raises(InputError, match=r"judge.function failed on the answer .* row 4: ZeroDivisionError"):
         sample(judge=fussy)
-    monkeypatch.setattr(writers, "sample", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(local, "generate", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         sample(judge=good, sample={"temperature": 0.5})
     assert sample(judge=good)
@@ -109,7 +109,7 @@ def test_a_judge_that_tells_no_answers_apart_is_an_error(sample, tmp_path):
     ],
 )
 def test_bad_settings_are_refused_before_sampling(here, command, monkeypatch, arguments, message):
-    monkeypatch.setattr(writers, "sample", None)
+    monkeypatch.setattr(local, "generate", None)
     (here / "notes.partial").write_text("mine")
     status, out, err = command("sample", "--model", "m", "--data", "good.jsonl", "--out", "s.jsonl", *arguments)
     assert (status, out, message in err, "hunter2" in err) == (2, "", True, False)

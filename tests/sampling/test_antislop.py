@@ -7,14 +7,14 @@ import torch
 from scored import engine_for
 
 from preftune import InputError
-from preftune.core.types import Example
+from preftune.core.types import Example, Filters
 from preftune.sampling.antislop import patterns
 from preftune.sampling.antislop.backtracking import Backtracker
 from preftune.sampling.antislop.patterns import Matcher, Pattern
 from preftune.sampling.antislop.profile import Answers, check_language, find_overused, frequency_baseline, text_baseline
 from preftune.sampling.antislop.words import Language
-from preftune.sampling.choosing import Filters
-from preftune.sampling.generation import Candidates, Draft, Guide, Request, sample
+from preftune.sampling.config import SampleConfig
+from preftune.sampling.generation import Candidates, Generation, Guide, generate
 
 ENGLISH, END = Language("en"), tiny.VOCABULARY.index("</s>")
 
@@ -73,8 +73,8 @@ def test_backtracking_leaves_no_pattern_and_each_turn_is_where_one_began(archite
     engine, prompt = engine_for(tiny.model(architecture)), np.array([3, 4, 5], np.int32)
 
     def written(guide=None):
-        drafts, requests = [], [Request(Example(prompt, ()), range(6))]
-        sample(engine, requests, drafts.append, max_tokens=16, stops={END}, seed=0, guide=guide)
+        drafts, requests = [], [(Example(prompt, ()), range(6))]
+        generate(engine, requests, drafts.append, SampleConfig(max_tokens=16, temperature=1), {END}, guide)
         return sorted(drafts, key=lambda draft: draft.number)
 
     plain = [draft.tokens for draft in written()]
@@ -100,14 +100,17 @@ def test_backtracking_leaves_no_pattern_and_each_turn_is_where_one_began(archite
     assert rejected == {0: runs[0][0], 1: runs[-1][0]}
 
 
-def test_a_phrase_is_left_at_its_first_uncommon_word_for_a_token_that_is_no_part_of_it():
+def test_backtracking_replaces_a_phrases_first_uncommon_word():
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     tokens = tokenizer.encode("Caf\u00e9 \U0001f600 is a kaleidoscope of hues")
     others = [tokenizer.encode(word)[0] for word in (" kale", " Kale", " tapestry", ",", " mix")]
     banned = Matcher([Pattern("a kaleidoscope of"), Pattern("tapestry")])
-    backtracker, draft = Backtracker(banned, ENGLISH, tokenizer, {2}, Filters()), Draft(0, 0, 99, torch.Generator())
+    backtracker, draft = (
+        Backtracker(banned, ENGLISH, tokenizer, {2}, Filters()),
+        Generation(0, 0, 99, torch.Generator()),
+    )
     revisions = []
     for token in tokens:
         draft.tokens.append(token)

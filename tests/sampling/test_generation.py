@@ -4,13 +4,14 @@ import tiny
 import torch
 from scored import engine_for
 
-from preftune.core.types import Example
+from preftune.core.types import Example, Filters
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.verdict import samples_line
 from preftune.sampling import choosing, generation
-from preftune.sampling.choosing import Filters, choose_tokens
+from preftune.sampling.choosing import choose_tokens
+from preftune.sampling.config import SampleConfig
 from preftune.sampling.decoding import continuous
-from preftune.sampling.generation import Guide, Request, generate, sample
+from preftune.sampling.generation import Guide
 
 END = tiny.VOCABULARY.index("</s>")
 PROMPTS = [np.arange(3, 3 + length, dtype=np.int32) for length in (7, 2, 11)]
@@ -20,9 +21,16 @@ CONTINUOUS = ["llama", "gpt2", "gemma2", "gpt_oss", "deepseek_v3", "llama4", "ge
 HYBRIDS = ["lfm2", "qwen3_5", "nemotron_h"]
 
 
-def drafts_of(engine, count=3, prompts=PROMPTS, **options):
-    drafts, requests = [], [Request(Example(prompt, ()), range(count)) for prompt in prompts]
-    sample(engine, requests, drafts.append, **{"max_tokens": 12, "stops": {END, 7, 8}, "seed": 0} | options)
+def generate(engine, prompts, limit, stops, seed):
+    settings = {"count": 1, "max_tokens": limit, "stops": stops, "seed": seed}
+    found = drafts_of(engine, prompts=[example.prompt for example in prompts], **settings)
+    return [tokens for _, tokens in sorted(found.items())]
+
+
+def drafts_of(engine, count=3, prompts=PROMPTS, stops=(END, 7, 8), guide=None, **settings):
+    drafts, requests = [], [(Example(prompt, ()), range(count)) for prompt in prompts]
+    settings = SampleConfig(**{"max_tokens": 12, "temperature": 1} | settings)
+    generation.generate(engine, requests, drafts.append, settings, stops, guide)
     return {(draft.request, draft.number): draft.tokens for draft in drafts}
 
 

@@ -9,11 +9,11 @@ from servers import Mock, chat
 from preftune import InputError, RunError
 from preftune.data import DataConfig
 from preftune.data.prompts import read_prompts
-from preftune.sampling.answers import Sample
 from preftune.sampling.config import JudgeConfig
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.finding import find_judge
 from preftune.sampling.judges.rewards import Group, rewards_of
+from preftune.sampling.sampler import Sample
 
 ROW = {"prompt": "w1 w2", "gold": "w3"}
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from preftune.commands.evaluate.inputs import find_held_out, starting_model
-from preftune.commands.evaluate.session import cache_for, loaded_engine, score_start
-from preftune.commands.setup import engine_spec, with_pictures
+from preftune.commands.evaluate.session import cache_for, score_start
+from preftune.commands.setup import engine_spec, loaded_engine, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,14 +21,14 @@ from preftune.core.yaml_text import read_yaml
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts
 from preftune.models.config import ModelConfig
-from preftune.models.device import choose_device, has_bf16
+from preftune.models.device import choose_device, free_memory, has_bf16
 from preftune.models.lora import check_lora
 from preftune.models.precision import Precision
 from preftune.models.processor import find_processor
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.parallel.dims import check_dims
-from preftune.scoring.engine import EngineSpec
+from preftune.scoring.engine import Engine, EngineSpec, whole_engine
 
 Read = TypeVar("Read", Corpus, Prompts)
 
@@ -37,6 +37,16 @@ def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
     device = choose_device(config.model.device)
     precision = Precision.of(config.model, has_bf16=has_bf16(device))
     return EngineSpec(source, config.lora, device, precision, config.train.pack_tokens, seed=config.train.seed)
+
+
+@contextmanager
+def loaded_engine(spec: EngineSpec) -> Iterator[Engine]:
+    free_memory()
+    engine = whole_engine(replace(spec, trains=False))
+    try:
+        yield engine
+    finally:
+        engine.release()
 
 
 def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool = False) -> tuple[EngineSpec, Any]:
@@ -86,7 +96,7 @@ def read_for(
     processor = first.processor or find_processor(first, tokenizer, settings.processor)
     context = min(filter(None, (model.context for model in models)), default=None)
     limits = {"context": context, "vocab_size": first.vocab_size, "stop_tokens": first.answer_stop_tokens}
-    return read(settings, tokenizer, **limits, processor=processor, **options)
+    return read(settings, tokenizer, **limits, processor=processor, rewards=first.rewards, **options)
 
 
 def with_pictures(source: ModelSource, settings: DataConfig, tokenizer: Any, *corpora: Corpus) -> ModelSource:

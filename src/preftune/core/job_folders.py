@@ -22,6 +22,7 @@ class JobFolder(OutFolder):
         self.model = path / "model"
         self.journal = path / "journal.jsonl"
         self.start = path / "start"  # a starting model that was passed from Python
+        self.served = path / "served"  # links to the weights that a server is asked to load
 
     def record(self) -> dict[str, Any]:
         """Empty where there is none yet."""
@@ -53,7 +54,6 @@ class RoundsFolder(JobFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.first_rows = self.run(1).path / SAMPLES
-        self.served = path / "served"  # links to the weights that a server is asked to load
 
     def run(self, number: int) -> RunFolder:
         return RunFolder(self.path / f"round-{number}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 Tokens = NDArray[np.int32]
 
 
-def prompt_key(prompt: Tokens) -> int:
-    return xxhash.xxh3_64_intdigest(prompt.astype("<i4").tobytes()) >> 1
+def prompt_key(prompt: ArrayLike) -> int:
+    """64 bits. Run folders store it: keep it stable."""
+    return xxhash.xxh3_64_intdigest(np.asarray(prompt, "<i4").tobytes())
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +100,15 @@ class DataProfile:
     size: int
     counts: Mapping[Trait, int]  # absent traits are left out
     first: Mapping[Trait, str]  # the source of the first example with each trait
+
+
+@dataclass(frozen=True)
+class Filters:
+    """From a model's logits to the distribution that is sampled."""
+
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+    min_p: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from preftune.data.formats.columns import ColumnMapper
 from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_field, prompt_of
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.marks import without_mark
-from preftune.data.formats.pictures import refuse_unread_pictures
+from preftune.data.formats.pictures import OTHER_PICTURE_FIELDS, refuse_unread_pictures
 from preftune.data.formats.records import Record
 from preftune.data.io.files import inner_suffix
 from preftune.data.io.lines import text_lines
@@ -36,12 +36,14 @@ from preftune.data.io.sources import Source, find_sources
 from preftune.data.io.text_encoding import as_utf8
 from preftune.data.io.values import as_json, as_token_ids
 from preftune.data.preparing import load_or_build
+from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
 _SAMPLE_ROWS = 200
-_BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *MEDIA_FIELDS)
+_PICTURE_FIELDS = *MEDIA_FIELDS, *OTHER_PICTURE_FIELDS
+_BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *_PICTURE_FIELDS)
 # What would change the reading of a written row.
-_RESERVED = LAYOUTS["canonical"].fields.union(MEDIA_FIELDS)
+_RESERVED = LAYOUTS["canonical"].fields.union(_PICTURE_FIELDS)
 # Their readers need an answer or a verdict that a prompt can do without.
 _NEED_MORE = ("single", "labelled", "verdict", "token-ids")
 
@@ -95,10 +97,12 @@ class Prompts(Sequence[Prompt]):
         """Those in a view of `corpus`, such as a side of `split_holdout`."""
         return Prompts(view, self._columns, self._tokenizer)
 
-    @property
-    def are_continued(self) -> bool:
-        """Whether an answer goes on from the prompt's own text, with no template between them."""
-        return "text" in self.corpus.audit.readings
+
+def end_of_turn(config: DataConfig, tokenizer: Any, processor: Any = None) -> int | None:
+    """The control token with which the chat template ends an answer, if any."""
+    source = custom_template(config) or getattr(processor, "chat_template", None)
+    token = (source or tokenizer.chat_template) and ChatTemplate(tokenizer, source).end_of_turn
+    return tokenizer.convert_tokens_to_ids(token) if token else None
 
 
 def read_prompts(
@@ -211,7 +215,7 @@ def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
 
 def _answered(row: Row, forced: Layout | None, end: int) -> Row:
     record = _record(row, forced)
-    if not record.pictures and row.keys().isdisjoint(MEDIA_FIELDS):
+    if not record.pictures and row.keys().isdisjoint(_PICTURE_FIELDS):
         refuse_unread_pictures(record, row)
     kept = {field: row[field] for field in _BESIDE_A_PROMPT if field in row} | record.canonical()
     kept.pop("final_token", None)

@@ -38,7 +38,7 @@ class Comparison:
         # In an order of their own, so that no figure depends on how the data was batched.
         self.scored = sorted(_pairs_rejoined(scored), key=_content)
         answers = [(item, place) for item in self.scored for place in range(len(item.example.answers))]
-        self.prompts = np.array([prompt_key(item.example.prompt) for item, _ in answers])
+        self.prompts = np.array([prompt_key(item.example.prompt) for item, _ in answers], np.uint64)
         self.lengths = np.array([len(item.after[place]) for item, place in answers])
         self.before = np.array([item.before[place].sum(dtype=np.float64) for item, place in answers])
         self.after = np.array([item.after[place].sum(dtype=np.float64) for item, place in answers])
@@ -142,7 +142,7 @@ class Comparison:
 
 
 def _content(item: Scored) -> tuple[int, list[bytes]]:
-    return prompt_key(item.example.prompt), [answer.tokens.tobytes() for answer in item.example.answers]
+    return prompt_key(item.example.prompt) >> 1, [answer.tokens.tobytes() for answer in item.example.answers]
 
 
 def _across_labels(desirable: list[int], undesirable: list[int]) -> list[tuple[int, int, float]]:

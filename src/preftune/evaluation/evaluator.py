@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -23,10 +22,9 @@ from preftune.evaluation.judged import judged_metrics
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
-from preftune.sampling.answers import Sample
-from preftune.sampling.generation import GenerationError, generate
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges import Judge
+from preftune.sampling.sampler import Request, Sample, Sampler, Weights
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
 from preftune.scoring.reference import PrecomputedReference
@@ -41,8 +39,8 @@ class Evaluator:
     Every process makes each call but the last. On prompts alone, there is nothing to `score`.
     """
 
-    def __init__(self, held_out: HeldOut, stop_reason: Callable[[], str | None] = lambda: None) -> None:
-        self.held_out, self._stop_reason = held_out, stop_reason
+    def __init__(self, held_out: HeldOut, sampler: Sampler | None = None) -> None:
+        self.held_out, self._sampler = held_out, sampler
         self.before: TokenLogps | None = None
         self.after: TokenLogps | None = None
         self.first_samples: dict[str, Any] | None = None  # JSON values, which a run keeps for resuming
@@ -142,31 +140,13 @@ class Evaluator:
         return [float(logps.sum(dtype=np.float64)) for (logps,) in self._logps(engine, batch)]
 
     def _generate(self, engine: Engine) -> list[Sample]:
-        """Each process takes some prompts. One that fails still joins the gather, so that none waits for it."""
-        held_out, stops = self.held_out, self.held_out.stop_tokens(engine.scorer.model)
-        count = -(-len(held_out.prompts) // world.size())
-        prompts = held_out.prompts[world.rank() * count : (world.rank() + 1) * count]
-        own: list[list[int]] | Exception
-        try:
-            # In a run, the loop's own bar is showing.
-            with nullcontext(lambda: None) if held_out.examples else progress("sampling", len(prompts)) as advance:
-                own = generate(
-                    engine, prompts, held_out.sample_tokens, stops, held_out.seed, self._stop_reason, advance
-                )
-        except (Interrupted, GenerationError) as error:
-            own = error
-        answers = []
-        for part in world.all_gather(own):
-            if isinstance(part, Exception):
-                raise part
-            answers += part
-        decode = held_out.tokenizer.decode
-        return [
-            Sample(ids, decode([token for token in ids if token not in stops]), ids[-1] in stops) for ids in answers
-        ]
+        assert self._sampler is not None
+        requests = list(map(Request, self.held_out.written_prompts))
+        title = "" if self.held_out.examples else "sampling"  # in a run, the loop's own bar is showing
+        return [one for (one,) in self._sampler.answers(Weights.of(engine, None), requests, title=title)]
 
     def _stop_if_asked(self) -> None:
-        if reason := next(filter(None, world.all_gather(self._stop_reason())), None):
+        if reason := next(filter(None, world.all_gather(self._sampler and self._sampler.must_stop())), None):
             raise Interrupted(reason)
 
 

@@ -13,8 +13,6 @@ import xxhash
 from preftune.core.types import Example, prompt_key
 from preftune.data import Corpus
 from preftune.data.prompts import Prompts
-from preftune.models.architecture import unwrapped
-from preftune.sampling.answers import stop_tokens
 
 HOLDOUT_NAME = "the prompts held out of the training data"
 _DEFAULT_SAMPLES = 16
@@ -60,10 +58,4 @@ class HeldOut:
 
     @cached_property
     def _rows(self) -> dict[int, int]:
-        return {prompt_key(example.prompt): row for row, example in enumerate(self.corpus)}
-
-    def stop_tokens(self, model: Any) -> set[int]:
-        listed = getattr(getattr(unwrapped(model), "generation_config", None), "eos_token_id", None)
-        return stop_tokens(
-            listed if isinstance(listed, list) else [listed], self.tokenizer, self.examples or self.corpus
-        )
+        return {key: row for row, key in enumerate(self.corpus.prompt_keys.tolist())}

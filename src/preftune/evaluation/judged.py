@@ -15,10 +15,10 @@ from preftune.evaluation.samples import Samples
 from preftune.evaluation.statistics import Metrics, mean_of, wins
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
-from preftune.sampling.answers import Sample
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges import Judge
 from preftune.sampling.judges.rewards import Group, rewards_of
+from preftune.sampling.sampler import Sample
 
 
 def judged_metrics(

@@ -9,9 +9,8 @@ from preftune.core.errors import InputError, did_you_mean
 from preftune.core.foreign_keys import foreign_hint
 from preftune.core.section import Section, parse_section
 from preftune.objectives import custom
-from preftune.objectives.base import Objective
+from preftune.objectives.objective import Entry, Objective
 from preftune.objectives.term import BUILTINS, NonNegative, Term
-from preftune.objectives.weighted_sum import Entry, WeightedSum
 
 
 class _ListEntry(Section):
@@ -27,13 +26,13 @@ def build_objective(spec: Any = None) -> Objective:
     if isinstance(spec, Objective):
         return spec
     if not isinstance(spec, list | tuple):
-        return WeightedSum([_entry({} if spec is None else spec, "objective", listed=False)], listed=False)
+        return Objective([_entry({} if spec is None else spec, "objective", listed=False)], listed=False)
     entries = [_entry(item, f"objective.{number}", listed=True) for number, item in enumerate(spec)]
     if not any(entry.weight for entry in entries):
         raise InputError("objective: the list needs an entry with a weight above 0.")
     if len({entry.term.needs().reward_head for entry in entries}) > 1:
         raise InputError("objective: a reward model has no log-probabilities, so reward_model must stand alone.")
-    return WeightedSum(entries, listed=True)
+    return Objective(entries, listed=True)
 
 
 def _entry(spec: Any, key: str, *, listed: bool) -> Entry:

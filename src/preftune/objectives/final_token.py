@@ -10,11 +10,10 @@ import numpy as np
 from preftune.core.tensors import Tensor, torch
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals, Trait
 from preftune.objectives.answers import Answers, all_answers, answer_weights, floats, indices
-from preftune.objectives.base import PackLoss
 from preftune.objectives.dpo import DpoLoss
 from preftune.objectives.functional import softplus
 from preftune.objectives.metrics import add_means
-from preftune.objectives.term import NonNegative, Positive, Term, builtin, rows_with
+from preftune.objectives.term import NonNegative, PackLoss, Positive, Term, builtin, rows_with
 
 
 @builtin("dpo_final_token")

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from preftune.core.tensors import Tensor, torch
 from preftune.core.types import Example, Scores, Totals, Trait
 from preftune.objectives.answers import Answers, Pairing, floats, pick_answers
-from preftune.objectives.base import PackLoss
 from preftune.objectives.metrics import (
     Losses,
     add_likelihoods,
@@ -23,7 +22,7 @@ from preftune.objectives.metrics import (
     split_losses,
 )
 from preftune.objectives.sft import Reduction, nll_count, nll_sum
-from preftune.objectives.term import NonNegative, Positive, Term
+from preftune.objectives.term import NonNegative, PackLoss, Positive, Term
 
 
 @dataclass(frozen=True)

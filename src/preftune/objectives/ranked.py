@@ -9,9 +9,8 @@ import numpy as np
 from preftune.core.tensors import Tensor, torch
 from preftune.core.types import Example, Scores, Totals
 from preftune.objectives.answers import Pairing, answer_weights, floats, indices
-from preftune.objectives.base import PackLoss
 from preftune.objectives.metrics import add_likelihoods, add_pair_rewards
-from preftune.objectives.term import Positive, Term, builtin
+from preftune.objectives.term import PackLoss, Positive, Term, builtin
 
 
 @builtin("plackett_luce")

@@ -9,10 +9,9 @@ import numpy as np
 from preftune.core.tensors import Tensor
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 from preftune.objectives.answers import Pairing, floats, indices
-from preftune.objectives.base import PackLoss
 from preftune.objectives.functional import softplus
 from preftune.objectives.metrics import add_pair_rewards
-from preftune.objectives.term import NonNegative, Term, builtin, rows_with
+from preftune.objectives.term import NonNegative, PackLoss, Term, builtin, rows_with
 
 
 @builtin("reward_model")

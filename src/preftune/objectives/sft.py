@@ -10,9 +10,8 @@ import numpy as np
 from preftune.core.tensors import Tensor
 from preftune.core.types import DataProfile, Example, Scores, Totals
 from preftune.objectives.answers import Pairing, answer_lengths, answer_weights, best_answers, floats
-from preftune.objectives.base import PackLoss
 from preftune.objectives.metrics import add_likelihoods
-from preftune.objectives.term import Term, builtin
+from preftune.objectives.term import PackLoss, Term, builtin
 
 Reduction = Literal["token_mean", "sequence_mean", "sequence_sum"]
 

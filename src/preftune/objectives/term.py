@@ -9,8 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import ConfigDict, Field
 
 from preftune.core.section import Section
-from preftune.core.types import DataProfile, Example, Needs, Scores, Trait
-from preftune.objectives.base import PackLoss
+from preftune.core.tensors import Tensor
+from preftune.core.types import DataProfile, Example, Needs, Scores, Totals, Trait
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -18,6 +18,8 @@ Smoothing = Annotated[float, Field(ge=0, lt=0.5)]
 # What a verdict rests on: how preferences moved, the held-out loss, or a reward model's scores.
 Measure = Literal["preferences", "loss", "scores"]
 
+# One pack's share of the batch's loss: the shares of any split add up to the whole. Metrics go to the totals.
+PackLoss = Callable[[Scores, Totals], Tensor]
 # From a global batch and `data.max_tokens` to the examples to score first. The limit never changes how many.
 Probe = Callable[[Sequence[Example], int | None], list[Example]]
 

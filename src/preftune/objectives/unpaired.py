@@ -23,9 +23,8 @@ from preftune.objectives.answers import (
     indices,
     pick_answers,
 )
-from preftune.objectives.base import PackLoss
 from preftune.objectives.metrics import Losses, add_likelihoods, add_means, add_reward_spread, split_losses
-from preftune.objectives.term import NonNegative, Positive, Probe, Term, builtin
+from preftune.objectives.term import NonNegative, PackLoss, Positive, Probe, Term, builtin
 
 _MOST_DESIRABLE = 4 / 3  # KTO's authors advise a weighted ratio of the classes from 1 to this
 _ROUNDING = 1.005  # the advice has three digits, and following it must end the warning

@@ -36,8 +36,11 @@ class ReplicatedEngine(Engine):
         self.mesh, self.reports = mesh, mesh.reports and mesh.pipeline.rank() == 0
         self.data_ranks = mesh.dims.data
         super().__init__(scorer, spec)
+
+    def follow_plan(self, spec: EngineSpec) -> None:
+        super().follow_plan(spec)
         if spec.pack_tokens == "auto":
-            self.budget = Budget(*(mesh.dims.context * size for size in (self.budget.tokens, self.budget.limit)))
+            self.budget = Budget(*(self.mesh.dims.context * size for size in (self.budget.tokens, self.budget.limit)))
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[ScorerOutput]:

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from preftune.core.types import Filters
+
 _USUAL_NUCLEUS = 256  # tokens. Sorting the whole vocabulary would cost more than the model's step
-
-
-@dataclass(frozen=True)
-class Filters:
-    temperature: float = 1.0  # 0 takes the likeliest token
-    top_p: float = 1.0
-    min_p: float = 0.0
 
 
 def choose_tokens(logits: Tensor, streams: Sequence[torch.Generator], filters: Filters) -> list[int]:

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, model_validator
 
 from preftune.core.section import Section
+from preftune.core.types import Filters
 
 # They change how a server is asked, and never what it answers.
 CLIENT_KEYS = {"concurrency", "timeout", "retries"}
@@ -56,6 +57,10 @@ class SampleConfig(Section):
     """Seconds to wait for a reply."""
     retries: int = Field(default=3, ge=0)
     """Further tries after a timeout, a lost connection, or a status such as 429 or 503."""
+
+    @property
+    def filters(self) -> Filters:
+        return Filters(self.temperature, self.top_p, self.min_p)
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:

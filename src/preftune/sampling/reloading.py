@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from preftune.core.errors import InputError
-from preftune.models.source import ModelSource
 from preftune.sampling.client import Client, ServerError
+from preftune.sampling.journal import key_of
+from preftune.sampling.sampler import Weights
 
 _NEW_ADAPTER, _NEW_WEIGHTS = "/v1/load_lora_adapter", "/update_weights_from_disk"
 _WHAT_WORKS = (
@@ -25,15 +26,17 @@ class Reloader:
         if not able:
             what = "adapter" if adapted else "weights"
             raise InputError(f"{client.name} has no known way to load each round's {what}. {_WHAT_WORKS}")
-        self._loaded: tuple[str, str] | None = None
+        self._loaded: tuple[object, str] | None = None
 
-    def serve(self, source: ModelSource, name: str) -> str:
-        """The name under which the server now has `source`. `name` is that of the model it was started with."""
-        if self._adapted and source.adapter is None:
-            return name
-        if self._loaded is None or self._loaded[0] != source.fingerprint:
+    def serve(self, weights: Weights, name: str) -> str:
+        """The name under which the server now has `weights`. `name` is that of the model it was started with."""
+        assert weights.folder is not None
+        if self._loaded is None or self._loaded[0] != weights.version:
+            folder = weights.folder()
+            if self._adapted and not (folder / "adapter_config.json").exists():
+                return name
             try:
-                self._loaded = source.fingerprint, self._load(self._linked(source), name)
+                self._loaded = weights.version, self._load(self._linked(folder, key_of(weights.version)), name)
             except InputError as error:
                 raise InputError(f"{error}\nIt must be able to read {self._links}. {_WHAT_WORKS}") from None
         return self._loaded[1]
@@ -52,11 +55,11 @@ class Reloader:
             raise ServerError(f"{client.name} did not load {folder}. Check its log.")
         return name
 
-    def _linked(self, source: ModelSource) -> Path:
+    def _linked(self, files: Path, name: str) -> Path:
         """Named by content, since servers cache by name and would not notice new weights under an old one."""
-        folder = self._links / source.fingerprint
+        folder = self._links / name
         folder.mkdir(parents=True, exist_ok=True)
-        for file in (source.adapter_files or source.weight_files)[0].parent.iterdir():
+        for file in files.iterdir():
             (folder / file.name).unlink(missing_ok=True)
             (folder / file.name).symlink_to(file.resolve())
         return folder

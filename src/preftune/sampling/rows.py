@@ -44,9 +44,9 @@ def scored_rows(
     for ((prompt, answers), is_alone), rewards in zip(distinct, every, strict=True):
         scored = [(answer.text, reward) for answer, reward in zip(answers, rewards, strict=True) if reward is not None]
         counts["unreadable"] += len(answers) - len(scored)
-        teaches = len({reward for _, reward in scored}) > (not is_alone)
-        counts["kept" if teaches else "tied"] += len(scored)
-        if teaches:
+        is_kept = len({reward for _, reward in scored}) > (not is_alone)
+        counts["kept" if is_kept else "tied"] += len(scored)
+        if is_kept:
             rows.append(prompt.with_answers([{"text": text, "reward": reward} for text, reward in scored]))
     log.info(f"{counts_line(counts)} {len(rows):,} of {len(groups):,} prompts are left.")
     return rows, dict(counts)

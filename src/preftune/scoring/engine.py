@@ -55,12 +55,15 @@ class Engine:
         self.scorer, self.spec, self.device = scorer, spec, spec.device
         settings = spec.source.settings
         self.blocks = Blocks(scorer.model, recompute=settings.recompute is True, may_compile=settings.compile is True)
+        self.follow_plan(spec)
+        self.tokens_computed = 0  # in the last `backward`; over all processes, each token counts once
+        self._prepared: tuple[Sequence[Example], Budget, list[Pack]] | None = None
+
+    def follow_plan(self, spec: EngineSpec) -> None:
         self.budget = spec.budget or DEFAULT_BUDGETS[self.device.type]
         if isinstance(spec.pack_tokens, int):
             self.budget = Budget(spec.pack_tokens, spec.pack_tokens)
-        scorer.head.kept_chunks = spec.kept_chunks
-        self.tokens_computed = 0  # in the last `backward`; over all processes, each token counts once
-        self._prepared: tuple[Sequence[Example], Budget, list[Pack]] | None = None
+        self.scorer.head.kept_chunks = spec.kept_chunks
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[ScorerOutput]:

@@ -1,15 +1,20 @@
-"""Which examples each step trains on. The order is a function of seed and epoch, so a position is one number."""
+"""Which examples each step trains on."""
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
+
+import numpy as np
 
 from preftune.core.types import Example
 from preftune.data import Corpus, epoch_order
 from preftune.training.config import TrainConfig
+
+_PLANNED_BATCHES = 16
 
 
 def portion(amount: int | float, whole: int) -> int:
@@ -17,39 +22,89 @@ def portion(amount: int | float, whole: int) -> int:
     return amount if isinstance(amount, int) else max(math.floor(amount * whole + 1e-9), 1)
 
 
-class TrainBatches:
-    def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
+class BatchSource(ABC):
+    """The loop asks for each step's batch once, in order."""
+
+    def __init__(self, corpus: Corpus, config: TrainConfig, steps_a_batch: int = 1) -> None:
+        assert config.shuffle is not None
         self.corpus, self._config = corpus, config
         batches = math.ceil(len(corpus) / config.batch_size)
-        self.epoch_steps = batches if config.limit is None else min(portion(config.limit, batches), batches)
+        batches = batches if config.limit is None else min(portion(config.limit, batches), batches)
+        self.epoch_steps = batches * steps_a_batch
         if config.epochs is None and config.max_steps:
             self.steps = config.max_steps
         else:
             by_epochs = math.ceil((config.epochs or 1) * self.epoch_steps - 1e-9)
             self.steps = max(min(by_epochs, config.max_steps or by_epochs), 1)
-        self._order: tuple[int, Any] = (-1, None)
-        self.batch = lru_cache(maxsize=2)(self._batch)  # a batch prepared ahead must be the one that is then trained on
+        self._order = lru_cache(maxsize=2)(partial(epoch_order, corpus, config.shuffle, config.seed))
+        self.metrics: dict[str, float] = {}  # of the latest batch
+
+    @abstractmethod
+    def batch(self, step: int) -> list[Example]:
+        """The batch of the update that makes `step`, which counts from 1."""
+
+    def upcoming(self, step: int) -> list[Example]:
+        """That batch, if it is known before the step before it has ended."""
+        return []
+
+    @abstractmethod
+    def examples_after(self, step: int) -> int: ...
+
+    @abstractmethod
+    def typical(self) -> list[list[Example]]:
+        """Some batches to plan with. It needs no model."""
+
+    @abstractmethod
+    def longest(self) -> Example: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """Its position, as JSON values, where the step does not give it."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any], step: int) -> None:  # noqa: B027
+        """Take back what `state_dict` gave after `step`."""
+
+
+class CorpusBatches(BatchSource):
+    """The order is a function of seed and epoch, so a position is one number."""
+
+    def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
+        super().__init__(corpus, config)
+        self._kept = lru_cache(maxsize=2)(self._batch)  # a batch prepared ahead must be the one that is then trained on
+
+    def batch(self, step: int) -> list[Example]:
+        return self._kept(step)
+
+    def upcoming(self, step: int) -> list[Example]:
+        return self.batch(step) if step <= self.steps else []
 
     def _batch(self, step: int) -> list[Example]:
-        """The batch of the update that makes `step`, which counts from 1."""
-        epoch, index = divmod(step - 1, self.epoch_steps)
-        if self._order[0] != epoch:
-            assert self._config.shuffle is not None
-            self._order = epoch, epoch_order(self.corpus, self._config.shuffle, self._config.seed, epoch)
-        size = self._config.batch_size
-        return [self.corpus[int(row)] for row in self._order[1][index * size : (index + 1) * size]]
+        (epoch, index), size = divmod(step - 1, self.epoch_steps), self._config.batch_size
+        return [self.corpus[int(row)] for row in self._order(epoch)[index * size : (index + 1) * size]]
 
     def examples_after(self, step: int) -> int:
         epochs, steps = divmod(step, self.epoch_steps)
         size = self._config.batch_size
         return epochs * min(self.epoch_steps * size, len(self.corpus)) + steps * size
 
+    def typical(self) -> list[list[Example]]:
+        steps = np.unique(np.linspace(1, min(self.steps, self.epoch_steps), _PLANNED_BATCHES).round())
+        return [self.batch(int(step)) for step in steps]
+
+    def longest(self) -> Example:
+        if self.steps > min(_PLANNED_BATCHES, self.epoch_steps):
+            return self.corpus[int(self.corpus.sizes.argmax())]
+        seen = (example for batch in self.typical() for example in batch)  # all that the run will see
+        return max(seen, key=lambda one: len(one.prompt) + sum(len(answer.tokens) for answer in one.answers))
+
 
 class EvalBatches:
     """Held-out data in one order, the same at every validation."""
 
     def __init__(self, corpus: Corpus, config: TrainConfig, limit: int | float | None = None) -> None:
-        self._batches = TrainBatches(corpus, config.model_copy(update={"limit": limit, "epochs": 1, "max_steps": None}))
+        self._batches = CorpusBatches(
+            corpus, config.model_copy(update={"limit": limit, "epochs": 1, "max_steps": None})
+        )
         self.corpus = corpus
 
     def __len__(self) -> int:

@@ -15,9 +15,10 @@ from preftune.core import world
 from preftune.core.console import log, progress
 from preftune.core.run_folder import RunFolder
 from preftune.core.tensors import to_local
+from preftune.core.types import Example
 from preftune.models.device import peak_memory
 from preftune.scoring.memory import OutOfMemory
-from preftune.training.batches import EvalBatches, TrainBatches, portion
+from preftune.training.batches import BatchSource, portion
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import LoopConfig, seconds
 from preftune.training.divergence import Condition, NotFinite, weight_condition
@@ -27,6 +28,8 @@ from preftune.training.stopping import EarlyStop, Interrupted, Interruption
 
 # Called on every process with each line of metrics. Returning True, on any process, ends the run early.
 Listener = Callable[[dict[str, Any]], bool | None]
+# From a title, and a check that raises if the run is to stop, to the held-out metrics.
+Validation = Callable[[str, Callable[[], None]], dict[str, float]]
 
 _MOST_SKIPS_IN_A_ROW = 3
 # Until a save has been timed, assume a slow disk, but leave most of a time limit for training.
@@ -51,8 +54,8 @@ class TrainerState:
 class Loop:
     config: LoopConfig
     learner: Learner
-    batches: TrainBatches
-    validation: EvalBatches | None
+    batches: BatchSource
+    validation: Validation | None
     folder: RunFolder
     checkpoints: Checkpoints
     interruption: Interruption
@@ -65,6 +68,8 @@ class Loop:
         self._saved: TrainerState | None = None
         self._saved_at = time.monotonic()
         self._tried: tuple[int, Condition] | None = None  # the step of an update, and the weights that it left
+        self._sound_batch: Sequence[Example] = []  # the latest that gave an update
+        self._position = self.batches.state_dict()  # after the latest step that ended
         guess = sum(to_local(tensor).nbytes for tensor in self.learner.tensors().values()) / _GUESSED_BYTES_PER_SECOND
         if self.config.train.max_time is not None:
             guess = min(guess, seconds(self.config.train.max_time) * _MOST_GUESSED_SHARE)
@@ -103,8 +108,7 @@ class Loop:
     def _condition(self) -> Condition:
         step = self._last_update
         if self._tried is None or self._tried[0] != step:
-            sound_rows = self.batches.batch(step) if step else []
-            self._tried = step, weight_condition(self.learner.engine, self.learner.objective.needs, sound_rows)
+            self._tried = step, weight_condition(self.learner.engine, self.learner.objective.needs, self._sound_batch)
         return self._tried[1]
 
     def _refuse_diverged(self) -> None:
@@ -141,12 +145,13 @@ class Loop:
         batch = self.batches.batch(step)
         # Seeded by the step, so that the random state needs no saving and is the same however the model is split.
         torch.manual_seed((self.config.train.seed * 2654435761 + step) % 2**32)
-        upcoming = partial(self.batches.batch, step + 1) if step < self.batches.steps else list
+        upcoming = partial(self.batches.upcoming, step + 1)
         lr = lr_at(self.config.optim, step, self.batches.steps)
         output = self.learner.train(batch, lr, upcoming, lambda: self._condition() == "healthy")
         if output.skipped and not output.faulty_rows:
             self._stop_diverged()
-        state.step, state.validation = step, None
+        state.step, state.validation, self._position = step, None, self.batches.state_dict()
+        self._sound_batch = self._sound_batch if output.skipped else batch
         state.tokens += round(output.metrics.get("tokens", 0))
         state.skipped += output.skipped
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.skipped else 0
@@ -170,7 +175,7 @@ class Loop:
                 f"Step {step} is skipped: the loss or gradient is NaN or infinite for {'; '.join(output.faulty_rows)}."
             )
         due = step % self.config.log.every == 0 or step == self.batches.steps or output.skipped
-        line = self._record("train", output.metrics | counters, due)
+        line = self._record("train", self.batches.metrics | output.metrics | counters, due)
         if state.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             self._stop_for_rows()
         speed = sum(computed) / max(times)
@@ -185,11 +190,11 @@ class Loop:
             state.validation = line = self.score("val", self.validation)
             self._longest["validation"] = max(self._longest["validation"], line["time"])
 
-    def score(self, split: str, batches: EvalBatches) -> dict[str, Any]:
+    def score(self, split: str, validation: Validation) -> dict[str, Any]:
         """Record a pass over held-out data. One that is interrupted is done again on resuming."""
         title = "validation" if split == "val" else split
         check = partial(self.interruption.check, 2 * self._longest["save"] + _EXIT_SECONDS)
-        line = self._record(split, self.learner.validate(batches, title, check))
+        line = self._record(split, validation(title, check))
         log.info(f"{title} at step {self.state.step}  {summary(line)}")
         return line
 
@@ -240,6 +245,7 @@ class Loop:
         saved = asdict(self.state) | {
             "condition": self._condition(),
             "learner": self.learner.state_dict(),
+            "position": self._position,
             "best": self.early.best,
             "stale": self.early.stale,
             "stop_rule": self.early.rule,
@@ -257,7 +263,12 @@ class Loop:
         saved = checkpoint.load(self.learner.tensors())
         self.learner.load_state_dict(saved["learner"])
         self.state = TrainerState(**{name: saved[name] for name in asdict(self.state)})
-        self._saved = replace(self.state)
+        self._saved, self._position = replace(self.state), saved.get("position", {})
+        self.batches.load_state_dict(self._position, self.state.step)
+        if saved.get("condition", "unknown") != "unknown":
+            self._tried = self._last_update, saved["condition"]
+        else:
+            self._sound_batch = self.batches.upcoming(self._last_update) if self._last_update else []
         if saved["stop_rule"] == self.early.rule:
             self.early.best, self.early.stale = saved["best"], saved["stale"]
         if (saved["stop_rule"], saved["steps"]) != (self.early.rule, self.batches.steps):

@@ -56,6 +56,10 @@ class Interruption:
     def of(cls, config: TrainConfig, started: float) -> Interruption:
         return cls(None if config.max_time is None else seconds(config.max_time), started)
 
+    @property
+    def was_signalled(self) -> bool:
+        return self._signal is not None
+
     def reason(self, needed_seconds: float = 0.0) -> str | None:
         """`needed_seconds` is what it would take to go on and still end in good order."""
         return next(filter(None, world.all_gather(self.own_reason(needed_seconds))), None)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.jobs.inputs import Job, split_prompts
+from preftune.commands.jobs.inputs import Job, as_begun
+from preftune.commands.sampling import split_prompts
 from preftune.commands.setup import find_policy
 from preftune.config import Config
 from preftune.core.console import log
@@ -30,7 +31,7 @@ _RATES = Traits(default_lrs=(2e-6, 2e-5))
 
 
 @dataclass
-class Plan(Job):
+class Antislop(Job):
     folder: AntislopFolder
     language: Language
     given: list[Pattern]
@@ -54,31 +55,31 @@ class Plan(Job):
         return {"antislop": own | listed | {"baseline": self.baseline.digest}}
 
 
-def plan_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> Plan:
-    config, settings = config.model_copy(deep=False), config.antislop
+def read_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> Antislop:
+    config, settings = as_begun(config, folder), config.antislop
     check_trackers(config.log.trackers)
-    given, language = _given_patterns(settings), Language(settings.language)
+    given, language = _given_patterns(settings, config.data.encoding), Language(settings.language)
     if settings.find and not settings.baseline and not language.can_be_a_baseline:
         raise InputError(
             f"antislop.language: the word frequencies of {language.code!r} cannot tell what is over-used, since spaces "
             "do not part its words. Give a file of text as antislop.baseline, or set antislop.find=0."
         )
-    baseline = _baseline(settings.baseline) if settings.baseline else frequency_baseline(language)
+    baseline = _baseline(settings.baseline, config.data.encoding) if settings.baseline else frequency_baseline(language)
     spec, tokenizer = find_policy(config, objects, 1)
     prompts, held_out = split_prompts(config, objects, spec.source, tokenizer)
     if prompts.corpus.has_pictures or held_out.corpus.has_pictures:
         raise InputError("The prompts have pictures, which final-token rows cannot hold. Give antislop text prompts.")
-    plan = Plan(config, objects, folder, spec.source, tokenizer, prompts, held_out, language, given, baseline)
-    plan.check_unchanged()
+    job = Antislop(config, objects, folder, spec.source, tokenizer, prompts, held_out, language, given, baseline)
+    job.check_unchanged()
     longest = prompts.corpus[int(prompts.corpus.sizes.argmax())].prompt.tolist()
     answers = [{"token_ids": [rank], "rank": rank} for rank in (0, 1)]
-    plan.rehearse(plan.run_config(), {"prompt_ids": longest, "answers": answers, "final_token": True})
-    return plan
+    job.plan_with(job.run_config(), {"prompt_ids": longest, "answers": answers, "final_token": True})
+    return job
 
 
-def _given_patterns(settings: AntislopConfig) -> list[Pattern]:
+def _given_patterns(settings: AntislopConfig, encoding: str | None = None) -> list[Pattern]:
     def distinct(key: str, identity: Callable[[str], object]) -> Iterator[str]:
-        found, listed = dict[object, str](), _listed(key, getattr(settings, key))
+        found, listed = dict[object, str](), _listed(key, getattr(settings, key), encoding)
         for where, text in listed:
             try:
                 if not text.strip():
@@ -96,7 +97,7 @@ def _given_patterns(settings: AntislopConfig) -> list[Pattern]:
     return phrases + [Pattern(text, "regex") for text in distinct("regexes", lambda text: compiled(text).pattern)]
 
 
-def _listed(key: str, value: str | list[str]) -> list[tuple[str, str]]:
+def _listed(key: str, value: str | list[str], encoding: str | None) -> list[tuple[str, str]]:
     """Each entry, after the words that name it in an error."""
     if isinstance(value, list):
         return [(f"antislop.{key}, entry {number}", text) for number, text in enumerate(value, 1)]
@@ -105,19 +106,17 @@ def _listed(key: str, value: str | list[str]) -> list[tuple[str, str]]:
             f"antislop.{key}: there is no file {value}. Name a text file with one a line, or write a list, as in "
             f"""antislop.{key}="['first', 'second']"."""
         )
-    return _lines(f"antislop.{key}", value)
+    return _lines(f"antislop.{key}", value, encoding)
 
 
-def _lines(key: str, name: str) -> list[tuple[str, str]]:
-    rows = text_lines(path := Path(name).expanduser())
-    if rows is None:
-        raise InputError(f"{key}: {path} is JSON or binary. Save it as plain text.")
-    for warning in rows.warnings:
-        log.warning(f"{path}: {warning}.")
-    lines = [(f"{path}, line {number}", _stripped(str(text))) for number, text in rows.items]
+def _lines(key: str, name: str, encoding: str | None) -> list[tuple[str, str]]:
+    with text_lines(path := Path(name).expanduser(), encoding) as rows:
+        if rows is None:
+            raise InputError(f"{key}: {path} is JSON or binary. Save it as plain text.")
+        lines = [(f"{path}, line {number}", _stripped(str(text))) for number, text in rows.items]
     for where, text in lines:
         if text != text.encode(errors="replace").decode():
-            raise InputError(f"{where} is not valid UTF-8. Save the file as UTF-8 text.")
+            raise InputError(f"{where} is not valid UTF-8. Save it as UTF-8, or name its code page in data.encoding.")
     if not lines:
         raise InputError(f"{key}: {path} is empty. Fill it, or remove the setting.")
     return lines
@@ -130,10 +129,10 @@ def _stripped(line: str) -> str:
     return line.lstrip()[: len(text) + is_escaped]
 
 
-def _baseline(name: str) -> Baseline:
+def _baseline(name: str, encoding: str | None) -> Baseline:
     if not os.path.isfile(os.path.expanduser(name)):
         raise InputError(f"antislop.baseline: there is no file {name}. Name a text file.")
-    lines = [text for _, text in _lines("antislop.baseline", name)]
+    lines = [text for _, text in _lines("antislop.baseline", name, encoding)]
     if (words := sum(len(words_of(line)) for line in lines)) < _FEWEST_BASELINE_WORDS:
         raise InputError(
             f"antislop.baseline: {name} has {words:,} words, too few to tell what is rare. Give it at least "

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from preftune.commands.antislop.inputs import Plan, plan_antislop
+from preftune.commands.antislop.inputs import Antislop, read_antislop
 from preftune.commands.arguments import InMemory
-from preftune.commands.jobs.session import run_job, starting_model, trained_model
-from preftune.commands.sample.inputs import local_writer
+from preftune.commands.jobs.session import JobSession
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import RunError
@@ -26,17 +25,14 @@ from preftune.evaluation.evidence import answers_side_by_side
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.report import write_antislop_report
 from preftune.evaluation.samples import Samples
-from preftune.sampling.answers import Sample, Wanted, answer
 from preftune.sampling.antislop.backtracking import Turn
 from preftune.sampling.antislop.patterns import Pattern
 from preftune.sampling.antislop.profile import Answers, check_language, find_overused
-from preftune.sampling.antislop.rows import BacktrackingWriter, final_token_rows
-from preftune.sampling.journal import Journal
+from preftune.sampling.antislop.rows import BacktrackingSampler, final_token_rows
 from preftune.sampling.rows import write_rows
-from preftune.sampling.writers import LocalWriter
+from preftune.sampling.sampler import Request, Sample, Weights
 from preftune.scoring.memory import within_memory
 from preftune.scoring.output import concatenate, make_scores
-from preftune.training.stopping import Interruption
 
 _KEPT_FOR_LATER = 0.25  # of `antislop.find`, for what takes the patterns' place in later passes
 
@@ -44,33 +40,26 @@ _KEPT_FOR_LATER = 0.25  # of `antislop.find`, for what takes the patterns' place
 def run_antislop(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
     folder = AntislopFolder(Path(str(config.out)).expanduser().absolute())
     folder.check_usable(resume)
-    plan = plan_antislop(config, objects, folder)
-    return run_job(plan, resume, started, lambda journal, interruption: _Session(plan, journal, interruption).run())
+    return _Session(read_antislop(config, objects, folder), started).run(resume)
 
 
-class _Session:
-    def __init__(self, plan: Plan, journal: Journal, interruption: Interruption) -> None:
-        self.plan, self.config, self.folder = plan, plan.config, plan.folder
-        self.journal, self.interruption = journal, interruption
-        self.patterns: list[Pattern] = list(plan.given)
+class _Session(JobSession):
+    job: Antislop
 
-    def run(self) -> None:
-        plan, config, folder = self.plan, self.config, self.folder
-        writer_of = partial(
-            local_writer, config, tokenizer=plan.tokenizer, prompts=plan.prompts, must_stop=self.interruption.own_reason
-        )
-        plain = writer_of(starting_model(plan))
-        held_out = [Wanted(prompt, range(config.sample.count)) for prompt in plan.held_out]
-        to_profile = self._wanted(0) if config.antislop.find else []
-        answers = answer(plain, held_out + to_profile, self.journal)
-        before, turns = answers[: len(held_out)], self._backtrack(plain, answers[len(held_out) :])
+    def work(self) -> None:
+        job, config, folder, start = self.job, self.config, self.job.folder, self.starting_weights()
+        self.patterns: list[Pattern] = list(job.given)
+        held_out = [Request(prompt, range(config.sample.count)) for prompt in job.held_out]
+        to_profile = self._requests(0) if config.antislop.find else []
+        answers = self.sampler.answers(start, held_out + to_profile, self.journal)
+        before, turns = answers[: len(held_out)], self._backtrack(start, answers[len(held_out) :])
 
         rows = [0] * len(self.patterns)
         for _, turn in turns:
             rows[turn.pattern] += 1
-        if idle := [one.text for one, count in zip(plan.given, rows, strict=False) if not count]:
+        if idle := [one.text for one, count in zip(job.given, rows, strict=False) if not count]:
             log.warning(
-                f"{len(idle):,} of your {len(plan.given):,} patterns made no row, so they are not trained out: "
+                f"{len(idle):,} of your {len(job.given):,} patterns made no row, so they are not trained out: "
                 f"{', '.join(map(repr, idle[:3]))}{', ...' * (len(idle) > 3)}. Check how they are written, or use "
                 "prompts that draw them out."
             )
@@ -78,30 +67,31 @@ class _Session:
             folder.write_patterns(pattern_lines(self.patterns, rows))
             write_rows(folder.first_rows, final_token_rows(turns, self.patterns))
         log.info(f"Training on {len(turns):,} rows.")
-        tuned = trained_model(plan, plan.run_config(), folder.run, self.interruption)
+        tuned = self.trained_weights(job.run_config(), folder.run)
         if not folder.model.exists():
             folder.take_model(folder.run)
-        self._measure(plain, rows, before, answer(writer_of(tuned), held_out, self.journal))
+        self._measure(start, rows, before, self.sampler.answers(tuned, held_out, self.journal))
 
-    def _wanted(self, number: int) -> list[Wanted]:
+    def _requests(self, number: int) -> list[Request]:
         """Each pass has random streams of its own."""
         count = self.config.sample.count
-        return [Wanted(prompt, range(number * count, (number + 1) * count)) for prompt in self.plan.prompts]
+        return [Request(prompt, range(number * count, (number + 1) * count)) for prompt in self.job.prompts]
 
-    def _backtrack(self, plain: LocalWriter, answers: list[list[Sample]]) -> list[tuple[Prompt, Turn]]:
+    def _backtrack(self, start: Weights, answers: list[list[Sample]]) -> list[tuple[Prompt, Turn]]:
         """Answers come in a shuffled order, and each one's turns side by side."""
-        plan, passes = self.plan, self.config.antislop.passes
+        job, passes = self.job, self.config.antislop.passes
         by_answer: list[list[tuple[Prompt, Turn]]] = []
         for number in range(1, passes + 1):
             self._find_patterns(number, answers)
             log.info(f"Pass {number} of {passes}: sampling with {len(self.patterns):,} patterns banned.")
-            writer, wanted = BacktrackingWriter(plain, self.patterns, plan.language, self.journal), self._wanted(number)
-            answers = answer(writer, wanted, self.journal)
-            by_answer += [[(one, turn) for turn in writer.turns(one, n)] for one, numbers in wanted for n in numbers]
+            own: dict[str, Any] = {"patterns": self.patterns, "language": job.language, "journal": self.journal}
+            sampler, requests = BacktrackingSampler(**vars(self.sampler) | own), self._requests(number)
+            answers = sampler.answers(start, requests, self.journal)
+            by_answer += sampler.turns(start, requests)
         random.Random(self.config.train.seed).shuffle(by_answer)
         turns = [(prompt, turn) for own in by_answer for prompt, turn in own if turn.chosen]
-        if hopeless := sum(map(len, by_answer)) - len(turns):
-            log.info(f"{hopeless:,} matches make no row, since every other token there led to a pattern too.")
+        if without_choice := sum(map(len, by_answer)) - len(turns):
+            log.info(f"{without_choice:,} matches make no row, since every other token there led to a pattern too.")
         if not turns:
             raise RunError(
                 "No answer held a pattern that another token could replace, so there is nothing to train on. Use "
@@ -111,17 +101,17 @@ class _Session:
         return turns
 
     def _find_patterns(self, number: int, answers: list[list[Sample]]) -> None:
-        plan, settings = self.plan, self.config.antislop
+        job, settings = self.job, self.config.antislop
         if not settings.find:
             return
         later = (settings.passes - number) / max(settings.passes - 1, 1)
-        most = settings.find - int(settings.find * _KEPT_FOR_LATER * later) - (len(self.patterns) - len(plan.given))
+        most = settings.find - int(settings.find * _KEPT_FOR_LATER * later) - (len(self.patterns) - len(job.given))
         texts = [
-            Answers(_said(prompt), [one.text for one in own]) for prompt, own in zip(plan.prompts, answers, strict=True)
+            Answers(_said(prompt), [one.text for one in own]) for prompt, own in zip(job.prompts, answers, strict=True)
         ]
         if number == 1 and not settings.baseline:
-            check_language((text for own in texts for text in own.texts), plan.language)
-        found = find_overused(texts, plan.baseline, plan.language, self.patterns, most)
+            check_language((text for own in texts for text in own.texts), job.language)
+        found = find_overused(texts, job.baseline, job.language, self.patterns, most)
         self.patterns = self.patterns + [Pattern(text, "phrase", "found", number, times) for text, times in found]
         if found:
             log.info(f"Found {len(found):,} over-used patterns, such as {', '.join(repr(t) for t, _ in found[:5])}.")
@@ -132,27 +122,28 @@ class _Session:
             )
 
     def _measure(
-        self, start: LocalWriter, rows: Sequence[int], before: list[list[Sample]], after: list[list[Sample]]
+        self, start: Weights, rows: Sequence[int], before: list[list[Sample]], after: list[list[Sample]]
     ) -> None:
-        plan, folder = self.plan, self.folder
+        job, folder = self.job, self.job.folder
         logps = self._logps(start, before, after)
         sides = Written(before, logps[0]), Written(after, logps[1])
-        result, patterns = assess_antislop(*sides, self.patterns, rows, plan.language)
+        result, patterns = assess_antislop(*sides, self.patterns, rows, job.language)
         folder.write_patterns(patterns)
         folder.update_record(**{key: value for key, value in result.items() if key != "version"})
         folder.update_record(model=str(folder.model))
-        shown = answers_side_by_side(Samples([own[0] for own in before], [own[0] for own in after]), plan.held_out)
+        shown = answers_side_by_side(Samples([own[0] for own in before], [own[0] for own in after]), job.held_out)
         write_antislop_report(result, patterns, shown, self.config.sample.temperature, folder.path / REPORT)
 
-    def _logps(self, start: LocalWriter, *sides: list[list[Sample]]) -> np.ndarray:
+    def _logps(self, start: Weights, *sides: list[list[Sample]]) -> np.ndarray:
         """[side, prompt]: the starting model's log-probability of the answers."""
         examples = [
             replace(
                 prompt.example, answers=tuple(Answer(np.array(one.tokens, np.int32)) for own in both for one in own)
             )
-            for prompt, *both in zip(self.plan.held_out, *sides, strict=True)
+            for prompt, *both in zip(self.job.held_out, *sides, strict=True)
         ]
-        with start.load() as engine:
+        assert start.engine is not None
+        with start.engine() as engine:
             outputs = within_memory(engine, examples, partial(engine.score, examples, Needs()))
             logps = make_scores(examples, range(len(examples)), concatenate(outputs), None).logps
         return np.array(logps.tolist()).reshape(len(examples), len(sides), -1).sum(2).T

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.evaluate.inputs import find_held_out, find_models
-from preftune.commands.setup import engine_spec, with_pictures
+from preftune.commands.sampling import evaluation_sampler
+from preftune.commands.setup import engine_spec, loaded_engine, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -23,12 +23,12 @@ from preftune.evaluation.history import EVALUATION, OTHER_EVALUATIONS, REPORT, H
 from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Samples
 from preftune.models.config import LoraConfig
-from preftune.models.device import choose_device, free_memory
+from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.judges.finding import find_judge
 from preftune.scoring.cache import cache_folder
-from preftune.scoring.engine import Engine, EngineSpec, whole_engine
+from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference
 
 
@@ -57,7 +57,11 @@ def run_evaluation(
 
     policy = with_pictures(policy, config.data, tokenizer, held_out.corpus)
     start = replace(start, processor=policy.processor)
-    evaluator, fingerprint, cache = Evaluator(held_out), start.fingerprint, cache_for(asked, config)
+    evaluator, fingerprint, cache = (
+        Evaluator(held_out, evaluation_sampler(config, policy, held_out)),
+        start.fingerprint,
+        cache_for(asked, config),
+    )
     # Both are held as the tuned one is, so that equal weights would score alike.
     frozen = policy.has_adapter or all(engine_spec(config, one).stored_as_computed for one in (policy, start))
     held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "frozen_base": frozen}
@@ -96,16 +100,6 @@ def run_evaluation(
 def score_start(evaluator: Evaluator, engine: Engine, fingerprint: str, cache: Path | None) -> None:
     with closing(PrecomputedReference(engine, Needs(), fingerprint, cache)) as cached:
         evaluator.score_start(engine, cached)
-
-
-@contextmanager
-def loaded_engine(spec: EngineSpec) -> Iterator[Engine]:
-    free_memory()
-    engine = whole_engine(replace(spec, trains=False))
-    try:
-        yield engine
-    finally:
-        engine.release()
 
 
 def cache_for(asked: Config, config: Config) -> Path | None:

@@ -2,96 +2,128 @@
 
 from __future__ import annotations
 
-import logging
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.inputs import Job
+from preftune.commands.lifecycle import claimed, failure_recorded
+from preftune.commands.sampling import find_sampler
 from preftune.commands.setup import find_moved_model
 from preftune.commands.train.session import run_training
 from preftune.config import Config, load_config
 from preftune.core.console import log
-from preftune.core.errors import Interrupted, first_line
+from preftune.core.errors import Interrupted
 from preftune.core.run_folder import RunFolder
 from preftune.evaluation.history import REPORT
+from preftune.models.config import LoraConfig
 from preftune.models.device import free_memory
 from preftune.models.source import ModelSource, find_model
-from preftune.objectives import build_objective
+from preftune.parallel.build import build_engine
 from preftune.sampling.journal import Journal
+from preftune.sampling.sampler import Weights
+from preftune.scoring.engine import Engine, EngineSpec
 from preftune.training.stopping import Interruption
 
 
-def run_job(job: Job, resume: bool, started: float, work: Callable[[Journal, Interruption], None]) -> dict[str, Any]:
-    """The job's record, once `work` has ended or been stopped."""
-    folder, interruption = job.folder, Interruption.of(job.config.train, started)
-    with ExitStack() as cleanup:
-        folder.lock()
-        cleanup.callback(folder.unlock)
-        folder.check_usable(resume)  # another job may have come and gone meanwhile
-        folder.update_record(status="running", error=None, identity=job.identity)
-        journal = cleanup.enter_context(Journal(folder.journal))
-        cleanup.enter_context(interruption.listening())
-        try:
-            work(journal, interruption)
-        except Interrupted as reason:
-            log.info(f"Stopped: {reason}. Add --resume to go on.")
-            return folder.update_record(status="stopped")
-        except BaseException as error:
-            with suppress(OSError):  # the disk may be the cause
-                folder.update_record(status="failed", error=first_line(error))
-            log.info(f"All that was finished is in {folder.path}. Add --resume to go on.")
-            raise
-        log.info(f"Report: {folder.path / REPORT}")
-        return folder.update_record(status="finished")
+class JobSession(ABC):
+    """One engine samples and trains. It is loaded again only where it does not hold the weights that are wanted."""
 
+    def __init__(self, job: Job, started: float) -> None:
+        self.job, self.config, self.interruption = job, job.config, Interruption.of(job.config.train, started)
+        self.journal = Journal(job.folder.journal)
+        self.sampler = find_sampler(
+            job.config, job.start, job.tokenizer, job.prompts.corpus, self.interruption.own_reason, job.folder.served
+        )
+        self._engine: Engine | None = None
+        self._held = ""  # the fingerprint of the engine's weights
 
-def starting_model(job: Job) -> ModelSource:
-    """A loaded model is saved first. It then stays as it is, and every run has a path to start from."""
-    if job.start.loaded is None:
-        return job.start
-    if not job.folder.first_rows.exists():
-        shutil.rmtree(job.folder.start, ignore_errors=True)
-        job.start.loaded.save_pretrained(job.folder.start)
-        (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
-    return _with_processor(job, find_model(job.config.model.model_copy(update={"path": job.start_path})))
+    @abstractmethod
+    def work(self) -> None: ...
 
+    def run(self, resume: bool) -> dict[str, Any]:
+        """The job's record, once it has ended or been stopped."""
+        folder = self.job.folder
+        with claimed(folder, resume, self.interruption), self.journal, failure_recorded(folder.update_record):
+            folder.update_record(status="running", error=None, identity=self.job.identity)
+            try:
+                self.work()
+            except Interrupted as reason:
+                log.info(f"Stopped: {reason}. Add --resume to go on.")
+                return folder.update_record(status="stopped")
+            except BaseException:
+                log.info(f"All that was finished is in {folder.path}. Add --resume to go on.")
+                raise
+            finally:
+                self._release()
+            log.info(f"Report: {folder.path / REPORT}")
+            return folder.update_record(status="finished")
 
-def trained_model(
-    job: Job, config: Config, run: RunFolder, interruption: Interruption, *, continued: bool = False
-) -> ModelSource:
-    """`continued` says that another run may go on from this one."""
-    if (run.record_if_any() or {}).get("status") != "finished":
-        interruption.check()
-        interruption.started = time.monotonic()  # for the run's own timings
-        free_memory()
-        objects = InMemory(tokenizer=job.objects.tokenizer, processor=job.objects.processor)
-        with _without_verdict():
-            run_training(
-                config,
-                objects,
-                build_objective(config.objective),
-                run.path,
-                True,
-                (),
-                interruption,
-                keeps_exact=continued,
-            )
-        if run.record()["status"] != "finished":
-            raise Interrupted(interruption.own_reason() or "train.max_time is nearly up")
-    else:
-        _warn_of_changes(config, run)
-    tuned = config.model.model_copy(update={"path": str(run.model), "revision": None, "tokenizer": None})
-    return _with_processor(job, find_moved_model(tuned, run, key=run.path.name))
+    def starting_weights(self) -> Weights:
+        """A loaded model is saved first. It then stays as it is, and every run has a path to start from."""
+        job, source = self.job, self.job.start
+        if source.loaded is not None:
+            if not job.folder.first_rows.exists():
+                shutil.rmtree(job.folder.start, ignore_errors=True)
+                source.loaded.save_pretrained(job.folder.start)
+                (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
+            source = find_model(self.config.model.model_copy(update={"path": job.start_path}))
+        files = (source.adapter_files or source.weight_files)[0].parent
+        return self._weights(source, self.config.lora)._replace(folder=lambda: files)
 
+    def trained_weights(self, config: Config, run: RunFolder) -> Weights:
+        trains = (run.record_if_any() or {}).get("status") != "finished"
+        if trains:
+            self.interruption.check()
+            self.interruption.started = time.monotonic()  # for the run's own timings
+            objects = InMemory(tokenizer=self.job.objects.tokenizer, processor=self.job.objects.processor)
+            run_training(config, objects, True, (), self.interruption, self._engine_for)
+            if run.record()["status"] != "finished":
+                raise Interrupted(self.interruption.own_reason() or "train.max_time is nearly up")
+        else:
+            _warn_of_changes(config, run)
+        tuned = config.model.model_copy(
+            update={"path": str(run.model_to_continue), "revision": None, "tokenizer": None}
+        )
+        source = find_moved_model(tuned, run, key=run.path.name)
+        self._held = source.fingerprint if trains else self._held
+        return self._weights(source, LoraConfig(quantize=config.lora.quantize))._replace(folder=lambda: run.model)
 
-def _with_processor(job: Job, source: ModelSource) -> ModelSource:
-    """The one that the prompts were read with, the held-out ones too."""
-    return replace(source, processor=job.start.processor)
+    def _weights(self, source: ModelSource, lora: LoraConfig) -> Weights:
+        planned = self.job.policy
+        decided = planned.source.settings.model_dump(include={"compile", "recompute"})
+        source = replace(
+            source, processor=self.job.start.processor, settings=source.settings.model_copy(update=decided)
+        )
+        spec = replace(planned, source=source, lora=lora)
+        version = source.fingerprint if self.config.sample.server else (source.fingerprint, lora.quantize)
+        return Weights(version, partial(self._lent, spec))
+
+    @contextmanager
+    def _lent(self, spec: EngineSpec) -> Iterator[Engine]:
+        yield self._engine_for(spec)
+
+    def _engine_for(self, spec: EngineSpec) -> Engine:
+        def loaded_as(spec: EngineSpec) -> object:
+            return spec.precision, spec.source.settings.compile, spec.source.settings.recompute
+
+        if not self._engine or (self._held, loaded_as(self._engine.spec)) != (spec.source.fingerprint, loaded_as(spec)):
+            self._release()
+            self._engine, self._held = build_engine(spec, self.config.parallel), spec.source.fingerprint
+        self._engine.follow_plan(spec)
+        return self._engine
+
+    def _release(self) -> None:
+        if self._engine is not None:
+            self._engine.release()
+            self._engine = None
+            free_memory()
 
 
 def _warn_of_changes(config: Config, run: RunFolder) -> None:
@@ -104,17 +136,3 @@ def _warn_of_changes(config: Config, run: RunFolder) -> None:
                 f"{run.path} is already trained, and not with this {section}.{key}. For that, start again with "
                 "another --out."
             )
-
-
-@contextmanager
-def _without_verdict() -> Iterator[None]:
-    """A job's run holds nothing out, and would say that it cannot tell. The job gives the verdict."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not record.getMessage().startswith(("Verdict: ", "Report: ", "Stopped "))
-
-    log.addFilter(is_news)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_news)

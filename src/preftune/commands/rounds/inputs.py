@@ -9,7 +9,8 @@ import numpy as np
 
 from preftune import data
 from preftune.commands.arguments import InMemory
-from preftune.commands.jobs.inputs import Job, split_prompts
+from preftune.commands.jobs.inputs import Job, as_begun
+from preftune.commands.sampling import split_prompts
 from preftune.commands.setup import find_policy, with_pictures
 from preftune.config import Config
 from preftune.core.errors import InputError
@@ -24,7 +25,7 @@ from preftune.training.trackers import check_trackers
 
 
 @dataclass
-class Plan(Job):
+class Rounds(Job):
     folder: RoundsFolder
     judge: Judge
 
@@ -57,8 +58,8 @@ class Plan(Job):
         }
 
 
-def plan_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Plan:
-    config = config.model_copy(deep=False)
+def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Rounds:
+    config = as_begun(config, folder)
     check_trackers(config.log.trackers)
     spec, tokenizer = find_policy(config, objects, 1)
     judge = find_judge(config.judge, objects.judge, spec.device)
@@ -68,18 +69,18 @@ def plan_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Plan
         key = "rounds.prompts" if config.rounds.prompts else "rounds.count"
         raise InputError(f"{key} is more than the {len(prompts):,} prompts to train on. Lower it, or add prompts.")
     start = with_pictures(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
-    plan = Plan(config, objects, folder, start, tokenizer, prompts, held_out, judge)
-    plan.check_unchanged()
+    job = Rounds(config, objects, folder, start, tokenizer, prompts, held_out, judge)
+    job.check_unchanged()
     judge.try_out(prompts[0])
-    plan.rehearse(plan.run_config(1), _made_up_row(plan))
-    return plan
+    job.plan_with(job.run_config(1), _made_up_row(job))
+    return job
 
 
-def _made_up_row(plan: Plan) -> dict[str, Any]:
-    corpus, numbers = plan.prompts.corpus, range(plan.config.sample.count)
-    by_size = (plan.prompts[int(row)] for row in np.argsort(-corpus.sizes))
+def _made_up_row(job: Rounds) -> dict[str, Any]:
+    corpus, numbers = job.prompts.corpus, range(job.config.sample.count)
+    by_size = (job.prompts[int(row)] for row in np.argsort(-corpus.sizes))
     longest = next(prompt for prompt in by_size if prompt.example.pictures or not corpus.has_pictures)
     if corpus.has_pictures:  # token ids cannot hold them
         return longest.form | {"answers": [{"text": "a " * n + "a", "reward": n} for n in numbers]}
-    answers = [{"token_ids": [n % plan.start.vocab_size], "reward": n} for n in numbers]
+    answers = [{"token_ids": [n % job.start.vocab_size], "reward": n} for n in numbers]
     return {"prompt_ids": longest.example.prompt.tolist(), "answers": answers}

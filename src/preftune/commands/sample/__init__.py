@@ -1,4 +1,4 @@
-"""`preftune sample`. This file checks the settings, `inputs.py` finds the prompts and the writer, `session.py` runs."""
+"""`preftune sample`. This file checks the settings, and `session.py` runs."""
 
 from __future__ import annotations
 

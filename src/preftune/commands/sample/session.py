@@ -5,20 +5,18 @@ from __future__ import annotations
 from pathlib import Path
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.sample.inputs import find_prompts, local_writer
+from preftune.commands.sampling import find_prompts, find_sampler, saved_weights
 from preftune.commands.setup import with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.models.device import choose_device
 from preftune.models.source import find_model, load_tokenizer
-from preftune.sampling.answers import Wanted, Writer, answer
-from preftune.sampling.client import Client
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.finding import find_judge
 from preftune.sampling.judges.rewards import Group
 from preftune.sampling.rows import nothing_left, scored_rows, unscored_rows, write_rows
-from preftune.sampling.writers import ServerWriter
+from preftune.sampling.sampler import Request, Weights
 
 
 def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
@@ -30,20 +28,17 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if judge is not None:
         judge.try_out(prompts[0])
-    writer: Writer
-    if settings.server:
-        name = str(settings.server_model or config.model.path)
-        client, context = Client(settings, "sample"), source.context if source else None
-        writer = ServerWriter(client, lambda: name, name, tokenizer, context)
-    else:
-        assert source is not None
-        writer = local_writer(config, with_pictures(source, config.data, tokenizer, prompts.corpus), tokenizer, prompts)
+    source = source and with_pictures(source, config.data, tokenizer, prompts.corpus)
+    sampler = find_sampler(config, source, tokenizer, prompts.corpus)
+    weights = Weights(str(settings.server_model or config.model.path))
+    if source is not None and not settings.server:
+        weights = saved_weights(config, source)
 
     kept = out.with_name(f"{out.name}.partial")
     with Journal(kept) as journal:
         try:
-            wanted = [Wanted(prompt, range(settings.count)) for prompt in prompts]
-            groups = [Group(one.prompt, own) for one, own in zip(wanted, answer(writer, wanted, journal), strict=True)]
+            requests = [Request(prompt, range(settings.count)) for prompt in prompts]
+            groups = list(map(Group, prompts, sampler.answers(weights, requests, journal)))
             if judge is None:
                 rows = unscored_rows(groups)
             else:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import copy
-import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
+from preftune.commands.lifecycle import check_unchanged, claimed
 from preftune.commands.sweep.grid import Point
-from preftune.commands.train.fitting import fit
-from preftune.commands.train.identity import check_same_run, differences, identify
-from preftune.commands.train.inputs import Inputs, read_inputs, too_few_held_out
+from preftune.commands.train.fitting import dry_run
+from preftune.commands.train.identity import check_same_run, identify
+from preftune.commands.train.inputs import Inputs, too_few_held_out
 from preftune.commands.train.session import run_training
 from preftune.config import Config, load_config
 from preftune.core import world
@@ -29,7 +29,6 @@ from preftune.evaluation.ranking import rank, ranking_lines
 from preftune.evaluation.report import write_report
 from preftune.evaluation.run_view import RunView
 from preftune.models.device import choose_device, free_memory
-from preftune.objectives import build_objective
 from preftune.parallel.job import process_group
 from preftune.training.divergence import NotFinite
 from preftune.training.stopping import Interruption
@@ -53,9 +52,7 @@ def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tu
     with process_group(choose_device(first.model.device)), ExitStack() as cleanup:
         world.on_main(lambda: folder.check_usable(resume))
         _check(runs, objects)
-        world.on_main(folder.lock)
-        cleanup.callback(folder.unlock)
-        cleanup.enter_context(interruption.listening())
+        cleanup.enter_context(claimed(folder, resume, interruption))
         outcome = world.on_main(partial(_write, folder, runs))
         for number, (point, config) in enumerate(runs, 1):
             if reason := interruption.reason():
@@ -85,9 +82,8 @@ def _check(runs: Runs, objects: InMemory) -> None:
     for point, config in runs:
         folder = RunFolder(Path(str(config.out)))
         record = world.on_main(folder.record_if_any)
-        with point.blamed(), _quiet():
-            inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), record)
-            fit(inputs, record)
+        with point.blamed():
+            inputs = dry_run(config, objects, record)
             if record is not None and folder.config_file.exists():
                 _check_unchanged(folder, record, inputs)
         if inputs.judged is None:
@@ -113,27 +109,12 @@ def _check(runs: Runs, objects: InMemory) -> None:
 
 def _check_unchanged(folder: RunFolder, record: dict[str, Any], inputs: Inputs) -> None:
     """A run alone may go on under another rate or length. In a sweep it would be ranked beside runs that did not."""
+    check_same_run(folder, record, identify(inputs))
     configs = load_config(folder.config_file), inputs.config
-    check_same_run(record, identify(inputs), folder.path)
-    changes = list(differences(*(config.model_dump(mode="json", include=_DECIDING) for config in configs)))
-    judged_on = stored(folder, EVALUATION).get("data_fingerprint")
-    if inputs.judged and judged_on not in (None, inputs.judged.corpus.fingerprint):
-        changes.append("the held-out data changed")
-    if changes:
-        raise InputError(
-            f"Cannot resume the sweep: {'; '.join(changes)}. Restore what it was started with, or name another --out."
-        )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Each run says the same again as it starts."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
+    then, now = (dict[str, Any](settings=config.model_dump(mode="json", include=_DECIDING)) for config in configs)
+    if inputs.judged and (judged_on := stored(folder, EVALUATION).get("data_fingerprint")):
+        then, now = then | {"held_out": judged_on}, now | {"held_out": inputs.judged.corpus.fingerprint}
+    check_unchanged(folder, then, now)
 
 
 def _train(point: Point, config: Config, objects: InMemory, interruption: Interruption) -> bool:
@@ -143,7 +124,7 @@ def _train(point: Point, config: Config, objects: InMemory, interruption: Interr
     folder = RunFolder(Path(str(config.out)))
     try:
         with point.blamed():
-            run_training(config, own, build_objective(config.objective), folder.path, True, (), interruption)
+            run_training(config, own, True, (), interruption)
     except RunError as error:
         # Of several processes, only one may have met any other error.
         if not isinstance(error, NotFinite) and (world.size() > 1 or not folder.holds_run):

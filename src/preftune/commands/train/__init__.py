@@ -21,11 +21,10 @@ def train(config: Config, objects: InMemory, resume: bool, callbacks: Sequence[C
     refuse_sampling_settings(config, objects)
     if not config.out:
         raise InputError("No run folder was given. Pass --out with a new folder.")
-    objective = build_objective(config.objective)
+    build_objective(config.objective)
 
     from preftune.commands.train.session import run_training
     from preftune.training.stopping import Interruption
 
-    out = Path(config.out).expanduser()
-    run_training(config, objects, objective, out, resume, callbacks, Interruption.of(config.train, started))
-    return Run(out)
+    run_training(config, objects, resume, callbacks, Interruption.of(config.train, started))
+    return Run(Path(config.out).expanduser())

@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from preftune.commands.train.inputs import Inputs
+from preftune.commands.arguments import InMemory
+from preftune.commands.lifecycle import quiet
+from preftune.commands.train.inputs import Inputs, read_inputs
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError
-from preftune.core.types import Example
 from preftune.models.architecture import unshared_layers
 from preftune.models.device import available_memory, has_bf16
 from preftune.models.quantized import method_of, stored_bits
+from preftune.objectives import build_objective
 from preftune.parallel.dims import ParallelDims
 from preftune.planning.choice import make_plan
 from preftune.planning.estimate import Plan, Workload
@@ -25,7 +27,6 @@ from preftune.planning.hardware import GPUS, Hardware, known_gpu
 from preftune.planning.sizes import DataSize, ModelSize
 from preftune.scoring.engine import EngineSpec
 
-_SAMPLED_BATCHES = 16
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
 _SURELY_TOO_LARGE = 1.1
 _LEAST_KEPT = 80  # percent of the rows, by a length limit that we advise
@@ -46,12 +47,8 @@ class Planner:
         self._inputs, self._hardware = inputs, hardware
         config, batches, source = inputs.config, inputs.batches, inputs.policy.source
         self._shares = config.model.share_prefixes is not False and not unshared_layers(source.config)
-        steps = np.unique(np.linspace(1, min(batches.steps, batches.epoch_steps), _SAMPLED_BATCHES).round())
-        some = [batches.batch(int(step)) for step in steps]
-        longest = batches.corpus[int(batches.corpus.sizes.argmax())]
-        if batches.steps <= _SAMPLED_BATCHES and batches.steps <= batches.epoch_steps:  # all that the run will see
-            examples = (example for batch in some for example in batch)
-            longest = max(examples, key=_size)
+        some, longest = batches.typical(), batches.longest()
+        self.first_batch = some[0]
         lengths = [len(one.prompt) + max(len(a.tokens) for a in one.answers) for batch in some for one in batch]
         self._shortest_limit = float(np.percentile(lengths, _LEAST_KEPT))
         self._data = DataSize.of(some, longest, share=self._shares)
@@ -144,16 +141,19 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
         source = replace(spec.source, settings=settings)
         return replace(spec, source=source, precision=plan.precision, budget=plan.budget, **more)
 
-    examples = inputs.batches.batch(1)
     inputs.policy = planned(
-        inputs.policy, kept_chunks=plan.kept_chunks, examples=examples, largest_pack=plan.pack_tokens
+        inputs.policy, kept_chunks=plan.kept_chunks, examples=planner.first_batch, largest_pack=plan.pack_tokens
     )
     inputs.reference = inputs.reference and planned(inputs.reference)
     return plan
 
 
-def _size(example: Example) -> int:
-    return len(example.prompt) + sum(len(answer.tokens) for answer in example.answers)
+def dry_run(config: Config, objects: InMemory, record: dict[str, Any] | None = None) -> Inputs:
+    """Read and plan a run without a word, so that what it would refuse is refused now."""
+    with quiet():
+        inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), record)
+        fit(inputs, record)
+    return inputs
 
 
 def _changed(config: Config, changes: Settings) -> Config:

@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from typing import Any
 
+from preftune.commands.lifecycle import check_unchanged
 from preftune.commands.train.inputs import Inputs
 from preftune.core import world
-from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
 from preftune.models.config import LoraConfig
 from preftune.parallel.dims import ParallelDims
-
-_FINGERPRINTED = {
-    "model": "the model's weights, config or code",
-    "reference": "the reference model",
-    "data": "the training examples (the file, its template or settings, or eval.holdout)",
-    "margins": "the data's margins",
-}
 
 
 def identify(inputs: Inputs) -> dict[str, Any]:
@@ -46,28 +39,7 @@ def identify(inputs: Inputs) -> dict[str, Any]:
     return dict(json.loads(json.dumps({"fingerprints": fingerprints, "settings": settings})))
 
 
-def check_same_run(recorded: dict[str, Any], identity: dict[str, Any], folder: object) -> None:
-    changes = [
-        f"{what} changed"
-        for key, what in _FINGERPRINTED.items()
-        if recorded["fingerprints"].get(key) != identity["fingerprints"].get(key)
-    ]
-    lora = LoraConfig().model_dump() | recorded["settings"]["lora"]  # a key that a run lacks had its default
-    changes += differences(recorded["settings"] | {"lora": lora}, identity["settings"])
-    if changes:
-        raise InputError(
-            f"Cannot resume {folder}: {'; '.join(changes)}. Restore what it was started with (see its "
-            "config.yaml), or start a new run with another --out."
-        )
-
-
-def differences(before: Any, now: Any, key: str = "") -> Iterator[str]:
-    """Keys that only a later release knows are no difference."""
-    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
-        before, now = dict(enumerate(before)), dict(enumerate(now))
-    if isinstance(before, dict) and isinstance(now, dict):
-        renamed = before.get("name") != now.get("name")
-        for name in ["name"] if renamed else before:
-            yield from differences(before.get(name), now.get(name), f"{key}.{name}".lstrip("."))
-    elif before != now:
-        yield f"{key} was {json.dumps(before)} and is now {json.dumps(now)}"
+def check_same_run(folder: RunFolder, record: dict[str, Any], identity: dict[str, Any]) -> None:
+    lora = LoraConfig().model_dump() | record["settings"]["lora"]  # a key that a run lacks had its default
+    then = record["fingerprints"] | {"settings": record["settings"] | {"lora": lora}}
+    check_unchanged(folder, then, identity["fingerprints"] | {"settings": identity["settings"]})

@@ -34,7 +34,7 @@ from preftune.parallel.dims import check_dims
 from preftune.scoring.config import ReferenceConfig
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
-from preftune.training.batches import EvalBatches, TrainBatches
+from preftune.training.batches import CorpusBatches, EvalBatches
 from preftune.training.config import CheckpointConfig
 
 
@@ -45,7 +45,7 @@ class Inputs:
     tokenizer: Any
     policy: EngineSpec
     reference: EngineSpec | None  # only where it is another model
-    batches: TrainBatches
+    batches: CorpusBatches
     validation: EvalBatches | None
     test: EvalBatches | None
     counts: dict[str, dict[str, int]]
@@ -128,7 +128,7 @@ def read_inputs(
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.chat_template = template  # the result must chat as it was trained to
     _resolve_defaults(config, objective, source, "val" in corpora)
-    batches = TrainBatches(corpora["train"], config.train)
+    batches = CorpusBatches(corpora["train"], config.train)
     if isinstance(config.optim.warmup, int) and config.optim.warmup > batches.steps:
         log.warning(f"optim.warmup is longer than the run's {batches.steps} steps, so optim.lr is never reached.")
     validation = EvalBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None
@@ -253,7 +253,7 @@ def _anchored(value: Any, is_name: Callable[[str], bool] = lambda name: False) -
 
 
 def _check_watched_metrics(
-    config: Config, objective: Objective, batches: TrainBatches, validation: EvalBatches | None
+    config: Config, objective: Objective, batches: CorpusBatches, validation: EvalBatches | None
 ) -> None:
     stop, checkpoint = config.eval.stop, config.checkpoint
     needing_validation = {
@@ -276,7 +276,7 @@ def _check_watched_metrics(
                 raise InputError(f"{key}: this objective reports no {name!r}. {did_you_mean(name, known)}")
 
 
-def _metric_names(objective: Objective, batches: TrainBatches) -> set[str]:
+def _metric_names(objective: Objective, batches: CorpusBatches) -> set[str]:
     """What the objective reports on made-up scores, for examples from all over the data."""
     corpus = batches.corpus
     batch = [corpus[row] for row in range(0, len(corpus), max(len(corpus) // 256, 1))]

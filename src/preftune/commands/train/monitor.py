@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from preftune import data
+from preftune.commands.sampling import evaluation_sampler
 from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.console import log
@@ -60,13 +61,18 @@ class Monitor:
             return
         name = HOLDOUT_NAME if settings.holdout and not self._inputs.test else ", ".join(batches.corpus.audit.names)
         held_out = HeldOut(name, batches.corpus, batches, self._inputs.tokenizer, settings, self._config.train.seed)
-        evaluator = Evaluator(held_out, lambda: self._interruption.own_reason(self._seconds_to_stop()))
+        evaluator = Evaluator(
+            held_out, evaluation_sampler(self._config, self._engine.spec.source, held_out, self._must_stop)
+        )
         with self._optional("The starting model was not measured"):
             with self._timed("Evaluation"):
                 self._score_start(evaluator, reference, fingerprint)
             self._evaluator = evaluator
             with self._optional("Nothing is sampled in this run"), self._timed("Sampling"):
                 self._sample_start(evaluator)
+
+    def _must_stop(self) -> str | None:
+        return self._interruption.own_reason(self._seconds_to_stop())
 
     def observe(self, line: dict[str, Any]) -> None:
         """A listener of the loop."""
@@ -82,7 +88,7 @@ class Monitor:
             with self._optional("A health check failed", collective=False):
                 self._warn_once(training_findings(self._history))
 
-    def end(self, *, finished: bool) -> None:
+    def end(self, *, finished: bool, announced: bool) -> None:
         """Call it after the model is saved. A run that was stopped gets no verdict."""
         self._seconds_to_stop, evaluator, samples = (lambda: 0.0), self._evaluator, None
         if finished and evaluator:
@@ -93,11 +99,11 @@ class Monitor:
                     samples = evaluator.sample(self._engine)
         if finished and world.rank() == 0:
             with self._optional("The model is saved, but there is no verdict", collective=False):
-                self._report(samples)
+                self._report(samples, announced)
         if self._bug is not None:
             raise self._bug
 
-    def _report(self, samples: Samples | None) -> None:
+    def _report(self, samples: Samples | None, announced: bool) -> None:
         history, evaluator = History.read(self._folder), self._evaluator
         if evaluator and evaluator.after:
             seen = data.shared_prompts(self._inputs.batches.corpus, evaluator.held_out.corpus)
@@ -112,9 +118,10 @@ class Monitor:
                 why_not = "Nothing was held out. Set eval.holdout, or run `preftune eval` with unseen --data."
             evaluation = {"result": conclude({}, training_findings(history), self._notes, why_not)}
         store(self._folder, EVALUATION, evaluation)
-        log.info("\n".join(verdict_lines(evaluation["result"])))
+        say = log.info if announced else log.debug
+        say("\n".join(verdict_lines(evaluation["result"])))
         write_report([self._folder], self._folder.path / REPORT)
-        log.info(f"Report: {self._folder.path / REPORT}")
+        say(f"Report: {self._folder.path / REPORT}")
 
     def _open(self) -> None:
         for outdated in (EVALUATION, REPORT):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.metadata import version
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from preftune.commands.arguments import InMemory
+from preftune.commands.lifecycle import claimed, differences, failure_recorded
 from preftune.commands.model_folder import (
     WriteError,
     model_damage,
@@ -20,9 +21,10 @@ from preftune.commands.model_folder import (
     save_base_files,
     write_model_folder,
 )
+from preftune.commands.sampling import stop_tokens
 from preftune.commands.stored_runs import record_entries
 from preftune.commands.train.fitting import fit
-from preftune.commands.train.identity import check_same_run, differences, identify
+from preftune.commands.train.identity import check_same_run, identify
 from preftune.commands.train.inputs import Inputs, read_inputs
 from preftune.commands.train.monitor import Monitor
 from preftune.commands.train.reference import build_reference
@@ -39,12 +41,11 @@ from preftune.models.device import choose_device
 from preftune.models.precision import dtype_name
 from preftune.models.quantized import check_quantizer
 from preftune.models.rounding import Rounding
-from preftune.objectives import Objective
+from preftune.objectives import build_objective
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
 from preftune.planning.estimate import Plan
-from preftune.sampling.answers import stop_tokens
-from preftune.scoring.engine import Engine
+from preftune.scoring.engine import Engine, EngineSpec
 from preftune.scoring.memory import advice, is_out_of_memory, within_memory
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
@@ -62,16 +63,13 @@ _SWAPPING_DEVICES = {"cpu"}
 def run_training(
     config: Config,
     objects: InMemory,
-    objective: Objective,
-    out: Path,
     resume: bool,
     callbacks: Sequence[Listener],
     interruption: Interruption,
-    *,
-    keeps_exact: bool = False,
+    job_engine: Callable[[EngineSpec], Engine] | None = None,
 ) -> None:
-    """With `keeps_exact`, a result that is rounded is also written exactly, for a run that goes on from it."""
-    folder, device = RunFolder(out), choose_device(config.model.device)
+    """`job_engine` makes it one of a job's runs: the job holds the model, goes on from it and gives the verdict."""
+    folder, device = RunFolder(Path(str(config.out)).expanduser()), choose_device(config.model.device)
     with process_group(device), ExitStack() as cleanup:
         world.on_main(lambda: folder.check_usable(resume))
         check_trackers(config.log.trackers)
@@ -79,23 +77,16 @@ def run_training(
         if config.optim.name == "adamw8bit":
             check_8bit_kernel(torch.device("cpu") if config.parallel.offload else device)
         resumed = world.on_main(folder.record_if_any)
-        inputs = read_inputs(config, objects, objective, world.size(), resumed)
-        plan = fit(inputs, resumed)
-        identity = identify(inputs)
-        world.on_main(folder.lock)
-        cleanup.callback(folder.unlock)
-        world.on_main(lambda: folder.check_usable(resume))  # another run may have come and gone meanwhile
-        cleanup.enter_context(interruption.listening())
-        session = _Session(inputs, plan, folder, identity, interruption, cleanup)
+        inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), resumed)
+        session = _Session(inputs, fit(inputs, resumed), folder, interruption, cleanup, job_engine)
+        cleanup.enter_context(claimed(folder, resume, interruption))
         try:
-            session.run(callbacks, keeps_exact)
-        except BaseException as error:
-            session.note_failure(error)
-            if is_out_of_memory(error):
-                raise RunError(
-                    f"Out of memory: {first_line(error)}. To fit the model, {advice(inputs.policy)}."
-                ) from error
-            raise
+            with failure_recorded(session.note_failure):
+                session.run(callbacks)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(f"Out of memory: {first_line(error)}. To fit the model, {advice(inputs.policy)}.") from error
 
 
 class _Session:
@@ -104,22 +95,23 @@ class _Session:
         inputs: Inputs,
         plan: Plan,
         folder: RunFolder,
-        identity: dict[str, Any],
         interruption: Interruption,
         cleanup: ExitStack,
+        job_engine: Callable[[EngineSpec], Engine] | None,
     ) -> None:
         self.inputs, self.config, self.folder = inputs, inputs.config, folder
-        self.plan, self.identity, self.interruption, self.cleanup = plan, identity, interruption, cleanup
+        self.plan, self.identity, self.interruption, self.cleanup = plan, identify(inputs), interruption, cleanup
+        self.job_engine = job_engine
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
         held_out = inputs.validation.corpus.fingerprint if inputs.validation else None
         self.early = EarlyStop(self.config.eval.stop, held_out)
         self.status: str | None = None  # None until this process has written the record
 
-    def run(self, callbacks: Sequence[Listener], keeps_exact: bool) -> None:
+    def run(self, callbacks: Sequence[Listener]) -> None:
         inputs, folder, checkpoint = self.inputs, self.folder, None
         if world.on_main(lambda: folder.holds_run):
             record = world.on_main(folder.record)
-            check_same_run(record, self.identity, folder.path)
+            check_same_run(folder, record, self.identity)
             as_before = (record.get("stop_rule"), record["steps"]) == (self.early.rule, inputs.batches.steps)
             complete = as_before or record["step"] == inputs.batches.steps
             damage = world.on_main(lambda: model_damage(folder)) if record["status"] == "finished" else None
@@ -128,8 +120,11 @@ class _Session:
                 return
             checkpoint = self._checkpoint_to_resume(record, damage)
 
-        engine = build_engine(inputs.policy, self.config.parallel)
-        self.cleanup.callback(engine.release)
+        if self.job_engine:
+            engine = self.job_engine(inputs.policy)
+        else:
+            engine = build_engine(inputs.policy, self.config.parallel)
+            self.cleanup.callback(engine.release)
         world.on_main(lambda: self._open_folder(engine, checkpoint))
         self._announce(engine)
         optimizer = Optimizer(engine, self.config.optim)
@@ -137,7 +132,7 @@ class _Session:
         try:
             reference = build_reference(inputs, engine, self.identity["fingerprints"], self.interruption)
         except Interrupted as reason:
-            log.info(f"Stopped in the reference pass: {reason}. Add --resume to go on.")
+            self._say_stopped("in the reference pass", reason)
             self._set_status("stopped")
             return
         if reference is not None:
@@ -150,7 +145,7 @@ class _Session:
             config=self.config,
             learner=learner,
             batches=inputs.batches,
-            validation=inputs.validation,
+            validation=partial(learner.validate, inputs.validation) if inputs.validation else None,
             folder=folder,
             checkpoints=self.checkpoints,
             interruption=self.interruption,
@@ -162,12 +157,12 @@ class _Session:
         if checkpoint is not None:
             loop.restore(checkpoint)
         first_step, interrupted = loop.state.step, loop.run()
-        if interrupted and loop.state.step == first_step and "max_time" in interrupted:
+        if interrupted and loop.state.step == first_step and not self.interruption.was_signalled:
             log.warning("train.max_time left no time for a step, after loading and what is kept for saving. Raise it.")
         if loop.state.step > 0 or not interrupted:
-            self._write_model(loop, keeps_exact and not interrupted)
+            self._write_model(loop, bool(self.job_engine) and not interrupted)
         self._finish(loop, interrupted)
-        monitor.end(finished=self.status == "finished")
+        monitor.end(finished=self.status == "finished", announced=not self.job_engine)
 
     def _finish(self, loop: Loop, interrupted: str | None) -> None:
         state = loop.state
@@ -175,12 +170,12 @@ class _Session:
             log.info(f"Stopped early at step {state.step}: {state.early_stop}.")
         if self.inputs.test and not interrupted:
             try:
-                loop.score("test", self.inputs.test)
+                loop.score("test", partial(loop.learner.validate, self.inputs.test))
             except Interrupted as reason:
                 interrupted = str(reason)
                 loop.save()
         if interrupted:
-            log.info(f"Stopped at step {state.step} of {loop.batches.steps}: {interrupted}. Add --resume to go on.")
+            self._say_stopped(f"at step {state.step} of {loop.batches.steps}", interrupted)
         self._set_status(
             "stopped" if interrupted else "finished",
             step=state.step,
@@ -189,6 +184,10 @@ class _Session:
             skipped_steps=state.skipped,
             loss_scale_retries=loop.learner.loss_scale_retries,
         )
+
+    def _say_stopped(self, where: str, reason: object) -> None:
+        if not self.job_engine:
+            log.info(f"Stopped {where}: {reason}. Add --resume to go on.")
 
     def _write_model(self, loop: Loop, keeps_exact: bool) -> None:
         folder = self.folder
@@ -205,11 +204,10 @@ class _Session:
             raise RunError(f"{error} Make room and add --resume, {self.checkpoints.restart_point()}.") from error
         world.on_main(lambda: folder.update_record(model_files=model_files(folder.model)))
 
-    def note_failure(self, error: BaseException) -> None:
+    def note_failure(self, **entries: Any) -> None:
         if self.status == "running" and world.rank() == 0:
             self.status = "failed"
-            with suppress(OSError):  # the disk may be the cause
-                self.folder.update_record(status=self.status, error=first_line(error))
+            self.folder.update_record(**entries)
 
     def _checkpoint_to_resume(self, record: dict[str, Any], damage: str | None) -> Checkpoint | None:
         """`damage` is what is wrong with a finished run's model folder."""
@@ -278,7 +276,7 @@ class _Session:
         validated = checkpoint is not None and checkpoint.manifest()["state"]["validation"] is not None
         self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
         if not self.folder.base_files.exists():
-            stops = stop_tokens(source.stop_tokens, inputs.tokenizer, inputs.batches.batch(1))
+            stops = stop_tokens(self.config.data, source, inputs.tokenizer)
             save_base_files(
                 self.folder, engine.scorer.model, inputs.tokenizer, source, custom_template(self.config.data), stops
             )
@@ -316,9 +314,7 @@ class _Session:
         """A GPU that cannot hold it should say so now. A CPU would spend long on it, and can swap."""
         if engine.device.type in _SWAPPING_DEVICES:
             return
-        corpus = self.inputs.batches.corpus
-        batch = [corpus[int(corpus.sizes.argmax())]]
-        needs = self.inputs.objective.needs
+        batch, needs = [self.inputs.batches.longest()], self.inputs.objective.needs
 
         def any_loss(pack: Pack, output: ScorerOutput, totals: Totals) -> torch.Tensor:
             assert output.token_logps is not None

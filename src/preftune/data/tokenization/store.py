@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from preftune.core.types import prompt_key
 from preftune.data.formats.records import RawPicture, Record
 from preftune.data.tokenization.encoder import Encoded
 
@@ -103,7 +104,7 @@ class StoreWriter:
             _pack_example(
                 self._tokens,
                 len(prompt),
-                xxh3_64_intdigest(prompt),
+                prompt_key(prompt),
                 self._answers,
                 len(encoded.answers),
                 record.weight,

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from preftune.core.types import Filters
 from preftune.sampling.antislop.patterns import Match, Matcher
 from preftune.sampling.antislop.words import APOSTROPHES, UNIT, Language, folded, is_word, units_of
-from preftune.sampling.choosing import Filters, choose_tokens
-from preftune.sampling.generation import Candidates, Draft
+from preftune.sampling.choosing import choose_tokens
+from preftune.sampling.generation import Candidates, Generation
 
 _MIN_P = 0.01  # of the likeliest token that is left
 _LEAD_TOKENS = 4  # decoded before a token, since its text can depend on them
@@ -32,7 +33,7 @@ class Turn(NamedTuple):
 
 @dataclass
 class _Trail:
-    """What is known of one draft."""
+    """What is known of one generation."""
 
     text: str = ""
     ends: list[int] = field(default_factory=list)  # of each token, in the text
@@ -60,40 +61,40 @@ class Backtracker:
         firsts = {next(filter(language.is_content, units), units[0]) for units in map(units_of, phrases)}
         starts = {word[:size] for word in firsts for size in range(1, len(word))}
         self._banned_starts = firsts | set(filter(language.is_content, starts))
-        self._trails: dict[Draft, _Trail] = {}
+        self._trails: dict[Generation, _Trail] = {}
         self._piece = cache(lambda token: folded(tokenizer.decode([token]).strip()))
 
-    def revise(self, draft: Draft) -> tuple[int, int] | None:
+    def revise(self, generation: Generation) -> tuple[int, int] | None:
         """As `Guide.revise`."""
-        trail = self._trails.setdefault(draft, _Trail())
+        trail = self._trails.setdefault(generation, _Trail())
         read = len(trail.text)
-        self._read(trail, draft.tokens)
-        if len(trail.turns) >= draft.room:  # a pattern that nearly everything matches would never let it end
+        self._read(trail, generation.tokens)
+        if len(trail.turns) >= generation.room:  # a pattern that nearly everything matches would never let it end
             return None
-        for match in self._matches(trail, read, self.is_over(draft)):
+        for match in self._matches(trail, read, self.is_over(generation)):
             place = self._place(trail, match)
-            rejected, tried = draft.tokens[place], trail.tried.setdefault(place, set())
+            rejected, tried = generation.tokens[place], trail.tried.setdefault(place, set())
             is_new = not tried
             tried.add(rejected)
-            others = self._alternatives(draft.candidates[place], rejected, tried)
+            others = self._alternatives(generation.candidates[place], rejected, tried)
             if not others:
                 trail.standing.add((match.start, match.pattern))
                 continue
             if not is_new:  # an earlier turn here may have chosen what has now led to a match
                 for turn in trail.turns:
-                    if rejected in turn.chosen and turn.context == draft.tokens[:place]:
+                    if rejected in turn.chosen and turn.context == generation.tokens[:place]:
                         turn.chosen.remove(rejected)
-            trail.turns.append(Turn(match.pattern, draft.tokens[:place], rejected, list(others)))
+            trail.turns.append(Turn(match.pattern, generation.tokens[:place], rejected, list(others)))
             trail.cut(place)
-            logps = torch.tensor([list(others.values())], device=draft.stream.device)
-            return place, list(others)[choose_tokens(logps, [draft.stream], self._filters)[0]]
+            logps = torch.tensor([list(others.values())], device=generation.stream.device)
+            return place, list(others)[choose_tokens(logps, [generation.stream], self._filters)[0]]
         return None
 
-    def is_over(self, draft: Draft) -> bool:
-        return draft.tokens[-1] in self._stops or len(draft.tokens) >= draft.room
+    def is_over(self, generation: Generation) -> bool:
+        return generation.tokens[-1] in self._stops or len(generation.tokens) >= generation.room
 
-    def take_turns(self, draft: Draft) -> list[Turn]:
-        return self._trails.pop(draft).turns
+    def take_turns(self, generation: Generation) -> list[Turn]:
+        return self._trails.pop(generation).turns
 
     def _read(self, trail: _Trail, tokens: Sequence[int]) -> None:
         """A character that spans tokens counts as the last one's."""

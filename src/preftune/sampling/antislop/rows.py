@@ -4,49 +4,56 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
 from preftune.core.console import Advance
 from preftune.data.prompts import Prompt
-from preftune.sampling.answers import Keep, Wanted, Writer
 from preftune.sampling.antislop.backtracking import Backtracker, Turn
 from preftune.sampling.antislop.patterns import Matcher, Pattern
 from preftune.sampling.antislop.words import Language
-from preftune.sampling.generation import Draft, Guide
+from preftune.sampling.generation import Generation, Guide
 from preftune.sampling.journal import Journal, key_of
-from preftune.sampling.writers import LocalWriter, filters_of
+from preftune.sampling.local import LocalSampler
+from preftune.sampling.sampler import Deliver, Request, Weights
 
 _BALANCE = 0.5  # at 1, no rejected token would weigh more in all than the median one
 
 
-class BacktrackingWriter(Writer):
+@dataclass(kw_only=True)
+class BacktrackingSampler(LocalSampler):
     """An answer's turns reach the journal just before the answer does, so a finished answer always has them."""
 
-    def __init__(self, plain: LocalWriter, patterns: Sequence[Pattern], language: Language, journal: Journal) -> None:
-        self._plain, self._matcher, self._language, self._journal = plain, Matcher(patterns), language, journal
-        self.identity = key_of(plain.identity, [(one.kind, one.text) for one in patterns], language.code)
+    patterns: Sequence[Pattern]
+    language: Language
+    journal: Journal
 
-    def write(self, wanted: Sequence[Wanted], keep: Keep, advance: Advance) -> None:
-        plain = self._plain
-        backtracker = Backtracker(
-            self._matcher, self._language, plain.tokenizer, plain.stops, filters_of(plain.settings)
-        )
+    def identity(self, weights: Weights) -> str:
+        return key_of(super().identity(weights), [(one.kind, one.text) for one in self.patterns], self.language.code)
 
-        def revise(draft: Draft) -> tuple[int, int] | None:
-            revision = backtracker.revise(draft)
-            if revision is None and backtracker.is_over(draft):
-                self._journal.add(self._key(wanted[draft.request].prompt, draft.number), backtracker.take_turns(draft))
+    def sample(self, weights: Weights, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
+        matcher, identity = Matcher(self.patterns), self.identity(weights)
+        backtracker = Backtracker(matcher, self.language, self.tokenizer, self.stops, self.settings.filters)
+
+        def revise(generation: Generation) -> tuple[int, int] | None:
+            revision = backtracker.revise(generation)
+            if revision is None and backtracker.is_over(generation):
+                key = key_of("turns", identity, requests[generation.request].prompt.key, generation.number)
+                self.journal.add(key, backtracker.take_turns(generation))
             return revision
 
-        replace(plain, guide=Guide(revise)).write(wanted, keep, advance)
+        self.guide = Guide(revise)
+        super().sample(weights, requests, deliver, advance)
 
-    def turns(self, prompt: Prompt, number: int) -> list[Turn]:
-        return [Turn(*turn) for turn in self._journal.entries[self._key(prompt, number)]]
-
-    def _key(self, prompt: Prompt, number: int) -> str:
-        return key_of("turns", self.identity, prompt.key, number)
+    def turns(self, weights: Weights, requests: Sequence[Request]) -> list[list[tuple[Prompt, Turn]]]:
+        """By answer."""
+        identity, entries = self.identity(weights), self.journal.entries
+        return [
+            [(prompt, Turn(*turn)) for turn in entries[key_of("turns", identity, prompt.key, number)]]
+            for prompt, numbers in requests
+            for number in numbers
+        ]
 
 
 def final_token_rows(turns: Sequence[tuple[Prompt, Turn]], patterns: Sequence[Pattern]) -> list[dict[str, Any]]:

@@ -1,12 +1,14 @@
-"""A reward model as a judge. Its weights are in memory only while it judges."""
+"""A reward model as a judge. It is loaded for its first verdict, and then stays."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
@@ -14,21 +16,23 @@ from transformers.utils import logging as transformers_logging
 
 from preftune.core.errors import InputError
 from preftune.core.paths import file_digest
+from preftune.core.types import Answer, Example, Needs
 from preftune.data.config import DataConfig
 from preftune.data.formats.records import RawAnswer, Record
 from preftune.data.io.rows import RowError
 from preftune.data.prompts import Prompt
 from preftune.data.tokenization.encoder import TokenEncoder
 from preftune.models.config import LoraConfig, ModelConfig
-from preftune.models.device import free_memory, has_bf16
+from preftune.models.device import has_bf16
 from preftune.models.hub import find_file
-from preftune.models.loading import ModelSpec, load_model
 from preftune.models.precision import Precision, autocast
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, explained, find_model, load_tokenizer
 from preftune.sampling.judges import Case, Judge, Verdicts, refuse_pictures
+from preftune.scoring.engine import EngineSpec, whole_engine
+from preftune.scoring.memory import within_memory
 
-_BATCH_TOKENS = {"cuda": 16384, "cpu": 2048}  # with padding
+_BATCH = 32
 
 Inputs = dict[str, list[int]]
 
@@ -40,28 +44,30 @@ class RewardModelJudge(Judge):
         self._path, self.name, self._device = path, name, device
         hint = "Name a reward model's folder or hub name, or a function as my_module:my_judge."
         self._precision = Precision.of(ModelConfig(), has_bf16=has_bf16(device))
-        self._adapted: ModelSource | None = None
         with explained(f"{name}: cannot read {path}", hint):
-            if find_file(path, "adapter_config.json", None):
-                source = find_model(ModelConfig(path=path), key=name)
-                if not source.is_reward_model:
-                    raise InputError(f"{name}: the adapter {path} has no reward head. {hint}")
-                source, self._tokenizer = as_reward_model(source, load_tokenizer(source))
-                self._adapted = source
-            else:
+            config = None
+            if not find_file(path, "adapter_config.json", None):
                 config = AutoConfig.from_pretrained(path, trust_remote_code=False)
                 classifies = any(kind.endswith("ForSequenceClassification") for kind in config.architectures or [])
                 if not classifies or config.num_labels != 1:
                     raise InputError(f"{name}: {path} is no sequence classifier with one output. {hint}")
+            self._is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING or getattr(
+                config, "is_encoder_decoder", False
+            )
+            if self._is_encoder:
                 source = ModelSource(ModelConfig(), config, path, key=name)
                 self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-        context = getattr(source.config.get_text_config(), "max_position_embeddings", math.inf)
-        self._context = min(context, self._tokenizer.model_max_length)
+            elif (source := find_model(ModelConfig(path=path), key=name)).is_reward_model:
+                source, self._tokenizer = as_reward_model(source, load_tokenizer(source))
+            else:
+                raise InputError(f"{name}: the adapter {path} has no reward head. {hint}")
+        self.source, self._pad = source, config and config.get_text_config().pad_token_id
+        self._context = min(source.context or math.inf, self._tokenizer.model_max_length)
         has_template = bool(self._tokenizer.chat_template)
-        self._takes_two_texts = not has_template and type(source.config) in MODEL_FOR_MASKED_LM_MAPPING
+        self._takes_two_texts = self._is_encoder and not has_template
         # Without a template, a conversation is the bare text of its turns.
         self._encoders: dict[type, TokenEncoder] = {
-            kind: TokenEncoder(self._tokenizer, DataConfig(template=template))
+            kind: TokenEncoder(self._tokenizer, DataConfig(template=template), rewards=True)
             for kind, template in ((str, "auto"), (list, "auto" if has_template else "none"))
         }
         self.identity = list(map(file_digest, source.weight_files + source.adapter_files)), self._encoders[str].digest()
@@ -69,57 +75,53 @@ class RewardModelJudge(Judge):
     def try_out(self, prompt: Prompt) -> None:
         self._inputs(Case(prompt, ("Yes.",)))
 
-    @torch.no_grad()
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
-        inputs = list(map(self._inputs, cases))
-        model = self._load()
-        settings = model.config.get_text_config()
-        has_pad = settings.pad_token_id is not None
-        for places in self._batches([len(one["input_ids"]) for one in inputs]):
-            rows = [inputs[place] for place in places]
-            if not has_pad:  # the score is read at the last token that is no pad, so any other token will do
-                last = {row["input_ids"][-1] for row in rows}
-                settings.pad_token_id = model.config.pad_token_id = next(n for n in count() if n not in last)
-            padded = {
-                key: pad_sequence(
-                    [torch.tensor(row[key]) for row in rows], True, settings.pad_token_id if key == "input_ids" else 0
-                ).to(self._device)
-                for key in rows[0]
-            }
-            with autocast(self._device, self._precision.compute):
-                scores = model(**padded).logits[:, 0].tolist()
-            for place, score in zip(places, scores, strict=True):
+        for start in range(0, len(cases), _BATCH):
+            inputs = list(map(self._inputs, cases[start : start + _BATCH]))
+            scores = self._by_encoder(inputs) if self._is_encoder else self._by_scorer(inputs)
+            for place, score in enumerate(scores, start):
                 verdicts.keep(place, score if math.isfinite(score) else None)
-            verdicts.advance(len(places))
+            verdicts.advance(len(scores))
 
-    def _load(self) -> Any:
-        free_memory()
-        if self._adapted is not None:
-            spec = ModelSpec(self._adapted, LoraConfig(), self._device, self._precision, trains=False)
-            return load_model(spec).eval()
+    def _by_scorer(self, inputs: Sequence[Inputs]) -> list[float]:
+        """As in its training. The tree finds the prompts that the sequences share."""
+        sequences = (np.array(one["input_ids"], np.int32) for one in inputs)
+        # transformers reads the score at the last token that is no padding, and some models pad with their end token.
+        sequences = (ids[: np.flatnonzero(ids != self._pad)[-1] + 1] for ids in sequences)
+        batch = [Example(ids[:-1], (Answer(ids[-1:]),)) for ids in sequences]
+        outputs = within_memory(self._model, batch, partial(self._model.score, batch, Needs(reward_head=True)))
+        return [float(output.token_logps.sum()) for output in outputs]
+
+    @torch.no_grad()
+    def _by_encoder(self, inputs: Sequence[Inputs]) -> list[float]:
+        """An encoder reads both ways, so it can share nothing."""
+        pads = {"input_ids": self._model.config.pad_token_id or 0}
+        padded = {
+            key: pad_sequence([torch.tensor(one[key]) for one in inputs], True, pads.get(key, 0)).to(self._device)
+            for key in inputs[0]
+        }
+        with autocast(self._device, self._precision.compute):
+            return self._model(**padded).logits[:, 0].tolist()
+
+    @cached_property
+    def _model(self) -> Any:
+        if not self._is_encoder:
+            spec = EngineSpec(self.source, LoraConfig(), self._device, self._precision, trains=False)
+            return whole_engine(replace(spec, frozen_base=spec.adapted or spec.stored_as_computed))
         transformers_logging.disable_progress_bar()
         with explained(f"{self.name}: cannot load the weights of {self._path}"):
             return AutoModelForSequenceClassification.from_pretrained(
-                self._path,
-                dtype=self._precision.compute,
-                use_safetensors=True,
-                trust_remote_code=False,
+                self._path, dtype=self._precision.compute, use_safetensors=True, trust_remote_code=False
             ).to(self._device)
-
-    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
-        """The longest first, and neighbours in length together."""
-        order = sorted(range(len(lengths)), key=lambda place: -lengths[place])
-        while order:
-            size = max(_BATCH_TOKENS.get(self._device.type, 2048) // lengths[order[0]], 1)
-            yield order[:size]
-            del order[:size]
 
     def _inputs(self, case: Case) -> Inputs:
         """As training would have them, so that a control token typed in an answer stays text."""
         prompt, (answer,) = case
         refuse_pictures(self.name, prompt)
         if not self._takes_two_texts:
-            record = Record(prompt.written, [RawAnswer(answer)], tools=prompt.form.get("tools"))
+            record = Record(
+                prompt.written, [RawAnswer(answer)], tools=prompt.form.get("tools"), templated=prompt.templated
+            )
             encoder = self._encoders[type(prompt.written)]
             try:
                 rendered = encoder.render(record)

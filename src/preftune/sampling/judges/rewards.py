@@ -11,9 +11,9 @@ from typing import NamedTuple
 from preftune.core.console import Advance, progress
 from preftune.core.errors import Interrupted, RunError
 from preftune.data.prompts import Prompt
-from preftune.sampling.answers import Sample
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.judges import Case, Judge, Score
+from preftune.sampling.sampler import Sample
 
 
 class Group(NamedTuple):

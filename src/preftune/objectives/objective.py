@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from preftune.core.errors import InputError
 from preftune.core.tensors import Tensor, torch
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 from preftune.objectives.answers import answer_lengths, slice_scores
-from preftune.objectives.base import Objective, PackLoss
 from preftune.objectives.metrics import finished
-from preftune.objectives.term import BUILTINS, Probe, Term, rows_with
+from preftune.objectives.term import BUILTINS, PackLoss, Probe, Term, rows_with
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,9 @@ class Entry:
     weight: float = 1.0
 
 
-class WeightedSum(Objective):
+class Objective:
+    """Tensor maths from scores to a loss. It knows nothing of models, packs or processes."""
+
     def __init__(self, entries: Sequence[Entry], *, listed: bool) -> None:
         """`listed` says that the config was a list, whose entries' losses are then reported by name."""
         self._entries = entries
@@ -32,12 +33,14 @@ class WeightedSum(Objective):
         needs = [asdict(term.needs()) for term in terms]
         self.needs = Needs(**{key: any(asked[key] for asked in needs) for key in needs[0]})
         mixes = any(term.default_shuffle == "examples" for term in terms)
-        self.default_shuffle = "examples" if mixes else "prompts"
+        self.default_shuffle: Literal["prompts", "examples"] = "examples" if mixes else "prompts"
+        # Whether a pair should arrive as two labelled examples.
         all_take_labels = all("labelled" in term.accepts for term in terms)
         self.splits_pairs = all_take_labels and any(term.splits_pairs for term in terms)
         self._probes = list(dict.fromkeys(probe for term in terms if (probe := term.probe())))
 
     def spec(self) -> dict[str, Any] | list[dict[str, Any]]:
+        """The `objective` config that builds this objective again, with every default filled in."""
         specs = [
             {"name": entry.name}
             | ({"weight": entry.weight} if self._listed else {})
@@ -54,6 +57,7 @@ class WeightedSum(Objective):
             entry.term.load_state_dict(state[str(number)])
 
     def check(self, profile: DataProfile, *, batch_size: int, reference_from_data: bool) -> list[str]:
+        """Raise `InputError` if the data, as read, or the settings do not suit. Return any warnings."""
         for entry in self._entries:
             if objection := entry.term.objection(profile):
                 raise InputError(f"The objective {entry.name} {objection}. {_what_would_work(profile)}")
@@ -74,9 +78,11 @@ class WeightedSum(Objective):
         return list(dict.fromkeys(found))
 
     def probes(self, batch: Sequence[Example], max_tokens: int | None) -> list[Example]:
+        """Examples to score without gradient before the batch. They depend on the arguments alone."""
         return [example for probe in self._probes for example in probe(batch, max_tokens)]
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Fix the global batch's counts and statistics. `probed` scores all of `probes`, in order."""
         by_probe = self._split_probed(batch, probed)
         parts = [entry.term.begin(batch, by_probe.get(entry.term.probe())) for entry in self._entries]
         loss_names = self._loss_names()

@@ -1,0 +1,117 @@
+"""The prompts that a config names, and a sampler for a model. Every command that samples starts here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from preftune import data
+from preftune.commands.arguments import InMemory
+from preftune.commands.setup import engine_spec, loaded_engine, read_for
+from preftune.config import Config
+from preftune.core.console import log
+from preftune.core.errors import InputError
+from preftune.data import Corpus, DataConfig
+from preftune.data.prompts import Prompts, end_of_turn, read_prompts
+from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.verdict import FEWEST_PROMPTS
+from preftune.models.config import LoraConfig
+from preftune.models.source import ModelSource
+from preftune.sampling.client import Client
+from preftune.sampling.config import SampleConfig
+from preftune.sampling.local import LocalSampler
+from preftune.sampling.reloading import Reloader
+from preftune.sampling.sampler import Sampler, Weights
+from preftune.sampling.server import ServerSampler
+
+_HOLDOUT, _MOST_HELD_OUT = 0.2, 500
+
+
+def find_prompts(
+    config: Config, source: ModelSource | None, tokenizer: Any, name: str, path: Any = None, rows: Any = None
+) -> Prompts:
+    """The prompts of `data` or, with `path`, others under the same settings."""
+    settings = config.data if path is None else config.data.held_out(path)
+    rows = list(rows) if isinstance(rows, Iterator) else rows
+    if source is None:
+        return read_prompts(settings, tokenizer, context=None, rows=rows, name=name)
+    if source.is_reward_model:
+        raise InputError("The model is a reward model, which writes no text. Use it as judge.model.")
+    return read_for([source], read_prompts, settings, tokenizer, rows=rows, name=name)
+
+
+def split_prompts(config: Config, objects: InMemory, source: ModelSource, tokenizer: Any) -> tuple[Prompts, Prompts]:
+    """Those to train on, and those to hold out."""
+    settings, prompts = config.eval, find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
+    if settings.data or objects.validation_rows is not None:
+        if settings.holdout:
+            raise InputError("eval.data and eval.holdout both give held-out prompts: keep one.")
+        rows = objects.validation_rows
+        held_out = find_prompts(config, source, tokenizer, "held-out prompts", settings.data or [], rows)
+        if (shared := np.isin(prompts.corpus.prompt_keys, held_out.corpus.prompt_keys)).all():
+            raise InputError("Every prompt is also in eval.data, so none is left to train on. Name other prompts.")
+        if shared.any():
+            log.warning(f"{shared.sum():,} prompts are also in eval.data, so they are not trained on.")
+            prompts = prompts.within(prompts.corpus.select(~shared))
+    elif settings.holdout == 0 or len(prompts) < 2:
+        raise InputError("The result is measured on held-out prompts. Set eval.holdout above 0, or eval.data.")
+    else:
+        enough = min(FEWEST_PROMPTS / len(prompts), 0.5)
+        share = settings.holdout or max(min(_HOLDOUT, _MOST_HELD_OUT / len(prompts)), enough)
+        prompts, held_out = map(
+            prompts.within, data.split_holdout(prompts.corpus, share, settings.holdout_seed(config.train))
+        )
+        log.info(f"Holding out {len(held_out):,} prompts to measure the result on (eval.holdout).")
+    if len(held_out) < FEWEST_PROMPTS:
+        log.warning(
+            f"There will be no verdict: it takes {FEWEST_PROMPTS} held-out prompts, and there are {len(held_out)}. "
+            "Add prompts, or raise eval.holdout."
+        )
+    return prompts, held_out
+
+
+def stop_tokens(settings: DataConfig, source: ModelSource, tokenizer: Any) -> set[int]:
+    """The model's own, and the template's end of turn, which a base model's config does not list."""
+    stops = {*source.stop_tokens, tokenizer.eos_token_id, end_of_turn(settings, tokenizer, source.processor)}
+    return {int(token) for token in stops if token is not None}
+
+
+def find_sampler(
+    config: Config,
+    source: ModelSource | None,
+    tokenizer: Any,
+    corpus: Corpus,
+    must_stop: Callable[[], object] = lambda: None,
+    links: Path | None = None,
+) -> Sampler:
+    """With `links`, a folder of our own, a server must take on new weights."""
+    stops = stop_tokens(config.data, source, tokenizer) if source else set()
+    common = config.sample, tokenizer, stops, "text" in corpus.audit.readings, must_stop
+    if not config.sample.server:
+        return LocalSampler(*common)
+    client, name = Client(config.sample, "sample"), str(config.sample.server_model or config.model.path)
+    reloader = Reloader(client, source.trains_adapter(config.lora), links) if links and source else None
+    return ServerSampler(
+        *common, client=client, model=name, context=source.context if source else None, reloader=reloader
+    )
+
+
+def saved_weights(config: Config, source: ModelSource) -> Weights:
+    """They are loaded only when there is something to sample, and let go of afterwards."""
+    source = replace(source, settings=source.settings.model_copy(update={"recompute": False, "compile": False}))
+    spec = replace(engine_spec(config, source), lora=LoraConfig(quantize=config.lora.quantize))
+    spec = replace(spec, frozen_base=spec.adapted or spec.stored_as_computed)
+    return Weights((source.fingerprint, config.lora.quantize), partial(loaded_engine, spec))
+
+
+def evaluation_sampler(
+    config: Config, source: ModelSource, held_out: HeldOut, must_stop: Callable[[], object] = lambda: None
+) -> Sampler:
+    settings = SampleConfig(count=1, temperature=1, max_tokens=held_out.sample_tokens, seed=config.train.seed)
+    config = config.model_copy(update={"sample": settings})
+    return find_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop)

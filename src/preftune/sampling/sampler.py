@@ -1,0 +1,98 @@
+"""What a sampler is: prompts in, and token ids with the reason that they stopped out. One is local, one a server."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from preftune.core.console import Advance, log, progress
+from preftune.data.prompts import Prompt
+from preftune.sampling.config import SampleConfig
+from preftune.sampling.journal import Journal, key_of
+from preftune.scoring.engine import Engine
+
+_DECIDING = {"temperature", "top_p", "min_p", "max_tokens", "seed"}
+_LEAD_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: list[int]  # with the one that ended it. From a server, those of the text, if there is a tokenizer
+    text: str
+    ended: bool
+    filtered: bool = False  # whether a server's content filter stopped it
+
+
+class Request(NamedTuple):
+    prompt: Prompt
+    numbers: Sequence[int] = (0,)  # of its answers. Each number has its own random stream
+
+
+# Takes a request's place, an answer's number, and the answer.
+Deliver = Callable[[int, int, Sample], None]
+
+
+class Weights(NamedTuple):
+    """What to sample from. Each function is called only when there is something to sample."""
+
+    version: Any  # JSON values that tell these weights from any other
+    engine: Callable[[], AbstractContextManager[Engine]] | None = None
+    folder: Callable[[], Path] | None = None  # with their files, for a server to load
+
+    @classmethod
+    def of(cls, engine: Engine, version: Any, folder: Callable[[], Path] | None = None) -> Weights:
+        return cls(version, lambda: nullcontext(engine), folder)
+
+
+@dataclass
+class Sampler(ABC):
+    settings: SampleConfig
+    tokenizer: Any
+    stops: Collection[int]
+    continues: bool = False  # whether an answer goes on from the prompt's own text, with no template between them
+    must_stop: Callable[[], object] = lambda: None
+
+    @abstractmethod
+    def sample(self, weights: Weights, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
+        """`deliver` may be called from any thread, and `advance` from this one only."""
+
+    def identity(self, weights: Weights) -> Any:
+        """JSON values: all that decides an answer, beside its prompt and number. Journals on disk are keyed by it."""
+        return weights.version, self.settings.model_dump(include=_DECIDING), sorted(self.stops)
+
+    def answers(
+        self, weights: Weights, requests: Sequence[Request], journal: Journal | None = None, title: str = "sampling"
+    ) -> list[list[Sample]]:
+        """Each prompt's answers, in the order of their numbers. Only those that the journal lacks are sampled."""
+        identity, journal = key_of(self.identity(weights)), journal or Journal()
+
+        def key(prompt: Prompt, number: int) -> str:
+            return key_of(identity, prompt.key, number)
+
+        lacking = [
+            Request(one, [n for n in numbers if key(one, n) not in journal.entries]) for one, numbers in requests
+        ]
+        lacking = [one for one in lacking if one.numbers]
+        total, missing = (sum(len(one.numbers) for one in part) for part in (requests, lacking))
+        if 0 < missing < total and journal.path:
+            log.info(f"{total - missing:,} of {total:,} answers are already in {journal.path}.")
+
+        def deliver(place: int, number: int, sample: Sample) -> None:
+            journal.add(key(lacking[place].prompt, number), vars(sample))
+
+        if lacking:
+            # A batch's answers end together, so the first few say nothing of the time that is left.
+            with progress(title, total, total - missing, estimates=False) as advance:
+                self.sample(weights, lacking, deliver, advance)
+        return [[Sample(**journal.entries[key(prompt, n)]) for n in numbers] for prompt, numbers in requests]
+
+    def decoded(self, prompt: Prompt, tokens: list[int]) -> Sample:
+        ended = tokens[-1] in self.stops
+        # Decoded alone, an answer can lose the space that parts it from the prompt's last word.
+        lead = prompt.example.prompt[-_LEAD_TOKENS:].tolist() if self.continues else []
+        text = self.tokenizer.decode(lead + (tokens[:-1] if ended else tokens))[len(self.tokenizer.decode(lead)) :]
+        return Sample(tokens, text, ended)
