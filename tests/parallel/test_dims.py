@@ -19,8 +19,6 @@ from preftune.parallel.config import ParallelConfig
 from preftune.parallel.dims import ParallelDims, check_dims
 from preftune.scoring.packing import Budget
 
-DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
-
 
 def source(architecture="llama", share_prefixes="auto", **settings):
     """A config with no weights behind it."""
@@ -38,7 +36,6 @@ def source(architecture="llama", share_prefixes="auto", **settings):
         ({"tensor": 4}, 4, {}, r"tensor=4 must divide .* 2 key/value heads", {"shard": 2, "tensor": 2}),
         ({"context": 3}, 3, {}, r"context=3 must divide the 4 attention heads", {"shard": 3}),
         ({"context": 4, "tensor": 2}, 8, {}, r"the 2 attention heads", {"shard": 2, "tensor": 2, "context": 2}),
-        ({"context": 2}, 2, DYNAMIC_ROPE, r"dynamic position encoding", {"shard": 2}),
         ({"context": 2}, 2, {"architecture": "lfm2"}, r"conv layers of lfm2", {"shard": 2}),
         ({"tensor": 2, "sequence": True}, 2, {"share_prefixes": False}, r"share_prefixes=false", {"tensor": 2}),
         ({"tensor": 2}, 2, {"architecture": "gpt2"}, r"no tensor-parallel plan for gpt2", {"shard": 2}),

@@ -8,8 +8,10 @@ from pathlib import Path
 import pictured
 import pytest
 import tiny
+import torch
 import yaml
 from parallel.launch import Launch, selected
+from runs import assert_same_weights
 from safetensors.torch import load_file
 
 import preftune
@@ -44,6 +46,7 @@ RUNS = [
     "experts-shard+expert",
     "adapted_experts-expert",
     "dora-shard",
+    *(f"also_train-{layout}" for layout in ("shard", "tensor", "pipeline")),
     "pictures-shard",
     "pictures-replicate",
     "tuned_pictures-shard",
@@ -120,6 +123,11 @@ def recipes(root):
         "experts": {"model": mixture, "optim": ADAMW, "checkpoint": {}},
         "adapted_experts": {"model": mixture, "lora": {"rank": 3, "experts": True}, "optim": ADAMW},
         "dora": {"lora": {"rank": 3, "variant": "dora", "targets": ["all-linear", "embed_tokens"]}, "optim": ADAMW},
+        "also_train": {
+            "lora": {"rank": 3, "also_train": ["embed_tokens", "lm_head", "norm", "o_proj"]},
+            "optim": ADAMW,
+        },
+        "half": {"model": tiny.saved_model(root / "half", dtype=torch.bfloat16, **shape), "checkpoint": {}},
         "pictures": shown,
         "tuned_pictures": shown
         | {"model": {"path": shown["model"], "tune_vision": "all"}, "lora": {"rank": 3}, "optim": ADAMW},
@@ -237,3 +245,10 @@ def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(case, runs):
     first, second = ((runs.root / "launch-2" / f"rank-{rank}.log").read_text() for rank in (0, 1))
     assert "line 7" in next(line for line in first.splitlines() if "Step 2 is skipped" in line)
     assert "skipped" not in second
+
+
+@pytest.mark.parametrize("case", ["half-shard", "half-pipeline"])
+def test_a_split_model_is_rounded_as_its_export_in_one_process_is(runs, case, tmp_path):
+    folder = runs.folder(case)
+    assert {weight.dtype for weight in weights(folder / "model").values()} == {torch.bfloat16}
+    assert_same_weights(folder / "model", preftune.export(folder, out=tmp_path / "out"))

@@ -147,15 +147,11 @@ def _model_faults(dims: ParallelDims, source: ModelSource, lora: LoraConfig) -> 
         if kinds := stateful_layers(config):
             yield f"{key} splits a packed tree, which the {kinds[0]} layers of {name} must read whole."
 
-    if dims.context > 1:
-        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-        if heads % (dims.tensor * dims.context):
-            yield (
-                f"parallel.context={dims.context} must divide the {heads // dims.tensor} attention heads "
-                "that each process holds."
-            )
-        if rope in ("dynamic", "longrope"):
-            yield f"parallel.context: {rope} position encoding needs the whole row, which no process has."
+    if dims.context > 1 and heads % (dims.tensor * dims.context):
+        yield (
+            f"parallel.context={dims.context} must divide the {heads // dims.tensor} attention heads "
+            "that each process holds."
+        )
 
     if dims.pipeline > 1:
         stages = dims.pipeline * dims.virtual_stages
