@@ -29,6 +29,7 @@ from preftune.core.errors import InputError
 from preftune.core.run_folder import Run
 
 PathLike = str | os.PathLike[str]
+Callbacks = Sequence[Callable[[dict[str, Any]], bool | None]]
 
 
 def train(
@@ -38,8 +39,9 @@ def train(
     data: Any = None,
     out: PathLike | None = None,
     tokenizer: Any = None,
+    judge: Any = None,
     resume: bool = False,
-    callbacks: Sequence[Callable[[dict[str, Any]], bool | None]] = (),
+    callbacks: Callbacks = (),
     **sections: Any,
 ) -> Run:
     """Train, and return the run.
@@ -48,13 +50,12 @@ def train(
     is tuned in place, unless it is split over processes.
     `data` is a path, a list of paths, rows (dicts, a Dataset or a DataFrame) or its section, likewise.
     `data` and `test_data` in the `eval` section may be rows too, and `lora` may be a peft LoraConfig.
+    With a `judge`, as for `sample`, the data are prompts and the model learns from its own answers.
     Each callback gets every line of metrics, and may return True to end the run early.
     """
     started = time.monotonic()
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise InputError("callbacks: expected a list of functions, each of which takes a line of metrics.")
-    settings, objects = _parse(config, model, data, tokenizer, sections | {"out": out})
-    return _train.train(settings, objects, resume, callbacks, started)
+    sections |= {"out": out, "judge": judge, "callbacks": callbacks}
+    return _train.train(*_parse(config, model, data, tokenizer, sections), resume, started)
 
 
 def sweep(
@@ -65,14 +66,16 @@ def sweep(
     out: PathLike | None = None,
     over: Mapping[str, Sequence[Any]],
     tokenizer: Any = None,
+    judge: Any = None,
     resume: bool = False,
+    callbacks: Callbacks = (),
     **sections: Any,
 ) -> dict[str, Any]:
     """Train once for each combination in `over`, such as `{"optim.lr": [1e-6, 5e-6]}`, and rank the runs.
 
     Returns the content of `sweep.json`. A loaded model stays as it is: each run tunes a copy.
     """
-    started, sections = time.monotonic(), sections | {"out": out}
+    started, sections = time.monotonic(), sections | {"out": out, "judge": judge, "callbacks": callbacks}
     settings, objects = _settings(model, data, tokenizer, sections)
     configure = partial(load_config, _config_file(config), settings)
     return _sweep.sweep(configure, objects, grid_from_python(over), resume, started)[0]
@@ -90,7 +93,7 @@ def sample(
 ) -> Path:
     """Answer each prompt `sample.count` times, into the file `out`. With a judge, that file trains as it is.
 
-    `judge` is a function from a prompt and an answer to a score, a reward model's path, or its section.
+    `judge` is a function that scores an answer, a list of such, a reward model's path, or its section.
     """
     return _sample.sample(*_parse(config, model, data, tokenizer, sections | {"judge": judge}), Path(out))
 
@@ -104,13 +107,14 @@ def rounds(
     tokenizer: Any = None,
     judge: Any = None,
     resume: bool = False,
+    callbacks: Callbacks = (),
     **sections: Any,
 ) -> dict[str, Any]:
     """Sample, judge and train, `rounds.count` times. `judge` is as for `sample`.
 
     Returns the content of `rounds.json`. A loaded model stays as it is.
     """
-    started, sections = time.monotonic(), sections | {"out": out, "judge": judge}
+    started, sections = time.monotonic(), sections | {"out": out, "judge": judge, "callbacks": callbacks}
     return _rounds.rounds(*_parse(config, model, data, tokenizer, sections), resume, started)
 
 
@@ -122,14 +126,15 @@ def antislop(
     out: PathLike | None = None,
     tokenizer: Any = None,
     resume: bool = False,
+    callbacks: Callbacks = (),
     **sections: Any,
 ) -> dict[str, Any]:
     """Find what the model over-uses in its answers to the prompts, and train it out.
 
     Returns the content of `antislop.json`. A loaded model stays as it is.
     """
-    started = time.monotonic()
-    return _antislop.antislop(*_parse(config, model, data, tokenizer, sections | {"out": out}), resume, started)
+    started, sections = time.monotonic(), sections | {"out": out, "callbacks": callbacks}
+    return _antislop.antislop(*_parse(config, model, data, tokenizer, sections), resume, started)
 
 
 def score(
@@ -252,7 +257,10 @@ def _config_file(file: Any) -> PathLike | None:
 
 
 def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -> tuple[dict[str, Any], InMemory]:
-    objects = InMemory()
+    sections = dict(sections)
+    objects = InMemory(callbacks=sections.pop("callbacks", ()))
+    if not isinstance(objects.callbacks, Sequence) or not all(map(callable, objects.callbacks)):
+        raise InputError("callbacks: expected a list of functions, each of which takes a line of metrics.")
     model_section, objects.model = _split(model)
     data_section, objects.rows = _split(data)
     if isinstance(tokenizer, str | os.PathLike):
@@ -265,7 +273,8 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
         objects.lora, sections = sections["lora"], sections | {"lora": lora_section(sections["lora"])}
     if (judge := sections.get("judge")) is not None and not isinstance(judge, str | os.PathLike):
         judge = dict(judge) if type(judge) is dict else {"function": judge}
-        if not isinstance(judge.get("function"), str):
+        function = judge.get("function")
+        if not all(isinstance(one, str) for one in (function if isinstance(function, list | tuple) else [function])):
             objects.judge = judge.pop("function", None)
         sections = sections | {"judge": judge}
     if type(held_out := sections.get("eval")) is dict:

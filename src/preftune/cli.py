@@ -56,7 +56,8 @@ Data = Annotated[
     list[str] | None, typer.Option(metavar="PATH", help="A file, folder, glob or hub dataset. May be repeated.")
 ]
 Judge = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A reward model, or a function as module:name, that scores answers.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="What scores answers: a reward model, or a function as module:name, or several."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
@@ -79,13 +80,14 @@ def train(
     settings: Settings = None,
     model: Model = None,
     data: Data = None,
+    judge: Judge = None,
     out: Annotated[str | None, typer.Option(metavar="FOLDER", help="The run folder.")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the newest checkpoint, or start if there is none.")
     ] = False,
 ) -> None:
     """Train, and print the folder of the tuned model. Settings come from a YAML file, KEY=VALUE or both."""
-    run = run_train(_config(settings, model=model, data=data, out=out), InMemory(), resume, (), _STARTED)
+    run = run_train(_config(settings, model=model, data=data, judge=judge, out=out), InMemory(), resume, _STARTED)
     if run.model_path.exists():
         _result(run.model_path)
 
@@ -95,6 +97,7 @@ def sweep(
     settings: Settings = None,
     model: Model = None,
     data: Data = None,
+    judge: Judge = None,
     out: Annotated[str | None, typer.Option(metavar="FOLDER", help="The folder for the runs.")] = None,
     over: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B", help="A setting and its values. May be repeated.")
@@ -104,7 +107,7 @@ def sweep(
     """Train once for each combination of settings, and rank the runs on the same held-out data."""
 
     def configure(overrides: Sequence[str]) -> Config:
-        return _config([*(settings or []), *overrides], model=model, data=data, out=out)
+        return _config([*(settings or []), *overrides], model=model, data=data, judge=judge, out=out)
 
     _, lines = run_sweep(configure, InMemory(), grid_from_flags(over or []), resume, _STARTED)
     _result("\n".join(lines))
@@ -175,6 +178,7 @@ def plan(
     settings: Settings = None,
     model: Model = None,
     data: Data = None,
+    judge: Judge = None,
     gpu: Annotated[
         str | None, typer.Option(metavar="NAME", help="Such as H100 or 4090. Default: this machine.")
     ] = None,
@@ -183,7 +187,7 @@ def plan(
     as_json: AsJson = False,
 ) -> None:
     """Say whether a run fits, how long it takes, and what would make it fit. Needs no GPU and loads no weights."""
-    result = run_plan(_config(settings, model=model, data=data), InMemory(), gpu, gpu_memory, gpus)
+    result = run_plan(_config(settings, model=model, data=data, judge=judge), InMemory(), gpu, gpu_memory, gpus)
     _result(json.dumps(result) if as_json else "\n".join(plan_lines(result)))
 
 
@@ -213,7 +217,7 @@ def evaluate(
     """Compare a tuned model with its reference on held-out data, and say whether it is better."""
     _refuse_empty(model=model, reference=reference, data=data, judge=judge)
     run, overrides = _path_and_overrides(arguments or [], os.path.isdir)
-    settings = {"model": model, "data": data or None, "judge": judge}
+    settings = {"model": model, "data": data or None, "judge": _one_or_list(judge)}
     result = run_evaluate(run, settings, overrides, InMemory(), reference)
     _result(json.dumps(result) if as_json else "\n".join(verdict_lines(result)))
 
@@ -272,9 +276,12 @@ def _path_and_overrides(arguments: list[str], exists: Callable[[str], bool]) -> 
 def _config(arguments: list[str] | None, **flags: Any) -> Config:
     file, overrides = _path_and_overrides(arguments or [], os.path.isfile)
     _refuse_empty(**flags)
-    if flags.get("data") and len(flags["data"]) == 1:
-        flags["data"] = flags["data"][0]
+    flags = {key: _one_or_list(value) for key, value in flags.items()}
     return load_config(file, {key: value for key, value in flags.items() if value}, overrides)
+
+
+def _one_or_list(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value or None
 
 
 def _refuse_empty(**flags: Any) -> None:

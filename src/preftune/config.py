@@ -100,6 +100,8 @@ def _expanded(values: Mapping[str, Any]) -> dict[str, Any]:
         value = _plain(value)
         if key in _SHORTHANDS and (isinstance(value, str) or (key == "data" and isinstance(value, list))):
             value = {_SHORTHANDS[key]: value}
+        if key == "judge" and isinstance(value, list):
+            value = {"function": value}
         if key == "judge" and isinstance(value, str):  # as --judge gives it
             value = {"function" if ":" in value and not os.path.exists(value) else "model": value}
         if value is not None:  # a section with nothing under it

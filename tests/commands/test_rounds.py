@@ -15,6 +15,7 @@ from preftune import InputError, RunError
 from preftune.commands.rounds import session
 from preftune.config import load_config
 from preftune.sampling import local
+from preftune.scoring import engine
 from preftune.training.loop import Loop
 
 PROMPTS = [{"prompt": row["prompt"], "wanted": "good"} for row in tiny.pairs(120, 3)]
@@ -87,6 +88,13 @@ def test_a_stopped_job_ends_as_a_whole_one_does(done, rounds, tmp_path, monkeypa
     assert rounds()["status"] == "stopped"
     with pytest.raises(InputError, match="Add --resume"):
         rounds()
+    edited = [row | {"wanted": "bad"} for row in PROMPTS]
+    for changed, said in (
+        ({"data": edited}, "other columns"),
+        ({"judge": lambda p, a: len(a)}, "function has changed"),
+    ):
+        with pytest.raises(InputError, match=said):
+            rounds(resume=True, **changed)
     with pytest.raises(InputError, match=r"sample.temperature was 0.8 and is now 1.0"):
         rounds(resume=True, sample={"temperature": 1})
     assert rounds(resume=True)["rounds"] == done[1]["rounds"]
@@ -118,6 +126,21 @@ def test_the_best_round_is_kept_when_a_later_one_is_worse(rounds, tmp_path, monk
     record = rounds()
     assert (record["best"], record["rounds"][2]["reward"] < record["rounds"][1]["reward"]) == (1, True)
     assert_same_weights(tmp_path / "r/model", tmp_path / "r/round-1/model")
+
+
+def test_the_model_is_loaded_once_and_unfinished_answers_are_trained_on(rounds, tmp_path, monkeypatch):
+    loads, load = [], engine.load_model
+    monkeypatch.setattr(engine, "load_model", lambda spec: loads.append(1) or load(spec))
+    lines = []
+    rounds(data=PROMPTS[:30], sample={"max_tokens": 3}, callbacks=[lines.append])
+    assert (len(loads), {line["split"] for line in lines}) == (1, {"train"})
+    file = tmp_path / "r/round-1/samples.jsonl"
+    preftune.check(model=tmp_path / "r/model", data=file, dump=tmp_path / "read.jsonl")
+    sampled, read = (
+        [one for row in lines_in(path) for one in row["answers"]] for path in (file, tmp_path / "read.jsonl")
+    )
+    assert sorted(one["token_ids"] for one in sampled) == sorted(one["token_ids"] for one in read)
+    assert not all(one["ended"] for one in sampled)
 
 
 def test_a_gain_that_is_length_is_called_so(rounds, done, caplog):
@@ -159,7 +182,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(here, command, a
 def test_training_on_pairs_refuses_a_judge(here, command, verb):
     over = ["--over", "optim.lr=1,2"] * (verb == "sweep")
     status, _, err = command(verb, "--model", "m", "--data", "good.jsonl", "--out", "r", "judge=operator:eq", *over)
-    assert (status, "judge.function has no effect" in err) == (2, True)
+    assert (status, "The data holds pairs" in err) == (2, True)
 
 
 def test_the_command_prints_the_rounds_and_eval_takes_the_result(done, speaker, command, tmp_path, monkeypatch):

@@ -201,11 +201,20 @@ def test_what_teaches_nothing_is_dropped_and_counted(sample, caplog):
             sample={"server": server.url, "concurrency": 1},
             judge=lambda prompt, answer: None if answer == "w9" else good(prompt, answer),
         )
-    assert rows == [PROMPTS[0] | {"answers": [{"text": "good", "reward": 1}, {"text": "bad", "reward": 0}]}]
+    (row,) = rows
+    kept = [(one["text"], one["reward"], one["ended"]) for one in row["answers"]]
+    assert (row["id"], kept) == (0, [("good", 1, True), ("bad", 0, True), ("good w1", 1, False)])
     assert (
-        "Kept 2 of 8 answers; dropped 1 unfinished at sample.max_tokens, 1 duplicates, 1 with no readable verdict, "
-        "3 with no better or worse answer"
+        "Kept 3 of 8 answers; dropped 1 duplicates, 1 with no readable verdict, 3 with no better or worse answer"
     ) in caplog.text
+
+
+def test_a_content_filter_is_named_as_the_cause(sample, caplog):
+    with Mock(lambda path, body: completion(*["w1"] * body["n"], reason="content_filter")) as server:
+        with pytest.raises(RunError, match="48 stopped by the server's content filter") as error:
+            sample(sample={"server": server.url}, judge=good)
+        sample("unjudged", sample={"server": server.url})
+    assert ("48 answers are stopped by" in caplog.text, "max_tokens" in f"{error.value}{caplog.text}") == (True, False)
 
 
 def test_idle_settings_are_named_and_another_format_is_refused(sample, caplog):

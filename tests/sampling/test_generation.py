@@ -102,7 +102,7 @@ def test_a_guide_takes_an_answer_back(architecture, monkeypatch):
 def test_tokens_are_drawn_from_the_filtered_softmax(filters, expected, monkeypatch):
     monkeypatch.setattr(choosing, "_USUAL_NUCLEUS", 2)
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(4000, 4)
-    drawn = torch.tensor(choose_tokens(logits, [torch.Generator().manual_seed(n) for n in range(4000)], filters))
+    drawn = torch.tensor(choose_tokens(logits, [torch.Generator().manual_seed(n) for n in range(4000)], filters)[0])
     shares = (drawn.bincount(minlength=4) / 4000).tolist()
     assert shares == pytest.approx(expected, abs=0.025)
     assert [share == 0 for share in shares] == [share == 0 for share in expected]

@@ -1,4 +1,6 @@
+import asyncio
 import re
+import sys
 
 import pytest
 import tiny
@@ -11,15 +13,17 @@ from preftune.data import DataConfig
 from preftune.data.prompts import read_prompts
 from preftune.sampling.config import JudgeConfig
 from preftune.sampling.journal import Journal
-from preftune.sampling.judges.finding import find_judge
-from preftune.sampling.judges.rewards import Group, rewards_of
+from preftune.sampling.judges import reward_model
+from preftune.sampling.judges.finding import find_judges
+from preftune.sampling.judges.rewards import Group
 from preftune.sampling.sampler import Sample
+from preftune.scoring import engine
 
 ROW = {"prompt": "w1 w2", "gold": "w3"}
 
 
 def judge_of(function=None, **settings):
-    return find_judge(JudgeConfig(**settings), function, torch.device("cpu"))
+    return find_judges(JudgeConfig(**settings), function, torch.device("cpu"))
 
 
 def prompt():
@@ -28,7 +32,7 @@ def prompt():
 
 def rewards(judge, *texts, journal=None):
     answers = [Sample([0] * len(text.split()), text, True) for text in texts]
-    return rewards_of(judge, [Group(prompt(), answers)], journal)[0]
+    return judge.rewards([Group(prompt(), answers)], journal).totals[0]
 
 
 def test_a_function_gets_the_row_if_it_asks_and_pays_for_length():
@@ -71,7 +75,7 @@ def test_stored_verdicts_go_when_the_functions_file_changes(here):
 
 
 def judge_of_path(path):
-    return find_judge(JudgeConfig(function=path), None, torch.device("cpu"))
+    return find_judges(JudgeConfig(function=path), None, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("pad", [None, "<unk>", "</s>"])
@@ -148,7 +152,7 @@ def test_a_reply_that_was_cut_off_is_no_verdict():
         judging(lambda code, answer: chat(f"VERDICT {code}: 1", reason="length")) as server,
         pytest.raises(InputError, match=r"no readable verdict in 3 trials.*judge.max_tokens"),
     ):
-        judge_of(server=server.url, server_model="m").try_out(prompt())
+        judge_of(server=server.url, server_model="m").try_out([prompt()])
 
 
 @pytest.mark.parametrize(
@@ -163,3 +167,101 @@ def test_a_pairwise_win_must_hold_in_both_orders(prefers, expected):
     with judging(lambda code, a, b: f"VERDICT {code}: {prefers(a, b)}") as server:
         assert rewards(judge_of(server=server.url, server_model="m", pairwise=True), "x", "xx", "xxx") == expected
     assert len(server.posts) == 6
+
+
+CHAT = {"prompt": [{"role": "user", "content": "w1"}], "answer": "w3", "reward_model": {"ground_truth": "w3"}}
+
+
+def of_trl(prompts, completions, answer, **kwargs):
+    assert (prompts, len(kwargs["completion_ids"])) == ([CHAT["prompt"]] * 3, 3)
+    return [one[0]["content"] == right for one, right in zip(completions, answer, strict=True)]
+
+
+async def of_trl_async(completions, **kwargs):
+    await asyncio.sleep(0)
+    return [float(one[0]["content"] == kwargs["answer"][0]) for one in completions]
+
+
+def of_verl(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": solution_str == ground_truth, "length": len(solution_str)}
+
+
+async def of_verifiers(completion, answer, **kwargs):
+    return completion == answer
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        of_trl,
+        of_trl_async,
+        of_verl,
+        of_verifiers,
+        lambda prompts, completions: [text == "w3" for text in completions],
+        lambda question, text: text == "w3",
+        lambda response, answer: response == answer,
+        lambda row, completion: completion == row["answer"],
+    ],
+)
+def test_other_trainers_functions_run_unchanged(function):
+    chat = read_prompts(DataConfig(), tiny.tokenizer(), context=None, rows=[CHAT])[0]
+    answers = [Sample([0], text, True) for text in ("w3", "w4", "w3")]
+    assert judge_of(function).rewards([Group(chat, answers)]).totals == [[1, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda guess, gold: 1, "not clear which of its parameters"),
+        (lambda prompt, gold: 1, "not clear which"),
+        (lambda guess, truth: 1, "not clear which"),
+        (lambda response, reply: 1, "not clear which"),
+        (lambda response, ground_truth: 1, "takes `ground_truth`, and the data has no such column"),
+        (lambda completions, solution, **kwargs: [1], "takes `solution`"),
+        (lambda prompts, answers: dict(enumerate(answers)), "it returned a dict"),
+        (lambda prompt, answer: sys.exit(), r"it called exit\(\)"),
+        (lambda prompt, answer: asyncio.to_thread(sys.exit, 0), r"it called exit\(0\)"),
+        (lambda prompt, answer: -1e308, "returned -1e[+]308"),
+        (lambda prompt, answer: 10**400, "OverflowError"),
+    ],
+)
+def test_what_could_be_misread_is_refused(function, message):
+    with pytest.raises(InputError, match=message):
+        judge_of(function).try_out([prompt()])
+
+
+def test_weights_add_up_the_scores_that_there_are():
+    judges = judge_of(
+        [lambda p, a: len(a) if a != "c" else None, lambda p, a: 1 if a == "a" else None], weights=[2, 0.5]
+    )
+    assert rewards(judges, "a", "bb", "c") == [2.5, 4, None]
+
+
+def test_async_calls_overlap_up_to_the_limit():
+    running, most = set(), []
+
+    async def slow(prompt, answer):
+        running.add(answer)
+        await asyncio.sleep(0.05)
+        most.append(len(running))
+        running.remove(answer)
+        return 1
+
+    rewards(judge_of(slow, concurrency=3), *"abcdefg")
+    assert max(most) == 3
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_reward_model_is_loaded_once(tmp_path, monkeypatch, bf16):
+    rater = transformers.AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config).eval()
+    rater.to(torch.bfloat16).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    ids = tiny.tokenizer().encode("<s><user> w1 w2 </s><assistant> w3 </s>", return_tensors="pt")
+    loads, load = [], engine.load_model
+    monkeypatch.setattr(engine, "load_model", lambda spec: loads.append(spec.precision.compute) or load(spec))
+    monkeypatch.setattr(reward_model, "has_bf16", lambda device: bf16)
+    judge, expected = judge_of(model=str(tmp_path)), rater.float()(ids).logits.item()
+    assert rewards(judge, "w4", "w3")[1:] + rewards(judge, "w3") == pytest.approx(
+        [expected] * 2, abs=0.03 if bf16 else 1e-5
+    )
+    assert loads == [torch.bfloat16 if bf16 else torch.float32]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.section import S
 
 SAMPLING_SECTIONS = "sample", "judge", "rounds", "antislop"
 
@@ -23,7 +25,9 @@ class InMemory:
     validation_rows: Any = None
     test_rows: Any = None
     lora: Any = None  # a peft LoraConfig, which the `lora` section was made from
-    judge: Any = None  # a function
+    judge: Any = None  # a function, or a list of them
+    callbacks: Sequence[Callable[[dict[str, Any]], bool | None]] = ()
+    objective_is_default: bool = False
 
 
 def require_model_and_data(config: Config, objects: InMemory) -> None:
@@ -38,12 +42,17 @@ def require_one_process(command: str) -> None:
         raise InputError(f"preftune {command} runs in one process. Start it without torchrun.")
 
 
-def refuse_sampling_settings(config: Config, objects: InMemory) -> None:
-    """For a command that trains on the data as it is."""
-    named = config.model_dump(include=set(SAMPLING_SECTIONS), exclude_defaults=True)
-    keys = [f"{section}.{key}" for section, values in named.items() for key in values]
-    if keys or objects.judge is not None:
-        raise InputError(
-            f"{keys[0] if keys else 'judge'} has no effect on training from a file. Remove it, or use "
-            "`preftune rounds` or `preftune antislop` to train on sampled answers."
-        )
+def set_keys(config: Config, *sections: str) -> list[str]:
+    """Those that differ from their defaults."""
+    named = config.model_dump(include=set(sections), exclude_defaults=True)
+    return [f"{section}.{key}" for section, values in named.items() for key in values]
+
+
+def with_defaults(config: S, **sections: dict[str, Any]) -> S:
+    """A command's own defaults, for the keys that the user has not set."""
+    changed = {}
+    for name, defaults in sections.items():
+        section = getattr(config, name)
+        unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
+        changed[name] = section.model_copy(update=unset)
+    return config.model_copy(update=changed)

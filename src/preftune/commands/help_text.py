@@ -6,11 +6,13 @@ Examples:
       --data pairs.jsonl --out runs/a
   preftune train --model MODEL --data votes.csv --out runs/b \\
       objective.name=kto lora.rank=16
+  preftune train --model MODEL --data prompts.jsonl --out runs/c \\
+      --judge my_judges:correct sample.max_tokens=256
   preftune train runs/a/config.yaml --resume
 
 \b
 The most used settings (docs/config.md has all):
-  objective.name=dpo     Or kto, simpo, orpo, ipo, sft and more.
+  objective.name=dpo     Or kto, sft and more. With --judge, it is grpo.
   objective.beta=0.1     Higher keeps the model nearer to its start.
   optim.lr=1e-6          Learning rate. The default suits the model's size.
   train.epochs=1         Passes over the data.
@@ -77,7 +79,7 @@ Examples:
 Every setting of `preftune train` applies to each round. Also:
   rounds.count=3           Rounds. Each gets an equal share of the prompts.
   sample.count=4           Answers to each prompt.
-  sample.max_tokens=512    A longer answer is unfinished, and is dropped.
+  sample.max_tokens=512    A longer answer is cut off, and judged as it is.
   judge.length_penalty=0   Taken off a score for each token.
 """
 

@@ -20,6 +20,7 @@ _FINGERPRINTED = {
     "data": "the training examples (the file, its template or settings, or eval.holdout)",
     "margins": "the data's margins",
     "prompts": "the prompts",
+    "columns": "the data's other columns, which the judge reads,",
     "held_out": "the held-out data",
 }
 

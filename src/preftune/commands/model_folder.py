@@ -43,7 +43,7 @@ def save_base_files(
 ) -> None:
     """All but the weights, so that a checkpoint can be exported after its starting model has gone.
 
-    A model that lists no stop tokens gets `stops`, so that its result stops where its answers were trained to end.
+    The result lists `stops`, so that it stops where its answers were trained to end.
     """
     model = unwrapped(model)
     draft = folder.base_files.with_name(".base.partial")
@@ -55,7 +55,7 @@ def save_base_files(
         custom_object_save(model, draft)
     if generation := getattr(model, "generation_config", None):
         generation.to_json_file(draft / _GENERATION)
-        if not source.listed_stop_tokens and stops != set(source.stop_tokens):
+        if stops != set(source.stop_tokens):
             entries = json.loads((draft / _GENERATION).read_bytes()) | {"eos_token_id": sorted(stops)}
             entries.pop("_from_model_config", None)
             (draft / "tokenizer" / _GENERATION).write_text(json.dumps(entries, indent=2))

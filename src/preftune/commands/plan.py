@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_model_and_data
+from preftune.commands.arguments import InMemory
+from preftune.commands.train.settings import checked_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.objectives import build_objective
@@ -15,7 +16,7 @@ FORMAT_VERSION = 1
 
 def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float | None, gpus: int) -> dict[str, Any]:
     """With neither `gpu` nor `memory`, it plans for this machine."""
-    require_model_and_data(config, objects)
+    config = checked_settings(config, objects)
     objective = build_objective(config.objective)
     if isinstance(gpus, bool) or not isinstance(gpus, int) or gpus < 1:
         raise InputError(f"--gpus: expected a whole number from 1 up, got {gpus!r}.")

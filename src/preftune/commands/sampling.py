@@ -45,19 +45,25 @@ def find_prompts(
     return read_for([source], read_prompts, settings, tokenizer, rows=rows, name=name)
 
 
-def split_prompts(config: Config, objects: InMemory, source: ModelSource, tokenizer: Any) -> tuple[Prompts, Prompts]:
+def without(prompts: Prompts, held_out: Prompts, key: str) -> Prompts:
+    if (shared := np.isin(prompts.corpus.prompt_keys, held_out.corpus.prompt_keys)).all():
+        raise InputError(f"Every prompt is also in {key}, so none is left to train on. Name other prompts.")
+    if shared.any():
+        log.warning(f"{shared.sum():,} prompts are also in {key}, so they are not trained on.")
+    return prompts.within(prompts.corpus.select(~shared))
+
+
+def split_prompts(
+    config: Config, objects: InMemory, source: ModelSource, tokenizer: Any, prompts: Prompts | None = None
+) -> tuple[Prompts, Prompts]:
     """Those to train on, and those to hold out."""
-    settings, prompts = config.eval, find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
+    settings, prompts = config.eval, prompts or find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if settings.data or objects.validation_rows is not None:
         if settings.holdout:
             raise InputError("eval.data and eval.holdout both give held-out prompts: keep one.")
         rows = objects.validation_rows
         held_out = find_prompts(config, source, tokenizer, "held-out prompts", settings.data or [], rows)
-        if (shared := np.isin(prompts.corpus.prompt_keys, held_out.corpus.prompt_keys)).all():
-            raise InputError("Every prompt is also in eval.data, so none is left to train on. Name other prompts.")
-        if shared.any():
-            log.warning(f"{shared.sum():,} prompts are also in eval.data, so they are not trained on.")
-            prompts = prompts.within(prompts.corpus.select(~shared))
+        prompts = without(prompts, held_out, "eval.data")
     elif settings.holdout == 0 or len(prompts) < 2:
         raise InputError("The result is measured on held-out prompts. Set eval.holdout above 0, or eval.data.")
     else:
@@ -66,6 +72,7 @@ def split_prompts(config: Config, objects: InMemory, source: ModelSource, tokeni
         prompts, held_out = map(
             prompts.within, data.split_holdout(prompts.corpus, share, settings.holdout_seed(config.train))
         )
+        config.eval = settings.model_copy(update={"holdout": share})
         log.info(f"Holding out {len(held_out):,} prompts to measure the result on (eval.holdout).")
     if len(held_out) < FEWEST_PROMPTS:
         log.warning(
@@ -91,14 +98,13 @@ def find_sampler(
 ) -> Sampler:
     """With `links`, a folder of our own, a server must take on new weights."""
     stops = stop_tokens(config.data, source, tokenizer) if source else set()
-    common = config.sample, tokenizer, stops, "text" in corpus.audit.readings, must_stop
+    context = source.context if source else None
+    common = config.sample, tokenizer, stops, "text" in corpus.audit.readings, context, must_stop
     if not config.sample.server:
         return LocalSampler(*common)
     client, name = Client(config.sample, "sample"), str(config.sample.server_model or config.model.path)
     reloader = Reloader(client, source.trains_adapter(config.lora), links) if links and source else None
-    return ServerSampler(
-        *common, client=client, model=name, context=source.context if source else None, reloader=reloader
-    )
+    return ServerSampler(*common, client=client, model=name, reloader=reloader)
 
 
 def saved_weights(config: Config, source: ModelSource) -> Weights:

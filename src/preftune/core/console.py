@@ -50,8 +50,11 @@ class Advance(Protocol):
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0, estimates: bool = True) -> Iterator[Advance]:
-    """A bar in a terminal, plain lines elsewhere. A line is printed for each status, else now and then."""
-    if not (is_main_process() and log.isEnabledFor(logging.INFO)):
+    """A bar in a terminal, plain lines elsewhere. A line is printed for each status, else now and then.
+
+    Without a title, nothing is shown.
+    """
+    if not (title and is_main_process() and log.isEnabledFor(logging.INFO)):
         yield lambda amount=1, status="": None
     elif stderr.is_terminal:
         status_column = TextColumn("{task.fields[status]}", markup=False)

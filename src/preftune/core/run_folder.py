@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,7 @@ from preftune.core.paths import write_atomically
 from preftune.core.record import record_damage
 
 FORMAT_VERSION = 1
-SAMPLES = "samples.jsonl"  # what a round trains on, which is in its folder before the run begins
+SAMPLES = "samples.jsonl"  # a log of judged answers. In a round, what it trains on, which is there before it begins
 _LOCK = ".lock"
 
 
@@ -169,6 +172,31 @@ class RunFolder(OutFolder):
     def add_metrics(self, line: Mapping[str, Any]) -> None:
         with self._metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
+
+    def add_samples(self, lines: Iterable[str]) -> None:
+        with (self.path / SAMPLES).open("a", encoding="utf-8", newline="\n") as file:
+            file.writelines(lines)
+
+    def keep_samples(self, last_step: int) -> None:
+        """Drop the rows that a resumed run will write again."""
+        if (self.path / SAMPLES).exists():
+            write_atomically(self.path / SAMPLES, (line for step, line in self._samples() if step <= last_step))
+
+    def last_samples(self) -> list[dict[str, Any]]:
+        last: list[str] = []
+        for _, lines in groupby(self._samples(), key=lambda found: found[0]):
+            last = [line for _, line in lines]
+        try:
+            return list(map(json.loads, last))
+        except ValueError:
+            raise InputError(f"The end of {self.path / SAMPLES} is damaged. Delete its last step's lines.") from None
+
+    def _samples(self) -> Iterator[tuple[int, str]]:
+        """Each whole line, with its step."""
+        with suppress(FileNotFoundError), (self.path / SAMPLES).open(encoding="utf-8", newline="\n") as file:
+            for line in file:
+                if (step := re.match(r'\{"step": (\d+)', line)) and line.endswith("\n"):
+                    yield int(step[1]), line
 
     def sync_metrics(self) -> None:
         with self._metrics_file.open("a") as file:

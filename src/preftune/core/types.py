@@ -34,6 +34,12 @@ class Answer:
     # Where a chat template rewrites history, each turn is a branch. In (start, depth), the tokens from `start` on
     # follow the sequence before them as far as `depth` tokens past the prompt's end. Below 0, that is in the prompt.
     branches: tuple[tuple[int, int], ...] = ()
+    # What sampling knows. Log-probabilities are of the scored tokens.
+    advantage: float = 0.0
+    ended: bool = True
+    max_tokens: int = 0  # that it was allowed
+    old_logps: NDArray[np.float32] | None = None  # under the weights that sampled it, where those have changed since
+    server_logps: NDArray[np.float32] | None = None  # as the server that sampled it computed them
 
     def sequences(self, prompt: Tokens) -> Iterator[tuple[Tokens, slice]]:
         """For each branch, the whole sequence, and the part of `tokens` that it ends in."""
@@ -82,6 +88,7 @@ Trait = Literal[
     "single",  # one answer with neither rank nor label
     "final_token",
     # And any of these.
+    "sampled",  # by the run itself, at each step
     "desirable",
     "undesirable",
     "weighted",  # its weight is not 1
@@ -120,6 +127,7 @@ class Needs:
     log_sum_sq: bool = False
     logits: bool = False  # the whole row that follows each prompt; with `reference`, the reference's too
     reward_head: bool = False  # an answer's last token then holds its score in place of a log-probability, the others 0
+    filters: Filters = Filters()  # log-probabilities are those of the distribution that these give
 
 
 @dataclass(frozen=True)

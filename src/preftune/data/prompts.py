@@ -6,13 +6,16 @@ Each row is given one empty answer and prepared as training data is, so a prompt
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -75,7 +78,7 @@ class Prompts(Sequence[Prompt]):
     """Distinct prompts. `corpus` holds them in the same order, each with an answer that only ends the turn."""
 
     def __init__(self, corpus: Corpus, columns: dict[str, Row], tokenizer: Any) -> None:
-        self.corpus, self._columns, self._tokenizer = corpus, columns, tokenizer
+        self.corpus, self.columns, self._tokenizer = corpus, columns, tokenizer
         self._keys = corpus.prompt_keys
 
     def __len__(self) -> int:
@@ -85,17 +88,36 @@ class Prompts(Sequence[Prompt]):
         if isinstance(index, slice):
             return self.within(self.corpus[index])
         example, form = self.corpus[index], self.corpus.canonical(index)
+        columns = self.columns.get(example.source, {})
+        dropped = ("answers",) if "prompt" not in form or columns.get("prompt_ids") else ("answers", "prompt_ids")
         if "prompt" not in form:
             form["prompt"] = self._tokenizer.decode(example.prompt.tolist())
-        form = {key: value for key, value in form.items() if key not in ("answers", "prompt_ids")}
-        columns = self._columns.get(example.source, {})
+        form = {key: value for key, value in form.items() if key not in dropped}
         return Prompt(
             replace(example, answers=()), int(self._keys[index]), form, columns, self.corpus.is_templated(index)
         )
 
+    def by_key(self, key: int) -> Prompt:
+        return self[self._places[key]]
+
+    @cached_property
+    def _places(self) -> dict[int, int]:
+        return {key: place for place, key in enumerate(self._keys.tolist())}
+
+    @property
+    def columns_digest(self) -> str:
+        """Of what a judge may read beside the prompts."""
+        return xxhash.xxh3_128_hexdigest(b"".join(_as_bytes(self.columns.get(one.source, {})) for one in self.corpus))
+
     def within(self, view: Corpus) -> Prompts:
         """Those in a view of `corpus`, such as a side of `split_holdout`."""
-        return Prompts(view, self._columns, self._tokenizer)
+        return Prompts(view, self.columns, self._tokenizer)
+
+
+def _as_bytes(row: Row) -> bytes:
+    """The same in every process: an object's address is left out."""
+    own = sorted((str(key), value) for key, value in row.items() if field_name(str(key)) not in _PICTURE_FIELDS)
+    return re.sub(r" at 0x\w+", "", json.dumps(own, default=str)).encode()
 
 
 def end_of_turn(config: DataConfig, tokenizer: Any, processor: Any = None) -> int | None:
@@ -179,7 +201,7 @@ def _layout(row: Row) -> Layout | None:
 
 def _announce(corpus: Corpus, name: str) -> None:
     audit = corpus.audit
-    about_answers = ("blank", "duplicate", "stop_added", "lost_text")
+    about_answers = ("blank", "duplicate", "stop_added", "lost_text", "edited")
     totals = {kind: count for kind, count in audit.totals.items() if kind not in about_answers}
     sources = [replace(info, layout="") for info in audit.sources]
     log_audit(replace(audit, totals=totals, sources=sources), name)
@@ -191,14 +213,14 @@ def _mapper(source: Source, config: DataConfig, rows: Rows) -> ColumnMapper:
 
 
 def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
-    """`end` is the answer to a prompt of token ids."""
+    """`end` is the token that each answer consists of."""
     forced = LAYOUTS[config.format] if config.format else None
 
     def rewritten(rename: ColumnMapper, raw: Any, is_text: bool) -> Row | RowError:
         try:
             if is_text and isinstance(raw, dict):  # a judge reads the other columns
                 as_utf8(json.dumps(as_json(raw, ""), ensure_ascii=False))
-            return _answered(_renamed(rename, raw), forced, end)
+            return _answered(_renamed(rename, raw), forced, end, config.version)
         except RowError as error:
             return error.copy()
 
@@ -213,18 +235,19 @@ def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
     return replace(source, digest=digest, open=opened, columns={}, tags={})
 
 
-def _answered(row: Row, forced: Layout | None, end: int) -> Row:
-    record = _record(row, forced)
+def _answered(row: Row, forced: Layout | None, end: int, version: int) -> Row:
+    record = _record(row, forced, prefills=version > 1)
     if not record.pictures and row.keys().isdisjoint(_PICTURE_FIELDS):
         refuse_unread_pictures(record, row)
     kept = {field: row[field] for field in _BESIDE_A_PROMPT if field in row} | record.canonical()
     kept.pop("final_token", None)
     if isinstance(record.prompt, list):
         kept["prompt"] = list(map(without_mark, kept["prompt"]))
-    return kept | {"answers": [{"text": ""} if record.prompt_ids is None else {"token_ids": [end]}]}
+    as_sampled = version > 1 or record.prompt_ids is not None  # which then follows the whole generation prompt
+    return kept | {"answers": [{"text": ""} | ({"token_ids": [end]} if as_sampled else {})]}
 
 
-def _record(row: Row, forced: Layout | None) -> Record:
+def _record(row: Row, forced: Layout | None, prefills: bool) -> Record:
     layout = forced or _layout(row)
     if layout is not None and layout.name not in _NEED_MORE:
         try:
@@ -238,7 +261,9 @@ def _record(row: Row, forced: Layout | None) -> Record:
         columns = ", ".join(f"`{key[:60]}`" for key in list(row)[:20]) or "none"
         raise RowError(f"it has no `prompt` or `messages`. Name the column in data.columns.prompt; it has {columns}")
     prompt = prompt_of(row)
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # the answer, which is to be written anew
+    # As in TRL, an assistant's turn that ends a `prompt` is to be continued. One that ends `messages` is the answer.
+    is_prefill = prefills and prompt_field(row) == "prompt" and len(prompt) > 1
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and not is_prefill:
         prompt = prompt[:-1]
         if not prompt:
             raise RowError("it holds an answer but no prompt before it", prompt_field(row) or "")

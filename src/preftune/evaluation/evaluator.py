@@ -18,12 +18,13 @@ from preftune.evaluation.evidence import ranking_evidence, sample_evidence
 from preftune.evaluation.health import Finding, held_out_findings, training_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
-from preftune.evaluation.judged import judged_metrics
+from preftune.evaluation.judged import judged_metrics, judged_outcomes, paired_rewards
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
-from preftune.sampling.judges import Judge
+from preftune.sampling.judges.metrics import reward_metrics
+from preftune.sampling.judges.rewards import Group, Judges, Rewards
 from preftune.sampling.sampler import Request, Sample, Sampler, Weights
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
@@ -44,6 +45,7 @@ class Evaluator:
         self.before: TokenLogps | None = None
         self.after: TokenLogps | None = None
         self.first_samples: dict[str, Any] | None = None  # JSON values, which a run keeps for resuming
+        self._journal = Journal()  # so that validation and the verdict do not sample or judge the same twice
 
     def score_start(self, engine: Engine, cached: PrecomputedReference) -> None:
         def score(batch: Sequence[Example]) -> TokenLogps:
@@ -59,21 +61,35 @@ class Evaluator:
     def score(self, engine: Engine) -> None:
         self.after = self._over_batches(partial(self._logps, engine), "scoring the tuned model")
 
-    def sample_start(self, engine: Engine, kept: dict[str, Any] | None = None) -> None:
+    def sample_start(self, engine: Engine, kept: dict[str, Any] | None = None, weights: Weights | None = None) -> None:
         """`kept` is an earlier `first_samples`, which is used if it is of the same prompts and settings."""
         key = self.held_out.sampling_key
         if kept and kept["key"] == key:
             self.first_samples = kept
         elif self.held_out.prompts:
             log.info(f"Sampling the starting model's answers to {len(self.held_out.prompts)} prompts (eval.samples).")
-            samples = self._generate(engine)
+            samples = self._generate(weights or Weights.of(engine, None))
             self.first_samples = {"key": key, "samples": list(map(vars, samples)), "logps": self._sums(engine, samples)}
 
-    def sample(self, engine: Engine) -> Samples | None:
+    def sample(self, engine: Engine, weights: Weights | None = None) -> Samples | None:
         if self.first_samples is None:
             return None
-        before, after = [Sample(**sample) for sample in self.first_samples["samples"]], self._generate(engine)
+        before, after = self._first(), self._generate(weights or Weights.of(engine, None))
         return Samples(before, after, np.subtract(self.first_samples["logps"], self._sums(engine, before)).tolist())
+
+    def validate(self, judges: Judges, weights: Weights, step: tuple[int, int]) -> dict[str, float]:
+        """The judges' view of one answer to each prompt. One that compares two needs `sample_start` first."""
+        assert self._sampler is not None
+        prompts, answers = self.held_out.written_prompts, self._generate(weights)
+        groups = [Group(prompt, [answer]) for prompt, answer in zip(prompts, answers, strict=True)]
+        if not judges.judges[0].pairwise:
+            return reward_metrics(groups, judges.rewards(groups, self._journal, self._sampler.must_stop, step))
+        both = paired_rewards(judges, prompts, Samples(self._first(), answers), self._journal, self._sampler.must_stop)
+        return reward_metrics(groups, Rewards([[None if np.isnan(one) else float(one)] for one in both[1]]))
+
+    def _first(self) -> list[Sample]:
+        assert self.first_samples is not None
+        return [Sample(**sample) for sample in self.first_samples["samples"]]
 
     def compare(self, traits: Traits) -> Comparison:
         rows = zip(self.held_out.examples, self.before or [], self.after or [], strict=True)
@@ -86,7 +102,7 @@ class Evaluator:
         *,
         history: History | None,
         trained_prompts: int | None,
-        judge: Judge | None = None,
+        judge: Judges | None = None,
         journal: Journal | None = None,
         notes: Sequence[str] = (),
     ) -> dict[str, Any]:
@@ -103,7 +119,11 @@ class Evaluator:
         metrics = comparison.metrics() if comparison else {"prompts": len(held_out.prompts)}
         metrics |= samples.metrics() if samples else {}
         if judge is not None and samples:
-            metrics |= judged_metrics(judge, held_out.written_prompts, samples, journal)
+            rewards = paired_rewards(judge, held_out.written_prompts, samples, journal or self._journal)
+            metrics |= judged_metrics(rewards, samples)
+            evaluation["outcomes"] = judged_outcomes(rewards, held_out.written_prompts)
+        if self._sampler is not None:
+            evaluation["temperature"] = self._sampler.settings.temperature
         if left_out := held_out.corpus.trained_prompts:
             metrics |= {"trained_prompts_left_out": left_out}
             notes = [*notes, f"{left_out:,} of the data's prompts were also trained on, and are left out."]
@@ -139,11 +159,12 @@ class Evaluator:
         ]
         return [float(logps.sum(dtype=np.float64)) for (logps,) in self._logps(engine, batch)]
 
-    def _generate(self, engine: Engine) -> list[Sample]:
+    def _generate(self, weights: Weights) -> list[Sample]:
         assert self._sampler is not None
         requests = list(map(Request, self.held_out.written_prompts))
-        title = "" if self.held_out.examples else "sampling"  # in a run, the loop's own bar is showing
-        return [one for (one,) in self._sampler.answers(Weights.of(engine, None), requests, title=title)]
+        journal = None if weights.version is None else self._journal
+        title = "" if self.held_out.examples or journal else "sampling"  # in a run, the loop's own bar is showing
+        return [one for (one,) in self._sampler.answers(weights, requests, journal, title)]
 
     def _stop_if_asked(self) -> None:
         if reason := next(filter(None, world.all_gather(self._sampler and self._sampler.must_stop())), None):

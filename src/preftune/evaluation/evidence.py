@@ -52,7 +52,7 @@ def sample_evidence(samples: Samples, held_out: HeldOut) -> list[dict[str, Any]]
 def answers_side_by_side(samples: Samples, prompts: Prompts) -> list[dict[str, Any]]:
     return [
         {
-            "prompt": _prompt_text(prompt.written),
+            "prompt": prompt_text(prompt.written),
             "pictures": _thumbnails(prompt.example),
             "answers": [{"text": one.text, "ended": one.ended, "length": len(one.tokens)} for one in both],
         }
@@ -73,7 +73,7 @@ def _shaded_example(comparison: Comparison, held_out: HeldOut, row: int) -> dict
         }
         for answer, reward, before, after in zip(item.example.answers, rewards, item.before, item.after, strict=True)
     ]
-    prompt = _prompt_text(held_out.written_prompt(item.example))
+    prompt = prompt_text(held_out.written_prompt(item.example))
     return {"source": item.example.source, "prompt": prompt, "pictures": _thumbnails(item.example), "answers": answers}
 
 
@@ -105,7 +105,7 @@ def _thumbnails(example: Example) -> list[str]:
     return [data_url(encode(image, "JPEG"), "image/jpeg") for image in images]
 
 
-def _prompt_text(written: str | list[dict[str, Any]]) -> str:
+def prompt_text(written: str | list[dict[str, Any]]) -> str:
     if not isinstance(written, str):
         turns = [(f"{turn.get('role')}: " if len(written) > 1 else "", turn.get("content") or "") for turn in written]
         written = "\n".join(f"{role}{content}" for role, content in turns)

@@ -27,6 +27,7 @@ _SPOILT_SHARE, _BY_CHANCE = 0.25, 0.02
 _DIVERSITY_LEFT = 1 / 3
 _FEWEST_SAMPLES = 4
 _DRIFT_PER_TOKEN = 0.5
+_MOSTLY_TIED, _LEAST_ENTROPY = 0.9, 0.02
 
 _GENTLER = "lower optim.lr", "raise {beta}", "raise {sft_weight} for more SFT loss"
 _LENGTH_BLIND = "balance the lengths in the data", "set {length_average}=true"
@@ -46,7 +47,8 @@ class Finding:
 
 def training_findings(history: History) -> Iterator[Finding]:
     """What the curves show so far."""
-    for check in (_first_step, _nothing_learned, _chosen_falling, _overfitting):
+    on_files = _first_step, _nothing_learned, _chosen_falling, _overfitting
+    for check in (_all_tied,) if history.record.get("online") else on_files:
         yield from check(history)
 
 
@@ -76,6 +78,29 @@ def sample_findings(metrics: Metrics, samples: Samples, traits: Traits) -> Itera
         if traits.judged_by != "loss":  # SFT is meant to change how a model writes
             yield from _drift(metrics, traits)
             yield from _growth(samples, traits)
+
+
+def _all_tied(history: History) -> Iterator[Finding]:
+    lines = [line for line in history.lines if line["split"] == "train"]
+
+    def mean(name: str) -> float:
+        return fmean(line.get(name, math.nan) for line in lines)
+
+    if not lines or not mean("frac_reward_zero_std") > _MOSTLY_TIED:
+        return
+    why, advice = f"The judge gives them about {mean('reward'):.3g}", "Use a judge that gives partial credit"
+    if mean("frac_unjudged") > 0.5:
+        why, advice = "The judge gives most of them no verdict", "Check what it returns"
+    elif mean("completions/clipped_ratio") > 0.5:
+        why, advice = f"{mean('completions/clipped_ratio'):.0%} are cut off", "Raise sample.max_tokens"
+    elif mean("entropy") < _LEAST_ENTROPY:
+        why, advice = "The model writes the same answer each time", "Raise sample.temperature"
+    else:
+        advice += ", prompts that the model gets right only sometimes, or a higher sample.count"
+    evidence = (
+        f"Nothing is learnt from answers that tie, and they do for {mean('frac_reward_zero_std'):.0%} of prompts."
+    )
+    yield Finding("tied", f"{evidence} {why}.", f"{advice}.")
 
 
 def _first_step(history: History) -> Iterator[Finding]:

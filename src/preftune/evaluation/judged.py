@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from preftune.core.errors import RunError
 from preftune.data.prompts import Prompt, Prompts
 from preftune.evaluation.evidence import answers_side_by_side
 from preftune.evaluation.health import held_out_findings
@@ -16,23 +15,36 @@ from preftune.evaluation.statistics import Metrics, mean_of, wins
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
-from preftune.sampling.judges import Judge
-from preftune.sampling.judges.rewards import Group, rewards_of
+from preftune.sampling.judges.rewards import Group, Judges
 from preftune.sampling.sampler import Sample
 
 
-def judged_metrics(
-    judge: Judge,
+def paired_rewards(
+    judges: Judges,
     prompts: Sequence[Prompt],
     samples: Samples,
     journal: Journal | None = None,
     must_stop: Callable[[], object] = lambda: None,
-) -> Metrics:
-    """An unfinished answer is judged as it stands: leaving it out would flatter a model that fails to end."""
+) -> np.ndarray:
+    """[before or after, prompt], with NaN for no verdict.
+
+    An unfinished answer is judged as it stands: leaving it out would flatter a model that fails to end.
+    """
     groups = [Group(prompt, both) for prompt, *both in zip(prompts, samples.before, samples.after, strict=True)]
-    rewards = np.array(rewards_of(judge, groups, journal, must_stop), np.float64).T  # None becomes NaN
+    return np.array(judges.rewards(groups, journal, must_stop).totals, np.float64).T
+
+
+def judged_outcomes(rewards: np.ndarray, prompts: Prompts) -> dict[str, Any]:
+    """As `Comparison.outcomes`, for prompts alone."""
+    places, values = list(range(len(prompts))), np.nan_to_num(rewards[1]).tolist()
+    shares = (~np.isnan(rewards[1])).astype(float).tolist()
+    key = prompts.corpus.fingerprint
+    return {"key": key, "prompts": places, "partners": places, "shares": shares, "summed": values, "per_token": values}
+
+
+def judged_metrics(rewards: np.ndarray, samples: Samples) -> Metrics:
     read = np.flatnonzero(~np.isnan(rewards).any(0))
-    found: Metrics = {"samples/unjudged": len(groups) - len(read)}
+    found: Metrics = {"samples/unjudged": rewards.shape[1] - len(read)}
     if not len(read):
         return found
     (before, after), lengths = rewards[:, read], samples.measures()["length"][:, read]
@@ -45,7 +57,7 @@ def judged_metrics(
 
 
 def assess_round(
-    judge: Judge,
+    judges: Judges,
     prompts: Prompts,
     first: Sequence[Sample],
     answers: Sequence[Sample],
@@ -55,13 +67,10 @@ def assess_round(
 ) -> dict[str, Any]:
     """What a round's evaluation.json holds. `first` are the starting model's answers."""
     samples = Samples(first, answers)
-    metrics = (
-        {"prompts": len(prompts)} | samples.metrics() | judged_metrics(judge, prompts, samples, journal, must_stop)
-    )
+    rewards = paired_rewards(judges, prompts, samples, journal, must_stop)
+    metrics = {"prompts": len(prompts)} | samples.metrics() | judged_metrics(rewards, samples)
     if "samples/reward" not in metrics:
-        raise RunError(
-            f"{judge.name} gave readable verdicts on both answers to no held-out prompt. {judge.if_unreadable}"
-        )
+        raise judges.unreadable("both answers to any held-out prompt")
     findings = held_out_findings(metrics, samples, traits, trained=0)
     return {
         "data": "the prompts held out of all rounds, against the model that round 1 started from",

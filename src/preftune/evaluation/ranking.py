@@ -20,6 +20,7 @@ _MEASURES = {
     _ACCURACY: ("held-out reward accuracy", 1),
     "logps/chosen_change": ("the held-out answers' gain in log-probability", 1),
     "logps/rejected_change": ("the held-out answers' loss of log-probability", -1),
+    "samples/reward": ("the judge's held-out reward", 1),
 }
 _FEWEST_DIFFERING = 6  # prompts: fewer cannot pass a sign test at 5%, however they fall
 
@@ -57,7 +58,7 @@ class Ranking:
 
 def rank(runs: Sequence[RunView]) -> Ranking:
     """By verdict first, so that a damaged model never leads, and then by the measure."""
-    judged = [run for run in runs if "examples" in run.result]  # prompts alone have no pairs to rank by
+    judged = [run for run in runs if "examples" in run.result or "outcomes" in run.evaluation]
     paired = all("outcomes" in run.evaluation for run in judged)  # the first release kept none
     keys = {run.evaluation["outcomes"]["key"] if paired else run.evaluation["data_fingerprint"] for run in judged}
     if len(keys) != 1:
@@ -76,7 +77,7 @@ def rank(runs: Sequence[RunView]) -> Ranking:
     places = [Place(run, _score(run, measure, values.get(run.name))) for run in judged]
     first, *others = sorted(places, key=_order)
     others = [Place(one.run, one.score, _tied(first, one, values)) for one in others]
-    unjudged = [Place(run, {}) for run in runs if "examples" not in run.result]
+    unjudged = [Place(run, {}) for run in runs if run not in judged]
     return Ranking([first, *others, *unjudged], measure, _summary(first, others))
 
 

@@ -10,7 +10,8 @@ from preftune.core.foreign_keys import foreign_hint
 from preftune.core.section import Section, parse_section
 from preftune.objectives import custom
 from preftune.objectives.objective import Entry, Objective
-from preftune.objectives.term import BUILTINS, NonNegative, Term
+from preftune.objectives.policy_gradient import PolicyGradient
+from preftune.objectives.term import BUILTINS, PRESETS, NonNegative, Term
 
 
 class _ListEntry(Section):
@@ -32,6 +33,8 @@ def build_objective(spec: Any = None) -> Objective:
         raise InputError("objective: the list needs an entry with a weight above 0.")
     if len({entry.term.needs().reward_head for entry in entries}) > 1:
         raise InputError("objective: a reward model has no log-probabilities, so reward_model must stand alone.")
+    if any(isinstance(entry.term, PolicyGradient) for entry in entries):
+        raise InputError("objective: a policy gradient must stand alone. To add rewards up, use judge.weights.")
     return Objective(entries, listed=True)
 
 
@@ -67,7 +70,7 @@ def _resolve(named: Any, key: str) -> tuple[str, type[Term], dict[str, Any]]:
                 f"{key}: unknown objective {named!r}. {did_you_mean(named.lower(), BUILTINS)} "
                 "For your own, give an import path such as my_losses:my_loss."
             )
-        return named, BUILTINS[named], {}
+        return named, BUILTINS[named], PRESETS.get(named, {})
     found = custom.load(named, key) if isinstance(named, str) else named
     preset = {}
     if isinstance(found, Term):

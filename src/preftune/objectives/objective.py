@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from preftune.core.errors import InputError
@@ -12,6 +12,7 @@ from preftune.core.tensors import Tensor, torch
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 from preftune.objectives.answers import answer_lengths, slice_scores
 from preftune.objectives.metrics import finished
+from preftune.objectives.policy_gradient import PolicyGradient
 from preftune.objectives.term import BUILTINS, PackLoss, Probe, Term, rows_with
 
 
@@ -30,8 +31,10 @@ class Objective:
         self._entries = entries
         self._listed = listed
         terms = [entry.term for entry in entries]
-        needs = [asdict(term.needs()) for term in terms]
-        self.needs = Needs(**{key: any(asked[key] for asked in needs) for key in needs[0]})
+        needs = [vars(term.needs()) for term in terms]
+        asked: dict[str, Any] = {key: any(one[key] for one in needs) for key in needs[0].keys() - {"filters"}}
+        self.needs = Needs(**asked)
+        self.policy_gradient = next((term for term in terms if isinstance(term, PolicyGradient)), None)
         mixes = any(term.default_shuffle == "examples" for term in terms)
         self.default_shuffle: Literal["prompts", "examples"] = "examples" if mixes else "prompts"
         # Whether a pair should arrive as two labelled examples.
@@ -81,11 +84,16 @@ class Objective:
         """Examples to score without gradient before the batch. They depend on the arguments alone."""
         return [example for probe in self._probes for example in probe(batch, max_tokens)]
 
+    def places_with_gradient(self, batch: Sequence[Example]) -> list[int]:
+        """The others count in `begin`, and need no pass through the model."""
+        term = self.policy_gradient
+        return [place for place, example in enumerate(batch) if term is None or term.has_gradient(example)]
+
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
         """Fix the global batch's counts and statistics. `probed` scores all of `probes`, in order."""
         by_probe = self._split_probed(batch, probed)
         parts = [entry.term.begin(batch, by_probe.get(entry.term.probe())) for entry in self._entries]
-        loss_names = self._loss_names()
+        loss_names, computed = self._loss_names(), len(self.places_with_gradient(batch))
 
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:
             # A loss counts once for each example of its batch, so that batches pool by their sizes.
@@ -97,10 +105,10 @@ class Objective:
                 for name, (total, count) in own.entries.items():
                     totals.add(f"{number}:{name}", total, count)
                 if self._listed:
-                    totals.add(loss_names[number], loss.detach() * len(batch), size)
+                    totals.add(loss_names[number], loss.detach() * computed, size)
                 losses.append(entry.weight * loss)
             whole = torch.stack(losses).sum()
-            totals.add("loss", whole.detach() * len(batch), size)
+            totals.add("loss", whole.detach() * computed, size)
             totals.add("tokens", int(answer_lengths(scores.examples).sum()), size)
             return whole
 

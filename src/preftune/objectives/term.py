@@ -98,6 +98,7 @@ def rows_with(profile: DataProfile, trait: Trait) -> str:
 
 
 BUILTINS: dict[str, type[Term]] = {}
+PRESETS: dict[str, dict[str, Any]] = {}  # the defaults of names that share a class
 T = TypeVar("T", bound=type[Term])
 
 

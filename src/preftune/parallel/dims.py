@@ -65,6 +65,11 @@ class ParallelDims:
     def keeps_model_whole(self) -> bool:
         return self.replicate == self.processes and not self.offload
 
+    @property
+    def can_unshard(self) -> bool:
+        """Whether a process that gathers the weights can then run the model alone, as sampling needs."""
+        return self.data == self.processes and self.expert == 1
+
     def __str__(self) -> str:
         defaults = asdict(ParallelDims())
         changed = {name: value for name, value in asdict(self).items() if value != defaults[name]}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -77,6 +79,21 @@ def reshard(scorer: Scorer) -> None:
     """A pass without backward leaves the root gathered, and that copy would miss the next update."""
     for module in _sharded_modules(scorer):
         module.reshard()
+
+
+@contextmanager
+def gathered(scorer: Scorer) -> Iterator[None]:
+    """Every weight whole, so that a forward pass takes no communication and processes may differ in their number."""
+    modules = _sharded_modules(scorer)
+    try:
+        for module in modules:
+            module.set_reshard_after_forward(False, recurse=False)
+            module.unshard()
+        yield
+    finally:
+        reshard(scorer)
+        for module in modules:
+            module.set_reshard_after_forward(module is not scorer, recurse=False)
 
 
 def _sharded_modules(root: nn.Module) -> list[FSDPModule]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from preftune.parallel.export import save_gathered
 from preftune.parallel.gradients import Sum
 from preftune.parallel.mesh import Mesh
 from preftune.parallel.pipeline import PipelineScorer
-from preftune.parallel.sharding import is_sharded, reshard
+from preftune.parallel.sharding import gathered, is_sharded, reshard
 from preftune.parallel.tensor import is_split
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.head import Head
@@ -77,6 +78,12 @@ class SplitEngine(ReplicatedEngine):
                 norm = total_norm([to_local(weight.grad)])
                 squares.setdefault(norm.device, []).append(norm.double().square() / copies)
         return math.sqrt(sum(world.all_gather(sum(float(torch.stack(part).sum()) for part in squares.values()))))
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        assert self.mesh.dims.can_unshard
+        with gathered(self.scorer):
+            yield
 
     def frozen_head(self) -> Callable[[Tensor], Tensor]:
         if self.scorer.path == "forward":

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from preftune.core.tensors import to_local
+from preftune.core.types import Needs
 from preftune.models.private.torch import own_parameters
 from preftune.parallel import collectives
 from preftune.parallel.tensor import split_linear, split_weight
@@ -66,22 +67,22 @@ class SplitHead(Head):
         whole = collectives.all_gather(padded.T[None], self.group)[0, : self.vocab_size].T
         return whole.clone(memory_format=torch.contiguous_format)  # FSDP2 warns of an output that is a view
 
-    def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
+    def read(self, states: Tensor, targets: Tensor, needs: Needs) -> Reads:
         states = collectives.replicate(states, self.group)
         targets = targets - self.group.rank() * _width(self.vocab_size, self.group)
         rows = self.chunk_rows(states.device) * self.group.size()
         chunks = zip(states.split(rows), targets.split(rows), strict=True)
-        own = torch.cat([checkpoint(self._summary, *chunk, log_sum_sq, use_reentrant=False) for chunk in chunks])
+        own = torch.cat([checkpoint(self._summary, *chunk, needs, use_reentrant=False) for chunk in chunks])
         picked, log_sums, largest, log_squares = collectives.all_gather(own[None, None], self.group)[0].unbind(2)
         picked, log_sum = picked.sum(0), log_sums.logsumexp(0)
-        squares = (log_squares.logsumexp(0) - 2 * log_sum).detach() if log_sum_sq else torch.zeros_like(picked)
+        squares = (log_squares.logsumexp(0) - 2 * log_sum).detach() if needs.log_sum_sq else torch.zeros_like(picked)
         return picked - log_sum, picked >= largest.amax(0), squares
 
-    def _summary(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Tensor:
+    def _summary(self, states: Tensor, targets: Tensor, needs: Needs) -> Tensor:
         """[rows, 4] over this rank's tokens: the target's logit or 0, log-sum-exp, maximum, log sum exp^2."""
-        logits = super().logits(states)
+        logits = super().logits(states) / needs.filters.temperature
         own = (targets >= 0) & (targets < logits.shape[1])
         picked = logits.gather(1, (targets * own)[:, None])[:, 0].masked_fill(~own, 0)
         largest = logits.detach().amax(1)
-        log_squares = (2 * logits.detach()).logsumexp(1) if log_sum_sq else largest
+        log_squares = (2 * logits.detach()).logsumexp(1) if needs.log_sum_sq else largest
         return torch.stack([picked, logits.logsumexp(1), largest, log_squares], 1)

@@ -9,9 +9,9 @@ import torch
 from preftune.models.precision import Precision
 from preftune.parallel.dims import ParallelDims
 from preftune.planning.hardware import Hardware
-from preftune.planning.sizes import DataSize, ModelSize
+from preftune.planning.sizes import DataSize, ModelSize, SamplingSize
 from preftune.scoring.head import CHUNK_LOGITS, CHUNK_LOGITS_ON_GPU, KEPT_CHUNKS, KEPT_CHUNKS_ON_GPU
-from preftune.scoring.packing import Budget
+from preftune.scoring.packing import CPU_CACHE_BYTES, Budget
 
 # Bytes for each weight.
 _OPTIMIZER = {"adamw": 8.0, "adamw8bit": 2 + 8 / 256, "sgd": 0.0}
@@ -21,6 +21,7 @@ _LIBRARIES, _COMPILER, _CPU_GAPS = 0.62e9, 0.4e9, 1.35
 # The share of a GPU's peak that a step's arithmetic reaches, at the least and at the most: eager, and compiled.
 _EFFICIENCY = {False: (0.15, 0.35), True: (0.22, 0.5)}
 _START_SECONDS, _COMPILE_SECONDS = (30, 120), (45, 240)
+_DECODING_SECONDS = 3e-4, 2e-3  # for one token in one block, most of it spent in starting kernels
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Workload:
     dims: ParallelDims
     hardware: Hardware
     quantized_experts: bool = False  # only a checkpoint's own quantisation reaches them
+    sampling: SamplingSize | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,14 @@ class Plan:
         # A step's first pack is its largest, and has no gradients beside it yet.
         second = min(max(workload.data.largest_batch / dims.data / dims.context / self.pack_tokens - 1, 0), 1)
         parts["activations"] = max(parts["activations"] - parts["gradients"], second * parts["activations"])
+        if sampling := workload.sampling:
+            # The cache is there between the steps, when these are not. A GPU's takes more only of what is free.
+            prompts = 1 if workload.hardware.kind == "cuda" else -(-sampling.prompts // dims.processes)
+            one = sampling.cached * 2 * model.dims.key_width * model.dims.layers * half
+            gathered = model.weights * (half if workload.adapted else trained) * bool(dims.shards_weights and one)
+            freed = parts["activations"] + parts["gradients"] + parts["logits"]
+            parts["sampling"] = max(max(min(prompts * one, CPU_CACHE_BYTES), one) + gathered - freed, 0)
+            parts["judge"] = sampling.judge_bytes
         return {name: size for name, size in parts.items() if size}
 
     def _activations(self) -> float:
@@ -175,7 +185,10 @@ class Plan:
             peak, slowest, fastest = peak / 16, 0.4, 1.5  # without tensor cores, which is most of the time
         ideal = self.flops() / peak / hardware.processes
         low, high = (start + self.compile * more for start, more in zip(_START_SECONDS, _COMPILE_SECONDS, strict=True))
-        return round(low + ideal / fastest), round(high + ideal / slowest)
+        sampling = self.workload.sampling
+        passes = sampling.tokens * self.workload.steps * self.workload.model.dims.layers if sampling else 0
+        least, most = (passes * each for each in _DECODING_SECONDS)
+        return round(low + least + ideal / fastest), round(high + most + ideal / slowest)
 
 
 def forward_flops(model: ModelSize, data: DataSize) -> float:

@@ -92,3 +92,14 @@ class DataSize:
         tokens, scored_tokens, attended = np.mean(counts or [(0, 0, 0)], axis=0).tolist()
         largest = max((count[0] for count in counts), default=0)
         return cls(tokens, scored_tokens, attended, largest, max(prompts), alone.tokens, len(longest.answers))
+
+
+@dataclass(frozen=True)
+class SamplingSize:
+    """Of a step that samples its answers, with each at full length."""
+
+    prompts: int
+    answers: int  # to each
+    tokens: int  # in each
+    cached: int  # the tokens of one prompt with its answers, whose keys and values this process holds
+    judge_bytes: int  # of a reward model

@@ -36,9 +36,9 @@ def _refuse_idle(section: SampleConfig | JudgeConfig, name: str, keys: set[str])
 
 class SampleConfig(Section):
     count: int = Field(default=4, gt=0, le=256)
-    """Answers to each prompt."""
+    """Answers to each prompt. In `train`, the default is 8."""
     temperature: float = Field(default=0.8, ge=0)
-    """0 takes the likeliest token."""
+    """0 takes the likeliest token. In `train`, the default is 1."""
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Choose among the likeliest tokens that hold this much probability."""
     min_p: float = Field(default=0.0, ge=0, le=1)
@@ -46,7 +46,9 @@ class SampleConfig(Section):
     max_tokens: int = Field(default=512, gt=0)
     """The most tokens in an answer. One that reaches it is unfinished."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """In process, it fixes each answer, however the prompts are batched."""
+    """In process, it fixes each answer, however the prompts are batched. In `train`, the default is `train.seed`."""
+    refill: int = Field(default=0, ge=0, le=100)
+    """In `train`: how many times a step may sample new prompts in place of those whose answers all tie."""
     server: Url | None = None
     """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`."""
     server_model: str | None = None
@@ -71,8 +73,10 @@ class SampleConfig(Section):
 
 
 class JudgeConfig(Section):
-    function: str | None = None
-    """A function of `(prompt, answer)` to a score, as `my_module:my_judge`. In Python, the function itself."""
+    function: str | list[str] | None = None
+    """A function that scores an answer, as `my_module:my_judge`, or a list of them. In Python, the function itself."""
+    weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None = None
+    """Each function's weight in the reward. Default: 1."""
     model: str | None = None
     """A reward model's folder or hub name: a sequence classifier with one output."""
     server: Url | None = None
@@ -85,24 +89,24 @@ class JudgeConfig(Section):
     """Have the chat model compare every two answers, in both orders, and not score each from 1 to 10."""
     max_tokens: int = Field(default=1024, gt=0)
     """The most tokens in the chat model's reply."""
-    length_penalty: float = 0.0
+    length_penalty: float = Field(default=0.0, ge=-1e6, le=1e6)
     """Taken off an answer's score for each of its tokens."""
     concurrency: int = Field(default=16, gt=0)
-    """As `sample.concurrency`."""
+    """Requests to the server, or calls of an async function, at a time."""
     timeout: float = Field(default=300, gt=0)
     """As `sample.timeout`."""
     retries: int = Field(default=3, ge=0)
     """As `sample.retries`."""
 
     @property
-    def named(self) -> str | None:
+    def named(self) -> str | list[str] | None:
         return self.function or self.model or self.server
 
     @model_validator(mode="after")
     def _one_judge(self) -> Self:
         if len(kinds := [key for key in ("function", "model", "server") if getattr(self, key)]) > 1:
             raise ValueError(f"judge.{kinds[0]} and judge.{kinds[1]} each name a judge: keep one")
-        _refuse_idle(self, "judge", {"server_model", "rubric", "pairwise", "max_tokens", *CLIENT_KEYS})
+        _refuse_idle(self, "judge", {"server_model", "rubric", "pairwise", "max_tokens", "timeout", "retries"})
         if self.server and not self.server_model:
             raise ValueError("set judge.server_model to the chat model's name on that server")
         return self

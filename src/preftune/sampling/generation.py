@@ -51,6 +51,7 @@ class Generation:
     stream: torch.Generator
     tokens: list[int] = field(default_factory=list)  # with the one that ended it
     candidates: list[Candidates] = field(default_factory=list)  # for each token, where a guide asks for them
+    entropy: float = 0.0  # summed over the tokens
 
 
 class Guide(NamedTuple):
@@ -142,8 +143,10 @@ def _extend(rows: list[_Decoding], logits: Tensor, filters: Filters, guide: Guid
     """Give each row its next token. Return the rows that the guide has cut back."""
     if bool(logits.amax(1).isfinite().logical_not().any()):
         raise GenerationError("The model cannot generate: its logits are not finite.")
-    for row, token in zip(rows, choose_tokens(logits, [row.generation.stream for row in rows], filters), strict=True):
+    chosen = choose_tokens(logits, [row.generation.stream for row in rows], filters)
+    for row, token, entropy in zip(rows, *chosen, strict=True):
         row.generation.tokens.append(token)
+        row.generation.entropy += entropy
     revised = []
     if guide is not None:
         logps, tokens = logits.float().log_softmax(1).topk(min(guide.candidates, logits.shape[1]))

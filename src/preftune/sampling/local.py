@@ -1,42 +1,32 @@
-"""The sampler in this process. Of several processes, each takes a share of the prompts."""
+"""The sampler in this process."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from preftune.core import world
 from preftune.core.console import Advance
-from preftune.core.errors import InputError, Interrupted, RunError
 from preftune.sampling.generation import Generation, Guide, generate
-from preftune.sampling.sampler import Deliver, Request, Sample, Sampler, Weights
+from preftune.sampling.sampler import Deliver, Request, Sampler, Weights
+from preftune.scoring.engine import Engine
 
 
 @dataclass
 class LocalSampler(Sampler):
     guide: Guide | None = None
 
-    def sample(self, weights: Weights, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
-        """A process that fails still joins the gather, so that none waits for it."""
+    @contextmanager
+    def using(self, weights: Weights) -> Iterator[Engine]:
         assert weights.engine is not None
-        places, own = range(world.rank(), len(requests), world.size()), list[tuple[int, int, Sample]]()
+        with weights.engine() as engine, engine.unsharded():
+            yield engine
 
-        def finish(generation: Generation) -> None:
-            place = places[generation.request]
-            own.append((place, generation.number, self.decoded(requests[place].prompt, generation.tokens)))
-            deliver(*own[-1])
-            advance(world.size())
+    def sample(self, model: Engine, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
+        def finish(one: Generation) -> None:
+            entropy = one.entropy / len(one.tokens)
+            deliver(one.request, one.number, self.decoded(requests[one.request].prompt, one.tokens, entropy=entropy))
+            advance()
 
-        failure = None
-        with weights.engine() as engine:
-            prompts = [(requests[place].prompt.example, requests[place].numbers) for place in places]
-            try:
-                generate(engine, prompts, finish, self.settings, self.stops, self.guide, self.must_stop)
-            except (Interrupted, InputError, RunError) as error:
-                failure = error
-            parts = world.all_gather(failure or own)
-        for rank, part in enumerate(parts):
-            if isinstance(part, Exception):
-                raise part
-            for found in part if rank != world.rank() else ():
-                deliver(*found)
+        prompts = [(prompt.example, numbers) for prompt, numbers in requests]
+        generate(model, prompts, finish, self.settings, self.stops, self.guide, self.must_stop)

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from preftune.core import world
 from preftune.core.console import Advance, log, progress
 from preftune.data.prompts import Prompt
 from preftune.sampling.config import SampleConfig
@@ -25,6 +27,8 @@ class Sample:
     text: str
     ended: bool
     filtered: bool = False  # whether a server's content filter stopped it
+    entropy: float | None = None  # the mean over its tokens, where the sampler knows it
+    logps: list[float] | None = None  # of its tokens, where a server computed them
 
 
 class Request(NamedTuple):
@@ -54,11 +58,21 @@ class Sampler(ABC):
     tokenizer: Any
     stops: Collection[int]
     continues: bool = False  # whether an answer goes on from the prompt's own text, with no template between them
+    context: int | None = None
     must_stop: Callable[[], object] = lambda: None
 
     @abstractmethod
-    def sample(self, weights: Weights, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
+    def using(self, weights: Weights) -> AbstractContextManager[Any]:
+        """Take on these weights, and give the `model` that `sample` then gets. Every process calls it."""
+
+    @abstractmethod
+    def sample(self, model: Any, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
         """`deliver` may be called from any thread, and `advance` from this one only."""
+
+    def room(self, prompt: Prompt) -> int:
+        """The most tokens in an answer to it."""
+        most = self.settings.max_tokens
+        return most if self.context is None else min(most, self.context - len(prompt.example.prompt))
 
     def identity(self, weights: Weights) -> Any:
         """JSON values: all that decides an answer, beside its prompt and number. Journals on disk are keyed by it."""
@@ -67,7 +81,7 @@ class Sampler(ABC):
     def answers(
         self, weights: Weights, requests: Sequence[Request], journal: Journal | None = None, title: str = "sampling"
     ) -> list[list[Sample]]:
-        """Each prompt's answers, in the order of their numbers. Only those that the journal lacks are sampled."""
+        """Each prompt's answers, in the order of their numbers. The processes share what the journal lacks."""
         identity, journal = key_of(self.identity(weights)), journal or Journal()
 
         def key(prompt: Prompt, number: int) -> str:
@@ -81,18 +95,26 @@ class Sampler(ABC):
         if 0 < missing < total and journal.path:
             log.info(f"{total - missing:,} of {total:,} answers are already in {journal.path}.")
 
-        def deliver(place: int, number: int, sample: Sample) -> None:
-            journal.add(key(lacking[place].prompt, number), vars(sample))
+        def sample_share(model: Any, advance: Advance, share: slice) -> dict[str, Any]:
+            own, found, processes = lacking[share], {}, share.step
+
+            def deliver(place: int, number: int, sample: Sample) -> None:
+                found[name := key(own[place].prompt, number)] = vars(sample)
+                journal.add(name, vars(sample))
+
+            self.sample(model, own, deliver, lambda amount=1, status="": advance(amount * processes))
+            return found
 
         if lacking:
             # A batch's answers end together, so the first few say nothing of the time that is left.
-            with progress(title, total, total - missing, estimates=False) as advance:
-                self.sample(weights, lacking, deliver, advance)
+            with self.using(weights) as model, progress(title, total, total - missing, estimates=False) as advance:
+                for found in world.on_each(partial(sample_share, model, advance)):
+                    journal.entries |= found
         return [[Sample(**journal.entries[key(prompt, n)]) for n in numbers] for prompt, numbers in requests]
 
-    def decoded(self, prompt: Prompt, tokens: list[int]) -> Sample:
+    def decoded(self, prompt: Prompt, tokens: list[int], **known: Any) -> Sample:
         ended = tokens[-1] in self.stops
         # Decoded alone, an answer can lose the space that parts it from the prompt's last word.
         lead = prompt.example.prompt[-_LEAD_TOKENS:].tolist() if self.continues else []
         text = self.tokenizer.decode(lead + (tokens[:-1] if ended else tokens))[len(self.tokenizer.decode(lead)) :]
-        return Sample(tokens, text, ended)
+        return Sample(tokens, text, ended, **known)

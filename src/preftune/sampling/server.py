@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from json import dumps
@@ -24,7 +25,6 @@ class ServerSampler(Sampler):
 
     client: Client
     model: str  # the name of the model that the server was started with
-    context: int | None = None
     reloader: Reloader | None = None  # without one, the server keeps its weights
     _said: set[str] = field(default_factory=set)
 
@@ -36,8 +36,12 @@ class ServerSampler(Sampler):
         """Not the address: a server that was started again may have another."""
         return weights.version, self.tokenizer is None, super().identity(weights)[1]
 
-    def sample(self, weights: Weights, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
-        shared = {"model": self.reloader.serve(weights, self.model) if self.reloader else self.model} | self._sampling()
+    @contextmanager
+    def using(self, weights: Weights) -> Iterator[str]:
+        yield self.reloader.serve(weights, self.model) if self.reloader else self.model
+
+    def sample(self, model: str, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
+        shared = {"model": model} | self._sampling()
         path = "/completions" if self._tokenizer else "/chat/completions"
 
         def ask(job: tuple[int, dict[str, Any]]) -> None:
@@ -91,8 +95,7 @@ class ServerSampler(Sampler):
                 f"{prompt.example.source}: `transformers serve` takes only text, and would read this prompt as other "
                 "tokens than training does. Remove any control token typed in it, or remove sample.server."
             )
-        room = most if self.context is None else min(most, self.context - len(ids))
-        return {"prompt": text if comes_back else ids, "max_tokens": room}
+        return {"prompt": text if comes_back else ids, "max_tokens": self.room(prompt)}
 
     def _tokens(self, text: str, ended: bool) -> list[int]:
         if self._tokenizer is None:

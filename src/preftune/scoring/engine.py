@@ -115,6 +115,11 @@ class Engine:
             self.blocks.paused = False
 
     @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """Within it, each process can run the model without the others."""
+        yield
+
+    @contextmanager
     def for_generating(self) -> Iterator[Any]:
         """The model with its own attention and uncompiled blocks."""
         with self.uncompiled(), self.scorer.own_attention() as model, autocast(self.device, self.scorer.dtype):

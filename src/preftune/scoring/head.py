@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +13,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from preftune.core.tensors import ensure_grad
+from preftune.core.types import Filters, Needs
 from preftune.models import architecture
 from preftune.models.precision import compute_dtype
 from preftune.scoring.kernels.cpu.matmul import addmm_, matmul
-from preftune.scoring.kernels.logits import Reads, read_compiled, read_in_place, read_logps, widened
+from preftune.scoring.kernels.logits import (
+    Reads,
+    filtered,
+    read_compiled,
+    read_filtered,
+    read_in_place,
+    read_logps,
+    widened,
+)
 
 # Logits in one chunk, and the chunks that may wait for backward in place of being computed again.
 CHUNK_LOGITS = {"cpu": 3 * 2**23}
@@ -60,16 +70,18 @@ class Head:
     def chunk_rows(self, device: torch.device) -> int:
         return max(CHUNK_LOGITS.get(device.type, CHUNK_LOGITS_ON_GPU) // self.vocab_size, 1)
 
-    def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
+    def read(self, states: Tensor, targets: Tensor, needs: Needs) -> Reads:
         """With no rows it still runs one empty chunk, so that every rank uses the same weights."""
         rows = self.chunk_rows(states.device)
         if self.is_plain:
             return _LinearReads.apply(
-                states * self.scale, self.module.weight, targets, self, log_sum_sq, torch.is_grad_enabled()
+                states * self.scale, self.module.weight, targets, self, needs, torch.is_grad_enabled()
             )
 
         def read_chunk(states: Tensor, targets: Tensor) -> Reads:
-            return read_logps(self.logits(states).log_softmax(-1), targets, log_sum_sq)
+            return read_logps(
+                filtered(self.logits(states), needs.filters, targets).log_softmax(-1), targets, needs.log_sum_sq
+            )
 
         chunks = zip(states.split(rows), targets.split(rows), strict=True)
         return _joined([checkpoint(read_chunk, *chunk, use_reentrant=False) for chunk in chunks])
@@ -78,7 +90,7 @@ class Head:
 class RewardHead(Head):
     """A reward model's. A pack's targets say which reads count: one for each answer."""
 
-    def read(self, states: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
+    def read(self, states: Tensor, targets: Tensor, needs: Needs) -> Reads:
         rewards = self.logits(states)[:, 0] * targets
         return rewards, targets < 0, torch.zeros_like(rewards)
 
@@ -93,19 +105,21 @@ class _LinearReads(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, head: Head, log_sum_sq: bool, grad: bool
+        ctx: Any, states: Tensor, weight: Tensor, targets: Tensor, head: Head, needs: Needs, grad: bool
     ) -> Reads:
         dtype = compute_dtype(weight)
         states, matrix = states.to(dtype), weight.to(dtype)
         ctx.rows, ctx.frozen = head.chunk_rows(states.device), not weight.requires_grad
         ctx.read = read_compiled if head.compiled else read_in_place
+        if needs.filters != Filters():
+            ctx.read = partial(read_filtered, needs.filters)
         ctx.accumulated = weight if head.accumulates else None
         most_kept = head.kept_chunks or KEPT_CHUNKS.get(states.device.type, KEPT_CHUNKS_ON_GPU)
         chunks = []
         kept: list[Tensor] = []
         for chunk, chunk_targets in zip(states.split(ctx.rows), targets.split(ctx.rows), strict=True):
             keep = grad and (ctx.frozen or len(kept) < most_kept)
-            reads, grad_logits = ctx.read(matmul(chunk, matrix.T), chunk_targets, log_sum_sq, keep)
+            reads, grad_logits = ctx.read(matmul(chunk, matrix.T), chunk_targets, needs.log_sum_sq, keep)
             chunks.append(reads)
             if keep:
                 kept.append(matmul(grad_logits, matrix) if ctx.frozen else grad_logits)

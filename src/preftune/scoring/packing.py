@@ -20,6 +20,7 @@ class Budget:
     limit: int
 
 
+CPU_CACHE_BYTES = 2 * 2**30  # for the sampler's keys and values, where the system's free memory says little
 # Longer packs make matrix products no faster, and cost memory.
 DEFAULT_BUDGETS = {"cuda": Budget(8192, 8192), "cpu": Budget(768, 1536), "mps": Budget(768, 1536)}
 

@@ -63,7 +63,7 @@ class LiveReference(Reference):
         sync_every: int | None = None,
         sync_alpha: float = 0.6,
     ) -> None:
-        self.engine, self._needs = engine, Needs(logits=needs.logits)
+        self.engine, self._needs = engine, Needs(logits=needs.logits, filters=needs.filters)
         self._sync_every, self._sync_alpha, self._is_policy = sync_every, sync_alpha, is_policy
         trainable = engine.trainable() if is_policy else {}
         self._frozen = {name: weight.detach().clone() for name, weight in trainable.items()}

@@ -152,7 +152,7 @@ class Scorer(nn.Module):
 
     def read(self, states: Tensor, pack: Pack, needs: Needs) -> ScorerOutput:
         with autocast(states.device, self.dtype):
-            reads = self.head.read(states.index_select(0, pack.read_at), pack.targets, needs.log_sum_sq)
+            reads = self.head.read(states.index_select(0, pack.read_at), pack.targets, needs)
             logps, correct, squares = (values.index_select(0, pack.read_of_token) for values in reads)
             prompt_states = states.index_select(0, pack.prompt_ends) if needs.logits else None
             logits = None if prompt_states is None else self.head.logits(prompt_states)

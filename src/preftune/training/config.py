@@ -50,7 +50,7 @@ Duration = Annotated[str | float, AfterValidator(_checked_duration)]
 
 class TrainConfig(Section):
     batch_size: int = Field(default=32, gt=0)
-    """Examples in one optimiser step, over all processes."""
+    """Examples in one optimiser step, over all processes. With a judge it counts prompts, and the default is 8."""
     pack_tokens: Literal["auto"] | Annotated[int, Field(gt=0)] = "auto"
     """Tokens in one forward pass. It changes speed and memory, never the result."""
     epochs: float | None = Field(default=None, gt=0)
@@ -164,6 +164,8 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     every: int = Field(default=1, gt=0)
     """Steps between training lines. The last step is always logged."""
+    samples: int | None = Field(default=None, ge=0)
+    """With a judge: steps between answers shown and kept in `samples.jsonl`; 0 for none. Default: a tenth of all."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     """Where else to send the metrics. Each needs the extra of its name."""
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -13,6 +15,7 @@ import torch
 
 from preftune.core import world
 from preftune.core.console import log, progress
+from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
 from preftune.core.tensors import to_local
 from preftune.core.types import Example
@@ -101,6 +104,17 @@ class Loop:
             self.save()
         return None
 
+    @contextmanager
+    def _keeping_steps(self) -> Iterator[None]:
+        """For work that changes no weight, in which a judge, a server or an environment may fail on every process."""
+        try:
+            yield
+        except (InputError, RunError) as error:
+            if self.state.step and not isinstance(error, OutOfMemory):
+                self.save()
+                log.info(f"The run is saved at step {self.state.step}. Add --resume to go on.")
+            raise
+
     @property
     def _last_update(self) -> int:
         return self.state.step - self.state.skipped_in_a_row
@@ -142,7 +156,8 @@ class Loop:
         """One step. Returns the status to show where the step is logged."""
         state, started = self.state, time.monotonic()
         step = state.step + 1
-        batch = self.batches.batch(step)
+        with self._keeping_steps():
+            batch = self.batches.batch(step)
         # Seeded by the step, so that the random state needs no saving and is the same however the model is split.
         torch.manual_seed((self.config.train.seed * 2654435761 + step) % 2**32)
         upcoming = partial(self.batches.upcoming, step + 1)
@@ -151,7 +166,7 @@ class Loop:
         if output.skipped and not output.faulty_rows:
             self._stop_diverged()
         state.step, state.validation, self._position = step, None, self.batches.state_dict()
-        self._sound_batch = self._sound_batch if output.skipped else batch
+        self._sound_batch = self._sound_batch if output.skipped or not batch else batch
         state.tokens += round(output.metrics.get("tokens", 0))
         state.skipped += output.skipped
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.skipped else 0
@@ -175,6 +190,7 @@ class Loop:
                 f"Step {step} is skipped: the loss or gradient is NaN or infinite for {'; '.join(output.faulty_rows)}."
             )
         due = step % self.config.log.every == 0 or step == self.batches.steps or output.skipped
+        due |= step == 1 and bool(self.batches.metrics)  # a judge that tells no answers apart should show at once
         line = self._record("train", self.batches.metrics | output.metrics | counters, due)
         if state.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
             self._stop_for_rows()
@@ -193,8 +209,10 @@ class Loop:
     def score(self, split: str, validation: Validation) -> dict[str, Any]:
         """Record a pass over held-out data. One that is interrupted is done again on resuming."""
         title = "validation" if split == "val" else split
-        check = partial(self.interruption.check, 2 * self._longest["save"] + _EXIT_SECONDS)
-        line = self._record(split, validation(title, check))
+        check = partial(self.interruption.check, self.seconds_to_save())
+        with self._keeping_steps():
+            metrics = validation(title, check)
+        line = self._record(split, metrics)
         log.info(f"{title} at step {self.state.step}  {summary(line)}")
         return line
 
@@ -230,6 +248,9 @@ class Loop:
         else:
             due = state.step % portion(config.every, self.batches.epoch_steps) == 0
         return config.keep_last > 0 and (due or state.step == self.batches.steps or state.early_stop is not None)
+
+    def seconds_to_save(self) -> float:
+        return 2 * self._longest["save"] + _EXIT_SECONDS
 
     def seconds_to_go_on(self) -> float:
         """One more step and all that may follow it: a validation, a checkpoint and the model's files."""
@@ -283,7 +304,14 @@ def _is_true(value: Any) -> bool:
 def summary(line: dict[str, Any]) -> str:
     shown = {
         "loss": "loss {:.4f}",
+        "reward": "reward {:.3f}",
+        "entropy": "entropy {:.2f}",
+        "completions/mean_length": "length {:.0f}",
+        "frac_reward_zero_std": "tied {:.0%}",
+        "completions/clipped_ratio": "unfinished {:.0%}",
         "rewards/accuracies": "reward accuracy {:.2f}",
         "chosen_win": "chosen token wins {:.2f}",
     }
-    return "  ".join(form.format(line[name]) for name, form in shown.items() if name in line)
+    parts = [(name.split("/")[1], value) for name, value in line.items() if re.fullmatch(r"rewards/[^/]+/mean", name)]
+    said = [form.format(line[name]) for name, form in shown.items() if name in line]
+    return "  ".join(said + [f"{name} {value:.3f}" for name, value in parts if len(parts) > 1])

@@ -62,8 +62,13 @@ class Learner:
         `upcoming` gives the next step's batch, which is prepared while the device runs this one.
         `weights_work` is asked before any row is blamed.
         """
+        if not (places := self.objective.places_with_gradient(batch)):  # as where all rewards tie
+            self.optimizer.update(lr, 0.0, 1.0)
+            self.engine.scorer.zero_grad()
+            self.engine.tokens_computed = 0
+            return StepOutput({"loss": 0.0, "tokens": 0, "grad_norm": 0.0, "lr": lr})
         pack_loss = self._begin(batch)
-        references = self._prepared[1] if self._prepared[0] == batch else self._reference_of(batch)
+        references = self._prepared[1] if self._prepared[0] == batch else self.reference_of(batch)
 
         def gradient(positions: Sequence[int]) -> tuple[dict[str, float], float]:
             examples = [batch[position] for position in positions]
@@ -86,7 +91,7 @@ class Learner:
             first = faulty(positions[: len(positions) // 2], wanted)
             return first + faulty(positions[len(positions) // 2 :], wanted - len(first))
 
-        everything, scale_before = range(len(batch)), self._scale.value
+        everything, scale_before = places, self._scale.value
         metrics, norm = gradient(everything)
         while not math.isfinite(norm) and math.isfinite(metrics["loss"]) and self._scale.shrink():
             self.loss_scale_retries += 1
@@ -140,8 +145,8 @@ class Learner:
         self.objective.load_state_dict(state["objective"])
 
     def _prepare(self, upcoming: Callable[[], Sequence[Example]]) -> None:
-        batch = upcoming()
-        self.engine.prepare(batch)
+        if batch := upcoming():
+            self.engine.prepare(batch)
         if batch and self.reference is not None and self.reference.engine is None:  # a live one needs the device
             self._prepared = batch, self.reference.score(batch)
 
@@ -151,12 +156,12 @@ class Learner:
 
     def _score(self, batch: Sequence[Example]) -> Scores:
         policy = within_memory(self.engine, batch, partial(self.engine.score, batch, self.objective.needs))
-        references = self._reference_of(batch)
+        references = self.reference_of(batch)
         return make_scores(
             batch, range(len(batch)), concatenate(policy), concatenate(references) if references else None
         )
 
-    def _reference_of(self, batch: Sequence[Example]) -> list[ScorerOutput]:
+    def reference_of(self, batch: Sequence[Example]) -> list[ScorerOutput]:
         if self.reference is None:
             return []
         return within_memory(self.reference.engine or self.engine, batch, partial(self.reference.score, batch))

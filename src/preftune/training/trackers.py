@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ class _Tracker(Protocol):
 
     def __init__(self, folder: Path, settings: dict[str, Any], run_id: str | None, next_step: int) -> None: ...
     def log(self, step: int, values: dict[str, float]) -> None: ...
+    def log_table(self, step: int, rows: list[dict[str, Any]]) -> None: ...
     def close(self, status: str) -> None: ...
 
 
@@ -32,6 +34,10 @@ class _TensorBoard:
         for name, value in values.items():
             self._writer.add_scalar(name, value, step)
         self._writer.flush()
+
+    def log_table(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """It shows Markdown, in which indented lines stay text."""
+        self._writer.add_text("samples", "".join(f"    {json.dumps(row)}\n" for row in rows), step)
 
     def close(self, status: str) -> None:
         self._writer.close()
@@ -57,6 +63,11 @@ class _WandB:
     def log(self, step: int, values: dict[str, float]) -> None:
         self._run.log({"step": step, **values})
 
+    def log_table(self, step: int, rows: list[dict[str, Any]]) -> None:
+        import wandb
+
+        self._run.log({"step": step, "samples": wandb.Table(list(rows[0]), [list(row.values()) for row in rows])})
+
     def close(self, status: str) -> None:
         self._run.finish(exit_code=int(status == "failed"))
 
@@ -77,6 +88,9 @@ class _MLflow:
 
     def log(self, step: int, values: dict[str, float]) -> None:
         self._mlflow.log_metrics(values, step, run_id=self.run_id)
+
+    def log_table(self, step: int, rows: list[dict[str, Any]]) -> None:
+        self._mlflow.log_dict({"samples": rows}, f"samples/step-{step}.json", run_id=self.run_id)
 
     def close(self, status: str) -> None:
         self._mlflow.end_run({"finished": "FINISHED", "failed": "FAILED"}.get(status, "KILLED"))
@@ -126,6 +140,11 @@ class Trackers:
         for name, tracker in list(self._open.items()):
             if line["step"] > self._sent.get(name, {}).get(line["split"], -1):
                 self._guarded(name, tracker.log, line["step"], values)
+
+    def log_table(self, step: int, rows: list[dict[str, Any]]) -> None:
+        for name, tracker in list(self._open.items()):
+            if step > self._sent.get(name, {}).get("train", -1):
+                self._guarded(name, tracker.log_table, step, rows)
 
     def close(self, status: str) -> None:
         for name, tracker in list(self._open.items()):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.jobs import check_settings, with_defaults
+from preftune.commands.arguments import InMemory, with_defaults
+from preftune.commands.jobs import check_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.types import DataProfile

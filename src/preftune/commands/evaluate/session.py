@@ -26,7 +26,7 @@ from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal, key_of
-from preftune.sampling.judges.finding import find_judge
+from preftune.sampling.judges.finding import find_judges
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference
@@ -42,7 +42,7 @@ def run_evaluation(
 ) -> dict[str, Any]:
     """`asked` holds the user's own settings, and `config` those laid over the run's."""
     # The user's own alone: a judge that a run's config names may be code.
-    judge = find_judge(asked.judge, objects.judge, choose_device(config.model.device))
+    judge = find_judges(asked.judge, objects.judge, choose_device(config.model.device))
     policy, start, tokenizer = find_models(asked, config, history, objects, reference)
     if policy.rewards:
         if judge is not None or asked.eval.samples:
@@ -53,7 +53,7 @@ def run_evaluation(
     if judge is not None:
         if not held_out.prompts:
             raise InputError("--judge compares sampled answers. Set eval.samples above 0.")
-        judge.try_out(held_out.written_prompts[0])
+        judge.try_out(held_out.written_prompts)
 
     policy = with_pictures(policy, config.data, tokenizer, held_out.corpus)
     start = replace(start, processor=policy.processor)

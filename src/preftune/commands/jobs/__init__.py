@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
-from preftune.commands.arguments import InMemory, require_model_and_data, require_one_process
+from preftune.commands.arguments import InMemory, require_model_and_data, require_one_process, set_keys
 from preftune.config import Config
 from preftune.core.errors import InputError
 
 _HELD_OUT_KEYS = {"data", "holdout", "seed", "stop"}
+_FOR_TRAIN = "sample.refill", "log.samples"
 
 
 def check_settings(command: str, config: Config, objects: InMemory, unused: Collection[str]) -> None:
@@ -18,9 +18,9 @@ def check_settings(command: str, config: Config, objects: InMemory, unused: Coll
     require_model_and_data(config, objects)
     if not config.out:
         raise InputError("No folder was given. Pass --out with a new folder.")
-    for section, values in config.model_dump(include=set(unused), exclude_defaults=True).items():
-        for key in values:
-            raise InputError(f"{section}.{key} has no effect on {command}. Remove it.")
+    others = set_keys(config, *unused) + [key for key in set_keys(config, "sample", "log") if key in _FOR_TRAIN]
+    if others:
+        raise InputError(f"{others[0]} has no effect on {command}. Remove it.")
     idle = [f"eval.{key}" for key in config.eval.model_dump(exclude_defaults=True, exclude=_HELD_OUT_KEYS)]
     if idle := idle + ["eval.test_data"] * (objects.test_rows is not None):
         raise InputError(
@@ -31,13 +31,3 @@ def check_settings(command: str, config: Config, objects: InMemory, unused: Coll
         raise InputError(
             f"There are no validation pairs in {command}. Remove checkpoint.keep_best and eval.stop.split."
         )
-
-
-def with_defaults(config: Config, **sections: dict[str, Any]) -> Config:
-    """A command's own defaults, for the keys that the user has not set."""
-    changed = {}
-    for name, defaults in sections.items():
-        section = getattr(config, name)
-        unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
-        changed[name] = section.model_copy(update=unset)
-    return config.model_copy(update=changed)

@@ -47,6 +47,7 @@ class Job:
             "train": config.train.model_dump(include={"seed"}),
         }
         data = {"prompts": self.prompts.corpus.fingerprint, "held_out": self.held_out.corpus.fingerprint}
+        data |= {"columns": self.prompts.columns_digest + self.held_out.columns_digest}
         return {"model": self.start.fingerprint, **data, "data_version": config.data.version, "settings": settings}
 
     def check_unchanged(self) -> None:
@@ -63,7 +64,7 @@ class Job:
         reading = config.data.model_dump(include={"template", "processor", "max_pixels", "version"})
         return config.model_copy(
             update={"out": str(run.path), "model": config.model.model_copy(update={"path": self.start_path})}
-            # An answer that filled the context may come back from text a token longer.
+            # From a server that gives no ids, an answer that filled the context may come back a token longer.
             | {"data": DataConfig(path=str(rows), overlong="drop", **reading)}
             | {"eval": EvalConfig(holdout=0, stop=config.eval.stop)}
             | {name: type(getattr(config, name))() for name in SAMPLING_SECTIONS}

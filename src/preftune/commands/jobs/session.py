@@ -82,8 +82,9 @@ class JobSession(ABC):
         if trains:
             self.interruption.check()
             self.interruption.started = time.monotonic()  # for the run's own timings
-            objects = InMemory(tokenizer=self.job.objects.tokenizer, processor=self.job.objects.processor)
-            run_training(config, objects, True, (), self.interruption, self._engine_for)
+            given = self.job.objects
+            objects = InMemory(tokenizer=given.tokenizer, processor=given.processor, callbacks=given.callbacks)
+            run_training(config, objects, True, self.interruption, self._engine_for)
             if run.record()["status"] != "finished":
                 raise Interrupted(self.interruption.own_reason() or "train.max_time is nearly up")
         else:

@@ -19,15 +19,16 @@ from preftune.core.run_folder import SAMPLES
 from preftune.data.prompts import Prompts
 from preftune.models.config import LoraConfig
 from preftune.sampling.config import CLIENT_KEYS
-from preftune.sampling.judges import Judge
-from preftune.sampling.judges.finding import find_judge
+from preftune.sampling.judges.consistency import check_same_judges
+from preftune.sampling.judges.finding import find_judges
+from preftune.sampling.judges.rewards import Judges
 from preftune.training.trackers import check_trackers
 
 
 @dataclass
 class Rounds(Job):
     folder: RoundsFolder
-    judge: Judge
+    judge: Judges
 
     def prompts_of(self, number: int) -> Prompts:
         """The next in a shuffled order. With `rounds.prompts`, it starts over when it runs out."""
@@ -62,7 +63,7 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
     config = as_begun(config, folder)
     check_trackers(config.log.trackers)
     spec, tokenizer = find_policy(config, objects, 1)
-    judge = find_judge(config.judge, objects.judge, spec.device)
+    judge = find_judges(config.judge, objects.judge, spec.device)
     assert judge is not None
     prompts, held_out = split_prompts(config, objects, spec.source, tokenizer)
     if (config.rounds.prompts or config.rounds.count) > len(prompts):
@@ -71,7 +72,9 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
     start = with_pictures(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
     job = Rounds(config, objects, folder, start, tokenizer, prompts, held_out, judge)
     job.check_unchanged()
-    judge.try_out(prompts[0])
+    judge.try_out(prompts)
+    if folder.first_rows.exists():
+        check_same_judges(judge, prompts, folder.path)
     job.plan_with(job.run_config(1), _made_up_row(job))
     return job
 
@@ -82,5 +85,6 @@ def _made_up_row(job: Rounds) -> dict[str, Any]:
     longest = next(prompt for prompt in by_size if prompt.example.pictures or not corpus.has_pictures)
     if corpus.has_pictures:  # token ids cannot hold them
         return longest.form | {"answers": [{"text": "a " * n + "a", "reward": n} for n in numbers]}
-    answers = [{"token_ids": [n % job.start.vocab_size], "reward": n} for n in numbers]
+    room = min(job.config.sample.max_tokens, (job.start.context or 2**31) - len(longest.example.prompt))
+    answers = [{"token_ids": [n % job.start.vocab_size] * room, "reward": n} for n in numbers]
     return {"prompt_ids": longest.example.prompt.tolist(), "answers": answers}

@@ -18,8 +18,9 @@ from preftune.evaluation.judged import assess_round
 from preftune.evaluation.report import write_report, write_rounds_report
 from preftune.evaluation.rounds import round_line, summarize, table_row
 from preftune.objectives.traits import Traits
+from preftune.sampling.judges.consistency import judged_record, store_judged
 from preftune.sampling.judges.rewards import Group
-from preftune.sampling.rows import nothing_left, scored_rows, write_rows
+from preftune.sampling.rows import judge_groups, nothing_left, scored_rows, write_rows
 from preftune.sampling.sampler import Request, Sample
 
 
@@ -55,13 +56,15 @@ class _Session(JobSession):
             if not prompts:
                 continue
             groups = list(map(Group, prompts, answers))
-            rows, counts = scored_rows(job.judge, groups, self.journal, self.interruption.own_reason)
+            groups, rewards = judge_groups(job.judge, groups, self.journal, self.interruption.own_reason)
+            rows, counts = scored_rows(groups, rewards, self.config.sample.count)
             if not rows and not number:
                 raise RunError(nothing_left(counts))
             if not rows:
                 log.warning(f"The rounds end after round {number}, with nothing to train on. {nothing_left(counts)}")
                 return
             folder.update_record(counts=folder.record().get("counts", {}) | {str(number + 1): counts})
+            store_judged(folder.path, judged_record(job.judge, groups, rewards))
             write_rows(samples, rows)
 
     def _measure(self, number: int, answers: list[Sample]) -> None:

@@ -13,21 +13,21 @@ from preftune.core.errors import InputError, RunError
 from preftune.models.device import choose_device
 from preftune.models.source import find_model, load_tokenizer
 from preftune.sampling.journal import Journal
-from preftune.sampling.judges.finding import find_judge
+from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Group
-from preftune.sampling.rows import nothing_left, scored_rows, unscored_rows, write_rows
+from preftune.sampling.rows import judge_groups, nothing_left, scored_rows, unscored_rows, write_rows
 from preftune.sampling.sampler import Request, Weights
 
 
 def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     settings, source, tokenizer = config.sample, None, objects.tokenizer
-    judge = find_judge(config.judge, objects.judge, choose_device(config.model.device))
+    judge = find_judges(config.judge, objects.judge, choose_device(config.model.device))
     if config.model.path or objects.model is not None:
         source = find_model(config.model, objects.model, processor=objects.processor)
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
     prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if judge is not None:
-        judge.try_out(prompts[0])
+        judge.try_out(prompts)
     source = source and with_pictures(source, config.data, tokenizer, prompts.corpus)
     sampler = find_sampler(config, source, tokenizer, prompts.corpus)
     weights = Weights(str(settings.server_model or config.model.path))
@@ -42,7 +42,7 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
             if judge is None:
                 rows = unscored_rows(groups)
             else:
-                rows, counts = scored_rows(judge, groups, journal)
+                rows, counts = scored_rows(*judge_groups(judge, groups, journal), settings.count)
                 if not rows:
                     raise RunError(nothing_left(counts))
             write_rows(out, rows)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from preftune.commands.arguments import InMemory, refuse_sampling_settings, require_model_and_data
+from preftune.commands.arguments import InMemory
 from preftune.commands.sweep.grid import Grid, points_of
+from preftune.commands.train.settings import checked_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
-from preftune.objectives import build_objective
 
 
 def sweep(
@@ -19,10 +19,7 @@ def sweep(
     points, configs = points_of(grid), []
     for point in points:
         with point.blamed():
-            configs.append(config := configure(point.overrides))
-            require_model_and_data(config, objects)
-            refuse_sampling_settings(config, objects)
-            build_objective(config.objective)
+            configs.append(checked_settings(configure(point.overrides), objects))
     if not configs[0].out:
         raise InputError("No folder was given. Pass --out with a new folder.")
 

@@ -75,6 +75,8 @@ def points_of(grid: Grid) -> list[Point]:
         raise InputError("Nothing to sweep was given. Add --over with a key and its values: optim.lr=1e-6,5e-6.")
     count = 1
     for key, texts in grid.items():
+        if key.partition(".")[0] == "judge":
+            raise InputError(f"--over {key}: all runs are ranked by the same judge, so it cannot vary.")
         if key in _FIXED:
             raise InputError(f"--over {key}: {_FIXED[key]}, so it cannot vary. Give it one value, without --over.")
         if not texts or "" in texts:

@@ -30,6 +30,7 @@ from preftune.evaluation.report import write_report
 from preftune.evaluation.run_view import RunView
 from preftune.models.device import choose_device, free_memory
 from preftune.parallel.job import process_group
+from preftune.sampling.judges.consistency import check_same_judges
 from preftune.training.divergence import NotFinite
 from preftune.training.stopping import Interruption
 
@@ -47,7 +48,8 @@ def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tu
     first = runs[0][1]
     folder = SweepFolder(Path(str(first.out)).expanduser().absolute())
     runs = [(point, _in_sweep(config, folder.path / point.name, first)) for point, config in runs]
-    objects = replace(objects, **{key: list(rows) for key, rows in vars(objects).items() if isinstance(rows, Iterator)})
+    listed: dict[str, Any] = {key: list(rows) for key, rows in vars(objects).items() if isinstance(rows, Iterator)}
+    objects = replace(objects, **listed)
     interruption = Interruption.of(first.train, started)
     with process_group(choose_device(first.model.device)), ExitStack() as cleanup:
         world.on_main(lambda: folder.check_usable(resume))
@@ -103,7 +105,7 @@ def _check(runs: Runs, objects: InMemory) -> None:
         log.warning(
             "The runs are ranked on eval.test_data, which then flatters the first. Keep it for `preftune eval`."
         )
-    if inputs.objective.needs.reference and not config.reference.cache:
+    if inputs.config.reference.mode == "precompute" and not config.reference.cache:
         log.info("With reference.cache=false, each run scores the reference again.")
 
 
@@ -115,6 +117,8 @@ def _check_unchanged(folder: RunFolder, record: dict[str, Any], inputs: Inputs) 
     if inputs.judged and (judged_on := stored(folder, EVALUATION).get("data_fingerprint")):
         then, now = then | {"held_out": judged_on}, now | {"held_out": inputs.judged.corpus.fingerprint}
     check_unchanged(folder, then, now)
+    if inputs.online and record["step"]:
+        check_same_judges(inputs.online.judges, inputs.online.prompts, folder.path)
 
 
 def _train(point: Point, config: Config, objects: InMemory, interruption: Interruption) -> bool:
@@ -124,7 +128,7 @@ def _train(point: Point, config: Config, objects: InMemory, interruption: Interr
     folder = RunFolder(Path(str(config.out)))
     try:
         with point.blamed():
-            run_training(config, own, True, (), interruption)
+            run_training(config, own, True, interruption)
     except RunError as error:
         # Of several processes, only one may have met any other error.
         if not isinstance(error, NotFinite) and (world.size() > 1 or not folder.holds_run):

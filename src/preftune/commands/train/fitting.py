@@ -24,7 +24,8 @@ from preftune.parallel.dims import ParallelDims
 from preftune.planning.choice import make_plan
 from preftune.planning.estimate import Plan, Workload
 from preftune.planning.hardware import GPUS, Hardware, known_gpu
-from preftune.planning.sizes import DataSize, ModelSize
+from preftune.planning.sizes import DataSize, ModelSize, SamplingSize
+from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.scoring.engine import EngineSpec
 
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
@@ -77,9 +78,21 @@ class Planner:
             quantized_experts=stored is not None and method_of(source.config) != "bitsandbytes",
             dims=ParallelDims.of(config.parallel, self._hardware.processes),
             hardware=self._hardware,
+            sampling=self._sampling(),
         )
         may_be_lean = not config.reference.sync_every
         return make_plan(workload, config.model, config.train.pack_tokens, shares=self._shares, may_be_lean=may_be_lean)
+
+    def _sampling(self) -> SamplingSize | None:
+        if (online := self._inputs.online) is None:
+            return None
+        settings, prompts = online.sampler.settings, min(self._inputs.config.train.batch_size, len(online.prompts))
+        models = [judge.source for judge in online.judges.judges if isinstance(judge, RewardModelJudge)]
+        judge_bytes = sum(file.stat().st_size for source in models for file in source.weight_files)
+        prompt = online.prompts[int(online.corpus.sizes.argmax())]
+        room = online.sampler.room(prompt)
+        cached = 0 if settings.server else len(prompt.example.prompt) + settings.count * room
+        return SamplingSize(prompts, settings.count, room, cached, judge_bytes)
 
     def settings_that_fit(self) -> list[str]:
         """The overrides that change the run least. Empty where none is enough."""
@@ -101,6 +114,8 @@ class Planner:
             whole = {"parallel.replicate": splits.processes, "parallel.shard": 1} if splits.processes > 1 else {}
             ways.append(ways[-1] | {"lora.quantize": "4bit"} | whole)
         yield from ways
+        if self._inputs.online:  # its answers are as long as they may be
+            return
         limit = 2 ** int(np.log2(max(self._data.longest / self._data.answers, 1)))
         while limit >= self._shortest_limit:
             yield from (way | {"data.max_tokens": limit, "data.overlong": "drop"} for way in ways)

@@ -11,6 +11,7 @@ from preftune.core import world
 from preftune.core.run_folder import RunFolder
 from preftune.models.config import LoraConfig
 from preftune.parallel.dims import ParallelDims
+from preftune.sampling.config import CLIENT_KEYS
 
 
 def identify(inputs: Inputs) -> dict[str, Any]:
@@ -31,6 +32,10 @@ def identify(inputs: Inputs) -> dict[str, Any]:
         "reference": config.reference.model_dump(include={"sync_every", "sync_alpha"})
         | {"from_data": config.reference.mode == "data"},
     }
+    if online := inputs.online:
+        fingerprints["columns"] = world.on_main(lambda: online.prompts.columns_digest)
+        settings["sample"] = config.sample.model_dump(exclude={"server", *CLIENT_KEYS})
+        settings["judge"] = config.judge.model_dump(include={"weights", "length_penalty"})
     if inputs.policy.source.processor:
         settings["model"] = {"tune_vision": config.model.tune_vision}
     if config.optim.name == "adamw8bit":  # its scales belong to shards, so its state cannot be cut anew

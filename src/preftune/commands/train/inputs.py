@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import glob
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,15 +15,19 @@ import torch
 
 from preftune import data
 from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, read_corpus, with_pictures
+from preftune.commands.setup import find_policy, with_pictures
 from preftune.commands.stored_runs import as_recorded
-from preftune.config import Config, load_config
+from preftune.commands.train.corpora import read_corpora, stored_config
+from preftune.commands.train.online import online_metric_names, read_prompt_splits, sampled_batches
+from preftune.commands.train.settings import is_online
+from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Example, Scores, Totals, prompt_key
 from preftune.core.yaml_text import read_yaml
-from preftune.data import Corpus, path_and_split
+from preftune.data import path_and_split
+from preftune.data.prompts import Prompts
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
 from preftune.models.loading import check_trainable, mention_limits
@@ -34,8 +39,9 @@ from preftune.parallel.dims import check_dims
 from preftune.scoring.config import ReferenceConfig
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
-from preftune.training.batches import CorpusBatches, EvalBatches
+from preftune.training.batches import BatchSource, CorpusBatches, EvalBatches
 from preftune.training.config import CheckpointConfig
+from preftune.training.sampled import SampledBatches
 
 
 @dataclass
@@ -45,10 +51,15 @@ class Inputs:
     tokenizer: Any
     policy: EngineSpec
     reference: EngineSpec | None  # only where it is another model
-    batches: CorpusBatches
+    batches: BatchSource
     validation: EvalBatches | None
     test: EvalBatches | None
     counts: dict[str, dict[str, int]]
+    prompts: dict[str, Prompts]  # by split, where the answers are sampled
+
+    @property
+    def online(self) -> SampledBatches | None:
+        return self.batches if isinstance(self.batches, SampledBatches) else None
 
     @property
     def judged(self) -> EvalBatches | None:
@@ -67,11 +78,11 @@ def read_inputs(
         if config.eval.samples or config.eval.sample_tokens:
             raise InputError("A reward model writes no answers. Remove eval.samples and eval.sample_tokens.")
         config.eval = config.eval.model_copy(update={"samples": 0})
-    if resumed is not None and config.optim.lr is None and (began := _stored_config(config)):
+    if resumed is not None and config.optim.lr is None and (began := stored_config(config)):
         config.optim = config.optim.model_copy(update={"lr": began.optim.lr})  # whatever the default is by now
     if resumed is not None and (file := RunFolder(Path(config.out or "").expanduser()).config_file).exists():
         config.data = config.data.as_stored(read_yaml(file).get("data") or {})
-    config.reference = _resolved_reference(config.reference, objective)
+    config.reference = _resolved_reference(config.reference, objective, is_online(config, objects))
     reference = None
     if config.reference.path:
         other = find_reference(config.reference.path, source, tokenizer)
@@ -88,13 +99,16 @@ def read_inputs(
             "reference.sync_every: a reference in bf16 would lose its small moves. Set model.weights=fp32."
         )
 
-    corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=objects.rows)}
-    for split, name, path, rows in (
-        ("val", "validation", config.eval.data, objects.validation_rows),
-        ("test", "test", config.eval.test_data, objects.test_rows),
-    ):
-        if path or rows is not None:
-            corpora[split] = read_corpus(config, source, tokenizer, f"{name} data", path or [], rows)
+    prompts, resumes = {}, resumed is not None
+    if is_online(config, objects):
+        prompts = read_prompt_splits(config, objects, source, tokenizer)
+        corpora, counts = (
+            {split: own.corpus for split, own in prompts.items()},
+            {"train": prompts["train"].corpus.counts},
+        )
+    else:
+        corpora, counts = read_corpora(config, objects, objective, source, tokenizer, resumes)
+    counts = {split: counts.get(split, {}) | {"examples": len(corpus)} for split, corpus in corpora.items()}
     source = with_pictures(source, config.data, tokenizer, *corpora.values())
     policy = replace(policy, source=source)
     check_trainable(policy)
@@ -103,32 +117,15 @@ def read_inputs(
         if find_processor(reference.source, tokenizer, {}) is None:
             raise InputError("reference.path: the data has pictures, and that model reads none. Name one that does.")
         reference = replace(reference, source=replace(reference.source, processor=source.processor))
-    counts = {split: dict(corpus.counts) for split, corpus in corpora.items()}
-    for split, corpus in corpora.items():
-        _check_suits(config, objective, corpus, warn=split == "train")
-    if "val" in corpora and config.eval.holdout:
-        raise InputError("eval.data and eval.holdout both give validation data: keep one.")
-    if "val" not in corpora:
-        corpora |= _held_out(config, corpora["train"], resumed is not None)
-    for split, name in (("val", "validation"), ("test", "test")):
-        if split in corpora and (common := data.shared_prompts(corpora["train"], corpora[split])):
-            if split == "test" or config.data.version > 1:  # an older run stops and keeps checkpoints as it would have
-                corpora[split] = corpora[split].unseen(corpora["train"].prompt_keys)
-            if corpora[split].trained_prompts:
-                log.info(f"{common} prompts of the {name} data are also trained on, and are left out of it.")
-            else:
-                log.warning(f"{common} prompts of the {name} data are also trained on, so it is not held out.")
-    if objective.splits_pairs:
-        corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
-    for split, corpus in corpora.items():
-        counts[split] = counts.get(split, {}) | {"examples": len(corpus)}
     mention_limits(source)
 
     if template := data.custom_template(config.data):
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.chat_template = template  # the result must chat as it was trained to
     _resolve_defaults(config, objective, source, "val" in corpora)
-    batches = CorpusBatches(corpora["train"], config.train)
+    batches: BatchSource = CorpusBatches(corpora["train"], config.train)
+    if prompts:
+        batches = sampled_batches(config, objects, objective, policy, tokenizer, prompts["train"], processes)
     if isinstance(config.optim.warmup, int) and config.optim.warmup > batches.steps:
         log.warning(f"optim.warmup is longer than the run's {batches.steps} steps, so optim.lr is never reached.")
     validation = EvalBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None
@@ -137,8 +134,8 @@ def read_inputs(
     for key in ("samples", "sample_tokens"):
         if getattr(config.eval, key) and not (validation or test):
             raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
-    inputs = Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts)
-    if warning := too_few_held_out(inputs):
+    inputs = Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts, prompts)
+    if not prompts and (warning := too_few_held_out(inputs)):
         log.warning(warning)
     return inputs
 
@@ -165,51 +162,17 @@ def too_few_held_out(inputs: Inputs) -> str | None:
     return f"There will be no verdict: it takes {FEWEST_PROMPTS} held-out prompts, and there are {len(prompts)}. {fix}"
 
 
-def _resolved_reference(settings: ReferenceConfig, objective: Objective) -> ReferenceConfig:
+def _resolved_reference(settings: ReferenceConfig, objective: Objective, online: bool) -> ReferenceConfig:
     if isinstance(settings.cache, str) and Path(settings.cache).expanduser().is_file():
         raise InputError(f"reference.cache: {settings.cache} is a file. Name a folder, or false.")
     if objective.needs.reference:
-        automatic = "live" if settings.sync_every else "precompute"
+        automatic = "live" if settings.sync_every or online else "precompute"
         return settings.model_copy(update={"mode": automatic}) if settings.mode == "auto" else settings
     if idle := [key for key in settings.model_dump(exclude_defaults=True) if key != "cache"]:
         raise InputError(
             f"reference.{idle[0]}: this objective uses no reference. Remove it, or choose one such as dpo."
         )
     return settings
-
-
-def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: bool) -> None:
-    profile, from_data = corpus.profile, config.reference.mode == "data"
-    warnings = objective.check(profile, batch_size=config.train.batch_size, reference_from_data=from_data)
-    if warn:
-        for warning in warnings:
-            log.warning(warning)
-        if profile.counts.get("margin") and not objective.needs.reward_head:
-            log.info("The data's margins are not used. Only objective.name=reward_model reads them.")
-        if objective.needs.reference and not from_data and profile.counts.get("no_ref_logp", 0) < profile.size:
-            log.info("The data's reference log-probabilities are not used. To use them, set reference.mode=data.")
-
-
-def _stored_config(config: Config) -> Config | None:
-    stored = RunFolder(Path(config.out or "").expanduser()).config_file
-    return load_config(stored) if stored.exists() else None
-
-
-def _held_out(config: Config, corpus: Corpus, resumes: bool) -> dict[str, Corpus]:
-    fraction = config.eval.holdout
-    if fraction is None:
-        # A run keeps the split that it began with, whatever the default was then.
-        fraction = began.eval.holdout if resumes and (began := _stored_config(config)) else None
-        if fraction is None:
-            fraction = data.default_holdout(corpus, FEWEST_PROMPTS)
-        if not fraction:
-            log.info("Too little data to hold some out. For validation and a verdict, set eval.holdout or eval.data.")
-        config.eval = config.eval.model_copy(update={"holdout": fraction})
-    if not fraction:
-        return {}
-    train, held_out = data.split_holdout(corpus, fraction, config.eval.holdout_seed(config.train))
-    log.info(f"Holding out {len(held_out)} of {len(corpus)} examples for validation (eval.holdout).")
-    return {"train": train, "val": held_out}
 
 
 def _resolve_defaults(config: Config, objective: Objective, source: ModelSource, validates: bool) -> None:
@@ -235,10 +198,15 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
         ),
     )
     settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
+    settle("judge", model=_anchored(config.judge.model), rubric=_anchored(config.judge.rubric, is_name=_is_no_file))
     settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))
     if stop := config.eval.stop:
         settle("eval", stop=stop.model_copy(update={"split": stop.split or ("val" if validates else "train")}))
     config.objective = objective.spec()
+
+
+def _is_no_file(text: str) -> bool:
+    return not os.path.isfile(os.path.expanduser(text))
 
 
 def _anchored(value: Any, is_name: Callable[[str], bool] = lambda name: False) -> Any:
@@ -253,7 +221,7 @@ def _anchored(value: Any, is_name: Callable[[str], bool] = lambda name: False) -
 
 
 def _check_watched_metrics(
-    config: Config, objective: Objective, batches: CorpusBatches, validation: EvalBatches | None
+    config: Config, objective: Objective, batches: BatchSource, validation: EvalBatches | None
 ) -> None:
     stop, checkpoint = config.eval.stop, config.checkpoint
     needing_validation = {
@@ -266,17 +234,22 @@ def _check_watched_metrics(
         if value and validation is None:
             raise InputError(f"{key} needs validation data. Set eval.data or eval.holdout, or remove it.")
     watched = {"eval.stop.metric": stop.metric} if stop else {}
-    if checkpoint.metric != CheckpointConfig().metric:
+    if checkpoint.metric != CheckpointConfig().metric or isinstance(batches, SampledBatches):
         watched["checkpoint.metric"] = checkpoint.metric
     if watched:
-        known = _metric_names(objective, batches)
         for key, name in watched.items():
             by_step = key == "eval.stop.metric" and stop is not None and stop.split == "train"
+            if isinstance(batches, SampledBatches):
+                known = online_metric_names(batches.judges) | (
+                    {"loss", "kl", "frac_reward_zero_std"} if by_step else set()
+                )
+            else:
+                known = _metric_names(objective, batches)
             if name not in known | ({"grad_norm"} if by_step else set()):
                 raise InputError(f"{key}: this objective reports no {name!r}. {did_you_mean(name, known)}")
 
 
-def _metric_names(objective: Objective, batches: CorpusBatches) -> set[str]:
+def _metric_names(objective: Objective, batches: BatchSource) -> set[str]:
     """What the objective reports on made-up scores, for examples from all over the data."""
     corpus = batches.corpus
     batch = [corpus[row] for row in range(0, len(corpus), max(len(corpus) // 256, 1))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 from preftune import data
@@ -26,6 +27,7 @@ from preftune.evaluation.trained_prompts import store_trained_prompts
 from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
 from preftune.parallel.dims import ParallelDims
 from preftune.sampling.generation import GenerationError
+from preftune.sampling.sampler import Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference, Reference
@@ -43,6 +45,7 @@ class Monitor:
         self._seconds_to_stop: Callable[[], float] = lambda: 0.0
         self._history: History | None = None
         self._evaluator: Evaluator | None = None
+        self._evaluators: dict[str, Evaluator] = {}  # by split
         self._warned: set[str] = set()
         self._notes: list[str] = []
         self._bug: Exception | None = None
@@ -56,20 +59,48 @@ class Monitor:
         with self._optional("Health checks are off", collective=False):
             if world.rank() == 0:
                 self._open()
-        batches, settings = self._inputs.judged, self._config.eval
-        if batches is None:
+        if self._inputs.judged is None:
             return
-        name = HOLDOUT_NAME if settings.holdout and not self._inputs.test else ", ".join(batches.corpus.audit.names)
-        held_out = HeldOut(name, batches.corpus, batches, self._inputs.tokenizer, settings, self._config.train.seed)
-        evaluator = Evaluator(
-            held_out, evaluation_sampler(self._config, self._engine.spec.source, held_out, self._must_stop)
-        )
+        evaluator = self._evaluator_of("test" if self._inputs.test else "val")
         with self._optional("The starting model was not measured"):
-            with self._timed("Evaluation"):
-                self._score_start(evaluator, reference, fingerprint)
+            if evaluator.held_out.examples:
+                with self._timed("Evaluation"):
+                    self._score_start(evaluator, reference, fingerprint)
             self._evaluator = evaluator
             with self._optional("Nothing is sampled in this run"), self._timed("Sampling"):
                 self._sample_start(evaluator)
+        if self._config.judge.pairwise and self._inputs.test and self._inputs.validation:
+            self._evaluator_of("val").sample_start(self._engine, None, self._weights(0))
+
+    def validate(self, split: str, step: Callable[[], int], title: str, check: Callable[[], None]) -> dict[str, float]:
+        """The loop's validation, where answers are sampled."""
+        online, started = self._inputs.online, time.monotonic()
+        assert online is not None
+        check()
+        metrics = self._evaluator_of(split).validate(online.judges, online.weights(step()), (step(), online.steps))
+        return metrics | {"time": max(world.all_gather(time.monotonic() - started))}
+
+    def _evaluator_of(self, split: str) -> Evaluator:
+        if split not in self._evaluators:
+            inputs, settings, online = self._inputs, self._config.eval, self._inputs.online
+            batches = inputs.test if split == "test" else inputs.validation
+            assert batches is not None
+            name = HOLDOUT_NAME if settings.holdout and split == "val" else ", ".join(batches.corpus.audit.names)
+            held_out = HeldOut(
+                name, batches.corpus, () if online else batches, inputs.tokenizer, settings, self._config.train.seed
+            )
+            if online:  # the answers are those of training, and so is what the judge reads
+                held_out.columns = inputs.prompts[split].columns
+                held_out.sample_tokens = settings.sample_tokens or self._config.sample.max_tokens
+                own = self._config.sample.model_copy(update={"max_tokens": held_out.sample_tokens})
+                sampler = replace(online.sampler, settings=own, must_stop=self._must_stop)
+            else:
+                sampler = evaluation_sampler(self._config, self._engine.spec.source, held_out, self._must_stop)
+            self._evaluators[split] = Evaluator(held_out, sampler)
+        return self._evaluators[split]
+
+    def _weights(self, step: int) -> Weights | None:
+        return self._inputs.online.weights(step) if self._inputs.online else None
 
     def _must_stop(self) -> str | None:
         return self._interruption.own_reason(self._seconds_to_stop())
@@ -79,7 +110,7 @@ class Monitor:
         step, steps = line["step"], self._inputs.batches.steps
         if self._evaluator and self._config.eval.samples and line["split"] == "val" and 0 < step < steps:
             with self._optional(f"Nothing was sampled at step {step}"), self._timed("Sampling"):
-                self._note_samples(step, self._evaluator.sample(self._engine))
+                self._note_samples(step, self._evaluator.sample(self._engine, self._weights(step)))
         if self._history is None:
             return
         lines = self._history.lines
@@ -88,7 +119,7 @@ class Monitor:
             with self._optional("A health check failed", collective=False):
                 self._warn_once(training_findings(self._history))
 
-    def end(self, *, finished: bool, announced: bool) -> None:
+    def end(self, step: int, *, finished: bool, announced: bool) -> None:
         """Call it after the model is saved. A run that was stopped gets no verdict."""
         self._seconds_to_stop, evaluator, samples = (lambda: 0.0), self._evaluator, None
         if finished and evaluator:
@@ -96,19 +127,20 @@ class Monitor:
                 with self._timed("Evaluation"):
                     evaluator.score(self._engine)
                 with self._optional("Nothing was sampled at the end"), self._timed("Sampling"):
-                    samples = evaluator.sample(self._engine)
+                    samples = evaluator.sample(self._engine, self._weights(step))
         if finished and world.rank() == 0:
-            with self._optional("The model is saved, but there is no verdict", collective=False):
+            with self._optional("The model is saved, but there is no verdict", collective=False), world.alone():
                 self._report(samples, announced)
         if self._bug is not None:
             raise self._bug
 
     def _report(self, samples: Samples | None, announced: bool) -> None:
         history, evaluator = History.read(self._folder), self._evaluator
-        if evaluator and evaluator.after:
+        if evaluator and (evaluator.after or samples):
             seen = data.shared_prompts(self._inputs.batches.corpus, evaluator.held_out.corpus)
+            judges = self._inputs.online.judges if self._inputs.online else None
             evaluation = evaluator.assess(
-                samples, history.traits, history=history, trained_prompts=seen, notes=self._notes
+                samples, history.traits, history=history, trained_prompts=seen, judge=judges, notes=self._notes
             )
             if self._config.eval.samples:
                 self._note_samples(history.step, samples)
@@ -142,12 +174,12 @@ class Monitor:
             evaluator.score_start(engine, cached)
 
     def _sample_start(self, evaluator: Evaluator) -> None:
-        if ParallelDims.of(self._config.parallel, world.size()).keeps_model_whole:
+        if ParallelDims.of(self._config.parallel, world.size()).can_unshard or self._config.sample.server:
             kept = world.on_main(lambda: self._history.observations.get("first_samples") if self._history else None)
-            evaluator.sample_start(self._engine, kept)
+            evaluator.sample_start(self._engine, kept, self._weights(0))
             self._keep(first_samples=evaluator.first_samples or kept)
         elif evaluator.held_out.prompts:
-            note = f"A split model cannot generate. For sampled answers, run {self._folder.command('eval')}."
+            note = f"A model split this way cannot generate. For samples, run {self._folder.command('eval')}."
             self._notes.append(note)
             log.info(note)
 

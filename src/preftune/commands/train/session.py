@@ -28,12 +28,13 @@ from preftune.commands.train.identity import check_same_run, identify
 from preftune.commands.train.inputs import Inputs, read_inputs
 from preftune.commands.train.monitor import Monitor
 from preftune.commands.train.reference import build_reference
+from preftune.commands.train.sample_log import SampleLog
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
 from preftune.core.paths import write_atomically
-from preftune.core.run_folder import RunFolder
+from preftune.core.run_folder import SAMPLES, RunFolder
 from preftune.core.types import Totals
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.data import custom_template
@@ -45,13 +46,15 @@ from preftune.objectives import build_objective
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
 from preftune.planning.estimate import Plan
+from preftune.sampling.judges.consistency import check_same_judges
+from preftune.sampling.sampler import Weights
 from preftune.scoring.engine import Engine, EngineSpec
 from preftune.scoring.memory import advice, is_out_of_memory, within_memory
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.lean import check_8bit_kernel
-from preftune.training.loop import Listener, Loop
+from preftune.training.loop import Listener, Loop, Validation
 from preftune.training.optimizer import Optimizer
 from preftune.training.step import Learner
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
@@ -64,7 +67,6 @@ def run_training(
     config: Config,
     objects: InMemory,
     resume: bool,
-    callbacks: Sequence[Listener],
     interruption: Interruption,
     job_engine: Callable[[EngineSpec], Engine] | None = None,
 ) -> None:
@@ -82,7 +84,7 @@ def run_training(
         cleanup.enter_context(claimed(folder, resume, interruption))
         try:
             with failure_recorded(session.note_failure):
-                session.run(callbacks)
+                session.run(objects.callbacks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -119,6 +121,10 @@ class _Session:
                 log.info(f"{folder.path} has already finished, at step {record['step']}.")
                 return
             checkpoint = self._checkpoint_to_resume(record, damage)
+            if checkpoint and inputs.online:
+                check_same_judges(inputs.online.judges, inputs.online.prompts, folder.path)
+        elif inputs.online and world.on_main((folder.path / SAMPLES).exists):
+            raise InputError(f"{folder.path / SAMPLES} is in the way of the run's own. Name another --out.")
 
         if self.job_engine:
             engine = self.job_engine(inputs.policy)
@@ -140,12 +146,24 @@ class _Session:
 
         learner = Learner(engine, inputs.objective, reference, optimizer, inputs.batches.corpus.max_tokens)
         monitor = Monitor(inputs, engine, folder, self.interruption)
-        listeners = [monitor.observe, *([*self._trackers(checkpoint), *callbacks] if world.rank() == 0 else [])]
+        trackers = self._trackers(checkpoint) if world.rank() == 0 else None
+        listeners = [monitor.observe, *([trackers.log] if trackers else []), *(callbacks if world.rank() == 0 else [])]
+        loop: Loop
+        held_out = {"val": inputs.validation, "test": inputs.test}
+        validations: dict[str, Validation] = {
+            split: partial(learner.validate, batches) for split, batches in held_out.items() if batches
+        }
+        if online := inputs.online:
+            online.sampler.must_stop = lambda: self.interruption.own_reason(loop.seconds_to_save())
+            online.attach(
+                learner, partial(self._weights, engine), SampleLog(folder, self.config.log.samples or 0, trackers)
+            )
+            validations = {split: partial(monitor.validate, split, lambda: loop.state.step) for split in validations}
         loop = Loop(
             config=self.config,
             learner=learner,
             batches=inputs.batches,
-            validation=partial(learner.validate, inputs.validation) if inputs.validation else None,
+            validation=validations.get("val"),
             folder=folder,
             checkpoints=self.checkpoints,
             interruption=self.interruption,
@@ -161,16 +179,16 @@ class _Session:
             log.warning("train.max_time left no time for a step, after loading and what is kept for saving. Raise it.")
         if loop.state.step > 0 or not interrupted:
             self._write_model(loop, bool(self.job_engine) and not interrupted)
-        self._finish(loop, interrupted)
-        monitor.end(finished=self.status == "finished", announced=not self.job_engine)
+        self._finish(loop, interrupted, validations.get("test"))
+        monitor.end(loop.state.step, finished=self.status == "finished", announced=not self.job_engine)
 
-    def _finish(self, loop: Loop, interrupted: str | None) -> None:
+    def _finish(self, loop: Loop, interrupted: str | None, test: Validation | None) -> None:
         state = loop.state
         if state.early_stop and not interrupted:
             log.info(f"Stopped early at step {state.step}: {state.early_stop}.")
-        if self.inputs.test and not interrupted:
+        if test and not interrupted:
             try:
-                loop.score("test", partial(loop.learner.validate, self.inputs.test))
+                loop.score("test", test)
             except Interrupted as reason:
                 interrupted = str(reason)
                 loop.save()
@@ -184,6 +202,9 @@ class _Session:
             skipped_steps=state.skipped,
             loss_scale_retries=loop.learner.loss_scale_retries,
         )
+
+    def _weights(self, engine: Engine, step: int) -> Weights:
+        return Weights.of(engine, (self.identity["fingerprints"]["model"], step))
 
     def _say_stopped(self, where: str, reason: object) -> None:
         if not self.job_engine:
@@ -267,6 +288,7 @@ class _Session:
             scoring_path=engine.scorer.path,
             attention=engine.scorer.attention.kernel if engine.scorer.shares else None,
             counts=inputs.counts,
+            online=inputs.online is not None,
             **record_entries(source),
             **self.identity,
             **tracking,
@@ -275,8 +297,12 @@ class _Session:
         write_atomically(self.folder.config_file, dump_yaml(self._settings()))
         validated = checkpoint is not None and checkpoint.manifest()["state"]["validation"] is not None
         self.folder.keep_metrics(checkpoint.step if checkpoint else -1, validated)
+        if inputs.online:
+            self.folder.keep_samples(checkpoint.step if checkpoint else 0)
         if not self.folder.base_files.exists():
             stops = stop_tokens(self.config.data, source, inputs.tokenizer)
+            if source.listed_stop_tokens and not (inputs.online or self.job_engine):
+                stops = set(source.stop_tokens)  # the data's answers were given one of these
             save_base_files(
                 self.folder, engine.scorer.model, inputs.tokenizer, source, custom_template(self.config.data), stops
             )
@@ -304,8 +330,9 @@ class _Session:
 
     def _announce(self, engine: Engine) -> None:
         batches, precision = self.inputs.batches, dtype_name(engine.spec.precision.compute)
+        kind = f"prompts, with {self.config.sample.count} answers to each" if self.inputs.online else "examples"
         log.info(
-            f"Training {'an adapter' if engine.spec.adapted else 'all weights'} on {len(batches.corpus):,} examples: "
+            f"Training {'an adapter' if engine.spec.adapted else 'all weights'} on {len(batches.corpus):,} {kind}: "
             f"{batches.steps:,} steps, batch size {self.config.train.batch_size}, learning rate "
             f"{self.config.optim.lr:g}, {precision} on {engine.device.type}."
         )
@@ -323,16 +350,16 @@ class _Session:
         within_memory(engine, batch, lambda: engine.backward(batch, needs, any_loss))
         engine.scorer.zero_grad()
 
-    def _trackers(self, checkpoint: Checkpoint | None) -> list[Listener]:
+    def _trackers(self, checkpoint: Checkpoint | None) -> Trackers | None:
         if not self.config.log.trackers:
-            return []
+            return None
         record = self.folder.record()
         run_ids, sent = record.get("trackers", {}), record.get("tracked_steps", {})
         next_step = checkpoint.step + 1 if checkpoint else 0
         trackers = Trackers(self.config.log.trackers, self.folder.path, self._settings(), run_ids, next_step, sent)
         self.cleanup.callback(lambda: trackers.close(self.status or "failed"))
         self.folder.update_record(trackers=trackers.run_ids)
-        return [trackers.log]
+        return trackers
 
     def _set_status(self, status: str, **entries: Any) -> None:
         self.status = status

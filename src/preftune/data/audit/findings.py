@@ -65,6 +65,7 @@ FINDINGS = {
     "duplicate": Finding("warning", "repeating an earlier row"),
     "contradictory": Finding("warning", "whose preference or label another row reverses"),
     "repeated_answer": Finding("warning", "listing one answer at two ranks"),
+    "edited": Finding("note", "whose `token_ids` do not spell their `text` with this tokenizer, so the text is used"),
     "lost_thought": Finding("note", "whose prompt has an earlier thought that is left out, as it is in use"),
     "opening_turn": Finding("note", "that open with an assistant's turn, which has no context to be learnt in"),
     "kept_text": Finding("note", "whose answer keeps a thought, perhaps empty, that the chat template strips later"),

@@ -86,6 +86,7 @@ def _unusual(encoded: Encoded, record: Record) -> list[str]:
     prompt, answers = record.prompt, record.answers
     if isinstance(prompt, list):
         chats = [prompt, *([prompt[-1], *answer.messages()] for answer in answers)]
+        chats = [prompt] if answers[0].token_ids and prompt[-1]["role"] == "assistant" else chats  # it is continued
         if any(one["role"] == other["role"] != "tool" for chat in chats for one, other in pairwise(chat)):
             found.append("repeated_role")
         if prompt[-1]["role"] == "user" and not prompt[-1]["content"].strip():

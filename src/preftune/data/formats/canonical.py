@@ -19,7 +19,9 @@ def read_canonical(row: Row) -> Record:
     record.final_token = as_label(row.get("final_token") or False, "final_token")
     if row.get("prompt_ids") is not None:
         record.prompt_ids = as_token_ids(row["prompt_ids"], "prompt_ids")
-    if any((answer.token_ids is None) != (record.prompt_ids is None) for answer in answers):
+    # Sampled answers have their text too, and the template then gives the prompt's ids.
+    are_sampled = all(one.token_ids and one.text is not None and not (one.scored or one.branches) for one in answers)
+    if not are_sampled and any((answer.token_ids is None) != (record.prompt_ids is None) for answer in answers):
         raise RowError("give `prompt_ids` and every answer's `token_ids`, or none of them")
     for answer in answers:
         _check_branches(answer, len(record.prompt_ids or ()))
@@ -80,6 +82,8 @@ def _answer(item: dict[str, Any]) -> RawAnswer:
         answer.scored = None if all(scored) else scored
     if item.get("branches"):
         answer.branches = [_branch(branch) for branch in as_list(item["branches"], "branches")]
+    if item.get("ended") is not None:
+        answer.ended = as_label(item["ended"], "ended")
     if item.get("label") is not None:
         answer.label = as_label(item["label"], "label")
     answer.reward = optional_number(item, "reward")

@@ -35,6 +35,7 @@ class RawAnswer:
     token_ids: list[int] | None = None
     scored: list[bool] | None = None
     branches: list[tuple[int, int]] | None = None
+    ended: bool | None = None  # False for a sampled answer that was cut off
 
     def messages(self) -> list[Message]:
         return self.turns or [{"role": "assistant", "content": self.text}]
@@ -45,7 +46,7 @@ class RawAnswer:
             form["tool_calls"] = self.turns[0]["tool_calls"]
         elif self.turns:
             form["messages"] = self.turns
-        for key in ("token_ids", "scored", "branches", "rank", "label", "reward", "ref_logp"):
+        for key in ("token_ids", "scored", "branches", "ended", "rank", "label", "reward", "ref_logp"):
             if (value := getattr(self, key)) is not None:
                 form[key] = value
         return form
@@ -64,7 +65,7 @@ class RawPicture:
 
 @dataclass(slots=True)
 class Record:
-    """A prompt and its answers. Either all of them have token ids, or none has."""
+    """A prompt and its answers. Either all answers have token ids, or none has. A prompt with ids needs them."""
 
     prompt: str | list[Message] | None
     answers: list[RawAnswer]

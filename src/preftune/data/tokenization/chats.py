@@ -37,6 +37,11 @@ class ChatText:
     branches: list[list[Branch]] | None = None  # further texts to score for each
 
 
+def split_prefill(prompt: list[Message]) -> tuple[list[Message], str]:
+    """The turns before the answer, and any given start of it."""
+    return (prompt[:-1], prompt[-1]["content"]) if prompt[-1]["role"] == "assistant" else (prompt, "")
+
+
 class ChatWriter:
     def __init__(self, tokenizer: Any, template: ChatTemplate, stop_tokens: Sequence[int], by_turn: bool) -> None:
         """`by_turn` gives each turn as the model meets and writes it. Otherwise the template writes chats whole."""
@@ -50,6 +55,19 @@ class ChatWriter:
         *earlier, last = turns = answer.messages()
         said, typed = self.endings.split_off(last["content"])
         return [*earlier, {**last, "content": said}] if typed else turns
+
+    def opening(self, given: list[Message], record: Record) -> tuple[str, list[str]]:
+        """The text that an answer is sampled after, and the findings about it."""
+        typed = given, record.tools, record.template_kwargs
+        guarded = self.guard.turns(given), self.guard.value(record.tools), self.guard.value(record.template_kwargs)
+        history, start = split_prefill(guarded[0])
+        text = self.template.render(
+            history, replace(record, tools=guarded[1], template_kwargs=guarded[2]), open_turn=True
+        )
+        findings = self._coverage.lost_from(history, text) | ({"typed_marker"} if typed != guarded else set())
+        if record.tools and not all(tool["function"]["name"] in text for tool in record.tools):
+            findings.add("lost_tools")
+        return text + start, sorted(findings)
 
     def write(self, given: list[Message], record: Record, may_move_answers: bool) -> ChatText:
         guard = self.guard

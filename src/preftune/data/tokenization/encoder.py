@@ -18,10 +18,12 @@ from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Reco
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
-from preftune.data.tokenization.chats import MAX_TURNS, ChatText, ChatWriter
+from preftune.data.tokenization.chats import MAX_TURNS, ChatText, ChatWriter, split_prefill
 from preftune.data.tokenization.markers import Endings, Guard, control_tokens
 from preftune.data.tokenization.spans import Span
 from preftune.data.tokenization.tokenizer import BREAK, BatchTokenizer
+
+_ENDING_TOKENS = 3  # at most, that a template writes after an answer
 
 Ids = list[int]
 Masked = tuple[Ids, list[bool]]  # a sequence, and which of its tokens are scored
@@ -188,6 +190,68 @@ class TokenEncoder:
         return self._without_template[1].begins(prompt.removeprefix(self._begin_text).lstrip())
 
     def render(self, record: Record) -> Rendered:
+        if record.prompt_ids is not None or record.final_token or not self._by_turn:
+            return self._render(record)
+        if all(map(self._spells_its_text, record.answers)):
+            return self._as_sampled(record)
+        if not any(answer.token_ids or answer.ended is False for answer in record.answers):
+            return self._render(record)
+        return self._from_sampled_text(record)
+
+    def _spells_its_text(self, answer: RawAnswer) -> bool:
+        """Sampled ids do not, once the text was edited or under another tokenizer."""
+        if not answer.token_ids or answer.text is None:
+            return False
+        said, end = (answer.token_ids, []) if answer.ended is False else (answer.token_ids[:-1], answer.token_ids[-1:])
+        return self._control_ids.issuperset(end) and self._tokenizer.decode(said).strip() == answer.text.strip()
+
+    @cached_property
+    def _control_ids(self) -> set[int]:
+        return {*self._tokenizer.added_tokens_decoder, *self._tokenizer.all_special_ids, *self._stop_tokens}
+
+    def _as_sampled(self, record: Record) -> Rendered:
+        """The ids as they were sampled, after the prompt as it was sampled from."""
+        prompt, answers = record.prompt, [list(answer.token_ids or ()) for answer in record.answers]
+        is_wrapped = isinstance(prompt, str) and bool(self._source) and not (record.templated or record.pictures)
+        turns = [user(str(prompt))] if is_wrapped else prompt
+        if not isinstance(turns, list) or not (self._source or record.pictures):
+            history, start = split_prefill(turns) if isinstance(turns, list) else (turns, "")
+            plain = self._render(replace(record, prompt=history, answers=[RawAnswer(start)]))
+
+            def finish(ids: list[Ids]) -> Encoded:
+                whole = plain.finish(ids)
+                return Encoded(whole.prompt + whole.answers[0][:-1], answers, [None] * len(answers))
+
+            return replace(plain, finish=finish)
+        writer, mode = self._picture_writer if record.pictures else self._writer, "wrapped" if is_wrapped else "chat"
+        text, findings = writer.opening(turns, record)
+        if self._sanitizes:
+            history, start = split_prefill(turns)
+            given = self._template.render(history, record, open_turn=True, tokenize=True)
+            encoded = Encoded(given + self._batch_tokenizer.continuation(start), answers, [None] * len(answers))
+            return Rendered(mode, [], lambda ids: encoded, findings)
+        return Rendered(
+            mode, [text], lambda ids: self._with_begin_token(ids[0], answers, [None] * len(answers)), findings
+        )
+
+    def _from_sampled_text(self, record: Record) -> Rendered:
+        """As any other text, but that an unfinished answer gets no end."""
+        history, start = split_prefill(record.prompt) if isinstance(record.prompt, list) else (record.prompt, "")
+        answers = [replace(one, text=one.text and start + one.text) for one in record.answers]
+        rendered = self._render(replace(record, prompt=history, answers=answers))
+
+        def finish(ids: list[Ids]) -> Encoded:
+            encoded = rendered.finish(ids)
+            for place, (answer, own) in enumerate(zip(answers, encoded.answers, strict=True)):
+                ends = [at for at in range(max(len(own) - _ENDING_TOKENS, 1), len(own)) if own[at] in self._control_ids]
+                if answer.ended is False and ends and encoded.scored[place] is None:
+                    del own[ends[0] :]
+            return encoded
+
+        edited = ["edited"] * any(answer.token_ids is not None for answer in answers)
+        return replace(rendered, finish=finish, findings=rendered.findings + edited)
+
+    def _render(self, record: Record) -> Rendered:
         prompt = record.prompt
         if record.pictures and isinstance(prompt, list):
             return self._chat("chat", prompt, record)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
 from markupsafe import Markup
 
+from preftune.evaluation.evidence import prompt_text
 from preftune.evaluation.ranking import rank
 from preftune.evaluation.report.charts import Series, histogram, line_chart, scatter
 from preftune.evaluation.run_view import RunView
 
 _COLOURS = 6
+_MOST_PROMPTS, _MOST_ANSWERS = 4, 8
 _FIGURES = {
     "prompts": ("Held-out prompts", ",d"),
     "nll": ("Loss per token", ".3f"),
@@ -37,6 +40,12 @@ _FIGURES = {
     "samples/win_rate": ("Judge's win rate", ".2f"),
 }
 _CURVES = {
+    "reward": "Reward",
+    "entropy": "Entropy",
+    "completions/mean_length": "Answer length, in tokens",
+    "completions/clipped_ratio": "Share of unfinished answers",
+    "frac_reward_zero_std": "Share of prompts whose answers tie",
+    "kl": "KL divergence from the reference",
     "loss": "Loss",
     "rewards/accuracies": "Reward accuracy",
     "chosen_win": "Chosen token wins",
@@ -81,6 +90,16 @@ class RunPage(RunView):
         """Those of the evaluation, or else the newest taken during training. The changed ones come first."""
         during = self.history.observations.get("latest_samples", [])
         return sorted(self.evaluation.get("samples") or during, key=lambda one: one["answers"][0] == one["answers"][1])
+
+    def scored_samples(self) -> list[dict[str, Any]]:
+        """Some prompts of the last step that was logged, each with its distinct answers, the best first."""
+        rows = self.history.folder.last_samples() if self.history.record.get("online") else []
+        shown = []
+        for row in rows[:_MOST_PROMPTS]:
+            distinct = {answer["text"]: answer for answer in row["answers"]}.values()
+            answers = sorted(distinct, key=lambda one: math.inf if one["reward"] is None else -one["reward"])
+            shown.append(row | {"prompt": prompt_text(row["prompt"]), "answers": answers[:_MOST_ANSWERS]})
+        return shown
 
     def shading_scale(self) -> float:
         """The change in log-probability that gets the deepest shade."""
@@ -130,7 +149,9 @@ def _figures(runs: Sequence[RunPage]) -> Iterator[tuple[str, list[dict[str, str]
 
 def _curves(runs: Sequence[RunPage]) -> Iterator[Markup | None]:
     alone = len(runs) == 1
-    for name, title in _CURVES.items():
+    logged = dict.fromkeys(name for run in runs for line in run.history.lines[:3] for name in line)
+    parts = {name: f"Reward: {name.split('/')[1]}" for name in logged if re.fullmatch(r"rewards/[^/]+/mean", name)}
+    for name, title in (_CURVES | (parts if len(parts) > 1 else {})).items():
         every = []
         for number, run in enumerate(runs):
             colour = number % _COLOURS

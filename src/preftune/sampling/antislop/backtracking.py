@@ -87,7 +87,7 @@ class Backtracker:
             trail.turns.append(Turn(match.pattern, generation.tokens[:place], rejected, list(others)))
             trail.cut(place)
             logps = torch.tensor([list(others.values())], device=generation.stream.device)
-            return place, list(others)[choose_tokens(logps, [generation.stream], self._filters)[0]]
+            return place, list(others)[choose_tokens(logps, [generation.stream], self._filters)[0][0]]
         return None
 
     def is_over(self, generation: Generation) -> bool:

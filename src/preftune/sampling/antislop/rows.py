@@ -32,8 +32,12 @@ class BacktrackingSampler(LocalSampler):
     def identity(self, weights: Weights) -> str:
         return key_of(super().identity(weights), [(one.kind, one.text) for one in self.patterns], self.language.code)
 
-    def sample(self, weights: Weights, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
-        matcher, identity = Matcher(self.patterns), self.identity(weights)
+    def using(self, weights: Weights) -> Any:
+        self._identity = self.identity(weights)
+        return super().using(weights)
+
+    def sample(self, model: Any, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
+        matcher, identity = Matcher(self.patterns), self._identity
         backtracker = Backtracker(matcher, self.language, self.tokenizer, self.stops, self.settings.filters)
 
         def revise(generation: Generation) -> tuple[int, int] | None:
@@ -44,7 +48,7 @@ class BacktrackingSampler(LocalSampler):
             return revision
 
         self.guide = Guide(revise)
-        super().sample(weights, requests, deliver, advance)
+        super().sample(model, requests, deliver, advance)
 
     def turns(self, weights: Weights, requests: Sequence[Request]) -> list[list[tuple[Prompt, Turn]]]:
         """By answer."""

@@ -25,11 +25,10 @@ from preftune.sampling.decoding import Decoder, Row
 from preftune.scoring.engine import Engine
 from preftune.scoring.kernels.attention.options import Window
 from preftune.scoring.pack import Pack
-from preftune.scoring.packing import group_into_packs
+from preftune.scoring.packing import CPU_CACHE_BYTES, group_into_packs
 from preftune.scoring.tree import Tree
 
 _MOST_ROWS = {"cuda": 256, "cpu": 128}
-_CACHE_BYTES = 2 * 2**30  # off CUDA, where the system's free memory says little
 _GROWTH = 32  # tokens by which the answers' cache is lengthened
 
 
@@ -55,7 +54,10 @@ class ContinuousDecoder(Decoder):
         super().__init__()
         self._engine, self._scorer, self._device = engine, engine.scorer, engine.device
         self._most_rows = _MOST_ROWS.get(self._device.type, 32)
-        self._bytes = torch.cuda.mem_get_info(self._device)[0] // 2 if self._device.type == "cuda" else _CACHE_BYTES
+        self._bytes = CPU_CACHE_BYTES
+        if self._device.type == "cuda":  # torch's cached blocks are free to us, and the driver counts them as used
+            cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+            self._bytes = (torch.cuda.mem_get_info(self._device)[0] + cached) // 2
         self._layers: list[tuple[_Store, _Store]] = []  # of prompts, and of answers
         self._prompts: list[Example] = []  # by slot
         self._offsets: dict[Example, int] = {}  # of an answer's positions from its depths, after pictures

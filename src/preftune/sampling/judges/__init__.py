@@ -1,13 +1,14 @@
-"""Judges give verdicts. `finding.py` builds the one that the config names, and `rewards.py` asks it."""
+"""Judges score answers. `finding.py` builds those that the config names, and `rewards.py` asks them."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from preftune.core.errors import InputError
 from preftune.data.prompts import Prompt
+from preftune.sampling.sampler import Sample
 
 Score = float | None  # higher is better; None where the judge gave no readable verdict
 
@@ -16,15 +17,27 @@ class Case(NamedTuple):
     """What one verdict is about: an answer, or two in the order shown."""
 
     prompt: Prompt
-    texts: tuple[str, ...]
+    answers: tuple[Sample, ...]
+
+    @property
+    def texts(self) -> tuple[str, ...]:
+        return tuple(answer.text for answer in self.answers)
 
 
 class Verdicts(Protocol):
+    step: tuple[int, int] | None  # in a run: the steps that are done, and all of them
+
     def keep(self, place: int, verdict: Score) -> None:
         """From any thread."""
 
     def advance(self, count: int) -> None:
         """From the calling thread, between pieces of work. It raises if the job is to stop."""
+
+    def log_metric(self, name: str, value: float) -> None:
+        """Values under one name are averaged."""
+
+    def log_extra(self, place: int, column: str, value: Any) -> None:
+        """For an answer's entry in the logged samples."""
 
 
 def refuse_pictures(name: str, prompt: Prompt) -> None:
@@ -34,18 +47,19 @@ def refuse_pictures(name: str, prompt: Prompt) -> None:
 
 class Judge(ABC):
     name: str  # its setting, for messages
+    label = "judge"  # its name in the metrics
     identity: object = None  # JSON values that decide a verdict. None where they are not known: then none is stored
     pairwise = False  # whether it compares two answers: 1 for the first, 0 for the second, a half for a tie
-    length_penalty = 0.0
+    sees_repeats = False  # whether it gets every answer of a group, and not each text once
     if_unreadable = ""  # what to do about it
+
+    def bind(self, prompts: Sequence[Prompt]) -> object:  # noqa: B027
+        """Learn which columns the data has."""
 
     @abstractmethod
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
         """Give a verdict on each case."""
 
     @abstractmethod
-    def try_out(self, prompt: Prompt) -> None:
+    def try_out(self, prompts: Sequence[Prompt]) -> None:
         """Fail now, before long work, if it is going to."""
-
-
-JudgeFunction = Callable[..., object]

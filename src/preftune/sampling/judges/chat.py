@@ -51,9 +51,9 @@ class ChatJudge(Judge):
         self._rubric = _rubric(settings.rubric)
         self.identity = settings.server_model, self._rubric, self.pairwise, _INSTRUCTIONS
 
-    def try_out(self, prompt: Prompt) -> None:
+    def try_out(self, prompts: Sequence[Prompt]) -> None:
         for answer in _TRIAL_ANSWERS:
-            verdict, reply = self._ask(Case(prompt, (answer, "Perhaps.")[: 1 + self.pairwise]))
+            verdict, reply = self._ask(prompts[0], (answer, "Perhaps.")[: 1 + self.pairwise])
             if verdict is not None:
                 return
         raise InputError(
@@ -63,15 +63,15 @@ class ChatJudge(Judge):
 
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
         def ask(place: int) -> None:
-            verdicts.keep(place, self._ask(cases[place])[0])
+            verdicts.keep(place, self._ask(cases[place].prompt, cases[place].texts)[0])
 
         self._client.each(ask, range(len(cases)), lambda place: verdicts.advance(1))
 
-    def _ask(self, case: Case) -> tuple[Score, str]:
-        refuse_pictures(self.name, case.prompt)
+    def _ask(self, prompt: Prompt, answers: Sequence[str]) -> tuple[Score, str]:
+        refuse_pictures(self.name, prompt)
         code = secrets.token_hex(4)
-        texts = [(f"{turn['role'].upper()} MESSAGE", _said(turn)) for turn in case.prompt.messages]
-        texts += zip(("ANSWER A", "ANSWER B") if self.pairwise else ("ANSWER",), case.texts, strict=True)
+        texts = [(f"{turn['role'].upper()} MESSAGE", _said(turn)) for turn in prompt.messages]
+        texts += zip(("ANSWER A", "ANSWER B") if self.pairwise else ("ANSWER",), answers, strict=True)
         fenced = [f"BEGIN {title} {code}\n{_defused(text)}\nEND {title} {code}" for title, text in texts]
         instructions = _INSTRUCTIONS.format(rubric=self._rubric, code=code, **_ASKED[self.pairwise])
         # One user turn, since some templates refuse a system turn.

@@ -1,7 +1,8 @@
-"""The judge that the config names, checked as far as it can be without long work."""
+"""The judges that the config names, checked as far as they can be without long work."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,34 @@ from preftune.sampling.judges import Judge
 from preftune.sampling.judges.chat import ChatJudge
 from preftune.sampling.judges.function import FunctionJudge
 from preftune.sampling.judges.reward_model import RewardModelJudge
+from preftune.sampling.judges.rewards import Judges
 
 
-def find_judge(settings: JudgeConfig, function: Any, device: torch.device) -> Judge | None:
-    """`function` is one that was passed from Python."""
-    judge: Judge
-    if function is not None and settings.named:
+def find_judges(settings: JudgeConfig, passed: Any, device: torch.device) -> Judges | None:
+    """`passed` is a function from Python, or a list of functions and import paths."""
+    judges: Sequence[Judge]
+    if passed is not None and settings.named:
         raise InputError(f"judge: a function was passed, and the config names {settings.named} too. Keep one.")
-    if function is not None or settings.function:
-        found = custom.load(settings.function, "judge.function") if settings.function else function
-        if not callable(found):
-            raise InputError(f"judge: expected a reward model or a function of (prompt, answer), got {found!r}.")
-        judge = FunctionJudge(found, "judge.function", settings.function)
+    if given := settings.function if passed is None else [passed] if not isinstance(passed, list | tuple) else passed:
+        listed = [given] if isinstance(given, str) else given
+        keys = ["judge.function"] if len(listed) == 1 else [f"judge.function.{n}" for n in range(len(listed))]
+        judges = [_function(one, key, settings.concurrency) for one, key in zip(listed, keys, strict=True)]
     elif settings.model:
-        judge = RewardModelJudge(str(Path(settings.model).expanduser()), "judge.model", device)
+        judges = [RewardModelJudge(str(Path(settings.model).expanduser()), "judge.model", device)]
     elif settings.server:
-        judge = ChatJudge(settings)
-    elif settings.length_penalty:
-        raise InputError("judge.length_penalty has no effect without a judge. Set judge.function, .model or .server.")
+        judges = [ChatJudge(settings)]
+    elif idle := settings.model_dump(include={"length_penalty", "weights", "concurrency"}, exclude_defaults=True):
+        raise InputError(f"judge.{min(idle)} has no effect without a judge. Set judge.function, .model or .server.")
     else:
         return None
-    judge.length_penalty = settings.length_penalty
-    return judge
+    if settings.weights is not None and len(settings.weights) != len(judges):
+        raise InputError(f"judge.weights has {len(settings.weights)} entries for {len(judges)} judges. Give one each.")
+    return Judges(judges, settings.weights or [1.0] * len(judges), settings.length_penalty)
+
+
+def _function(given: Any, key: str, concurrency: int) -> FunctionJudge:
+    path = given if isinstance(given, str) else None
+    found = given if path is None else custom.load(path, key)
+    if not callable(found):
+        raise InputError(f"judge: expected a reward model or a function of (prompt, answer), got {found!r}.")
+    return FunctionJudge(found, key, path, concurrency)

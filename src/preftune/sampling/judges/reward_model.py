@@ -72,12 +72,12 @@ class RewardModelJudge(Judge):
         }
         self.identity = list(map(file_digest, source.weight_files + source.adapter_files)), self._encoders[str].digest()
 
-    def try_out(self, prompt: Prompt) -> None:
-        self._inputs(Case(prompt, ("Yes.",)))
+    def try_out(self, prompts: Sequence[Prompt]) -> None:
+        self._inputs(prompts[0], "Yes.")
 
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
         for start in range(0, len(cases), _BATCH):
-            inputs = list(map(self._inputs, cases[start : start + _BATCH]))
+            inputs = [self._inputs(case.prompt, *case.texts) for case in cases[start : start + _BATCH]]
             scores = self._by_encoder(inputs) if self._is_encoder else self._by_scorer(inputs)
             for place, score in enumerate(scores, start):
                 verdicts.keep(place, score if math.isfinite(score) else None)
@@ -114,9 +114,8 @@ class RewardModelJudge(Judge):
                 self._path, dtype=self._precision.compute, use_safetensors=True, trust_remote_code=False
             ).to(self._device)
 
-    def _inputs(self, case: Case) -> Inputs:
+    def _inputs(self, prompt: Prompt, answer: str) -> Inputs:
         """As training would have them, so that a control token typed in an answer stays text."""
-        prompt, (answer,) = case
         refuse_pictures(self.name, prompt)
         if not self._takes_two_texts:
             record = Record(

@@ -1,13 +1,18 @@
-"""From a judge's verdicts to each answer's reward. No question is asked twice."""
+"""From judges' verdicts to each answer's reward. No question is asked twice."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import permutations
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from preftune.core import world
 from preftune.core.console import Advance, progress
 from preftune.core.errors import Interrupted, RunError
 from preftune.data.prompts import Prompt
@@ -22,11 +27,41 @@ class Group(NamedTuple):
 
 
 @dataclass
+class Rewards:
+    """Scores are by group, and then by answer."""
+
+    totals: list[list[Score]] = field(default_factory=list)
+    parts: dict[str, list[list[Score]]] = field(default_factory=dict)  # each judge's, before its weight
+    logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by the judges themselves
+    extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+
+    @classmethod
+    def joined(cls, shares: Sequence[Rewards], places: Sequence[Sequence[int]]) -> Rewards:
+        """`places` says where each share's groups belong."""
+        whole, order = cls(), np.argsort([place for own in places for place in own])
+
+        def ordered(parts: Iterable[list[list[Score]]]) -> list[list[Score]]:
+            flat = [scores for part in parts for scores in part]
+            return [flat[place] for place in order]
+
+        whole.totals = ordered(share.totals for share in shares)
+        whole.parts = {name: ordered(share.parts[name] for share in shares) for name in shares[0].parts}
+        for share, own in zip(shares, places, strict=True):
+            whole.extras |= {(own[group], at): extra for (group, at), extra in share.extras.items()}
+            for name, values in share.logged.items():
+                whole.logged[name] += values
+        return whole
+
+
+@dataclass
 class _Verdicts:
     keys: list[str]
+    owners: list[tuple[int, int]]  # each case's group, and its place there
     journal: Journal
+    rewards: Rewards
     bar: Advance
     must_stop: Callable[[], object]
+    step: tuple[int, int] | None
 
     def keep(self, place: int, verdict: Score) -> None:
         if verdict is not None:  # so that a job that goes on asks again
@@ -37,45 +72,107 @@ class _Verdicts:
         if reason := self.must_stop():
             raise Interrupted(reason)
 
+    def log_metric(self, name: str, value: float) -> None:
+        self.rewards.logged[str(name)].append(float(value))
 
-def rewards_of(
+    def log_extra(self, place: int, column: str, value: Any) -> None:
+        self.rewards.extras[self.owners[place]][str(column)] = value
+
+
+@dataclass
+class Judges:
+    """An answer's reward is the weighted sum of the scores that it got, less the length penalty."""
+
+    judges: Sequence[Judge]
+    weights: Sequence[float]
+    length_penalty: float = 0.0
+
+    @property
+    def labels(self) -> list[str]:
+        seen: Counter[str] = Counter()
+        labels = []
+        for label in (judge.label.strip("<>") for judge in self.judges):
+            seen[label] += 1
+            labels.append(label if seen[label] == 1 else f"{label}_{seen[label]}")
+        return labels
+
+    def try_out(self, prompts: Sequence[Prompt]) -> None:
+        for judge in self.judges:
+            judge.try_out(prompts)
+
+    def unreadable(self, what: str) -> RunError:
+        return RunError(f"{self.judges[0].name} gave no readable verdict on {what}. {self.judges[0].if_unreadable}")
+
+    def rewards(
+        self,
+        groups: Sequence[Group],
+        journal: Journal | None = None,
+        must_stop: Callable[[], object] = lambda: None,
+        step: tuple[int, int] | None = None,
+    ) -> Rewards:
+        """With `step`, it is one of a run's many calls: no bar is shown, and a lack of verdicts is no error."""
+
+        def judge_share(share: slice) -> Rewards:
+            own = Rewards()
+            for label, judge in zip(self.labels, self.judges, strict=True):
+                kept = journal if journal is not None and judge.identity is not None else Journal()
+                own.parts[label] = _scores(judge, groups[share], kept, own, must_stop, step)
+            for (_, answers), *parts in zip(groups[share], *own.parts.values(), strict=True):
+                own.totals.append(list(map(self._total, answers, zip(*parts, strict=True))))
+            return own
+
+        shares = world.on_each(judge_share)
+        rewards = Rewards.joined(shares, [range(rank, len(groups), len(shares)) for rank in range(len(shares))])
+        every = [total for totals in rewards.totals for total in totals]
+        if step is None and every and all(total is None for total in every):
+            raise self.unreadable(f"any of {len(every):,} answers")
+        return rewards
+
+    def _total(self, answer: Sample, scores: Sequence[Score]) -> Score:
+        weighted = [weight * score for weight, score in zip(self.weights, scores, strict=True) if score is not None]
+        return math.fsum(weighted) - self.length_penalty * len(answer.tokens) if weighted else None
+
+
+def _scores(
     judge: Judge,
     groups: Sequence[Group],
-    journal: Journal | None = None,
-    must_stop: Callable[[], object] = lambda: None,
+    journal: Journal,
+    rewards: Rewards,
+    must_stop: Callable[[], object],
+    step: tuple[int, int] | None,
 ) -> list[list[Score]]:
-    """Each answer's score, less the length penalty. A pairwise judge's is the share of its group that it beats."""
-    journal = journal if journal is not None and judge.identity is not None else Journal()
-    identity = key_of(judge.identity)
+    """A pairwise judge's score is the share of its group that an answer beats."""
+    judge.bind([group.prompt for group in groups])
+    identity, keys = key_of(judge.identity), []
+    cases: dict[str, tuple[Case, tuple[int, int]]] = {}  # each with its first answer's group and place
+    for number, (prompt, answers) in enumerate(groups):
+        texts = [answer.text for answer in answers]
+        own: dict[tuple[int, ...], str] = {}
+        for places in permutations(range(len(answers)), 1 + judge.pairwise):
+            shown = [texts[place] for place in places]
+            if len(set(shown)) == len(shown):
+                asked = (texts, number, places) if judge.sees_repeats else shown
+                own[places] = key_of(identity, prompt.key, prompt.columns, asked)
+                case = Case(prompt, tuple(answers[place] for place in places))
+                cases.setdefault(own[places], (case, (number, places[0])))
+        keys.append(own)
+    if lacking := [key for key in cases if key not in journal.entries]:
+        with progress("" if step else "judging", len(cases), len(cases) - len(lacking)) as bar:
+            verdicts = _Verdicts(lacking, [cases[key][1] for key in lacking], journal, rewards, bar, must_stop, step)
+            judge.decide([cases[key][0] for key in lacking], verdicts)
 
-    def key(prompt: Prompt, *texts: str) -> str:
-        return key_of(identity, prompt.key, prompt.columns, texts)
-
-    cases = {
-        key(prompt, *texts): Case(prompt, texts)
-        for prompt, answers in groups
-        for texts in permutations(dict.fromkeys(answer.text for answer in answers), 1 + judge.pairwise)
-    }
-    if lacking := [name for name in cases if name not in journal.entries]:
-        with progress("judging", len(cases), len(cases) - len(lacking)) as bar:
-            judge.decide([cases[name] for name in lacking], _Verdicts(lacking, journal, bar, must_stop))
-    if cases and not any(name in journal.entries for name in cases):
-        raise RunError(f"{judge.name} gave no readable verdict on any of {len(cases):,} cases. {judge.if_unreadable}")
-
-    def duel(prompt: Prompt, one: str, other: str) -> Score:
+    def duel(own: dict[tuple[int, ...], str], one: int, other: int) -> Score:
         """A win must hold in both orders."""
-        if one == other:
+        if (one, other) not in own:
             return 0.5
-        first, second = journal.entries.get(key(prompt, one, other)), journal.entries.get(key(prompt, other, one))
+        first, second = journal.entries.get(own[one, other]), journal.entries.get(own[other, one])
         return None if first is None or second is None else first if first == 1 - second else 0.5
 
-    def reward(prompt: Prompt, answers: Sequence[Sample], place: int) -> Score:
-        own = answers[place]
-        if judge.pairwise:
-            duels = [duel(prompt, own.text, other.text) for at, other in enumerate(answers) if at != place] or [0.5]
-            score = fmean(read) if (read := [result for result in duels if result is not None]) else None
-        else:
-            score = journal.entries.get(key(prompt, own.text))
-        return None if score is None else score - judge.length_penalty * len(own.tokens)
+    def score(own: dict[tuple[int, ...], str], place: int, count: int) -> Score:
+        if not judge.pairwise:
+            return journal.entries.get(own[place,])
+        duels = [duel(own, place, other) for other in range(count) if other != place] or [0.5]
+        return fmean(read) if (read := [result for result in duels if result is not None]) else None
 
-    return [[reward(prompt, answers, place) for place in range(len(answers))] for prompt, answers in groups]
+    sizes = [len(group.answers) for group in groups]
+    return [[score(own, place, size) for place in range(size)] for own, size in zip(keys, sizes, strict=True)]

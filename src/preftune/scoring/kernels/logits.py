@@ -5,15 +5,45 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from preftune.core.types import Filters
 from preftune.models.private.torch import mark_dynamic
 from preftune.scoring.kernels.compiling import compiled
 
 # The target's log-probability, whether it is the argmax, and log sum p^2 (zero unless asked for).
 Reads = tuple[Tensor, Tensor, Tensor]
+_USUAL_NUCLEUS = 256  # tokens. Sorting the whole vocabulary would cost more than the model's step
 
 
 def widened(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def filtered(logits: Tensor, filters: Filters, targets: Tensor | None = None) -> Tensor:
+    """A new tensor: the logits at that temperature, with -inf for what top-p and then min-p leave out.
+
+    `targets` stay in: they were sampled, and only rounding or an update can have moved them out since.
+    """
+    logits = widened(logits) / filters.temperature
+    if filters.top_p == 1 and filters.min_p == 0:
+        return logits
+    chances = logits.detach().softmax(1)
+    least = filters.min_p * chances.amax(1, keepdim=True)
+    if filters.top_p < 1:
+        best = chances.topk(min(_USUAL_NUCLEUS, chances.shape[1])).values
+        if bool((best.sum(1) < filters.top_p).any()):
+            best = chances.sort(descending=True).values
+        last = (best.cumsum(1) < filters.top_p).sum(1, keepdim=True).clamp(max=best.shape[1] - 1)
+        least = least.maximum(best.gather(1, last))
+    dropped = chances < least
+    return logits.masked_fill_(dropped if targets is None else dropped.scatter_(1, targets[:, None], False), -torch.inf)
+
+
+def read_filtered(
+    filters: Filters, logits: Tensor, targets: Tensor, log_sum_sq: bool, with_grad: bool
+) -> tuple[Reads, Tensor | None]:
+    """As `read_in_place`, of the distribution that was sampled."""
+    reads, grad = read_in_place(filtered(logits, filters, targets), targets, log_sum_sq, with_grad)
+    return reads, None if grad is None else grad.div_(filters.temperature).to(logits)
 
 
 def read_logps(logps: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:

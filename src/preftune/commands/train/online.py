@@ -1,0 +1,73 @@
+"""The inputs of a run that learns from its own answers: prompts, judges and a sampler."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.sampling import find_prompts, find_sampler, split_prompts, without
+from preftune.config import Config
+from preftune.core.errors import InputError
+from preftune.data.prompts import Prompts
+from preftune.models.source import ModelSource
+from preftune.objectives import Objective
+from preftune.parallel.dims import ParallelDims
+from preftune.sampling.judges.finding import find_judges
+from preftune.sampling.judges.metrics import NAMES
+from preftune.sampling.judges.rewards import Judges
+from preftune.scoring.engine import EngineSpec
+from preftune.training.sampled import SampledBatches
+
+_LOGGED_STEPS = 10
+
+
+def read_prompt_splits(config: Config, objects: InMemory, source: ModelSource, tokenizer: Any) -> dict[str, Prompts]:
+    settings, prompts = config.eval, find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
+    if objects.objective_is_default and {"chosen", "rejected"} <= prompts[0].columns.keys():
+        raise InputError(
+            "The data holds pairs, and with a judge only their prompts are read. For that, set objective.name=grpo. "
+            "To learn from the pairs, remove the judge: `preftune eval` takes it afterwards."
+        )
+    splits = {}
+    if settings.test_data or objects.test_rows is not None:
+        test = find_prompts(config, source, tokenizer, "test prompts", settings.test_data or [], objects.test_rows)
+        prompts, splits["test"] = without(prompts, test, "eval.test_data"), test
+    if settings.data or objects.validation_rows is not None or (settings.holdout != 0 and len(prompts) > 1):
+        prompts, splits["val"] = split_prompts(config, objects, source, tokenizer, prompts)
+    return {"train": prompts} | splits
+
+
+def sampled_batches(
+    config: Config,
+    objects: InMemory,
+    objective: Objective,
+    policy: EngineSpec,
+    tokenizer: Any,
+    prompts: Prompts,
+    processes: int,
+) -> SampledBatches:
+    dims, settings = ParallelDims.of(config.parallel, processes), config.sample
+    if not dims.can_unshard and not settings.server:
+        raise InputError(
+            f"With {dims}, no process holds a model that it could sample from. Set sample.server, or use only "
+            "parallel.shard and parallel.replicate."
+        )
+    if objective.policy_gradient:
+        if dims.tensor > 1 and (settings.top_p < 1 or settings.min_p):
+            raise InputError("parallel.tensor splits the logits, which sample.top_p and min_p need whole. Remove them.")
+        objective.needs = replace(objective.needs, filters=settings.filters)
+    judges = find_judges(config.judge, objects.judge, policy.device)
+    assert judges is not None
+    judges.try_out(prompts)
+    links = Path(config.out or "", "served")
+    sampler = find_sampler(config, policy.source, tokenizer, prompts.corpus, links=links)
+    batches = SampledBatches(prompts, config.train, objective, sampler, judges)
+    if config.log.samples is None:
+        config.log = config.log.model_copy(update={"samples": max(batches.steps // _LOGGED_STEPS, 1)})
+    return batches
+
+
+def online_metric_names(judges: Judges) -> set[str]:
+    return {*NAMES, *(f"rewards/{label}/mean" for label in judges.labels)}

@@ -1,0 +1,145 @@
+"""The batch source that samples: each step's answers come from the model as it is, and a judge scores them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+
+from preftune.core.types import Example
+from preftune.data.prompts import Prompts
+from preftune.objectives import Objective
+from preftune.sampling.judges.consistency import judged_record
+from preftune.sampling.judges.metrics import is_tied, reward_metrics
+from preftune.sampling.judges.rewards import Group, Judges, Rewards
+from preftune.sampling.sampler import Request, Sampler, Weights
+from preftune.scoring.memory import within_memory
+from preftune.scoring.output import ScorerOutput
+from preftune.training.batches import BatchSource
+from preftune.training.config import TrainConfig
+from preftune.training.rollouts import Row, examples_of, rows_of
+from preftune.training.step import Learner
+
+_PLANNED_BATCHES = 2
+
+
+class Watcher(Protocol):
+    def show(self, step: int, rows: list[Row]) -> None: ...
+
+    def keep_scores(self, record: dict[str, Any]) -> None:
+        """Some of the first step's, by which a resumed run can tell that it has the same judges."""
+
+
+class SampledBatches(BatchSource):
+    """Call `attach` before the first batch. Every process makes each call."""
+
+    def __init__(
+        self, prompts: Prompts, config: TrainConfig, objective: Objective, sampler: Sampler, judges: Judges
+    ) -> None:
+        self._term = objective.policy_gradient
+        self._iterations = self._term.num_iterations if self._term else 1
+        super().__init__(prompts.corpus, config, self._iterations)
+        self.prompts, self.sampler, self.judges, self._objective = prompts, sampler, judges, objective
+        self._epoch = min(self.epoch_steps // self._iterations * config.batch_size, len(prompts))  # in prompts
+        self._cursor = 0  # the prompts that have been sampled, over all epochs
+        self._rows: list[Row] = []
+        self._step = 0
+
+    def attach(self, learner: Learner, weights: Callable[[int], Weights], watcher: Watcher) -> None:
+        """`weights` gives the model after so many steps."""
+        self._learner, self.weights, self._watcher = learner, weights, watcher
+
+    def batch(self, step: int) -> list[Example]:
+        if (step - 1) % self._iterations == 0:
+            self._rows = self._sample(step)
+        self._step = step
+        self._watcher.show(step, self._rows)
+        return examples_of(self._rows, self.prompts, self._objective, self.sampler.settings.max_tokens)
+
+    def examples_after(self, step: int) -> int:
+        return self._cursor
+
+    def typical(self) -> list[list[Example]]:
+        size = self._config.batch_size
+        starts = range(0, min(_PLANNED_BATCHES * size, len(self.prompts)), size)
+        return [self._at_full_length(self._order(0)[start : start + size]) for start in starts]
+
+    def longest(self) -> Example:
+        return self._at_full_length([int(self.corpus.sizes.argmax())])[0]
+
+    def state_dict(self) -> dict[str, Any]:
+        is_needed = self._step % self._iterations != 0
+        held = {"rows": self._rows, "metrics": self.metrics} if is_needed else {"rows": [], "metrics": {}}
+        return {"cursor": self._cursor} | held
+
+    def load_state_dict(self, state: dict[str, Any], step: int) -> None:
+        self._cursor, self._rows, self.metrics, self._step = state["cursor"], state["rows"], state["metrics"], step
+
+    def _sample(self, step: int) -> list[Row]:
+        """Tied groups are replaced by new prompts, `sample.refill` times at most."""
+        size = min(self._config.batch_size, self._epoch - self._cursor % self._epoch)
+        groups, rewards, lacking, at = list[Group](), Rewards(), size, (step - 1, self.steps)
+        for _ in range(1 + self.sampler.settings.refill):
+            more = self._answers(range(self._cursor + len(groups), self._cursor + len(groups) + lacking), step)
+            judged = self.judges.rewards(more, must_stop=self.sampler.must_stop, step=at)
+            places = range(len(groups)), range(len(groups), len(groups) + lacking)
+            rewards = Rewards.joined([rewards, judged], places) if groups else judged
+            groups += more
+            if not (lacking := size - sum(not is_tied(totals) for totals in rewards.totals)):
+                break
+        self._cursor += len(groups)
+        self.metrics = reward_metrics(groups, rewards)
+        if step == 1:
+            self._watcher.keep_scores(judged_record(self.judges, groups, rewards, at))
+        rows = rows_of(groups, rewards)
+        kept = sorted(range(len(rows)), key=lambda place: is_tied(rewards.totals[place]))[:size]
+        rows = [rows[place] for place in sorted(kept)]
+        if self._term is not None:
+            self._add_advantages(rows)
+        return rows
+
+    def _answers(self, places: Sequence[int], step: int) -> list[Group]:
+        """Each epoch has random streams of its own."""
+        count, requests = self.sampler.settings.count, []
+        for epoch, index in (divmod(place, self._epoch) for place in places):
+            prompt = self.prompts[int(self._order(epoch)[index])]
+            requests.append(Request(prompt, range(epoch * count, (epoch + 1) * count)))
+        answers = self.sampler.answers(self.weights(step - 1), requests, title="")
+        return [Group(request.prompt, own) for request, own in zip(requests, answers, strict=True)]
+
+    def _add_advantages(self, rows: list[Row]) -> None:
+        assert self._term is not None
+        answers = [answer for row in rows for answer in row["answers"]]
+        rewards = np.array([answer["reward"] for answer in answers], np.float64)  # None becomes NaN
+        penalty = self._term.beta * self._term.kl_in_reward
+        if self._iterations > 1 or penalty:
+            batch = examples_of(rows, self.prompts, self._objective, self.sampler.settings.max_tokens)
+            engine = self._learner.engine
+            old = _by_answer(batch, within_memory(engine, batch, partial(engine.score, batch, self._objective.needs)))
+            for answer, logps in zip(answers, old if self._iterations > 1 else [], strict=False):
+                answer["old_logps"] = logps.tolist()
+            if penalty:
+                start = _by_answer(batch, self._learner.reference_of(batch))
+                rewards -= penalty * np.array([(own - other).sum() for own, other in zip(old, start, strict=True)])
+        for answer, advantage in zip(answers, self._term.advantages(rewards.reshape(len(rows), -1)).flat, strict=True):
+            answer["advantage"] = float(advantage)
+
+    def _at_full_length(self, places: Iterable[int]) -> list[Example]:
+        """Made-up answers that share no token, for the plan."""
+        rows, settings = [], self.sampler.settings
+        for prompt in (self.prompts[int(place)] for place in places):
+            length = self.sampler.room(prompt)
+            answers = [{"token_ids": [n] * length, "reward": n, "ended": True} for n in range(settings.count)]
+            rows.append({"key": prompt.key, "answers": answers})
+        return examples_of(rows, self.prompts, self._objective, settings.max_tokens)
+
+
+def _by_answer(batch: Sequence[Example], outputs: Sequence[ScorerOutput]) -> list[np.ndarray]:
+    return [
+        part.numpy()
+        for example, output in zip(batch, outputs, strict=True)
+        if output.token_logps is not None
+        for part in output.token_logps.split([answer.length for answer in example.answers])
+    ]
