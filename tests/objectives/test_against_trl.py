@@ -4,6 +4,8 @@ import datasets
 import pytest
 import tiny
 import trl
+from online import samples_of
+from runs import SGD, column
 from transformers import AutoModelForCausalLM
 
 import preftune
@@ -109,3 +111,75 @@ def test_losses_gradient_norms_metrics_and_weights_match_trl(method, settings, o
         for model in (AutoModelForCausalLM.from_pretrained(tmp_path / "run" / "model"), trainer.model)
     ]
     tiny.assert_close_tensors(*updates, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("objective", "settings"),
+    [
+        ({"name": "grpo", "beta": 0.2, "num_iterations": 2, "epsilon": 0.02}, {}),
+        ({"name": "grpo", "scale_rewards": "batch", "mask_truncated_completions": True}, {}),
+        ({"name": "dr_grpo"}, {"loss_type": "dr_grpo", "scale_rewards": "none"}),
+        (
+            {"name": "gspo", "num_iterations": 2, "epsilon": 0.01, "epsilon_high": 0.02},
+            {"loss_type": "grpo", "importance_sampling_level": "sequence"},
+        ),
+        ({"name": "cispo", "num_iterations": 2, "epsilon_high": 1.05}, {"loss_type": "cispo"}),
+        ({"name": "rloo", "beta": 0.2}, {}),
+    ],
+    ids=str,
+)
+def test_given_our_samples_trl_takes_the_same_steps(speaker, tmp_path, objective, settings):
+    def reward(completion_ids, **kwargs):
+        return [None if ids[0] % 9 == 0 else sum(ids) % 4 for ids in completion_ids]
+
+    method = "RLOO" if objective["name"] == "rloo" else "GRPO"
+    rows = [{"prompt": row["prompt"]} for row in conversations()]
+    run = preftune.train(
+        model=speaker,
+        data=rows,
+        out=tmp_path / "ours",
+        judge=reward,
+        objective=objective,
+        train={"batch_size": 2, "max_steps": STEPS, "shuffle": "none"},
+        sample={"count": 4, "max_tokens": 6, "temperature": 0.8},
+        optim=SGD,
+        eval={"holdout": 0},
+        log={"samples": 1},
+    )
+    fresh = [row for row in samples_of(run) if (row["step"] - 1) % objective.get("num_iterations", 1) == 0]
+    given = (answer["token_ids"] for row in fresh for answer in row["answers"])
+
+    class Replaying(getattr(trl, f"{method}Trainer")):
+        def _generate_single_turn(self, prompt_ids, *arguments, **keywords):
+            ids = [next(given) for _ in prompt_ids]
+            return ids if method == "RLOO" else (ids, None, None)
+
+    config = getattr(trl, f"{method}Config")(
+        output_dir=str(tmp_path / "theirs"),
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        num_generations=4,
+        max_completion_length=6,
+        temperature=0.8,
+        max_steps=STEPS,
+        shuffle_dataset=False,
+        optim="sgd",
+        learning_rate=SGD["lr"],
+        lr_scheduler_type="constant",
+        max_grad_norm=1e9,
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        **{key: value for key, value in objective.items() if key != "name"} | settings,
+    )
+    tokenizer = tiny.tokenizer()
+    tokenizer.pad_token = "<unk>"
+    trainer = Replaying(speaker, reward, config, datasets.Dataset.from_list(rows), processing_class=tokenizer)
+    trainer.train()
+    theirs = [line for line in trainer.state.log_history if "loss" in line]
+    for name in ("loss", "grad_norm"):
+        assert column(run, name) == pytest.approx([line[name] for line in theirs], rel=1e-3, abs=1e-5), name

@@ -16,7 +16,7 @@ from preftune.sampling.journal import Journal
 from preftune.sampling.judges import reward_model
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Group
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 from preftune.scoring import engine
 
 ROW = {"prompt": "w1 w2", "gold": "w3"}

@@ -17,7 +17,7 @@ from preftune.evaluation.statistics import Metrics, ratio_of, shown
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.sampling.antislop.patterns import Matcher, Pattern
 from preftune.sampling.antislop.words import Language, words_of
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 _PER = 1000  # words
 _WINDOW = 50  # words

@@ -25,7 +25,8 @@ from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.metrics import reward_metrics
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
-from preftune.sampling.sampler import Request, Sample, Sampler, Weights
+from preftune.sampling.sample import Sample
+from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
 from preftune.scoring.reference import PrecomputedReference

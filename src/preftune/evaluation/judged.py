@@ -16,7 +16,7 @@ from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.rewards import Group, Judges
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 
 def paired_rewards(

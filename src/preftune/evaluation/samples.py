@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from preftune.evaluation.statistics import Metrics, mean_of
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 _PHRASE_TOKENS = 4
 _LOOPING = 0.5  # of phrases repeated

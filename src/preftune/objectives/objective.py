@@ -26,6 +26,10 @@ class Entry:
 class Objective:
     """Tensor maths from scores to a loss. It knows nothing of models, packs or processes."""
 
+    needs: Needs = Needs()
+    default_shuffle: Literal["prompts", "examples"] = "prompts"
+    splits_pairs = False  # whether a pair should arrive as two labelled examples
+
     def __init__(self, entries: Sequence[Entry], *, listed: bool) -> None:
         """`listed` says that the config was a list, whose entries' losses are then reported by name."""
         self._entries = entries
@@ -36,8 +40,7 @@ class Objective:
         self.needs = Needs(**asked)
         self.policy_gradient = next((term for term in terms if isinstance(term, PolicyGradient)), None)
         mixes = any(term.default_shuffle == "examples" for term in terms)
-        self.default_shuffle: Literal["prompts", "examples"] = "examples" if mixes else "prompts"
-        # Whether a pair should arrive as two labelled examples.
+        self.default_shuffle = "examples" if mixes else "prompts"
         all_take_labels = all("labelled" in term.accepts for term in terms)
         self.splits_pairs = all_take_labels and any(term.splits_pairs for term in terms)
         self._probes = list(dict.fromkeys(probe for term in terms if (probe := term.probe())))

@@ -13,7 +13,7 @@ from preftune.core.errors import RunError
 from preftune.core.paths import write_atomically
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 Row = dict[str, Any]
 

@@ -15,20 +15,11 @@ from preftune.core.console import Advance, log, progress
 from preftune.data.prompts import Prompt
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.journal import Journal, key_of
+from preftune.sampling.sample import Sample
 from preftune.scoring.engine import Engine
 
 _DECIDING = {"temperature", "top_p", "min_p", "max_tokens", "seed"}
 _LEAD_TOKENS = 8
-
-
-@dataclass(frozen=True)
-class Sample:
-    tokens: list[int]  # with the one that ended it. From a server, those of the text, if there is a tokenizer
-    text: str
-    ended: bool
-    filtered: bool = False  # whether a server's content filter stopped it
-    entropy: float | None = None  # the mean over its tokens, where the sampler knows it
-    logps: list[float] | None = None  # of its tokens, where a server computed them
 
 
 class Request(NamedTuple):

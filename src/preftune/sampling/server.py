@@ -16,7 +16,8 @@ from preftune.data.tokenization.tokenizer import BatchTokenizer
 from preftune.sampling.client import Client
 from preftune.sampling.journal import key_of
 from preftune.sampling.reloading import Reloader
-from preftune.sampling.sampler import Deliver, Request, Sample, Sampler, Weights
+from preftune.sampling.sample import Sample
+from preftune.sampling.sampler import Deliver, Request, Sampler, Weights
 
 
 @dataclass(kw_only=True)

@@ -30,7 +30,8 @@ from preftune.sampling.antislop.patterns import Pattern
 from preftune.sampling.antislop.profile import Answers, check_language, find_overused
 from preftune.sampling.antislop.rows import BacktrackingSampler, final_token_rows
 from preftune.sampling.rows import write_rows
-from preftune.sampling.sampler import Request, Sample, Weights
+from preftune.sampling.sample import Sample
+from preftune.sampling.sampler import Request, Weights
 from preftune.scoring.memory import within_memory
 from preftune.scoring.output import concatenate, make_scores
 

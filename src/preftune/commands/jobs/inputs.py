@@ -73,7 +73,7 @@ class Job:
     def plan_with(self, config: Config, row: dict[str, Any]) -> None:
         """Plan the first run on a made-up row. The job's model is then loaded as that run will want it."""
         config = config.model_copy(update={"model": self.config.model})
-        self.policy = dry_run(config, replace(self.objects, rows=[row], validation_rows=None)).policy
+        self.policy = dry_run(config, replace(self.objects, rows=[row], validation_rows=None, judge=None)).policy
 
 
 def as_begun(config: Config, folder: JobFolder) -> Config:

@@ -21,7 +21,8 @@ from preftune.objectives.traits import Traits
 from preftune.sampling.judges.consistency import judged_record, store_judged
 from preftune.sampling.judges.rewards import Group
 from preftune.sampling.rows import judge_groups, nothing_left, scored_rows, write_rows
-from preftune.sampling.sampler import Request, Sample
+from preftune.sampling.sample import Sample
+from preftune.sampling.sampler import Request
 
 
 def run_rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from preftune.core.errors import InputError
 from preftune.data.prompts import Prompt
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 Score = float | None  # higher is better; None where the judge gave no readable verdict
 

@@ -17,7 +17,7 @@ from preftune.sampling.journal import key_of
 from preftune.sampling.judges import Score
 from preftune.sampling.judges.function import FunctionJudge
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 _FILE, _FORMAT_VERSION = "judged.json", 1
 _MOST_GROUPS = 64

@@ -21,7 +21,7 @@ from preftune.core.user_code import FAILURES, described, name_of, started
 from preftune.data.prompts import Prompt
 from preftune.sampling.judges import Case, Judge, Score, Verdicts
 from preftune.sampling.judges.signature import Signature, read_signature
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 _BATCH, _ROWS_READ_FOR_COLUMNS = 64, 200
 _LARGEST_SCORE = 1e15  # its square still fits into fp32

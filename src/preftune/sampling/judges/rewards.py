@@ -18,7 +18,7 @@ from preftune.core.errors import Interrupted, RunError
 from preftune.data.prompts import Prompt
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.judges import Case, Judge, Score
-from preftune.sampling.sampler import Sample
+from preftune.sampling.sample import Sample
 
 
 class Group(NamedTuple):
