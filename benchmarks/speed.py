@@ -80,7 +80,7 @@ def compare(name: str, source: Path, repeats: int, micro_batches: list[int], pee
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(WORKLOADS)}")
-    parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--data", type=Path, default=Path(), metavar="FOLDER", help="`agent` needs none")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--micro-batch", type=int, action="append", help="TRL's; given several, the fastest is used")
     parser.add_argument("--aided", action="store_true", help="give TRL huge pages and a precomputed reference")

@@ -18,6 +18,7 @@ from transformers import (
     AutoTokenizer,
 )
 from trl.trainer.dpo_trainer import DataCollatorForPreference
+from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
 from workloads import STEPS, WORKLOADS, Rows, Workload
 
 
@@ -29,11 +30,26 @@ class WithoutEnd(DataCollatorForPreference):
         return super().torch_call([row | {side: row[side][:-1] for side in sides} for row in examples])
 
 
+class WithoutToolResults(DataCollatorForUnpairedPreference):
+    def torch_call(self, examples: Rows) -> Any:
+        batch = super().torch_call(examples)
+        for mask, row in zip(batch["completion_mask"], examples, strict=True):
+            mask[len(row["prompt_ids"]) :][: len(row["scored"])] = torch.tensor(row["scored"])
+        return batch
+
+
+class TrainerOfTokens(trl.KTOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+        return dataset
+
+
 def build_trainer(
     workload: Workload, rows: Rows, load: Callable[[], Any], tokenizer: Any, micro_batch: int, **settings: Any
 ) -> Any:
     rewards = workload.objective == "reward_model"
-    method = "Reward" if rewards else workload.objective.upper()
+    method = "Reward" if rewards else "KTO" if workload.logs else workload.objective.upper()
+    if workload.logs:
+        settings |= {"loss_type": workload.objective, "remove_unused_columns": False}
     config = getattr(trl, f"{method}Config")(
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=workload.batch // micro_batch,
@@ -63,6 +79,8 @@ def build_trainer(
         tuning = {} if config.precompute_ref_log_probs else {"ref_model": load().bfloat16() if config.bf16 else load()}
     if workload.final_token:
         tuning["data_collator"] = WithoutEnd(pad_token_id=tokenizer.pad_token_id)
+    if workload.logs:
+        tuning["data_collator"] = WithoutToolResults(pad_token_id=tokenizer.pad_token_id)
     model, dataset = load(), Dataset.from_list(rows)
     if workload.pictures:
         dataset = dataset.cast_column("images", List(Image()))
@@ -70,7 +88,7 @@ def build_trainer(
         order = Dataset.from_dict({"place": range(len(rows))}).shuffle(seed=config.seed)["place"]
         dataset = dataset.select(np.argsort(list(order)))
     torch.manual_seed(0)  # the adapter then starts from preftune's numbers
-    return getattr(trl, f"{method}Trainer")(
+    return (TrainerOfTokens if workload.logs else getattr(trl, f"{method}Trainer"))(
         model=model, args=config, train_dataset=dataset, processing_class=tokenizer, **tuning
     )
 

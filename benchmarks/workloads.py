@@ -8,17 +8,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import agent_logs
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 STEPS = 2
 CUTS = 4  # of each answer, in the final-token workload
+LOG_COLUMNS = {"group": "task", "reward": "success"}
 
 Rows = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Workload:
-    file: str
+    file: str  # empty where the rows are made up
     batch: int
     micro_batch: int  # TRL's fastest on two cores
     limit: int = 640
@@ -26,6 +29,7 @@ class Workload:
     lora_rank: int | None = None
     final_token: bool = False
     pictures: bool = False
+    logs: bool = False
 
     @property
     def compared_steps(self) -> int:
@@ -42,6 +46,7 @@ class Workload:
             "eval": {"holdout": 0},
             "checkpoint": {"keep_last": 0},
             "lora": {"rank": self.lora_rank} if self.lora_rank else {},
+            "data": {"columns": LOG_COLUMNS} if self.logs else {},
         }
 
 
@@ -54,6 +59,8 @@ WORKLOADS = {
     "final-token": Workload("sharegpt-dpo.json", batch=8, micro_batch=1, final_token=True),
     "reward": Workload("hh-harmless-test.jsonl.gz", batch=16, micro_batch=1, objective="reward_model"),
     "vision": Workload("polite-pairs.json", batch=2, micro_batch=1, pictures=True),
+    # With this objective TRL runs each attempt once: DPO would repeat them in pairs, and KTO adds a pass for its KL.
+    "agent": Workload("", batch=agent_logs.ATTEMPTS, micro_batch=1, objective="apo_zero_unpaired", logs=True),
 }
 
 
@@ -71,6 +78,8 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
     from preftune.data import DataConfig, prepare
 
     tokenizer, places = AutoTokenizer.from_pretrained(MODEL), range(STEPS * workload.batch)
+    if workload.logs:
+        return count_work(workload, write_logs(folder, tokenizer), AutoConfig.from_pretrained(MODEL))
     config = DataConfig(path=str(source / workload.file), max_tokens=workload.limit, overlong="drop", invalid="drop")
     corpus = prepare(config, tokenizer, context=None)
     ours = theirs = [as_messages(corpus.canonical(place)) for place in places]
@@ -87,6 +96,23 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
         return count_picture_work(workload, folder)
     corpus = prepare(DataConfig(path=str(folder / "preftune.jsonl")), tokenizer, context=None)
     return count_work(workload, [corpus[place] for place in places], AutoConfig.from_pretrained(MODEL))
+
+
+def write_logs(folder: Path, tokenizer: Any) -> list[Any]:
+    """TRL would score the tools' results too, so it is given our tokens and which of them count."""
+    from preftune.data import DataConfig, prepare
+
+    ours = [row for task in range(STEPS) for row in agent_logs.attempts(task)]
+    examples = list(prepare(DataConfig(columns=LOG_COLUMNS, attempts="labelled"), tokenizer, context=None, rows=ours))
+    theirs = [
+        {"prompt_ids": example.prompt.tolist(), "completion_ids": answer.tokens.tolist()}
+        | {"scored": answer.scored.tolist(), "label": answer.label}
+        for example in examples
+        for answer in example.answers
+    ]
+    for side, rows in (("preftune", ours), ("TRL", theirs)):
+        (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return examples
 
 
 def drawn(seed: int, size: tuple[int, int]) -> tuple[Any, bool]:

@@ -22,6 +22,7 @@ TRL_CLASSES = {
     "Script": [[trl.ModelConfig, trl.ScriptArguments]],
     "DPO": [[trl.DPOConfig]],
     "KTO": [[trl.KTOConfig]],
+    "GRPO": [[trl.GRPOConfig]],
     "CPO": [[CPOConfig]],
     "ORPO": [[ORPOConfig]],
 }

@@ -158,13 +158,14 @@ def check(
     settings: Settings = None,
     data: Data = None,
     model: Model = None,
+    judge: Judge = None,
     as_json: AsJson = False,
     dump: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write each example as it was read, one a line.")
     ] = None,
 ) -> None:
     """Say how the data reads and what is wrong with it. Loads no weights."""
-    result = run_check(_config(settings, model=model, data=data), InMemory(), dump)
+    result = run_check(_config(settings, model=model, data=data, judge=judge), InMemory(), dump)
     if as_json:
         print(json.dumps(result))
     else:

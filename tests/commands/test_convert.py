@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import preftune
-from preftune.commands.convert.trainers import TRL, TRL_RATES
+from preftune.commands.convert.trainers import TRL, TRL_ONLINE, TRL_RATES
 from preftune.config import Config, load_config
 from preftune.core.foreign_keys import OURS, REASONS
 from preftune.core.section import sections_in
@@ -20,6 +20,8 @@ from preftune.objectives.term import BUILTINS
 BARE = {"model_name_or_path": "m", "dataset_name": "good.jsonl"}
 TRL_FILE = BARE | {"loss_type": "sigmoid"}
 FACTORY = {"model_name_or_path": "m", "stage": "dpo"}
+GRPO = BARE | {"reward_funcs": ["my.rewards.right"]}
+ONLINE_DPO = BARE | {"reward_model_path": "r"}
 AXOLOTL = {"base_model": "m", "rl": "dpo", "datasets": [{"path": "good.jsonl"}]}
 SWIFT = {"model": "m", "rlhf_type": "dpo", "dataset": "good.jsonl"}
 
@@ -50,7 +52,7 @@ def test_a_trl_config_converts_and_trains(command, here):
     assert yaml.safe_load(text) == {
         "out": "run",
         "model": {"path": "m", "recompute": True},
-        "lora": {"rank": 4, "alpha": 32, "targets": ["q_proj"], "dropout": 0.1},
+        "lora": {"rank": 4, "alpha": 32, "targets": ["q_proj"]},
         "data": {"path": "good.jsonl", "max_tokens": 200, "overlong": "truncate"},
         "objective": {"name": "dpo", "beta": 0.2},
         "train": {"batch_size": 4, "max_steps": 2},
@@ -58,9 +60,21 @@ def test_a_trl_config_converts_and_trains(command, here):
     }
     assert "no equivalent for num_train_epochs, hub_token." in notices
     assert "#   lora_alpha: 32\n" in text
+    assert "#   disable_dropout: True\n" in text
     assert "hunter2" not in text + notices
     (here / "ours.yaml").write_text(text)
     assert [line["step"] for line in preftune.train("ours.yaml").metrics if line["split"] == "train"] == [1, 2]
+
+
+def test_a_grpo_config_converts_and_trains(here):
+    (here / "converted_rewards.py").write_text("def size(completions, **_):\n    return [len(c) for c in completions]")
+    tiny.write_rows(here / "prompts.jsonl", [{"prompt": f"w{number}"} for number in range(4)])
+    theirs = {"model_name_or_path": "m", "dataset_name": "prompts.jsonl", "reward_funcs": ["converted_rewards.size"]}
+    theirs |= {"num_generations": 4, "max_completion_length": 4, "beta": 0.1, "max_steps": 2, "use_peft": True}
+    (here / "trl.yaml").write_text(yaml.safe_dump(theirs))
+    (here / "ours.yaml").write_text(preftune.convert("trl.yaml"))
+    lines = preftune.train("ours.yaml", out="run", eval={"holdout": 0}).metrics
+    assert [(line["step"], "kl" in line, "reward" in line) for line in lines] == [(1, True, True), (2, True, True)]
 
 
 def test_llama_factory_datasets_are_looked_up(convert, tmp_path):
@@ -90,6 +104,8 @@ def mixture(share):
 
 def test_the_users_own_method_or_data_settles_what_the_file_cannot(convert):
     assert convert(BARE, objective="reward_model")[0]["optim"]["lr"] == 1e-4
+    ours, _ = convert(BARE | {"per_device_train_batch_size": 4}, objective="grpo", judge="a:b", train={"batch_size": 2})
+    assert (ours["judge"], ours["train"]["batch_size"]) == ({"function": "a:b"}, 2)
     assert convert(mixture(0.5), data="mixed.jsonl")[0]["data"]["path"] == "mixed.jsonl"
 
 
@@ -114,6 +130,32 @@ CASES = [
         {"rank": 16, "alpha": 32, "dropout": 0.05, "also_train": ["lm_head"]},
     ),
     (TRL_FILE | {"use_peft": True, "lora_dropout": 0.1, "disable_dropout": True}, "lora", {"rank": 16, "alpha": 32}),
+    (TRL_FILE | {"use_peft": True, "disable_dropout": False}, "lora", {"rank": 16, "alpha": 32, "dropout": 0.05}),
+    (GRPO | {"use_peft": True}, "lora", {"rank": 16, "alpha": 32, "dropout": 0.05}),
+    (GRPO | {"top_k": 0}, "objective", {"name": "grpo"}),
+    (GRPO, "data", {"path": "good.jsonl"}),
+    (GRPO | {"loss_type": "dr_grpo"}, "objective", {"name": "dr_grpo", "scale_rewards": "group"}),
+    (GRPO | {"loss_type": "cispo", "scale_rewards": False}, "objective", {"name": "cispo", "scale_rewards": "none"}),
+    (
+        GRPO | {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 3e-4},
+        "objective",
+        {"name": "grpo", "reduction": "sequence_mean", "ratio": "sequence", "epsilon": 3e-4},
+    ),
+    (GRPO | {"gradient_accumulation_steps": 4}, "train", {"batch_size": 4, "epochs": 3}),
+    (
+        GRPO | {"reward_funcs": ["think_format_reward", "a.b"], "reward_weights": [1, 2]},
+        "judge",
+        {"function": ["trl.rewards:think_format_reward", "a:b"], "weights": [1, 2]},
+    ),
+    (GRPO | {"output_dir": "out/rloo"}, "objective", {"name": "rloo", "beta": 0.05}),
+    (GRPO | {"normalize_advantages": False}, "sample", {"count": 2, "max_tokens": 512, "temperature": 1}),
+    (ONLINE_DPO, "sample", {"count": 2, "max_tokens": 64, "temperature": 0.9}),
+    (ONLINE_DPO, "train", {"batch_size": 8, "epochs": 3}),
+    (
+        ONLINE_DPO | {"loss_type": "ipo", "beta": [0.2]},
+        "objective",
+        {"name": "ipo", "length_average": False, "beta": 0.2},
+    ),
     (TRL_FILE | {"dtype": "float32"}, "model", {"path": "m"}),
     (TRL_FILE | {"dtype": "float32", "bf16": False}, "model", {"path": "m", "precision": "fp32"}),
     (TRL_FILE | {"dtype": "bfloat16", "bf16": False}, "model", {"path": "m", "precision": "bf16"}),
@@ -208,10 +250,23 @@ def test_a_key_cannot_break_out_of_its_comment(convert):
 @pytest.mark.parametrize(
     ("theirs", "message"),
     [
-        (SWIFT | {"rlhf_type": "grpo"}, "preftune has no grpo"),
+        (SWIFT | {"rlhf_type": "grpo"}, "only TRL's configs convert"),
+        (AXOLOTL | {"rl": "grpo"}, "only TRL's configs convert"),
         (BARE, "does not say which method"),
         ({"model": "m", "tuner_type": "lora"}, "does not say which method"),
-        (BARE | {"num_generations": 8, "beta": 0.1}, "no online method"),
+        (BARE | {"num_generations": 8, "beta": 0.1}, "names no reward. Add judge.function"),
+        (BARE | {"num_ppo_epochs": 2}, "no PPO"),
+        (BARE | {"temperature": 0.7}, "does not say which"),
+        (GRPO | {"loss_type": "bnpo"}, "no bnpo loss"),
+        (GRPO | {"top_k": 50}, "top_k: preftune has no such setting"),
+        (GRPO | {"normalize_advantages": True}, "normalize_advantages: preftune has no such setting"),
+        (GRPO | {"beta": 0.1, "use_bias_correction_kl": False}, "another job"),
+        (GRPO | {"reward_funcs": ["accuracy"]}, "accuracy is no import path"),
+        (GRPO | {"reward_model_name_or_path": "r"}, "cannot be added to functions"),
+        (GRPO | {"steps_per_generation": 4}, "each update here takes all"),
+        (GRPO | {"per_device_train_batch_size": 4}, "GPUs x 4 / 8"),
+        (GRPO | {"system_prompt": "Think."}, "in a column `system`"),
+        (ONLINE_DPO | {"beta": [0.1, 0.2]}, "no beta for each epoch"),
         (SFT | {"teacher_model_name_or_path": "t"}, "no distillation"),
         (SFT | {"loss_type": "dft"}, "no dft loss"),
         ({"base_model": "m", "process_reward_model": True}, "no process reward model"),
@@ -239,7 +294,7 @@ VALUES = st.sampled_from([0, -1, 0.5, 3, 1e400, True, False, "auto", "lora", "si
 
 @settings(max_examples=150)
 @given(
-    st.sampled_from([TRL_FILE, FACTORY, AXOLOTL, SWIFT]),
+    st.sampled_from([TRL_FILE, GRPO, ONLINE_DPO, FACTORY, AXOLOTL, SWIFT]),
     st.dictionaries(st.sampled_from(sorted(OURS)), VALUES, max_size=4),
 )
 def test_any_values_give_a_valid_config_or_a_clear_error(convert, base, extra):
@@ -287,7 +342,10 @@ def test_every_hint_names_a_key_that_exists():
 
 def test_the_defaults_are_those_of_the_installed_trl():
     import trl
+    from trl.experimental.online_dpo import OnlineDPOConfig
 
     fields = {field.name: field.default for c in (trl.DPOConfig, trl.ModelConfig) for field in dataclasses.fields(c)}
     assert {key: fields[key] for key in TRL.defaults} == TRL.defaults
     assert {"sft": trl.SFTConfig.learning_rate, "reward_model": trl.RewardConfig.learning_rate} == TRL_RATES
+    for method, config in (("grpo", trl.GRPOConfig), ("rloo", trl.RLOOConfig), ("online_dpo", OnlineDPOConfig)):
+        assert {key: getattr(config, key) for key in TRL_ONLINE[method]} == TRL_ONLINE[method]

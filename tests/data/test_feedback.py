@@ -169,6 +169,20 @@ def test_quotes_in_a_tsv_survive(tmp_path, is_plain):
     assert said(read(path=path)) == [(prompt, answer, label == "Y") for prompt, answer, label in rows]
 
 
+def test_quotes_in_a_tsv_that_may_be_text_are_refused(tmp_path):
+    def tsv(*answers, first=HEADER[0]):
+        lines = [[first, *HEADER[1:]], *(["Q", answer, "Y"] for answer in answers)]
+        (path := tmp_path / "a.tsv").write_text("".join("\t".join(line) + "\n" for line in lines))
+        return path
+
+    for answers in (['"Yes, sir"'], ['"Yes, sir"'] * 5 + ["No, sir"], ['"Yes, sir"'] * 5 + ['"No"']):
+        with pytest.raises(InputError, match="line 2: the quotes around a cell could be part of its text"):
+            read(path=tsv(*answers))
+    assert said(read(path=tsv('"Yes, sir"', first=f'"{HEADER[0]}"')))[0][1] == "Yes, sir"
+    assert said(read(path=tsv(*['"Yes, sir"'] * 5)))[0][1] == "Yes, sir"
+    assert said(read(path=tsv('"Yes"')))[0][1] == '"Yes"'
+
+
 def test_a_weight_that_is_a_spreadsheets_error_is_counted(tmp_path):
     write_xlsx(tmp_path / "w.xlsx", {"S": [[*HEADER, "Weight"], ["Q", "A", 1, 2], ["R", "B", -1, "#DIV/0!"]]})
     corpus = prepared(path=str(tmp_path / "w.xlsx"))

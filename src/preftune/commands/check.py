@@ -7,6 +7,8 @@ from typing import Any
 
 from preftune import data
 from preftune.commands.arguments import InMemory
+from preftune.commands.attempts import with_attempts_for
+from preftune.commands.train.settings import is_online
 from preftune.config import Config
 from preftune.core.errors import InputError
 
@@ -25,17 +27,19 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         processor = find_processor(source, tokenizer, config.data.processor)
     elif config.model.tokenizer:
         raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")
+    settings = with_attempts_for(config.objective, config.data)
     return data.check(
-        config.data,
+        settings,
         tokenizer,
         context=context,
         vocab_size=vocab_size,
         stop_tokens=stop_tokens,
         rows=objects.rows,
-        validation=config.data.held_out(config.eval.data) if config.eval.data else None,
-        test=config.data.held_out(config.eval.test_data) if config.eval.test_data else None,
+        validation=settings.held_out(config.eval.data) if config.eval.data else None,
+        test=settings.held_out(config.eval.test_data) if config.eval.test_data else None,
         held_rows={"validation": objects.validation_rows, "test": objects.test_rows},
         processor=processor,
+        judged=is_online(config, objects),
         rewards=isinstance(config.objective, dict) and config.objective.get("name") == "reward_model",
         dump=None if dump is None else dump.expanduser(),
     )

@@ -66,10 +66,17 @@ RELATED = {
     "objective.desirable_weight": "desirable_weight kto_chosen_weight kto_desirable_weight",
     "objective.undesirable_weight": "undesirable_weight kto_rejected_weight kto_undesirable_weight",
     "objective.center": "center_rewards_coefficient",
+    "sample.count": "num_generations",
+    "sample.max_tokens": "max_completion_length max_new_tokens",
+    "sample.server": "use_vllm vllm_mode vllm_server_base_url vllm_server_host vllm_server_port",
+    "judge.function": "reward_funcs",
+    "judge.weights": "reward_weights",
+    "judge.model": "reward_model_name_or_path reward_model_path",
+    "log.samples": "log_completions num_completions_to_print",
     "train.batch_size": "per_device_train_batch_size micro_batch_size gradient_accumulation_steps batch_size",
     "train.epochs": "num_train_epochs num_epochs",
     "train.max_steps": "max_steps",
-    "train.shuffle": "disable_shuffling",
+    "train.shuffle": "disable_shuffling shuffle_dataset",
     "optim.name": "optim optimizer",
     "optim.schedule": "lr_scheduler_type lr_scheduler",
     "optim.warmup": "warmup_steps warmup_ratio",
@@ -99,9 +106,7 @@ ABSENT = {
         "dataset_num_proc preprocessing_num_workers dataloader_num_workers dataset_prepared_path overwrite_cache "
         "load_from_cache_file remove_unused_columns"
     ),
-    "A prompt is never cut. data.max_tokens limits prompt plus answer.": (
-        "max_prompt_length max_prompt_len max_completion_length"
-    ),
+    "A prompt is never cut. data.max_tokens limits prompt plus answer.": "max_prompt_length max_prompt_len",
     "train.pack_tokens bounds memory, in validation too.": "per_device_eval_batch_size eval_batch_size",
     "Experts get no balancing loss.": "router_aux_loss_coef moe_aux_loss_coef",
     "Pass --resume to go on from the run's own checkpoints.": "resume_from_checkpoint auto_resume_from_checkpoints",

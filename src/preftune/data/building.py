@@ -13,15 +13,16 @@ from preftune.core.console import progress
 from preftune.core.errors import InputError
 from preftune.data.audit.findings import DROPPED, Audit, Location
 from preftune.data.audit.report import blocking_errors
-from preftune.data.audit.row_checks import check_row, verify_ids
+from preftune.data.audit.row_checks import check_row, overlong_answers, verify_ids
 from preftune.data.audit.statistics import add_statistics
 from preftune.data.config import DataConfig
 from preftune.data.formats.records import Record
+from preftune.data.grouping import group_attempts, with_answers
 from preftune.data.io.rows import RowError
 from preftune.data.io.sources import Source
 from preftune.data.reading import read_records
 from preftune.data.templated import mark_templated
-from preftune.data.tokenization.encoder import CharacterEncoder, Ids, Rendered, TokenEncoder
+from preftune.data.tokenization.encoder import CharacterEncoder, Encoded, Ids, Rendered, TokenEncoder
 from preftune.data.tokenization.pictures import PictureReader, picture_roots
 from preftune.data.tokenization.store import StoreWriter, TokenStore, write_manifest
 
@@ -57,7 +58,9 @@ def build(settings: BuildSettings, folder: Path) -> None:
         writer = StoreWriter(folder, stack)
         advance = stack.enter_context(progress("Preparing rows", settings.config.limit))
         pool = stack.enter_context(ThreadPoolExecutor(1))
-        started = ((batch, pool.submit(encoder.encode, texts)) for batch, texts in _batches(settings, audit, pictures))
+        started = (
+            (batch, pool.submit(encoder.encode, texts)) for batch, texts in _batches(settings, audit, pictures, folder)
+        )
         # `pairwise` stays one batch ahead, so the tokenizer works on one batch while the next is rendered.
         for (batch, future), _ in pairwise(chain(started, [([], Future())])):
             _store_batch(batch, iter(future.result()), settings, audit, writer, pictures)
@@ -69,7 +72,9 @@ def build(settings: BuildSettings, folder: Path) -> None:
     write_manifest(folder, audit.stored())
 
 
-def _batches(settings: BuildSettings, audit: Audit, pictures: PictureReader) -> Iterator[tuple[Batch, list[str]]]:
+def _batches(
+    settings: BuildSettings, audit: Audit, pictures: PictureReader, folder: Path
+) -> Iterator[tuple[Batch, list[str]]]:
     """Rendered rows, with all their texts to tokenize."""
     batch: Batch = []
     texts: list[str] = []
@@ -77,25 +82,49 @@ def _batches(settings: BuildSettings, audit: Audit, pictures: PictureReader) -> 
     encoder, version = settings.encoder, settings.config.version
     finds_pictures = version > 1 and (encoder.processor is not None or encoder.unit != "tokens")
     records = read_records(settings.sources, settings.config, audit, finds_pictures)
-    for location, record in mark_templated(records, encoder.has_markers, audit, by_row=version == 1):
+    records = mark_templated(records, encoder.has_markers, audit, by_row=version == 1)
+    if settings.config.format == "attempts":
+        records = group_attempts(records, settings.config, folder)
+    for first, record in records:
         try:
-            if isinstance(record, RowError):
-                raise record
-            if record.pictures:
-                pictures.read(record, location[0])
-                size += sum(len(picture.content) for picture in record.pictures)
-            as_json, rendered = record.to_json(), settings.encoder.render(record)
-            batch.append((location, (record, as_json, rendered)))
-            texts += rendered.texts
-            size += len(as_json)
-        except RowError as error:
-            batch.append((location, error.copy()))
+            rows = _rendered(first, record, encoder, pictures)
         except InputError as error:
-            raise InputError(f"{audit.where(*location)}: {error}") from None
-        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+            raise InputError(f"{audit.where(*first)}: {error}") from None
+        batch += rows
+        for kept, as_json, rendered in (row for _, row in rows if not isinstance(row, RowError)):
+            texts += rendered.texts
+            size += len(as_json) + sum(len(picture.content) for picture in kept.pictures)
+        if len(batch) >= _BATCH_ROWS or size > _BATCH_BYTES:
             yield batch, texts
             batch, texts, size = [], [], 0
     yield batch, texts
+
+
+def _rendered(
+    location: Location, record: Record | RowError, encoder: TokenEncoder | CharacterEncoder, pictures: PictureReader
+) -> Batch:
+    """A task's attempts are tried one by one where they fail together, so that only the faulty rows are named."""
+    if isinstance(record, RowError):
+        return [(location, record.copy())]
+
+    def rendered(one: Record) -> Batch:
+        rows = one.rows or [location]
+        try:
+            return [(rows[0], (one, one.to_json(), encoder.render(one)))]
+        except RowError as error:
+            return [(row, error.copy()) for row in rows]
+
+    try:
+        if record.pictures:
+            pictures.read(record, location[0])
+    except RowError as error:
+        return [(row, error.copy()) for row in record.rows or [location]]
+    if len(together := rendered(record)) == 1:
+        return together
+    alone = [rendered(with_answers(record, [place]))[0] for place in range(len(record.rows))]
+    sound = [place for place, (_, row) in enumerate(alone) if not isinstance(row, RowError)]
+    faulty: Batch = [(at, row) for at, row in alone if isinstance(row, RowError)]
+    return faulty + (rendered(with_answers(record, sound)) if sound else [])
 
 
 def _store_batch(
@@ -108,27 +137,49 @@ def _store_batch(
 ) -> None:
     """Record each row's findings, and store the row unless one of them drops it."""
     policy = {"malformed": settings.config.invalid, "overlong": settings.config.overlong}
+
+    def flag(kind: str, detail: str, rows: Sequence[Location]) -> None:
+        for row in rows:
+            audit.flag(kind, row, detail)
+            if settings.stop_early and policy.get(kind) == "error":
+                raise InputError(blocking_errors(audit, settings.config)[0])
+
     for location, row in batch:
+        rows: Sequence[Location] = [location]
         try:
             if isinstance(row, RowError):
                 raise row
             record, as_json, rendered = row
+            rows = record.rows or rows
             encoded = rendered.finish(list(islice(ids, len(rendered.texts))))
             if record.pictures:
                 pictures.place(record, encoded.prompt, encoded.answers)
             found = dict.fromkeys((*record.findings, *rendered.findings), "")
-            if rendered.mode == "no_tokenizer":
-                found |= check_row(encoded, record, None, False)
-            else:
+            limit = None if rendered.mode == "no_tokenizer" else settings.max_tokens
+            if rendered.mode != "no_tokenizer":
                 verify_ids(encoded, record, settings.vocab_size)
-                found |= check_row(encoded, record, settings.max_tokens, policy["overlong"] == "truncate")
-            audit.readings[rendered.mode] = audit.readings.get(rendered.mode, 0) + 1
+            # One attempt that runs on too long must not take its task's others with it.
+            if record.rows and policy["overlong"] != "truncate" and (long := overlong_answers(encoded, limit)):
+                for place, detail in long.items():
+                    flag("overlong", detail, [rows[place]])
+                if not (fitting := [place for place in range(len(rows)) if place not in long]):
+                    continue
+                record, encoded = with_answers(record, fitting), _with_answers(encoded, fitting)
+                rows, as_json = record.rows, record.to_json()
+            found |= check_row(encoded, record, limit, policy["overlong"] == "truncate")
+            audit.readings[rendered.mode] = audit.readings.get(rendered.mode, 0) + len(rows)
         except RowError as error:
             found = {error.kind: str(error)}
         for kind, detail in found.items():
-            audit.flag(kind, location, detail)
-            if settings.stop_early and policy.get(kind) == "error":
-                raise InputError(blocking_errors(audit, settings.config)[0])
+            flag(kind, detail, rows if kind in DROPPED else rows[:1])
         if DROPPED.isdisjoint(found):
-            writer.add(location, record, as_json, encoded)
+            writer.add(rows[0], record, as_json, encoded)
             audit.keep(record)
+            audit.merged += len(rows) - 1
+
+
+def _with_answers(encoded: Encoded, places: list[int]) -> Encoded:
+    branches = {new: encoded.branches[old] for new, old in enumerate(places) if old in encoded.branches}
+    return Encoded(
+        encoded.prompt, [encoded.answers[at] for at in places], [encoded.scored[at] for at in places], branches
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,12 @@ from preftune.data.audit.report import audit_report
 from preftune.data.building import BuildSettings
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus, shared_prompts
+from preftune.data.formats.advice import NAME_THE_COLUMNS
 from preftune.data.formats.marks import is_scored
+from preftune.data.io.rows import PromptsAlone
 from preftune.data.io.sources import Source, find_sources
 from preftune.data.preparing import load_or_build
+from preftune.data.prompts import about_prompts, as_answered, columns_of, holds_prompts_alone
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
 _SAMPLE_ANSWERS = 4
@@ -39,12 +42,15 @@ def check(
     dump: Path | None = None,
     processor: Any = None,
     rewards: bool = False,
+    judged: bool = False,
 ) -> dict[str, Any]:
     """The audit, ready for JSON. `ok` is false when training would refuse the data.
 
     Without a tokenizer, lengths are in characters. A file that cannot be read at all raises InputError.
-    `held_rows` has any rows that stand in for the paths of `validation` and `test`.
+    `held_rows` has any rows that stand in for the paths of `validation` and `test`. Where the data is `judged`, or
+    has no answers, its prompts are read.
     """
+    rows = list(rows) if isinstance(rows, Iterator) else rows
     sources = find_sources(config.path, config.split, config.subset, rows)
     held_out = {}
     for name, section in (("validation", validation), ("test", test)):
@@ -64,17 +70,40 @@ def check(
                 if tokenizer is None
                 else TokenEncoder(tokenizer, section, stop_tokens, processor, rewards)
             )
-            corpus = load_or_build(BuildSettings(found, section, encoder, context, vocab_size, stop_early=False), root)
+            readable = as_answered(found, section, tokenizer) if judged else (found, section)
+            corpus = load_or_build(BuildSettings(*readable, encoder, context, vocab_size, stop_early=False), root)
+            if judged:
+                return corpus, _prompts_report(corpus, section)
             return corpus, audit_report(corpus.audit, section, corpus.max_tokens)
 
-        corpus, result = read(sources, config)
-        result["sample"] = _sample(corpus, tokenizer) if len(corpus) else None
+        notes = []
+        try:
+            corpus, result = read(sources, config)
+        except PromptsAlone:
+            if not holds_prompts_alone(config, rows):
+                raise
+            judged, notes = True, [f"no answers were found. If the rows have some: {NAME_THE_COLUMNS}"]
+            corpus, result = read(sources, config)
+        result["prompts_alone"], result["notes"] = judged, notes + result["notes"]
+        result["sample"] = _sample(corpus, tokenizer, judged) if len(corpus) else None
+        if judged and len(corpus):
+            result["sample"]["columns"] = list(map(str, columns_of(corpus, config, rows)[corpus[0].source]))
         for name, (found, section) in held_out.items():
             _add_held_out(result, name, corpus, *read(found, section))
         if dump is not None:
-            _dump(corpus, dump)
+            _dump(corpus, dump, judged)
             result["dump"] = {"path": str(dump), "examples": len(corpus)}
     return result
+
+
+def _prompts_report(corpus: Corpus, config: DataConfig) -> dict[str, Any]:
+    report = audit_report(about_prompts(corpus.audit), config, corpus.max_tokens)
+    for source, info in zip(report["sources"], corpus.audit.sources, strict=True):
+        if info.layout:
+            source |= {"layout": "prompts", "about": "prompts for the model to answer", "unused_columns": []}
+    if report.pop("sharing", None):
+        report["lengths"] = {"prompt": report["lengths"]["prompt"]}
+    return report
 
 
 def _add_held_out(result: dict[str, Any], name: str, corpus: Corpus, held: Corpus, report: dict[str, Any]) -> None:
@@ -91,7 +120,7 @@ def _add_held_out(result: dict[str, Any], name: str, corpus: Corpus, held: Corpu
         )
 
 
-def _sample(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
+def _sample(corpus: Corpus, tokenizer: Any, prompt_alone: bool) -> dict[str, Any]:
     """The first example, as the model will see it."""
     example, record = corpus[0], corpus.canonical(0)
 
@@ -121,8 +150,16 @@ def _sample(corpus: Corpus, tokenizer: Any) -> dict[str, Any]:
         prompt = "".join(f"[{len(run)} picture tokens]" if run[0] < 0 else written(run) for run in runs)
     if isinstance(prompt, list):
         prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
+    if prompt_alone:
+        return {"source": example.source, "prompt": prompt, "answers": [], "more_answers": 0}
     answers = [
-        {"rank": answer.rank, "label": answer.label, "length": answer.length, "pieces": pieces(answer, form)}
+        {
+            "rank": answer.rank,
+            "label": answer.label,
+            "reward": answer.reward,
+            "length": answer.length,
+            "pieces": pieces(answer, form),
+        }
         for answer, form in zip(example.answers[:_SAMPLE_ANSWERS], record["answers"], strict=False)
     ]
     more = len(example.answers) - len(answers)
@@ -140,8 +177,14 @@ def _refuse_own_input(dump: Path, sources: list[Source]) -> None:
         raise InputError(f"--dump: {dump} is the data that is being checked. Name another file.")
 
 
-def _dump(corpus: Corpus, path: Path) -> None:
-    lines = (json.dumps(corpus.canonical(index), ensure_ascii=False) + "\n" for index in range(len(corpus)))
+def _dump(corpus: Corpus, path: Path, prompts_alone: bool) -> None:
+    def line(index: int) -> str:
+        row = corpus.canonical(index)
+        if prompts_alone:
+            del row["answers"]
+        return json.dumps(row, ensure_ascii=False) + "\n"
+
+    lines = map(line, range(len(corpus)))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, lines)

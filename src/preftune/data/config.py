@@ -92,6 +92,10 @@ class DataConfig(Section):
     """For two answers beside a verdict column: the values that mean `first`, `second` and `tie`."""
     labels: Labels | None = None
     """For one answer beside a label column: the values that mean `good`, `bad` and `skip`."""
+    attempts: Literal["ranked", "labelled", "good"] | None = None
+    """Whether to rank a task's attempts, label each, or keep the good ones. Default: as the objective needs."""
+    min_reward: float | None = Field(default=None, allow_inf_nan=False)
+    """The lowest reward of a good attempt. By default, a good one is above its task's mean."""
     turns: Literal["all", "last"] = "all"
     """Which assistant turns SFT learns from a whole conversation."""
     template: PathText = "auto"
@@ -140,6 +144,22 @@ class DataConfig(Section):
                 raise ValueError(f"preftune's name comes first and yours second: write {column}: {field}")
             raise ValueError(f"no layout has a field {field!r}. {did_you_mean(field, FIELDS)}")
         return columns
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rewards_make_attempts(cls, given: Any) -> Any:
+        columns = given.get("columns") if isinstance(given, Mapping) else None
+        if isinstance(columns, Mapping) and "reward" in columns and given.get("format") in (None, "auto"):
+            return {**given, "format": "attempts"}
+        return given
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> DataConfig:
+        given = {"columns.group": self.columns.get("group"), "attempts": self.attempts, "min_reward": self.min_reward}
+        idle = [key for key, value in given.items() if value is not None]
+        if idle and self.format != "attempts":
+            raise ValueError(f"data.{idle[0]} needs each attempt's score or success flag: set data.columns.reward")
+        return self
 
     def as_stored(self, section: Mapping[str, Any]) -> DataConfig:
         """With the `version` in a run's stored `data` section, where the first releases wrote none."""

@@ -43,7 +43,7 @@ class Corpus(Sequence[Example]):
             return self.select(np.arange(len(self))[index])
         store = self._store
         fields = store.examples[index].item()
-        start, length, _, first, count, weight, final_token, source, row, *_, margin, first_picture, shown = fields
+        start, length, _, first, count, weight, final_token, source, row, *_, margin, first_picture, shown, _ = fields
         answers = tuple(map(self._answer, store.answers[first : first + count].tolist()))
         prompt, where = store.tokens[start : start + length], self.audit.where(source, row)
         pictures = store.pictures[first_picture : first_picture + shown].tolist() if shown else ()
@@ -92,6 +92,22 @@ class Corpus(Sequence[Example]):
     def prompt_keys(self) -> NDArray[np.uint64]:
         """A hash of each example's prompt tokens."""
         return np.ascontiguousarray(self._store.examples["key"], dtype=np.uint64)
+
+    @property
+    def task_keys(self) -> NDArray[np.uint64]:
+        """The same as `prompt_keys`, but that the prompts of one task all have the least of their keys."""
+        keys, tasks = self.prompt_keys, self._store.examples["task"]
+        if not tasks.any():
+            return keys
+        groups = [np.unique(names, return_inverse=True)[1] for names in (tasks, keys)]
+        while True:  # two tasks with a prompt in common are one
+            before = keys
+            for group in groups:
+                least = np.full(len(keys), np.iinfo(np.uint64).max, np.uint64)
+                np.minimum.at(least, group, keys)
+                keys = least[group]
+            if np.array_equal(before, keys):
+                return keys
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:

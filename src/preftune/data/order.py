@@ -28,7 +28,7 @@ def epoch_order(
 
 def default_holdout(corpus: Corpus, fewest_prompts: int) -> float:
     """5% of the prompts, and about 1,000 examples at most. More if `fewest_prompts` takes no more than a third."""
-    prompts = len(np.unique(corpus.prompt_keys))
+    prompts = len(np.unique(corpus.task_keys))
     if len(corpus) < _HOLDOUT_FROM or prompts < 1 / _HOLDOUT:
         return 0.0
     fraction = min(_HOLDOUT, _HOLDOUT_MOST / len(corpus))
@@ -46,8 +46,8 @@ def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, C
 
 
 def _prompt_groups(corpus: Corpus) -> tuple[NDArray[np.int64], int]:
-    """Each example's prompt, numbered by first appearance so that the order does not depend on the tokenizer."""
-    _, firsts, groups = np.unique(corpus.prompt_keys, return_index=True, return_inverse=True)
+    """Each example's prompt or task, numbered by first appearance so that no order depends on the tokenizer."""
+    _, firsts, groups = np.unique(corpus.task_keys, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(firsts))[groups], len(firsts)
 
 

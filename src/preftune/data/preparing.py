@@ -36,6 +36,8 @@ _READING_KEYS = {
     "labels",
     "limit",
     "max_pixels",
+    "attempts",
+    "min_reward",
     "turns",
     "version",
 }

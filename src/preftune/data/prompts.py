@@ -21,6 +21,7 @@ from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.paths import cache_root
 from preftune.core.types import Example
+from preftune.data.audit.findings import Audit
 from preftune.data.audit.report import blocking_errors
 from preftune.data.audit.summary import log_audit
 from preftune.data.building import BuildSettings
@@ -144,22 +145,25 @@ def read_prompts(
     encoder = (
         CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, config, stop_tokens, processor, rewards)
     )
-    plain = config.model_copy(update={"columns": {}, "format": "canonical", "verdicts": None, "labels": None})
-    answered = [
-        _with_empty_answers(source, config, getattr(tokenizer, "eos_token_id", None) or 0) for source in sources
-    ]
-    settings = BuildSettings(answered, plain, encoder, context, vocab_size, stop_early=True)
+    settings = BuildSettings(*as_answered(sources, config, tokenizer), encoder, context, vocab_size, stop_early=True)
     corpus = load_or_build(settings, cache_root())
     if errors := blocking_errors(corpus.audit, config):
         raise InputError(errors[0])
     if "ids" in corpus.audit.readings and tokenizer is None:
         raise InputError("The prompts are token ids, which need their tokenizer. Pass --model.")
-    _announce(corpus, name)
+    log_audit(about_prompts(corpus.audit), name)
     firsts = np.sort(np.unique(corpus.prompt_keys, return_index=True)[1])
     if repeats := np.setdiff1d(np.arange(len(corpus)), firsts).tolist():
         first = corpus[repeats[0]].source
         log.warning(f"{name}: left out {len(repeats):,} that repeat an earlier prompt, the first at {first}")
     return Prompts(corpus.select(firsts), _columns(corpus, config, sources), tokenizer)
+
+
+def as_answered(sources: Sequence[Source], config: DataConfig, tokenizer: Any) -> tuple[list[Source], DataConfig]:
+    """The sources with an empty answer to each prompt, and the settings to read them by."""
+    plain = config.model_copy(update={"columns": {}, "format": "canonical", "verdicts": None, "labels": None})
+    end = getattr(tokenizer, "eos_token_id", None) or 0
+    return [_with_empty_answers(source, config, end) for source in sources], plain
 
 
 def columns_of(corpus: Corpus, config: DataConfig, rows: Any = None) -> dict[str, Row]:
@@ -199,12 +203,11 @@ def _layout(row: Row) -> Layout | None:
     return next((layout for layout in LAYOUTS.values() if layout.fits(row)), None)
 
 
-def _announce(corpus: Corpus, name: str) -> None:
-    audit = corpus.audit
+def about_prompts(audit: Audit) -> Audit:
     about_answers = ("blank", "duplicate", "stop_added", "lost_text", "edited")
     totals = {kind: count for kind, count in audit.totals.items() if kind not in about_answers}
     sources = [replace(info, layout="") for info in audit.sources]
-    log_audit(replace(audit, totals=totals, sources=sources), name)
+    return replace(audit, totals=totals, sources=sources)
 
 
 def _mapper(source: Source, config: DataConfig, rows: Rows) -> ColumnMapper:

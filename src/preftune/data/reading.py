@@ -11,16 +11,29 @@ from typing import Any
 from preftune.core.errors import InputError, did_you_mean
 from preftune.data.audit.findings import Audit, Location, SourceInfo
 from preftune.data.config import DataConfig
+from preftune.data.formats.advice import attempt_columns, attempts_advice, has_failures
+from preftune.data.formats.attempts import read_attempt, with_outcome
 from preftune.data.formats.columns import ColumnMapper, has_column
 from preftune.data.formats.decimal_commas import DecimalCommas
 from preftune.data.formats.detect import detect_layout, with_verdicts
-from preftune.data.formats.fields import PROMPT_FIELDS, add_common_fields, prompt_field
+from preftune.data.formats.fields import ANSWER_FIELDS, PROMPT_FIELDS, add_common_fields, first_field, prompt_field
 from preftune.data.formats.labels import LabelReader, looks_like_labels
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
+from preftune.data.formats.messages import holds_user_turn, parse_messages
 from preftune.data.formats.pictures import OTHER_PICTURE_FIELDS, gather_pictures
 from preftune.data.formats.records import MAX_ANSWERS, Record, rank_by_reward
 from preftune.data.formats.turns import with_every_turn
-from preftune.data.io.rows import TOO_DEEP, Row, RowError, Rows, Unscored, Unvoted, field_name
+from preftune.data.io.rows import (
+    PASS_A_JUDGE,
+    TOO_DEEP,
+    PromptsAlone,
+    Row,
+    RowError,
+    Rows,
+    Unscored,
+    Unvoted,
+    field_name,
+)
 from preftune.data.io.sources import Source
 
 _SAMPLE_ROWS = 200
@@ -43,6 +56,8 @@ def read_records(
         with source.open(FIELDS.union(named), config.sheet, config.encoding) as rows:
             info = SourceInfo(rows.unit, rows.encoding, notes=rows.notes, warnings=rows.warnings)
             audit.sources.append(info)
+            if rows.doubt and config.version > 1:
+                raise InputError(f"{source.name}, {rows.doubt}.")
             if not FIELDS.isdisjoint(source.columns):
                 info.notes.append("column names come from dataset_info.json")
             rename = ColumnMapper(columns, source.tags, rows.all_text)
@@ -58,10 +73,12 @@ def _records(
         info.warnings.append("it holds no rows")
         return
     keys = list(dict.fromkeys(str(key) for _, raw in sample if isinstance(raw, dict) for key in raw))
-    layout = _layout(source.name, dict(sample), keys, rename, config, info)
+    layout = _layout(source.name, dict(sample), keys, rename, config, audit)
+    grouped = "group" in config.columns or "group" in map(field_name, keys)
     spelling = {field_name(key): key for key in keys} | dict(rename.columns)
 
-    labels = LabelReader(source.name, config.labels.meanings() if config.labels else {})
+    listed = config.labels.meanings() if config.labels else {}
+    labels = LabelReader(source.name, listed)
     with_points = DecimalCommas(source.name)
     splits: set[str] = set()
     merged: dict[str, tuple[int, Record]] = {}
@@ -83,10 +100,12 @@ def _records(
                 row = with_points(row, number)
             if layout.has_label(row):
                 row = labels(row)
-            record = layout.read(row)
-            if layout.name == "single" and config.turns == "all" and config.version > 1:
-                record = with_every_turn(record, row)
-            record = add_common_fields(record, row, strict_marks=config.version > 1)
+            if layout.name == "attempts":
+                row = {"system": row.get("instructions")} | row  # as OpenAI's Responses call it
+                record = with_outcome(read_attempt(row, earliest=True), row, grouped, listed)
+            else:
+                record = _read(layout, row, config)
+            record = add_common_fields(record, row, strict=config.version > 1)
             if layout.merges_rows:
                 audit.merged += _merge(merged, number, record)
             else:
@@ -111,11 +130,31 @@ def _records(
     info.labels, info.unknown_labels = dict(labels.tally), dict(labels.unknown)
 
 
+def _read(layout: Layout, row: Row, config: DataConfig) -> Record:
+    """A whole conversation may end on a tool's result, and has more to learn than its last turn."""
+    if layout.name not in ("single", "labelled") or config.version == 1:
+        return layout.read(row)
+    field = None if first_field(row, ANSWER_FIELDS) else first_field(row, ("conversations", "messages"))
+    turns = parse_messages(row[field], field) if field else []
+    while len(turns) > 1 and turns[-1]["role"] == "tool":
+        turns.pop()
+    record = layout.read(row | {field: turns} if field else row)
+    if layout.name == "single":
+        return with_every_turn(record, row) if config.turns == "all" else record
+    if not any(turn["role"] == "tool" for turn in turns):
+        return record
+    attempt = read_attempt(row)
+    (last,) = record.answers
+    return replace(attempt, answers=[replace(attempt.answers[0], label=last.label, ref_logp=last.ref_logp)])
+
+
 def _layout(
-    name: str, sample: dict[int, Any], keys: list[str], rename: ColumnMapper, config: DataConfig, info: SourceInfo
+    name: str, sample: dict[int, Any], keys: list[str], rename: ColumnMapper, config: DataConfig, audit: Audit
 ) -> Layout:
+    info, is_first = audit.sources[-1], len(audit.sources) == 1
     for field, column in config.columns.items():
-        if keys and not any(has_column(raw, column) for raw in sample.values()):
+        may_lack = config.format == "attempts" and len(sample) == 1  # one file of many, whose row is then malformed
+        if keys and not may_lack and not any(has_column(raw, column) for raw in sample.values()):
             raise InputError(
                 f"{name}: data.columns.{field} names the column `{column}`, which the rows lack. "
                 f"{did_you_mean(column, keys[:100])}"
@@ -126,9 +165,17 @@ def _layout(
             rows.append(rename(raw))
         except RowError as error:
             errors.append(error)
+    if all(isinstance(raw, str) for raw in sample.values()):
+        raise PromptsAlone(f"{name}, {first}: {errors[0]}. {PASS_A_JUDGE}")
     if not rows:
         raise InputError(f"{name}, {first}: {errors[0]}.")
     layout = detect_layout(name, rows, keys, first, config.columns, config.format)
+    attempts = attempt_columns(rows) if layout.name == "single" and not config.format else {}
+    if layout.name == "single" and is_first and not config.format and config.version > 1 and all(map(_only_asks, rows)):
+        problem = f"{name}, {first}: it ends with a user turn, so there is no answer to learn from."
+        if attempts:
+            raise InputError(f"{problem} {PASS_A_JUDGE} {attempts_advice(attempts)}")
+        raise PromptsAlone(f"{problem} {PASS_A_JUDGE}")
     meanings = config.verdicts.meanings() if config.verdicts else None
     layout = with_verdicts(name, layout, rows, config.columns.get("verdict"), meanings)
     named = {field_name(column.split(".")[0]) for column in rename.columns.values()}
@@ -136,10 +183,19 @@ def _layout(
     info.unused = [key for key in keys[:100] if field_name(key) not in layout.fields | named]
     for column in _left_out_of_prompts(rows, layout):
         info.warnings.append(f"the text in `{column}` is not part of the prompt. If it should be, join the two columns")
-    if config.labels and "label" not in layout.fields:
+    if config.labels and layout.fields.isdisjoint(("label", "reward")):
         info.warnings.append(f"the layout {layout.name} has no label column, so data.labels does not apply")
+    if attempts:
+        if config.version > 1 and has_failures(rows, attempts["reward"]):
+            raise InputError(
+                f"{name}: `{attempts['reward']}` marks some rows as failed, and they would be learnt too. "
+                f"To learn every answer, set data.format=single. {attempts_advice(attempts)}"
+            )
+        info.warnings.append(f"`{attempts['reward']}` is not read. {attempts_advice(attempts)}")
     for column in info.unused if layout.name == "single" else ():
-        if looks_like_labels([row.get(field_name(column)) for row in rows]):
+        if field_name(column) not in attempts.values() and looks_like_labels(
+            [row.get(field_name(column)) for row in rows]
+        ):
             setting = shlex.quote(f"data.columns.label={column}")
             if config.version > 1 and not config.format:
                 raise InputError(
@@ -149,6 +205,11 @@ def _layout(
     if layout.warning:
         info.warnings.append(layout.warning)
     return layout
+
+
+def _only_asks(row: Row) -> bool:
+    turns = row.get(prompt_field(row) or "")
+    return not first_field(row, ANSWER_FIELDS) and isinstance(turns, list) and holds_user_turn(turns[-1:])
 
 
 def _left_out_of_prompts(rows: list[Row], layout: Layout) -> list[str]:
@@ -171,6 +232,8 @@ def _other_layout(row: Row, layout: Layout) -> str:
     """A hint for a row that is valid in another layout than its file's."""
     other = next((option for option in LAYOUTS.values() if option.fits(row)), layout)
     if other.name in (layout.name, "implicit-text", "single") or (layout.name, other.name) == ("single", "labelled"):
+        return ""
+    if layout.name == "attempts":
         return ""
     try:
         other.read(row)

@@ -5,6 +5,7 @@ import pytest
 from data_helpers import CHATML, assistant, id_pair, jsonl, make_tokenizer, pair, plain, prepared, user
 from rich.console import Console
 
+import preftune
 from preftune.core.errors import InputError
 from preftune.data import DataConfig, announce, audit_lines, check, render_check
 
@@ -185,3 +186,30 @@ def test_the_oddities_of_public_data_are_found(shared, name):
 def test_public_data_of_no_known_layout_gets_its_keys_listed(shared):
     with pytest.raises(InputError, match=r"no known layout fits.*`question`, `passages`, `gold`, `prediction 1`"):
         checked(path=shared / "data/finegrained-qa-dev.json.gz")
+
+
+PROMPT_FILES = {
+    "a.jsonl": '{"prompt": "Why?", "answer": "4"}\n{"prompt": "How?", "answer": "5"}\n',
+    "chats.jsonl": "".join(f'{{"messages": [{{"role": "user", "content": "{q}"}}]}}\n' for q in ("Why?", "How?")),
+    "a.json": '["Why?", "How?"]',
+    "a.txt": "Why?\nHow?\n",
+}
+
+
+@pytest.mark.parametrize("name", PROMPT_FILES)
+def test_prompts_alone_lead_to_a_judge(command, here, name):
+    (here / name).write_text(PROMPT_FILES[name])
+    for extra in ([], ["--judge", "rewards:right", "--model", "m"]):
+        status, shown, _ = command("check", "--data", name, *extra)
+        assert status == 0
+        assert "2 rows read, 2 kept" in shown
+        assert "by `preftune train --judge`" in shown
+    status, _, error = command("train", "--model", "m", "--data", name, "--out", "run")
+    assert status == 2
+    assert "pass --judge" in " ".join(error.split())
+
+
+def test_with_a_judge_every_bad_prompt_is_listed():
+    found = preftune.check(data=[{"prompt": "Why?", "answer": 4}, {"prompt": 1}, {"prompt": 2}], judge=len)
+    assert (found["ok"], found["findings"]["malformed"]["count"]) == (False, 2)
+    assert (found["sample"]["prompt"], found["sample"]["columns"]) == ("Why?", ["prompt", "answer"])

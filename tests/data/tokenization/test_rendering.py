@@ -136,12 +136,18 @@ def test_a_turn_that_is_marked_off_is_not_scored(key):
     ("row", "finding"),
     [
         (pair([user("a"), assistant("b", loss_weight=1), user("c")]), "lost_mark"),
-        (pair([system("a"), user("b")], system="c"), "lost_column"),
-        (pair([user("a")], history=[["b", "c"]]), "lost_column"),
     ],
 )
 def test_what_cannot_be_followed_is_reported(row, finding):
     assert prepared([row], make_tokenizer(CHATML)).audit.totals == {finding: 1}
+
+
+@pytest.mark.parametrize("column", [{"system": "c"}, {"history": [["c", "d"]]}])
+def test_a_column_that_the_prompt_would_lose_is_refused(column):
+    rows = [pair([system("a"), user("b")], **column)]
+    with pytest.raises(InputError, match=f"row 1: field `{min(column)}`: the prompt has its own"):
+        prepared(rows, make_tokenizer(CHATML))
+    assert prepared(rows, make_tokenizer(CHATML), version=1).audit.totals == {"lost_column": 1}
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,10 @@ class Draft:
     def __init__(self, file: Path, trainer: Trainer, theirs: dict[str, Any], asked: dict[str, Any]) -> None:
         """`asked` holds the user's own settings, which beat the file's."""
         self.file, self.trainer, self._asked = file, trainer, asked
+        self.defaults = dict(trainer.defaults)  # a method may have its own
         self.nulls = {key for key, value in theirs.items() if value is None}
         self.theirs = {key: value for key, value in theirs.items() if value not in (None, "", [], {})}
+        self.online: str | None = None  # the method, if it samples
         self.ours: dict[str, Any] = {}
         self.notes: list[str] = []
         self.defaults_used: list[str] = []
@@ -37,9 +39,9 @@ class Draft:
                 self.key = key
                 return self.theirs[key]
         for key in names.split():
-            if key in self.trainer.defaults:
+            if key in self.defaults:
                 self.key = key
-                return self.assume(key, self.trainer.defaults[key])
+                return self.assume(key, self.defaults[key])
         return None
 
     def assume(self, key: str, value: Any) -> Any:

@@ -10,10 +10,8 @@ from preftune.core.errors import InputError
 
 # What preftune lacks, and the keys that ask for it.
 _LACKING = {
-    "online method such as GRPO, PPO or online DPO": (
-        "num_generations reward_funcs reward_model_path reward_model_name_or_path num_ppo_epochs total_episodes "
-        "use_vllm missing_eos_penalty rloo_k kl_coef judge trl.reward_funcs trl.num_generations"
-    ),
+    "PPO, nor the RLOO of TRL's early releases": "num_ppo_epochs total_episodes rloo_k kl_coef",
+    "Nash-MD or XPO": "mixture_coef",
     "distillation": "teacher_model_name_or_path teacher_model teacher_model_server_url lmbda seq_kd kd_trainer",
     "process reward model": "process_reward_model step_separator train_on_last_step_only",
     "pre-training": "pretraining_dataset text_column",
@@ -35,11 +33,10 @@ _SIGNS = {
     ),
 }
 _OF_PREFERENCES = {"beta", "max_prompt_length", "label_smoothing", "precompute_ref_log_probs", "ref_model"}
-_NAMED = re.compile(r"(?<![a-z])(sft|dpo|kto|orpo|cpo|simpo|reward|grpo|rloo|ppo|gkd|prm|bco)(?![a-z])")
+_NAMED = re.compile(r"(?<![a-z])(online.?dpo|xpo|sft|dpo|kto|orpo|cpo|simpo|reward|grpo|rloo|ppo|gkd|prm|bco)(?![a-z])")
 
 
 def find_method(draft: Draft, losses: list[str]) -> str:
-    _refuse_what_we_lack(draft)
     if method := draft.word("stage rl rlhf_type"):
         return method
     if draft.trainer is AXOLOTL:
@@ -56,8 +53,7 @@ def find_method(draft: Draft, losses: list[str]) -> str:
     if losses:
         return "dpo"
     # ORPO and a reward model may have no key of their own.
-    places = (draft.file.stem, draft.file.absolute().parent.name, draft.theirs.get("output_dir", ""))
-    named = set(_NAMED.findall(" ".join(map(str, places)).lower())) - ({"sft", "reward"} if prefers else set())
+    named = named_methods(draft) - ({"sft", "reward"} if prefers else set())
     if len(named) == 1:
         draft.notes.append(f"No key names the method, so {min(named)} is taken from the file's path or output_dir.")
         return "rm" if named == {"reward"} else named.pop()
@@ -70,7 +66,14 @@ def find_method(draft: Draft, losses: list[str]) -> str:
     )
 
 
-def _refuse_what_we_lack(draft: Draft) -> None:
+def named_methods(draft: Draft) -> set[str]:
+    """Those in the file's path and its output_dir."""
+    places = (draft.file.stem, draft.file.absolute().parent.name, draft.theirs.get("output_dir", ""))
+    found = _NAMED.findall(" ".join(map(str, places)).lower())
+    return {"online_dpo" if name.startswith("online") else name for name in found}
+
+
+def refuse_what_we_lack(draft: Draft) -> None:
     for what, keys in _LACKING.items():
         for key in keys.split():
             if key in draft.theirs and str(draft.take(key)).lower() not in ("false", "no", "off"):

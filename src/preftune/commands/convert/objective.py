@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from preftune.commands.convert import online
 from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.method import find_method
+from preftune.commands.convert.method import find_method, refuse_what_we_lack
 from preftune.commands.convert.trainers import LLAMA_FACTORY, SWIFT, TRL, TRL_RATES
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import RELATED
 from preftune.objectives import build_objective
-from preftune.objectives.term import BUILTINS
+from preftune.objectives.term import BUILTINS, PRESETS
 
 _NAMES = {"sigmoid": "dpo", "rm": "reward_model", "alphapo": "simpo", "aot_pair": "aot_unpaired"}
 # Values that ask for nothing, so that an objective without the parameter loses nothing.
@@ -19,6 +20,21 @@ _PARAMETERS = "label_smoothing ld_alpha wpo f_divergence f_alpha discopop_tau le
 
 
 def translate(draft: Draft) -> None:
+    refuse_what_we_lack(draft)
+    if method := online.find_online_method(draft):
+        draft.online = method
+        online.translate(draft, method)
+    else:
+        _from_a_file(draft)
+    try:
+        needs_reference = build_objective(draft.ours["objective"]).needs.reference
+    except InputError as error:
+        raise InputError(f"{draft.file} does not give a valid config:\n{error}") from None
+    if needs_reference:
+        _reference(draft)
+
+
+def _from_a_file(draft: Draft) -> None:
     entries = _entries(draft)
     names = {entry["name"] for entry in entries}
     for parameter in ("beta", *_PARAMETERS.split(), "desirable_weight", "undesirable_weight"):
@@ -52,8 +68,6 @@ def translate(draft: Draft) -> None:
         if entry["name"] == "bco_pair" and draft.trainer is SWIFT:
             entry["reward_shift"] = True
     draft.set("objective", entries if "weight" in entries[0] else entries[0])
-    if build_objective(draft.ours["objective"]).needs.reference:
-        _reference(draft)
 
 
 def _entries(draft: Draft) -> list[dict[str, Any]]:
@@ -73,9 +87,10 @@ def _entries(draft: Draft) -> list[dict[str, Any]]:
             draft.leave(loss_key, f"Not used with {method}.")
         losses = [method]
     entries: list[dict[str, Any]] = [{"name": _NAMES.get(loss, loss)} for loss in losses]
+    known = ", ".join(sorted(BUILTINS.keys() - PRESETS.keys()))
     for loss, entry in zip(losses, entries, strict=True):
-        if entry["name"] not in BUILTINS:
-            raise InputError(f"{draft.file}: preftune has no {loss}. Its objectives are {', '.join(sorted(BUILTINS))}.")
+        if entry["name"] not in BUILTINS or entry["name"] in PRESETS:
+            raise InputError(f"{draft.file}: preftune has no {loss} to train on a file's answers. It has {known}.")
     weights = draft.take("loss_weights dpo_loss_weights")
     if weights is None and len(entries) == 1:
         return entries
@@ -146,7 +161,7 @@ def _reference(draft: Draft) -> None:
         draft.set("reference.sync_every", draft.number("ref_model_sync_steps") or 512)
         draft.set("reference.sync_alpha", draft.number("ref_model_mixup_alpha"))
         return
-    if draft.flag("precompute_ref_log_probs"):
+    if not draft.online and draft.flag("precompute_ref_log_probs"):
         draft.set("reference.mode", "precompute")
     if paths := draft.words("ref_adapters ref_model_adapters ref_model"):
         if len(paths) > 1:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from preftune.commands.convert.draft import Draft
+from preftune.commands.convert.online import prompts_in_a_step
 from preftune.commands.convert.trainers import AXOLOTL, LLAMA_FACTORY, SWIFT, TRL
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import RELATED, SAME
 from preftune.data import is_jinja
+from preftune.objectives.term import PRESETS
 
 _OPTIMISERS = (
     dict.fromkeys(("adamw", "adamw_hf", "adamw_torch", "adamw_torch_fused", "paged_adamw_32bit"), "adamw")
@@ -125,21 +127,20 @@ def _adapter(draft: Draft) -> None:
 
 
 def _dropout(draft: Draft) -> None:
-    is_sft = draft.ours["objective"] == {"name": "sft"}
+    """`disable_dropout` reaches the adapter too, and most trainers of preferences have it on."""
+    entry = draft.ours["objective"]
+    name = entry["name"] if isinstance(entry, dict) else ""
+    usually_applies = name == "sft" or name in PRESETS or (name == "reward_model" and draft.trainer is LLAMA_FACTORY)
     disabled, rate = draft.flag("disable_dropout"), draft.number("lora_dropout")
-    if (
-        rate is None
-        and draft.trainer in (TRL, SWIFT)
-        and (is_sft or disabled is False)
-        and not draft.get("lora.experts")
-    ):
+    if disabled is None and not usually_applies:
+        disabled = True
+        if rate:
+            draft.assume("disable_dropout", True)
+    if disabled:
+        return
+    if rate is None and draft.trainer in (TRL, SWIFT) and not draft.get("lora.experts"):
         rate = draft.assume("lora_dropout", 0.05)
-    if rate and not disabled:
-        draft.set("lora.dropout", rate)
-        if disabled is None and not is_sft:
-            draft.notes.append(
-                "Their preference trainers turn lora_dropout off by default. For that, remove lora.dropout."
-            )
+    draft.set("lora.dropout", rate or None)
 
 
 def _tokens(draft: Draft) -> None:
@@ -169,9 +170,12 @@ def _batch(draft: Draft) -> None:
         if whole := draft.number("batch_size"):
             size = whole
     size = (size or 1) * (steps or 1)
+    size = prompts_in_a_step(draft, size) if draft.online in ("grpo", "rloo") else size
     draft.set("train.batch_size", size)
-    draft.notes.append(f"train.batch_size is the whole batch. If you ran on N GPUs, set it to N x {size}.")
-    if draft.flag("disable_shuffling"):
+    if draft.asked("train.batch_size") is None:
+        unit = ", in prompts" if draft.online else ""
+        draft.notes.append(f"train.batch_size is the whole batch{unit}. If you ran on N GPUs, set it to N x {size}.")
+    if draft.flag("disable_shuffling") or draft.flag("shuffle_dataset") is False:
         draft.set("train.shuffle", "none")
 
 
@@ -233,7 +237,8 @@ def _validation(draft: Draft) -> None:
         draft.notes.append("model/ holds the last step. `preftune export --checkpoint best` gives the best one.")
         if metric := draft.word("metric_for_best_model"):
             metric = metric.removeprefix("eval_")
-            if metric in ("loss", "rewards/accuracies", "rewards/margins", "rewards/chosen"):
+            offline = ("loss", "rewards/accuracies", "rewards/margins", "rewards/chosen")
+            if metric in (("reward",) if draft.online else offline):
                 draft.set("checkpoint.metric", metric)
             else:
                 draft.leave(draft.key, "Set checkpoint.metric to one of docs/metrics.md.")

@@ -46,6 +46,12 @@ TRL = Trainer(
     _defaults(learning_rate=1e-6, per_device_train_batch_size=8, max_length=1024, lora_r=16, lora_alpha=32),
 )
 TRL_RATES = {"sft": 2e-5, "reward_model": 1e-4}  # the defaults of SFTConfig and RewardConfig
+_SAMPLING = {"max_completion_length": 512, "temperature": 1.0}
+TRL_ONLINE: dict[str, dict[str, Any]] = {
+    "grpo": _SAMPLING | {"num_generations": 8, "loss_type": "dapo"},
+    "rloo": _SAMPLING | {"num_generations": 2, "beta": 0.05},
+    "online_dpo": {"learning_rate": 5e-7, "max_new_tokens": 64, "temperature": 0.9},
+}
 
 
 def trainer_of(theirs: Mapping[str, Any], file: Path) -> Trainer:

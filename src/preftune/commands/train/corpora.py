@@ -7,6 +7,7 @@ from typing import Any
 
 from preftune import data
 from preftune.commands.arguments import InMemory
+from preftune.commands.attempts import with_attempts_for
 from preftune.commands.setup import read_corpus
 from preftune.config import Config, load_config
 from preftune.core.console import log
@@ -23,6 +24,7 @@ Counts = dict[str, dict[str, int]]  # by split
 def read_corpora(
     config: Config, objects: InMemory, objective: Objective, source: ModelSource, tokenizer: Any, resumes: bool
 ) -> tuple[dict[str, Corpus], Counts]:
+    config.data = with_attempts_for(objective, config.data)
     corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=objects.rows)}
     for split, name, path, rows in (
         ("val", "validation", config.eval.data, objects.validation_rows),

@@ -27,55 +27,67 @@ TEMPLATE_MODES = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class FindingKind:
     effect: Literal["dropped", "warning", "note"]
     about: str  # completes "3 rows ..."
 
 
 FINDINGS = {
-    "malformed": Finding("dropped", "with an error"),
-    "overlong": Finding("dropped", "longer than data.max_tokens"),
-    "unvoted": Finding("dropped", "with no vote"),
-    "unscored": Finding("dropped", "whose marks, such as `weight: 0`, leave no turn of an answer to learn"),
-    "identical": Finding("dropped", "with identical answers"),
-    "tied": Finding("dropped", "with no answer ranked above another"),
-    "identical_after_cut": Finding("dropped", "whose answers are identical once truncated"),
-    "cut": Finding("warning", "truncated to data.max_tokens"),
-    "lost_text": Finding("warning", "from whose answers the chat template drops text, reasoning or a tool call"),
-    "lost_prompt": Finding("warning", "from whose prompt the chat template drops a message or a part of one"),
-    "lost_role": Finding("warning", "with a system or tool message that the chat template writes as another role's"),
-    "lost_column": Finding("warning", "whose `system` or `history` column is not used, as the prompt has its own"),
-    "lost_mark": Finding(
+    "malformed": FindingKind("dropped", "with an error"),
+    "overlong": FindingKind("dropped", "longer than data.max_tokens"),
+    "unvoted": FindingKind("dropped", "with no vote or reward"),
+    "unscored": FindingKind("dropped", "with no assistant's turn to learn, or only ones marked off as by `weight: 0`"),
+    "one_attempt": FindingKind("dropped", "with no other attempt at the same task and prompt to be ranked against"),
+    "not_good": FindingKind("dropped", "with an attempt that is not good enough to imitate (data.min_reward)"),
+    "identical": FindingKind("dropped", "with identical answers"),
+    "tied": FindingKind("dropped", "with no answer ranked above another"),
+    "identical_after_cut": FindingKind("dropped", "whose answers are identical once truncated"),
+    "cut": FindingKind("warning", "truncated to data.max_tokens"),
+    "other_prompt": FindingKind("warning", "whose task also has attempts with another prompt, system message or tools"),
+    "lost_text": FindingKind("warning", "from whose answers the chat template drops text, reasoning or a tool call"),
+    "lost_prompt": FindingKind("warning", "from whose prompt the chat template drops a message or a part of one"),
+    "lost_role": FindingKind(
+        "warning", "with a system or tool message that the chat template writes as another role's"
+    ),
+    "lost_column": FindingKind("warning", "whose `system` or `history` column is not used, as the prompt has its own"),
+    "lost_mark": FindingKind(
         "warning",
         "with a message whose mark, such as `loss_weight`, is not followed: only an answer's turns are scored",
     ),
-    "lost_tools": Finding("warning", "whose tool definitions the chat template leaves out"),
-    "rewritten": Finding("warning", "whose prompt the chat template writes differently once an answer follows"),
-    "other_opening": Finding(
+    "lost_tools": FindingKind("warning", "whose tool definitions the chat template leaves out"),
+    "rewritten": FindingKind("warning", "whose prompt the chat template writes differently once an answer follows"),
+    "other_opening": FindingKind(
         "warning", "whose answer does not begin as the template's generation prompt does, so the prompt differs in use"
     ),
-    "no_stop": Finding("warning", "in whose answer an earlier turn ends with no token that the model stops on"),
-    "typed_marker": Finding("warning", "with a control token typed inside a message, which is kept as plain text"),
-    "live_marker": Finding(
+    "no_stop": FindingKind("warning", "in whose answer an earlier turn ends with no token that the model stops on"),
+    "typed_marker": FindingKind("warning", "with a control token typed inside a message, which is kept as plain text"),
+    "live_marker": FindingKind(
         "warning", "with a control token inside an answer that is taken as it is, so it acts as one"
     ),
-    "blank": Finding("warning", "with a blank answer"),
-    "blank_prompt": Finding("warning", "with a blank prompt"),
-    "blank_weight": Finding("warning", "whose `weight` cell is blank or a spreadsheet's error, and counts as 1"),
-    "duplicate": Finding("warning", "repeating an earlier row"),
-    "contradictory": Finding("warning", "whose preference or label another row reverses"),
-    "repeated_answer": Finding("warning", "listing one answer at two ranks"),
-    "edited": Finding("note", "whose `token_ids` do not spell their `text` with this tokenizer, so the text is used"),
-    "lost_thought": Finding("note", "whose prompt has an earlier thought that is left out, as it is in use"),
-    "opening_turn": Finding("note", "that open with an assistant's turn, which has no context to be learnt in"),
-    "kept_text": Finding("note", "whose answer keeps a thought, perhaps empty, that the chat template strips later"),
-    "stop_added": Finding("note", "whose answers got a stop token, since the chat template ends them in none"),
-    "reward_disagrees": Finding("note", "whose own scores favour the rejected answer (the chosen one still wins)"),
-    "partly_tied": Finding("note", "in which some answers tie"),
-    "prefix": Finding("note", "in which one answer is the beginning of the other"),
-    "marker_in_answer": Finding("note", "with a Human: or Assistant: marker inside an answer"),
-    "repeated_role": Finding("note", "with two turns of one role in a row"),
-    "repeated_prompt": Finding("note", "repeating an earlier prompt"),
+    "blank": FindingKind("warning", "with a blank answer"),
+    "blank_prompt": FindingKind("warning", "with a blank prompt"),
+    "blank_weight": FindingKind("warning", "whose `weight` cell is blank or a spreadsheet's error, and counts as 1"),
+    "duplicate": FindingKind("warning", "repeating an earlier row"),
+    "contradictory": FindingKind("warning", "whose preference or label another row reverses"),
+    "repeated_answer": FindingKind("warning", "listing one answer at two ranks"),
+    "edited": FindingKind(
+        "note", "whose `token_ids` do not spell their `text` with this tokenizer, so the text is used"
+    ),
+    "lost_thought": FindingKind("note", "whose prompt has an earlier thought that is left out, as it is in use"),
+    "parted_early": FindingKind(
+        "note", "whose attempts differ before the last user message, and are scored from there"
+    ),
+    "opening_turn": FindingKind("note", "that open with an assistant's turn, which has no context to be learnt in"),
+    "kept_text": FindingKind(
+        "note", "whose answer keeps a thought, perhaps empty, that the chat template strips later"
+    ),
+    "stop_added": FindingKind("note", "whose answers got a stop token, since the chat template ends them in none"),
+    "reward_disagrees": FindingKind("note", "whose own scores favour the rejected answer (the chosen one still wins)"),
+    "partly_tied": FindingKind("note", "in which some answers tie"),
+    "prefix": FindingKind("note", "in which one answer is the beginning of the other"),
+    "marker_in_answer": FindingKind("note", "with a Human: or Assistant: marker inside an answer"),
+    "repeated_role": FindingKind("note", "with two turns of one role in a row"),
+    "repeated_prompt": FindingKind("note", "repeating an earlier prompt"),
 }
 DROPPED = frozenset(kind for kind, finding in FINDINGS.items() if finding.effect == "dropped")
 

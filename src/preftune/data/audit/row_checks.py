@@ -38,13 +38,23 @@ def check_row(encoded: Encoded, record: Record, max_tokens: int | None, may_trun
         if encoded.answers.count(encoded.answers[0]) == len(encoded.answers):
             return {"identical": ""}
     found = {}
-    prompt, answer = len(encoded.prompt), max(map(encoded.longest, range(len(encoded.answers))))
-    if max_tokens is not None and (total := prompt + answer) > max_tokens:
+    if max_tokens is not None and (long := overlong_answers(encoded, max_tokens)):
+        detail = long[max(long, key=encoded.longest)]
         kind = _truncate(encoded, record, max_tokens) if may_truncate else "overlong"
-        found[kind] = f"it has {total:,} tokens (prompt {prompt:,}, answer {answer:,}), and the limit is {max_tokens:,}"
+        found[kind] = detail
         if kind != "cut":
             return found
     return found | dict.fromkeys(_unusual(encoded, record), "")
+
+
+def overlong_answers(encoded: Encoded, max_tokens: int | None) -> dict[int, str]:
+    """The place of each answer that does not fit, with its lengths in words."""
+    prompt, lengths = len(encoded.prompt), map(encoded.longest, range(len(encoded.answers)))
+    return {
+        place: f"it has {prompt + own:,} tokens (prompt {prompt:,}, answer {own:,}), and the limit is {max_tokens:,}"
+        for place, own in enumerate(lengths)
+        if max_tokens is not None and prompt + own > max_tokens
+    }
 
 
 def _conflicts(encoded: Encoded, record: Record) -> int:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Callable
+
 from preftune.core.console import log
 from preftune.data.audit.findings import FINDINGS, TEMPLATE_MODES, Audit, SourceInfo, n_rows
 
@@ -45,13 +48,21 @@ def count_line(counts: dict[str, int]) -> str:
 
 
 def source_notes(audit: Audit) -> list[str]:
-    return [f"{name}: {note}" for name, info in zip(audit.names, audit.sources, strict=False) for note in info.notes]
+    return _once_each(audit, lambda info: info.notes)
+
+
+def _once_each(audit: Audit, texts_of: Callable[[SourceInfo], list[str]]) -> list[str]:
+    """A folder of logs has a file for each row."""
+    files: dict[str, list[str]] = defaultdict(list)
+    for name, info in zip(audit.names, audit.sources, strict=False):
+        for text in texts_of(info):
+            files[text].append(name)
+    return [f"{first}{f' and {len(rest):,} more' if rest else ''}: {text}" for text, (first, *rest) in files.items()]
 
 
 def data_warnings(audit: Audit) -> list[str]:
     """Warnings about a file or the data as a whole, and not about single rows."""
-    sources = zip(audit.names, audit.sources, strict=False)
-    found = [f"{name}: {warning}" for name, info in sources for warning in info.warnings]
+    found = _once_each(audit, lambda info: info.warnings)
     for name, info in zip(audit.names, audit.sources, strict=False):
         if info.unknown_labels:
             found.append(f"{name}: these labels have no meaning yet: {unknown_labels(info)}. List them in data.labels")

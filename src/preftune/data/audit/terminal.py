@@ -16,6 +16,7 @@ from preftune.data.audit.summary import count_line, pictures_line, source_line
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_ROWS = 20
+_SHOWN_FILES = 10
 _SCORED = "black on green"
 _STYLES = {"dropped": "red", "warning": "yellow", "note": "dim"}
 
@@ -41,7 +42,9 @@ def _report(result: dict[str, Any]) -> Iterator[RenderableType]:
         yield _text(f"Wrote {dump['examples']:,} examples to {dump['path']}")
     for error in result["errors"]:
         yield _text(("Training would stop. ", "bold red"), error)
-    if result["ok"]:
+    if result["ok"] and result["prompts_alone"]:
+        yield _text(("The prompts can be trained on, by `preftune train --judge`.", "bold green"))
+    elif result["ok"]:
         yield _text(("The data can be trained on.", "bold green"))
 
 
@@ -55,18 +58,21 @@ def _heading(title: str) -> Text:
 
 
 def _sources(result: dict[str, Any]) -> Iterator[Text]:
-    for source in result["sources"]:
+    for source in result["sources"][:_SHOWN_FILES]:
         about = source_line(source["layout"], source["about"], source["encoding"]) if source["layout"] else "no rows"
         yield _text((source["name"], "bold"), f": {about}")
         if source["unused_columns"]:
             yield _text(f"  columns not read: {', '.join(source['unused_columns'])}")
+    if (more := len(result["sources"]) - _SHOWN_FILES) > 0:
+        yield _text(f"and {more:,} more files; --json lists them")
     yield _text(count_line(result["counts"]))
     yield from (_text(f"{n_rows(mode['rows'])} read as {mode['about']}") for mode in result["readings"].values())
     yield from (_text(("note: ", "dim"), note) for note in result["notes"])
 
 
 def _sample(sample: dict[str, Any]) -> Iterator[RenderableType]:
-    yield _heading(f"First example ({sample['source']}). The loss covers the text in ⟦brackets⟧")
+    covered = ". The loss covers the text in ⟦brackets⟧" * bool(sample["answers"])
+    yield _heading(f"First example ({sample['source']}){covered}")
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(overflow="fold")
@@ -81,7 +87,9 @@ def _sample(sample: dict[str, Any]) -> Iterator[RenderableType]:
             (f"⟦{_abridged(piece['text'])}⟧", _SCORED) if piece["scored"] else _abridged(piece["text"])
             for piece in answer["pieces"]
         ]
-        table.add_row(title, _text(*pieces))
+        table.add_row(title + ("" if answer["reward"] is None else f" ({answer['reward']:g})"), _text(*pieces))
+    if "columns" in sample:
+        table.add_row("a judge gets", _text(", ".join(sample["columns"])))
     if sample["more_answers"]:
         table.add_row("", f"and {sample['more_answers']} more")
     yield Padding(table, (0, 0, 0, 2), expand=False)
@@ -107,7 +115,7 @@ def _statistics(result: dict[str, Any]) -> Iterator[RenderableType]:
         table.add_row(titles.get(name, name), *(f"{value:,}" for value in points.values()))
     yield Padding(table, (0, 0, 1, 1), expand=False)
 
-    shapes, sharing = result["conversations"], result["sharing"]
+    shapes = result["conversations"]
     yield _text(
         f"  distinct prompts: {result['prompts']:,}; rows with several user turns: {shapes['multi_turn']:,}; "
         f"with a system message: {shapes['with_system']:,}"
@@ -122,6 +130,8 @@ def _statistics(result: dict[str, Any]) -> Iterator[RenderableType]:
         )
     if labels := result.get("labels"):
         yield _text(f"  labels: {labels['desirable']:,} desirable, {labels['undesirable']:,} undesirable")
+    if not (sharing := result.get("sharing")):
+        return
     yield _text(
         f"  each prompt goes through the model once for all its answers: {sharing['shared']:,} {result['unit']} "
         f"instead of {sharing['separate']:,} ({sharing['saved_share']:.0%} fewer)"

@@ -10,6 +10,7 @@ from preftune.data.io.rows import RowError
 from preftune.data.io.values import as_dict, as_json, as_list, describe, parse_nested
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+_OF_THE_API = ("cache_control", "caller")  # the model never sees these
 _CALL_START = re.compile(r"""(?:\[\s*)?\{\s*["']""")
 _CALL_TAG = re.compile(r"</?tool_call>")
 
@@ -28,6 +29,12 @@ def tools(value: Any, field: str) -> list[dict[str, Any]] | None:
             raise RowError("a tool has no `name`", field)
         wrapped.append({**schema, "type": "function", "function": function})
     return as_json(wrapped, field) or None
+
+
+def in_chat_form(tool: dict[str, Any]) -> dict[str, Any]:
+    """One of `tools`, where it was written for Anthropic's API or for OpenAI's Responses."""
+    kept = ((key, value) for key, value in tool["function"].items() if key not in ("type", *_OF_THE_API))
+    return tool | {"function": {"parameters" if key == "input_schema" else key: value for key, value in kept}}
 
 
 def tool_calls(value: Any, field: str) -> list[dict[str, Any]]:
@@ -52,12 +59,13 @@ def _tool_call(value: Any, field: str) -> dict[str, Any]:
     call = as_dict(value, field)
     if call.get("function") is None:
         outer = {"id": call["id"]} if call.get("id") else {}
-        function = {key: item for key, item in call.items() if key not in ("id", "type", "function")}
+        function = {key: item for key, item in call.items() if key not in ("id", "type", "function", *_OF_THE_API)}
     else:
         outer, function = call, dict(as_dict(call["function"], field))
     if not isinstance(function.get("name"), str):
         raise RowError("a tool call has no `name`", field)
     key = next((key for key in _ARGUMENT_KEYS if function.get(key)), "arguments")
+    key = "input" if call.get("type") == "tool_use" and "input" in function else key
     arguments = (function.get(key) if key == "arguments" else function.pop(key)) or {}
     if isinstance(arguments, str):
         try:

@@ -31,7 +31,7 @@ class ColumnMapper:
         self._all_text = all_text
         self._names = lru_cache(1024)(self._field_names)
         # A column that the user names hides the columns that would otherwise fill the same field.
-        self._hidden = {field_name(column) for column in columns.values()}
+        self._hidden = {field_name(column) for field, column in columns.items() if field != "group"}
         for synonyms in _SYNONYMS:
             if any(field in columns for field in synonyms if field != "input"):
                 self._hidden.update(synonyms)

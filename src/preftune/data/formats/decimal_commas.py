@@ -12,7 +12,7 @@ _NUMBER_FIELDS = frozenset(
     (
         *(field for table in (REWARD_FIELDS, LOGP_FIELDS) for side in table.values() for field in side),
         *LABEL_FIELDS,
-        *("weight", "margin", "ref_logp", "helpfulness", "score_a", "score_b"),
+        *("weight", "margin", "reward", "ref_logp", "helpfulness", "score_a", "score_b"),
         *("verdict", "labels", "better_response_id", "preference_strength", "overall_preference"),
     )
 )

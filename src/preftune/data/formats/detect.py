@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from preftune.core.errors import InputError
-from preftune.data.formats.advice import PROMPT_LIKE, layout_advice
-from preftune.data.formats.layouts import LAYOUTS, Layout
+from preftune.data.formats.advice import NAME_THE_COLUMNS, PROMPT_LIKE, layout_advice
+from preftune.data.formats.fields import prompt_field
+from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.text_layouts import VerdictReader
-from preftune.data.io.rows import Row
+from preftune.data.io.rows import PASS_A_JUDGE, PromptsAlone, Row
 from preftune.data.io.values import common_prefix_length, describe
 
 
@@ -58,7 +59,12 @@ def _best(name: str, rows: Sequence[Row], keys: Sequence[str], named: set[str], 
         if votes[fuller] and votes[lesser]:
             votes[fuller] += votes.pop(lesser)
     if not votes:
-        raise InputError(f"{name}, {first}: no known layout fits rows with {_listing(keys)}. {layout_advice(rows)}")
+        problem, advice = f"{name}, {first}: no known layout fits rows with {_listing(keys)}.", layout_advice(rows)
+        if advice == NAME_THE_COLUMNS and prompt_field(rows[0]):
+            # A judge may need one text beside the prompt. Two are more likely answers in columns of other names.
+            texts = sum(isinstance(value, str) and " " in value for key, value in rows[0].items() if key not in FIELDS)
+            raise (PromptsAlone if texts < 2 else InputError)(f"{problem} {PASS_A_JUDGE} {advice}")
+        raise InputError(f"{problem} {advice}")
     layout = max(ordered, key=lambda layout: votes[layout.name])
     if layout.name == "implicit-text" and (column := _possible_prompt(rows)):
         raise InputError(

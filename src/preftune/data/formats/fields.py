@@ -100,37 +100,41 @@ def rank_pair(record: Record, row: Row) -> Record:
     return record
 
 
-def _lacks_a_column(record: Record, row: Row) -> bool:
-    """Whether `system` or `history` says something that the prompt lacks, because it came with turns of its own."""
+def _lost_column(record: Record, row: Row) -> str | None:
+    """`system` or `history`, if it says something that the prompt lacks because it came with turns of its own."""
     if record.prompt is None:
-        return False
+        return None
     texts = [record.prompt] if isinstance(record.prompt, str) else [turn["content"] for turn in record.prompt]
     texts += [turn["content"] for answer in record.answers for turn in answer.turns or ()]
     system = row.get("system")
     if isinstance(system, str) and system.strip() not in "\n".join(texts):
-        return True
+        return "system"
     try:
         earlier = _history(row["history"]) if row.get("history") else []
     except RowError:  # text, which some layouts take as the prompt
-        return False
-    return not {turn["content"] for turn in earlier} <= set(texts)
+        return None
+    return None if {turn["content"] for turn in earlier} <= set(texts) else "history"
 
 
-def add_common_fields(record: Record, row: Row, strict_marks: bool) -> Record:
-    """Add what any layout may carry beside its prompt and answers."""
+def add_common_fields(record: Record, row: Row, strict: bool) -> Record:
+    """Add what any layout may carry beside its prompt and answers. `data.version=1` is not `strict`."""
     if len(record.answers) > MAX_ANSWERS:
         raise RowError(f"it has {len(record.answers):,} answers, and the limit is {MAX_ANSWERS}")
     if not row.keys().isdisjoint(_OTHER_MEDIA):
         for field in _OTHER_MEDIA:
             if values.parse_nested(row.get(field)) not in (None, "", []):
                 raise RowError("only text and pictures can be trained on. Remove this column to use the rest", field)
-    settle_marks(record, strict_marks)
+    settle_marks(record, strict)
+    if isinstance(row.get("system"), list):  # Anthropic's blocks of text
+        row = row | {"system": parse_messages({"role": "system", "content": row["system"]}, "system")[0]["content"]}
     if (system := row.get("system")) is not None and record.prompt is not None and not record.final_token:
         turns = [user(record.prompt)] if isinstance(record.prompt, str) else record.prompt
         if as_text(system, "system").strip() and turns[0]["role"] != "system":
             turns = [{"role": "system", "content": system}, *turns]
         record.prompt = turns
-    if not row.keys().isdisjoint(("system", "history")) and _lacks_a_column(record, row):
+    if not row.keys().isdisjoint(("system", "history")) and (column := _lost_column(record, row)):
+        if strict:
+            raise RowError("the prompt has its own, and this one differs. Keep one, or rename the column", column)
         record.findings += ("lost_column",)
     settle_pictures(record, row)
     if "margin" in row:
@@ -140,6 +144,8 @@ def add_common_fields(record: Record, row: Row, strict_marks: bool) -> Record:
             record.margin = math.nan
     if "tools" in row:
         record.tools = record.tools or calls.tools(row["tools"], "tools")
+    if record.tools and strict:
+        record.tools = list(map(calls.in_chat_form, record.tools))
     if options := row.get("chat_template_kwargs"):
         options = as_dict(options, "chat_template_kwargs")
         record.template_kwargs = values.as_json(options, "chat_template_kwargs")

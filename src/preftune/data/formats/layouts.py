@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from preftune.data.formats import text_layouts, token_layouts
+from preftune.data.formats.attempts import read_attempt
 from preftune.data.formats.canonical import read_canonical
 from preftune.data.formats.fields import (
     ANSWER_FIELDS,
@@ -232,6 +233,14 @@ _TABLE = (
         text_layouts.single,
         (*ANSWER_FIELDS, "ref_logp"),
         _is_single,
+    ),
+    Layout(
+        "attempts",
+        "one attempt at a task, with its reward",
+        (),
+        read_attempt,
+        ("group", "reward", "instructions", *ANSWER_FIELDS),
+        lambda row: False,  # data.columns.reward asks for it
     ),
 )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from preftune.data.formats.api_messages import as_chat, is_item
 from preftune.data.formats.calls import text_and_calls, tool_calls
 from preftune.data.formats.marks import MARK, MARK_KEYS, read_mark
 from preftune.data.formats.pictures import PICTURE_PARTS, picture_in_part
@@ -28,7 +29,7 @@ _STEERLM_MARKER = re.compile(r"\s*<extra_id_1>(Assistant|User)[ \t]*\r?\n?")
 
 
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and str(value.get("role") or value.get("from")).lower() in ROLES
+    return isinstance(value, dict) and (str(value.get("role") or value.get("from")).lower() in ROLES or is_item(value))
 
 
 def holds_user_turn(value: Any) -> bool:
@@ -49,7 +50,7 @@ def parse_messages(value: Any, field: str) -> list[Message]:
         raise RowError("it holds no messages", field)
     if len(items) > MAX_MESSAGES:
         raise RowError(f"it has {len(items):,} messages, and the limit is {MAX_MESSAGES:,}", field)
-    turns = [_message(item, field) for item in items]
+    turns = [_message(item, field) for item in as_chat(items, field)]
     return _joined(turns) if len(turns) > 1 else turns
 
 
@@ -102,6 +103,11 @@ def _message(item: Any, field: str) -> Message:
 
     given = {str(key).lower(): value for key, value in item.items() if value is not None}
     name = given.get("role", given.get("from"))
+    if name is None and "type" in given:
+        raise RowError(
+            f"an item has the type {describe(given['type'])}, and is no message, reasoning or function call",
+            field,
+        )
     if name is None:
         raise RowError(f"a message has no `role` or `from`: it is {describe(item)}", field)
     role = ROLES.get(name.strip().lower()) if isinstance(name, str) else None
@@ -152,7 +158,7 @@ def _content(content: Any, field: str) -> tuple[str, str, list[dict[str, Any]]]:
             calls += tool_calls(part.get("value") or part, field)
         elif kind in PICTURE_PARTS:
             texts.append(PICTURE)
-        else:
+        elif kind != "redacted_thinking":  # which is encrypted
             raise RowError(
                 f"a message has a part of the type {describe(kind)}; only text and pictures can be trained on", field
             )

@@ -79,6 +79,8 @@ class Record:
     pictures: Sequence[RawPicture] = ()
     plain_prompt: str | None = None  # as the file has it, where its pictures have made it a user's turn
     templated: bool = False  # its file's prompts have already been through a chat template
+    task: int = 0  # of an agent's attempts: a hash of the task's name, or else of its prompt
+    rows: Sequence[tuple[int, int]] = ()  # where each answer stands, if they come from several rows
 
     def canonical(self) -> dict[str, Any]:
         form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}

@@ -24,7 +24,7 @@ def with_every_turn(record: Record, row: Row) -> Record:
     turns = turns[: scored[-1] + 1]
     # The prompt holds the first question, which tells conversations apart, and every picture.
     asked = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), 0)
-    needed = max([asked, *(place for place, turn in enumerate(turns) if _shows_picture(turn))])
+    needed = max([asked, *(place for place, turn in enumerate(turns) if shows_picture(turn))])
     start = next((place for place in scored if place > needed), scored[-1])
     prompt = [
         turn | {MARK: 1} if place and is_scored(turn) and MARK not in turn else turn
@@ -35,5 +35,5 @@ def with_every_turn(record: Record, row: Row) -> Record:
     return replace(record, prompt=prompt, answers=[answer], findings=record.findings + findings)
 
 
-def _shows_picture(turn: Message) -> bool:
+def shows_picture(turn: Message) -> bool:
     return PICTURES_KEY in turn or (turn["role"] != "assistant" and PICTURE_TAG in turn["content"])

@@ -14,6 +14,7 @@ from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, bounded_lines
 from preftune.data.io.tables import HEADER_WITHIN, known_columns, table_rows
 
 _DELIMITERS = ",\t;|"
+_ENOUGH_CELLS = 5  # quoted for a comma, with none to the contrary, to show that a spreadsheet wrote the file
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,16 @@ def find_header(start: str, fields: Collection[str]) -> Header:
 
 
 def tsv_quoting(name: str, file: TextIO, header: Header) -> tuple[bool, str]:
-    """Whether quotes wrap cells, as a spreadsheet writes them, or are text, and a warning if that is a guess.
+    """Whether quotes wrap cells, as a spreadsheet writes them, or are text, and why if that is a guess.
 
     Leaves `file` at its start.
     """
     signs: dict[str, int] = {}  # each with the first line that has it
-    width = 0
+    width = commas = bare_commas = 0
     for number, line in islice(enumerate(bounded_lines(name, file), 1), header.line, None):
         width = width or line.count("\t") + 1
         if '"' not in line:
+            bare_commas += "," in line
             continue
         cells = [cell.lstrip(" ") if header.padded else cell for cell in line.rstrip("\r\n").split("\t")]
         if len(cells) != width or (number == header.line + 1 and line.startswith('"')):
@@ -60,16 +62,21 @@ def tsv_quoting(name: str, file: TextIO, header: Header) -> tuple[bool, str]:
         for cell in cells:
             if '"' in cell:
                 signs.setdefault(_quote_sign(cell), number)
+            commas += "," in cell
+            bare_commas += "," in cell and '"' not in cell
     file.seek(0)
     if "unwrapped" in signs or ("escaped" not in signs and "inside" in signs):
         return False, ""
     if "escaped" in signs or not signs:
         return True, ""
-    wraps = "comma" in signs  # Excel wraps a cell for its comma, and no writer wraps one for nothing
-    return wraps, (
-        f"the quotes around a cell on line {min(signs.values())} could be text or only wrap it, and were read as "
-        + ("wrapping" if wraps else "text")
-        + ". If that is wrong, save the file as CSV"
+    # Excel wraps every cell that has a comma, and no writer wraps one for nothing.
+    if "comma" not in signs:
+        return False, ""
+    if commas >= _ENOUGH_CELLS and not bare_commas and "wrapped" not in signs:
+        return True, ""
+    return True, (
+        f"line {signs['comma']}: the quotes around a cell could be part of its text, or only wrap it. Save the file "
+        "as CSV or JSON Lines. If they only wrap it, quotes around the header's first name say so too"
     )
 
 

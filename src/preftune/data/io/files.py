@@ -14,7 +14,7 @@ from xopen import xopen
 from preftune.core.errors import InputError, first_line
 from preftune.data.io.csv_rows import csv_rows, find_header, tsv_quoting
 from preftune.data.io.json_rows import json_rows
-from preftune.data.io.rows import Rows
+from preftune.data.io.rows import PASS_A_JUDGE, PromptsAlone, Rows
 from preftune.data.io.text_encoding import NAME_THE_ENCODING, open_text
 from preftune.data.io.workbook_rows import workbook_rows
 
@@ -124,11 +124,12 @@ def _text_rows(path: Path, file: io.TextIOWrapper, head: str, is_table: bool, fi
                 all_text=True,
                 decimal_commas=header.delimiter == ";",
                 notes=notes,
-                warnings=[doubt] if doubt else [],
+                doubt=doubt,
             )
         if "{" not in head:
-            raise InputError(
+            raise PromptsAlone(
                 f"{path} is not JSON, JSON Lines, a workbook, Parquet or Arrow. If it is a table, name it .csv or .tsv."
+                + f" {PASS_A_JUDGE}" * (inner_suffix(path) in (".txt", ""))
             )
     if "\n" in head or "\r" not in head:
         file.reconfigure(newline="\n")  # a lone \r ends a line only in files that have no \n

@@ -95,8 +95,8 @@ def _wrapped_rows(value: Any) -> list[Any] | None:
     """The rows of a document such as `{"data": [...]}`."""
     if isinstance(value, dict):
         lists = [key for key, item in value.items() if isinstance(item, list) and item]
-        if len(lists) == 1 and lists[0].lower() in _WRAPPERS and isinstance(value[lists[0]][0], dict):
-            return value[lists[0]]
+        if len(lists) == 1 and lists[0].lower() in _WRAPPERS and isinstance(first := value[lists[0]][0], dict):
+            return None if first.keys() >= {"role", "content"} else value[lists[0]]  # messages belong to one row
     return None
 
 

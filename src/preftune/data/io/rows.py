@@ -45,6 +45,13 @@ class Unscored(RowError):
     kind = "unscored"
 
 
+class PromptsAlone(InputError):
+    """The data has no answers to be found, and may be meant for a judge."""
+
+
+PASS_A_JUDGE = "To learn from prompts alone, pass --judge to `preftune train`."
+
+
 @dataclass
 class Rows:
     """A source's rows in order: each one's number from 1, and its value or its RowError."""
@@ -56,6 +63,7 @@ class Rows:
     encoding: str | None = None  # of a text file
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    doubt: str = ""  # where and why the file reads in two ways
 
 
 def numbered_lines(name: str, file: TextIO) -> Iterator[tuple[int, str]]:

@@ -37,6 +37,7 @@ _EXAMPLE = {
     "margin": "d",
     "first_picture": "q",
     "pictures": "i",
+    "task": "Q",  # 0 unless it holds attempts
 }
 _PICTURE = {"key": "Q", "start": "q", "length": "q", "is_path": "?", "slots": "i", "token": "i"}
 _ANSWER = {
@@ -115,6 +116,7 @@ class StoreWriter:
                 record.margin,
                 self._pictures,
                 len(record.pictures),
+                record.task,
             )
         )
         for picture in record.pictures:

@@ -1,0 +1,162 @@
+"""From attempts in any order to the examples of each task. Their text waits in a file, and not in memory."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import xxhash
+
+from preftune.core.errors import InputError
+from preftune.data.audit.findings import Location
+from preftune.data.config import DataConfig
+from preftune.data.formats.attempts import answer_starts
+from preftune.data.formats.marks import without_mark
+from preftune.data.formats.messages import answer_from_turns
+from preftune.data.formats.records import MAX_ANSWERS, THOUGHT_KEYS, Message, Record, rank_by_reward
+from preftune.data.io.rows import RowError
+from preftune.data.io.values import common_prefix_length
+from preftune.data.templated import Records
+
+
+class OneAttempt(RowError):
+    kind = "one_attempt"
+
+
+class Tied(RowError):
+    kind = "tied"
+
+
+class NotGood(RowError):
+    kind = "not_good"
+
+
+class Attempt(NamedTuple):
+    location: Location
+    offset: int  # in the file
+    prompt: int  # a hash of all that comes before the model's first turn
+    reward: float
+
+
+def group_attempts(records: Records, config: DataConfig, folder: Path) -> Records:
+    """Tasks come in the order of their first rows, after the rows that cannot be read."""
+    use = config.attempts or "ranked"
+    if use == "ranked" and config.min_reward is not None:
+        raise InputError("data.min_reward has no effect where attempts are ranked. Remove it, or use kto or sft.")
+    tasks: dict[int, list[Attempt]] = defaultdict(list)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for location, record in records:
+            if isinstance(record, RowError):
+                yield location, record
+                continue
+            prompt = _prompt_hash(record)
+            record.task = record.task or prompt
+            tasks[record.task].append(Attempt(location, file.tell(), prompt, record.answers[0].reward or 0.0))
+            pickle.dump(record, file)
+        rewards = {attempt.reward for attempts in tasks.values() for attempt in attempts}
+        # Success flags have both ends of their scale, even where the data shows only one.
+        ends = (0.0, 1.0) if rewards <= {0, 1} else (min(rewards), max(rewards))
+        for attempts in tasks.values():
+            by_prompt: dict[int, list[Attempt]] = defaultdict(list)
+            for attempt in attempts:
+                by_prompt[attempt.prompt].append(attempt)
+            labels = _labels(attempts, config.min_reward, ends)
+            for alike in by_prompt.values():
+                loaded = _loaded(file, alike, findings=("other_prompt",) * (len(by_prompt) > 1))
+                if use == "ranked":
+                    yield from _ranked(alike, loaded, alone=len(by_prompt) == 1)
+                    continue
+                for attempt, record in zip(alike, loaded, strict=True):
+                    yield attempt.location, _labelled(record, labels[attempt], only_good=use == "good")
+
+
+def with_answers(record: Record, places: Sequence[int]) -> Record:
+    """Some of a task's attempts, ranked anew."""
+    answers = [replace(record.answers[place]) for place in places]
+    rank_by_reward(answers, [answer.reward or 0.0 for answer in answers])
+    return replace(record, answers=answers, rows=[record.rows[place] for place in places])
+
+
+def _prompt_hash(record: Record) -> int:
+    prompt = list(map(_said, record.prompt)) if isinstance(record.prompt, list) else record.prompt
+    shared = prompt, record.tools, record.template_kwargs, [picture.content for picture in record.pictures]
+    return xxhash.xxh3_64_intdigest(ascii(shared).encode())
+
+
+def _said(turn: Message) -> list[object]:
+    """Without what a log notes about a message, such as its time."""
+    return [turn.get(key) for key in ("role", "content", "name", "tool_calls", *THOUGHT_KEYS)]
+
+
+def _labels(attempts: list[Attempt], least: float | None, ends: tuple[float, float]) -> dict[Attempt, bool | None]:
+    """Whether each of a task's attempts is good. Where all tie, only the data's best or worst reward tells."""
+    if least is not None:
+        return {attempt: attempt.reward >= least for attempt in attempts}
+    if len({attempt.reward for attempt in attempts}) == 1:
+        is_worst, is_best = (attempts[0].reward == end for end in ends)
+        return dict.fromkeys(attempts, None if is_worst == is_best else is_best)
+    mean = math.fsum(attempt.reward / len(attempts) for attempt in attempts)
+    return {attempt: attempt.reward > mean and not math.isclose(attempt.reward, mean) for attempt in attempts}
+
+
+def _loaded(file: IO[bytes], attempts: list[Attempt], findings: tuple[str, ...]) -> Iterator[Record]:
+    """One at a time. Each prompt runs through the last user message that all of these attempts share."""
+
+    def each() -> Iterator[Record]:
+        for attempt in attempts:
+            file.seek(attempt.offset)
+            yield pickle.load(file)
+
+    first, shared = None, math.inf
+    for record in each():
+        said = list(map(_said, record.answers[0].messages()))
+        first = first or said
+        shared = min(shared, common_prefix_length(first, said), len(said) - 1)
+    for record in each():
+        turns = record.answers[0].messages()
+        starts = answer_starts(turns)
+        if isinstance(record.prompt, list):
+            cut = max((start for start in starts if start <= shared), default=0)
+            record.prompt = list(map(without_mark, record.prompt + turns[:cut]))
+            record.answers = [replace(answer_from_turns(turns[cut:], ""), reward=record.answers[0].reward)]
+            record.findings += ("parted_early",) * any(start > cut for start in starts)
+        record.findings += findings
+        yield record
+
+
+def _ranked(attempts: list[Attempt], records: Iterator[Record], alone: bool) -> Records:
+    if len(attempts) == 1:
+        why = "" if alone else "its task's other attempts have another prompt, system message or tools. "
+        yield attempts[0].location, OneAttempt(f"{why}kto and sft learn from such attempts")
+        return
+    kept: list[Record] = []
+    rows: list[Location] = []
+    for attempt, record in zip(attempts, records, strict=True):
+        if len(kept) == MAX_ANSWERS:
+            yield attempt.location, RowError(f"its task has more than {MAX_ANSWERS} attempts, which is the limit")
+        elif kept and record.weight != kept[0].weight:
+            yield attempt.location, RowError("it differs between attempts that are ranked together", "weight")
+        else:
+            kept.append(record)
+            rows.append(attempt.location)
+    findings = tuple(dict.fromkeys(finding for record in kept for finding in record.findings))
+    task = replace(kept[0], answers=[record.answers[0] for record in kept], findings=findings, rows=rows)
+    if len({answer.reward for answer in task.answers}) == 1:
+        yield from ((row, Tied("all attempts at its task have one reward")) for row in rows)
+    else:
+        yield rows[0], with_answers(task, range(len(rows)))
+
+
+def _labelled(record: Record, label: bool | None, only_good: bool) -> Record | RowError:
+    if label is None:
+        return Tied("all attempts at its task have one reward. To say which rewards are good, set data.min_reward")
+    if only_good:
+        return record if label else NotGood()
+    record.answers[0].label = label
+    return record
