@@ -2,7 +2,7 @@
 
 import pytest
 from data.tokenization.test_rendering import FAMILIES, call, result, with_template
-from data_helpers import CHATML, TEMPLATES, assistant, make_tokenizer, pair, prepared, system, texts, user
+from data_helpers import CHATML, QWEN3, TEMPLATES, assistant, make_tokenizer, pair, prepared, system, texts, user
 
 from preftune.core.errors import InputError
 
@@ -108,3 +108,12 @@ def test_the_limit_on_length_is_for_each_branch():
     assert len(whole.answers[0].tokens) > 110
     cut = prepared([{"messages": chat}], tokenizer, max_tokens=70, overlong="truncate")[0]
     assert max(len(sequence) for sequence, _ in cut.answers[0].sequences(cut.prompt)) == 70
+
+
+@pytest.mark.parametrize("spaces", ["bytes", "metaspace"])
+def test_branches_that_are_encoded_from_where_they_part_have_the_tokens_of_the_whole(spaces):
+    tokenizer = make_tokenizer(QWEN3, spaces=spaces)
+    chat = [turn for n in range(6) for turn in (user(f"Sky {n}?"), assistant(f"<think>\nHm {n}</think> It is blue"))]
+    (example,) = prepared([{"messages": chat}], tokenizer)
+    expected = [tokenizer.apply_chat_template(chat[:end], return_dict=False) for end in range(2, 13, 2)]
+    assert [sequence.tolist() for sequence, _ in example.answers[0].sequences(example.prompt)] == expected

@@ -179,4 +179,8 @@ def common_prefix_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """The length of the common beginning of two texts or lists."""
     if other[: len(one)] == one:
         return len(one)
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
+    low, high = 0, min(len(one), len(other))
+    while low < high:  # slices compare far faster than items do
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low

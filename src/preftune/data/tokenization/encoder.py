@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from preftune.core.errors import InputError
@@ -18,7 +18,7 @@ from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Reco
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
-from preftune.data.tokenization.chats import MAX_TURNS, ChatText, ChatWriter, split_prefill
+from preftune.data.tokenization.chats import MAX_TURNS, Branch, ChatText, ChatWriter, split_prefill
 from preftune.data.tokenization.markers import Endings, Guard, control_tokens
 from preftune.data.tokenization.spans import Span
 from preftune.data.tokenization.tokenizer import BREAK, BatchTokenizer
@@ -402,9 +402,21 @@ class TokenEncoder:
         """Score only the tokens of the spans."""
         later = text.branches or [[]] * len(text.wholes)
         answers = zip(text.wholes, text.spans or (), later, strict=True)
-        return self._joined(
-            [[self._mask(*branch) for branch in [(whole, spans), *rest]] for whole, spans, rest in answers]
-        )
+        return self._joined([self._sequences([(whole, spans), *rest]) for whole, spans, rest in answers])
+
+    def _sequences(self, branches: list[Branch]) -> Iterator[Masked]:
+        """Each branch is encoded from the last special token that it shares with the one before."""
+        earlier, ids = "", Ids()
+        for text, spans in branches:
+            shared = text[: min(common_prefix_length(earlier, text), spans[0][0])]
+            cut = 0 if BREAK in text or BREAK in earlier else self._batch_tokenizer.last_boundary(shared)
+            dropped = self.encode([earlier[cut:]])[0] if cut else []
+            if not dropped or ids[-len(dropped) :] != dropped:
+                cut, dropped = 0, ids
+            kept = ids[: len(ids) - len(dropped)]
+            tail, mask = self._mask(text[cut:], [(start - cut, end - cut) for start, end in spans])
+            earlier, ids = text, kept + tail
+            yield ids, [False] * len(kept) + mask
 
     def _mask(self, text: str, spans: list[Span]) -> Masked:
         ids, places = self._batch_tokenizer.encode_with_places(text, [edge for span in spans for edge in span])
@@ -415,15 +427,17 @@ class TokenEncoder:
             raise RowError("the chat template renders nothing for an answer")
         return ids, mask
 
-    def _joined(self, answers: list[list[Masked]]) -> Encoded:
+    def _joined(self, answers: Sequence[Iterable[Masked]]) -> Encoded:
         """From each answer's sequences. The prompt is what the first ones share before any scored token."""
-        wholes, masks = zip(*(sequences[0] for sequences in answers), strict=True)
+        later = [iter(sequences) for sequences in answers]
+        firsts = [next(sequences) for sequences in later]
+        wholes, masks = zip(*firsts, strict=True)
         kept = min(*(mask.index(True) for mask in masks), *(common_prefix_length(wholes[0], whole) for whole in wholes))
         scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
         encoded = self._with_begin_token(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
         begin = encoded.prompt[: len(encoded.prompt) - kept]
-        for index, sequences in enumerate(answers):
-            for (previous, _), (ids, mask) in pairwise(sequences):
+        for index, (first, rest) in enumerate(zip(firsts, later, strict=True)):
+            for (previous, _), (ids, mask) in pairwise(chain([first], rest)):
                 encoded.add_branch(index, begin + previous, begin + ids, [False] * len(begin) + mask)
         return encoded
 
