@@ -14,7 +14,7 @@ from PIL import Image
 import preftune
 from preftune import InputError, data
 from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, read_corpus
+from preftune.commands.setup import find_policy, read_corpus, with_pictures
 from preftune.config import load_config
 from preftune.core.pictures import PictureError, data_url, decode, encode, open_picture
 from preftune.scoring.cache import content_key
@@ -123,7 +123,7 @@ def test_either_spelling_of_qwens_bounds_holds_in_training_and_once_saved(tmp_pa
     config, large = load_config(None, {"model": path, "data": {"processor": setting}}), pictured.picture(0, (64, 64))
     spec, tokenizer = find_policy(config, InMemory(), 1)
     corpus = read_corpus(config, spec.source, tokenizer, "data", rows=[{"prompt": "w1", "image": large} | ANSWERS])
-    spec.source.processor.save(tmp_path / "model")
+    with_pictures(spec.source, config.data, tokenizer, corpus).processor.save(tmp_path / "model")
     grid = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")(images=[large])["image_grid_thw"]
     assert corpus[0].pictures[0].slots == np.prod(np.asarray(grid)) // 4 == 4
 
