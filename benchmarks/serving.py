@@ -27,8 +27,10 @@ def cases(pairs):
     return {
         "default": common,
         "workbook": common | recipe | {"eval": {"samples": 0}},
+        "workbook-bf16": common | recipe | {"model": {"path": MODEL, "precision": "bf16"}, "eval": {"samples": 0}},
         "merged": common | {"lora": {"rank": 16}},
         "bf16": common | {"model": {"path": MODEL, "precision": "bf16"}},
+        "bf16-1e-5": common | {"model": {"path": MODEL, "precision": "bf16"}, "optim": {"lr": 1e-5}},
     }
 
 
