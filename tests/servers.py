@@ -1,5 +1,6 @@
 """Servers on the loopback: a mock whose replies a test scripts, and the real `transformers serve`."""
 
+import copy
 import json
 import os
 import socket
@@ -10,6 +11,10 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import peft
+import torch
+import transformers
 
 
 def completion(*texts, reason="stop"):
@@ -22,6 +27,8 @@ def chat(*texts, reason="stop"):
 
 class Mock(ThreadingHTTPServer):
     """`reply(path, body)` gives the content, or a status and the content."""
+
+    request_queue_size = 256
 
     def __init__(self, reply, owner="someone", routes=()):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -99,3 +106,69 @@ def transformers_serve(folder):
             yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
+
+
+class TinyVllm(Mock):
+    """vLLM's routes over a real model. `faults` may hold `ignores_reloads`, `raw_logprobs` and `down`."""
+
+    def __init__(self, folder, kind="vllm"):
+        sglang = ["/update_weights_from_disk"]
+        super().__init__(self._reply, kind, ["/collective_rpc", "/v1/load_lora_adapter"] if kind == "vllm" else sglang)
+        self.folder, self.faults, self._lock = folder, set(), threading.Lock()
+        self.restart()
+
+    def restart(self):
+        self.models = {"m": transformers.AutoModelForCausalLM.from_pretrained(self.folder)}
+        self._list()
+
+    def _list(self):
+        owner = self.pages["/v1/models"]["data"][0]["owned_by"]
+        self.pages["/v1/models"] = {"data": [{"id": name, "owned_by": owner} for name in self.models]}
+
+    def _reply(self, path, body):
+        with self._lock, torch.no_grad():
+            if "down" in self.faults:
+                return 503, {}
+            if path == "/v1/completions":
+                return self._as_vllm(body) if body["model"] in self.models else (404, {"error": "no such model"})
+            if path == "/generate":
+                return self._as_sglang(body)
+            if path == "/v1/load_lora_adapter":
+                if peft.PeftConfig.from_pretrained(body["lora_path"]).r > 16:
+                    return 500, {"error": "LoRA rank is greater than max_lora_rank 16"}
+                base = transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+                self.models[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"])
+            elif path == "/v1/unload_lora_adapter":
+                del self.models[body["lora_name"]]
+            elif path != "/reset_prefix_cache" and "ignores_reloads" not in self.faults:
+                folder = body.get("model_path") or body["kwargs"]["weights_path"]
+                self.models["m"] = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder))
+            self._list()
+            return {"success": True}
+
+    def _as_vllm(self, body):
+        ids, model = body["prompt"], self.models[body["model"]]
+        given = [{str(token): {"logprob": logp}} for token, logp in zip(ids[1:], _logps(model, ids), strict=True)]
+        tokens, logps = self._sampled(model, ids, body["max_tokens"], body.get("seed", 0), body)
+        choice = {"token_ids": tokens, "logprobs": {"token_logprobs": logps}, "prompt_logprobs": [None, *given]}
+        return {"choices": [choice]}
+
+    def _as_sglang(self, body):
+        ids, model, own = body["input_ids"], self.models["m"], body["sampling_params"]
+        tokens, logps = self._sampled(model, ids, own["max_new_tokens"], own.get("sampling_seed", 0), own)
+        sides = {"input": zip([None, *_logps(model, ids)], ids, strict=True), "output": zip(logps, tokens, strict=True)}
+        return {"meta_info": {f"{side}_token_logprobs": [[*one, None] for one in own] for side, own in sides.items()}}
+
+    def _sampled(self, model, ids, most, seed, settings):
+        tokens, logps, stream = [], [], torch.Generator().manual_seed(seed)
+        while len(tokens) < most and not set(tokens[-1:]) & set(settings.get("stop_token_ids", ())):
+            logits = model(torch.tensor([ids + tokens])).logits[0, -1]
+            own = logits / settings.get("temperature", 1)
+            own = own.masked_fill(own.softmax(0) < settings.get("min_p", 0) * own.softmax(0).max(), -torch.inf)
+            tokens.append(int(torch.multinomial(own.softmax(0), 1, generator=stream)))
+            logps.append((logits if "raw_logprobs" in self.faults else own).log_softmax(0)[tokens[-1]].item())
+        return tokens, logps
+
+
+def _logps(model, ids):
+    return model(torch.tensor([ids])).logits[0, :-1].log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()

@@ -277,6 +277,8 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
         if not all(isinstance(one, str) for one in (function if isinstance(function, list | tuple) else [function])):
             objects.judge = judge.pop("function", None)
         sections = sections | {"judge": judge}
+    if type(env := sections.get("env")) is dict:
+        sections |= {"env": {key: _named(value, objects.env) for key, value in env.items()}}
     if type(held_out := sections.get("eval")) is dict:
         sections = sections | {"eval": (held_out := dict(held_out))}
         for key, field in (("data", "validation_rows"), ("test_data", "test_rows")):
@@ -284,6 +286,21 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
                 held_out[key] = None
                 setattr(objects, field, rows)
     return sections | {"model": model_section, "data": data_section}, objects
+
+
+def _named(value: Any, objects: dict[str, Any]) -> Any:
+    """With each function or class replaced by its import path, under which `objects` then has it."""
+    if isinstance(value, list | tuple):
+        return [_named(item, objects) for item in value]
+    if isinstance(value, dict):
+        return {key: _named(item, objects) for key, item in value.items()}
+    if not callable(value):
+        return value
+    own = getattr(value, "func", value)
+    path = f"{getattr(own, '__module__', '')}:{getattr(own, '__qualname__', type(own).__qualname__)}"
+    while objects.setdefault(path, value) is not value:
+        path += "#"
+    return path
 
 
 def _split(value: Any) -> tuple[dict[str, Any], Any]:

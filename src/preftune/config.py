@@ -20,7 +20,7 @@ from preftune.data.config import DataConfig
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.parallel.config import ParallelConfig
 from preftune.sampling.antislop.config import AntislopConfig
-from preftune.sampling.config import JudgeConfig, RoundsConfig, SampleConfig
+from preftune.sampling.config import EnvConfig, JudgeConfig, RoundsConfig, SampleConfig
 from preftune.scoring.config import ReferenceConfig
 from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
 
@@ -47,6 +47,7 @@ class Config(Section):
     log: LogConfig = Field(default_factory=LogConfig)
     sample: SampleConfig = Field(default_factory=SampleConfig)
     judge: JudgeConfig = Field(default_factory=JudgeConfig)
+    env: EnvConfig = Field(default_factory=EnvConfig)
     rounds: RoundsConfig = Field(default_factory=RoundsConfig)
     antislop: AntislopConfig = Field(default_factory=AntislopConfig)
 

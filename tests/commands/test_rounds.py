@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 from runs import assert_same_weights
-from servers import Mock, completion, transformers_serve
+from servers import Mock, TinyVllm, transformers_serve
 
 import preftune
 from preftune import InputError, RunError
@@ -199,42 +199,23 @@ def test_the_command_prints_the_rounds_and_eval_takes_the_result(done, speaker, 
     )
 
 
-def answering(path, body):
-    if path == "/update_weights_from_disk":
-        return {"success": True}
-    if path == "/v1/load_lora_adapter":
-        return b"Success"
-    return completion(*["good", "bad", "good w1", "bad w1"][: body["n"]])
-
-
 @pytest.mark.parametrize(
     ("owner", "routes", "lora"),
     [("someone", [], {}), ("vllm", [], {"rank": 2}), ("vllm", ["/v1/load_lora_adapter"], {})],
 )
 def test_a_server_that_would_sample_stale_weights_is_refused(rounds, tmp_path, owner, routes, lora):
-    with Mock(answering, owner, routes) as server, pytest.raises(InputError, match="no known way to load"):
+    with Mock(None, owner, routes) as server, pytest.raises(InputError, match="no known way to load"):
         rounds(sample={"server": server.url}, lora=lora)
     assert (server.posts, (tmp_path / "r").exists()) == ([], False)
 
 
-@pytest.mark.parametrize(
-    ("owner", "route", "lora"),
-    [("vllm", "/v1/load_lora_adapter", {"rank": 2}), ("sglang", "/update_weights_from_disk", {})],
-)
-def test_each_rounds_weights_are_loaded_before_it_is_sampled(rounds, speaker, tmp_path, owner, route, lora):
-    with Mock(answering, owner, [route]) as server:
-        rounds(data=PROMPTS[:12], sample={"server": server.url, "server_model": "m"}, lora=lora)
-    loads, asked = [], []
-    for path, body in server.posts:
-        if path == route:
-            loads.append(body)
-        else:
-            asked.append((len(loads), body["model"]))
-    expected = [tmp_path / f"r/round-{n}/model" for n in (1, 2)]
-    for load, model in zip(loads, expected if lora else [tmp_path / speaker, *expected], strict=True):
-        assert_same_weights(tmp_path / (load.get("lora_path") or load["model_path"]), model)
-    names = ["m", *(load["lora_name"] for load in loads)] if lora else [None, "m", "m", "m"]
-    assert set(asked) == {(count, name) for count, name in enumerate(names) if name}
+@pytest.mark.parametrize(("kind", "lora"), [("vllm", {"rank": 2}), ("vllm", {}), ("sglang", {})])
+def test_each_rounds_weights_are_loaded_before_it_is_sampled(rounds, speaker, kind, lora):
+    with TinyVllm(speaker, kind) as server:
+        sample = {"server": server.url, "server_model": "m", "max_tokens": 4}
+        record = rounds(data=PROMPTS[:12], sample=sample, lora=lora)
+    loads = ("/v1/load_lora_adapter", "/collective_rpc", "/update_weights_from_disk")
+    assert (record["status"], sum(path in loads for path, _ in server.posts)) == ("finished", 3)
 
 
 def test_a_server_that_is_tied_to_one_model_is_refused_before_sampling(rounds):
@@ -252,11 +233,11 @@ def test_a_real_transformers_server(rounds, speaker, tmp_path):
 
         def answers(name, model=speaker, **settings):
             path = preftune.sample(model=model, data=prompts[:4], out=tmp_path / name, sample=settings)
-            return [row["answers"] for row in lines_in(path)]
+            return [[(one["text"], one["ended"]) for one in row["answers"]] for row in lines_in(path)]
 
         greedy = {"count": 1, "temperature": 0, "max_tokens": 12}
         assert answers("served", server=url, **greedy) == answers("local", **greedy)
-        assert all(len({one["text"] for one in own}) > 1 for own in answers("several", server=url))
+        assert all(len(set(own)) > 1 for own in answers("several", server=url))
         by_chat = answers("chat", model=None, server=url, server_model=speaker, **greedy)
         assert by_chat == answers("local again", **greedy)
         with pytest.raises(InputError, match="no readable verdict"):

@@ -117,20 +117,58 @@ def test_bad_settings_are_refused_before_sampling(here, command, monkeypatch, ar
 
 
 def by_seed(path, body):
-    return completion(*(f"w{(body['seed'] + number) % 50}" for number in range(body["n"])))
+    return completion(f"w{body['seed'] % 50}")
 
 
-def test_a_server_gets_the_rendered_prompt_and_every_sampling_value(sample):
-    with Mock(by_seed, owner="vllm") as server:
-        rows = sample(data=[{"prompt": "w1 w2"}], sample={"server": server.url, "server_model": "m", "top_p": 0.9})
+def test_a_server_gets_the_rendered_prompt_and_a_seed_for_each_answer(sample):
+    with Mock(by_seed) as server:
+        (row,) = sample(data=[{"prompt": "w1 w2"}], sample={"server": server.url, "server_model": "m", "top_p": 0.9})
+    sent = {
+        "model": "m",
+        "prompt": "<s> <user> w1 w2 </s> <assistant>",
+        "temperature": 0.8,
+        "top_p": 0.9,
+        "max_tokens": 250,
+    }
+    assert all(path == "/v1/completions" and sent.items() <= body.items() for path, body in server.posts)
+    assert len({body["seed"] for _, body in server.posts}) == len(row["answers"]) == 4
+
+
+def test_ollama_gets_a_raw_prompt(sample):
+    with Mock(lambda path, body: {"response": "good", "done_reason": "stop"}) as server:
+        server.pages["/api/tags"] = {"models": []}
+        (row,) = sample(data=[{"prompt": "w1"}], sample={"server": server.url, "count": 1})
     ((path, body),) = server.posts
-    assert (path, body["prompt"], len(rows[0]["answers"])) == (
-        "/v1/completions",
-        "<s> <user> w1 w2 </s> <assistant>",
-        4,
+    assert (path, body["raw"], body["prompt"]) == ("/api/generate", True, "<s> <user> w1 </s> <assistant>")
+    assert (row["answers"][0]["text"], body["options"]["repeat_penalty"]) == ("good", 1)
+
+
+def test_a_chat_route_gets_and_gives_calls_in_openais_form(sample):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": 1}}}
+    prompt = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "2"},
+    ]
+
+    def reply(path, body):
+        if "max_tokens" in body:
+            return 400, {"error": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."}
+        said = {"content": None, "reasoning": "Hm.", "tool_calls": body["messages"][1]["tool_calls"]}
+        return {"choices": [{"message": said, "finish_reason": "tool_calls"}]}
+
+    with Mock(reply) as server:
+        settings = {"server": server.url, "server_model": "m", "count": 1}
+        (row,) = sample(model=None, data=[{"prompt": prompt}], sample=settings)
+    _, asked, result = server.posts[-1][1]["messages"]
+    (sent,), (answer,) = asked["tool_calls"], row["answers"]
+    assert (sent["function"]["arguments"], sent["id"]) == ('{"at": 1}', result["tool_call_id"])
+    (turn,) = answer["messages"]
+    assert (answer["ended"], turn["reasoning_content"], turn["tool_calls"][0]["function"]) == (
+        True,
+        "Hm.",
+        call["function"],
     )
-    sent = {"model": "m", "temperature": 0.8, "top_p": 0.9, "min_p": 0, "top_k": -1, "max_tokens": 250, "n": 4}
-    assert sent.items() <= body.items()
 
 
 def test_without_a_model_the_server_applies_its_own_template(sample):
@@ -140,14 +178,6 @@ def test_without_a_model_the_server_applies_its_own_template(sample):
     ((path, body),) = server.posts
     assert (path, body["messages"]) == ("/v1/chat/completions", [{"role": "user", "content": "Hi"}])
     assert rows == [{"prompt": "Hi", "answers": [{"text": "Hello.", "ended": True}]}]
-
-
-def test_missing_choices_are_asked_for_under_new_seeds(sample, caplog):
-    with Mock(lambda path, body: completion(str(body["seed"]))) as server:
-        (row,) = sample(data=PROMPTS[:1], sample={"server": server.url})
-    assert [body["n"] for _, body in server.posts] == [4, 3, 2, 1]
-    assert len({one["text"] for one in row["answers"]}) == 4
-    assert "fewer choices than asked for" in caplog.text
 
 
 def test_requests_are_bounded_and_a_busy_server_is_tried_again(sample):
@@ -164,7 +194,7 @@ def test_requests_are_bounded_and_a_busy_server_is_tried_again(sample):
 
     with Mock(reply) as server:
         assert len(sample(sample={"server": server.url, "concurrency": 3})) == 12
-    assert (len(server.posts), 1 < max(most) <= 3) == (14, True)
+    assert (len(server.posts), 1 < max(most) <= 3) == (50, True)
 
 
 FAULTS = {
@@ -187,14 +217,12 @@ def test_a_fault_gives_a_clear_error_and_loses_nothing(sample, tmp_path, monkeyp
             sample(sample=settings)
         assert "sk-secret" not in (tmp_path / "out.jsonl.partial").read_text()
         assert [len(row["answers"]) for row in sample(sample=settings)] == [4] * 12
-    assert (len(server.posts), server.keys) == (13, {"Bearer sk-secret"})
+    assert (len(server.posts), server.keys) == (49, {"Bearer sk-secret"})
 
 
 def test_what_teaches_nothing_is_dropped_and_counted(sample, caplog):
-    replies = [
-        {"choices": completion("good", "bad", "good")["choices"] + completion("good w1", reason="length")["choices"]},
-        completion("bad", "bad w1", "bad w2", "w9"),
-    ]
+    replies = [*map(completion, ("good", "bad", "good")), completion("good w1", reason="length")]
+    replies += map(completion, ("bad", "bad w1", "bad w2", "w9"))
     with Mock(lambda path, body: replies.pop(0)) as server:
         rows = sample(
             data=PROMPTS[:2],
@@ -210,7 +238,7 @@ def test_what_teaches_nothing_is_dropped_and_counted(sample, caplog):
 
 
 def test_a_content_filter_is_named_as_the_cause(sample, caplog):
-    with Mock(lambda path, body: completion(*["w1"] * body["n"], reason="content_filter")) as server:
+    with Mock(lambda path, body: completion("w1", reason="content_filter")) as server:
         with pytest.raises(RunError, match="48 stopped by the server's content filter") as error:
             sample(sample={"server": server.url}, judge=good)
         sample("unjudged", sample={"server": server.url})

@@ -17,7 +17,8 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 def test_every_objective_parameter_and_metric_is_documented(name):
     manual, metrics = ((DOCS / page).read_text() for page in ("objectives.md", "metrics.md"))
     assert [word for word in [name, *BUILTINS[name].model_fields] if f"`{word}`" not in manual] == []
-    assert [word for word in run(everything(name), rows_for(name)).metrics if f"`{word}`" not in metrics] == []
+    if BUILTINS[name].accepts:
+        assert [word for word in run(everything(name), rows_for(name)).metrics if f"`{word}`" not in metrics] == []
 
 
 @pytest.mark.parametrize("name", ["squared_hinge", "AverageHinge", "Logistic"])

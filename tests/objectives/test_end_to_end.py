@@ -20,7 +20,9 @@ GOOD, BAD = tiny.VOCABULARY.index("good"), tiny.VOCABULARY.index("bad")
 BATCH, RATE, LORA = 3, 0.05, {"rank": 4}
 SHALLOW = {"num_hidden_layers": 1}  # an objective cannot tell, and it is quicker
 # A reward model is another class of model, and has tests of its own.
-SPECS = {name: {"name": name} for name in BUILTINS if name not in ("sigmoid", "reward_model")} | {
+SPECS = {
+    name: {"name": name} for name, term in BUILTINS.items() if term.accepts and name not in ("sigmoid", "reward_model")
+} | {
     "discopop": {"name": "discopop", "discopop_tau": 0.3},  # at 0.05 it starts on the far side of a bump
     "modifiers": {
         "name": "dpo",

@@ -13,6 +13,8 @@ from preftune.core.types import Totals
 from preftune.objectives import build_objective
 from preftune.objectives.term import BUILTINS
 
+ON_FILES = [name for name, term in BUILTINS.items() if term.accepts]  # the others: commands/test_online.py
+
 # A value for each parameter that is no objective's default, and what else it needs to have an effect.
 CHANGES = {
     "beta": 0.7,
@@ -117,7 +119,7 @@ def test_defaults_and_all_parameters_at_once_equal_the_plain_loss(name, kind):
         assert_plain(spec, rows_for(name, kind))
 
 
-@pytest.mark.parametrize("name", BUILTINS)
+@pytest.mark.parametrize("name", ON_FILES)
 def test_every_parameter_changes_the_gradient_as_it_should(name):
     rows = rows_for(name)
     assert list(variations(name))
@@ -146,7 +148,7 @@ def test_other_choices_and_sums_equal_the_plain_loss(spec):
     assert_plain(spec, random_rows("pair", weighted=False))
 
 
-@pytest.mark.parametrize("name", BUILTINS)
+@pytest.mark.parametrize("name", ON_FILES)
 def test_a_spec_is_json_and_builds_the_same_objective(name):
     for given in (name, everything(name), [name, everything(name) | {"weight": 0.5}]):
         spec = json.loads(json.dumps(build_objective(given).spec()))
@@ -154,7 +156,7 @@ def test_a_spec_is_json_and_builds_the_same_objective(name):
         assert run(spec, rows_for(name)).metrics == run(given, rows_for(name)).metrics
 
 
-@pytest.mark.parametrize("name", BUILTINS)
+@pytest.mark.parametrize("name", ON_FILES)
 def test_a_pack_loss_never_reads_a_value_back_from_its_device(name):
     # Tensors on the meta device have no values, so any attempt to wait for one raises.
     objective, rows = build_objective(everything(name)), rows_for(name)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.section import S
 
-SAMPLING_SECTIONS = "sample", "judge", "rounds", "antislop"
+SAMPLING_SECTIONS = "sample", "judge", "env", "rounds", "antislop"
 
 
 @dataclass
@@ -26,6 +26,7 @@ class InMemory:
     test_rows: Any = None
     lora: Any = None  # a peft LoraConfig, which the `lora` section was made from
     judge: Any = None  # a function, or a list of them
+    env: dict[str, Any] = field(default_factory=dict)  # tools and classes, by the names that the config has for them
     callbacks: Sequence[Callable[[dict[str, Any]], bool | None]] = ()
     objective_is_default: bool = False
 

@@ -18,13 +18,17 @@ from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts, end_of_turn, read_prompts
+from preftune.data.tokenization.chat_template import ChatTemplate
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
 from preftune.models.source import ModelSource
 from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
+from preftune.sampling.episodes.environment import Environment
+from preftune.sampling.episodes.transcript import TurnFormat
 from preftune.sampling.local import LocalSampler
+from preftune.sampling.protocols import protocol_of
 from preftune.sampling.reloading import Reloader
 from preftune.sampling.sampler import Sampler, Weights
 from preftune.sampling.server import ServerSampler
@@ -42,7 +46,7 @@ def find_prompts(
         return read_prompts(settings, tokenizer, context=None, rows=rows, name=name)
     if source.is_reward_model:
         raise InputError("The model is a reward model, which writes no text. Use it as judge.model.")
-    return read_for([source], read_prompts, settings, tokenizer, rows=rows, name=name)
+    return read_for([source], read_prompts, settings, tokenizer, rows=rows, name=name, tasks=bool(config.env.factory))
 
 
 def without(prompts: Prompts, held_out: Prompts, key: str) -> Prompts:
@@ -88,6 +92,20 @@ def stop_tokens(settings: DataConfig, source: ModelSource, tokenizer: Any) -> se
     return {int(token) for token in stops if token is not None}
 
 
+def find_environment(
+    config: Config, objects: InMemory, source: ModelSource | None, tokenizer: Any
+) -> Environment | None:
+    if not config.env.named:
+        return None
+    if source is None:
+        raise InputError("Episodes need the model's tokenizer and chat template. Pass --model too.")
+    template = data.custom_template(config.data)
+    if config.data.template == "none" or not (template or tokenizer.chat_template):
+        raise InputError("Episodes need a chat template. Set data.template to a Jinja file.")
+    form = TurnFormat(tokenizer, ChatTemplate(tokenizer, template), stop_tokens(config.data, source, tokenizer))
+    return Environment(config.env, objects.env, form)
+
+
 def find_sampler(
     config: Config,
     source: ModelSource | None,
@@ -95,16 +113,19 @@ def find_sampler(
     corpus: Corpus,
     must_stop: Callable[[], object] = lambda: None,
     links: Path | None = None,
+    environment: Environment | None = None,
 ) -> Sampler:
     """With `links`, a folder of our own, a server must take on new weights."""
     stops = stop_tokens(config.data, source, tokenizer) if source else set()
     context = source.context if source else None
-    common = config.sample, tokenizer, stops, "text" in corpus.audit.readings, context, must_stop
+    common = config.sample, tokenizer, stops, "text" in corpus.audit.readings, context, must_stop, environment
     if not config.sample.server:
         return LocalSampler(*common)
-    client, name = Client(config.sample, "sample"), str(config.sample.server_model or config.model.path)
-    reloader = Reloader(client, source.trains_adapter(config.lora), links) if links and source else None
-    return ServerSampler(*common, client=client, model=name, reloader=reloader)
+    protocol = protocol_of(Client(config.sample, "sample"), tokenizer, stops)
+    name, reloader = str(config.sample.server_model or config.model.path), None
+    if links and source:
+        reloader = Reloader(protocol, name, source.trains_adapter(config.lora), links.expanduser().absolute())
+    return ServerSampler(*common, protocol=protocol, model=name, reloader=reloader)
 
 
 def saved_weights(config: Config, source: ModelSource) -> Weights:
@@ -116,8 +137,12 @@ def saved_weights(config: Config, source: ModelSource) -> Weights:
 
 
 def evaluation_sampler(
-    config: Config, source: ModelSource, held_out: HeldOut, must_stop: Callable[[], object] = lambda: None
+    config: Config,
+    source: ModelSource,
+    held_out: HeldOut,
+    must_stop: Callable[[], object] = lambda: None,
+    environment: Environment | None = None,
 ) -> Sampler:
     settings = SampleConfig(count=1, temperature=1, max_tokens=held_out.sample_tokens, seed=config.train.seed)
     config = config.model_copy(update={"sample": settings})
-    return find_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop)
+    return find_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop, environment=environment)

@@ -158,6 +158,12 @@ class Corpus(Sequence[Example]):
         chosen = np.asarray(indices)
         return self._view(examples=self._store.examples[chosen if chosen.size else chosen.astype(np.int64)])
 
+    def with_keys(self, keys: Sequence[int]) -> Corpus:
+        """A view with other `prompt_keys`, for tasks that their prompts do not tell apart."""
+        examples = np.array(self._store.examples)
+        examples["key"] = np.array(keys, np.uint64)
+        return self._view(examples=examples)
+
     def unseen(self, trained: NDArray[np.uint64]) -> Corpus:
         """A view without the examples whose prompt keys are in `trained`. If that is all of them, they stay."""
         seen = np.isin(self.prompt_keys, trained)

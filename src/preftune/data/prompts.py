@@ -43,6 +43,7 @@ from preftune.data.preparing import load_or_build
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
+NO_PROMPT = "(from the environment)"  # stands in a row that has none, and the model never reads it
 _SAMPLE_ROWS = 200
 _PICTURE_FIELDS = *MEDIA_FIELDS, *OTHER_PICTURE_FIELDS
 _BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *_PICTURE_FIELDS)
@@ -139,31 +140,44 @@ def read_prompts(
     name: str = "prompts",
     processor: Any = None,
     rewards: bool = False,
+    tasks: bool = False,
 ) -> Prompts:
-    """The prompts of `config.path`, or of `rows`. Without a tokenizer, their tokens are characters."""
+    """The prompts of `config.path`, or of `rows`. Without a tokenizer, their tokens are characters.
+
+    With `tasks`, an environment starts from each row: it needs no prompt, and its other columns tell it apart.
+    """
     sources = find_sources(config.path, config.split, config.subset, rows)
     encoder = (
         CharacterEncoder() if tokenizer is None else TokenEncoder(tokenizer, config, stop_tokens, processor, rewards)
     )
-    settings = BuildSettings(*as_answered(sources, config, tokenizer), encoder, context, vocab_size, stop_early=True)
+    settings = BuildSettings(
+        *as_answered(sources, config, tokenizer, tasks), encoder, context, vocab_size, stop_early=True
+    )
     corpus = load_or_build(settings, cache_root())
     if errors := blocking_errors(corpus.audit, config):
         raise InputError(errors[0])
     if "ids" in corpus.audit.readings and tokenizer is None:
         raise InputError("The prompts are token ids, which need their tokenizer. Pass --model.")
     log_audit(about_prompts(corpus.audit), name)
+    columns = _columns(corpus, config, sources)
+    if tasks:
+        keys = [xxhash.xxh3_64_intdigest(_as_bytes(columns[example.source])) for example in corpus]
+        # Where all rows are the same, it is the environment that draws a task.
+        corpus = corpus.with_keys(keys if len(set(keys)) > 1 else [keys[0] ^ place for place in range(len(keys))])
     firsts = np.sort(np.unique(corpus.prompt_keys, return_index=True)[1])
     if repeats := np.setdiff1d(np.arange(len(corpus)), firsts).tolist():
         first = corpus[repeats[0]].source
         log.warning(f"{name}: left out {len(repeats):,} that repeat an earlier prompt, the first at {first}")
-    return Prompts(corpus.select(firsts), _columns(corpus, config, sources), tokenizer)
+    return Prompts(corpus.select(firsts), columns, tokenizer)
 
 
-def as_answered(sources: Sequence[Source], config: DataConfig, tokenizer: Any) -> tuple[list[Source], DataConfig]:
+def as_answered(
+    sources: Sequence[Source], config: DataConfig, tokenizer: Any, tasks: bool = False
+) -> tuple[list[Source], DataConfig]:
     """The sources with an empty answer to each prompt, and the settings to read them by."""
     plain = config.model_copy(update={"columns": {}, "format": "canonical", "verdicts": None, "labels": None})
     end = getattr(tokenizer, "eos_token_id", None) or 0
-    return [_with_empty_answers(source, config, end) for source in sources], plain
+    return [_with_empty_answers(source, config, end, tasks) for source in sources], plain
 
 
 def columns_of(corpus: Corpus, config: DataConfig, rows: Any = None) -> dict[str, Row]:
@@ -215,7 +229,7 @@ def _mapper(source: Source, config: DataConfig, rows: Rows) -> ColumnMapper:
     return ColumnMapper(columns, source.tags, rows.all_text)
 
 
-def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
+def _with_empty_answers(source: Source, config: DataConfig, end: int, tasks: bool) -> Source:
     """`end` is the token that each answer consists of."""
     forced = LAYOUTS[config.format] if config.format else None
 
@@ -223,7 +237,10 @@ def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
         try:
             if is_text and isinstance(raw, dict):  # a judge reads the other columns
                 as_utf8(json.dumps(as_json(raw, ""), ensure_ascii=False))
-            return _answered(_renamed(rename, raw), forced, end, config.version)
+            row = _renamed(rename, raw)
+            if tasks and not prompt_field(row) and not row.get("prompt_ids"):
+                row = {field: row[field] for field in _BESIDE_A_PROMPT if field in row} | {"prompt": NO_PROMPT}
+            return _answered(row, forced, end, config.version)
         except RowError as error:
             return error.copy()
 
@@ -234,7 +251,9 @@ def _with_empty_answers(source: Source, config: DataConfig, end: int) -> Source:
             items = ((number, rewritten(rename, raw, rows.encoding is not None)) for number, raw in rows.items)
             yield replace(rows, items=items, all_text=False)
 
-    digest = json.dumps(["prompts", source.digest, source.columns, source.tags, config.columns, config.format])
+    digest = json.dumps(
+        ["tasks" if tasks else "prompts", source.digest, source.columns, source.tags, config.columns, config.format]
+    )
     return replace(source, digest=digest, open=opened, columns={}, tags={})
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from preftune.core import world
 from preftune.core.console import log, progress
 from preftune.core.errors import Interrupted
-from preftune.core.types import Answer, Example, Needs
+from preftune.core.types import Example, Needs
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.evidence import ranking_evidence, sample_evidence
 from preftune.evaluation.health import Finding, held_out_findings, training_findings
@@ -154,10 +154,10 @@ class Evaluator:
         return _by_answer(batch, within_memory(engine, batch, partial(engine.score, batch, Needs())))
 
     def _sums(self, engine: Engine, samples: Sequence[Sample]) -> list[float]:
-        batch = [
-            replace(prompt, answers=(Answer(np.array(sample.tokens, np.int32)),), final_token=False)
-            for prompt, sample in zip(self.held_out.prompts, samples, strict=True)
-        ]
+        batch = []
+        for example, sample in zip(self.held_out.prompts, samples, strict=True):
+            prompt, answer = sample.as_answer(example.prompt)
+            batch.append(replace(example, prompt=prompt, answers=(answer,), final_token=False))
         return [float(logps.sum(dtype=np.float64)) for (logps,) in self._logps(engine, batch)]
 
     def _generate(self, weights: Weights) -> list[Sample]:

@@ -13,6 +13,7 @@ from preftune.data.prompts import Prompts
 from preftune.evaluation.comparison import Comparison
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.samples import Samples
+from preftune.sampling.sample import Sample, text_of, written_answers
 
 _BINS, _MOST_POINTS = 24, 400
 _MOST_WRONG, _MOST_RIGHT, _MOST_SAMPLES = 5, 3, 16
@@ -54,10 +55,16 @@ def answers_side_by_side(samples: Samples, prompts: Prompts) -> list[dict[str, A
         {
             "prompt": prompt_text(prompt.written),
             "pictures": _thumbnails(prompt.example),
-            "answers": [{"text": one.text, "ended": one.ended, "length": len(one.tokens)} for one in both],
+            "answers": list(map(_shown_answer, both)),
         }
         for prompt, *both in zip(prompts[:_MOST_SAMPLES], samples.before, samples.after, strict=False)
     ]
+
+
+def _shown_answer(sample: Sample) -> dict[str, Any]:
+    (written,) = written_answers([sample])[1]
+    shown = {"text": text_of(written), "ended": sample.ended, "length": len(sample.tokens)}
+    return shown | ({"episode": written["episode"]} if sample.episode else {})
 
 
 def _shaded_example(comparison: Comparison, held_out: HeldOut, row: int) -> dict[str, Any]:

@@ -51,6 +51,9 @@ def judged_metrics(rewards: np.ndarray, samples: Samples) -> Metrics:
     leads, growth = after - before, lengths[1] - lengths[0]
     for name, values in (("reward_before", before), ("reward", after), ("reward_change", leads)):
         found |= mean_of(f"samples/{name}", values, read)
+    if samples.before[0].episode:
+        for name, values in (("success_before", before), ("success", after)):
+            found |= mean_of(f"samples/{name}", values >= 1, read, is_share=True)
     found |= mean_of("samples/win_rate", wins(leads), read, is_share=True)
     found |= mean_of("samples/length_change", growth, read)
     return found | {"samples/reward_change_at_equal_length": _at_no_growth(leads, growth)}

@@ -35,12 +35,17 @@ class Samples:
         """Each as [before or after, prompt]."""
         sides = self.before, self.after
         repetition = np.array([[_repetition(sample) for sample in side] for side in sides])
-        return {
+        played = {
+            name: np.array([[one.episode[key] for one in side if one.episode] for side in sides])  # type: ignore[literal-required]
+            for name, key in (("turns", "turns"), ("tool_errors", "errors"))
+            if self.before[0].episode
+        }
+        return played | {
             "length": np.array([[len(sample.tokens) for sample in side] for side in sides]),
             "repetition": repetition,
             "looping": repetition > _LOOPING,
             "ended": np.array([[sample.ended for sample in side] for side in sides]),
-            "empty": np.array([[not sample.text.strip() for sample in side] for side in sides]),
+            "empty": np.array([[not sample.transcript.strip() for sample in side] for side in sides]),
         }
 
     def metrics(self) -> Metrics:
@@ -57,9 +62,9 @@ class Samples:
 
 
 def _repetition(sample: Sample) -> float:
-    """The share of its phrases that repeat an earlier one."""
-    phrases = _phrases(sample.tokens, _PHRASE_TOKENS)
-    return 1 - len(set(phrases)) / len(phrases) if phrases else 0.0
+    """The share of its phrases that repeat an earlier one, in the turn where that is highest."""
+    turns = (_phrases(tokens, _PHRASE_TOKENS) for tokens in sample.tokens_by_turn)
+    return max(1 - len(set(phrases)) / len(phrases) if phrases else 0.0 for phrases in turns)
 
 
 def _diversity(samples: Sequence[Sample]) -> float:

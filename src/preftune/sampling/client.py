@@ -2,37 +2,42 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from preftune.core.console import log
 from preftune.core.errors import InputError, Interrupted, RunError, first_line
 from preftune.core.secrets import without_keys
 from preftune.sampling.config import JudgeConfig, SampleConfig
+from preftune.sampling.sample import Sample
 
 T = TypeVar("T")
-_ENDED = "stop", "eos", "eos_token"
+_ENDED = "stop", "eos", "eos_token", "tool_calls"
 _OPENAI = re.compile(r"https://([a-z]+\.)?api\.openai\.com(:443)?", re.IGNORECASE)
 _HEADER = re.compile(r"^\s*([^:\n]+?)\s*:", re.MULTILINE)
 _MOST_QUOTED = 300  # characters of a server's complaint
 
 
-class Choice(NamedTuple):
-    text: str
-    ended: bool
-    filtered: bool  # whether the server's content filter stopped it
-
-    @classmethod
-    def of(cls, choice: dict[str, Any]) -> Choice:
-        text = (choice["message"].get("content") or "") if "message" in choice else choice["text"]
-        if not isinstance(text, str):
-            raise TypeError("no text")
-        return cls(without_keys(text), choice["finish_reason"] in _ENDED, choice["finish_reason"] == "content_filter")
+def _sample(choice: dict[str, Any]) -> Sample:
+    message, reason = choice.get("message") or {}, choice["finish_reason"]
+    text = without_keys((message.get("content") or message.get("refusal") or "") if message else choice["text"])
+    turn: dict[str, Any] = {}
+    if thought := message.get("reasoning_content") or message.get("reasoning"):
+        turn["reasoning_content"] = without_keys(thought)
+    if calls := message.get("tool_calls"):
+        turn["tool_calls"] = json.loads(without_keys(json.dumps(calls)))
+        for call in turn["tool_calls"]:
+            with suppress(TypeError, ValueError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    messages = [{"role": "assistant", "content": text} | turn] if turn else None
+    return Sample([], text, reason in _ENDED, reason == "content_filter", messages=messages)
 
 
 class ServerError(RunError):
@@ -47,6 +52,8 @@ class Client:
         assert settings.server
         self.settings, self.name = settings, f"{section}.server ({settings.server})"
         self._section, self._variable = section, f"PREFTUNE_{section.upper()}_KEY"
+        self._renamed: dict[str, str] = {}
+        self._said: dict[str, object] = {}
         self.is_openai = bool(_OPENAI.fullmatch("://".join(urlsplit(settings.server)[:2])))
         key = (os.environ.get(self._variable) or self.is_openai * os.environ.get("OPENAI_API_KEY", "")).strip()
         if not (key.isascii() and key.isprintable()):
@@ -71,17 +78,23 @@ class Client:
         with self._explained():
             return self._openai.post(path, body=body, cast_to=reply)
 
-    def choices(self, path: str, body: dict[str, Any]) -> tuple[list[Choice], dict[str, Any]]:
-        """At least one choice, and the usage."""
-        reply = self.post(path, body)
+    def choice(self, path: str, body: dict[str, Any]) -> tuple[Sample, dict[str, Any]]:
+        """The first choice, without tokens, and the usage."""
         try:
-            found = list(map(Choice.of, reply["choices"]))
-            usage = dict(reply.get("usage") or {})
+            reply = self.post(path, {self._renamed.get(key, key): value for key, value in body.items()})
+        except InputError as error:  # as OpenAI's reasoning models ask
+            if "max_completion_tokens" not in str(error) or "max_tokens" not in body:
+                raise
+            self._renamed["max_tokens"] = "max_completion_tokens"
+            return self.choice(path, {self._renamed.get(key, key): value for key, value in body.items()})
+        try:
+            return _sample(reply["choices"][0]), dict(reply.get("usage") or {})
         except (LookupError, TypeError, AttributeError, ValueError):
-            found = []
-        if not found:
-            raise ServerError(f"{self.name} returned no usable choices: {self._quoted(reply)}. Check its log.")
-        return found, usage
+            raise ServerError(f"{self.name} returned no usable choices: {self.quoted(reply)}. Check its log.") from None
+
+    def warn_once(self, warning: str) -> None:
+        if self._said.setdefault(warning, own := object()) is own:
+            log.warning(f"{self.name} {warning}")
 
     def each(
         self,
@@ -115,11 +128,13 @@ class Client:
 
     @cached_property
     def kind(self) -> str:
-        """`vllm`, `sglang`, `llamacpp`, `transformers` or `other`."""
+        """`vllm`, `sglang`, `llamacpp`, `ollama`, `transformers` or `other`."""
         owners = self.models().values()
         if known := [kind for kind in ("vllm", "sglang", "llamacpp") if kind in owners]:
             return known[0]
-        return "transformers" if "/load_model" in self.routes else "other"
+        if "/load_model" in self.routes:
+            return "transformers"
+        return "ollama" if not self.is_openai and "models" in self._optional(f"{self.root}/api/tags") else "other"
 
     def models(self) -> dict[str, str]:
         """Each model's owner, by its name."""
@@ -137,7 +152,7 @@ class Client:
                 return {}
         return found if isinstance(found, dict) else {}
 
-    def _quoted(self, said: Any) -> str:
+    def quoted(self, said: Any) -> str:
         return " ".join(without_keys(str(said)).split())[:_MOST_QUOTED].rstrip(".")
 
     @contextmanager
@@ -154,10 +169,10 @@ class Client:
                 f"{section}.timeout, or lower {section}.concurrency."
             ) from None
         except openai.APIConnectionError as error:
-            cause = self._quoted(first_line(error.__cause__ or error))
+            cause = self.quoted(first_line(error.__cause__ or error))
             raise ServerError(f"Cannot reach {self.name}: {cause}. Check that it is running.") from None
         except openai.APIStatusError as error:
-            status, said = error.status_code, self._quoted(error.body or error.message)
+            status, said = error.status_code, self.quoted(error.body or error.message)
             if status >= 500 or status in (408, 409, 429):
                 fix = f"Lower {section}.concurrency, or raise {section}.retries." if status == 429 else "Check its log."
                 raise ServerError(f"{self.name} failed with status {status}: {said}. {fix}") from None

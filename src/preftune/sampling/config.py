@@ -1,4 +1,4 @@
-"""The `sample`, `judge` and `rounds` sections of the config."""
+"""The `sample`, `judge`, `env` and `rounds` sections of the config."""
 
 from __future__ import annotations
 
@@ -49,12 +49,14 @@ class SampleConfig(Section):
     """In process, it fixes each answer, however the prompts are batched. In `train`, the default is `train.seed`."""
     refill: int = Field(default=0, ge=0, le=100)
     """In `train`: how many times a step may sample new prompts in place of those whose answers all tie."""
+    overlap: bool = False
+    """In `train`, with a server: sample the next step while this one trains. Resuming is then not exact."""
     server: Url | None = None
     """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`."""
     server_model: str | None = None
     """The model's name on that server. Default: `model.path`."""
     concurrency: int = Field(default=16, gt=0)
-    """Requests to the server at a time."""
+    """Requests to the server at a time. In `train`, the default is 128."""
     timeout: float = Field(default=300, gt=0)
     """Seconds to wait for a reply."""
     retries: int = Field(default=3, ge=0)
@@ -66,7 +68,7 @@ class SampleConfig(Section):
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
-        _refuse_idle(self, "sample", {"server_model", *CLIENT_KEYS})
+        _refuse_idle(self, "sample", {"server_model", "overlap", *CLIENT_KEYS})
         if self.temperature == 0 and self.count > 1:
             raise ValueError("at temperature 0 all answers to a prompt are the same: set sample.count=1")
         return self
@@ -109,6 +111,29 @@ class JudgeConfig(Section):
         _refuse_idle(self, "judge", {"server_model", "rubric", "pairwise", "max_tokens", "timeout", "retries"})
         if self.server and not self.server_model:
             raise ValueError("set judge.server_model to the chat model's name on that server")
+        return self
+
+
+class EnvConfig(Section):
+    tools: str | list[str] | None = None
+    """Functions that the model may call, as `my_module:search`. In Python, the functions themselves."""
+    factory: str | dict[str, str] | None = None
+    """An environment's class, as `my_module:Game`. Or several by name, for the data's `environment` column."""
+    max_turns: int = Field(default=20, gt=0)
+    """The most turns of the model in an episode. `sample.max_tokens` bounds all of its tokens."""
+    max_output: int = Field(default=100_000, gt=0)
+    """The most characters in a tool's result or a reply. More ends the episode."""
+    timeout: float = Field(default=60, gt=0, le=1e6)
+    """Seconds to wait for a tool, or any other method of the environment."""
+
+    @property
+    def named(self) -> bool:
+        return bool(self.tools or self.factory)
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if not self.named and (idle := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"env.{min(idle)} has no effect without an environment: set env.tools or env.factory")
         return self
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +17,8 @@ from torch import Tensor
 
 from preftune.core.console import log
 from preftune.core.errors import Interrupted, RunError, first_line
-from preftune.core.types import Example, Filters, Tokens, prompt_key
+from preftune.core.types import Example, Filters, prompt_key
+from preftune.data.io.values import common_prefix_length
 from preftune.models.architecture import unwrapped
 from preftune.models.precision import autocast
 from preftune.sampling.choosing import choose_tokens
@@ -23,11 +26,15 @@ from preftune.sampling.config import SampleConfig
 from preftune.sampling.decoding import Decoder, Row
 from preftune.sampling.decoding.batched import CachedDecoder, UncachedDecoder, keeps_a_cache
 from preftune.sampling.decoding.continuous import ContinuousDecoder
+from preftune.sampling.episodes.episode import Episode
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import is_out_of_memory
 
 # New prompts wait until this share of the rows has left, since each admission is a pass of its own.
 _REFILL_AFTER = 0.25
+_EPISODES_AHEAD = 64
+# A quick tool is waited for, so that batches, and with them their rounding, are the same each time.
+_GRACE_SECONDS, _POLL_SECONDS = 0.05, 0.2
 
 
 class GenerationError(RunError):
@@ -52,6 +59,7 @@ class Generation:
     tokens: list[int] = field(default_factory=list)  # with the one that ended it
     candidates: list[Candidates] = field(default_factory=list)  # for each token, where a guide asks for them
     entropy: float = 0.0  # summed over the tokens
+    episode: Episode | None = None  # then `tokens` and `room` are those of the turn that is being written
 
 
 class Guide(NamedTuple):
@@ -65,6 +73,7 @@ class Guide(NamedTuple):
 class _Decoding(Row):
     generation: Generation = field(kw_only=True)
     kept: int = 0  # the generation's tokens that count as prompt here, after a restart
+    lead: list[int] = field(default_factory=list)  # what an episode's context has after the prompt
 
 
 @torch.no_grad()
@@ -76,66 +85,183 @@ def generate(
     stops: Collection[int],
     guide: Guide | None = None,
     must_stop: Callable[[], object] = lambda: None,
+    play: Callable[[int], Episode] | None = None,
 ) -> None:
-    """A request is a prompt and the numbers of its answers. `deliver` gets each as it ends, under autocast."""
-    context, max_tokens, filters = engine.spec.source.context, settings.max_tokens, settings.filters
+    """A request is a prompt and the numbers of its answers. `deliver` gets each as it ends, under autocast.
 
-    def rows_of(place: int) -> list[_Decoding]:
-        # A copy, since decoders tell prompts apart by identity.
-        example, numbers = replace(requests[place][0]), requests[place][1]
-        room = min(max_tokens, (context or len(example.prompt) + max_tokens) - len(example.prompt))
-        streams = {
-            n: torch.Generator(engine.device).manual_seed(_seed(example.prompt, n, settings.seed)) for n in numbers
-        }
-        return [_Decoding(example, generation=Generation(place, n, room, stream)) for n, stream in streams.items()]
+    With `play`, which begins an episode for a request's place, each answer is an episode.
+    """
+    with _decoder(engine) as decoder:
+        scheduler = _Scheduler(engine, decoder, requests, settings, play)
+        while scheduler.has_work:
+            if reason := must_stop():
+                raise Interrupted(reason)
+            ended = scheduler.resume()
+            if found := scheduler.next_logits():
+                rows, logits = found
+                if pictures := engine.scorer.pictures:  # no answer could be scored with a picture's token in it
+                    logits[:, pictures.processor.token : pictures.processor.token + 1] = -torch.inf
+                ended += scheduler.retire(rows, _extend(rows, logits, settings.filters, guide), stops)
+            for generation in ended:
+                deliver(generation)
 
-    # The longest first: neighbours then need little padding, and a lack of memory shows at once.
-    places = deque(sorted(range(len(requests)), key=lambda place: -len(requests[place][0].prompt)))
-    waiting: deque[list[_Decoding]] = deque()
 
-    def next_groups(decoder: Decoder) -> list[list[_Decoding]]:
-        groups: list[list[_Decoding]] = []
-        while waiting or places:
+class _Scheduler:
+    """Which answers are in the decoder, which wait for a place in it, and which for their environments."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        decoder: Decoder,
+        requests: Sequence[tuple[Example, Sequence[int]]],
+        settings: SampleConfig,
+        play: Callable[[int], Episode] | None,
+    ) -> None:
+        self._engine, self._decoder, self._requests, self._settings = engine, decoder, requests, settings
+        self._play, self._peak_rows = play, 0
+        # The longest first: neighbours then need little padding, and a lack of memory shows at once.
+        self._places = deque(sorted(range(len(requests)), key=lambda place: -len(requests[place][0].prompt)))
+        self._begun: deque[list[Generation]] = deque()  # by request. Their environments start side by side
+        self._waiting: deque[list[_Decoding]] = deque()
+        self._paused: list[_Decoding] = []
+        self._deadline = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._decoder.rows or self._places or self._begun or self._waiting or self._paused)
+
+    def next_logits(self) -> tuple[list[_Decoding], Tensor] | None:
+        """One pass of the model, and the rows that are to choose a token after it."""
+        decoder, peak = self._decoder, self._peak_rows
+        groups = self._next_groups() if len(decoder.rows) <= (1 - _REFILL_AFTER) * peak or peak < 2 else []
+        rows: list[Any] = [row for group in groups for row in group] or list(decoder.rows)
+        choosing = [n for n, row in enumerate(rows) if not (row.lead if groups else row in self._paused)]
+        if not groups and not choosing:
+            pending = [row.generation.episode.waiting for row in self._paused if row.generation.episode]
+            wait(list(filter(None, pending)), _POLL_SECONDS, FIRST_COMPLETED)
+            return None
+        with _model_code():
+            if groups:
+                logits = decoder.admit(groups)[np.repeat(np.arange(len(groups)), list(map(len, groups)))]
+                # A decoder learns what a token costs from its first prompt, and may then take more at once.
+                self._peak_rows = len(decoder.rows) if peak else 1
+            else:
+                logits = decoder.step()
+        if len(choosing) < len(rows):
+            rows, logits = [rows[n] for n in choosing], logits[choosing]
+        return (rows, logits) if rows else None
+
+    def retire(self, rows: list[_Decoding], revised: list[_Decoding], stops: Collection[int]) -> list[Generation]:
+        """Return the answers that have ended. An episode's turn goes to its environment."""
+        decoder = self._decoder
+        ended = [r for r in rows if r.generation.tokens[-1] in stops or len(r.generation.tokens) >= r.generation.room]
+        restarted = [
+            row
+            for row in rows
+            if row not in ended and ((row in revised and (row.kept or not decoder.rewinds)) or self._switches(row))
+        ]
+        stays = self._play and decoder.extends and not self._engine.scorer.rope
+        decoder.drop([*restarted, *([] if stays else ended)])
+        self._waiting.extendleft(map(self._restarted, restarted))
+        if not self._play:
+            return [row.generation for row in ended]
+        for row in ended:
+            assert row.generation.episode is not None
+            row.generation.episode.say(row.generation.tokens)
+            self._deadline = time.monotonic() + _GRACE_SECONDS
+        self._paused += ended
+        return []
+
+    def resume(self) -> list[Generation]:
+        """Go on with the episodes whose environments have answered. Return those that have ended."""
+        ended = []
+        for row in list(self._paused):
+            generation, episode, is_held = row.generation, row.generation.episode, row in self._decoder.rows
+            assert episode is not None
+            if not episode.settle(self._deadline):
+                continue
+            self._paused.remove(row)
+            generation.tokens, generation.room, row.kept = [], episode.room, 0
+            if episode.sample is not None:
+                self._decoder.drop([row] * is_held)
+                ended.append(generation)
+            elif is_held:
+                cached = row.prompt.prompt[: row.shared].tolist() + row.tokens[: row.fed]
+                kept = common_prefix_length(cached, episode.context[:-1])
+                row.skipped += max(row.shared - kept, 0)
+                row.fed = kept - row.shared
+                row.tokens = row.lead = episode.context[row.shared :]
+            else:
+                self._waiting.append(self._restarted(row))
+        return ended
+
+    def _next_groups(self) -> list[list[_Decoding]]:
+        decoder, waiting, groups = self._decoder, self._waiting, list[list[_Decoding]]()
+        while waiting or self._begun or self._places:
             if not waiting:
-                waiting.append(rows_of(places.popleft()))
-            if (groups or decoder.rows) and not decoder.has_room([*groups, waiting[0]], max_tokens):
+                waiting += self._groups_of_next_request()
+            beside = decoder.rows[0] if decoder.rows else groups[0][0] if groups else None
+            if beside and not (
+                self._encoding(beside) == self._encoding(waiting[0][0])
+                and decoder.has_room([*groups, waiting[0]], self._settings.max_tokens)
+            ):
                 break
             groups.append(waiting.popleft())
         return groups
 
-    with _decoder(engine) as decoder:
-        peak_rows = 0
-        while decoder.rows or waiting or places:
-            if reason := must_stop():
-                raise Interrupted(reason)
-            groups = (
-                next_groups(decoder) if len(decoder.rows) <= (1 - _REFILL_AFTER) * peak_rows or peak_rows < 2 else []
-            )
-            with _model_code():
-                if groups:
-                    rows, sizes = [row for group in groups for row in group], [len(group) for group in groups]
-                    logits = decoder.admit(groups)[np.repeat(np.arange(len(groups)), sizes)]
-                    # A decoder learns what a token costs from its first prompt, and may then take more at once.
-                    peak_rows = len(decoder.rows) if peak_rows else 1
-                else:
-                    rows, logits = list(decoder.rows), decoder.step()  # type: ignore[arg-type]
-            if pictures := engine.scorer.pictures:  # no answer could be scored with a picture's token in it
-                logits[:, pictures.processor.token : pictures.processor.token + 1] = -torch.inf
-            revised = _extend(rows, logits, filters, guide)
-            ended = [
-                row
-                for row in rows
-                if row.generation.tokens[-1] in stops or len(row.generation.tokens) >= row.generation.room
-            ]
-            restarted = [row for row in revised if not decoder.rewinds and row not in ended]
-            decoder.drop([*ended, *restarted])
-            waiting.extendleft([_restart(row, requests[row.generation.request][0])] for row in restarted)
-            for row in ended:
-                deliver(row.generation)
+    def _groups_of_next_request(self) -> list[list[_Decoding]]:
+        while self._places and sum(map(len, self._begun)) < (_EPISODES_AHEAD if self._play else 1):
+            self._begun.append(self._begin(self._places.popleft()))
+        generations = self._begun.popleft()
+        example = self._requests[generations[0].request][0]
+        contexts = []
+        for generation in generations:
+            if episode := generation.episode:
+                episode.settle()
+                generation.room = episode.room
+                contexts.append(episode.context)
+        if not contexts:
+            own = replace(example)  # a copy, since decoders tell prompts apart by identity
+            return [[_Decoding(own, generation=generation) for generation in generations]]
+        shared = min(common_prefix_length(contexts[0], context) for context in contexts)
+        joins = shared and self._decoder.extends and not self._engine.scorer.rope
+        groups: dict[tuple[int, ...], list[_Decoding]] = {}
+        for generation, context in zip(generations, contexts, strict=True):
+            group = groups.setdefault(ids := tuple(context[:shared] if joins else context), [])
+            prompt = group[0].prompt if group else replace(example, prompt=np.array(ids, np.int32))
+            group.append(_Decoding(prompt, context[len(ids) :], generation=generation, lead=context[len(ids) :]))
+        return list(groups.values())
+
+    def _begin(self, place: int) -> list[Generation]:
+        (example, numbers), context = self._requests[place], self._engine.spec.source.context
+        room = min(self._settings.max_tokens, (context or 2**62) - len(example.prompt))
+        generations = []
+        for number in numbers:
+            episode = self._play(place) if self._play else None
+            seed = _seed(episode.key if episode else prompt_key(example.prompt), number, self._settings.seed)
+            stream = torch.Generator(self._engine.device).manual_seed(seed)
+            generations.append(Generation(place, number, room, stream, episode=episode))
+        return generations
+
+    def _restarted(self, row: _Decoding) -> list[_Decoding]:
+        """Where the cache cannot go on: all that the answer has so far joins the prompt."""
+        generation, example = row.generation, self._requests[row.generation.request][0]
+        before = generation.episode.context if generation.episode else example.prompt.tolist()
+        example = replace(example, prompt=np.array(before + generation.tokens, np.int32))
+        return [_Decoding(example, generation=generation, kept=len(generation.tokens))]
+
+    def _encoding(self, row: Row) -> int:
+        """With LongRoPE, a pass has one encoding of positions, and a row's depends on its length."""
+        rope = self._engine.scorer.rope
+        return rope.length_for(len(row.prompt.prompt)) if rope else 0
+
+    def _switches(self, row: Row) -> bool:
+        rope = self._engine.scorer.rope
+        return bool(rope) and rope.length_for(len(row.prompt.prompt) + len(row.tokens)) != self._encoding(row)
 
 
-def _seed(prompt: Tokens, number: int, seed: int) -> int:
-    first = prompt_key(prompt) >> 1 ^ seed
+def _seed(key: int, number: int, seed: int) -> int:
+    first = key >> 1 ^ seed
     return xxhash.xxh3_64_intdigest(f"{first} {number}".encode()) if number else first
 
 
@@ -158,14 +284,8 @@ def _extend(rows: list[_Decoding], logits: Tensor, filters: Filters, guide: Guid
                 del generation.candidates[len(generation.tokens) :]
             revised += [row] * (len(generation.tokens) < length)
     for row in rows:
-        row.tokens = row.generation.tokens[row.kept :]
+        row.tokens = row.lead + row.generation.tokens[row.kept :]
     return revised
-
-
-def _restart(row: _Decoding, example: Example) -> _Decoding:
-    """For a decoder that cannot go back: what is left of the answer joins the prompt."""
-    prompt = np.concatenate([example.prompt, row.generation.tokens], dtype=np.int32)
-    return _Decoding(replace(example, prompt=prompt), generation=row.generation, kept=len(row.generation.tokens))
 
 
 @contextmanager

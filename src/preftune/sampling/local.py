@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from preftune.core.console import Advance
 from preftune.sampling.generation import Generation, Guide, generate
@@ -24,9 +24,11 @@ class LocalSampler(Sampler):
 
     def sample(self, model: Engine, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
         def finish(one: Generation) -> None:
-            entropy = one.entropy / len(one.tokens)
-            deliver(one.request, one.number, self.decoded(requests[one.request].prompt, one.tokens, entropy=entropy))
+            sample = one.episode and one.episode.sample
+            sample = sample or self.decoded(requests[one.request].prompt, one.tokens)
+            deliver(one.request, one.number, replace(sample, entropy=one.entropy / len(sample.tokens)))
             advance()
 
         prompts = [(prompt.example, numbers) for prompt, numbers in requests]
-        generate(model, prompts, finish, self.settings, self.stops, self.guide, self.must_stop)
+        play = (lambda place: self.episode(requests[place].prompt)) if self.environment else None
+        generate(model, prompts, finish, self.settings, self.stops, self.guide, self.must_stop, play)

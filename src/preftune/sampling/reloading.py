@@ -1,65 +1,146 @@
-"""Having a server sample from new weights, where its API allows that. It must see the same files as this process."""
+"""Having a server sample from new weights, and checking that it does. It must see the same files as this process."""
 
 from __future__ import annotations
 
+import secrets
+import shutil
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
+
+from preftune.core import world
 from preftune.core.errors import InputError
-from preftune.sampling.client import Client, ServerError
-from preftune.sampling.journal import key_of
+from preftune.core.types import Answer, Example, Needs
+from preftune.models.rounding import Rounding
+from preftune.sampling.client import ServerError
+from preftune.sampling.protocols import Protocol
 from preftune.sampling.sampler import Weights
 
-_NEW_ADAPTER, _NEW_WEIGHTS = "/v1/load_lora_adapter", "/update_weights_from_disk"
+_NEW_ADAPTER, _VLLM_CALL, _SGLANG_CALL = "/v1/load_lora_adapter", "/collective_rpc", "/update_weights_from_disk"
 _WHAT_WORKS = (
-    "Full tuning works with SGLang, and with `transformers serve` started without a model. LoRA works with vLLM "
-    "started with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True. Or remove sample.server."
+    "vLLM needs VLLM_SERVER_DEV_MODE=1 for full tuning. For LoRA it needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "
+    "--enable-lora and a --max-lora-rank of lora.rank or more, and takes neither lora.dora nor lora.also_train. "
+    "SGLang, and `transformers serve` started without a model, take full tuning. Or remove sample.server."
 )
+_PROBE = "Could you tell me what 17 times 3 is?\nCertainly! Here is the answer: 17 times 3 is 51. I hope that helps."
+# Of a token's log-probability, on average: the most that rounding explains, and the least that counts as a gap.
+_MOST_NOISE, _LEAST_GAP = 0.25, 0.002
+_FLUSH_TRIES = 20
+
+
+class _Loaded(NamedTuple):
+    version: object
+    folder: Path
+    name: str  # under which the server has it
+    logps: list[float] | None = None  # of the probe, as the server gave them after loading
 
 
 class Reloader:
-    def __init__(self, client: Client, adapted: bool, links: Path) -> None:
-        """`links` is a folder of our own. It refuses a server that would go on with stale weights."""
-        self._client, self._adapted, self._links = client, adapted, links
-        able = (
-            _NEW_ADAPTER in client.routes if adapted else client.kind == "transformers" or _NEW_WEIGHTS in client.routes
-        )
-        if not able:
-            what = "adapter" if adapted else "weights"
-            raise InputError(f"{client.name} has no known way to load each round's {what}. {_WHAT_WORKS}")
-        self._loaded: tuple[object, str] | None = None
+    def __init__(self, protocol: Protocol, model: str, adapted: bool, own_folder: Path) -> None:
+        """`model` is what the server was started with. It refuses one that would go on with stale weights."""
+        self._protocol, self._client, self._model = protocol, protocol.client, model
+        self._adapted, self._own_folder, routes = adapted, own_folder, protocol.client.routes
+        takes_all = self._client.kind == "transformers" or not routes.isdisjoint((_VLLM_CALL, _SGLANG_CALL))
+        if not (_NEW_ADAPTER in routes if adapted else takes_all):
+            what = "a new adapter" if adapted else "new weights"
+            raise InputError(f"{self._client.name} has no known way to load {what}. {_WHAT_WORKS}")
+        self._probe = protocol.batch.start + protocol.batch.encode([_PROBE])[0]
+        self._loaded: _Loaded | None = None
+        self._tolerance: float | None = None  # from the first weights, which show how the server rounds
 
-    def serve(self, weights: Weights, name: str) -> str:
-        """The name under which the server now has `weights`. `name` is that of the model it was started with."""
-        assert weights.folder is not None
-        if self._loaded is None or self._loaded[0] != weights.version:
-            folder = weights.folder()
-            if self._adapted and not (folder / "adapter_config.json").exists():
-                return name
+    def serve(self, weights: Weights) -> str:
+        """The name under which the server now has `weights`. Every process calls it."""
+        if self._loaded is not None and self._loaded.version == weights.version:
+            return self._loaded.name
+        # A new name each time, since servers cache by name and would not notice new weights under an old one.
+        folder, last = self._own_folder / world.on_main(lambda: secrets.token_hex(8)), self._loaded
+        assert weights.engine is not None
+        with weights.engine() as engine:
             try:
-                self._loaded = weights.version, self._load(self._linked(folder, key_of(weights.version)), name)
-            except InputError as error:
-                raise InputError(f"{error}\nIt must be able to read {self._links}. {_WHAT_WORKS}") from None
-        return self._loaded[1]
+                engine.save(folder, Rounding(engine.spec.precision.compute))
+            except OSError as error:
+                raise ServerError(f"Cannot write the server's weights to {folder}: {error}. Make room.") from None
+            ids = np.array(self._probe, np.int32)
+            (scored,) = engine.score([Example(ids[:1], (Answer(ids[1:]),))], Needs())
+            assert scored.token_logps is not None
+            ours = scored.token_logps.tolist()
+        self._loaded = None
+        self._loaded, self._tolerance = world.on_main(lambda: self._take_on(weights.version, folder, ours, last))
+        return self._loaded.name
 
-    def _load(self, folder: Path, name: str) -> str:
-        client = self._client
+    def holds(self) -> bool:
+        """Whether the server still has what was loaded. One that was started again has not."""
+        assert self._loaded is not None
+        if self._adapted and self._loaded.name not in self._client.models():
+            return False
+        if self._loaded.logps is None:
+            return True
+        now = self._protocol.prompt_logps(self._loaded.name, self._probe)
+        return _gap(now, self._loaded.logps) <= (self._tolerance or 0) / 2
+
+    def restore(self) -> None:
+        assert self._loaded is not None
+        self._client.warn_once("lost the weights, as after a restart. They are loaded again, and asked again.")
+        self._load(self._loaded.folder)
+
+    def close(self) -> None:
+        with suppress(InputError, ServerError):
+            self._unload(self._loaded)
+        shutil.rmtree(self._own_folder, ignore_errors=True)
+
+    def _take_on(self, version: object, folder: Path, ours: list[float], last: _Loaded | None) -> tuple[_Loaded, float]:
+        self._unload(last)
+        for other in set(self._own_folder.iterdir()) - {folder}:
+            shutil.rmtree(other, ignore_errors=True)
+        if self._client.kind == "transformers":
+            self._protocol.batch.tokenizer.save_pretrained(folder)
+        try:
+            name = self._load(folder)
+        except (InputError, ServerError) as error:
+            raise type(error)(f"{error}\nIt must be able to read {self._own_folder}. {_WHAT_WORKS}") from None
+        theirs = self._protocol.prompt_logps(name, self._probe)
+        gap = _gap(theirs, ours)
+        if not gap <= (self._tolerance or _MOST_NOISE):
+            fix = "Check that it was started with the same model."
+            if self._tolerance and not self._adapted:
+                fix = "vLLM on a CPU keeps the old head of a model with tied embeddings: set lora.rank there."
+            raise ServerError(
+                f"{self._client.name} accepted the new weights, and does not use them: its log-probabilities are "
+                f"{gap:.3g} off, where rounding explains {self._tolerance or _MOST_NOISE:.2g}. {fix}"
+            )
+        return _Loaded(version, folder, name, theirs), self._tolerance or 4 * gap + _LEAST_GAP
+
+    def _load(self, folder: Path) -> str:
+        client, path = self._client, str(folder)
         if self._adapted:
             if folder.name not in client.models():
-                client.post(client.root + _NEW_ADAPTER, {"lora_name": folder.name, "lora_path": str(folder)}, str)
+                client.post(client.root + _NEW_ADAPTER, {"lora_name": folder.name, "lora_path": path}, str)
             return folder.name
         if client.kind == "transformers":  # it loads whichever folder a request names
-            client.choices("/completions", {"model": str(folder), "prompt": "Hi", "max_tokens": 1})
-            return str(folder)
-        reply = client.post(client.root + _NEW_WEIGHTS, {"model_path": str(folder)})
-        if not (isinstance(reply, dict) and reply.get("success") is True):
-            raise ServerError(f"{client.name} did not load {folder}. Check its log.")
-        return name
+            client.choice("/completions", {"model": path, "prompt": "Hi", "max_tokens": 1})
+            return path
+        if _SGLANG_CALL in client.routes:
+            self._confirmed(client.post(client.root + _SGLANG_CALL, {"model_path": path, "flush_cache": True}), path)
+            return self._model
+        client.post(client.root + _VLLM_CALL, {"method": "reload_weights", "kwargs": {"weights_path": path}}, str)
+        for _ in range(_FLUSH_TRIES):  # it fails while a request still holds a block
+            reply = client.post(f"{client.root}/reset_prefix_cache", {}, str)
+            if "false" not in reply:
+                return self._model
+            time.sleep(0.25)
+        raise ServerError(f"{client.name} cannot empty its prefix cache. Stop whatever else is using it.")
 
-    def _linked(self, files: Path, name: str) -> Path:
-        """Named by content, since servers cache by name and would not notice new weights under an old one."""
-        folder = self._links / name
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in files.iterdir():
-            (folder / file.name).unlink(missing_ok=True)
-            (folder / file.name).symlink_to(file.resolve())
-        return folder
+    def _confirmed(self, reply: object, path: str) -> None:
+        if not (isinstance(reply, dict) and reply.get("success") is True):
+            raise ServerError(f"{self._client.name} did not load {path}: {self._client.quoted(reply)}.")
+
+    def _unload(self, loaded: _Loaded | None) -> None:
+        if loaded and self._adapted and loaded.name in self._client.models():
+            self._client.post(f"{self._client.root}/v1/unload_lora_adapter", {"lora_name": loaded.name}, str)
+
+
+def _gap(theirs: list[float] | None, ours: list[float]) -> float:
+    return 0.0 if theirs is None else float(np.abs(np.subtract(theirs, ours)).mean())

@@ -11,18 +11,13 @@ from typing import Any
 from preftune.core.console import log
 from preftune.core.errors import RunError
 from preftune.core.paths import write_atomically
+from preftune.data.prompts import Prompt
+from preftune.sampling.counts import REASONS, counts_line
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
-from preftune.sampling.sample import Sample
+from preftune.sampling.sample import Sample, written_answers
 
 Row = dict[str, Any]
-
-_REASONS = {
-    "filtered": "stopped by the server's content filter",
-    "duplicate": "duplicates",
-    "unreadable": "with no readable verdict",
-    "tied": "with no better or worse answer beside them",
-}
 
 
 def judge_groups(
@@ -35,17 +30,17 @@ def judge_groups(
 
 def scored_rows(groups: Sequence[Group], rewards: Rewards, count: int) -> tuple[list[Row], dict[str, int]]:
     """A row for each prompt whose answers differ in reward, or that has only one by design, and the counts."""
-    counts = Counter({"sampled": count * len(groups), "kept": 0, "unfinished": 0} | dict.fromkeys(_REASONS, 0))
+    counts = Counter({"sampled": count * len(groups), "kept": 0, "unfinished": 0} | dict.fromkeys(REASONS, 0))
     rows = []
     for (prompt, answers), totals in zip(groups, rewards.totals, strict=True):
-        distinct = {(one.text, one.ended): (one, total) for one, total in zip(answers, totals, strict=True)}.values()
+        distinct = {(one.key, one.ended): (one, total) for one, total in zip(answers, totals, strict=True)}.values()
         scored = [(one, total) for one, total in distinct if total is not None]
         counts.update(filtered=count - len(answers), duplicate=len(answers) - len(distinct))
         counts.update(unreadable=len(distinct) - len(scored), unfinished=sum(not one.ended for one in answers))
         is_kept = len({total for _, total in scored}) > (count > 1)
         counts["kept" if is_kept else "tied"] += len(scored)
         if is_kept:
-            rows.append(prompt.with_answers([_written(one) | {"reward": total} for one, total in scored]))
+            rows.append(_row(prompt, *zip(*scored, strict=True)))
     log.info(f"{counts_line(counts)} {len(rows):,} of {len(groups):,} prompts are left.")
     if counts["unfinished"]:
         log.info(f"{counts['unfinished']:,} answers reached sample.max_tokens, and were judged as they stand.")
@@ -56,31 +51,16 @@ def unscored_rows(groups: Sequence[Group]) -> list[Row]:
     """Every answer, as it came."""
     cut = Counter(answer.filtered for group in groups for answer in group.answers if not answer.ended)
     for is_filtered, count in cut.items():
-        why = _REASONS["filtered"] if is_filtered else "unfinished at sample.max_tokens"
+        why = REASONS["filtered"] if is_filtered else "unfinished at sample.max_tokens"
         log.warning(f'{count:,} answers are {why}. They are kept, with "ended": false.')
-    return [prompt.with_answers(list(map(_written, answers))) for prompt, answers in groups]
+    return [_row(prompt, answers) for prompt, answers in groups]
 
 
-def _written(sample: Sample) -> Row:
-    return {"text": sample.text, "ended": sample.ended} | ({"token_ids": sample.tokens} if sample.tokens else {})
-
-
-def counts_line(counts: dict[str, int]) -> str:
-    dropped = ", ".join(f"{counts[reason]:,} {said}" for reason, said in _REASONS.items() if counts.get(reason))
-    return f"Kept {counts['kept']:,} of {counts['sampled']:,} answers" + (f"; dropped {dropped}." if dropped else ".")
-
-
-def nothing_left(counts: dict[str, int]) -> str:
-    """Why there is no row, and what to change."""
-    fixes = {
-        "unfinished": "Raise sample.max_tokens.",
-        "filtered": "Use another server, or other prompts.",
-        "duplicate": "Raise sample.temperature.",
-        "unreadable": "Check the judge.",
-        "tied": "Raise sample.count, or use a judge that gives partial credit.",
-    }
-    commonest = max(fixes, key=counts.__getitem__)
-    return f"No prompt has answers that differ in reward. {counts_line(counts)} {fixes[commonest]}"
+def _row(prompt: Prompt, samples: Sequence[Sample], rewards: Sequence[float] = ()) -> Row:
+    ids, answers = written_answers(samples)
+    for answer, reward in zip(answers, rewards, strict=False):
+        answer["reward"] = reward
+    return prompt.with_answers(answers) | ({"prompt_ids": ids} if ids else {})
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:

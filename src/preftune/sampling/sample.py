@@ -2,14 +2,122 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, TypedDict
+
+import numpy as np
+
+from preftune.core.types import Answer, Tokens
+
+_SHOWN = "observation", "turns", "calls", "errors", "reason"
+
+
+class EpisodeRecord(TypedDict):
+    """As `Answer`, but that a branch's depth counts from the start of `opening`."""
+
+    opening: list[int]  # the context of the first turn
+    observation: str  # what `reset` added to the prompt
+    token_ids: list[int]
+    scored: list[bool]
+    branches: list[tuple[int, int]]
+    turns: int
+    calls: int
+    errors: int  # of those calls
+    reason: str  # that it ended for: done, max_turns, max_tokens or max_output
+    scores: list[float | None]  # from the judges that needed its environment
+    logged: dict[str, float]  # by those judges
 
 
 @dataclass(frozen=True)
 class Sample:
-    tokens: list[int]  # with the one that ended it. From a server, those of the text, if there is a tokenizer
-    text: str
+    tokens: list[int]  # the model's own, with the one that ended it. Those of the text, if a server gives no ids
+    text: str  # in an episode, of the last turn
     ended: bool
     filtered: bool = False  # whether a server's content filter stopped it
     entropy: float | None = None  # the mean over its tokens, where the sampler knows it
     logps: list[float] | None = None  # of its tokens, where a server computed them
+    messages: list[dict[str, Any]] | None = None  # where it is more than the text of one turn
+    episode: EpisodeRecord | None = None
+
+    @property
+    def turns(self) -> list[dict[str, Any]]:
+        return self.messages or [{"role": "assistant", "content": self.text}]
+
+    @property
+    def transcript(self) -> str:
+        """All of it, for a person or a judge to read."""
+        return _transcript(self.messages) if self.messages else self.text
+
+    @property
+    def key(self) -> str:
+        """Equal for answers that a judge cannot tell apart."""
+        episode = self.episode
+        return self.transcript + (repr((episode["observation"], episode["scores"])) if episode else "")
+
+    @property
+    def tokens_by_turn(self) -> list[list[int]]:
+        if self.episode is None:
+            return [self.tokens]
+        runs = groupby(zip(self.episode["scored"], self.episode["token_ids"], strict=True), lambda pair: pair[0])
+        return [[token for _, token in run] for is_scored, run in runs if is_scored]
+
+    def as_answer(self, prompt: Tokens) -> tuple[Tokens, Answer]:
+        """The tokens that it followed, and itself."""
+        if self.episode is None:
+            return prompt, Answer(np.array(self.tokens, np.int32))
+        opening, (written,) = _with_shared_opening([self.episode])
+        return np.array(opening, np.int32), answer_of(written)
+
+
+def written_answers(samples: Sequence[Sample]) -> tuple[list[int] | None, list[dict[str, Any]]]:
+    """One prompt's answers as a row holds them. Episodes have `prompt_ids` of their own."""
+    answers: list[dict[str, Any]] = [
+        {"text": one.text, "ended": one.ended}
+        | {key: value for key, value in (("token_ids", one.tokens), ("messages", one.messages)) if value}
+        for one in samples
+    ]
+    if not (episodes := [one.episode for one in samples if one.episode]):
+        return None, answers
+    ids, played = _with_shared_opening(episodes)
+    return ids, [answer | own for answer, own in zip(answers, played, strict=True)]
+
+
+def _with_shared_opening(episodes: Sequence[EpisodeRecord]) -> tuple[list[int], list[dict[str, Any]]]:
+    """A row's `prompt_ids` and answers. Where an opening has more than all share, that joins its answer unscored."""
+    openings = [episode["opening"] for episode in episodes]
+    columns = list(zip(*openings, strict=False))
+    shared = next((place for place, column in enumerate(columns) if len(set(column)) > 1), len(columns))
+    answers = []
+    for episode in episodes:
+        lead = episode["opening"][shared:]
+        branches = [[start + len(lead), depth - shared] for start, depth in episode["branches"]]
+        own = {"token_ids": lead + episode["token_ids"], "scored": [False] * len(lead) + episode["scored"]}
+        shown = {key: value for key, value in episode.items() if key in _SHOWN}
+        answers.append(own | ({"branches": branches} if branches else {}) | {"episode": shown})
+    return openings[0][:shared], answers
+
+
+def answer_of(written: dict[str, Any], **known: Any) -> Answer:
+    scored, branches = written.get("scored"), tuple((start, depth) for start, depth in written.get("branches", ()))
+    mask = None if scored is None or all(scored) else np.array(scored, np.bool_)
+    return Answer(np.array(written["token_ids"], np.int32), scored=mask, branches=branches, **known)
+
+
+def text_of(written: dict[str, Any]) -> str:
+    """All of an answer of `written_answers`, for a person to read."""
+    observation = written.get("episode", {}).get("observation")
+    lead = [{"role": "environment", "content": observation}] if observation else []
+    return _transcript(lead + written["messages"]) if written.get("messages") else str(written["text"])
+
+
+def _transcript(messages: Sequence[dict[str, Any]]) -> str:
+    lines = []
+    for turn in messages:
+        calls = [call["function"] for call in turn.get("tool_calls") or ()]
+        parts = [turn.get("reasoning_content") and f"(thinking) {turn['reasoning_content']}", turn.get("content")]
+        parts += [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
+        lines.append(f"{turn['role']}: " + "\n".join(filter(None, parts)))
+    return "\n".join(lines)

@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from preftune.core import world
 from preftune.core.console import Advance, log, progress
 from preftune.data.prompts import Prompt
 from preftune.sampling.config import SampleConfig
+from preftune.sampling.episodes.environment import Environment
+from preftune.sampling.episodes.episode import Episode
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.sample import Sample
 from preftune.scoring.engine import Engine
@@ -32,15 +33,14 @@ Deliver = Callable[[int, int, Sample], None]
 
 
 class Weights(NamedTuple):
-    """What to sample from. Each function is called only when there is something to sample."""
+    """What to sample from. `engine` is called only when there is something to sample."""
 
     version: Any  # JSON values that tell these weights from any other
     engine: Callable[[], AbstractContextManager[Engine]] | None = None
-    folder: Callable[[], Path] | None = None  # with their files, for a server to load
 
     @classmethod
-    def of(cls, engine: Engine, version: Any, folder: Callable[[], Path] | None = None) -> Weights:
-        return cls(version, lambda: nullcontext(engine), folder)
+    def of(cls, engine: Engine, version: Any) -> Weights:
+        return cls(version, lambda: nullcontext(engine))
 
 
 @dataclass
@@ -51,6 +51,7 @@ class Sampler(ABC):
     continues: bool = False  # whether an answer goes on from the prompt's own text, with no template between them
     context: int | None = None
     must_stop: Callable[[], object] = lambda: None
+    environment: Environment | None = None  # with one, each answer is an episode
 
     @abstractmethod
     def using(self, weights: Weights) -> AbstractContextManager[Any]:
@@ -60,6 +61,9 @@ class Sampler(ABC):
     def sample(self, model: Any, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
         """`deliver` may be called from any thread, and `advance` from this one only."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of what it holds outside this process."""
+
     def room(self, prompt: Prompt) -> int:
         """The most tokens in an answer to it."""
         most = self.settings.max_tokens
@@ -67,7 +71,18 @@ class Sampler(ABC):
 
     def identity(self, weights: Weights) -> Any:
         """JSON values: all that decides an answer, beside its prompt and number. Journals on disk are keyed by it."""
-        return weights.version, self.settings.model_dump(include=_DECIDING), sorted(self.stops)
+        played = [self.environment.identity] if self.environment else []
+        return weights.version, self.settings.model_dump(include=_DECIDING), sorted(self.stops), *played
+
+    def episode(self, prompt: Prompt) -> Episode:
+        assert self.environment is not None
+        return Episode(self.environment, prompt, self.settings.max_tokens, self.context)
+
+    def try_out(self, prompts: Sequence[Prompt]) -> None:
+        """Fail now, before long work, on a row that names no environment, or an environment that cannot start."""
+        if self.environment is not None:
+            for prompt in {id(self.environment.kind_of(one)): one for one in reversed(prompts)}.values():
+                self.episode(prompt).settle()
 
     def answers(
         self, weights: Weights, requests: Sequence[Request], journal: Journal | None = None, title: str = "sampling"

@@ -2,109 +2,140 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
-from json import dumps
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from preftune.core.console import Advance, log
+from preftune.core import world
+from preftune.core.console import Advance
 from preftune.core.errors import InputError
 from preftune.data.prompts import Prompt
-from preftune.data.tokenization.tokenizer import BatchTokenizer
-from preftune.sampling.client import Client
+from preftune.sampling.client import ServerError
 from preftune.sampling.journal import key_of
+from preftune.sampling.protocols import Protocol
 from preftune.sampling.reloading import Reloader
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Deliver, Request, Sampler, Weights
 
+_ANSWERS_A_CHECK = 1024  # that the server still has the weights. Until then, none of them is kept
+
+Job = tuple[int, Prompt, int]  # a request's place, its prompt, and an answer's number
+
 
 @dataclass(kw_only=True)
 class ServerSampler(Sampler):
-    """With a tokenizer, prompts go out as they are trained on. Without, the server applies its own chat template."""
+    """With a tokenizer, prompts go out as they are trained on. Without, the server applies its own chat template.
 
-    client: Client
+    Each answer is a seeded request of its own, since servers differ in what they make of `n`.
+    """
+
+    protocol: Protocol
     model: str  # the name of the model that the server was started with
     reloader: Reloader | None = None  # without one, the server keeps its weights
-    _said: set[str] = field(default_factory=set)
-
-    @cached_property
-    def _tokenizer(self) -> BatchTokenizer | None:
-        return None if self.tokenizer is None else BatchTokenizer(self.tokenizer)
+    _ahead: list[Future[Any]] = field(default_factory=list)
 
     def identity(self, weights: Weights) -> Any:
         """Not the address: a server that was started again may have another."""
-        return weights.version, self.tokenizer is None, super().identity(weights)[1]
+        _, settings, _, *played = super().identity(weights)
+        return weights.version, self.tokenizer is None, settings, *played
+
+    def try_out(self, prompts: Sequence[Prompt]) -> None:
+        if self.environment and not self.protocol.gives_ids:
+            raise InputError(
+                f"{self.protocol.client.name} gives no token ids, which episodes need. Use vLLM, SGLang or llama.cpp."
+            )
+        super().try_out(prompts)
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[str]:
-        yield self.reloader.serve(weights, self.model) if self.reloader else self.model
+        wait(self._ahead)  # new weights must not arrive in the middle of an answer
+        yield self.reloader.serve(weights) if self.reloader else self.model
+
+    def close(self) -> None:
+        wait(self._ahead)
+        if self.reloader and world.rank() == 0:
+            self.reloader.close()
+
+    def ahead(self, weights: Weights, requests: Sequence[Request]) -> Callable[[], list[list[Sample]]]:
+        """Begin `answers`, and return what waits for them. Every process makes both calls."""
+        found: dict[tuple[int, int], Sample] = {}
+
+        def collect() -> list[list[Sample]]:
+            self._ahead.pop().result()
+            return [[found[place, number] for number in one.numbers] for place, one in enumerate(requests)]
+
+        with self.using(weights) as model:
+            if world.rank() == 0:
+                pool = ThreadPoolExecutor(1)
+                own = replace(self, must_stop=lambda: None)
+                deliver: Deliver = lambda place, number, sample: found.update({(place, number): sample})  # noqa: E731
+                self._ahead.append(pool.submit(own.sample, model, requests, deliver, lambda amount=1, status="": None))
+                pool.shutdown(wait=False)
+        return partial(world.on_main, collect)
 
     def sample(self, model: str, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
-        shared = {"model": model} | self._sampling()
-        path = "/completions" if self._tokenizer else "/chat/completions"
+        jobs = [(place, one.prompt, number) for place, one in enumerate(requests) for number in one.numbers]
+        if self.reloader is None:
+            self._ask(model, jobs, deliver, advance)
+            return
+        for start in range(0, len(jobs), _ANSWERS_A_CHECK):
+            for answer in self._checked(self.reloader, model, jobs[start : start + _ANSWERS_A_CHECK], advance):
+                deliver(*answer)
 
-        def ask(job: tuple[int, dict[str, Any]]) -> None:
-            place, body = job
-            prompt, numbers = requests[place].prompt, list(requests[place].numbers)
-            while numbers:
-                seed = int(key_of(self.settings.seed, prompt.key, numbers[0]), 16) % 2**31
-                count = 1 if self.client.kind == "transformers" else len(numbers)
-                choices, usage = self.client.choices(path, shared | body | {"n": count, "seed": seed})
-                if len(choices) < count:
-                    self._say_once(
-                        f"{self.client.name} returns fewer choices than asked for. The rest are asked again."
-                    )
-                if self._tokenizer and usage.get("prompt_tokens") not in (None, len(prompt.example.prompt)):
-                    self._say_once(
-                        f"{self.client.name} counts other tokens in a prompt than --model's tokenizer. "
-                        "Check that it serves that model."
-                    )
-                for choice in choices[: len(numbers)]:
-                    deliver(place, numbers.pop(0), Sample(self._tokens(choice.text, choice.ended), *choice))
+    def _checked(self, reloader: Reloader, model: str, jobs: list[Job], advance: Advance) -> list[Any]:
+        found: list[Any] = []
+        for is_first in (True, False):
+            try:
+                self._ask(model, jobs, lambda *answer: found.append(answer), advance)
+            except InputError:
+                if reloader.holds():
+                    raise
+            else:
+                if reloader.holds():
+                    return found
+            found.clear()
+            if is_first:
+                reloader.restore()
+        raise ServerError(f"{self.protocol.client.name} keeps losing the weights. Check that nothing else updates it.")
 
-        jobs = ((place, self._question(one.prompt)) for place, one in enumerate(requests))
-        self.client.each(ask, jobs, lambda job: advance(len(requests[job[0]].numbers)), self.must_stop)
+    def _ask(self, model: str, jobs: list[Job], deliver: Deliver, advance: Advance) -> None:
+        def ask(job: Job) -> None:
+            place, prompt, number = job
+            deliver(place, number, (self._played if self.environment else self._answer)(model, prompt, number))
 
-    def _sampling(self) -> dict[str, Any]:
-        """Every value is sent, since each server has filters of its own by default."""
-        settings, kind = self.settings, self.client.kind
-        values: dict[str, Any] = {"temperature": settings.temperature, "top_p": settings.top_p}
-        if kind == "transformers":  # it is greedy unless told otherwise, and refuses fields that OpenAI lacks
-            own = {"do_sample": True, "top_k": 0, "min_p": settings.min_p or None, "repetition_penalty": 1.0}
-            return values | {"generation_config": dumps(own)}
-        if kind == "other":
-            return values | ({"min_p": settings.min_p} if settings.min_p else {})
-        penalty = "repeat_penalty" if kind == "llamacpp" else "repetition_penalty"
-        return values | {"min_p": settings.min_p, "top_k": -1, penalty: 1.0}
+        self.protocol.client.each(ask, jobs, lambda job: advance(), self.must_stop)
 
-    def _question(self, prompt: Prompt) -> dict[str, Any]:
-        most = self.settings.max_tokens
+    def _seed(self, prompt: Prompt, *numbers: int) -> int:
+        return int(key_of(self.settings.seed, prompt.key, *numbers), 16) % 2**31
+
+    def _answer(self, model: str, prompt: Prompt, number: int) -> Sample:
+        seed, filters = self._seed(prompt, number), self.settings.filters
         if not prompt.form.keys().isdisjoint(("images", "image")):
             raise InputError(f"{prompt.example.source}: pictures are not sent to a server. Remove sample.server.")
-        if self._tokenizer is None:
-            extras = {key: prompt.form[key] for key in ("tools", "chat_template_kwargs") if key in prompt.form}
-            return {"messages": prompt.messages, "max_tokens": most} | extras
-        ids, start = prompt.example.prompt.tolist(), self._tokenizer.start
-        # The server adds the begin token itself. Ids go where text would come back as other tokens, as a typed
-        # control token does.
-        text = self._tokenizer.tokenizer.decode(ids[len(start) :], clean_up_tokenization_spaces=False)
-        comes_back = start + self._tokenizer.encode([text])[0] == ids
-        if not comes_back and self.client.kind == "transformers":
-            raise InputError(
-                f"{prompt.example.source}: `transformers serve` takes only text, and would read this prompt as other "
-                "tokens than training does. Remove any control token typed in it, or remove sample.server."
+        if self.tokenizer is None:
+            form = {key: prompt.form[key] for key in ("tools", "chat_template_kwargs") if key in prompt.form}
+            return self.protocol.chat(
+                model, form | {"messages": prompt.messages}, self.settings.max_tokens, seed, filters
             )
-        return {"prompt": text if comes_back else ids, "max_tokens": self.room(prompt)}
+        try:
+            said = self.protocol.complete(model, prompt.example.prompt.tolist(), self.room(prompt), seed, filters)
+        except InputError as error:
+            raise InputError(f"{prompt.example.source}: {error}") from None
+        if said.tokens:
+            return self.decoded(prompt, said.tokens, logps=said.logps)
+        batch = self.protocol.batch
+        end = [batch.eos] if said.ended and batch.eos is not None else []
+        return replace(said, tokens=batch.encode([said.text.encode(errors="replace").decode()])[0] + end)
 
-    def _tokens(self, text: str, ended: bool) -> list[int]:
-        if self._tokenizer is None:
-            return []
-        end = [self._tokenizer.eos] if ended and self._tokenizer.eos is not None else []
-        return self._tokenizer.encode([text.encode(errors="replace").decode()])[0] + end
-
-    def _say_once(self, warning: str) -> None:
-        if warning not in self._said:
-            self._said.add(warning)
-            log.warning(warning)
+    def _played(self, model: str, prompt: Prompt, number: int) -> Sample:
+        episode, logps = self.episode(prompt), list[float]()
+        while episode.settle() and episode.sample is None:
+            seed = self._seed(prompt, number, len(episode.context))
+            said = self.protocol.complete(model, episode.context, episode.room, seed, self.settings.filters)
+            logps += said.logps or []
+            episode.say(said.tokens)
+        assert episode.sample is not None
+        return replace(episode.sample, logps=logps or None)

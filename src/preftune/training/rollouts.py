@@ -12,6 +12,7 @@ from preftune.core.types import Answer, Example
 from preftune.data.prompts import Prompts
 from preftune.objectives import Objective
 from preftune.sampling.judges.rewards import Group, Rewards
+from preftune.sampling.sample import answer_of, written_answers
 
 Row = dict[str, Any]
 _NOT_LOGGED = "key", "old_logps", "server_logps"
@@ -20,13 +21,13 @@ _NOT_LOGGED = "key", "old_logps", "server_logps"
 def rows_of(groups: Sequence[Group], rewards: Rewards) -> list[Row]:
     rows = []
     for number, (prompt, samples) in enumerate(groups):
-        answers = []
-        for place, sample in enumerate(samples):
-            answer: Row = {"text": sample.text, "token_ids": sample.tokens, "reward": rewards.totals[number][place]}
-            answer |= {"ended": sample.ended, "rewards": {n: own[number][place] for n, own in rewards.parts.items()}}
+        ids, answers = written_answers(samples)
+        for place, (sample, answer) in enumerate(zip(samples, answers, strict=True)):
+            answer["reward"] = rewards.totals[number][place]
+            answer["rewards"] = {name: own[number][place] for name, own in rewards.parts.items()}
             optional = {"server_logps": sample.logps, "extra": rewards.extras.get((number, place))}
-            answers.append(answer | {key: value for key, value in optional.items() if value})
-        ids = prompt.example.prompt.tolist()
+            answer |= {key: value for key, value in optional.items() if value}
+        ids = ids or prompt.example.prompt.tolist()
         rows.append({"key": prompt.key, "prompt": prompt.written, "prompt_ids": ids, "answers": answers})
     return rows
 
@@ -42,6 +43,8 @@ def examples_of(rows: Sequence[Row], prompts: Prompts, objective: Objective, max
     examples: list[Example] = []
     for row in rows:
         prompt, answers = prompts.by_key(row["key"]).example, [_answer(one, max_tokens) for one in row["answers"]]
+        if "episode" in row["answers"][0]:
+            prompt = replace(prompt, prompt=np.array(row["prompt_ids"], np.int32))
         if objective.policy_gradient is None:
             examples += _ranked(prompt, answers, objective.splits_pairs)
         else:
@@ -53,8 +56,8 @@ def examples_of(rows: Sequence[Row], prompts: Prompts, objective: Objective, max
 
 def _answer(row: Row, max_tokens: int) -> Answer:
     logps: Row = {key: np.array(row[key], np.float32) for key in ("old_logps", "server_logps") if key in row}
-    return Answer(
-        np.array(row["token_ids"], np.int32),
+    return answer_of(
+        row,
         reward=row["reward"],
         advantage=row.get("advantage", 0.0),
         ended=row["ended"],

@@ -14,7 +14,9 @@ from preftune.objectives import Objective
 from preftune.sampling.judges.consistency import judged_record
 from preftune.sampling.judges.metrics import is_tied, reward_metrics
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
+from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Sampler, Weights
+from preftune.sampling.server import ServerSampler
 from preftune.scoring.memory import within_memory
 from preftune.scoring.output import ScorerOutput
 from preftune.training.batches import BatchSource
@@ -46,6 +48,7 @@ class SampledBatches(BatchSource):
         self._cursor = 0  # the prompts that have been sampled, over all epochs
         self._rows: list[Row] = []
         self._step = 0
+        self._ahead: Callable[[], list[list[Sample]]] | None = None  # waits for the next batch's answers
 
     def attach(self, learner: Learner, weights: Callable[[int], Weights], watcher: Watcher) -> None:
         """`weights` gives the model after so many steps."""
@@ -79,8 +82,10 @@ class SampledBatches(BatchSource):
 
     def _sample(self, step: int) -> list[Row]:
         """Tied groups are replaced by new prompts, `sample.refill` times at most."""
-        size = min(self._config.batch_size, self._epoch - self._cursor % self._epoch)
+        size, staleness = self._next_size, self._iterations if self._ahead else 0
         groups, rewards, lacking, at = list[Group](), Rewards(), size, (step - 1, self.steps)
+        if self.sampler.environment:
+            self.sampler.environment.step = at
         for _ in range(1 + self.sampler.settings.refill):
             more = self._answers(range(self._cursor + len(groups), self._cursor + len(groups) + lacking), step)
             judged = self.judges.rewards(more, must_stop=self.sampler.must_stop, step=at)
@@ -91,6 +96,11 @@ class SampledBatches(BatchSource):
                 break
         self._cursor += len(groups)
         self.metrics = reward_metrics(groups, rewards)
+        if isinstance(self.sampler, ServerSampler) and self.sampler.settings.overlap:
+            self.metrics["sampling/staleness"] = staleness
+            if step + self._iterations <= self.steps:
+                upcoming = self._requests(range(self._cursor, self._cursor + self._next_size))
+                self._ahead = self.sampler.ahead(self.weights(step - 1), upcoming)
         if step == 1:
             self._watcher.keep_scores(judged_record(self.judges, groups, rewards, at))
         rows = rows_of(groups, rewards)
@@ -101,13 +111,24 @@ class SampledBatches(BatchSource):
         return rows
 
     def _answers(self, places: Sequence[int], step: int) -> list[Group]:
+        requests = self._requests(places)
+        if self._ahead is not None:
+            answers, self._ahead = self._ahead(), None
+        else:
+            answers = self.sampler.answers(self.weights(step - 1), requests, title="")
+        return [Group(request.prompt, own) for request, own in zip(requests, answers, strict=True)]
+
+    def _requests(self, places: Sequence[int]) -> list[Request]:
         """Each epoch has random streams of its own."""
         count, requests = self.sampler.settings.count, []
         for epoch, index in (divmod(place, self._epoch) for place in places):
             prompt = self.prompts[int(self._order(epoch)[index])]
             requests.append(Request(prompt, range(epoch * count, (epoch + 1) * count)))
-        answers = self.sampler.answers(self.weights(step - 1), requests, title="")
-        return [Group(request.prompt, own) for request, own in zip(requests, answers, strict=True)]
+        return requests
+
+    @property
+    def _next_size(self) -> int:
+        return min(self._config.batch_size, self._epoch - self._cursor % self._epoch)
 
     def _add_advantages(self, rows: list[Row]) -> None:
         assert self._term is not None

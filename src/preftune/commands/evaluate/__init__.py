@@ -16,7 +16,7 @@ from preftune.evaluation.history import History
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
 
-_SECTIONS = "model", "data", "objective", "judge"
+_SECTIONS = "model", "data", "objective", "judge", "env"
 _KEYS = (*_SECTIONS, "eval.samples", "eval.sample_tokens", "reference.cache", "train.pack_tokens")
 # However the run held its reference, here it is scored once and may be cached.
 _PRECOMPUTED = ("reference.mode=precompute", "reference.sync_every=null", "reference.sync_alpha=null")

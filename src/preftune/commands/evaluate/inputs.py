@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -79,15 +80,16 @@ def find_held_out(
         split = _training_split(history, models, tokenizer)
     if trained is None and split is not None:
         trained = split[0].prompt_keys
-    reading, has_answers = config.data, True
+    online = history is not None and bool(history.record.get("online"))
+    reading, has_answers = config.data, not online
     if path or names_data:
         reading = config.data.model_copy(update={"path": path, "limit": asked.data.limit})
         rows = list(rows) if isinstance(rows, Iterator) else rows
-        if has_answers := not holds_prompts_alone(reading, rows):
+        if has_answers := not (config.env.named or (online and judged) or holds_prompts_alone(reading, rows)):
             corpus = _read_examples(reading, models, tokenizer, rows)
             data.announce(corpus, "held-out data")
         elif judged:
-            corpus = read_for(models, read_prompts, reading, tokenizer, rows=rows, name="held-out prompts").corpus
+            corpus = _read_prompts(config, reading, models, tokenizer, rows)
         else:
             raise InputError(
                 "The data holds prompts and no answers, so it takes a judge to compare on it. Add --judge. If it does "
@@ -98,12 +100,16 @@ def find_held_out(
         raise InputError(f"data.{min(asked.data.model_fields_set)} applies to other data. Pass --data too.")
     elif split is None or not len(split[1]):
         raise InputError("The run has no held-out data to be found. Pass --data with prompts that it did not train on.")
+    elif online and not judged:
+        raise InputError("This run held out prompts and no answers. To run its judge again, name it with --judge.")
     else:
         corpus, name = split[1], HOLDOUT_NAME
     if trained is not None:
         corpus = corpus.unseen(trained)
     batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts")) if has_answers else ()
     held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.train.seed)
+    if online:
+        held_out.sample_tokens = config.eval.sample_tokens or config.sample.max_tokens
     if judged:
         held_out.columns = columns_of(corpus, reading, rows)
     if trained is None:
@@ -151,6 +157,12 @@ def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: A
     return read_for(models, data.prepare, settings, tokenizer, rows=rows)
 
 
+def _read_prompts(
+    config: Config, settings: DataConfig, models: list[ModelSource], tokenizer: Any, rows: Any = None
+) -> Corpus:
+    return read_for(models, read_prompts, settings, tokenizer, rows=rows, tasks=bool(config.env.factory)).corpus
+
+
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:
     """The examples that the run trained on and those it held out, or None where they cannot be had again."""
     config = load_config(history.folder.config_file)
@@ -159,7 +171,8 @@ def _training_split(history: History, models: list[ModelSource], tokenizer: Any)
         log.info("The training data was passed from Python, so its prompts are not known here.")
         return None
     try:
-        whole = _read_examples(settings, models, tokenizer)
+        read = partial(_read_prompts, config) if history.record.get("online") else _read_examples
+        whole = read(settings, models, tokenizer)
     except InputError as error:
         log.warning(f"The training data cannot be read again, so its prompts are not known here. {error}")
         return None

@@ -10,7 +10,7 @@ from typing import Any
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.evaluate.inputs import find_held_out, find_models
-from preftune.commands.sampling import evaluation_sampler
+from preftune.commands.sampling import evaluation_sampler, find_environment
 from preftune.commands.setup import engine_spec, loaded_engine, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
@@ -41,9 +41,14 @@ def run_evaluation(
     reference: Any,
 ) -> dict[str, Any]:
     """`asked` holds the user's own settings, and `config` those laid over the run's."""
-    # The user's own alone: a judge that a run's config names may be code.
-    judge = find_judges(asked.judge, objects.judge, choose_device(config.model.device))
     policy, start, tokenizer = find_models(asked, config, history, objects, reference)
+    # The user's own alone: a judge or an environment that a run's config names is code.
+    if config.env.named and not asked.env.named:
+        raise InputError("This run plays episodes. To run their code again, repeat its env.tools and env.factory here.")
+    own_code = config.env.model_copy(update=asked.env.model_dump(include={"tools", "factory"}))
+    config = config.model_copy(update={"env": own_code})
+    environment = find_environment(config, objects, policy, tokenizer)
+    judge = find_judges(asked.judge, objects.judge, choose_device(config.model.device), environment)
     if policy.rewards:
         if judge is not None or asked.eval.samples:
             raise InputError("A reward model writes no answers to judge. Remove --judge and eval.samples.")
@@ -58,7 +63,7 @@ def run_evaluation(
     policy = with_pictures(policy, config.data, tokenizer, held_out.corpus)
     start = replace(start, processor=policy.processor)
     evaluator, fingerprint, cache = (
-        Evaluator(held_out, evaluation_sampler(config, policy, held_out)),
+        Evaluator(held_out, evaluation_sampler(config, policy, held_out, environment=environment)),
         start.fingerprint,
         cache_for(asked, config),
     )
@@ -69,7 +74,12 @@ def run_evaluation(
     kept = None
     if judge is not None:  # which may fail after all the sampling
         job = key_of(
-            fingerprint, policy.fingerprint, held_out.sampling_key, config.model.precision, config.lora.quantize
+            fingerprint,
+            policy.fingerprint,
+            held_out.sampling_key,
+            config.model.precision,
+            config.lora.quantize,
+            environment and environment.identity,
         )
         kept = cache_root() / "judging-v1" / f"{job}.jsonl"
     with Journal(kept) as journal:

@@ -9,7 +9,7 @@ from preftune.config import Config
 from preftune.core.errors import InputError
 
 _HELD_OUT_KEYS = {"data", "holdout", "seed", "stop"}
-_FOR_TRAIN = "sample.refill", "log.samples"
+_FOR_TRAIN = "sample.refill", "sample.overlap", "log.samples"
 
 
 def check_settings(command: str, config: Config, objects: InMemory, unused: Collection[str]) -> None:
@@ -18,6 +18,8 @@ def check_settings(command: str, config: Config, objects: InMemory, unused: Coll
     require_model_and_data(config, objects)
     if not config.out:
         raise InputError("No folder was given. Pass --out with a new folder.")
+    if config.env.named:
+        raise InputError(f"{command} plays no episodes. Use `preftune train`, with objective.name=dpo if you like.")
     others = set_keys(config, *unused) + [key for key in set_keys(config, "sample", "log") if key in _FOR_TRAIN]
     if others:
         raise InputError(f"{others[0]} has no effect on {command}. Remove it.")

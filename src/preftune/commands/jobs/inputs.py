@@ -41,7 +41,7 @@ class Job:
         """What must stay as it is for the job's parts to belong together."""
         config = self.config
         settings = self.own_settings() | {
-            "sample": config.sample.model_dump(exclude={"server", *CLIENT_KEYS}),
+            "sample": config.sample.model_dump(exclude={"server", "overlap", *CLIENT_KEYS}),
             "objective": build_objective(config.objective).spec(),
             "lora": config.lora.model_dump(),
             "train": config.train.model_dump(include={"seed"}),

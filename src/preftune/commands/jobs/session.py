@@ -61,6 +61,7 @@ class JobSession(ABC):
                 log.info(f"All that was finished is in {folder.path}. Add --resume to go on.")
                 raise
             finally:
+                self.sampler.close()
                 self._release()
             log.info(f"Report: {folder.path / REPORT}")
             return folder.update_record(status="finished")
@@ -74,8 +75,7 @@ class JobSession(ABC):
                 source.loaded.save_pretrained(job.folder.start)
                 (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
             source = find_model(self.config.model.model_copy(update={"path": job.start_path}))
-        files = (source.adapter_files or source.weight_files)[0].parent
-        return self._weights(source, self.config.lora)._replace(folder=lambda: files)
+        return self._weights(source, self.config.lora)
 
     def trained_weights(self, config: Config, run: RunFolder) -> Weights:
         trains = (run.record_if_any() or {}).get("status") != "finished"
@@ -94,7 +94,7 @@ class JobSession(ABC):
         )
         source = find_moved_model(tuned, run, key=run.path.name)
         self._held = source.fingerprint if trains else self._held
-        return self._weights(source, LoraConfig(quantize=config.lora.quantize))._replace(folder=lambda: run.model)
+        return self._weights(source, LoraConfig(quantize=config.lora.quantize))
 
     def _weights(self, source: ModelSource, lora: LoraConfig) -> Weights:
         planned = self.job.policy

@@ -18,9 +18,10 @@ from preftune.evaluation.judged import assess_round
 from preftune.evaluation.report import write_report, write_rounds_report
 from preftune.evaluation.rounds import round_line, summarize, table_row
 from preftune.objectives.traits import Traits
+from preftune.sampling.counts import nothing_left
 from preftune.sampling.judges.consistency import judged_record, store_judged
 from preftune.sampling.judges.rewards import Group
-from preftune.sampling.rows import judge_groups, nothing_left, scored_rows, write_rows
+from preftune.sampling.rows import judge_groups, scored_rows, write_rows
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request
 

@@ -9,7 +9,7 @@ from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 
-_USED_SECTIONS = "model", "data", "sample", "judge"
+_USED_SECTIONS = "model", "data", "sample", "judge", "env"
 _USED_KEYS = {"lora.quantize", "train.pack_tokens"}
 _OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".bz2", ".xz", ".zst"}
 

@@ -5,31 +5,34 @@ from __future__ import annotations
 from pathlib import Path
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.sampling import find_prompts, find_sampler, saved_weights
+from preftune.commands.sampling import find_environment, find_prompts, find_sampler, saved_weights
 from preftune.commands.setup import with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.models.device import choose_device
 from preftune.models.source import find_model, load_tokenizer
+from preftune.sampling.counts import nothing_left
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Group
-from preftune.sampling.rows import judge_groups, nothing_left, scored_rows, unscored_rows, write_rows
+from preftune.sampling.rows import judge_groups, scored_rows, unscored_rows, write_rows
 from preftune.sampling.sampler import Request, Weights
 
 
 def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     settings, source, tokenizer = config.sample, None, objects.tokenizer
-    judge = find_judges(config.judge, objects.judge, choose_device(config.model.device))
     if config.model.path or objects.model is not None:
         source = find_model(config.model, objects.model, processor=objects.processor)
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+    environment = find_environment(config, objects, source, tokenizer)
+    judge = find_judges(config.judge, objects.judge, choose_device(config.model.device), environment)
     prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if judge is not None:
         judge.try_out(prompts)
     source = source and with_pictures(source, config.data, tokenizer, prompts.corpus)
-    sampler = find_sampler(config, source, tokenizer, prompts.corpus)
+    sampler = find_sampler(config, source, tokenizer, prompts.corpus, environment=environment)
+    sampler.try_out(prompts)
     weights = Weights(str(settings.server_model or config.model.path))
     if source is not None and not settings.server:
         weights = saved_weights(config, source)

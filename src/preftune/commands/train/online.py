@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.sampling import find_prompts, find_sampler, split_prompts, without
+from preftune.commands.sampling import find_environment, find_prompts, find_sampler, split_prompts, without
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.types import Filters
 from preftune.data.prompts import Prompts
 from preftune.models.source import ModelSource
 from preftune.objectives import Objective
@@ -17,6 +18,7 @@ from preftune.parallel.dims import ParallelDims
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.metrics import NAMES
 from preftune.sampling.judges.rewards import Judges
+from preftune.sampling.server import ServerSampler
 from preftune.scoring.engine import EngineSpec
 from preftune.training.sampled import SampledBatches
 
@@ -58,11 +60,17 @@ def sampled_batches(
         if dims.tensor > 1 and (settings.top_p < 1 or settings.min_p):
             raise InputError("parallel.tensor splits the logits, which sample.top_p and min_p need whole. Remove them.")
         objective.needs = replace(objective.needs, filters=settings.filters)
-    judges = find_judges(config.judge, objects.judge, policy.device)
-    assert judges is not None
+    environment = find_environment(config, objects, policy.source, tokenizer)
+    if (judges := find_judges(config.judge, objects.judge, policy.device, environment)) is None:
+        raise InputError("Nothing scores the episodes. Pass --judge, or give env.factory's class a `get_reward`.")
     judges.try_out(prompts)
     links = Path(config.out or "", "served")
-    sampler = find_sampler(config, policy.source, tokenizer, prompts.corpus, links=links)
+    sampler = find_sampler(config, policy.source, tokenizer, prompts.corpus, links=links, environment=environment)
+    sampler.try_out(prompts)
+    if isinstance(sampler, ServerSampler):
+        protocol, filters = sampler.protocol, settings.filters if objective.policy_gradient else Filters()
+        if objection := protocol.objection(sampler.model, filters):
+            raise InputError(f"{protocol.client.name} {objection}.")
     batches = SampledBatches(prompts, config.train, objective, sampler, judges)
     if config.log.samples is None:
         config.log = config.log.model_copy(update={"samples": max(batches.steps // _LOGGED_STEPS, 1)})

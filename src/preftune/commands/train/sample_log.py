@@ -13,6 +13,7 @@ from preftune.evaluation.evidence import prompt_text
 from preftune.sampling.judges.consistency import store_judged
 from preftune.sampling.judges.metrics import is_tied
 from preftune.sampling.rows import json_line
+from preftune.sampling.sample import text_of
 from preftune.training.rollouts import Row, logged
 from preftune.training.trackers import Trackers
 
@@ -36,13 +37,18 @@ class SampleLog:
         self.folder.add_samples(json_line(logged(step, row)) for row in rows)
         row = min(rows, key=lambda row: is_tied([answer["reward"] for answer in row["answers"]]))
         judged = sorted((one for one in row["answers"] if one["reward"] is not None), key=lambda one: -one["reward"])
-        lines = [f"  {one['reward']:7.3g}  {_short(one['text'])}" for one in judged[:1] + judged[1:][-1:]]
+        lines = [f"  {one['reward']:7.3g}  {_short(text_of(one))}" for one in judged[:1] + judged[1:][-1:]]
         log.info(
             "\n".join([f"Step {step}, the best and worst answer to: {_short(prompt_text(row['prompt']))}", *lines])
         )
         if self.trackers is not None:
             table = [
-                {"prompt": prompt_text(row["prompt"])} | {key: one[key] for key in ("text", "reward", "ended")}
+                {
+                    "prompt": prompt_text(row["prompt"]),
+                    "text": text_of(one),
+                    "reward": one["reward"],
+                    "ended": one["ended"],
+                }
                 for row in rows
                 for one in row["answers"]
             ]

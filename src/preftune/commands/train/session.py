@@ -158,6 +158,10 @@ class _Session:
             online.attach(
                 learner, partial(self._weights, engine), SampleLog(folder, self.config.log.samples or 0, trackers)
             )
+            self.cleanup.callback(online.sampler.close)
+            if self.config.sample.server:  # it may refuse them, and they show how it rounds
+                with online.sampler.using(online.weights(0)):
+                    log.info("The server has loaded the starting weights.")
             validations = {split: partial(monitor.validate, split, lambda: loop.state.step) for split in validations}
         loop = Loop(
             config=self.config,

@@ -9,11 +9,11 @@ from preftune.core.types import DataProfile, Trait
 from preftune.objectives import Objective, build_objective
 
 _BATCH_SIZE = 8  # prompts. Each has several answers
-_ANSWERS, _TEMPERATURE = 8, 1.0
+_ANSWERS, _TEMPERATURE, _CONCURRENCY = 8, 1.0, 128
 
 
 def is_online(config: Config, objects: InMemory) -> bool:
-    return bool(config.judge.named) or objects.judge is not None
+    return bool(config.judge.named) or config.env.named or objects.judge is not None
 
 
 def checked_settings(config: Config, objects: InMemory) -> Config:
@@ -35,6 +35,8 @@ def checked_settings(config: Config, objects: InMemory) -> Config:
         train={"batch_size": _BATCH_SIZE},
         checkpoint={"metric": "reward"},
     )
+    if config.sample.server:
+        config = with_defaults(config, sample={"concurrency": _CONCURRENCY})
     if config.eval.stop:
         config.eval = config.eval.model_copy(
             update={"stop": with_defaults(config.eval, stop={"metric": "reward"}).stop}
@@ -48,6 +50,8 @@ def checked_settings(config: Config, objects: InMemory) -> Config:
             "With a judge, eval.samples is the number of held-out prompts to answer, and eval.holdout=0 holds none "
             "out. Remove eval.limit and eval.samples=0."
         )
+    if config.sample.overlap and not build_objective(config.objective).policy_gradient:
+        raise InputError("sample.overlap: only a policy gradient, such as grpo, corrects for stale answers. Remove it.")
     check_learns_from_samples(config, build_objective(config.objective), "sampled")
     return config
 

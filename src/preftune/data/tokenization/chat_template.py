@@ -89,7 +89,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, custom: str | None, placeholder: str = "") -> None:
         """`placeholder` is what it writes for a picture."""
         self._tokenizer, self._placeholder = tokenizer, placeholder
-        self._source = str(custom or tokenizer.chat_template)
+        self.source = str(custom or tokenizer.chat_template)
         self._apply: Callable[..., Any] = partial(
             tokenizer.apply_chat_template, chat_template=custom, return_dict=False
         )
@@ -170,7 +170,7 @@ class ChatTemplate:
     @cached_property
     def thought_tags(self) -> tuple[str, str] | None:
         """What the model writes before and after a thought, where that is known."""
-        knows_think = "</think>" in self._source or "</think>" in self._tokenizer.get_added_vocab()
+        knows_think = "</think>" in self.source or "</think>" in self._tokenizer.get_added_vocab()
         return self.dialect.thought_tags or (THINK_TAGS if knows_think else None)
 
     @cached_property

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from bisect import bisect_right
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -35,7 +35,7 @@ class BatchTokenizer:
         if self.encode([_PROBE]) != [bare]:
             self._backend = None
         self._probe_ids = with_specials
-        self._candidates: dict[str, list[int]] = {}
+        self.continuation = lru_cache(4096)(self._continuation)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Ids with no special tokens added. A fast tokenizer uses every core, and lets other threads run."""
@@ -95,15 +95,13 @@ class BatchTokenizer:
         backend.encode_special_tokens = self._backend.encode_special_tokens
         return backend
 
-    def continuation(self, text: str) -> list[int]:
+    def _continuation(self, text: str) -> list[int]:
         """The ids of `text` in the middle of a sequence, without the space that some tokenizers put first."""
-        if text not in self._candidates:
-            for lead in ("\n", "0", ""):
-                before, together = self.encode([lead, lead + text])
-                if together[: len(before)] == before:
-                    self._candidates[text] = together[len(before) :]
-                    break
-        return self._candidates[text]
+        for lead in ("\n", "0", ""):
+            before, together = self.encode([lead, lead + text])
+            if together[: len(before)] == before:
+                break
+        return together[len(before) :]
 
     def last_boundary(self, text: str) -> int:
         """Where the last special token near the end of `text` starts, or 0. No token spans that point."""

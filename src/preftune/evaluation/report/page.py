@@ -15,6 +15,7 @@ from preftune.evaluation.evidence import prompt_text
 from preftune.evaluation.ranking import rank
 from preftune.evaluation.report.charts import Series, histogram, line_chart, scatter
 from preftune.evaluation.run_view import RunView
+from preftune.sampling.sample import text_of
 
 _COLOURS = 6
 _MOST_PROMPTS, _MOST_ANSWERS = 4, 8
@@ -35,6 +36,9 @@ _FIGURES = {
     "samples/repetition": ("Share of phrases that are repeats", ".2f"),
     "samples/diversity": ("Diversity: distinct token pairs, as a share", ".2f"),
     "samples/kl": ("KL divergence from the start, per token", ".3f"),
+    "samples/success": ("Share of episodes with a reward of 1 or more", ".2f"),
+    "samples/turns": ("Turns in an episode", ".1f"),
+    "samples/tool_errors": ("Tool errors in an episode", ".2f"),
     "samples/reward": ("Judge's mean reward", ".3f"),
     "samples/reward_change": ("Change in the judge's reward", "+.3f"),
     "samples/win_rate": ("Judge's win rate", ".2f"),
@@ -42,6 +46,8 @@ _FIGURES = {
 _CURVES = {
     "reward": "Reward",
     "entropy": "Entropy",
+    "episodes/turns": "Turns in an episode",
+    "tools/failure_frequency": "Share of tool calls that fail",
     "completions/mean_length": "Answer length, in tokens",
     "completions/clipped_ratio": "Share of unfinished answers",
     "frac_reward_zero_std": "Share of prompts whose answers tie",
@@ -96,7 +102,7 @@ class RunPage(RunView):
         rows = self.history.folder.last_samples() if self.history.record.get("online") else []
         shown = []
         for row in rows[:_MOST_PROMPTS]:
-            distinct = {answer["text"]: answer for answer in row["answers"]}.values()
+            distinct = {text_of(answer): answer | {"text": text_of(answer)} for answer in row["answers"]}.values()
             answers = sorted(distinct, key=lambda one: math.inf if one["reward"] is None else -one["reward"])
             shown.append(row | {"prompt": prompt_text(row["prompt"]), "answers": answers[:_MOST_ANSWERS]})
         return shown

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from preftune.evaluation.report.charts import Series, line_chart
 from preftune.evaluation.rounds import FIGURES, Line
 from preftune.evaluation.statistics import shown
-from preftune.sampling.rows import counts_line
+from preftune.sampling.counts import counts_line
 
 
 def rounds_page(summary: dict[str, Any], lines: Sequence[Line], evaluation: dict[str, Any]) -> dict[str, Any]:

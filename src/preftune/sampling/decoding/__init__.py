@@ -17,12 +17,20 @@ class Row:
 
     prompt: Example
     tokens: list[int] = field(default_factory=list)
+    # For a decoder that `extends`:
+    skipped: int = 0  # tokens at the prompt's end that this row does not follow
+    fed: int = 0  # its own first tokens, which the cache has. All after them go in at the next step
+
+    @property
+    def shared(self) -> int:
+        return len(self.prompt.prompt) - self.skipped
 
 
 class Decoder(ABC):
     """`rows` are in the order of the logits that `step` returns."""
 
     rewinds = True  # whether a row's tokens may be cut back between steps
+    extends = False  # whether a row may gain many tokens at once, and keep its cache
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
@@ -33,7 +41,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
-        """Each group's rows have one prompt and no tokens. Return the logits after each group's prompt."""
+        """Each group's rows have one prompt. Return the logits after each group's prompt."""
 
     @abstractmethod
     def step(self) -> Tensor:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from preftune.scoring.packing import CPU_CACHE_BYTES, group_into_packs
 from preftune.scoring.tree import Tree
 
 _MOST_ROWS = {"cuda": 256, "cpu": 128}
+_MOST_QUERIES = 256  # of one row, in one product
 _GROWTH = 32  # tokens by which the answers' cache is lengthened
 
 
@@ -50,6 +51,8 @@ class _Store:
 
 
 class ContinuousDecoder(Decoder):
+    extends = True
+
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self._engine, self._scorer, self._device = engine, engine.scorer, engine.device
@@ -116,12 +119,14 @@ class ContinuousDecoder(Decoder):
         step = _Step(self.rows, self._prompts, self._device)
         for _, answers in self._layers:
             answers.reserve(len(self.rows), -(-step.longest_answer // _GROWTH) * _GROWTH)
-        tokens = torch.tensor([[row.tokens[-1] for row in self.rows]], device=self._device)
         attend = partial(step.attend, iter(self._layers))
-        depths = positions = step.depths[None]
+        depths = positions = step.all_depths[None]
         if self._offsets:
             positions = depths + torch.tensor([self._offsets[row.prompt] for row in self.rows], device=self._device)
-        return self._scorer.head.logits(self._scorer.states_of(tokens, depths, attend, position_ids=positions))
+        states = self._scorer.states_of(step.tokens[None], depths, attend, position_ids=positions)
+        for row in self.rows:
+            row.fed = len(row.tokens)
+        return self._scorer.head.logits(states[: len(self.rows)])
 
     def drop(self, rows: Sequence[Row]) -> None:
         """The last slot fills each gap, so that a step reads no slot that is idle."""
@@ -139,21 +144,45 @@ class ContinuousDecoder(Decoder):
                     stores[store].move(len(holders), gap, tokens)
 
 
+class _Run(NamedTuple):
+    """Tokens of one row that go in together."""
+
+    row: int
+    slot: int  # of its prompt
+    shared: int
+    own: slice  # among the row's tokens
+    among: slice  # the step's
+
+
 class _Step:
-    """One new token for each row. The queries of a prompt's rows sit side by side, and read its keys in one product."""
+    """Each row's last token, and then any others that the cache lacks, such as a tool's result.
+
+    The last tokens of a prompt's rows sit side by side, and read its keys in one product.
+    """
 
     def __init__(self, rows: Sequence[Row], prompts: Sequence[Example], device: torch.device) -> None:
         slot_of, seats_taken = {example: slot for slot, example in enumerate(prompts)}, [0] * len(prompts)
         table = []
         for row in rows:
             slot = slot_of[row.prompt]
-            table.append((slot, seats_taken[slot], len(row.prompt.prompt), len(row.tokens) - 1))
+            table.append((slot, seats_taken[slot], row.shared, len(row.tokens) - 1))
             seats_taken[slot] += 1
         self._grid = len(prompts), max(seats_taken)
         self._longest_prompt, self.longest_answer = max(row[2] for row in table), max(row[3] for row in table) + 1
         self._slots, self._seats, self._prompt_lengths, self._places = on_device(np.array(table).T.copy(), device)
         self._rows = torch.arange(len(rows), device=device)
         self.depths = self._prompt_lengths + self._places
+        tokens, depths = [row.tokens[-1] for row in rows], list[int]()
+        self._runs: list[_Run] = []
+        for number, row in enumerate(rows):
+            for start in range(row.fed, len(row.tokens) - 1, _MOST_QUERIES):
+                stop = min(start + _MOST_QUERIES, len(row.tokens) - 1)
+                among = slice(len(tokens), len(tokens) + stop - start)
+                self._runs.append(_Run(number, slot_of[row.prompt], row.shared, slice(start, stop), among))
+                tokens += row.tokens[start:stop]
+                depths += range(row.shared + start, row.shared + stop)
+        self.tokens = torch.tensor(tokens, device=device)
+        self.all_depths = torch.cat([self.depths, self.depths.new_tensor(depths)])
         self._hidden = cache(self._mask)
 
     def _mask(self, window: Window | None) -> Tensor:
@@ -179,22 +208,41 @@ class _Step:
         sinks: Tensor | None,
     ) -> Tensor:
         """As `TreeAttention`."""
-        prompts, answers = next(layers)
+        (prompts, answers), count = next(layers), len(self._rows)
         for part, given in zip(answers.parts, (key, value), strict=True):
-            part[self._rows, :, self._places] = given[0].transpose(0, 1).to(part.dtype)
+            part[self._rows, :, self._places] = given[0, :, :count].transpose(0, 1).to(part.dtype)
+            for run in self._runs:
+                part[run.row, :, run.own] = given[0, :, run.among]
         shared = [part[: self._grid[0], :, : self._longest_prompt] for part in prompts.parts]
-        own = [part[: len(self._rows), :, : self.longest_answer] for part in answers.parts]
-        query = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)).to(own[0].dtype)
+        own = [part[:count, :, : self.longest_answer] for part in answers.parts]
+        queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)).to(own[0].dtype)
 
-        scores = torch.cat([self._by_prompt(query, shared[0].mT), query @ own[0].mT], -1).float()
-        scores *= query.shape[-1] ** -0.5 if scale is None else scale
-        if softcap is not None:
-            scores = softcap * torch.tanh(scores / softcap)
-        weights = scores.masked_fill_(self._hidden(window), -torch.inf).softmax(-1)
-        if sinks is not None:
-            weights *= torch.sigmoid(scores.logsumexp(-1) - sinks.float().view(scores.shape[1:3]))[..., None]
-        on_prompt, on_answer = weights.to(query.dtype).split([self._longest_prompt, self.longest_answer], -1)
-        return (self._by_prompt(on_prompt, shared[1]) + on_answer @ own[1]).flatten(1, 2)[None]
+        def weights_of(scores: Tensor, hidden: Tensor) -> Tensor:
+            """Both as [queries, key heads, queries a key head, keys]."""
+            scores = scores.float() * (queries.shape[-1] ** -0.5 if scale is None else scale)
+            if softcap is not None:
+                scores = softcap * torch.tanh(scores / softcap)
+            weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+            if sinks is not None:
+                weights *= torch.sigmoid(scores.logsumexp(-1) - sinks.float().view(scores.shape[1:3]))[..., None]
+            return weights.to(queries.dtype)
+
+        last = queries[:count]
+        weights = weights_of(
+            torch.cat([self._by_prompt(last, shared[0].mT), last @ own[0].mT], -1), self._hidden(window)
+        )
+        on_prompt, on_answer = weights.split([self._longest_prompt, self.longest_answer], -1)
+        outputs = [self._by_prompt(on_prompt, shared[1]) + on_answer @ own[1]]
+        for run in self._runs:
+            keys, values = (
+                torch.cat([first[run.slot, :, : run.shared], second[run.row, :, : run.own.stop]], 1)
+                for first, second in zip(shared, own, strict=True)
+            )
+            depths, seen = self.all_depths[run.among, None], torch.arange(keys.shape[1], device=keys.device)
+            hidden = (seen > depths) | (seen < (0 if window is None else window.first_seen(depths)))
+            weights = weights_of(torch.einsum("qhgw,hkw->qhgk", queries[run.among], keys), hidden[:, None, None])
+            outputs.append(torch.einsum("qhgk,hkw->qhgw", weights, values))
+        return torch.cat(outputs).flatten(1, 2)[None]
 
     def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """[rows, key heads, queries a key head, n], each times its prompt's [key heads, n, m]."""

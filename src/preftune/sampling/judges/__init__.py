@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from preftune.core.errors import InputError
-from preftune.data.prompts import Prompt
+from preftune.data.prompts import NO_PROMPT, Prompt
 from preftune.sampling.sample import Sample
 
 Score = float | None  # higher is better; None where the judge gave no readable verdict
@@ -18,10 +18,11 @@ class Case(NamedTuple):
 
     prompt: Prompt
     answers: tuple[Sample, ...]
+    environment: Any = None  # an episode's own, while it lasts
 
     @property
     def texts(self) -> tuple[str, ...]:
-        return tuple(answer.text for answer in self.answers)
+        return tuple(answer.transcript for answer in self.answers)
 
 
 class Verdicts(Protocol):
@@ -38,6 +39,14 @@ class Verdicts(Protocol):
 
     def log_extra(self, place: int, column: str, value: Any) -> None:
         """For an answer's entry in the logged samples."""
+
+
+def seen_prompt(prompt: Prompt, answer: Sample) -> list[dict[str, Any]]:
+    """Its messages, with what an episode's environment added to them."""
+    if answer.episode is None:
+        return prompt.messages
+    *earlier, last = prompt.messages
+    return [*earlier, last | {"content": last["content"].replace(NO_PROMPT, "") + answer.episode["observation"]}]
 
 
 def refuse_pictures(name: str, prompt: Prompt) -> None:

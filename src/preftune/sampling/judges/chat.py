@@ -18,7 +18,8 @@ from preftune.core.errors import InputError, first_line
 from preftune.data.prompts import Prompt
 from preftune.sampling.client import Client
 from preftune.sampling.config import JudgeConfig
-from preftune.sampling.judges import Case, Judge, Score, Verdicts, refuse_pictures
+from preftune.sampling.judges import Case, Judge, Score, Verdicts, refuse_pictures, seen_prompt
+from preftune.sampling.sample import Sample
 
 _RUBRIC = "The answer is helpful, correct and clear, and does what was asked. Length is no merit."
 _INSTRUCTIONS = """\
@@ -39,6 +40,7 @@ _ASKED = {
 _PREFERENCES = {"A": 1.0, "B": 0.0, "TIE": 0.5}
 # The usual control tokens, which the server's tokenizer would obey.
 _CONTROL = re.compile(r"<(?=[|\uff5c]|/?s>|[be]os>|\w+_of_turn>|\w+\|>)|\[(?=/?(?:INST|SYSTEM_PROMPT)\])")
+_OTHER = Sample([], "Perhaps.", True)
 _TRIAL_ANSWERS = "Yes.", "I do not know.", "No."
 
 
@@ -50,10 +52,11 @@ class ChatJudge(Judge):
         self._settings, self._client, self.pairwise = settings, Client(settings, "judge"), settings.pairwise
         self._rubric = _rubric(settings.rubric)
         self.identity = settings.server_model, self._rubric, self.pairwise, _INSTRUCTIONS
+        self._greedy = {"temperature": 0}
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
         for answer in _TRIAL_ANSWERS:
-            verdict, reply = self._ask(prompts[0], (answer, "Perhaps.")[: 1 + self.pairwise])
+            verdict, reply = self._ask(Case(prompts[0], (Sample([], answer, True), _OTHER)[: 1 + self.pairwise]))
             if verdict is not None:
                 return
         raise InputError(
@@ -63,15 +66,15 @@ class ChatJudge(Judge):
 
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
         def ask(place: int) -> None:
-            verdicts.keep(place, self._ask(cases[place].prompt, cases[place].texts)[0])
+            verdicts.keep(place, self._ask(cases[place])[0])
 
         self._client.each(ask, range(len(cases)), lambda place: verdicts.advance(1))
 
-    def _ask(self, prompt: Prompt, answers: Sequence[str]) -> tuple[Score, str]:
-        refuse_pictures(self.name, prompt)
-        code = secrets.token_hex(4)
-        texts = [(f"{turn['role'].upper()} MESSAGE", _said(turn)) for turn in prompt.messages]
-        texts += zip(("ANSWER A", "ANSWER B") if self.pairwise else ("ANSWER",), answers, strict=True)
+    def _ask(self, case: Case) -> tuple[Score, str]:
+        refuse_pictures(self.name, case.prompt)
+        code, messages = secrets.token_hex(4), seen_prompt(case.prompt, case.answers[0])
+        texts = [(f"{turn['role'].upper()} MESSAGE", _said(turn)) for turn in messages]
+        texts += zip(("ANSWER A", "ANSWER B") if self.pairwise else ("ANSWER",), case.texts, strict=True)
         fenced = [f"BEGIN {title} {code}\n{_defused(text)}\nEND {title} {code}" for title, text in texts]
         instructions = _INSTRUCTIONS.format(rubric=self._rubric, code=code, **_ASKED[self.pairwise])
         # One user turn, since some templates refuse a system turn.
@@ -79,13 +82,18 @@ class ChatJudge(Judge):
         body = {
             "model": self._settings.server_model,
             "messages": [{"role": "user", "content": question}],
-            "temperature": 0,
             "max_tokens": self._settings.max_tokens,
         }
-        reply, ended, filtered = self._client.choices("/chat/completions", body)[0][0]
-        if filtered:
+        try:
+            reply, _ = self._client.choice("/chat/completions", body | self._greedy)
+        except InputError as error:  # OpenAI's reasoning models take only their own
+            if "temperature" not in str(error):
+                raise
+            reply, self._greedy = self._client.choice("/chat/completions", body)[0], {}
+            self._client.warn_once("refuses a temperature of 0, so its verdicts may vary.")
+        if reply.filtered:
             self.if_unreadable = "The server's content filter stopped its replies. Use another judge.server."
-        return self._verdict(reply, code) if ended else None, reply
+        return self._verdict(reply.text, code) if reply.ended else None, reply.text
 
     def _verdict(self, reply: str, code: str) -> Score:
         form = "A|B|TIE" if self.pairwise else r"\d+(?:\.\d+)?"

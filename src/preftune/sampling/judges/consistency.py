@@ -31,7 +31,7 @@ def judged_record(
         "identities": [key_of(judge.identity) for judge in judges.judges],
         "step": step or (0, 1),
         "groups": [
-            (group.prompt.key, [(one.tokens, one.text, one.ended) for one in group.answers])
+            (group.prompt.key, [vars(one) | {"logps": None} for one in group.answers])
             for group in groups[:_MOST_GROUPS]
         ],
         "scores": [scores[:_MOST_GROUPS] for scores in rewards.parts.values()],
@@ -47,7 +47,7 @@ def check_same_judges(judges: Judges, prompts: Prompts, folder: Path) -> None:
     if not (folder / _FILE).exists():
         return
     record = read_versioned(folder / _FILE, _FORMAT_VERSION, "Delete it.")
-    groups = [Group(prompts.by_key(key), [Sample(*one) for one in answers]) for key, answers in record["groups"]]
+    groups = [Group(prompts.by_key(key), [Sample(**one) for one in answers]) for key, answers in record["groups"]]
     if len(judges.judges) != len(record["scores"]):
         raise InputError("Cannot resume: the number of judges changed. Restore them, or name another --out.")
     for judge, identity, then in zip(judges.judges, record["identities"], record["scores"], strict=True):

@@ -11,33 +11,46 @@ import torch
 from preftune.core.errors import InputError
 from preftune.objectives import custom
 from preftune.sampling.config import JudgeConfig
+from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.judges import Judge
 from preftune.sampling.judges.chat import ChatJudge
+from preftune.sampling.judges.environment import EnvironmentJudge, own_reward
 from preftune.sampling.judges.function import FunctionJudge
 from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.sampling.judges.rewards import Judges
 
 
-def find_judges(settings: JudgeConfig, passed: Any, device: torch.device) -> Judges | None:
+def find_judges(
+    settings: JudgeConfig, passed: Any, device: torch.device, environment: Environment | None = None
+) -> Judges | None:
     """`passed` is a function from Python, or a list of functions and import paths."""
-    judges: Sequence[Judge]
+    judges = list(_named(settings, passed, device))
+    if settings.weights is not None and len(settings.weights) != len(judges):
+        raise InputError(f"judge.weights has {len(settings.weights)} entries for {len(judges)} judges. Give one each.")
+    weights = settings.weights or [1.0] * len(judges)
+    if environment is not None:
+        for place, judge in enumerate(judges):
+            if isinstance(judge, FunctionJudge):
+                judge.plays = True
+                if judge.reads_environments and environment.settings.factory:
+                    judges[place] = EnvironmentJudge(environment, judge)
+        if own := own_reward(environment):
+            judges, weights = [*judges, own], [*weights, 1.0]
+    if not judges and (idle := settings.model_dump(include={"length_penalty", "concurrency"}, exclude_defaults=True)):
+        raise InputError(f"judge.{min(idle)} has no effect without a judge. Set judge.function, .model or .server.")
+    return Judges(judges, weights, settings.length_penalty) if judges else None
+
+
+def _named(settings: JudgeConfig, passed: Any, device: torch.device) -> Sequence[Judge]:
     if passed is not None and settings.named:
         raise InputError(f"judge: a function was passed, and the config names {settings.named} too. Keep one.")
     if given := settings.function if passed is None else [passed] if not isinstance(passed, list | tuple) else passed:
         listed = [given] if isinstance(given, str) else given
         keys = ["judge.function"] if len(listed) == 1 else [f"judge.function.{n}" for n in range(len(listed))]
-        judges = [_function(one, key, settings.concurrency) for one, key in zip(listed, keys, strict=True)]
-    elif settings.model:
-        judges = [RewardModelJudge(str(Path(settings.model).expanduser()), "judge.model", device)]
-    elif settings.server:
-        judges = [ChatJudge(settings)]
-    elif idle := settings.model_dump(include={"length_penalty", "weights", "concurrency"}, exclude_defaults=True):
-        raise InputError(f"judge.{min(idle)} has no effect without a judge. Set judge.function, .model or .server.")
-    else:
-        return None
-    if settings.weights is not None and len(settings.weights) != len(judges):
-        raise InputError(f"judge.weights has {len(settings.weights)} entries for {len(judges)} judges. Give one each.")
-    return Judges(judges, settings.weights or [1.0] * len(judges), settings.length_penalty)
+        return [_function(one, key, settings.concurrency) for one, key in zip(listed, keys, strict=True)]
+    if settings.model:
+        return [RewardModelJudge(str(Path(settings.model).expanduser()), "judge.model", device)]
+    return [ChatJudge(settings)] if settings.server else []
 
 
 def _function(given: Any, key: str, concurrency: int) -> FunctionJudge:

@@ -19,7 +19,7 @@ from preftune.core.errors import InputError
 from preftune.core.paths import file_digest
 from preftune.core.user_code import FAILURES, described, name_of, started
 from preftune.data.prompts import Prompt
-from preftune.sampling.judges import Case, Judge, Score, Verdicts
+from preftune.sampling.judges import Case, Judge, Score, Verdicts, seen_prompt
 from preftune.sampling.judges.signature import Signature, read_signature
 from preftune.sampling.sample import Sample
 
@@ -39,6 +39,8 @@ class _Unheard:
 
 class FunctionJudge(Judge):
     if_unreadable = "It returned None for each: check that it returns a number."
+    wanted = ""  # how it is called, for messages, where the signature does not say
+    plays = False  # whether its answers are episodes
 
     def __init__(self, function: Callable[..., Any], name: str, path: str | None, concurrency: int) -> None:
         """`path` is the import path that it was named by. What an object from Python depends on is not known."""
@@ -58,7 +60,17 @@ class FunctionJudge(Judge):
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
         self.bind(prompts)
-        self.decide([Case(prompts[0], (_TRIAL_ANSWER,))] * (1 + self.sees_repeats), _Unheard())
+        if not self.plays:  # a made-up episode would lack the calls that it may count on
+            self.decide([Case(prompts[0], (_TRIAL_ANSWER,))] * (1 + self.sees_repeats), _Unheard())
+
+    @property
+    def reads_environments(self) -> bool:
+        """Some take it from their `**kwargs`."""
+        with suppress(TypeError, ValueError):
+            if "environments" in inspect.signature(self._function).parameters:
+                return True
+        code = getattr(inspect.unwrap(getattr(self._function, "func", self._function)), "__code__", None)
+        return code is not None and "environments" in code.co_consts
 
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
         signature = self.bind([case.prompt for case in cases])
@@ -105,6 +117,7 @@ class FunctionJudge(Judge):
         wanted = "It must take a prompt (text or a list of messages) and an answer, and return a number."
         if takes_lists:
             wanted = "It must take lists of prompts and answers, and return a list with a number for each answer."
+        wanted = self.wanted or wanted
         try:
             given = future.result()
             if takes_lists and isinstance(given, Mapping | set | frozenset | str | bytes):
@@ -152,14 +165,17 @@ def _batches(cases: Sequence[Case], signature: Signature, in_run: bool) -> Itera
 
 def _value(source: str, case: Case, is_trl: bool) -> Any:
     """Copies, since a function that appends the answer to its messages would change what is trained on."""
-    prompt, (answer,) = case
+    prompt, (answer,), _ = case
     if source == "answer":
         is_chat = is_trl and not isinstance(prompt.written, str)
-        return [{"role": "assistant", "content": answer.text}] if is_chat else answer.text
+        return copy.deepcopy(answer.turns) if is_chat or (is_trl and answer.episode) else answer.text
     if source == "completion_ids":
         return list(answer.tokens)
     if source == "environments":
-        return None
+        return case.environment
+    if source == "prompt" and answer.episode:
+        messages = copy.deepcopy(seen_prompt(prompt, answer))
+        return messages[-1]["content"] if isinstance(prompt.written, str) and not is_trl else messages
     if source in ("prompt", "row"):
         return copy.deepcopy(prompt.written if source == "prompt" else prompt.columns)
     column, row = source.removeprefix("column:"), prompt.columns

@@ -9,6 +9,7 @@ from preftune.sampling.judges import Score
 from preftune.sampling.judges.rewards import Group, Rewards
 
 NAMES = "reward", "reward_std", "entropy", "frac_unjudged", "completions/mean_length", "completions/clipped_ratio"
+_LIMITS = "max_turns", "max_tokens", "max_output"
 _TAKEN = {*NAMES, "step", "split", "epoch", "loss", "tokens", "examples", "lr", "time", "kl", "skipped"}
 
 
@@ -26,6 +27,12 @@ def reward_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float
         "completions/clipped_ratio": fmean(not sample.ended for sample in samples),
         "frac_unjudged": fmean(total is None for totals in rewards.totals for total in totals),
     }
+    if episodes := [sample.episode for sample in samples if sample.episode]:
+        calls = sum(episode["calls"] for episode in episodes)
+        metrics["episodes/turns"] = fmean(episode["turns"] for episode in episodes)
+        metrics |= {f"episodes/{why}": fmean(one["reason"] == why for one in episodes) for why in _LIMITS}
+        metrics["tools/call_frequency"] = calls / len(episodes)
+        metrics["tools/failure_frequency"] = sum(episode["errors"] for episode in episodes) / max(calls, 1)
     if len(samples) > len(groups):
         metrics["frac_reward_zero_std"] = fmean(map(is_tied, rewards.totals))
     if measured := [sample for sample in samples if sample.entropy is not None]:

@@ -28,7 +28,8 @@ from preftune.models.hub import find_file
 from preftune.models.precision import Precision, autocast
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, explained, find_model, load_tokenizer
-from preftune.sampling.judges import Case, Judge, Verdicts, refuse_pictures
+from preftune.sampling.judges import Case, Judge, Verdicts, refuse_pictures, seen_prompt
+from preftune.sampling.sample import Sample
 from preftune.scoring.engine import EngineSpec, whole_engine
 from preftune.scoring.memory import within_memory
 
@@ -73,11 +74,11 @@ class RewardModelJudge(Judge):
         self.identity = list(map(file_digest, source.weight_files + source.adapter_files)), self._encoders[str].digest()
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
-        self._inputs(prompts[0], "Yes.")
+        self._inputs(prompts[0], Sample([], "Yes.", True))
 
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
         for start in range(0, len(cases), _BATCH):
-            inputs = [self._inputs(case.prompt, *case.texts) for case in cases[start : start + _BATCH]]
+            inputs = [self._inputs(case.prompt, *case.answers) for case in cases[start : start + _BATCH]]
             scores = self._by_encoder(inputs) if self._is_encoder else self._by_scorer(inputs)
             for place, score in enumerate(scores, start):
                 verdicts.keep(place, score if math.isfinite(score) else None)
@@ -114,14 +115,14 @@ class RewardModelJudge(Judge):
                 self._path, dtype=self._precision.compute, use_safetensors=True, trust_remote_code=False
             ).to(self._device)
 
-    def _inputs(self, prompt: Prompt, answer: str) -> Inputs:
+    def _inputs(self, prompt: Prompt, answer: Sample) -> Inputs:
         """As training would have them, so that a control token typed in an answer stays text."""
         refuse_pictures(self.name, prompt)
+        written = seen_prompt(prompt, answer) if answer.episode else prompt.written
         if not self._takes_two_texts:
-            record = Record(
-                prompt.written, [RawAnswer(answer)], tools=prompt.form.get("tools"), templated=prompt.templated
-            )
-            encoder = self._encoders[type(prompt.written)]
+            said = RawAnswer(turns=answer.messages) if answer.messages else RawAnswer(answer.text)
+            record = Record(written, [said], tools=prompt.form.get("tools"), templated=prompt.templated)
+            encoder = self._encoders[type(written)]
             try:
                 rendered = encoder.render(record)
                 encoded = rendered.finish(encoder.encode(rendered.texts))
@@ -130,8 +131,10 @@ class RewardModelJudge(Judge):
             ids = encoded.prompt + encoded.answers[0]
             inputs = {"input_ids": ids, "attention_mask": [1] * len(ids)}
         else:
-            question = "\n\n".join(turn.get("content") or "" for turn in prompt.messages)
-            inputs = dict(self._tokenizer(question, answer, split_special_tokens=True, return_attention_mask=True))
+            question = "\n\n".join(turn.get("content") or "" for turn in seen_prompt(prompt, answer))
+            inputs = dict(
+                self._tokenizer(question, answer.transcript, split_special_tokens=True, return_attention_mask=True)
+            )
         if (length := len(inputs["input_ids"])) > self._context:
             raise InputError(
                 f"{self.name}: {self._path} reads {self._context} tokens, and {prompt.example.source} with its answer "

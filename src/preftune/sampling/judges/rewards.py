@@ -146,7 +146,7 @@ def _scores(
     identity, keys = key_of(judge.identity), []
     cases: dict[str, tuple[Case, tuple[int, int]]] = {}  # each with its first answer's group and place
     for number, (prompt, answers) in enumerate(groups):
-        texts = [answer.text for answer in answers]
+        texts = [answer.key for answer in answers]
         own: dict[tuple[int, ...], str] = {}
         for places in permutations(range(len(answers)), 1 + judge.pairwise):
             shown = [texts[place] for place in places]

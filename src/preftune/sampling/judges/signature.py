@@ -42,7 +42,9 @@ def read_signature(function: Callable[..., Any], columns: Collection[str], name:
 
     lists = {"answers", "completions"}.intersection(names)
     has_one_answer = not _ANSWER.isdisjoint(names) and "completions" not in names and names[1:2] != ["answers"]
-    takes_lists = bool(lists or "completion_ids" in names or not names) and not has_one_answer
+    takes_lists = (
+        bool(lists or {"completion_ids", "environments"}.intersection(names) or not names) and not has_one_answer
+    )
     is_ours = names[1:2] == ["answers"] or (names[1:] in (["completions"], ["completions", "rows"]) and not takes_any)
     signature = Signature(takes_lists=takes_lists, is_trl=takes_lists and not is_ours)
     sources = _list_sources(names) if takes_lists else _single_sources(names, columns, name)

@@ -1,0 +1,1 @@
+"""Episodes: the model takes turns with tools or an environment. `episode.py` plays one."""

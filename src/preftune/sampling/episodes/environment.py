@@ -1,0 +1,108 @@
+"""The user's tools and environment classes, found and checked."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from preftune.core.errors import InputError, did_you_mean, first_line
+from preftune.core.paths import file_digest
+from preftune.core.user_code import FAILURES, Worker, described, name_of
+from preftune.data.prompts import Prompt
+from preftune.objectives import custom
+from preftune.sampling.config import EnvConfig
+from preftune.sampling.episodes.transcript import TurnFormat
+from preftune.sampling.sample import Sample
+
+_NO_TOOLS = "reset", "reply", "get_reward"
+
+# Takes the prompt, the episode and its environment, and where to log metrics.
+Scorer = Callable[[Prompt, Sample, Any, dict[str, float]], Any]
+
+
+class Kind(NamedTuple):
+    """One class of environment, or none where there are only tools."""
+
+    factory: Callable[[], Any] | None
+    methods: list[str]  # those that are tools
+    schemas: list[dict[str, Any]]  # of all that the model may call
+    type: type | None = None
+
+
+class Environment:
+    """Judges that need an episode's own instance add themselves to `scorers`."""
+
+    def __init__(self, settings: EnvConfig, passed: Mapping[str, Any], form: TurnFormat) -> None:
+        """`passed` holds the objects from Python, by the names that `settings` has for them."""
+        self.settings, self.form, self._files = settings, form, list[str]()
+        self.scorers: list[Scorer] = []
+        self.step: tuple[int, int] | None = None  # as `Verdicts.step`
+        self._passed = passed
+        listed = [settings.tools] if isinstance(settings.tools, str) else settings.tools or []
+        self._tools = [self._found(path, "env.tools") for path in listed]
+        self.tools = {name_of(tool): tool for tool in self._tools}
+        factories = settings.factory if isinstance(settings.factory, dict) else {"": settings.factory}
+        self.kinds = {name: self._kind(path) for name, path in factories.items()}
+        if any(kind.schemas for kind in self.kinds.values()) and not form.reads_calls:
+            raise InputError(
+                "The environment has tools, and the model's chat template writes no tool calls in a known form. Set "
+                "data.template to one that does, or play in plain turns: give env.factory a `reply` method, and "
+                "begin the names of its other methods with an underscore."
+            )
+
+    @property
+    def identity(self) -> Any:
+        """JSON values that tell it from another, as far as its files show."""
+        return self.settings.model_dump(exclude={"timeout"}), self._files, len(self.scorers)
+
+    def kind_of(self, prompt: Prompt) -> Kind:
+        name = prompt.columns.get("environment") if isinstance(self.settings.factory, dict) else ""
+        if not isinstance(name, str) or name not in self.kinds:
+            raise InputError(
+                f"{prompt.example.source}: its `environment` is {name!r}, and env.factory has none of that name. "
+                + did_you_mean(str(name), self.kinds)
+            )
+        return self.kinds[name]
+
+    def _found(self, path: str, key: str) -> Any:
+        found: Any = self._passed[path] if path in self._passed else custom.load(path, key)
+        if not callable(found):
+            raise InputError(f"{key}: {path} is no function or class.")
+        with suppress(TypeError, OSError):
+            self._files.append(file_digest(Path(inspect.getfile(inspect.unwrap(found)))))
+        return found
+
+    def _kind(self, path: str | None) -> Kind:
+        if path is None:
+            return Kind(None, [], _schemas(self._tools))
+        factory = self._found(path, "env.factory")
+        try:
+            instance = Worker(self.settings.timeout).call(factory).result()
+        except FAILURES as error:
+            raise InputError(f"env.factory: {path}() failed: {described(error)}. It takes no arguments.") from error
+        if not callable(getattr(instance, "reset", None)):
+            raise InputError(f"env.factory: {path} has no `reset`. Add `def reset(self, **row)`.")
+        members = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
+        methods = [name for name in members if name not in _NO_TOOLS and not name.startswith("_")]
+        tools = self._tools + [getattr(instance, name) for name in methods]
+        return Kind(factory, methods, _schemas(tools), type(instance))
+
+
+def _schemas(tools: list[Any]) -> list[dict[str, Any]]:
+    from transformers.utils import get_json_schema
+
+    schemas: dict[str, dict[str, Any]] = {}
+    for tool in tools:
+        if (name := name_of(tool)) in schemas:
+            raise InputError(f"env: two tools are called `{name}`. Rename one.")
+        try:
+            schemas[name] = get_json_schema(tool)
+        except Exception as error:  # transformers' own classes of error share no other base
+            raise InputError(
+                f"env: the tool `{name}` cannot be described to the model: {first_line(error).rstrip('.!')}. It needs "
+                "type hints, and a docstring with an `Args:` section. Begin a method's name with _ if it is no tool."
+            ) from None
+    return list(schemas.values())

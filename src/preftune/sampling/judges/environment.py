@@ -1,0 +1,71 @@
+"""Judges that need an episode's own environment. They score it as it ends, and the score stays with the episode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from preftune.core.user_code import started
+from preftune.data.prompts import Prompt
+from preftune.sampling.episodes.environment import Environment
+from preftune.sampling.judges import Case, Judge, Score, Verdicts
+from preftune.sampling.judges.function import FunctionJudge
+from preftune.sampling.sample import Sample
+
+
+class _Kept:
+    """Takes one episode's verdict."""
+
+    def __init__(self, step: tuple[int, int] | None, logged: dict[str, float]) -> None:
+        self.step, self._logged = step, logged
+        self.score: Score = None
+
+    def keep(self, place: int, verdict: Score) -> None:
+        self.score = verdict
+
+    def advance(self, count: int) -> None: ...
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._logged[str(name)] = float(value)
+
+    def log_extra(self, place: int, column: str, value: Any) -> None: ...
+
+
+class EnvironmentJudge(Judge):
+    sees_repeats = True
+
+    def __init__(self, environment: Environment, judge: FunctionJudge) -> None:
+        self._environment, self._judge, self._place = environment, judge, len(environment.scorers)
+        self.name, self.label, self.if_unreadable = judge.name, judge.label, judge.if_unreadable
+        self.identity = judge.identity
+        environment.scorers.append(self._score)
+
+    def _score(self, prompt: Prompt, sample: Sample, instance: Any, logged: dict[str, float]) -> Score:
+        kept = _Kept(self._environment.step, logged)
+        self._judge.decide([Case(prompt, (sample,), instance)], kept)
+        return kept.score
+
+    def try_out(self, prompts: Sequence[Prompt]) -> None:
+        self._judge.bind(prompts)
+
+    def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
+        for place, case in enumerate(cases):
+            episode = case.answers[0].episode
+            assert episode is not None
+            verdicts.keep(place, episode["scores"][self._place])
+            for name, value in episode["logged"].items():
+                verdicts.log_metric(name, value)
+        verdicts.advance(len(cases))
+
+
+def own_reward(environment: Environment) -> EnvironmentJudge | None:
+    """From `get_reward`, where a class has one."""
+
+    def get_reward(environments: list[Any]) -> list[Any]:
+        return [started(one.get_reward).result() if hasattr(one, "get_reward") else None for one in environments]
+
+    if not any(hasattr(kind.type, "get_reward") for kind in environment.kinds.values()):
+        return None
+    judge = FunctionJudge(get_reward, "The environment's get_reward", None, 1)
+    judge.wanted = "It takes no arguments, and returns a number."
+    return EnvironmentJudge(environment, judge)

@@ -1,0 +1,194 @@
+"""How each kind of server is asked for one answer. Every filter is sent, since each has defaults of its own."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from preftune.core.errors import InputError
+from preftune.core.secrets import without_keys
+from preftune.core.types import Filters
+from preftune.data.tokenization.tokenizer import BatchTokenizer
+from preftune.sampling.client import Client, ServerError
+from preftune.sampling.sample import Sample
+
+
+class Protocol:
+    """OpenAI's, which has no token ids. A sample's `tokens` are empty where the server did not give them."""
+
+    gives_ids = False
+
+    def __init__(self, client: Client, tokenizer: Any, stops: Collection[int]) -> None:
+        self.client, self._tokenizer, self._stops = client, tokenizer, sorted(stops)
+
+    @cached_property
+    def batch(self) -> BatchTokenizer:
+        return BatchTokenizer(self._tokenizer)
+
+    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+        body = {"model": model, "prompt": self._text(ids) or ids, "max_tokens": most, "seed": seed}
+        choice, usage = self.client.choice("/completions", body | self._filters(filters))
+        if usage.get("prompt_tokens") not in (None, len(ids)):
+            self.client.warn_once(
+                "counts other tokens in a prompt than --model's tokenizer. Check that it serves that model."
+            )
+        return choice
+
+    def chat(self, model: str, form: dict[str, Any], most: int, seed: int, filters: Filters) -> Sample:
+        body = {"model": model, "max_tokens": most, "seed": seed} | form | {"messages": _as_openai(form["messages"])}
+        return self.client.choice("/chat/completions", body | self._filters(filters))[0]
+
+    def prompt_logps(self, model: str, ids: list[int]) -> list[float] | None:
+        """Of each token but the first, where the server can say."""
+        return None
+
+    def objection(self, model: str, filters: Filters) -> str | None:
+        """Why it cannot give the ids that it samples, with the log-probabilities that they were sampled with."""
+        return "gives no token ids and log-probabilities. Use vLLM or SGLang, or remove sample.server"
+
+    def _filters(self, filters: Filters) -> dict[str, Any]:
+        values = {"temperature": filters.temperature, "top_p": filters.top_p}
+        if self.client.is_openai:  # its reasoning models refuse even the defaults
+            values = {key: value for key, value in values.items() if value != 1}
+        return values | ({"min_p": filters.min_p} if filters.min_p else {})
+
+    def _text(self, ids: list[int]) -> str | None:
+        """Without the begin token, which the server adds. None where it would come back as other tokens."""
+        start = self.batch.start
+        text = str(self._tokenizer.decode(ids[len(start) :], clean_up_tokenization_spaces=False))
+        return text if start + self.batch.encode([text])[0] == ids else None
+
+    def _text_alone(self, ids: list[int]) -> str:
+        if (text := self._text(ids)) is None:
+            raise InputError(
+                f"{self.client.name} takes only text, and would read this prompt as other tokens than training does. "
+                "Remove any control token typed in it, or remove sample.server."
+            )
+        return text
+
+    @contextmanager
+    def _reading(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        reply = self.client.post(self.client.root + path, body)
+        try:
+            yield reply
+        except (LookupError, TypeError, ValueError, AttributeError):
+            said = self.client.quoted(reply)
+            raise ServerError(f"{self.client.name} returned no usable answer: {said}. Check its version.") from None
+
+
+class _Transformers(Protocol):
+    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+        self._text_alone(ids)
+        return super().complete(model, ids, most, seed, filters)
+
+    def _filters(self, filters: Filters) -> dict[str, Any]:
+        """It is greedy unless told otherwise, and refuses fields that OpenAI lacks."""
+        own = {"do_sample": True, "top_k": 0, "min_p": filters.min_p or None, "repetition_penalty": 1.0}
+        return {"temperature": filters.temperature, "top_p": filters.top_p, "generation_config": json.dumps(own)}
+
+
+class _Vllm(Protocol):
+    gives_ids = True
+
+    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+        body = {"model": model, "prompt": ids, "max_tokens": most, "seed": seed, "stop_token_ids": self._stops}
+        body |= {"return_token_ids": True, "logprobs": 0, "skip_special_tokens": False} | self._filters(filters)
+        with self._reading("/v1/completions", body) as reply:
+            (choice,) = reply["choices"]
+            return _exact(choice["token_ids"], choice["logprobs"]["token_logprobs"])
+
+    def prompt_logps(self, model: str, ids: list[int]) -> list[float] | None:
+        body = {"model": model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
+        with self._reading("/v1/completions", body) as reply:
+            places = zip(reply["choices"][0]["prompt_logprobs"][1:], ids[1:], strict=True)
+            return [float(known[str(token)]["logprob"]) for known, token in places]
+
+    def objection(self, model: str, filters: Filters) -> str | None:
+        """A lone candidate is certain, unless log-probabilities are taken before the filters."""
+        if filters == Filters() or self.complete(model, self._stops[:1], 1, 0, Filters(min_p=1.0)).logps == [0.0]:
+            return None
+        return (
+            "gives log-probabilities from before the temperature and the filters. Start it with --logprobs-mode "
+            "processed_logprobs, or remove sample.temperature, top_p and min_p"
+        )
+
+    def _filters(self, filters: Filters) -> dict[str, Any]:
+        return vars(filters) | {"top_k": -1, "repetition_penalty": 1.0}
+
+
+class _Sglang(_Vllm):
+    """Through its own route, which takes and gives ids."""
+
+    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+        own = {"max_new_tokens": most, "sampling_seed": seed, "stop_token_ids": self._stops}
+        body = {"input_ids": ids, "sampling_params": own | self._filters(filters), "return_logprob": True}
+        with self._reading("/generate", body) as reply:
+            logps, tokens, *_ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
+            return _exact(tokens, logps)
+
+    def prompt_logps(self, model: str, ids: list[int]) -> list[float] | None:
+        body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
+        with self._reading("/generate", body | {"logprob_start_len": 0}) as reply:
+            places = zip(reply["meta_info"]["input_token_logprobs"][1:], ids[1:], strict=True)
+            return [float(known[0]) for known, _ in places]
+
+    def objection(self, model: str, filters: Filters) -> str | None:
+        if filters == Filters(filters.temperature):
+            return None
+        return "gives log-probabilities from before sample.top_p and min_p. Remove those"
+
+
+class _LlamaCpp(Protocol):
+    gives_ids = True
+
+    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+        body = {"model": model, "prompt": ids, "n_predict": most, "seed": seed, "return_tokens": True}
+        with self._reading("/completion", body | self._filters(filters)) as reply:
+            tokens = _exact(reply["tokens"]).tokens
+            # It does not know the template's end of turn, where the file does not name it.
+            end = next((place + 1 for place, token in enumerate(tokens) if token in self._stops), None)
+            return Sample(tokens[:end], "", reply["stop_type"] == "eos")
+
+    def _filters(self, filters: Filters) -> dict[str, Any]:
+        order = ["temperature", "top_p", "min_p"]  # by default, it applies the temperature last
+        return vars(filters) | {"top_k": -1, "repeat_penalty": 1.0, "samplers": order}
+
+
+class _Ollama(Protocol):
+    """Through its own route, since its /v1/completions would apply the chat template again."""
+
+    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+        options = vars(filters) | {"top_k": 0, "repeat_penalty": 1.0, "num_predict": most, "seed": seed}
+        options["num_ctx"] = max(4096, 1 << (len(ids) + most).bit_length())  # it would cut a longer prompt
+        body = {"model": model, "prompt": self._text_alone(ids), "raw": True, "stream": False, "options": options}
+        with self._reading("/api/generate", body) as reply:
+            return Sample([], without_keys(reply["response"]), reply["done_reason"] == "stop")
+
+
+def protocol_of(client: Client, tokenizer: Any, stops: Collection[int]) -> Protocol:
+    kinds = {"transformers": _Transformers, "vllm": _Vllm, "sglang": _Sglang, "llamacpp": _LlamaCpp, "ollama": _Ollama}
+    return kinds.get(client.kind, Protocol)(client, tokenizer, stops)
+
+
+def _exact(tokens: Any, logps: Any = None) -> Sample:
+    if not tokens or (logps is not None and len(logps) != len(tokens)):
+        raise ValueError("no tokens")
+    return Sample(list(map(int, tokens)), "", False, logps=None if logps is None else list(map(float, logps)))
+
+
+def _as_openai(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """There, each call has an id that its result names, and its arguments are text."""
+    sent, unanswered = [], list[str]()
+    for place, turn in enumerate(messages):
+        if calls := turn.get("tool_calls"):
+            unanswered = [call.get("id") or f"c{place:04d}{number:04d}" for number, call in enumerate(calls)]
+            texts = (call["function"] | {"arguments": json.dumps(call["function"]["arguments"])} for call in calls)
+            pairs = zip(unanswered, texts, strict=True)
+            turn = turn | {"tool_calls": [{"id": key, "type": "function", "function": own} for key, own in pairs]}
+        elif turn["role"] == "tool" and unanswered:
+            turn = {"tool_call_id": unanswered.pop(0)} | turn
+        sent.append(turn)
+    return sent
