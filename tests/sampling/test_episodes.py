@@ -33,7 +33,6 @@ STOPS = {
     "llama3_1": ["<|eot_id|>", "<|eom_id|>"],
     "glm4_7": ["<|user|>", "<|observation|>"],
     "gptoss": ["<|return|>", "<|call|>"],
-    "mistral": ["</s>"],
     "mistral_medium_3_5": ["</s>"],
     "deepseekv4_1_flash": ["<\uff5cend\u2581of\u2581sentence\uff5c>"],
     "gemma4": ["<turn|>", "<|tool_response>"],
@@ -100,7 +99,7 @@ def test_each_turn_has_the_context_that_the_template_gives_it(name):
     tokenizer = tokenizer_for(name)
     template, tools = ChatTemplate(tokenizer, None), [transformers.utils.get_json_schema(add)]
     call = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"first": 2, "label": "7"}}}
-    thinks = name in ("qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4_7")
+    thinks = name in ("qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4_7", "deepseekv4_1_flash")
     chat = [
         {"role": "user", "content": "Go. Now."},
         {"role": "assistant", "content": "", "tool_calls": [call]} | ({"reasoning_content": "Hm."} if thinks else {}),

@@ -7,11 +7,12 @@ from scored import engine_for
 from preftune.core.types import Example, Filters
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.verdict import samples_line
-from preftune.sampling import choosing, generation
+from preftune.sampling import generation
 from preftune.sampling.choosing import choose_tokens
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.decoding import continuous
 from preftune.sampling.generation import Guide
+from preftune.scoring.kernels import logits as logits_kernel
 
 END = tiny.VOCABULARY.index("</s>")
 PROMPTS = [np.arange(3, 3 + length, dtype=np.int32) for length in (7, 2, 11)]
@@ -100,7 +101,7 @@ def test_a_guide_takes_an_answer_back(architecture, monkeypatch):
     ],
 )
 def test_tokens_are_drawn_from_the_filtered_softmax(filters, expected, monkeypatch):
-    monkeypatch.setattr(choosing, "_USUAL_NUCLEUS", 2)
+    monkeypatch.setattr(logits_kernel, "_USUAL_NUCLEUS", 2)
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(4000, 4)
     drawn = torch.tensor(choose_tokens(logits, [torch.Generator().manual_seed(n) for n in range(4000)], filters)[0])
     shares = (drawn.bincount(minlength=4) / 4000).tolist()

@@ -162,8 +162,9 @@ def read_prompts(
     columns = _columns(corpus, config, sources)
     if tasks:
         keys = [xxhash.xxh3_64_intdigest(_as_bytes(columns[example.source])) for example in corpus]
-        # Where all rows are the same, it is the environment that draws a task.
-        corpus = corpus.with_keys(keys if len(set(keys)) > 1 else [keys[0] ^ place for place in range(len(keys))])
+        if len(set(keys)) == 1:  # then it is the environment that draws a task
+            keys = [xxhash.xxh3_64_intdigest(f"{key} {place}".encode()) for place, key in enumerate(keys)]
+        corpus = corpus.with_keys(keys)
     firsts = np.sort(np.unique(corpus.prompt_keys, return_index=True)[1])
     if repeats := np.setdiff1d(np.arange(len(corpus)), firsts).tolist():
         first = corpus[repeats[0]].source
