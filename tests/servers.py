@@ -74,26 +74,22 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-@contextmanager
 def transformers_serve(folder):
-    """Its address. It is tied to no model, and sees an empty hub cache."""
+    """It is tied to no model, and sees an empty hub cache."""
+    command = [sys.executable, "-m", "transformers.cli.transformers", "serve", "--device", "cpu"]
+    return running(command, folder, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(folder))
+
+
+@contextmanager
+def running(command, folder, **variables):
+    """A server's address, once it is ready."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "transformers.cli.transformers",
-        "serve",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
-    env, log = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder)}, folder / "serve.log"
+    command, log = [*command, "--host", "127.0.0.1", "--port", str(port)], folder / "serve.log"
     with (
         log.open("w") as file,
-        subprocess.Popen([*command, "--device", "cpu"], env=env, stdout=file, stderr=file) as server,
+        subprocess.Popen(command, env=os.environ | variables, stdout=file, stderr=file) as server,
     ):
         try:
             deadline = time.monotonic() + 180

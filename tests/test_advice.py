@@ -114,7 +114,7 @@ ROWS = [row | {"score_chosen": 2, "score_rejected": 1} for row in tiny.pairs(12)
 FINAL_TOKENS = [
     {"context_with_chat_template": row["prompt"], "chosen_decoded": " good", "rejected_decoded": " bad"} for row in ROWS
 ]
-RUNS = {name: {"objective": name} for name in BUILTINS} | {
+RUNS = {name: {"objective": name} for name, term in BUILTINS.items() if term.accepts} | {
     "a list": {"objective": [{"name": "sft"}, {"name": "dpo"}]},
     "two betas": {"objective": {"name": "dpo", "beta_chosen": 0.2, "beta_rejected": 0.3}},
     "lean": {"model": {"weights": "bf16"}},

@@ -139,6 +139,4 @@ def test_two_processes_reach_the_verdict_of_one(speaker, tmp_path):
     assert [launch.results(name) for name in layouts] == [[{}, {}]] * 2
     replicated, sharded = (result_of(preftune.Run(tmp_path / name)) for name in layouts)
     for name in ("rewards/margins", "samples/length", "samples/kl"):
-        assert replicated[name] == pytest.approx(expected[name], abs=1e-4)
-    assert sharded["rewards/margins"] == pytest.approx(expected["rewards/margins"], abs=1e-4)
-    assert "preftune eval" in sharded["summary"][-1]
+        assert [replicated[name], sharded[name]] == pytest.approx([expected[name]] * 2, abs=1e-4)

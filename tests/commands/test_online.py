@@ -11,7 +11,7 @@ from online import PROMPTS, assert_replays, graded, samples_of, token_logps
 from runs import SGD, Crash, assert_identical, column, crash_at
 
 import preftune
-from preftune import InputError
+from preftune import InputError, data
 from preftune.scoring import engine
 
 USUAL = {
@@ -236,3 +236,48 @@ def test_what_cannot_work_is_refused_before_any_weight_loads(here, command, monk
         "train", "--model", "m", "--data", data, "--out", "r", "--judge", "operator:eq", *arguments
     )
     assert (status, message in err) == (2, True), err
+
+
+def test_answers_follow_the_real_generation_prompt_and_a_prefill_and_end_with_the_templates_turn(online, speaker):
+    """Here a finished turn lacks the generation prompt's w9, and ends in a token that the model does not list."""
+    template = (
+        "<s>{% for m in messages %}<{{ m.role }}> {{ m.content }} <system>{% endfor %}"
+        "{% if add_generation_prompt %}<assistant> w9 {% endif %}"
+    )
+    rows = [
+        {"prompt": [{"role": "user", "content": f"w{n}"}, {"role": "assistant", "content": "w5"}]} for n in range(3)
+    ]
+    sample = {"count": 8, "max_tokens": 12, "temperature": 5}
+    run = online(data={"path": rows, "template": template}, judge=lambda prompt, answer: len(answer), sample=sample)
+    end, tokenizer = tiny.VOCABULARY.index("<system>"), tiny.tokenizer()
+    answers = [answer for row in samples_of(run) for answer in row["answers"]]
+    assert all(tokenizer.decode(row["prompt_ids"]).endswith("<assistant> w9 w5") for row in samples_of(run))
+    assert not any(end in answer["token_ids"][:-1] for answer in answers)
+    assert any(answer["token_ids"][-1] == end and answer["ended"] for answer in answers)
+    assert any("<user>" in answer["text"] for answer in answers)
+    assert_replays(run, speaker, sample=sample)
+
+
+def test_sampled_rows_train_on_their_ids_until_their_text_is_edited(speaker, tmp_path):
+    sample = {"count": 4, "max_tokens": 12, "temperature": 5}
+    path = preftune.sample(model=speaker, data=PROMPTS[:3], out=tmp_path / "s.jsonl", judge=graded, sample=sample)
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+
+    def trained(rows):
+        corpus = data.prepare(data.DataConfig(), tiny.tokenizer(), rows=rows, context=None)
+        return [[answer.tokens.tolist() for answer in example.answers] for example in corpus]
+
+    assert any("<user>" in answer["text"] for row in rows for answer in row["answers"])
+    assert trained(rows) == [[answer["token_ids"] for answer in row["answers"]] for row in rows]
+    rows[0]["answers"][0] |= {"text": "w1 w2", "ended": False}
+    assert trained(rows)[0][0] == [1, 2]
+
+
+def test_a_tracker_gets_the_samples(online):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run = online(log={"trackers": "tensorboard"}, train={"max_steps": 1})
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    (tag,) = events.Tags()["tensors"]
+    assert samples_of(run)[0]["answers"][0]["text"].encode() in events.Tensors(tag)[0].tensor_proto.string_val[0]
+    assert [event.value for event in events.Scalars("train/reward")] == pytest.approx(column(run, "reward"))

@@ -6,6 +6,8 @@ import pytest
 import tiny
 import torch
 import transformers
+from online import samples_of
+from runs import column
 from safetensors.torch import load_file
 
 import preftune
@@ -154,3 +156,23 @@ def test_every_round_takes_the_processor_that_was_passed(shown, tmp_path, traine
     assert norms[0] == pytest.approx(norms[1], rel=1e-4)
     if "images" in trained[0]:
         assert not transformers.AutoProcessor.from_pretrained(tmp_path / "a/model").image_processor.do_image_splitting
+
+
+def test_a_policy_gradient_on_pictures_is_the_plain_computation(shown, tmp_path):
+    settings = {"sample": {"count": 3, "max_tokens": 4}, "train": {"batch_size": 2, "max_steps": 1, "shuffle": "none"}}
+    rows = [{"prompt": row["prompt"], "images": [str(tmp_path / f"{n}.png")]} for n, row in enumerate(ROWS[:2])]
+    run = shown(data={"path": rows} | SPLIT, judge=lambda prompt, answer: len(answer), eval={"holdout": 0}, **settings)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "m")
+    processor, losses = transformers.AutoProcessor.from_pretrained(run.model_path), []
+    for number, row in enumerate(samples_of(run)):
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["prompt"]}]}]
+        text = processor.apply_chat_template(chat, add_generation_prompt=True)
+        inputs = processor(text=text, images=[pictured.picture(number)], add_special_tokens=False, return_tensors="pt")
+        rewards = torch.tensor([answer["reward"] for answer in row["answers"]])
+        for answer, advantage in zip(row["answers"], (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
+            ids = torch.cat([inputs["input_ids"], (own := torch.tensor([answer["token_ids"]]))], 1)
+            logits = model(ids, pixel_values=inputs["pixel_values"]).logits[:, -own.shape[1] - 1 : -1]
+            losses.append(-advantage * logits.log_softmax(2).gather(2, own[..., None]).flatten())
+    torch.cat(losses).mean().backward()
+    trained = [weight.grad for name, weight in model.named_parameters() if "text_model" in name or "lm_head" in name]
+    assert column(run, "grad_norm") == pytest.approx([float(torch.nn.utils.get_total_norm(trained))], rel=1e-3)

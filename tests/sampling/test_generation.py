@@ -2,16 +2,18 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from parallel.test_exactness import LONG_ROPE
 from scored import engine_for
 
 from preftune.core.types import Example, Filters
-from preftune.evaluation.samples import Sample, Samples
+from preftune.evaluation.samples import Samples
 from preftune.evaluation.verdict import samples_line
 from preftune.sampling import generation
 from preftune.sampling.choosing import choose_tokens
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.decoding import continuous
 from preftune.sampling.generation import Guide
+from preftune.sampling.sample import Sample
 from preftune.scoring.kernels import logits as logits_kernel
 
 END = tiny.VOCABULARY.index("</s>")
@@ -56,6 +58,28 @@ def test_batching_equals_whole_passes_on_each_sequence(architecture, monkeypatch
     assert drafts_of(engine, prompts=prompts) == expected
     assert torch.equal(torch.get_rng_state(), state)
     assert drafts_of(engine, prompts=prompts, seed=1) != expected
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_with_longrope_an_answer_has_the_encoding_of_its_own_length(share):
+    model = tiny.model("llama", rope_parameters=LONG_ROPE, initializer_range=0.3)
+    prompts = [*PROMPTS, np.arange(20, 35, dtype=np.int32)]
+    engine = engine_for(model, share_prefixes=share)
+    found = drafts_of(engine, count=1, prompts=prompts, stops=(), temperature=0)
+    engine.release()
+    for place, prompt in enumerate(prompts):
+        ids = prompt.tolist()
+        for _ in range(12):
+            ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+        assert found[place, 0] == ids[len(prompt) :]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_5_text"])
+def test_in_bf16_each_greedy_token_is_the_plain_models_choice_but_for_rounding(architecture):
+    plain, engine = tiny.model(architecture), engine_for(tiny.model(architecture), dtype=torch.bfloat16)
+    for (place, _), tokens in drafts_of(engine, count=1, stops=(), temperature=0).items():
+        logits = plain(torch.tensor([PROMPTS[place].tolist() + tokens])).logits[0, len(PROMPTS[place]) - 1 : -1]
+        assert (logits.amax(1) - logits[range(12), tokens]).max() < 0.1 < (logits.amax(1) - logits.mean(1)).min()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])

@@ -16,6 +16,7 @@ from preftune.models.private.torch import onednn_linear
 
 # In multiplications. Below it, oneDNN's set-up costs more than it saves.
 SMALLEST_PRODUCT = 2**25
+_SMALLEST_WEIGHT = 2**18
 _LEAST_GAIN = 1.15
 _FORMAT_VERSION = 1
 
@@ -32,7 +33,9 @@ def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     large = left.numel() * right.shape[1] >= SMALLEST_PRODUCT and min(*left.shape, right.shape[1]) > 64
-    return large and left.is_cpu and left.dtype == torch.float32 and onednn_is_faster()
+    # As in sampling: few rows, and a weight that is read once.
+    thin = right.numel() >= _SMALLEST_WEIGHT and right.T.is_contiguous() and min(right.shape) > 64
+    return (large or thin) and left.is_cpu and left.dtype == torch.float32 and onednn_is_faster()
 
 
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
