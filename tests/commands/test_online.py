@@ -267,7 +267,7 @@ def test_sampled_rows_train_on_their_ids_until_their_text_is_edited(speaker, tmp
         corpus = data.prepare(data.DataConfig(), tiny.tokenizer(), rows=rows, context=None)
         return [[answer.tokens.tolist() for answer in example.answers] for example in corpus]
 
-    assert any("<user>" in answer["text"] for row in rows for answer in row["answers"])
+    assert any("<" in answer["text"] for row in rows for answer in row["answers"])  # control tokens, as sampled
     assert trained(rows) == [[answer["token_ids"] for answer in row["answers"]] for row in rows]
     rows[0]["answers"][0] |= {"text": "w1 w2", "ended": False}
     assert trained(rows)[0][0] == [1, 2]

@@ -165,9 +165,9 @@ def test_a_policy_gradient_on_pictures_is_the_plain_computation(shown, tmp_path)
     model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "m")
     processor, losses = transformers.AutoProcessor.from_pretrained(run.model_path), []
     for number, row in enumerate(samples_of(run)):
-        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": row["prompt"]}]}]
-        text = processor.apply_chat_template(chat, add_generation_prompt=True)
-        inputs = processor(text=text, images=[pictured.picture(number)], add_special_tokens=False, return_tensors="pt")
+        chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": rows[number]["prompt"]}]}]
+        text = processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        inputs = processor(text=text, images=[pictured.picture(number)], return_tensors="pt")
         rewards = torch.tensor([answer["reward"] for answer in row["answers"]])
         for answer, advantage in zip(row["answers"], (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
             ids = torch.cat([inputs["input_ids"], (own := torch.tensor([answer["token_ids"]]))], 1)

@@ -1,11 +1,12 @@
 """Sampling in two processes gives the samples and the weights of one."""
 
 import pytest
+import tiny
 from commands.test_episodes import TASKS
 from evaluation.cases import result_of
 from online import PROMPTS, samples_of
 from parallel.launch import Launch
-from runs import SGD, assert_same_weights
+from runs import SGD, weights_in
 from servers import TinyVllm
 
 import preftune
@@ -50,7 +51,7 @@ def test_two_processes_give_the_samples_weights_and_verdict_of_one(launched, fol
     assert [[a["token_ids"] for a in row["answers"]] for row in samples_of(two)] == [
         [a["token_ids"] for a in row["answers"]] for row in samples_of(one)
     ]
-    assert_same_weights(two.model_path, one.model_path, 1e-4)
+    tiny.assert_close_tensors(weights_in(two.model_path), weights_in(one.model_path), 1e-4)
     assert result_of(two)["samples/reward_change"] == pytest.approx(result_of(one)["samples/reward_change"])
 
 

@@ -32,7 +32,7 @@ def generate(engine, prompts, limit, stops, seed):
 
 def drafts_of(engine, count=3, prompts=PROMPTS, stops=(END, 7, 8), guide=None, **settings):
     drafts, requests = [], [(Example(prompt, ()), range(count)) for prompt in prompts]
-    settings = SampleConfig(**{"max_tokens": 12, "temperature": 1} | settings)
+    settings = SampleConfig(**{"max_tokens": 12, "temperature": 1, "count": count} | settings)
     generation.generate(engine, requests, drafts.append, settings, stops, guide)
     return {(draft.request, draft.number): draft.tokens for draft in drafts}
 

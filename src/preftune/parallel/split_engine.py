@@ -38,6 +38,7 @@ from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import PackGroup
 from preftune.scoring.scorer import Scorer
+from preftune.scoring.selfcheck import probe_examples
 
 
 class SplitEngine(ReplicatedEngine):
@@ -84,6 +85,10 @@ class SplitEngine(ReplicatedEngine):
         assert self.mesh.dims.can_unshard
         with gathered(self.scorer):
             yield
+            # A backward pass prefetches the module that ran last, so that must be the same on a process that sat idle.
+            with torch.no_grad():
+                probe = probe_examples(self.scorer.head.vocab_size)
+                self.scorer(Pack(probe, [1], share=self.scorer.shares, device=self.device), Needs())
 
     def frozen_head(self) -> Callable[[Tensor], Tensor]:
         if self.scorer.path == "forward":

@@ -51,10 +51,11 @@ class CallFormat:
             self._arguments_key = re.findall(r'"(\w+)"', self._after_name[1:])[-1]
         else:  # the first call may have more before it than the second, and the last more after it
             self._opener = lead[-common_prefix_length(lead[::-1], between[::-1]) :].lstrip()
-        self._tail = tail[: common_prefix_length(tail, between)] if between else tail
+        self._tail = tail[: common_prefix_length(tail, between)].rstrip("<") if between else tail
         self._bare_tail = bare.partition(_NAME)[2].removesuffix(tail[len(self._tail) :])
         tag = _TAG.search(self._opener)
         self._marker = tag.group() if tag else self._opener
+        self._opener = self._opener[self._opener.index(self._marker) :]
         self._first_marker = tag.group() if (tag := _TAG.search(lead)) and self._opener else self._marker
 
     def read(self, text: str, types: Callable[[str, str], Any]) -> tuple[str, list[Call]]:
@@ -106,7 +107,8 @@ def _loosely(text: str) -> str:
     """A pattern for it, in which line breaks and quotes may be missing."""
     quote = r'<\|"\|>|<escape>|["\'\n]'
     parts = re.split(f"({quote})", text)
-    return "".join(f"(?:{re.escape(part)})?" if place % 2 else re.escape(part) for place, part in enumerate(parts))
+    pattern = "".join(f"(?:{re.escape(part)})?" if place % 2 else re.escape(part) for place, part in enumerate(parts))
+    return pattern.replace("true", "(?:true|false)")  # DeepSeek's says whether a value is text
 
 
 def _first_json(text: str, start: str = r"\{") -> Any:
