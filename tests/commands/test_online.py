@@ -1,7 +1,9 @@
 import json
 import os
 import signal
+import sys
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -281,3 +283,29 @@ def test_a_tracker_gets_the_samples(online):
     (tag,) = events.Tags()["tensors"]
     assert samples_of(run)[0]["answers"][0]["text"].encode() in events.Tensors(tag)[0].tensor_proto.string_val[0]
     assert [event.value for event in events.Scalars("train/reward")] == pytest.approx(column(run, "reward"))
+
+
+def test_a_function_gets_whole_groups_and_late_columns_and_may_log_arrays(online):
+    def judge(completions, tests, log_extra, **kwargs):
+        log_extra("place", np.arange(len(completions)))
+        return (np.arange(len(completions)).reshape(-1, 4).ravel() + [one or 0 for one in tests]).tolist()
+
+    rows = [{"prompt": f"w{n % 50} w{n // 50}"} | ({"tests": 100} if n > 249 else {}) for n in range(500)]
+    run = online(data=rows, judge=judge, objective={"num_iterations": 2}, train={"batch_size": 8})
+    answers = [answer for row in samples_of(run) for answer in row["answers"]]
+    assert {answer["reward"] - answer["extra"]["place"] for answer in answers} == {0, 100}
+
+
+def test_a_noisy_judge_that_raised_resumes_once_it_is_mended(online, here):
+    body = (
+        "import random\ncalls = []\ndef noisy(prompt, answer):\n    calls.append(1)\n    return random.random() / {}\n"
+    )
+    (here / "noisy_one.py").write_text(body.format("(len(calls) < 16)"))
+    with pytest.raises(InputError, match=r"ZeroDivisionError.*Mend it"):
+        online(judge="noisy_one:noisy")
+    (here / "noisy_one.py").write_text(body.format(1))
+    del sys.modules["noisy_one"]
+    assert online(judge="noisy_one:noisy", resume=True).status == "finished"
+    (here / "leaves.py").write_text("import sys\nsys.exit(0)\n")
+    with pytest.raises(InputError, match=r"cannot import leaves.*called exit"):
+        online("other", judge="leaves:judge")

@@ -16,6 +16,7 @@ from preftune.sampling.journal import Journal
 from preftune.sampling.judges import reward_model
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Group
+from preftune.sampling.judges.signature import read_signature
 from preftune.sampling.sample import Sample
 from preftune.scoring import engine
 
@@ -265,3 +266,26 @@ def test_a_reward_model_is_loaded_once(tmp_path, monkeypatch, bf16):
         [expected] * 2, abs=0.03 if bf16 else 1e-5
     )
     assert loads == [torch.bfloat16 if bf16 else torch.float32]
+
+
+def test_a_parameter_is_filled_by_its_name_wherever_it_stands():
+    def sources(function):
+        signature = read_signature(function, ["prompt", "answer", "answers"], "judge")
+        return signature.is_trl, list(signature.keywords.items())[-2:]
+
+    assert sources(lambda answer, completions, **_: 0) == (
+        True,
+        [("answer", "column:answer"), ("completions", "answer")],
+    )
+    assert sources(lambda completions, answers, **_: 0) == (
+        True,
+        [("completions", "answer"), ("answers", "column:answers")],
+    )
+    assert sources(lambda prompts, completions, rows, word="good": 0) == (
+        False,
+        [("completions", "answer"), ("rows", "row")],
+    )
+    assert sources(lambda pred, answer: 0) == (False, [("pred", "answer"), ("answer", "column:answer")])
+    assert sources(lambda p, answer: 0) == (False, [("p", "prompt"), ("answer", "answer")])
+    with pytest.raises(InputError, match="not clear which"):
+        sources(lambda said, answer: 0)

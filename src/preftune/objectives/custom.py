@@ -17,6 +17,7 @@ from pydantic import PydanticUserError, create_model
 from preftune.core.errors import InputError, did_you_mean, first_line
 from preftune.core.tensors import torch
 from preftune.core.types import Answer, Example, Scores, Totals
+from preftune.core.user_code import FAILURES, described
 from preftune.objectives.answers import Answers
 from preftune.objectives.metrics import Losses
 from preftune.objectives.pairwise import PairObjective
@@ -43,10 +44,10 @@ def load(path: str, key: str) -> object:
     importlib.invalidate_caches()
     try:
         found: object = importlib.import_module(module_name)
-    except Exception as error:
+    except FAILURES as error:
         raise InputError(
             f"{key}: cannot import {module_name}, which must be installed or in the current folder "
-            f"({type(error).__name__}: {first_line(error)})."
+            f"({described(error)})."
         ) from error
     for part in attribute.split("."):
         if not hasattr(found, part):

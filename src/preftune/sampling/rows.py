@@ -43,7 +43,7 @@ def scored_rows(groups: Sequence[Group], rewards: Rewards, count: int) -> tuple[
             rows.append(_row(prompt, *zip(*scored, strict=True)))
     log.info(f"{counts_line(counts)} {len(rows):,} of {len(groups):,} prompts are left.")
     if counts["unfinished"]:
-        log.info(f"{counts['unfinished']:,} answers reached sample.max_tokens, and were judged as they stand.")
+        log.info(f"Unfinished at sample.max_tokens, and judged as they stand: {counts['unfinished']:,}.")
     return rows, dict(counts)
 
 

@@ -72,7 +72,7 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
     start = with_pictures(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
     job = Rounds(config, objects, folder, start, tokenizer, prompts, held_out, judge)
     job.check_unchanged()
-    judge.try_out(prompts)
+    judge.try_out(prompts, config.sample.count)
     if folder.first_rows.exists():
         check_same_judges(judge, prompts, folder.path)
     job.plan_with(job.run_config(1), _made_up_row(job))

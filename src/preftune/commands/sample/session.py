@@ -10,6 +10,7 @@ from preftune.commands.setup import with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
+from preftune.core.new_output import followed, place_new_file
 from preftune.models.device import choose_device
 from preftune.models.source import find_model, load_tokenizer
 from preftune.sampling.counts import nothing_left
@@ -29,7 +30,7 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     judge = find_judges(config.judge, objects.judge, choose_device(config.model.device), environment)
     prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if judge is not None:
-        judge.try_out(prompts)
+        judge.try_out(prompts, settings.count)
     source = source and with_pictures(source, config.data, tokenizer, prompts.corpus)
     sampler = find_sampler(config, source, tokenizer, prompts.corpus, environment=environment)
     sampler.try_out(prompts)
@@ -37,7 +38,7 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     if source is not None and not settings.server:
         weights = saved_weights(config, source)
 
-    kept = out.with_name(f"{out.name}.partial")
+    kept = followed(out).with_name(f"{out.name}.partial")
     with Journal(kept) as journal:
         try:
             requests = [Request(prompt, range(settings.count)) for prompt in prompts]
@@ -48,7 +49,10 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
                 rows, counts = scored_rows(*judge_groups(judge, groups, journal), settings.count)
                 if not rows:
                     raise RunError(nothing_left(counts))
-            write_rows(out, rows)
+            write_rows(draft := kept.with_suffix(".whole"), rows)
+            if not place_new_file(draft, followed(out)):
+                draft.unlink()
+                raise InputError(f"{out} has appeared meanwhile. Move it, and repeat the command.")
         except (InputError, RunError, KeyboardInterrupt):
             if journal.entries:
                 log.info(f"All that was finished is in {kept}. The same command goes on from there.")

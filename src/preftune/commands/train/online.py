@@ -63,7 +63,7 @@ def sampled_batches(
     environment = find_environment(config, objects, policy.source, tokenizer)
     if (judges := find_judges(config.judge, objects.judge, policy.device, environment)) is None:
         raise InputError("Nothing scores the episodes. Pass --judge, or give env.factory's class a `get_reward`.")
-    judges.try_out(prompts)
+    judges.try_out(prompts, settings.count)
     links = Path(config.out or "", "served")
     sampler = find_sampler(config, policy.source, tokenizer, prompts.corpus, links=links, environment=environment)
     sampler.try_out(prompts)

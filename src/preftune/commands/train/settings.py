@@ -64,4 +64,6 @@ def check_learns_from_samples(config: Config, objective: Objective, *traits: Tra
     kind: Trait = "ranked" if config.sample.count > 2 else "pair"
     counts = dict.fromkeys((kind, *traits), 1)
     profile = DataProfile(1, counts, {kind: f"with sample.count={config.sample.count}"})
+    if kind == "ranked" and objective.splits_pairs:
+        raise InputError("This objective takes a good and a bad answer to each prompt. Set sample.count=2.")
     objective.check(profile, batch_size=config.train.batch_size, reference_from_data=False)

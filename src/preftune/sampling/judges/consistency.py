@@ -20,7 +20,7 @@ from preftune.sampling.judges.rewards import Group, Judges, Rewards
 from preftune.sampling.sample import Sample
 
 _FILE, _FORMAT_VERSION = "judged.json", 1
-_MOST_GROUPS = 64
+_MOST_GROUPS, _NOISE = 64, 3
 
 
 def judged_record(
@@ -55,18 +55,19 @@ def check_same_judges(judges: Judges, prompts: Prompts, folder: Path) -> None:
         if isinstance(judge, FunctionJudge):
             alone = Judges([judge], [1.0])
             now = alone.rewards(groups, step=record["step"]).totals
-            # One that differs from itself, as a model behind it may, can only be told by its file.
-            changed = _differ(then, now) and (
-                changed or not _differ(now, alone.rewards(groups, step=record["step"]).totals)
+            # A model behind it may make it differ from itself. Then only a clearly larger gap shows a change.
+            changed = (gap := _gap(then, now)) > 0 and gap > _NOISE * _gap(
+                now, alone.rewards(groups, step=record["step"]).totals
             )
         if changed:
             raise InputError(
                 f"Cannot resume: {judge.name} has changed, and its scores would not fit those that were trained on. "
-                "Restore it, or start again with another --out."
+                f"Restore it, or start again with another --out. To go on with it anyway, delete {folder / _FILE}."
             )
 
 
-def _differ(then: Sequence[Sequence[Score]], now: Sequence[Sequence[Score]]) -> bool:
-    """An answer that had no verdict may have one now."""
+def _gap(then: Sequence[Sequence[Score]], now: Sequence[Sequence[Score]]) -> float:
+    """The mean difference, beyond rounding. An answer without a verdict on either side says nothing."""
     before, after = (np.array([score for own in side for score in own], np.float64) for side in (then, now))
-    return not np.allclose(before[~np.isnan(before)], after[~np.isnan(before)], rtol=1e-6, atol=1e-9)
+    gaps = np.where(np.isclose(before, after, rtol=1e-6, atol=1e-9), 0, np.abs(before - after))
+    return float(np.nan_to_num(gaps).mean())

@@ -26,7 +26,7 @@ def find_judges(
     """`passed` is a function from Python, or a list of functions and import paths."""
     judges = list(_named(settings, passed, device))
     if settings.weights is not None and len(settings.weights) != len(judges):
-        raise InputError(f"judge.weights has {len(settings.weights)} entries for {len(judges)} judges. Give one each.")
+        raise InputError(f"judge.weights needs one entry for each judge: {len(judges)}, not {len(settings.weights)}.")
     weights = settings.weights or [1.0] * len(judges)
     if environment is not None:
         for place, judge in enumerate(judges):

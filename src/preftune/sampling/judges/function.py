@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import copy
 import inspect
+import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from preftune.core.errors import InputError
 from preftune.core.paths import file_digest
+from preftune.core.pictures import open_picture
 from preftune.core.user_code import FAILURES, described, name_of, started
-from preftune.data.prompts import Prompt
+from preftune.data.prompts import Prompt, Prompts
 from preftune.sampling.judges import Case, Judge, Score, Verdicts, seen_prompt
 from preftune.sampling.judges.signature import Signature, read_signature
 from preftune.sampling.sample import Sample
 
-_BATCH, _ROWS_READ_FOR_COLUMNS = 64, 200
+_BATCH = 64
 _LARGEST_SCORE = 1e15  # its square still fits into fp32
 _TRIAL_ANSWER = Sample([0], "Yes.", True)
 
@@ -51,9 +52,10 @@ class FunctionJudge(Judge):
                 self.identity = path, file_digest(Path(inspect.getfile(inspect.unwrap(function))))
 
     def bind(self, prompts: Sequence[Prompt]) -> Signature:
-        """Once, by the columns of the first prompts that it meets."""
+        """Once, by the columns of the prompts that it first meets."""
         if self._signature is None:
-            columns = {key: None for one in islice(prompts, _ROWS_READ_FOR_COLUMNS) for key in map(str, one.columns)}
+            rows = prompts.columns.values() if isinstance(prompts, Prompts) else (one.columns for one in prompts)
+            columns = {str(key): None for row in rows for key in row}
             self._signature = read_signature(self._function, columns, self.name)
             self.sees_repeats = self._signature.is_trl
         return self._signature
@@ -61,7 +63,9 @@ class FunctionJudge(Judge):
     def try_out(self, prompts: Sequence[Prompt]) -> None:
         self.bind(prompts)
         if not self.plays:  # a made-up episode would lack the calls that it may count on
-            self.decide([Case(prompts[0], (_TRIAL_ANSWER,))] * (1 + self.sees_repeats), _Unheard())
+            self.decide(
+                [Case(prompts[0], (_TRIAL_ANSWER,))] * (self.group_size if self.sees_repeats else 1), _Unheard()
+            )
 
     @property
     def reads_environments(self) -> bool:
@@ -114,6 +118,7 @@ class FunctionJudge(Judge):
         on = (
             f"the batch that starts at {where}" if len(places) > 1 else f"the answer {first.texts[0][:60]!r} to {where}"
         )
+        on = f"a made-up trial answer to {where}" if first.answers[0] is _TRIAL_ANSWER else on
         wanted = "It must take a prompt (text or a list of messages) and an answer, and return a number."
         if takes_lists:
             wanted = "It must take lists of prompts and answers, and return a list with a number for each answer."
@@ -126,7 +131,8 @@ class FunctionJudge(Judge):
         except InputError:
             raise
         except FAILURES as error:
-            raise InputError(f"{self.name} failed on {on}: {described(error)}. {wanted}") from error
+            fix = wanted if isinstance(error, TypeError | ValueError | LookupError | AttributeError) else "Mend it."
+            raise InputError(f"{self.name} failed on {on}: {described(error)}. {fix}") from error
         if len(scores) != len(places):
             raise InputError(f"{self.name} returned {len(scores)} scores for {len(places)} answers. {wanted}")
         if wrong := [score for score in scores if score is not None and not abs(score) <= _LARGEST_SCORE]:
@@ -149,7 +155,8 @@ class FunctionJudge(Judge):
 
 def _log_column(verdicts: Verdicts, places: range, column: str, values: Sequence[Any]) -> None:
     for place, value in zip(places, values, strict=True):
-        verdicts.log_extra(place, column, value)
+        own = json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part))
+        verdicts.log_extra(place, column, json.loads(own))
 
 
 def _batches(cases: Sequence[Case], signature: Signature, in_run: bool) -> Iterator[range]:
@@ -181,4 +188,12 @@ def _value(source: str, case: Case, is_trl: bool) -> Any:
     column, row = source.removeprefix("column:"), prompt.columns
     if column == "ground_truth" and column not in row and isinstance(row.get("reward_model"), Mapping):
         row = row["reward_model"]  # where verl's files hold it
+    given = row.get(column)
+    if column in ("image", "images") and prompt.example.pictures and not _are_paths(given):  # as a Dataset gives them
+        pictures = list(map(open_picture, prompt.example.pictures))
+        return pictures if isinstance(given, list) else pictures[0]
     return copy.deepcopy(row.get(column, {} if column == "extra_info" else None))
+
+
+def _are_paths(given: Any) -> bool:
+    return all(isinstance(one, str) for one in (given if isinstance(given, list) else [given]))

@@ -96,8 +96,9 @@ class Judges:
             labels.append(label if seen[label] == 1 else f"{label}_{seen[label]}")
         return labels
 
-    def try_out(self, prompts: Sequence[Prompt]) -> None:
+    def try_out(self, prompts: Sequence[Prompt], count: int = 2) -> None:
         for judge in self.judges:
+            judge.group_size = count
             judge.try_out(prompts)
 
     def unreadable(self, what: str) -> RunError:

@@ -11,7 +11,9 @@ from preftune.core.errors import InputError
 
 _PROMPT = {"prompt", "question", "query", "instruction"}
 _ANSWER = {"completion", "response", "solution_str", "answer", "reply", "output", "prediction", "generation"}
-_TRUTH = {"ground_truth", "truth", "gold", "label", "target", "reference", "expected", "solution"}
+_ANSWER |= {"pred", "predict", "model_output", "guess"}
+_SHORT_FOR_PROMPT = {"p", "q", "_", "messages"}
+_TRUTH = {"gt", "ground_truth", "truth", "gold", "label", "target", "reference", "expected", "solution"}
 _OF_LISTS = {"prompts": "prompt", "answers": "answer", "completions": "answer", "rows": "row"}
 _FROM_TRL = {"completion_ids", "trainer_state", "log_metric", "log_extra", "environments"}
 _FROM_VERL = {"data_source", "ground_truth", "extra_info"}
@@ -45,9 +47,13 @@ def read_signature(function: Callable[..., Any], columns: Collection[str], name:
     takes_lists = (
         bool(lists or {"completion_ids", "environments"}.intersection(names) or not names) and not has_one_answer
     )
-    is_ours = names[1:2] == ["answers"] or (names[1:] in (["completions"], ["completions", "rows"]) and not takes_any)
+    # TRL passes keywords of its own to every function, so one of TRL's takes any.
+    could_be_trls = (takes_any and "rows" not in names) or not _FROM_TRL.isdisjoint(names)
+    is_ours = (names[1:2] == ["answers"] and "completions" not in names) or (
+        names[1:2] == ["completions"] and not could_be_trls
+    )
     signature = Signature(takes_lists=takes_lists, is_trl=takes_lists and not is_ours)
-    sources = _list_sources(names) if takes_lists else _single_sources(names, columns, name)
+    sources = _list_sources(names, columns) if takes_lists else _single_sources(names, columns, name)
     begins_with_both = [sources.get(one) for one in names[:2]] == ["prompt", "answer"]
     for parameter in parameters:
         source, is_optional = sources.get(parameter.name), parameter.default is not parameter.empty
@@ -74,11 +80,11 @@ def read_signature(function: Callable[..., Any], columns: Collection[str], name:
     return signature
 
 
-def _list_sources(names: list[str]) -> dict[str, str]:
+def _list_sources(names: list[str], columns: Collection[str]) -> dict[str, str]:
     sources = {name: _OF_LISTS.get(name, name) for name in names if name in _OF_LISTS or name in _FROM_TRL}
     if "completions" in names:
         sources.pop("answers", None)  # a column, as in SQuAD
-    if len(names) > 1 and sources.get(names[1]) == "answer":
+    if len(names) > 1 and sources.get(names[1]) == "answer" and (names[0] in _PROMPT or names[0] not in columns):
         sources.setdefault(names[0], "prompt")
     return sources
 
@@ -99,6 +105,8 @@ def _single_sources(names: list[str], columns: Collection[str], judge: str) -> d
 
     if len(names) > 1:  # names that say nothing count by their places
         first, second = names[:2]
+        if is_free(first) and second in columns and first not in _SHORT_FOR_PROMPT and "prompt" not in first:
+            answers = [first, second]  # the second may be the right answer, and the first the model's
         if is_free(first) and not prompts and (sources.get(second) == "answer" or (is_free(second) and not answers)):
             sources[first] = "prompt"
         if not answers and sources.get(first) == "prompt" and second not in sources and second not in columns:

@@ -44,7 +44,8 @@ def fusion_fault(model: nn.Module) -> str | None:
             assert forward is not None
             with torch.enable_grad():
                 output = forward(inputs)
-                output.sin().sum().backward()
+                # A gradient that depended on the output would multiply its rounding by a real layer's large values.
+                output.backward(torch.randn(output.shape, generator=torch.Generator().manual_seed(1)))
             results.append([output.detach(), *(tensor.grad for tensor in (inputs, *weights))])
             module.zero_grad()
             inputs.grad = None
