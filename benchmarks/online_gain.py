@@ -22,7 +22,7 @@ from online import grpo_trainer
 from rounds import ROOT, correct, held_out_rewards, read, run, show
 from workloads import MODEL
 
-PROMPTS, TOKENS = ROOT / "examples" / "data" / "prompts.jsonl", 32
+PROMPTS, TOKENS, STEPS = ROOT / "examples" / "data" / "prompts.jsonl", 32, 15
 
 
 def train_trl(prompts: str, out: str, ours: str, deadline: str) -> None:
@@ -74,6 +74,7 @@ def main() -> None:
                 "train",
                 *given,
                 f"sample.max_tokens={TOKENS}",
+                f"train.max_steps={STEPS}",
                 f"train.seed={seed}",
                 *options.settings,
             )

@@ -40,6 +40,7 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         held_rows={"validation": objects.validation_rows, "test": objects.test_rows},
         processor=processor,
         judged=is_online(config, objects),
+        tasks=bool(config.env.factory),
         rewards=isinstance(config.objective, dict) and config.objective.get("name") == "reward_model",
         dump=None if dump is None else dump.expanduser(),
     )

@@ -43,6 +43,7 @@ def check(
     processor: Any = None,
     rewards: bool = False,
     judged: bool = False,
+    tasks: bool = False,
 ) -> dict[str, Any]:
     """The audit, ready for JSON. `ok` is false when training would refuse the data.
 
@@ -70,7 +71,7 @@ def check(
                 if tokenizer is None
                 else TokenEncoder(tokenizer, section, stop_tokens, processor, rewards)
             )
-            readable = as_answered(found, section, tokenizer) if judged else (found, section)
+            readable = as_answered(found, section, tokenizer, tasks) if judged else (found, section)
             corpus = load_or_build(BuildSettings(*readable, encoder, context, vocab_size, stop_early=False), root)
             if judged:
                 return corpus, _prompts_report(corpus, section)

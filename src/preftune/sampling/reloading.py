@@ -22,7 +22,7 @@ from preftune.sampling.sampler import Weights
 _NEW_ADAPTER, _VLLM_CALL, _SGLANG_CALL = "/v1/load_lora_adapter", "/collective_rpc", "/update_weights_from_disk"
 _WHAT_WORKS = (
     "vLLM needs VLLM_SERVER_DEV_MODE=1 for full tuning. For LoRA it needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, "
-    "--enable-lora and a --max-lora-rank of lora.rank or more, and takes neither lora.dora nor lora.also_train. "
+    "--enable-lora and a --max-lora-rank of lora.rank or more, and takes neither DoRA nor lora.also_train. "
     "SGLang, and `transformers serve` started without a model, take full tuning. Or remove sample.server."
 )
 _PROBE = "Could you tell me what 17 times 3 is?\nCertainly! Here is the answer: 17 times 3 is 51. I hope that helps."
