@@ -1,9 +1,11 @@
-"""Time and peak memory of two GRPO steps on a CPU, beside TRL's GRPOTrainer.
+"""Time and peak memory of two GRPO steps, beside TRL's GRPOTrainer.
 
-    python benchmarks/online.py --data FOLDER [online-short] [online-long] [--micro-batch N]
+    python benchmarks/online.py --data FOLDER [online-short] [online-long] [--micro-batch N] [--device cuda]
 
 TRL samples as it always does, and is timed so. Its answers are then replaced by ours, so that both update on the
 same tokens and their losses and gradient norms can be compared. Run nothing else meanwhile.
+On CUDA both compute in bf16, TRL samples through vLLM where that is installed and keeps its own answers, and only the
+second step is timed. That has not run on a GPU.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ import sys
 import tempfile
 import time
 import zlib
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -91,7 +94,7 @@ def grpo_trainer(model: str, rows: Any, reward: Any, batch: int, micro_batch: in
     )
 
 
-def trl_side(name: str, model: str, rows: str, ours: str, out: str, micro_batch: str) -> None:
+def trl_side(name: str, model: str, rows: str, ours: str, out: str, micro_batch: str, device: str) -> None:
     from transformers import TrainerCallback
 
     class Clock(TrainerCallback):
@@ -103,8 +106,11 @@ def trl_side(name: str, model: str, rows: str, ours: str, out: str, micro_batch:
     ends: list[float] = []
     settings = {"max_completion_length": TOKENS, "learning_rate": RATE, "max_steps": STEPS, "shuffle_dataset": False}
     batch = WORKLOADS[name].batch
+    if device == "cuda":
+        settings |= {"use_cpu": False, "bf16": True, "use_vllm": bool(find_spec("vllm")), "vllm_mode": "colocate"}
     trainer = grpo_trainer(model, read(Path(rows)), seldom_tied, batch, int(micro_batch), output_dir=out, **settings)
-    trainer.given = (one["token_ids"] for row in read(Path(ours, "samples.jsonl")) for one in row["answers"])
+    if device == "cpu":
+        trainer.given = (one["token_ids"] for row in read(Path(ours, "samples.jsonl")) for one in row["answers"])
     trainer.add_callback(Clock())
     trainer.train()
     trainer.save_model(out)
@@ -113,7 +119,7 @@ def trl_side(name: str, model: str, rows: str, ours: str, out: str, micro_batch:
     Path(out, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in timed))
 
 
-def measure(side: str, arguments: list[Any], out: Path) -> tuple[float, float, float, list[float]]:
+def measure(side: str, arguments: list[Any], out: Path, untimed: int) -> tuple[float, float, float, list[float]]:
     """Seconds of the process and of a step, peak GB, and each step's loss and gradient norm."""
     cold = {"PREFTUNE_CACHE": f"{out}-cache", "HF_DATASETS_CACHE": f"{out}-datasets"}
     with tempfile.TemporaryFile("w+") as log:
@@ -124,23 +130,32 @@ def measure(side: str, arguments: list[Any], out: Path) -> tuple[float, float, f
         if status:
             sys.exit(f"{side} failed:\n{log.seek(0) or log.read()}")
     lines, peak = read(out / "metrics.jsonl"), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-    step, curve = fmean(line["step_time"] for line in lines), [line[k] for line in lines for k in ("loss", "grad_norm")]
+    step, curve = (
+        fmean(line["step_time"] for line in lines[untimed:]),
+        [line[k] for line in lines for k in ("loss", "grad_norm")],
+    )
     print(f"{side}: {seconds:.1f} s, {step:.1f} s a step, {peak:.2f} GB; loss and norm {curve}", file=sys.stderr)
     return seconds, step, peak, curve
 
 
-def compare(name: str, folder: Path, model: str, micro_batch: int) -> str:
+def compare(name: str, folder: Path, model: str, micro_batch: int, device: str) -> str:
+    on_gpu = device == "cuda"
     with tempfile.TemporaryDirectory() as scratch:
         rows, ours, theirs = (Path(scratch, part) for part in ("prompts.jsonl", "ours", "theirs"))
         rows.write_text("".join(json.dumps(row) + "\n" for row in prompts_of(name, folder)))
         settings = (
-            f"model.device=cpu model.precision=fp32 train.batch_size={WORKLOADS[name].batch} train.shuffle=none "
+            f"model.device={device} model.precision={'bf16' if on_gpu else 'fp32'} "
+            f"train.batch_size={WORKLOADS[name].batch} train.shuffle=none "
             f"sample.max_tokens={TOKENS} optim.lr={RATE} optim.schedule=constant eval.holdout=0 "
             "checkpoint.keep_last=0 log.samples=1"
         )
         given = ["--model", model, "--data", rows, "--judge", "online:seldom_tied", "--out", ours, *settings.split()]
-        own = measure(f"{name}, preftune", ["-m", "preftune", "train", *given], ours)
-        peer = measure(f"{name}, TRL", [__file__, "trl", name, model, rows, ours, theirs, micro_batch], theirs)
+        own = measure(f"{name}, preftune", ["-m", "preftune", "train", *given], ours, on_gpu)
+        peer = measure(
+            f"{name}, TRL", [__file__, "trl", name, model, rows, ours, theirs, micro_batch, device], theirs, on_gpu
+        )
+    if on_gpu:
+        return f"| `{name}` | {peer[1] / own[1]:.1f} | {peer[0] / own[0]:.1f} | | |"
     gap = max(abs(one - other) / max(abs(other), 1) for one, other in zip(own[3], peer[3], strict=True))
     return f"| `{name}` | {peer[1] / own[1]:.1f} | {peer[0] / own[0]:.1f} | {own[2] / peer[2]:.2f} | {gap:.0e} |"
 
@@ -150,13 +165,17 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: {', '.join(WORKLOADS)}")
     parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--micro-batch", type=int, help="TRL's, in answers")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--model", default=MODEL, help="another one, to try the script out")
     options = parser.parse_args()
     warm_up()
     print(f"| Workload | A step, times TRL's speed | The process | Memory, of TRL's | Largest gap |\n{'|---' * 5}|")
     for name in options.workloads or WORKLOADS:
-        micro_batch = options.micro_batch or WORKLOADS[name].micro_batch
-        print(compare(name, options.data.resolve(), options.model, micro_batch), flush=True)
+        usual = WORKLOADS[name].micro_batch if options.device == "cpu" else WORKLOADS[name].batch * ANSWERS
+        print(
+            compare(name, options.data.resolve(), options.model, options.micro_batch or usual, options.device),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

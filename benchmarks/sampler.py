@@ -21,8 +21,7 @@ from transformers import AutoModelForCausalLM
 from workloads import MODEL, WORKLOADS
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.evaluate.session import loaded_engine
-from preftune.commands.setup import find_policy
+from preftune.commands.setup import find_policy, loaded_engine
 from preftune.config import load_config
 from preftune.core.types import Example
 from preftune.data import DataConfig
@@ -95,7 +94,7 @@ def main() -> None:
         timed(f"generate, {batch} prompts a call", partial(by_generate, model, tokenizer, batch))
         for batch in options.batches
     )
-    print(f"\npreftune writes {ours / theirs:.2f} times the tokens a second of generate. The target is 2.")
+    print(f"\npreftune writes {ours / theirs:.2f} times the tokens a second of generate.")
 
 
 if __name__ == "__main__":

@@ -10,4 +10,5 @@ export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}" HF_HUB_OFFLINE=1
 status=0
 "$python" -m pytest --quiet -m gpu --numprocesses 4 tests/scoring tests/training || status=$?
 "$python" benchmarks/gpu.py "$@"
+[ "${1:-}" != --data ] || "$python" benchmarks/online.py --device cuda --data "$2"
 exit "$status"

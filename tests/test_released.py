@@ -138,3 +138,7 @@ def test_no_function_has_gained_a_required_argument():
         function, _, argument = fact.partition(" takes ")
         if function in functions and argument.isidentifier():
             assert any(other.startswith(f"{function} has the default {argument}=") for other in now), fact
+
+
+def test_dir_lists_the_public_names():
+    assert [name for name in dir(preftune) if not name.startswith("_")] == preftune.__all__

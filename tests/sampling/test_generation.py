@@ -60,6 +60,20 @@ def test_batching_equals_whole_passes_on_each_sequence(architecture, monkeypatch
     assert drafts_of(engine, prompts=prompts, seed=1) != expected
 
 
+@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+def test_short_of_memory_it_goes_on_with_fewer_rows_to_the_same_answers(architecture, caplog):
+    engine = engine_for(model := tiny.model(architecture))
+    expected = drafts_of(engine)
+
+    def limited(module, inputs):
+        if inputs[0].shape[:-1].numel() > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model.get_output_embeddings().register_forward_pre_hook(limited)
+    assert drafts_of(engine) == expected
+    assert "Going on with 2 answers at a time" in caplog.text
+
+
 @pytest.mark.parametrize("share", [True, False])
 def test_with_longrope_an_answer_has_the_encoding_of_its_own_length(share):
     model = tiny.model("llama", rope_parameters=LONG_ROPE, initializer_range=0.3)

@@ -77,11 +77,7 @@ def as_saved(model: Any, rounding: Rounding) -> Callable[[str, Tensor], Tensor]:
 
     def saved(name: str, tensor: Tensor) -> Tensor:
         is_rounded = name in parameters and name not in wide and tensor.is_floating_point()
-        if not is_rounded:
-            return tensor.cpu()
-        # Autocast rounds matrices to nearest, and reads a norm's fp32 weights as they are.
-        is_read_whole = tensor.dim() == 1 and not name.endswith("bias") and parameters[name].dtype == torch.float32
-        return (replace(rounding, forward=torch.float32) if is_read_whole else rounding)(name, tensor)
+        return rounding(name, tensor) if is_rounded else tensor.cpu()
 
     return saved
 

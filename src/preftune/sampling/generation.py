@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -118,7 +119,7 @@ class _Scheduler:
         play: Callable[[int], Episode] | None,
     ) -> None:
         self._engine, self._decoder, self._requests, self._settings = engine, decoder, requests, settings
-        self._play, self._peak_rows = play, 0
+        self._play, self._peak_rows, self._most_rows = play, 0, sys.maxsize
         # The longest first: neighbours then need little padding, and a lack of memory shows at once.
         self._places = deque(sorted(range(len(requests)), key=lambda place: -len(requests[place][0].prompt)))
         self._begun: deque[list[Generation]] = deque()  # by request. Their environments start side by side
@@ -140,16 +141,30 @@ class _Scheduler:
             pending = [row.generation.episode.waiting for row in self._paused if row.generation.episode]
             wait(list(filter(None, pending)), _POLL_SECONDS, FIRST_COMPLETED)
             return None
+        held: list[Any] = decoder.rows + rows * bool(groups)
         with _model_code():
-            if groups:
-                logits = decoder.admit(groups)[np.repeat(np.arange(len(groups)), list(map(len, groups)))]
-                # A decoder learns what a token costs from its first prompt, and may then take more at once.
-                self._peak_rows = len(decoder.rows) if peak else 1
-            else:
-                logits = decoder.step()
+            try:
+                if groups:
+                    logits = decoder.admit(groups)[np.repeat(np.arange(len(groups)), list(map(len, groups)))]
+                    # A decoder learns what a token costs from its first prompt, and may then take more at once.
+                    self._peak_rows = len(decoder.rows) if peak else 1
+                else:
+                    logits = decoder.step()
+            except (RuntimeError, MemoryError) as error:
+                if len(held) < 2 or not is_out_of_memory(error):
+                    raise
+                self._start_again(held)
+                return None
         if len(choosing) < len(rows):
             rows, logits = [rows[n] for n in choosing], logits[choosing]
         return (rows, logits) if rows else None
+
+    def _start_again(self, rows: list[_Decoding]) -> None:
+        """With half as many rows at a time. No answer loses a token."""
+        self._most_rows, self._peak_rows = len(rows) // 2, 0
+        log.warning(f"Out of memory while sampling. Going on with {self._most_rows} answers at a time.")
+        self._decoder.clear()
+        self._waiting.extendleft(self._restarted(row) for row in rows if row not in self._paused)
 
     def retire(self, rows: list[_Decoding], revised: list[_Decoding], stops: Collection[int]) -> list[Generation]:
         """Return the answers that have ended. An episode's turn goes to its environment."""
@@ -200,6 +215,12 @@ class _Scheduler:
         while waiting or self._begun or self._places:
             if not waiting:
                 waiting += self._groups_of_next_request()
+            room = self._most_rows - len(decoder.rows) - sum(map(len, groups))
+            if room < 1:
+                break
+            if len(waiting[0]) > room:
+                whole = waiting.popleft()
+                waiting.extendleft(map(self._restarted, whole))
             beside = decoder.rows[0] if decoder.rows else groups[0][0] if groups else None
             if beside and not (
                 self._encoding(beside) == self._encoding(waiting[0][0])

@@ -58,6 +58,10 @@ class Engine:
         self.follow_plan(spec)
         self.tokens_computed = 0  # in the last `backward`; over all processes, each token counts once
         self._prepared: tuple[Sequence[Example], Budget, list[Pack]] | None = None
+        # cuDNN's attention builds a plan for each new shape, and the plain path and the sampler have many.
+        self._had_cudnn = self.device.type == "cuda" and torch.backends.cuda.cudnn_sdp_enabled()
+        if self._had_cudnn:
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def follow_plan(self, spec: EngineSpec) -> None:
         self.budget = spec.budget or DEFAULT_BUDGETS[self.device.type]
@@ -153,6 +157,8 @@ class Engine:
 
     def release(self) -> None:
         """Leave the model as transformers expects it."""
+        if self._had_cudnn:
+            torch.backends.cuda.enable_cudnn_sdp(True)
         self.blocks.undo()
         self.scorer.release()
         self.scorer.zero_grad()

@@ -47,5 +47,9 @@ class Decoder(ABC):
     def step(self) -> Tensor:
         """Feed each row's last token."""
 
+    def clear(self) -> None:
+        """Let go of all rows and their cache, also after a pass that failed."""
+        self.rows = []
+
     def drop(self, rows: Sequence[Row]) -> None:
         self.rows = [row for row in self.rows if row not in rows]

@@ -73,6 +73,9 @@ class CachedDecoder(_Batched):
         ids = torch.tensor([row.tokens[-1:] for row in self.rows], device=self._device)
         return self._feed(ids, (self._mask.sum(1) - 1 + self._offsets)[:, None])
 
+    def clear(self) -> None:
+        self.rows, self._cache = [], None
+
     def drop(self, rows: Sequence[Row]) -> None:
         if rows and (kept := [place for place, row in enumerate(self.rows) if row not in rows]):
             self._select(kept)

@@ -128,6 +128,9 @@ class ContinuousDecoder(Decoder):
             row.fed = len(row.tokens)
         return self._scorer.head.logits(states[: len(self.rows)])
 
+    def clear(self) -> None:
+        self.rows, self._layers, self._prompts = [], [], []
+
     def drop(self, rows: Sequence[Row]) -> None:
         """The last slot fills each gap, so that a step reads no slot that is idle."""
         for row in rows:
