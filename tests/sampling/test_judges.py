@@ -213,9 +213,9 @@ def test_other_trainers_functions_run_unchanged(function):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda guess, gold: 1, "not clear which of its parameters"),
+        (lambda said, gold: 1, "not clear which of its parameters"),
         (lambda prompt, gold: 1, "not clear which"),
-        (lambda guess, truth: 1, "not clear which"),
+        (lambda said, truth: 1, "not clear which"),
         (lambda response, reply: 1, "not clear which"),
         (lambda response, ground_truth: 1, "takes `ground_truth`, and the data has no such column"),
         (lambda completions, solution, **kwargs: [1], "takes `solution`"),
