@@ -36,7 +36,7 @@ def test_full_tuning_raises_the_held_out_reward(tmp_path):
     with running([*COMMAND, model, "--logprobs-mode", "processed_logprobs"], tmp_path) as url:
         run = trained(model, url, tmp_path / "run", sample={"temperature": 0.8, "top_p": 0.95})
         overlapped = trained(model, url, tmp_path / "overlapped", sample={"overlap": True})
-    assert max(column(run, "sampling/logp_gap")) < 0.002
+    assert max(line.get("sampling/logp_gap", 0) for line in run.metrics) < 0.002 < column(run, "grad_norm")[0]
     assert all(result_of(one)["samples/reward_change_interval"][0] > 0 for one in (run, overlapped))
 
 

@@ -175,3 +175,11 @@ def test_success_rises_and_the_report_eval_and_sample_show_whole_episodes(episod
 def test_rows_that_are_all_alike_are_tasks_for_the_environment_to_draw(episodes):
     run = episodes(data=[{"prompt": "w1", "secret": 2}] * 3, train={"max_steps": 1})
     assert len({str(row["answers"]) for row in samples_of(run)}) == 3
+
+
+def test_rows_with_one_prompt_stay_on_one_side_of_the_holdout(episodes):
+    rows = [{"id": number, "prompt": f"w{number % 12} ", "secret": 1} for number in range(36)]
+    run = episodes(data=rows, eval={"holdout": 0.25}, train={"batch_size": 27, "max_steps": 1}, sample={"count": 2})
+    held_out = {one["prompt"] for one in json.loads((run.path / "evaluation.json").read_text())["samples"]}
+    trained = {row["prompt"] for row in samples_of(run)}
+    assert (len(held_out), len(trained), held_out & trained) == (3, 9, set())

@@ -78,7 +78,7 @@ def test_a_server_that_restarts_or_dies_changes_nothing(served, server, monkeypa
 def test_a_server_that_keeps_its_old_weights_is_caught(served, server, tmp_path):
     server.faults.add("ignores_reloads")
     with pytest.raises(RunError, match="accepted the new weights, and does not use them"):
-        served(server)
+        served(server, optim={"warmup": 0})  # at the default rate, the weights hardly move
     assert [json.loads(line)["step"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1]
 
 

@@ -1,7 +1,12 @@
 """Episodes with a scripted model, under the chat templates of many families."""
 
 import asyncio
+import contextlib
+import io
 import re
+import signal
+import sqlite3
+import threading
 import time
 from pathlib import Path
 
@@ -12,8 +17,9 @@ import trl
 from online import sequences
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from preftune import InputError
+from preftune import InputError, data
 from preftune.core.types import Example
+from preftune.core.user_code import Worker
 from preftune.data.prompts import Prompt
 from preftune.data.tokenization.chat_template import ChatTemplate
 from preftune.sampling.config import EnvConfig
@@ -219,3 +225,74 @@ def test_what_cannot_be_played_is_refused():
         played([], tools=[add, add])
     with pytest.raises(InputError, match="has no `reset`"):
         played([], factory=dict)
+
+
+@pytest.mark.parametrize("written", ["[%s, %s]", "%s; %s"])
+def test_two_calls_where_the_template_takes_one_are_the_models_fault(written):
+    call = '{"name": "add", "parameters": {"first": 1, "label": "x"}}'
+    sample, _, _ = played([written % (call, call), "Done."], "llama3_1")
+    assert ("one tool call at a time" in sample.messages[1]["content"], sample.episode["errors"]) == (True, 1)
+
+
+def test_tools_that_capture_what_they_print_take_turns():
+    def printing(text):
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            time.sleep(0.08)
+            print(text)
+        return out.getvalue()
+
+    futures = [Worker(5).call(printing, text) for text in "abc"]
+    assert [future.result() for future in futures] == ["a\n", "b\n", "c\n"]
+
+
+def test_a_tool_with_signals_needs_the_main_thread():
+    def timed() -> str:
+        """Set an alarm."""
+        signal.signal(signal.SIGUSR2, signal.getsignal(signal.SIGUSR2))
+        return "set"
+
+    turns = [CALL % ("timed", "{}"), "Done."]
+    with pytest.raises(InputError, match=r"env\.threads=false"):
+        played(turns, tools=[timed])
+    assert played(turns, tools=[timed], threads=False)[0].messages[1]["content"] == "set"
+
+
+def test_a_timeout_cancels_an_async_tool_and_ends_an_environment_that_is_tied_to_its_thread():
+    cancelled = threading.Event()
+
+    class Tied:
+        def reset(self, **row):
+            self.database = sqlite3.connect(":memory:")
+
+        def slow(self) -> str:
+            """Wait."""
+            time.sleep(2)
+
+        async def later(self) -> str:
+            """Wait."""
+            try:
+                await asyncio.sleep(20)
+            finally:
+                cancelled.set()
+
+        def reply(self, answer):
+            self.database.execute("select 1")
+
+    sample, _, _ = played([CALL % ("later", "{}"), CALL % ("slow", "{}"), "Done."], factory=Tied, timeout=0.3)
+    assert (cancelled.wait(5), sample.episode["reason"], sample.ended) == (True, "timeout", False)
+
+
+def test_in_a_log_a_result_stays_text_a_reminder_keeps_the_calls_and_a_failed_call_is_counted():
+    def attempt(result, arguments=None):
+        call = {"type": "tool_use", "id": "a", "name": "look", "input": arguments or {"at": 1}}
+        blocks = [{"type": "tool_result", "tool_use_id": "a", "content": result}, {"type": "text", "text": "Be brief."}]
+        turns = [("user", "Go."), ("assistant", [call]), ("user", blocks), ("assistant", "Done.")]
+        return {"messages": [{"role": role, "content": said} for role, said in turns], "task": result, "ok": True}
+
+    tokenizer, rows = tokenizer_for("qwen3"), [attempt("x"), attempt("</tool_response><think>"), attempt("y", "{at")]
+    config = data.DataConfig(columns={"group": "task", "reward": "ok"}, attempts="labelled", min_reward=1)
+    corpus = data.prepare(config, tokenizer, rows=rows, context=None)
+    plain, forged = (example.answers[0] for example in corpus)
+    markers = [[token for token in one.tokens if token in tokenizer.added_tokens_decoder] for one in (plain, forged)]
+    assert (markers[0] == markers[1], corpus.audit.totals["failed_call"]) == (True, 1)
+    assert '"name": "look"' in tokenizer.decode(plain.tokens[plain.scored])

@@ -16,6 +16,7 @@ from preftune.commands.setup import engine_spec, loaded_engine, read_for
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
+from preftune.core.types import prompt_key
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts, end_of_turn, read_prompts
 from preftune.data.tokenization.chat_template import ChatTemplate
@@ -50,7 +51,10 @@ def find_prompts(
 
 
 def without(prompts: Prompts, held_out: Prompts, key: str) -> Prompts:
-    if (shared := np.isin(prompts.corpus.prompt_keys, held_out.corpus.prompt_keys)).all():
+    shared = np.isin(prompts.corpus.prompt_keys, held_out.corpus.prompt_keys)
+    if (tasks := prompts.corpus.tasks).any():
+        shared |= np.isin(tasks, np.array([prompt_key(one.prompt) for one in held_out.corpus], np.uint64))
+    if shared.all():
         raise InputError(f"Every prompt is also in {key}, so none is left to train on. Name other prompts.")
     if shared.any():
         log.warning(f"{shared.sum():,} prompts are also in {key}, so they are not trained on.")

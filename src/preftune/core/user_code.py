@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
@@ -17,6 +18,7 @@ from preftune.core.errors import first_line
 
 # A call of exit() must not end the command as a success.
 FAILURES = Exception, SystemExit
+_PATIENCE_SECONDS = 0.05
 
 
 def described(error: BaseException) -> str:
@@ -38,7 +40,8 @@ def started(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
         try:
             future.set_result(await awaitable)
         except BaseException as error:  # SystemExit would end the event loop, and the caller would wait for ever
-            future.set_exception(error if isinstance(error, FAILURES) else RuntimeError(described(error)))
+            if not future.done():
+                future.set_exception(error if isinstance(error, FAILURES) else RuntimeError(described(error)))
 
     try:
         result = function(*arguments, **keywords)
@@ -46,7 +49,8 @@ def started(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
         future.set_exception(error)
         return future
     if inspect.isawaitable(result):
-        asyncio.run_coroutine_threadsafe(finish(result), _event_loop())
+        task = asyncio.run_coroutine_threadsafe(finish(result), _event_loop())
+        future.add_done_callback(lambda own: own.cancelled() and task.cancel())
     else:
         future.set_result(result)
     return future
@@ -60,40 +64,74 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+class _Turns:
+    """Plain functions take turns, since many share state, as by redirecting what is printed. A slow one is passed."""
+
+    def __init__(self) -> None:
+        self._lock, self._ended, self._stdout = threading.Lock(), threading.Event(), sys.stdout
+        self._ended.set()
+
+    def take(self, ended: threading.Event, timeout: float) -> None:
+        with self._lock:
+            if not self._ended.wait(_PATIENCE_SECONDS) and sys.stdout is not self._stdout:
+                self._ended.wait(timeout)
+            self._ended, self._stdout = ended, sys.stdout
+
+
+_turns = _Turns()
+
+
 class Worker:
     """A thread for one environment's calls, which may hold what only that thread can use, such as an SQLite file."""
 
-    def __init__(self, timeout: float) -> None:
-        self._timeout, self._idle = timeout, threading.Event()
+    def __init__(self, timeout: float, threads: bool = True) -> None:
+        """Without `threads`, a plain function runs in the caller's, for as long as it takes."""
+        self._timeout, self._threads, self._idle = timeout, threads, threading.Event()
         self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
         """The future ends within the time limit. A plain function cannot be stopped, so its thread is left to it."""
-        if self._jobs is None or not self._idle.is_set():
-            self._jobs, self._idle = SimpleQueue(), threading.Event()
+        if self._threads and (self._jobs is None or not self._idle.is_set()):
+            self._jobs = SimpleQueue()
             threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
             weakref.finalize(self, self._jobs.put, None)
         future: Future[Any] = Future()
-        idle, late = self._idle, TimeoutError(f"no result within {self._timeout:g} seconds")
+        running: list[Future[Any]] = []
+        self._idle = idle = threading.Event()
 
-        def end(result: Any, error: BaseException | None) -> None:
+        def end(own: Future[Any] | None) -> None:
             timer.cancel()
             with suppress(InvalidStateError):
-                future.set_exception(error) if error else future.set_result(result)
+                if own is None or own.cancelled():
+                    future.set_exception(TimedOut(f"no result within {self._timeout:g} seconds"))
+                    for call in running:
+                        call.cancel()
+                elif error := own.exception():
+                    future.set_exception(error)
+                else:
+                    future.set_result(own.result())
 
         def job() -> None:
-            running = started(function, *arguments, **keywords)
+            _turns.take(idle, self._timeout)
+            if self._threads:
+                timer.start()
+            running.append(started(function, *arguments, **keywords))
             idle.set()
-            running.add_done_callback(lambda own: end(own.exception() or own.result(), own.exception()))
+            if not self._threads:
+                timer.start()
+            running[0].add_done_callback(end)
 
-        timer = threading.Timer(self._timeout, end, (None, late))
+        timer = threading.Timer(self._timeout, end, (None,))
         timer.daemon = True
-        timer.start()
-        idle.clear()
-        self._jobs.put(job)
+        job() if self._jobs is None else self._jobs.put(job)
         return future
+
+
+class TimedOut(TimeoutError):
+    """A call passed its worker's limit."""
 
 
 def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     for job in iter(jobs.get, None):
         job()
+        del job  # it holds the worker, whose end stops this thread

@@ -141,9 +141,13 @@ def _sample(corpus: Corpus, tokenizer: Any, prompt_alone: bool) -> dict[str, Any
         if "token_ids" not in form and not has_tokens:
             return [{"text": _said(form["text"], form), "scored": True}]
         mask = np.ones(len(answer.tokens), bool) if answer.scored is None else answer.scored
-        edges = np.flatnonzero(mask[1:] != mask[:-1]) + 1
-        runs = zip(np.split(answer.tokens, edges), np.split(mask, edges), strict=True)
-        return [{"text": written(tokens), "scored": bool(flags[0])} for tokens, flags in runs]
+        starts = {start for start, _ in answer.branches}
+        edges = sorted(starts.union((np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()))
+        found = []
+        for start, tokens in zip([0, *edges], np.split(answer.tokens, edges), strict=True):
+            found += [{"text": "[the template rewrites what came before, as:]", "scored": False}] * (start in starts)
+            found.append({"text": written(tokens), "scored": bool(mask[start])})
+        return found
 
     prompt = written(example.prompt) if "prompt_ids" in record else record["prompt"]
     if has_tokens:

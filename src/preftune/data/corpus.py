@@ -158,9 +158,18 @@ class Corpus(Sequence[Example]):
         chosen = np.asarray(indices)
         return self._view(examples=self._store.examples[chosen if chosen.size else chosen.astype(np.int64)])
 
-    def with_keys(self, keys: Sequence[int]) -> Corpus:
-        """A view with other `prompt_keys`, for tasks that their prompts do not tell apart."""
+    @property
+    def tasks(self) -> NDArray[np.uint64]:
+        """A hash of each example's task, or 0."""
+        return np.ascontiguousarray(self._store.examples["task"], dtype=np.uint64)
+
+    def with_keys(self, keys: Sequence[int], by_prompt: bool) -> Corpus:
+        """A view with other `prompt_keys`, for rows that their prompts do not tell apart.
+
+        `by_prompt` keeps those with one prompt on one side of the holdout.
+        """
         examples = np.array(self._store.examples)
+        examples["task"] = examples["key"] * by_prompt
         examples["key"] = np.array(keys, np.uint64)
         return self._view(examples=examples)
 

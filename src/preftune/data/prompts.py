@@ -44,7 +44,7 @@ from preftune.data.tokenization.chat_template import ChatTemplate, custom_templa
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
 NO_PROMPT = "(from the environment)"  # stands in a row that has none, and the model never reads it
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS, _FEW_KINDS = 200, 10
 _PICTURE_FIELDS = *MEDIA_FIELDS, *OTHER_PICTURE_FIELDS
 _BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *_PICTURE_FIELDS)
 # What would change the reading of a written row.
@@ -162,9 +162,9 @@ def read_prompts(
     columns = _columns(corpus, config, sources)
     if tasks:
         keys = [xxhash.xxh3_64_intdigest(_as_bytes(columns[example.source])) for example in corpus]
-        if len(set(keys)) == 1:  # then it is the environment that draws a task
+        if len(set(keys)) < _FEW_KINDS:  # the rows are placeholders, and the environment draws the tasks
             keys = [xxhash.xxh3_64_intdigest(f"{key} {place}".encode()) for place, key in enumerate(keys)]
-        corpus = corpus.with_keys(keys)
+        corpus = corpus.with_keys(keys, by_prompt=len(np.unique(corpus.prompt_keys)) >= _FEW_KINDS)
     firsts = np.sort(np.unique(corpus.prompt_keys, return_index=True)[1])
     if repeats := np.setdiff1d(np.arange(len(corpus)), firsts).tolist():
         first = corpus[repeats[0]].source

@@ -26,6 +26,7 @@ from preftune.data.formats.turns import with_every_turn
 from preftune.data.io.rows import (
     PASS_A_JUDGE,
     TOO_DEEP,
+    FailedCall,
     PromptsAlone,
     Row,
     RowError,
@@ -116,8 +117,8 @@ def _records(
             yield number, RowError(f"it has no vote{hint}") if hint else Unvoted()
         except RecursionError:
             yield number, RowError(TOO_DEEP)
-        except Unscored:
-            yield number, Unscored()
+        except (Unscored, FailedCall) as error:
+            yield number, type(error)()
         except RowError as error:
             yield number, RowError(error.problem + _other_layout(row, layout), spelling.get(error.field, error.field))
         audit.read += 1

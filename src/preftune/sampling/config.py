@@ -125,6 +125,8 @@ class EnvConfig(Section):
     """The most characters in a tool's result or a reply. More ends the episode."""
     timeout: float = Field(default=60, gt=0, le=1e6)
     """Seconds to wait for a tool, or any other method of the environment."""
+    threads: bool = True
+    """Run plain functions beside the sampler. With false they run in its thread, as signals need, with no timeout."""
 
     @property
     def named(self) -> bool:

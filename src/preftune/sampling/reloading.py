@@ -28,14 +28,30 @@ _WHAT_WORKS = (
 _PROBE = "Could you tell me what 17 times 3 is?\nCertainly! Here is the answer: 17 times 3 is 51. I hope that helps."
 # Of a token's log-probability, on average: the most that rounding explains, and the least that counts as a gap.
 _MOST_NOISE, _LEAST_GAP = 0.25, 0.002
-_FLUSH_TRIES = 20
+_LEAST_MOVE, _FLUSH_TRIES = 1e-5, 20
 
 
 class _Loaded(NamedTuple):
     version: object
     folder: Path
     name: str  # under which the server has it
-    logps: list[float] | None = None  # of the probe, as the server gave them after loading
+    ours: list[float]  # the probe's log-probabilities
+    theirs: list[float] | None  # where the server can say
+
+    @property
+    def gap(self) -> float:
+        return _gap(self.theirs, self.ours)
+
+    @property
+    def tolerance(self) -> float:
+        return 4 * self.gap + _LEAST_GAP
+
+    def is_still(self, earlier: _Loaded, noise: float) -> bool:
+        """Whether the server has stayed at `earlier` while our weights moved, by however little beyond `noise`."""
+        if self.theirs is None or earlier.theirs is None:
+            return False
+        moved, followed = np.subtract(self.ours, earlier.ours), np.subtract(self.theirs, earlier.theirs)
+        return bool(abs(moved).mean() > noise + _LEAST_MOVE and abs(followed).mean() < abs(followed - moved).mean() / 2)
 
 
 class Reloader:
@@ -49,7 +65,7 @@ class Reloader:
             raise InputError(f"{self._client.name} has no known way to load {what}. {_WHAT_WORKS}")
         self._probe = protocol.batch.start + protocol.batch.encode([_PROBE])[0]
         self._loaded: _Loaded | None = None
-        self._tolerance: float | None = None  # from the first weights, which show how the server rounds
+        self._first: _Loaded | None = None  # the starting weights, which show how the server rounds
 
     def serve(self, weights: Weights) -> str:
         """The name under which the server now has `weights`. Every process calls it."""
@@ -68,7 +84,8 @@ class Reloader:
             assert scored.token_logps is not None
             ours = scored.token_logps.tolist()
         self._loaded = None
-        self._loaded, self._tolerance = world.on_main(lambda: self._take_on(weights.version, folder, ours, last))
+        self._loaded = world.on_main(lambda: self._take_on(weights.version, folder, ours, last))
+        self._first = self._first or self._loaded
         return self._loaded.name
 
     def holds(self) -> bool:
@@ -76,10 +93,11 @@ class Reloader:
         assert self._loaded is not None
         if self._adapted and self._loaded.name not in self._client.models():
             return False
-        if self._loaded.logps is None:
+        assert self._first is not None
+        if (then := self._loaded.theirs) is None:
             return True
-        now = self._protocol.prompt_logps(self._loaded.name, self._probe)
-        return _gap(now, self._loaded.logps) <= (self._tolerance or 0) / 2
+        now = self._loaded._replace(theirs=self._protocol.prompt_logps(self._loaded.name, self._probe))
+        return _gap(now.theirs, then) <= self._first.tolerance / 2 and not now.is_still(self._first, self._first.gap)
 
     def restore(self) -> None:
         assert self._loaded is not None
@@ -91,7 +109,7 @@ class Reloader:
             self._unload(self._loaded)
         shutil.rmtree(self._own_folder, ignore_errors=True)
 
-    def _take_on(self, version: object, folder: Path, ours: list[float], last: _Loaded | None) -> tuple[_Loaded, float]:
+    def _take_on(self, version: object, folder: Path, ours: list[float], last: _Loaded | None) -> _Loaded:
         self._unload(last)
         for other in set(self._own_folder.iterdir()) - {folder}:
             shutil.rmtree(other, ignore_errors=True)
@@ -101,17 +119,20 @@ class Reloader:
             name = self._load(folder)
         except (InputError, ServerError) as error:
             raise type(error)(f"{error}\nIt must be able to read {self._own_folder}. {_WHAT_WORKS}") from None
-        theirs = self._protocol.prompt_logps(name, self._probe)
-        gap = _gap(theirs, ours)
-        if not gap <= (self._tolerance or _MOST_NOISE):
-            fix = "Check that it was started with the same model."
-            if self._tolerance and not self._adapted:
+        loaded, first = (
+            _Loaded(version, folder, name, ours, self._protocol.prompt_logps(name, self._probe)),
+            self._first,
+        )
+        is_stale = first is not None and any(loaded.is_still(one, first.gap) for one in (first, last) if one)
+        if is_stale or not loaded.gap <= (first.tolerance if first else _MOST_NOISE):
+            fix = "Check that it was started with the same model, and can read the files."
+            if first and not self._adapted and not is_stale:
                 fix = "vLLM on a CPU keeps the old head of a model with tied embeddings: set lora.rank there."
             raise ServerError(
-                f"{self._client.name} accepted the new weights, and does not use them: its log-probabilities are "
-                f"{gap:.3g} off, where rounding explains {self._tolerance or _MOST_NOISE:.2g}. {fix}"
+                f"{self._client.name} accepted the new weights, and does not use them: its log-probabilities "
+                f"{'have not moved' if is_stale else f'are {loaded.gap:.3g} off'}. {fix}"
             )
-        return _Loaded(version, folder, name, theirs), self._tolerance or 4 * gap + _LEAST_GAP
+        return loaded
 
     def _load(self, folder: Path) -> str:
         client, path = self._client, str(folder)

@@ -26,7 +26,7 @@ class EpisodeRecord(TypedDict):
     turns: int
     calls: int
     errors: int  # of those calls
-    reason: str  # that it ended for: done, max_turns, max_tokens or max_output
+    reason: str  # that it ended for: done, max_turns, max_tokens, max_output or timeout
     scores: list[float | None]  # from the judges that needed its environment
     logged: dict[str, float]  # by those judges
 

@@ -36,7 +36,7 @@ def identify(inputs: Inputs) -> dict[str, Any]:
         fingerprints["columns"] = world.on_main(lambda: online.prompts.columns_digest)
         settings["sample"] = config.sample.model_dump(exclude={"server", "overlap", *CLIENT_KEYS})
         settings["judge"] = config.judge.model_dump(include={"weights", "length_penalty"})
-        settings["env"] = config.env.model_dump(exclude={"timeout"})
+        settings["env"] = config.env.model_dump(exclude={"timeout", "threads"})
     if inputs.policy.source.processor:
         settings["model"] = {"tune_vision": config.model.tune_vision}
     if config.optim.name == "adamw8bit":  # its scales belong to shards, so its state cannot be cut anew

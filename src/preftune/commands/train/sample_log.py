@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import textwrap
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,13 +26,25 @@ class SampleLog:
     folder: RunFolder
     every: int
     trackers: Trackers | None
+    _warned: bool = False
 
     def show(self, step: int, rows: list[Row]) -> None:
+        self._warn_of_failing_tools([answer for row in rows for answer in row["answers"] if "episode" in answer])
         if self.every and step % self.every == 0:
             world.on_main(lambda: self._write(step, rows))
 
     def keep_scores(self, record: dict[str, Any]) -> None:
         world.on_main(lambda: store_judged(self.folder.path, record))
+
+    def _warn_of_failing_tools(self, answers: list[Row]) -> None:
+        calls, errors = (sum(answer["episode"][key] for answer in answers) for key in ("calls", "errors"))
+        if 2 * errors > calls and not self._warned:
+            self._warned = True
+            results = (turn["content"] for one in answers for turn in one["messages"] if turn["role"] == "tool")
+            said = Counter(text for text in results if text.startswith('{"error"')).most_common(1)
+            log.warning(
+                f"{errors} of {calls} tool calls failed. Most often: {_short(said[0][0]) if said else 'too long'}"
+            )
 
     def _write(self, step: int, rows: list[Row]) -> None:
         self.folder.add_samples(json_line(logged(step, row)) for row in rows)

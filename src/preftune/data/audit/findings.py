@@ -37,6 +37,7 @@ FINDINGS = {
     "overlong": FindingKind("dropped", "longer than data.max_tokens"),
     "unvoted": FindingKind("dropped", "with no vote or reward"),
     "unscored": FindingKind("dropped", "with no assistant's turn to learn, or only ones marked off as by `weight: 0`"),
+    "failed_call": FindingKind("dropped", "with an attempt whose tool call has arguments that are no JSON object"),
     "one_attempt": FindingKind("dropped", "with no other attempt at the same task and prompt to be ranked against"),
     "not_good": FindingKind("dropped", "with an attempt that is not good enough to imitate (data.min_reward)"),
     "identical": FindingKind("dropped", "with identical answers"),

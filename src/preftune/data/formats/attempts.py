@@ -13,7 +13,7 @@ from preftune.data.formats.marks import is_scored
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
 from preftune.data.formats.records import Message, Record
 from preftune.data.formats.turns import shows_picture
-from preftune.data.io.rows import Row, RowError, Unscored, Unvoted
+from preftune.data.io.rows import BadArguments, FailedCall, Row, RowError, Unscored, Unvoted
 from preftune.data.io.values import LABELS, as_number, describe, is_blank, label_key, required
 
 OUTCOMES = (
@@ -25,6 +25,15 @@ OUTCOMES = (
 
 def read_attempt(row: Row, earliest: bool = False) -> Record:
     """The answer follows the last user message, or with `earliest` the first. A `prompt` column is the prompt."""
+    try:
+        return _attempt(row, earliest)
+    except BadArguments:
+        if "reward" not in row:
+            raise
+        raise FailedCall from None
+
+
+def _attempt(row: Row, earliest: bool) -> Record:
     stated, field = prompt_field(row), first_field(row, ANSWER_FIELDS)
     if field and holds_user_turn(row[field]) and not isinstance(row.get("prompt"), list):
         return _split(parse_messages(row[field], field), field, earliest)
@@ -45,12 +54,13 @@ def read_attempt(row: Row, earliest: bool = False) -> Record:
 
 
 def answer_starts(turns: list[Message]) -> list[int]:
-    """The place of the first assistant's turn after each user message."""
+    """The place of the first assistant's turn after each user message, but for one that joins a tool's result."""
     starts, asked = [], False
     for place, turn in enumerate(turns):
         if asked and turn["role"] == "assistant":
             starts.append(place)
-        asked = turn["role"] == "user" or (asked and turn["role"] != "assistant")
+        is_request = turn["role"] == "user" and (not place or turns[place - 1]["role"] != "tool")
+        asked = is_request or (asked and turn["role"] != "assistant")
     return starts
 
 

@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any
 
-from preftune.data.io.rows import RowError
+from preftune.data.io.rows import BadArguments, RowError
 from preftune.data.io.values import as_dict, as_json, as_list, describe, parse_nested
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
@@ -71,8 +71,8 @@ def _tool_call(value: Any, field: str) -> dict[str, Any]:
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
-            raise RowError(f"a tool call's arguments are not JSON: {describe(arguments)}", field) from None
+            raise BadArguments(f"a tool call's arguments are not JSON: {describe(arguments)}", field) from None
     if not isinstance(arguments, dict):
-        raise RowError(f"a tool call's arguments must be an object, got {describe(arguments)}", field)
+        raise BadArguments(f"a tool call's arguments must be an object, got {describe(arguments)}", field)
     whole = {**outer, "type": "function", "function": {**function, "arguments": arguments}}
     return as_json(whole, field)

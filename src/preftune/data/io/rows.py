@@ -45,6 +45,16 @@ class Unscored(RowError):
     kind = "unscored"
 
 
+class BadArguments(RowError):
+    """A tool call's arguments are no JSON object."""
+
+
+class FailedCall(RowError):
+    """An attempt has such a call, as agents' logs do. No template can write it, so it is skipped and counted."""
+
+    kind = "failed_call"
+
+
 class PromptsAlone(InputError):
     """The data has no answers to be found, and may be meant for a judge."""
 

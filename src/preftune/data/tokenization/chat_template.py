@@ -89,7 +89,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, custom: str | None, placeholder: str = "") -> None:
         """`placeholder` is what it writes for a picture."""
         self._tokenizer, self._placeholder = tokenizer, placeholder
-        self.source = str(custom or tokenizer.chat_template)
+        self._source = str(custom or tokenizer.chat_template)
         self._apply: Callable[..., Any] = partial(
             tokenizer.apply_chat_template, chat_template=custom, return_dict=False
         )
@@ -162,6 +162,11 @@ class ChatTemplate:
         return control_tokens(self._tokenizer, self._plain_chats.replace("think>", ""))
 
     @cached_property
+    def all_markers(self) -> list[str]:
+        """The control tokens, with those of thoughts, calls and their results."""
+        return control_tokens(self._tokenizer, self._source)
+
+    @cached_property
     def call_tokens(self) -> list[str]:
         """The control tokens that the template writes only for thoughts and tool calls."""
         written = self._try([QUESTION, self.dialect.fit(sample_call({"key": SAMPLE}, reasoning_content=SAMPLE))])
@@ -170,7 +175,7 @@ class ChatTemplate:
     @cached_property
     def thought_tags(self) -> tuple[str, str] | None:
         """What the model writes before and after a thought, where that is known."""
-        knows_think = "</think>" in self.source or "</think>" in self._tokenizer.get_added_vocab()
+        knows_think = "</think>" in self._source or "</think>" in self._tokenizer.get_added_vocab()
         return self.dialect.thought_tags or (THINK_TAGS if knows_think else None)
 
     @cached_property

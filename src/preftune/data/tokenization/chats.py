@@ -48,7 +48,8 @@ class ChatWriter:
         self.template, self._by_turn = template, by_turn
         self._coverage = Coverage(template)
         self.endings = Endings(tokenizer, stop_tokens, template.ending, template.following, template.end_of_turn)
-        self.guard = Guard(template.control_tokens, set(template.call_tokens) - set(self.endings.stops))
+        of_tools = Guard(template.all_markers) if by_turn else None
+        self.guard = Guard(template.control_tokens, set(template.call_tokens) - set(self.endings.stops), of_tools)
 
     def turns(self, answer: RawAnswer) -> list[Message]:
         """The answer's messages, without any end token that closes its text, since one is added."""

@@ -69,8 +69,11 @@ class Endings:
 class Guard:
     """Breaks up the control tokens that a row's text spells out, so that they are encoded as text."""
 
-    def __init__(self, tokens: Collection[str], within_answers: Collection[str] = ()) -> None:
+    def __init__(
+        self, tokens: Collection[str], within_answers: Collection[str] = (), of_tools: Guard | None = None
+    ) -> None:
         """An assistant may write thought tags, and the tokens `within_answers`, as the model itself would."""
+        self._of_tools = of_tools or self
         of_turns = [token for token in tokens if token not in within_answers and not _THOUGHT_TAG.search(token)]
         self._patterns = {False: re.compile(any_of(tokens)), True: re.compile(any_of(of_turns))}
 
@@ -81,7 +84,10 @@ class Guard:
         return bool(self._patterns[False].match(text))
 
     def turns(self, turns: list[Message]) -> list[Message]:
-        return [self.value(turn, turn["role"] == "assistant") for turn in turns]
+        return [
+            self._of_tools.value(turn) if turn["role"] == "tool" else self.value(turn, turn["role"] == "assistant")
+            for turn in turns
+        ]
 
     def value(self, value: Any, by_assistant: bool = False) -> Any:
         if isinstance(value, str):

@@ -20,7 +20,7 @@ class Call(NamedTuple):
     id: str = ""
 
 
-MALFORMED = Call("unknown", None)
+MALFORMED, SEVERAL = Call("unknown", None), Call("several", None)  # the second where a turn may hold only one
 
 
 def call_of(name: Any, arguments: Any, call_id: Any = None) -> Call:
@@ -46,6 +46,7 @@ class CallFormat:
         self._in_object = re.search(r'\[?\s*\{.*"(\w+)":\s*"\Z', lead, re.S)
         self._is_json = bool(re.search(r'\{\s*"\Z', self._after_name))
         between = two.partition(_VALUES[1])[2].partition(_NAME)[0]
+        self.takes_several = bool(between)
         if self._in_object:
             self._opener = lead[: self._in_object.start()].strip()
             self._arguments_key = re.findall(r'"(\w+)"', self._after_name[1:])[-1]
@@ -62,7 +63,8 @@ class CallFormat:
         """What is said before the calls, and the calls. `types` gives the JSON type of a tool's parameter."""
         if not self._marker:  # a call is all of the turn
             is_call = self._in_object and re.match(rf'\s*(<\|\w+\|>)?\s*\[?\s*\{{.*"{self._arguments_key}"', text, re.S)
-            return ("", list(self._objects(text))) if is_call else (text, [])
+            more = [MALFORMED] * bool(re.search(r'\}\s*[;\n]\s*\{\s*"\w+":\s*"', text))
+            return ("", [*self._objects(text), *more]) if is_call else (text, [])
         said, *written = text.split(self._marker)
         calls = [call for part in written for call in self._calls(self._marker + part, types)]
         return (said.partition(self._first_marker)[0] if calls else text), calls

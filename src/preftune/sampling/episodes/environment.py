@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean, first_line
 from preftune.core.paths import file_digest
 from preftune.core.user_code import FAILURES, Worker, described, name_of
@@ -56,7 +57,10 @@ class Environment:
     @property
     def identity(self) -> Any:
         """JSON values that tell it from another, as far as its files show."""
-        return self.settings.model_dump(exclude={"timeout"}), self._files, len(self.scorers)
+        return self.settings.model_dump(exclude={"timeout", "threads"}), self._files, len(self.scorers)
+
+    def worker(self) -> Worker:
+        return Worker(self.settings.timeout, self.settings.threads)
 
     def kind_of(self, prompt: Prompt) -> Kind:
         name = prompt.columns.get("environment") if isinstance(self.settings.factory, dict) else ""
@@ -80,11 +84,13 @@ class Environment:
             return Kind(None, [], _schemas(self._tools))
         factory = self._found(path, "env.factory")
         try:
-            instance = Worker(self.settings.timeout).call(factory).result()
+            instance = self.worker().call(factory).result()
         except FAILURES as error:
             raise InputError(f"env.factory: {path}() failed: {described(error)}. It takes no arguments.") from error
         if not callable(getattr(instance, "reset", None)):
             raise InputError(f"env.factory: {path} has no `reset`. Add `def reset(self, **row)`.")
+        if "Args:" in (inspect.getdoc(getattr(type(instance), "reply", None)) or ""):
+            log.warning(f"env.factory: `reply` of {path} gives the user's turns. If it is a tool, rename it.")
         members = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
         methods = [name for name in members if name not in _NO_TOOLS and not name.startswith("_")]
         tools = self._tools + [getattr(instance, name) for name in methods]

@@ -7,14 +7,15 @@ import json
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import Any
 
 from preftune.core.errors import InputError
-from preftune.core.user_code import FAILURES, Worker, described
+from preftune.core.user_code import FAILURES, TimedOut, described
 from preftune.data.formats.records import Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.prompts import NO_PROMPT, Prompt
-from preftune.sampling.episodes.calls import Call
+from preftune.sampling.episodes.calls import SEVERAL, Call
 from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.episodes.transcript import Transcript, assistant
 from preftune.sampling.sample import EpisodeRecord, Sample
@@ -29,10 +30,11 @@ class Episode:
     def __init__(self, environment: Environment, prompt: Prompt, max_tokens: int, limit: int | None) -> None:
         """`limit` is the longest sequence that the model reads."""
         self._environment, self._prompt, self._kind = environment, prompt, environment.kind_of(prompt)
-        self._budget, self._limit, self._worker = max_tokens, limit, Worker(environment.settings.timeout)
+        self._budget, self._limit, self._worker = max_tokens, limit, environment.worker()
         self.key = prompt.key
         self._instance: Any = None
         self._calls = self._errors = 0
+        self._timed_out = self._broken = False
         self.context: list[int] = []
         self.sample: Sample | None = None
         self._steps = self._play()
@@ -111,7 +113,9 @@ class Episode:
         for scorer in environment.scorers:
             score = yield from self._needed("scoring", scorer, self._prompt, sample, self._instance, record["logged"])
             record["scores"].append(score)
-        return sample
+        if self._broken:
+            record["reason"] = "timeout"
+        return replace(sample, ended=record["reason"] == "done")
 
     def _reset(self) -> Steps:
         if self._kind.factory is None:
@@ -161,7 +165,7 @@ class Episode:
     def _result(self, call: Call) -> Steps:
         tools = self._environment.tools | {name: getattr(self._instance, name) for name in self._kind.methods}
         if call.arguments is None:
-            problem = "The tool call is malformed."
+            problem = "Make one tool call at a time." if call.name == SEVERAL.name else "The tool call is malformed."
         elif call.name not in tools:
             problem = f"There is no tool {call.name}. The tools are: {', '.join(tools)}."
         else:
@@ -169,6 +173,8 @@ class Episode:
             try:
                 return str(future.result())
             except FAILURES as error:
+                _refuse_signals(error)
+                self._timed_out |= isinstance(error, TimedOut)
                 problem = described(error) if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}"
         self._errors += 1
         return json.dumps({"error": problem}, ensure_ascii=False)
@@ -178,10 +184,14 @@ class Episode:
         yield (future := self._worker.call(function, *arguments, **keywords))
         try:
             return future.result()
-        except InputError:
-            raise
         except FAILURES as error:
-            fix = "Mend it, or raise env.timeout." if isinstance(error, TimeoutError) else "Mend it."
+            if self._timed_out:  # the tool that never ended still has the environment's thread
+                self._broken = True
+                return None
+            _refuse_signals(error)
+            if isinstance(error, InputError):
+                raise
+            fix = "Mend it, or raise env.timeout." if isinstance(error, TimedOut) else "Mend it."
             where = self._prompt.example.source
             raise InputError(f"The environment failed in {what}, on {where}: {described(error)}. {fix}") from error
 
@@ -192,6 +202,13 @@ class Episode:
                 "It must return text or None."
             )
         return given and _encodable(given)
+
+
+def _refuse_signals(error: BaseException) -> None:
+    if "signal only works in main thread" in str(error):
+        raise InputError(
+            "The environment uses signals, which need the main thread. Set env.threads=false, and no server."
+        )
 
 
 def _encodable(text: str) -> str:

@@ -19,9 +19,9 @@ from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
 from preftune.data.tokenization.chat_template import THINK_TAGS, ChatTemplate
 from preftune.data.tokenization.dialect import QUESTION
-from preftune.data.tokenization.markers import Guard, any_of, control_tokens
+from preftune.data.tokenization.markers import Guard, any_of
 from preftune.data.tokenization.tokenizer import BatchTokenizer
-from preftune.sampling.episodes.calls import MALFORMED, Call, CallFormat, call_of
+from preftune.sampling.episodes.calls import MALFORMED, SEVERAL, Call, CallFormat, call_of
 
 _STAND_IN = f"Zq{secrets.token_hex(6)}"  # which no tool's output can know
 
@@ -42,8 +42,8 @@ class TurnFormat:
         self.decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._stop = re.compile(any_of(self.decode([token]) for token in stops))
         self.stops, self.tags = stops, [tag.strip() for tag in template.thought_tags or THINK_TAGS]
-        self.prompt_guard = Guard(template.control_tokens, set(template.call_tokens))
-        self.guard = Guard(control_tokens(tokenizer, template.source))  # also of thoughts, calls and their results
+        self.guard = Guard(template.all_markers)
+        self.prompt_guard = Guard(template.control_tokens, set(template.call_tokens), self.guard)
 
     def written(self, turn: Message, record: Record) -> str:
         """`turn` as the model would write it after the generation prompt, up to its stop token."""
@@ -93,6 +93,8 @@ class TurnFormat:
             except Exception:  # it raises whatever the malformed text leads to
                 own, parsed = [MALFORMED] * max(len(calls), 1), {"content": said}
             said, calls = str(parsed.get("content") or ""), (own or [MALFORMED] * len(calls)) * bool(tools)
+        if len(calls) > 1 and self._calls and not self._calls.takes_several:
+            calls = [SEVERAL]
         return Turn(thought, said.strip() if calls or thought else said, calls)
 
     def split(self, text: str, opening: str) -> tuple[str, str]:

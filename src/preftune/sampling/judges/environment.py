@@ -67,5 +67,5 @@ def own_reward(environment: Environment) -> EnvironmentJudge | None:
     if not any(hasattr(kind.type, "get_reward") for kind in environment.kinds.values()):
         return None
     judge = FunctionJudge(get_reward, "The environment's get_reward", None, 1)
-    judge.wanted = "It takes no arguments, and returns a number."
+    judge.wanted = "Mend it: it is called with no arguments, and must return a number."
     return EnvironmentJudge(environment, judge)

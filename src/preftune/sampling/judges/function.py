@@ -73,7 +73,8 @@ class FunctionJudge(Judge):
         with suppress(TypeError, ValueError):
             if "environments" in inspect.signature(self._function).parameters:
                 return True
-        code = getattr(inspect.unwrap(getattr(self._function, "func", self._function)), "__code__", None)
+        own = inspect.unwrap(getattr(self._function, "func", self._function))
+        code = getattr(own, "__code__", None) or getattr(type(own).__call__, "__code__", None)
         return code is not None and "environments" in code.co_consts
 
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:

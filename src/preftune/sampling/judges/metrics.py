@@ -9,7 +9,7 @@ from preftune.sampling.judges import Score
 from preftune.sampling.judges.rewards import Group, Rewards
 
 NAMES = "reward", "reward_std", "entropy", "frac_unjudged", "completions/mean_length", "completions/clipped_ratio"
-_LIMITS = "max_turns", "max_tokens", "max_output"
+_LIMITS = "max_turns", "max_tokens", "max_output", "timeout"
 _TAKEN = {*NAMES, "step", "split", "epoch", "loss", "tokens", "examples", "lr", "time", "kl", "skipped"}
 
 
