@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_origin
 
 from pydantic import BaseModel
 
@@ -44,7 +45,7 @@ def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
             meaning = " ".join(field.description.split()).replace("|", "\\|")
             yield f"| `{prefix}{name}` | {shown} | {meaning} |"
         elif prefix:
-            yield from rows(inner, f"{prefix}{name}.")
+            yield from rows(inner, f"{prefix}{name}.{'NAME.' * (get_origin(field.annotation) is dict)}")
 
 
 def page() -> str:

@@ -285,7 +285,19 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
             if (rows := _split({"path": held_out.get(key)})[1]) is not None:
                 held_out[key] = None
                 setattr(objects, field, rows)
+        if type(checks := held_out.get("checks")) is dict:
+            held_out["checks"] = {name: _check_section(name, one, objects) for name, one in checks.items()}
     return sections | {"model": model_section, "data": data_section}, objects
+
+
+def _check_section(name: str, check: Any, objects: InMemory) -> Any:
+    """A judge that is an object is set aside, and named in the config."""
+    judge = check.get("judge") if type(check) is dict else None
+    function = judge.get("function") if type(judge) is dict else judge
+    if not any(map(callable, function if isinstance(function, list | tuple) else [function])):
+        return check
+    objects.check_judges[name] = function
+    return check | {"judge": _named(judge, {})}
 
 
 def _named(value: Any, objects: dict[str, Any]) -> Any:

@@ -27,6 +27,7 @@ class InMemory:
     lora: Any = None  # a peft LoraConfig, which the `lora` section was made from
     judge: Any = None  # a function, or a list of them
     env: dict[str, Any] = field(default_factory=dict)  # tools and classes, by the names that the config has for them
+    check_judges: dict[str, Any] = field(default_factory=dict)  # as `judge`, by the check's name
     callbacks: Sequence[Callable[[dict[str, Any]], bool | None]] = ()
     objective_is_default: bool = False
 

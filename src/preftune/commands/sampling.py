@@ -17,6 +17,7 @@ from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.types import prompt_key
+from preftune.core.section import parse_section
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts, end_of_turn, read_prompts
 from preftune.data.tokenization.chat_template import ChatTemplate
@@ -114,7 +115,7 @@ def find_sampler(
     config: Config,
     source: ModelSource | None,
     tokenizer: Any,
-    corpus: Corpus,
+    corpus: Corpus | None,
     must_stop: Callable[[], object] = lambda: None,
     links: Path | None = None,
     environment: Environment | None = None,
@@ -122,7 +123,15 @@ def find_sampler(
     """With `links`, a folder of our own, a server must take on new weights."""
     stops = stop_tokens(config.data, source, tokenizer) if source else set()
     context = source.context if source else None
-    common = config.sample, tokenizer, stops, "text" in corpus.audit.readings, context, must_stop, environment
+    common = (
+        config.sample,
+        tokenizer,
+        stops,
+        corpus is not None and "text" in corpus.audit.readings,
+        context,
+        must_stop,
+        environment,
+    )
     if not config.sample.server:
         return LocalSampler(*common)
     protocol = protocol_of(Client(config.sample, "sample"), tokenizer, stops)
@@ -146,7 +155,23 @@ def evaluation_sampler(
     held_out: HeldOut,
     must_stop: Callable[[], object] = lambda: None,
     environment: Environment | None = None,
+    **own: Any,
 ) -> Sampler:
-    settings = SampleConfig(count=1, temperature=1, max_tokens=held_out.sample_tokens, seed=config.train.seed)
+    own["max_tokens"] = held_out.sample_tokens
+    return plain_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop, environment, **own)
+
+
+def plain_sampler(
+    config: Config,
+    source: ModelSource,
+    tokenizer: Any,
+    corpus: Corpus | None = None,
+    must_stop: Callable[[], object] = lambda: None,
+    environment: Environment | None = None,
+    **own: Any,
+) -> Sampler:
+    """At `eval.temperature`, whatever the `sample` section says. `own` are keys of that section."""
+    temperature = 1.0 if config.eval.temperature is None else config.eval.temperature
+    settings = parse_section(SampleConfig, {"count": 1, "temperature": temperature, "seed": config.train.seed} | own)
     config = config.model_copy(update={"sample": settings})
-    return find_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop, environment=environment)
+    return find_sampler(config, source, tokenizer, corpus, must_stop, environment=environment)

@@ -80,9 +80,14 @@ def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
 def _locate(section: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
     """The section that owns an error, and the keys to it without pydantic's names for union members."""
     path: list[str] = []
+    is_name = False  # of an entry among sections of one kind
     for part in map(str, location):
         path.append(part)
+        if is_name:
+            is_name = False
+            continue
         field = section.model_fields.get(part)
+        is_name = field is not None and typing.get_origin(field.annotation) is dict
         inner = next(sections_in(field.annotation), None) if field else None
         if inner is None:
             break

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from preftune.core import world
 from preftune.core.console import log, progress
-from preftune.core.errors import Interrupted
-from preftune.core.types import Example, Needs
+from preftune.core.types import Example
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.evidence import ranking_evidence, sample_evidence
 from preftune.evaluation.health import Finding, held_out_findings, training_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
-from preftune.evaluation.judged import judged_metrics, judged_outcomes, paired_rewards
+from preftune.evaluation.judged import judged_metrics, judged_outcomes, judged_pairs, paired_rewards
 from preftune.evaluation.samples import Samples
+from preftune.evaluation.subject import Subject, TokenLogps, by_answer, stop_if_asked, token_logps
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
@@ -30,8 +29,6 @@ from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
 from preftune.scoring.reference import PrecomputedReference
-
-TokenLogps = list[list[np.ndarray]]  # by example, then by answer
 
 
 class Evaluator:
@@ -50,9 +47,8 @@ class Evaluator:
 
     def score_start(self, engine: Engine, cached: PrecomputedReference) -> None:
         def score(batch: Sequence[Example]) -> TokenLogps:
-            self._stop_if_asked()
-            within_memory(engine, batch, partial(cached.fill, engine, batch))
-            return _by_answer(batch, cached.score(batch))
+            stop_if_asked(self._sampler)
+            return cached_logps(engine, cached, batch)
 
         if engine.spec.source.rewards and not engine.spec.source.is_reward_model:  # a new head can only guess
             self.before = [[np.zeros(a.length, np.float32) for a in one.answers] for one in self.held_out.examples]
@@ -77,6 +73,12 @@ class Evaluator:
             return None
         before, after = self._first(), self._generate(weights or Weights.of(engine, None))
         return Samples(before, after, np.subtract(self.first_samples["logps"], self._sums(engine, before)).tolist())
+
+    def ask_server(self, model: Subject) -> tuple[TokenLogps, list[Sample]]:
+        """In place of the four calls above, for each side: its scores of the examples, and its answers."""
+        logps = self._over_batches(model.logps, "scoring")
+        requests = list(map(Request, self.held_out.written_prompts))
+        return logps, [one for (one,) in model.sampler.answers(model.weights, requests)]
 
     def validate(self, judges: Judges, weights: Weights, step: tuple[int, int]) -> dict[str, float]:
         """The judges' view of one answer to each prompt. One that compares two needs `sample_start` first."""
@@ -123,6 +125,8 @@ class Evaluator:
             rewards = paired_rewards(judge, held_out.written_prompts, samples, journal or self._journal)
             metrics |= judged_metrics(rewards, samples)
             evaluation["outcomes"] = judged_outcomes(rewards, held_out.written_prompts)
+            if not comparison:
+                evaluation["judged_pairs"] = judged_pairs(rewards, held_out.written_prompts, samples)
         if self._sampler is not None:
             evaluation["temperature"] = self._sampler.settings.temperature
         if left_out := held_out.corpus.trained_prompts:
@@ -150,8 +154,8 @@ class Evaluator:
         return found
 
     def _logps(self, engine: Engine, batch: Sequence[Example]) -> TokenLogps:
-        self._stop_if_asked()
-        return _by_answer(batch, within_memory(engine, batch, partial(engine.score, batch, Needs())))
+        stop_if_asked(self._sampler)
+        return token_logps(engine, batch)
 
     def _sums(self, engine: Engine, samples: Sequence[Sample]) -> list[float]:
         batch = []
@@ -167,13 +171,7 @@ class Evaluator:
         title = "" if self.held_out.examples or journal else "sampling"  # in a run, the loop's own bar is showing
         return [one for (one,) in self._sampler.answers(weights, requests, journal, title)]
 
-    def _stop_if_asked(self) -> None:
-        if reason := next(filter(None, world.all_gather(self._sampler and self._sampler.must_stop())), None):
-            raise Interrupted(reason)
 
-
-def _by_answer(batch: Sequence[Example], outputs: Sequence[Any]) -> TokenLogps:
-    return [
-        [part.numpy() for part in output.token_logps.split([answer.length for answer in example.answers])]
-        for example, output in zip(batch, outputs, strict=True)
-    ]
+def cached_logps(engine: Engine, cached: PrecomputedReference, batch: Sequence[Example]) -> TokenLogps:
+    within_memory(engine, batch, partial(cached.fill, engine, batch))
+    return by_answer(batch, cached.score(batch))

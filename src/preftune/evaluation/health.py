@@ -24,7 +24,7 @@ _COLLAPSE_PER_TOKEN = 0.5
 _OVERFIT_RISE = 0.1  # of the first validation loss
 _LENGTH_GROWTH, _LENGTH_SHIFT = 1.5, 0.1
 _SPOILT_SHARE, _BY_CHANCE = 0.25, 0.02
-_DIVERSITY_LEFT = 1 / 3
+_DIVERSITY_LEFT, _SHORT_ANSWER_TOKENS = 1 / 3, 32
 _FEWEST_SAMPLES = 4
 _DRIFT_PER_TOKEN = 0.5
 _MOSTLY_TIED, _LEAST_ENTROPY = 0.9, 0.02
@@ -57,7 +57,7 @@ def held_out_findings(
 ) -> Iterator[Finding]:
     """`trained` counts the held-out prompts that were trained on, and is None where that is not known."""
     if samples is not None:
-        yield from sample_findings(metrics, samples, traits)
+        yield from sample_findings(metrics, samples, traits, "samples/reward" in metrics)
     yield from _gain_is_length(metrics)
     yield from _chosen_fell(metrics, traits)
     if traits.judged_by != "loss":
@@ -72,9 +72,9 @@ def held_out_findings(
         yield Finding("not_held_out", evidence, advice, "doubt" if 2 * trained > metrics["prompts"] else "none")
 
 
-def sample_findings(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[Finding]:
+def sample_findings(metrics: Metrics, samples: Samples, traits: Traits, judged: bool = False) -> Iterator[Finding]:
     if len(samples.before) >= _FEWEST_SAMPLES:
-        yield from _degenerate(metrics, samples, traits)
+        yield from _degenerate(metrics, samples, traits, judged)
         if traits.judged_by != "loss":  # SFT is meant to change how a model writes
             yield from _drift(metrics, traits)
             yield from _growth(samples, traits)
@@ -223,7 +223,7 @@ def _gain_is_length(metrics: Metrics) -> Iterator[Finding]:
             yield Finding("length", evidence, "Check that the judge is meant to reward brevity.")
 
 
-def _degenerate(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[Finding]:
+def _degenerate(metrics: Metrics, samples: Samples, traits: Traits, judged: bool) -> Iterator[Finding]:
     measures, count = samples.measures(), len(samples.before)
     faults = {"loop": measures["looping"], "do not end": ~measures["ended"], "are empty": measures["empty"]}
     signs = []
@@ -232,7 +232,9 @@ def _degenerate(metrics: Metrics, samples: Samples, traits: Traits) -> Iterator[
         if spoilt.all() or (after.mean() - before.mean() >= _SPOILT_SHARE and _beyond_chance(spoilt, mended)):
             signs.append(f"{after.sum()} of {count} {fault}, against {before.sum()} before")
     was, now = metrics["samples/diversity_before"], metrics["samples/diversity"]
-    if now < _DIVERSITY_LEFT * was:
+    # On a task with short answers, such as a number or a label, right ones are alike. A judge or the loss can tell.
+    may_be_right = (judged or traits.judged_by == "loss") and metrics["samples/length"] <= _SHORT_ANSWER_TOKENS
+    if now < _DIVERSITY_LEFT * was and not may_be_right:
         signs.append(f"their diversity fell from {was:.2f} to {now:.2f}")
     if signs:
         evidence = f"The model's own answers got worse: {'; '.join(signs)}."

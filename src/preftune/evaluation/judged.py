@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from preftune.core.types import Example
 from preftune.data.prompts import Prompt, Prompts
 from preftune.evaluation.evidence import answers_side_by_side
 from preftune.evaluation.health import held_out_findings
@@ -16,7 +17,7 @@ from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.rewards import Group, Judges
-from preftune.sampling.sample import Sample
+from preftune.sampling.sample import Sample, answer_of, written_answers
 
 
 def paired_rewards(
@@ -40,6 +41,29 @@ def judged_outcomes(rewards: np.ndarray, prompts: Prompts) -> dict[str, Any]:
     shares = (~np.isnan(rewards[1])).astype(float).tolist()
     key = prompts.corpus.fingerprint
     return {"key": key, "prompts": places, "partners": places, "shares": shares, "summed": values, "per_token": values}
+
+
+def judged_pairs(rewards: np.ndarray, prompts: Prompts, samples: Samples) -> list[dict[str, Any]]:
+    """The two answers to each prompt that the judge told apart, the better first. An export scores them again."""
+    pairs = []
+    for prompt, lead, *both in zip(prompts, rewards[1] - rewards[0], samples.before, samples.after, strict=True):
+        if abs(lead) > 0 and not prompt.example.pictures and all(one.tokens for one in both):
+            opening, answers = written_answers(both[::-1] if lead > 0 else both)
+            kept = [{key: one[key] for key in ("token_ids", "scored", "branches") if key in one} for one in answers]
+            pairs.append({"prompt_ids": opening or prompt.example.prompt.tolist(), "answers": kept})
+    return pairs
+
+
+def examples_of(pairs: Sequence[dict[str, Any]]) -> list[Example]:
+    """From `judged_pairs`."""
+    return [
+        Example(
+            np.array(pair["prompt_ids"], np.int32),
+            tuple(answer_of(answer, rank=rank) for rank, answer in enumerate(pair["answers"])),
+            source=f"judged pair {number}",
+        )
+        for number, pair in enumerate(pairs, 1)
+    ]
 
 
 def judged_metrics(rewards: np.ndarray, samples: Samples) -> Metrics:
@@ -75,11 +99,14 @@ def assess_round(
     if "samples/reward" not in metrics:
         raise judges.unreadable("both answers to any held-out prompt")
     findings = held_out_findings(metrics, samples, traits, trained=0)
+    result = conclude(metrics, findings, why_not="Add prompts, or raise eval.holdout.")
+    result["summary"] = [line.replace("eval.sample_tokens", "sample.max_tokens") for line in result["summary"]]
     return {
         "data": "the prompts held out of all rounds, against the model that round 1 started from",
         "data_fingerprint": prompts.corpus.fingerprint,
         "samples": answers_side_by_side(samples, prompts),
-        "result": conclude(metrics, findings, why_not="Add prompts, or raise eval.holdout."),
+        "judged_pairs": judged_pairs(rewards, prompts, samples),
+        "result": result,
     }
 
 

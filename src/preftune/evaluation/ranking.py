@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from preftune.evaluation.run_view import RunView
+from preftune.evaluation.selection import as_one_of, widened
 from preftune.evaluation.statistics import mean_of, shown
-from preftune.evaluation.verdict import FEWEST_PROMPTS
+from preftune.evaluation.verdict import FEWEST_PROMPTS, VERDICTS
 
-_VERDICTS = ("better", "unclear", "worse")
 _ACCURACY = "rewards/accuracies"
 # Each measure's name for people, and the sign that makes higher better. The first that the data allows is used.
 _MEASURES = {
@@ -74,11 +74,16 @@ def rank(runs: Sequence[RunView]) -> Ranking:
     # One kind of reward for all: per token only where every objective takes it so.
     reward = "per_token" if all(run.history.traits.per_token for run in judged) else "summed"
     values = {run.name: np.array(run.evaluation["outcomes"][reward]) for run in judged if paired}
-    places = [Place(run, _score(run, measure, values.get(run.name))) for run in judged]
+    places = [_place(run, _score(run, measure, values.get(run.name)), measure, len(judged)) for run in judged]
     first, *others = sorted(places, key=_order)
     others = [Place(one.run, one.score, _tied(first, one, values)) for one in others]
     unjudged = [Place(run, {}) for run in runs if run not in judged]
     return Ranking([first, *others, *unjudged], measure, _summary(first, others))
+
+
+def _place(run: RunView, score: dict[str, Any], measure: str, among: int) -> Place:
+    corrected = replace(run, evaluation=run.evaluation | {"result": as_one_of(run.result, among, "runs")})
+    return Place(corrected, widened(score, "score", among, run.result["prompts"], measure == _ACCURACY))
 
 
 def _mean(run: RunView, values: np.ndarray, is_share: bool = False) -> dict[str, Any]:
@@ -100,7 +105,7 @@ def _order(place: Place) -> tuple[float, ...]:
     """Equal scores, as when every pair is right, are ordered by how far the answers moved apart."""
     result = place.run.result
     apart = result.get("logps/chosen_change", 0) - result.get("logps/rejected_change", 0)
-    return _VERDICTS.index(result["verdict"]), -round(place.score["score"], 5), -apart
+    return VERDICTS.index(result["verdict"]), -round(place.score["score"], 5), -apart
 
 
 def _tied(first: Place, other: Place, values: dict[str, np.ndarray]) -> bool:
@@ -124,6 +129,8 @@ def _summary(first: Place, others: Sequence[Place]) -> str:
         summary = f"{first.run.name} comes first, but on {held_out} it cannot be told apart from {', '.join(tied)}."
     else:
         summary = f"{first.run.name} is clearly ahead of the others, on {held_out}."
+    if result["verdict"] == "mixed":
+        return f"{summary} Every run did harm: see its warnings."
     return summary if result["verdict"] == "better" else f"{summary} No run is clearly better than its starting model."
 
 
@@ -133,5 +140,7 @@ def ranking_lines(ranking: Ranking) -> list[str]:
         f"  {number}. {place.run.name:<{width}}  {place.figure}  {place.remark}"
         for number, place in enumerate(ranking.places, 1)
     ]
-    heading = [f"Ranked by verdict, then by {ranking.label}, with 95% intervals:"] if ranking.measure else []
+    heading = (
+        [f"Ranked by verdict, then by {ranking.label}, with 95% intervals for all at once:"] if ranking.measure else []
+    )
     return [*heading, *rows, ranking.summary]

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from preftune.evaluation.selection import as_one_of
 from preftune.evaluation.statistics import shown
-from preftune.evaluation.verdict import verdict_lines
+from preftune.evaluation.verdict import HARMFUL, verdict_lines
 
 Line = dict[str, Any]
 
@@ -34,15 +35,18 @@ def table_row(line: Line) -> str:
 
 
 def summarize(lines: Sequence[Line], evaluations: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The best trained round has the largest gain, and is a `worse` one only if all are. Of equals, the first."""
+    """The best trained round has the largest gain, and is a harmed one only if all are. Of equals, the first."""
     if len(lines) < 2:
         return {"best": None, "verdict": "unclear", "summary": ["No round has finished yet."]}
-    best = max(lines[1:], key=lambda line: (line["verdict"] != "worse", line["reward_change"]))
+    best = max(
+        lines[1:], key=lambda line: (line["verdict"] not in HARMFUL, line["verdict"] != "worse", line["reward_change"])
+    )
     said = f"model/ is round {best['round']}'s, the best of {len(lines) - 1}."
     if best["reward_change"] <= 0:
         said = f"No round beat the starting model. model/ is round {best['round']}'s, which came closest."
-    summary = [*verdict_lines(evaluations[best["round"]]["result"]), said]
-    return {"best": best["round"], "verdict": best["verdict"], "summary": summary}
+    result = as_one_of(evaluations[best["round"]]["result"], len(lines) - 1, "rounds")
+    summary = [*verdict_lines(result), said]
+    return {"best": best["round"], "verdict": result["verdict"], "summary": summary, "result": result}
 
 
 def rounds_lines(record: dict[str, Any]) -> list[str]:

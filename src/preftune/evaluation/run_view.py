@@ -9,7 +9,7 @@ from typing import Any, Self
 from preftune.core.run_folder import RunFolder
 from preftune.evaluation.health import training_findings
 from preftune.evaluation.history import EVALUATION, OTHER_EVALUATIONS, History, stored
-from preftune.evaluation.verdict import conclude
+from preftune.evaluation.verdict import HARMFUL, conclude
 
 
 @dataclass
@@ -37,7 +37,7 @@ class RunView:
     @property
     def is_flawed(self) -> bool:
         """Whether it did harm, or a health check withheld `better`."""
-        return bool(self.result["verdict"] == "worse" or self.result["summary"][0].startswith("unclear"))
+        return bool(self.result["verdict"] in HARMFUL or self.result["summary"][0].startswith("unclear"))
 
 
 def comparable_evaluations(folders: Sequence[RunFolder]) -> list[str]:

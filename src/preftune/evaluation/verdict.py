@@ -1,4 +1,4 @@
-"""Better, worse or unclear, and the few lines that say why."""
+"""Better, worse, mixed or unclear, and the few lines that say why."""
 
 from __future__ import annotations
 
@@ -10,7 +10,18 @@ from preftune.evaluation.history import FORMAT_VERSION
 from preftune.evaluation.statistics import Metrics, shown
 
 FEWEST_PROMPTS = 20
-_LOSS_ROUND_OFF = 1e-4
+VERDICTS = "better", "unclear", "mixed", "worse"  # in the order of preference
+HARMFUL = "mixed", "worse"
+# The figures that can show a gain, each with its sign, its value at no change, and its round-off. The first applies.
+_GAINS = {
+    "nll_change": (-1, 0.0, 1e-4),
+    "rewards/accuracies_change": (1, 0.0, 0.0),
+    "rewards/accuracies": (1, 0.5, 0.0),
+    "logps/chosen_change": (1, 0.0, 1e-3),  # data with one side only has no accuracy
+    "logps/rejected_change": (-1, 0.0, 1e-3),
+    "samples/reward_change": (1, 0.0, 0.0),  # prompts alone
+    "cut": (1, 0.0, 0.0),  # antislop
+}
 
 
 def conclude(
@@ -66,21 +77,20 @@ def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tupl
     return "better", f"better. {held_out}, {gained}."
 
 
+def gain_name(metrics: Metrics) -> str | None:
+    """The figure that the verdict rests on."""
+    return next((name for name in _GAINS if f"{name}_interval" in metrics), None)
+
+
+def shows_gain(metrics: Metrics) -> bool:
+    return gain_name(metrics) is not None and metrics["prompts"] >= FEWEST_PROMPTS and _gain(metrics)[0] > 0
+
+
 def _gain(metrics: Metrics) -> tuple[float, float]:
-    """An interval in which 0 is no change. Data with one side only has no accuracy."""
-    if "examples" not in metrics:  # prompts alone
-        return metrics["samples/reward_change_interval"][0], metrics["samples/reward_change_interval"][1]
-    if interval := metrics.get("nll_change_interval"):
-        return -interval[1] - _LOSS_ROUND_OFF, -interval[0] + _LOSS_ROUND_OFF
-    if interval := metrics.get("rewards/accuracies_change_interval"):
-        return interval[0], interval[1]
-    if interval := metrics.get("rewards/accuracies_interval"):
-        return interval[0] - 0.5, interval[1] - 0.5
-    if interval := metrics.get("logps/chosen_change_interval"):
-        low, high = interval
-    else:
-        high, low = (-end for end in metrics["logps/rejected_change_interval"])
-    round_off = 1e-3
+    """An interval in which 0 is no change."""
+    name = str(gain_name(metrics))
+    sign, none, round_off = _GAINS[name]
+    low, high = sorted(sign * (end - none) for end in metrics[f"{name}_interval"])
     return low - round_off, high + round_off
 
 
@@ -146,6 +156,6 @@ def samples_line(metrics: Metrics) -> str:
     length = "They average {} tokens (before: {})".format(*both("length", ".0f"))
     repeats = "{} of their phrases are repeats (before: {})".format(*both("repetition", ".0%"))
     line = f"The model wrote answers to {count} held-out prompts. {ending} {length}, and {repeats}."
-    if "samples/kl" not in metrics:  # in rounds, which have a limit of their own
-        return line.replace("eval.sample_tokens", "sample.max_tokens")
+    if "samples/kl" not in metrics:
+        return line
     return f"{line} Its KL divergence from the starting model is estimated at {metrics['samples/kl']:.2f} per token."

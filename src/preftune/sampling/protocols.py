@@ -15,6 +15,8 @@ from preftune.data.tokenization.tokenizer import BatchTokenizer
 from preftune.sampling.client import Client, ServerError
 from preftune.sampling.sample import Sample
 
+_LEAST_LOGP = -100.0  # below this, a probability in fp32 is 0
+
 
 class Protocol:
     """OpenAI's, which has no token ids. A sample's `tokens` are empty where the server did not give them."""
@@ -44,6 +46,11 @@ class Protocol:
     def prompt_logps(self, model: str, ids: list[int]) -> list[float] | None:
         """Of each token but the first, where the server can say."""
         return None
+
+    def logps_at(self, model: str, ids: list[int], places: list[int]) -> list[float] | None:
+        """Of the tokens at these places, where the server can say."""
+        known = self.prompt_logps(model, ids)
+        return None if known is None else [known[place - 1] for place in places]
 
     def objection(self, model: str, filters: Filters) -> str | None:
         """Why it cannot give the ids that it samples, with the log-probabilities that they were sampled with."""
@@ -151,6 +158,21 @@ class _LlamaCpp(Protocol):
             # It does not know the template's end of turn, where the file does not name it.
             end = next((place + 1 for place, token in enumerate(tokens) if token in self._stops), None)
             return Sample(tokens[:end], "", reply["stop_type"] == "eos")
+
+    def logps_at(self, model: str, ids: list[int], places: list[int]) -> list[float] | None:
+        return [self._next_logp(model, ids[:place], ids[place]) for place in places]
+
+    def _next_logp(self, model: str, ids: list[int], token: int) -> float:
+        """It scores no prompts. But it gives a forced token's probability from before the bias, and caches the rest."""
+        body = {"model": model, "prompt": ids, "n_predict": 1, "temperature": 0, "cache_prompt": True}
+        with self._reading("/completion", body | {"n_probs": 1, "logit_bias": [[token, 1e4]]}) as reply:
+            if found := [one for one in reply.get("completion_probabilities", ()) if one["id"] == token]:
+                return max(float(found[0]["logprob"]), _LEAST_LOGP)
+        # It reports nothing for a part of a character, so that is looked up beside a token that is whole.
+        whole = {"n_probs": len(self._tokenizer), "logit_bias": [[self.batch.encode(["a"])[0][-1], 1e4]]}
+        with self._reading("/completion", body | whole) as reply:
+            known = {one["id"]: one["logprob"] for one in reply["completion_probabilities"][0]["top_logprobs"]}
+            return max(float(known.get(token, _LEAST_LOGP)), _LEAST_LOGP)
 
     def _filters(self, filters: Filters) -> dict[str, Any]:
         order = ["temperature", "top_p", "min_p"]  # by default, it applies the temperature last

@@ -23,7 +23,7 @@ from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
 from preftune.core.paths import file_digest, sync_folder, unused_name, write_atomically
 from preftune.models import residuals
-from preftune.training.config import CheckpointConfig, goal_sign
+from preftune.training.config import HARMED, CheckpointConfig, goal_sign
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
@@ -133,7 +133,7 @@ class Checkpoints:
             _set_aside(checkpoint, "diverged")
         return None
 
-    def ranked(self) -> list[tuple[float, Checkpoint]]:
+    def ranked(self) -> list[tuple[tuple[bool, float], Checkpoint]]:
         """Those saved at a validation, best first, each with a merit for which higher is better."""
         found = []
         for checkpoint in self.all():
@@ -143,7 +143,7 @@ class Checkpoints:
                 continue  # named as damaged when someone wants to load it
             if merit is not None:
                 found.append((merit, checkpoint))
-        return sorted(found, key=lambda pair: (not pair[1].is_healthy(), -pair[0]))
+        return sorted(found, key=lambda pair: (pair[1].is_healthy(), pair[0]), reverse=True)
 
     def choose(self, which: str) -> Checkpoint:
         """`last`, `best` or a step."""
@@ -229,9 +229,11 @@ class Checkpoints:
                 # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
                 shutil.rmtree(checkpoint.folder.rename(self.folder / f".{checkpoint.folder.name}.old"))
 
-    def _merit(self, validation: Mapping[str, float] | None) -> float | None:
-        value = (validation or {}).get(self._config.metric)
-        return None if value is None else value * goal_sign(self._config.metric, self._config.goal)
+    def _merit(self, validation: Mapping[str, float] | None) -> tuple[bool, float] | None:
+        """Any that no check found harmed is above any that one did."""
+        if validation is None or (value := validation.get(self._config.metric)) is None:
+            return None
+        return not validation.get(HARMED), value * goal_sign(self._config.metric, self._config.goal)
 
 
 def _set_aside(checkpoint: Checkpoint, reason: str) -> None:

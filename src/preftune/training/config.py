@@ -7,8 +7,11 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from preftune.core.section import Section
+from preftune.core.section import Section, parse_section
+from preftune.data.config import DataConfig
+from preftune.sampling.config import JudgeConfig
 
+HARMED = "checks/harmed"  # in a line of validation: how many checks show a clear loss
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -113,6 +116,39 @@ class StopConfig(Section):
         return self
 
 
+class CheckConfig(Section):
+    data: str | list[str] | None = None
+    """A check's prompts, with `judge`. Else pairs or labels to rank, or answers or a `.txt` file to take the loss on."""
+    judge: str | list[str] | dict[str, Any] | None = None
+    """What scores the answers: as `--judge`, or a group of the `judge` keys."""
+    lm_eval: str | None = None
+    """In place of `data`: a task of lm-evaluation-harness, or a task's YAML file. Needs the `harness` extra."""
+    metric: str | None = None
+    """Which of that task's metrics. Default: its first."""
+    tolerance: float | None = Field(default=None, ge=0)
+    """The loss that is acceptable. Default: 0.02 of a share, 0.05 nats a token, and none of a judge's reward."""
+    limit: int | None = Field(default=None, gt=0)
+    """Use only so many rows, from the start."""
+    max_tokens: int = Field(default=256, gt=0)
+    """The most tokens in an answer for the judge."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """As `data.columns`."""
+    encoding: str | None = None
+    """As `data.encoding`."""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.data) == bool(self.lm_eval):
+            raise ValueError("set either its data or its lm_eval")
+        unused = {"judge", "max_tokens", "columns", "encoding"} if self.lm_eval else {"metric"}
+        if idle := self.model_dump(exclude_defaults=True, include=unused | (set() if self.judge else {"max_tokens"})):
+            raise ValueError(f"{min(idle)} has no effect on this kind of check: remove it")
+        parse_section(DataConfig, {"columns": self.columns, "encoding": self.encoding}, "as data")
+        if isinstance(self.judge, dict):
+            parse_section(JudgeConfig, self.judge, "judge")
+        return self
+
+
 class EvalConfig(Section):
     data: str | list[str] | None = None
     """Validation data, read with the `data` settings."""
@@ -130,8 +166,22 @@ class EvalConfig(Section):
     """Held-out prompts to generate on, at each validation and at the end; 0 for none. Default: 16, at the end only."""
     sample_tokens: int | None = Field(default=None, gt=0)
     """The most tokens in a sampled answer. Default: twice a long held-out answer, from 64 to 512."""
+    temperature: float | None = Field(default=None, ge=0)
+    """For those answers, and those of checks with a judge. Default: 1, or an online run's own; in checks, 0."""
     stop: StopConfig | None = None
     """Early stopping."""
+    skills: bool = True
+    """Run the built-in check of skills."""
+    checks: dict[str, CheckConfig] = Field(default_factory=dict)
+    """Your own checks on what else changed, by name."""
+
+    @field_validator("checks")
+    @classmethod
+    def _plain_names(cls, checks: dict[str, CheckConfig]) -> dict[str, CheckConfig]:
+        for name in checks:
+            if name == "skills" or not re.fullmatch(r"[\w-]{1,64}", name):
+                raise ValueError(f"{name!r} cannot name a check. Use letters, digits, _ and -, and not `skills`")
+        return checks
 
     def holdout_seed(self, train: TrainConfig) -> int:
         return train.seed if self.seed is None else self.seed
@@ -149,7 +199,7 @@ class CheckpointConfig(Section):
     keep_last: int = Field(default=2, ge=0)
     """How many of the newest to keep. With 0, only a run that is stopped writes one."""
     keep_best: int = Field(default=0, ge=0)
-    """How many to keep with the best validation `metric`."""
+    """How many to keep with the best validation `metric`. Checks then run at each validation, and harm ranks last."""
     metric: str = "loss"
     """What makes a checkpoint the best."""
     goal: Literal["min", "max"] | None = None

@@ -14,7 +14,7 @@ import numpy as np
 from preftune.commands.antislop.inputs import Antislop, read_antislop
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.session import JobSession
-from preftune.config import Config
+from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import RunError
 from preftune.core.job_folders import AntislopFolder
@@ -22,6 +22,7 @@ from preftune.core.types import Answer, Needs
 from preftune.data.prompts import Prompt
 from preftune.evaluation.antislop import Written, assess_antislop, pattern_lines
 from preftune.evaluation.evidence import answers_side_by_side
+from preftune.evaluation.harm import with_checks
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.report import write_antislop_report
 from preftune.evaluation.samples import Samples
@@ -71,7 +72,7 @@ class _Session(JobSession):
         tuned = self.trained_weights(job.run_config(), folder.run)
         if not folder.model.exists():
             folder.take_model(folder.run)
-        self._measure(start, rows, before, self.sampler.answers(tuned, held_out, self.journal))
+        self._measure(start, tuned, rows, before, self.sampler.answers(tuned, held_out, self.journal))
 
     def _requests(self, number: int) -> list[Request]:
         """Each pass has random streams of its own."""
@@ -123,12 +124,14 @@ class _Session(JobSession):
             )
 
     def _measure(
-        self, start: Weights, rows: Sequence[int], before: list[list[Sample]], after: list[list[Sample]]
+        self, start: Weights, tuned: Weights, rows: Sequence[int], before: list[list[Sample]], after: list[list[Sample]]
     ) -> None:
         job, folder = self.job, self.job.folder
+        checks = self.check(tuned)  # while the engine holds those weights
         logps = self._logps(start, before, after)
         sides = Written(before, logps[0]), Written(after, logps[1])
         result, patterns = assess_antislop(*sides, self.patterns, rows, job.language)
+        result = with_checks(result, checks, load_config(folder.run.config_file).optim.lr)
         folder.write_patterns(patterns)
         folder.update_record(**{key: value for key, value in result.items() if key != "version"})
         folder.update_record(model=str(folder.model))

@@ -8,7 +8,7 @@ from preftune.commands.arguments import InMemory, require_model_and_data, requir
 from preftune.config import Config
 from preftune.core.errors import InputError
 
-_HELD_OUT_KEYS = {"data", "holdout", "seed", "stop"}
+_HELD_OUT_KEYS = {"data", "holdout", "seed", "stop", "skills", "checks"}
 _FOR_TRAIN = "sample.refill", "sample.overlap", "log.samples"
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import SAMPLING_SECTIONS, InMemory
+from preftune.commands.checks import find_checks
 from preftune.commands.lifecycle import check_unchanged
 from preftune.commands.train.fitting import dry_run
 from preftune.config import Config
@@ -14,6 +15,7 @@ from preftune.core.job_folders import JobFolder
 from preftune.core.run_folder import RunFolder
 from preftune.data import DataConfig
 from preftune.data.prompts import Prompts
+from preftune.evaluation.checks.suite import Checks
 from preftune.models.source import ModelSource
 from preftune.objectives import build_objective
 from preftune.sampling.config import CLIENT_KEYS
@@ -31,6 +33,7 @@ class Job:
     prompts: Prompts
     held_out: Prompts
     policy: EngineSpec = field(init=False)
+    checks: Checks = field(init=False)
 
     def own_settings(self) -> dict[str, Any]:
         """What this kind of job adds to `identity`."""
@@ -66,7 +69,7 @@ class Job:
             update={"out": str(run.path), "model": config.model.model_copy(update={"path": self.start_path})}
             # From a server that gives no ids, an answer that filled the context may come back a token longer.
             | {"data": DataConfig(path=str(rows), overlong="drop", **reading)}
-            | {"eval": EvalConfig(holdout=0, stop=config.eval.stop)}
+            | {"eval": EvalConfig(holdout=0, stop=config.eval.stop, skills=False)}  # the job checks its runs itself
             | {name: type(getattr(config, name))() for name in SAMPLING_SECTIONS}
         )
 
@@ -74,6 +77,9 @@ class Job:
         """Plan the first run on a made-up row. The job's model is then loaded as that run will want it."""
         config = config.model_copy(update={"model": self.config.model})
         self.policy = dry_run(config, replace(self.objects, rows=[row], validation_rows=None, judge=None)).policy
+        self.checks = find_checks(
+            self.config, self.objects, self.start, self.tokenizer, self.prompts.corpus.prompt_keys
+        )
 
 
 def as_begun(config: Config, folder: JobFolder) -> Config:

@@ -21,7 +21,10 @@ from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import Interrupted
 from preftune.core.run_folder import RunFolder
+from preftune.evaluation.checks import Result
+from preftune.evaluation.checks.suite import start_key
 from preftune.evaluation.history import REPORT
+from preftune.evaluation.subject import Subject
 from preftune.models.config import LoraConfig
 from preftune.models.device import free_memory
 from preftune.models.source import ModelSource, find_model
@@ -75,7 +78,12 @@ class JobSession(ABC):
                 source.loaded.save_pretrained(job.folder.start)
                 (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
             source = find_model(self.config.model.model_copy(update={"path": job.start_path}))
-        return self._weights(source, self.config.lora)
+        weights = self._weights(source, self.config.lora)
+        job.checks.measure_start(Subject(self.sampler, weights), start_key(job.policy, source.fingerprint))
+        return weights
+
+    def check(self, weights: Weights) -> dict[str, Result]:
+        return self.job.checks.compare(Subject(self.sampler, weights), self.journal)
 
     def trained_weights(self, config: Config, run: RunFolder) -> Weights:
         trains = (run.record_if_any() or {}).get("status") != "finished"

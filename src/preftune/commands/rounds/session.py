@@ -8,11 +8,12 @@ from typing import Any
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.session import JobSession
 from preftune.commands.rounds.inputs import Rounds, read_rounds
-from preftune.config import Config
+from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import RunError
 from preftune.core.job_folders import RoundsFolder
 from preftune.core.run_folder import SAMPLES
+from preftune.evaluation.harm import with_checks
 from preftune.evaluation.history import EVALUATION, REPORT, History, store
 from preftune.evaluation.judged import assess_round
 from preftune.evaluation.report import write_report, write_rounds_report
@@ -23,7 +24,7 @@ from preftune.sampling.judges.consistency import judged_record, store_judged
 from preftune.sampling.judges.rewards import Group
 from preftune.sampling.rows import judge_groups, scored_rows, write_rows
 from preftune.sampling.sample import Sample
-from preftune.sampling.sampler import Request
+from preftune.sampling.sampler import Request, Weights
 
 
 def run_rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
@@ -54,7 +55,7 @@ class _Session(JobSession):
             numbers = range(number * self.config.sample.count, (number + 1) * self.config.sample.count)
             requests = [Request(prompt, numbers) for prompt in prompts] + list(map(Request, job.held_out))
             answers = self.sampler.answers(weights, requests, self.journal)
-            self._measure(number, [own for (own,) in answers[len(prompts) :]])
+            self._measure(number, weights, [own for (own,) in answers[len(prompts) :]])
             if not prompts:
                 continue
             groups = list(map(Group, prompts, answers))
@@ -69,7 +70,7 @@ class _Session(JobSession):
             store_judged(folder.path, judged_record(job.judge, groups, rewards))
             write_rows(samples, rows)
 
-    def _measure(self, number: int, answers: list[Sample]) -> None:
+    def _measure(self, number: int, weights: Weights, answers: list[Sample]) -> None:
         job, folder, run = self.job, self.job.folder, self.job.folder.run(number)
         self.first = self.first or answers
         traits = History.read(run).traits if number else Traits()
@@ -77,6 +78,10 @@ class _Session(JobSession):
             job.judge, job.held_out, self.first, answers, traits, self.journal, self.interruption.own_reason
         )
         evaluation["temperature"] = self.config.sample.temperature
+        if number:
+            evaluation["result"] = with_checks(
+                evaluation["result"], self.check(weights), load_config(run.config_file).optim.lr
+            )
         record = folder.record()
         self.evaluations.append(evaluation)
         self.lines.append(round_line(number, evaluation["result"], record.get("counts", {}).get(str(number))))

@@ -40,7 +40,7 @@ _DECIDING: dict[str, Any] = {
     "train": {"epochs", "max_steps"},
     "optim": True,
     "model": {"precision"},
-    "eval": {"every", "limit", "samples", "sample_tokens", "stop"},
+    "eval": {"every", "limit", "samples", "sample_tokens", "temperature", "stop", "skills", "checks"},
 }
 
 
@@ -101,10 +101,6 @@ def _check(runs: Runs, objects: InMemory) -> None:
             )
     if warning := too_few_held_out(inputs):
         log.warning(f"{warning} Until then, the runs cannot be told apart.")
-    if inputs.test:
-        log.warning(
-            "The runs are ranked on eval.test_data, which then flatters the first. Keep it for `preftune eval`."
-        )
     if inputs.config.reference.mode == "precompute" and not config.reference.cache:
         log.info("With reference.cache=false, each run scores the reference again.")
 
@@ -116,6 +112,8 @@ def _check_unchanged(folder: RunFolder, record: dict[str, Any], inputs: Inputs) 
     then, now = (dict[str, Any](settings=config.model_dump(mode="json", include=_DECIDING)) for config in configs)
     if inputs.judged and (judged_on := stored(folder, EVALUATION).get("data_fingerprint")):
         then, now = then | {"held_out": judged_on}, now | {"held_out": inputs.judged.corpus.fingerprint}
+    for one in (then, now):  # a check that is added is a change too
+        one["settings"]["eval"]["check names"] = " ".join(sorted(one["settings"]["eval"]["checks"]))
     check_unchanged(folder, then, now)
     if inputs.online and record["step"]:
         check_same_judges(inputs.online.judges, inputs.online.prompts, folder.path)

@@ -15,6 +15,7 @@ import torch
 
 from preftune import data
 from preftune.commands.arguments import InMemory
+from preftune.commands.checks import find_checks
 from preftune.commands.setup import find_policy, with_pictures
 from preftune.commands.stored_runs import as_recorded
 from preftune.commands.train.corpora import read_corpora, stored_config
@@ -28,6 +29,7 @@ from preftune.core.types import Example, Scores, Totals, prompt_key
 from preftune.core.yaml_text import read_yaml
 from preftune.data import path_and_split
 from preftune.data.prompts import Prompts
+from preftune.evaluation.checks.suite import Checks
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
 from preftune.models.loading import check_trainable, mention_limits
@@ -35,7 +37,7 @@ from preftune.models.processor import find_processor
 from preftune.models.source import ModelSource, find_reference
 from preftune.objectives import Objective
 from preftune.objectives.traits import Traits
-from preftune.parallel.dims import check_dims
+from preftune.parallel.dims import ParallelDims, check_dims
 from preftune.scoring.config import ReferenceConfig
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
@@ -56,6 +58,7 @@ class Inputs:
     test: EvalBatches | None
     counts: dict[str, dict[str, int]]
     prompts: dict[str, Prompts]  # by split, where the answers are sampled
+    checks: Checks
 
     @property
     def online(self) -> SampledBatches | None:
@@ -134,7 +137,9 @@ def read_inputs(
     for key in ("samples", "sample_tokens"):
         if getattr(config.eval, key) and not (validation or test):
             raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
-    inputs = Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts, prompts)
+    generates = ParallelDims.of(config.parallel, processes).can_unshard or bool(config.sample.server)
+    checks = find_checks(config, objects, source, tokenizer, corpora["train"].prompt_keys, generates)
+    inputs = Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts, prompts, checks)
     if not prompts and (warning := too_few_held_out(inputs)):
         log.warning(warning)
     return inputs
@@ -198,6 +203,8 @@ def _resolve_defaults(config: Config, objective: Objective, source: ModelSource,
         ),
     )
     settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
+    checks = config.eval.checks.items()
+    settle("eval", checks={name: one.model_copy(update={"data": _anchored(one.data)}) for name, one in checks})
     settle("judge", model=_anchored(config.judge.model), rubric=_anchored(config.judge.rubric, is_name=_is_no_file))
     settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))
     if stop := config.eval.stop:

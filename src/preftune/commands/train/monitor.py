@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from preftune import data
-from preftune.commands.sampling import evaluation_sampler
+from preftune.commands.sampling import evaluation_sampler, plain_sampler
 from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, Interrupted, RunError, first_line
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Needs
+from preftune.evaluation.checks import Result, without_figures
+from preftune.evaluation.checks.suite import start_key
 from preftune.evaluation.evaluator import Evaluator
 from preftune.evaluation.evidence import audit_of, sample_evidence
+from preftune.evaluation.harm import with_checks
 from preftune.evaluation.health import Finding, sample_findings, training_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import EVALUATION, OBSERVATIONS, REPORT, History, store
 from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Samples
+from preftune.evaluation.subject import Subject
 from preftune.evaluation.trained_prompts import store_trained_prompts
 from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
 from preftune.parallel.dims import ParallelDims
@@ -31,6 +35,8 @@ from preftune.sampling.sampler import Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference, Reference
+from preftune.training.config import HARMED
+from preftune.training.loop import Validation
 from preftune.training.stopping import Interruption
 
 _CHECKS_IN_A_RUN = 50
@@ -48,6 +54,7 @@ class Monitor:
         self._evaluators: dict[str, Evaluator] = {}  # by split
         self._warned: set[str] = set()
         self._notes: list[str] = []
+        self._checked: dict[int, dict[str, Result]] = {}  # by step
         self._bug: Exception | None = None
 
     def begin(self, reference: Reference | None, fingerprint: str, seconds_to_stop: Callable[[], float]) -> None:
@@ -59,6 +66,9 @@ class Monitor:
         with self._optional("Health checks are off", collective=False):
             if world.rank() == 0:
                 self._open()
+        if self._inputs.checks.named:
+            with self._optional("The starting model was not checked"), self._timed("Checks"):
+                self._inputs.checks.measure_start(self._subject(0), start_key(self._engine.spec, fingerprint))
         if self._inputs.judged is None:
             return
         evaluator = self._evaluator_of("test" if self._inputs.test else "val")
@@ -80,6 +90,33 @@ class Monitor:
         metrics = self._evaluator_of(split).validate(online.judges, online.weights(step()), (step(), online.steps))
         return metrics | {"time": max(world.all_gather(time.monotonic() - started))}
 
+    def with_checks(
+        self, validation: Validation, step: Callable[[], int], title: str, check: Callable[[], None]
+    ) -> dict[str, float]:
+        """The loop's validation, where the best checkpoint is chosen by it."""
+        metrics, started = validation(title, check), time.monotonic()
+        if not step() or not self._inputs.checks.named:
+            return metrics
+        results = self._check(step())
+        if harmed := [name for name, one in results.items() if one["harmed"]]:
+            log.warning(f"At step {step()}, there is a clear loss in {', '.join(harmed)}.")
+        spent = metrics["time"] + max(world.all_gather(time.monotonic() - started))
+        known = harmed or not any(one.get("failed") for one in results.values())
+        return metrics | {"time": spent} | ({HARMED: len(harmed)} if known else {})
+
+    def _check(self, step: int) -> dict[str, Result]:
+        checks = self._inputs.checks
+        if step not in self._checked:
+            self._checked[step] = checks.compare(self._subject(step)) if checks.named else checks.settled
+        return self._checked[step]
+
+    def _subject(self, step: int) -> Subject:
+        inputs = self._inputs
+        if inputs.online:
+            return Subject(replace(inputs.online.sampler, must_stop=self._must_stop), inputs.online.weights(step))
+        sampler = plain_sampler(self._config, self._engine.spec.source, inputs.tokenizer, None, self._must_stop)
+        return Subject(sampler, Weights.of(self._engine, None))
+
     def _evaluator_of(self, split: str) -> Evaluator:
         if split not in self._evaluators:
             inputs, settings, online = self._inputs, self._config.eval, self._inputs.online
@@ -93,6 +130,8 @@ class Monitor:
                 held_out.columns = inputs.prompts[split].columns
                 held_out.sample_tokens = settings.sample_tokens or self._config.sample.max_tokens
                 own = self._config.sample.model_copy(update={"max_tokens": held_out.sample_tokens})
+                if settings.temperature is not None:
+                    own = own.model_copy(update={"temperature": settings.temperature})
                 sampler = replace(online.sampler, settings=own, must_stop=self._must_stop)
             else:
                 sampler = evaluation_sampler(self._config, self._engine.spec.source, held_out, self._must_stop)
@@ -128,13 +167,18 @@ class Monitor:
                     evaluator.score(self._engine)
                 with self._optional("Nothing was sampled at the end"), self._timed("Sampling"):
                     samples = evaluator.sample(self._engine, self._weights(step))
+        checks = self._inputs.checks
+        results = checks.settled | dict.fromkeys(checks.named, without_figures("It did not finish.", failed=True))
+        if finished:
+            with self._optional("The checks did not finish"), self._timed("Checks") if checks.named else nullcontext():
+                results = self._check(step)
         if finished and world.rank() == 0:
             with self._optional("The model is saved, but there is no verdict", collective=False), world.alone():
-                self._report(samples, announced)
+                self._report(samples, results, announced)
         if self._bug is not None:
             raise self._bug
 
-    def _report(self, samples: Samples | None, announced: bool) -> None:
+    def _report(self, samples: Samples | None, checks: dict[str, Result], announced: bool) -> None:
         history, evaluator = History.read(self._folder), self._evaluator
         if evaluator and (evaluator.after or samples):
             seen = data.shared_prompts(self._inputs.batches.corpus, evaluator.held_out.corpus)
@@ -149,6 +193,7 @@ class Monitor:
             if self._inputs.judged is None:
                 why_not = "Nothing was held out. Set eval.holdout, or run `preftune eval` with unseen --data."
             evaluation = {"result": conclude({}, training_findings(history), self._notes, why_not)}
+        evaluation["result"] = with_checks(evaluation["result"], checks, self._config.optim.lr)
         store(self._folder, EVALUATION, evaluation)
         say = log.info if announced else log.debug
         say("\n".join(verdict_lines(evaluation["result"])))
@@ -189,7 +234,7 @@ class Monitor:
         metrics = samples.metrics()
         if step < self._inputs.batches.steps:
             log.info(f"Step {step}: {samples_line(metrics)}")
-            self._warn_once(sample_findings(metrics, samples, self._history.traits))
+            self._warn_once(sample_findings(metrics, samples, self._history.traits, bool(self._inputs.online)))
         earlier = [line for line in self._history.observations["sampled"] if line["step"] != step]
         latest = sample_evidence(samples, self._evaluator.held_out)
         self._keep(sampled=[*earlier, {"step": step} | metrics], latest_samples=latest)

@@ -163,6 +163,8 @@ class _Session:
                 with online.sampler.using(online.weights(0)):
                     log.info("The server has loaded the starting weights.")
             validations = {split: partial(monitor.validate, split, lambda: loop.state.step) for split in validations}
+        if "val" in validations and self.config.checkpoint.keep_best:
+            validations["val"] = partial(monitor.with_checks, validations["val"], lambda: loop.state.step)
         loop = Loop(
             config=self.config,
             learner=learner,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from preftune.core.errors import InputError
 from preftune.data.io.files import open_bytes
 from preftune.data.io.rows import Rows, bounded_lines
 from preftune.data.io.text_encoding import open_text
@@ -24,3 +25,10 @@ def text_lines(path: Path, encoding: str | None) -> Iterator[Rows | None]:
         lines = enumerate(bounded_lines(str(path), file), 1)
         items = ((number, line.rstrip("\n")) for number, line in lines if line.strip())
         yield Rows(items, "line", encoding=file.encoding.removesuffix("-sig"))
+
+
+def whole_text(path: Path, encoding: str | None) -> str:
+    if not path.is_file():
+        raise InputError(f"{path} is no file. Check the path.")
+    with open_bytes(path) as stream:
+        return "".join(bounded_lines(str(path), open_text(stream, encoding)))

@@ -13,6 +13,7 @@ from markupsafe import Markup
 from preftune.core.console import printable
 from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
+from preftune.evaluation.harm import check_rows
 from preftune.evaluation.report.page import RunPage, page_of
 from preftune.evaluation.report.rounds import rounds_page
 from preftune.evaluation.rounds import Line
@@ -46,7 +47,7 @@ def write_antislop_report(
 
 @cache
 def _templates() -> jinja2.Environment:
-    return jinja2.Environment(
+    templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         finalize=_as_text,
@@ -54,6 +55,8 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.globals["check_rows"] = check_rows
+    return templates
 
 
 def _as_text(value: Any) -> Any:

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from markupsafe import Markup
 
@@ -128,8 +128,7 @@ class RunPage(RunView):
 def page_of(runs: Sequence[RunPage]) -> dict[str, Any]:
     ranking = rank(runs) if len(runs) > 1 else None
     if ranking is not None:
-        order = [place.run.name for place in ranking.places]
-        runs = sorted(runs, key=lambda run: order.index(run.name))
+        runs = [cast(RunPage, place.run) for place in ranking.places]
     return {
         "runs": runs,
         "ranking": ranking,

@@ -1,0 +1,81 @@
+"""Checks on what else changed. Each measures the start and the result on the same items, and compares them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from preftune.evaluation.statistics import mean_of
+from preftune.evaluation.subject import Subject
+
+Result = dict[str, Any]  # an entry of `checks` in evaluation.json
+FEWEST_ITEMS = 6  # fewer cannot pass a sign test at 5%, however they fall
+MOST_EXAMPLES = 3
+_MOST_CHARACTERS = 300
+_ROUND_OFF = 1e-4
+
+
+class Check(ABC):
+    """Every process makes each call."""
+
+    identity: Any  # JSON values: all that decides `measure`, beside the model
+    generates = True
+
+    @abstractmethod
+    def measure(self, model: Subject, before: Any = None) -> Any:
+        """JSON values. For the tuned model, `before` is what the start gave."""
+
+    @abstractmethod
+    def compare(self, before: Any, after: Any) -> Result: ...
+
+
+def paired(
+    before: ArrayLike,
+    after: ArrayLike,
+    tolerance: float,
+    measure: str,
+    higher_is_better: bool = True,
+    **owners: Any,
+) -> Result:
+    """It is `harmed` where the whole interval of the change is a loss beyond the tolerance.
+
+    `owners` are as for `mean_of`. By default each value is an item of its own.
+    """
+    before, after = np.asarray(before, np.float64), np.asarray(after, np.float64)
+    if not (np.isfinite(before).all() and np.isfinite(after).all()):
+        return without_figures("Some scores are NaN or infinite.", failed=True)
+    owners = {"prompts": np.arange(len(before))} | owners
+    change = mean_of("change", after - before, **owners)
+    low, high = change["change_interval"]
+    return {
+        "measure": measure,
+        "higher_is_better": higher_is_better,
+        "items": len(np.unique([owners["prompts"], owners.get("partners", owners["prompts"])])),
+        "before": float(np.average(before, weights=owners.get("weights"))),
+        "after": float(np.average(after, weights=owners.get("weights"))),
+        **change,
+        "tolerance": tolerance,
+        "harmed": (-high if higher_is_better else low) > tolerance + _ROUND_OFF,
+        "examples": [],
+    }
+
+
+def without_figures(note: str, failed: bool = False) -> Result:
+    """One that `failed` should have had figures, and so withholds `better`."""
+    figures = dict.fromkeys(("before", "after", "change", "change_interval"))
+    return figures | {"harmed": False, "failed": failed, "note": note, "examples": []}
+
+
+def example(prompt: str, before: str, after: str) -> dict[str, str]:
+    texts = {"prompt": prompt, "before": before, "after": after}
+    return {key: text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS) for key, text in texts.items()}
+
+
+def worst(changes: ArrayLike) -> Sequence[int]:
+    """The places of the largest falls."""
+    changes = np.asarray(changes, np.float64)
+    return [int(place) for place in np.argsort(changes, kind="stable")[:MOST_EXAMPLES] if changes[place] < 0]

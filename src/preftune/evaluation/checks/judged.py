@@ -1,0 +1,49 @@
+"""A check of prompts and a judge."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from preftune.data.prompts import Prompts
+from preftune.evaluation.checks import FEWEST_ITEMS, Check, Result, example, paired, without_figures, worst
+from preftune.evaluation.evidence import prompt_text
+from preftune.evaluation.judged import paired_rewards
+from preftune.evaluation.samples import Samples
+from preftune.evaluation.subject import Subject
+from preftune.sampling.judges.rewards import Judges
+from preftune.sampling.sample import Sample
+
+
+@dataclass
+class JudgedCheck(Check):
+    prompts: Prompts
+    judges: Judges
+    max_tokens: int
+    temperature: float
+    tolerance: float | None  # a judge's scale is not known, so by default any clear fall counts
+
+    def __post_init__(self) -> None:
+        self.identity = "answers", self.prompts.corpus.prompt_keys.tolist(), self.max_tokens, self.temperature
+
+    def measure(self, model: Subject, before: Any = None) -> Any:
+        continues = "text" in self.prompts.corpus.audit.readings
+        return list(map(vars, model.answers(self.prompts, self.max_tokens, self.temperature, continues)))
+
+    def compare(self, before: Any, after: Any) -> Result:
+        samples = Samples([Sample(**one) for one in before], [Sample(**one) for one in after])
+        rewards = paired_rewards(self.judges, self.prompts, samples)
+        read = np.flatnonzero(~np.isnan(rewards).any(0))
+        if len(read) < FEWEST_ITEMS:
+            return without_figures(f"Its judge gave a readable verdict on only {len(read)} prompts.", failed=True)
+        was, now = rewards[:, read]
+        shown = [
+            example(prompt_text(self.prompts[at].written), samples.before[at].text, samples.after[at].text)
+            for at in read[list(worst(now - was))].tolist()
+        ]
+        result = paired(was, now, self.tolerance or 0.0, "mean reward") | {"examples": shown}
+        if unjudged := len(self.prompts) - len(read):
+            result["note"] = f"{unjudged:,} prompts are left out, as the judge gave no readable verdict on them."
+        return result

@@ -1,0 +1,83 @@
+"""A check of given answers: how pairs and labels are ranked, or else the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from preftune.core.types import Answer, Example
+from preftune.evaluation.checks import Check, Result, example, paired, worst
+from preftune.evaluation.comparison import Comparison, Scored
+from preftune.evaluation.statistics import wins
+from preftune.evaluation.subject import Subject
+from preftune.objectives.traits import Traits
+from preftune.scoring.cache import content_key
+
+_SHARE_TOLERANCE, _LOSS_TOLERANCE = 0.02, 0.05
+_PIECE_TOKENS, _FEWEST_PIECES = 512, 8
+_PROMPT_TOKENS = 48  # of its end, in an example
+
+
+class ScoredCheck(Check):
+    generates = False
+
+    def __init__(self, examples: Sequence[Example], tokenizer: Any, tolerance: float | None, rewards: bool) -> None:
+        """With `rewards`, the model is a reward model."""
+        self._examples, self._tokenizer, self._tolerance, self._rewards = examples, tokenizer, tolerance, rewards
+        keys = b"".join(content_key(one.prompt, answer) for one in examples for answer in one.answers)
+        self.identity = "scores", xxhash.xxh3_128_hexdigest(keys), [len(one.answers) for one in examples]
+
+    def measure(self, model: Subject, before: Any = None) -> Any:
+        return [[float(one.sum(dtype=np.float64)) for one in own] for own in model.logps(self._examples)]
+
+    def compare(self, before: Any, after: Any) -> Result:
+        def spread(one: Example, sums: Sequence[float]) -> list[np.ndarray]:
+            return [np.full(own.length, total / own.length) for own, total in zip(one.answers, sums, strict=True)]
+
+        rows = zip(self._examples, before, after, strict=True)
+        both = Comparison([Scored(one, spread(one, was), spread(one, now)) for one, was, now in rows], Traits())
+        # Summed log-probabilities would rank by length.
+        was, now = (side / (1 if self._rewards else both.lengths) for side in (both.before, both.after))
+        return self._ranking(both, was, now) if len(both.chosen) else self._loss(both, -was, -now)
+
+    def _ranking(self, both: Comparison, was: np.ndarray, now: np.ndarray) -> Result:
+        first, second = wins(both.gap(was)), wins(both.gap(now))
+        owners = {"prompts": both.prompts[both.chosen], "partners": both.prompts[both.rejected], "weights": both.shares}
+        tolerance = _SHARE_TOLERANCE if self._tolerance is None else self._tolerance
+        shown = []
+        for pair in worst(second - first):
+            (prompt, good), (_, bad) = self._texts(both, both.chosen[pair]), self._texts(both, both.rejected[pair])
+            shown.append(example(prompt, f"(preferred) {good}", f"(preferred) {bad}"))
+        return paired(first, second, tolerance, "share ranked right", **owners) | {"examples": shown}
+
+    def _loss(self, both: Comparison, was: np.ndarray, now: np.ndarray) -> Result:
+        wanted = bool(both.as_chosen.any())  # else all are undesirable, and a high loss is good
+        tolerance = _LOSS_TOLERANCE if self._tolerance is None else self._tolerance
+        shown = [
+            example(" ".join(self._texts(both, at)), f"loss {was[at]:.2f}", f"loss {now[at]:.2f}")
+            for at in worst(was - now if wanted else now - was)
+        ]
+        result = paired(was, now, tolerance, "loss per token", not wanted, prompts=both.owners, weights=both.lengths)
+        return result | {"examples": shown}
+
+    def _texts(self, both: Comparison, place: int) -> tuple[str, str]:
+        one = both.scored[both.owners[place]].example
+        answer = one.answers[place - int(np.searchsorted(both.owners, both.owners[place]))]
+        parts = one.prompt[one.prompt >= 0][-_PROMPT_TOKENS:], answer.tokens
+        prompt, text = (self._tokenizer.decode(part.tolist(), skip_special_tokens=True).strip() for part in parts)
+        return prompt, text
+
+
+def text_examples(text: str, name: str, tokenizer: Any, context: int | None) -> list[Example]:
+    """Pieces that follow one another. Each begins with the token before it, so all but the first token are scored."""
+    ids = np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
+    bos = tokenizer.bos_token_id
+    lead = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
+    size = max(min(_PIECE_TOKENS, (context or 2**31) - 2, len(ids) // _FEWEST_PIECES), 4)
+    return [
+        Example(np.array([*lead, ids[at - 1]], np.int32), (Answer(ids[at : at + size]),), source=f"{name}, token {at}")
+        for at in range(1, len(ids), size)
+    ]
