@@ -214,16 +214,18 @@ def export(
     model: Any = None,
     dtype: Any = None,
     data: Any = None,
+    force: bool = False,
 ) -> Path:
     """Write a Hugging Face folder from a checkpoint: `last`, `best` or a step.
 
     `model` holds settings that beat the run's: a base that has moved, or the opt-in to run a model's code.
     `dtype` (`bf16`, `fp16` or `fp32`) is the precision to save in. The held-out data, or else `data`, is then scored
-    in it, and `rescoring.json` in the folder says how much of the gain is left.
+    in it, and `rescoring.json` in the folder says how much of the gain is left. A type of llama.cpp's, such as `q8_0`,
+    gives a GGUF file. A model that is `worse` or `mixed` is exported only with `force`.
     """
     section, rows = _split(data)
     return _export.export(
-        _folder(run), Path(out), checkpoint, merge, {"model": model, "data": section}, (), dtype, rows
+        _folder(run), Path(out), checkpoint, merge, {"model": model, "data": section}, (), dtype, rows, force
     )
 
 

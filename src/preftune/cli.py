@@ -243,7 +243,9 @@ def export(
     merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base.")] = False,
     dtype: Annotated[
         str | None,
-        typer.Option(metavar="TYPE", help="bf16, fp16 or fp32: save in it, and say how much of the gain is left."),
+        typer.Option(
+            metavar="TYPE", help="bf16, fp16, fp32, or for GGUF q8_0 and the like. Says how much gain is left."
+        ),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="PATH", help="The model that the run started from, if it has moved.")
@@ -251,10 +253,12 @@ def export(
     data: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="Data to score for --dtype. Default: the held-out data.")
     ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Export a model whose verdict is worse or mixed.")] = False,
 ) -> None:
-    """Write a Hugging Face folder from any checkpoint of a run folder, or of a sweep's first run."""
+    """Write a Hugging Face folder or a GGUF file from any checkpoint of a run, or of a sweep's first run."""
     _refuse_empty(dtype=dtype, model=model, data=data)
-    _result(run_export(run, out, checkpoint, merge, {"model": model, "data": data or None}, settings or (), dtype))
+    named = {"model": model, "data": data or None}
+    _result(run_export(run, out, checkpoint, merge, named, settings or (), dtype, force=force))
 
 
 @app.command(epilog=help_text.CONVERT)

@@ -1,20 +1,27 @@
-"""`preftune export`: a Hugging Face folder from any checkpoint, in one process."""
+"""`preftune export`: a Hugging Face folder or a GGUF file from any checkpoint, in one process."""
 
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from preftune.commands.gguf.programs import Converter, find_server, gguf_type
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
 from preftune.core.new_output import check_new_folder, new_folder
 from preftune.core.run_folder import RunFolder
-from preftune.core.sweep_folder import best_run
+from preftune.core.sweep_folder import SweepFolder, best_run
+from preftune.data import DataConfig
+from preftune.evaluation.history import EVALUATION, REPORT, stored
+from preftune.evaluation.selection import as_one_of
+from preftune.evaluation.verdict import HARMFUL
 from preftune.models.config import LoraConfig
+from preftune.training.config import HARMED
 
 if TYPE_CHECKING:
     from preftune.models.loading import ModelSpec
@@ -40,6 +47,7 @@ def export(
     overrides: Sequence[str] = (),
     dtype: Any = None,
     rows: Any = None,
+    force: bool = False,
 ) -> Path:
     """With `dtype`, the run's held-out data is scored again in it, or else the data in `settings` or `rows`."""
     if other := [key for key in overrides if not key.startswith(("model.", "data."))]:
@@ -48,13 +56,16 @@ def export(
     names_data = rows is not None or any(asked.data.model_dump(exclude_defaults=True))
     if dtype is None and names_data:
         raise InputError("An export reads data only to score it in another precision. Add --dtype, or leave it out.")
-    if dtype is not None and not (dtype := _DTYPE_NAMES.get(str(dtype).removeprefix("torch."))):
-        raise InputError("--dtype: expected bf16, fp16 or fp32.")
+    kind = None if dtype is None else gguf_type(str(dtype))
+    if dtype is not None and not (dtype := kind or _DTYPE_NAMES.get(str(dtype).removeprefix("torch."))):
+        raise InputError("--dtype: expected bf16, fp16, fp32, or a type of llama.cpp's: q8_0, q4_k_m, gguf-f16, ...")
     if dtype and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("preftune export runs in one process. Start it without torchrun.")
     folder, out = RunFolder(best_run(run)), out.expanduser()
     record, config = folder.record(), load_run_config(folder.config_file, settings, overrides)
     check_new_folder(out)
+    converter = None if kind is None else _converter(kind, record)
+    merge = merge or (kind is not None and record["adapter"])
     if merge and not record["adapter"]:
         raise InputError(f"{folder.path} tuned every weight, so there is no adapter to merge. Leave out --merge.")
     if record["adapter"] and config.model.path is None:
@@ -62,8 +73,11 @@ def export(
             "This run's base model was passed from Python, so it cannot be loaded again. "
             "Its adapter is in the run's model folder; for other checkpoints, train from a saved model."
         )
+    from preftune.commands.model_card import write_card
     from preftune.commands.model_folder import WriteError
 
+    chosen, result = _chosen(folder, config, str(checkpoint)), _verdict(folder, run)
+    _refuse_harmed(folder, chosen, result, force)
     rescoring = None
     if dtype not in (None, "fp32"):
         from preftune.commands.rescoring import Rescoring
@@ -76,17 +90,101 @@ def export(
             log.warning(f"What {dtype} costs this model is not measured. {error}")
     try:
         with new_folder(out) as draft:
-            model = _write(folder, config, draft, str(checkpoint), merge, dtype)
+            staged, saved_as = draft, dtype
+            if kind is not None:
+                staged, saved_as = draft.with_name("staged"), _staging_dtype(kind, record)
+            model = _write(folder, config, staged, chosen, merge, saved_as)
             if rescoring is not None:
                 rescoring.score_exact(model, merge)
-                del model
+            del model
+            if kind is not None and converter is not None:
+                file = _write_gguf(converter, config, staged, saved_as, kind, draft)
+                if rescoring is not None:
+                    rescoring.finish_gguf(file, kind, converter)
+            elif rescoring is not None:
                 rescoring.finish(draft, str(dtype))
+            write_card(folder, draft, record["step"] if chosen is None else chosen.step, result)
     except (OSError, WriteError) as error:
         reason = first_line(error.__cause__ or error).rstrip(".")
         raise RunError(
             f"Cannot write {out}: {reason}. The run is unchanged: make room, or name another --out."
         ) from error
     return out
+
+
+def _chosen(folder: RunFolder, config: Config, which: str) -> Checkpoint | None:
+    """None for the result of a finished run that kept no checkpoint."""
+    from preftune.training.checkpoints import Checkpoints
+
+    checkpoints = Checkpoints(folder.checkpoints, config.checkpoint)
+    if folder.record()["status"] == "finished" and which == "last" and not checkpoints.all():
+        return None
+    return checkpoints.choose(which)
+
+
+def _verdict(folder: RunFolder, named: Path) -> dict[str, Any] | None:
+    """On the run's last step. `named` is the run, or the sweep that chose it."""
+    result, sweep = stored(folder, EVALUATION).get("result"), SweepFolder(named.expanduser())
+    if result and sweep.has_record:
+        return as_one_of(result, sum("score" in run for run in sweep.read()["runs"]), "runs")
+    return result
+
+
+def _refuse_harmed(folder: RunFolder, chosen: Checkpoint | None, result: dict[str, Any] | None, force: bool) -> None:
+    """An earlier checkpoint shares the run's verdict, unless the checks were run on it."""
+    is_earlier = chosen is not None and chosen.step != folder.record()["step"]
+    harmed = (chosen.manifest()["state"]["validation"] or {}).get(HARMED) if chosen else None
+    if chosen and harmed is not None and (is_earlier or not result):
+        if not harmed:
+            return
+        said = f"At step {chosen.step}, a check showed a clear loss."
+    elif result and result["verdict"] in HARMFUL:
+        evidence = "".join(f" {finding['evidence']}" for finding in result["findings"][:1])
+        said = f"The verdict on {folder.path} is {result['summary'][0]}{evidence}"
+        said += " This earlier checkpoint was not checked." * is_earlier
+    else:
+        return
+    if not force:
+        raise InputError(f"{said} See {folder.path / REPORT}. To export it all the same, add --force.")
+    log.warning(said)
+
+
+def _converter(kind: str, record: dict[str, Any]) -> Converter:
+    if record.get("reward_model"):
+        raise InputError("--dtype: a reward model writes no text, so it is not exported as GGUF. Use bf16 or fp16.")
+    converter = Converter.find()
+    converter.check_type(kind)
+    find_server()
+    return converter
+
+
+def _staging_dtype(kind: str, record: dict[str, Any]) -> str:
+    import torch
+
+    from preftune.commands.gguf.models import staging_dtype
+
+    return staging_dtype(kind, getattr(torch, record["source_dtype"]))
+
+
+def _write_gguf(converter: Converter, config: Config, staged: Path, dtype: str, kind: str, out: Path) -> Path:
+    from preftune.commands.gguf.modelfile import modelfile
+    from preftune.commands.sampling import stop_tokens
+    from preftune.data.prompts import end_of_turn
+    from preftune.models.source import find_model, load_tokenizer
+
+    source = find_model(config.model.model_copy(update={"path": str(staged), "revision": None, "tokenizer": None}))
+    tokenizer = load_tokenizer(source)
+    stops = stop_tokens(DataConfig(), source, tokenizer)  # the folder's template is that of training
+    if source.config.get_text_config() is not source.config:
+        log.warning("The GGUF file holds the language model alone, and reads no pictures.")
+    out.mkdir()
+    file, ending = out / f"model-{kind}.gguf", end_of_turn(DataConfig(), tokenizer)
+    converter.convert(
+        staged, dtype, kind, file, sorted(stops - {tokenizer.eos_token_id}, key=lambda one: one != ending)
+    )
+    (out / "Modelfile").write_text(modelfile(file.name, tokenizer, stops), encoding="utf-8", newline="\n")
+    shutil.rmtree(staged)
+    return file
 
 
 def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource:
@@ -168,7 +266,9 @@ def _from_result(folder: RunFolder, config: Config, merge: bool) -> Any:
     return model
 
 
-def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool, served: str | None) -> Any:
+def _write(
+    folder: RunFolder, config: Config, out: Path, checkpoint: Checkpoint | None, merge: bool, served: str | None
+) -> Any:
     """Returns the model, still in fp32."""
     import torch
     from safetensors.torch import load, save_file
@@ -177,10 +277,9 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import DTYPES, dtype_name
     from preftune.models.saving import rounded_whole_weights, save_model
-    from preftune.training.checkpoints import Checkpoints
 
-    record, checkpoints = folder.record(), Checkpoints(folder.checkpoints, config.checkpoint)
-    if record["status"] == "finished" and which == "last" and not checkpoints.all():
+    record = folder.record()
+    if checkpoint is None:
         model, step = _from_result(folder, config, merge), record["step"]
         if (
             served == "fp32"
@@ -189,7 +288,6 @@ def _write(folder: RunFolder, config: Config, out: Path, which: str, merge: bool
         ):
             log.info("The run kept no checkpoint, so these are the weights of its model folder, as they were rounded.")
     else:
-        checkpoint = checkpoints.choose(which)
         model, step = _from_checkpoint(folder, config, checkpoint, merge), checkpoint.step
     rounding = rounding_of(record, DTYPES[served] if served else None)
     if merge:

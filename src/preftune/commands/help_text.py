@@ -41,6 +41,8 @@ Examples:
   preftune eval runs/a
   preftune eval runs/a --data unseen.jsonl eval.samples=64
   preftune eval --model TUNED --reference BASE --data unseen.jsonl
+  preftune eval runs/a --model tuned.gguf eval.temperature=0.7
+  preftune eval runs/a --model URL --reference URL
   preftune eval runs/a --data prompts.txt --judge my_judges:correct
 """
 

@@ -13,11 +13,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.dynamic_module_utils import custom_object_save
 
+from preftune.commands.model_card import write_card
 from preftune.core import world
 from preftune.core.errors import RunError, first_line
 from preftune.core.paths import file_digest, sync_folder
 from preftune.core.run_folder import RunFolder
-from preftune.core.yaml_text import dump_yaml
 from preftune.models.architecture import unwrapped
 from preftune.models.carried import add_extra_weights, copy_processor_files, keep_extra_weights
 from preftune.models.precision import DTYPES, dtype_name
@@ -86,8 +86,7 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
         if not adapter:
             add_extra_weights(folder.base_files, draft)
             _note_source_dtype(draft, folder.record()["source_dtype"])
-        card = _model_card(folder, step, adapter)
-        (draft / "README.md").write_text(card, encoding="utf-8")
+        write_card(folder, draft, step)
         _share_like(draft / "README.md")
         if out.exists():
             out.rename(old)
@@ -142,23 +141,3 @@ def model_damage(folder: RunFolder) -> str | None:
         except (OSError, ValueError, SafetensorError):
             return f"{name} cannot be read"
     return None
-
-
-def _model_card(folder: RunFolder, step: int, adapter: bool) -> str:
-    record = folder.record()
-    header = {"library_name": "peft" if adapter else "transformers", "tags": ["preftune"]}
-    header["pipeline_tag"] = "text-classification" if record.get("reward_model") else "text-generation"
-    if record["base_model"]:
-        header["base_model"] = record["base_model"]
-    facts = {"steps": step, "training examples": record["counts"]["train"]["examples"], **record["settings"]}
-    del facts["reference"]
-    validation = [line for line in folder.metrics() if line["split"] == "val" and line["step"] == step]
-    if validation:
-        facts["validation"] = {key: value for key, value in validation[0].items() if "time" not in key}
-    # An indented block, which nothing in a user's names can end.
-    block = "".join(f"    {line}\n" for line in dump_yaml(json.loads(json.dumps(facts))).splitlines())
-    kind = "reward " * record.get("reward_model", False) + ("adapter" if adapter else "model")
-    return (
-        f"---\n{dump_yaml(header)}---\n\n# A preference-tuned {kind}\n\n"
-        f"Trained with preftune {record['versions']['preftune']}. The starting model's licence applies.\n\n{block}"
-    )

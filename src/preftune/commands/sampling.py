@@ -172,6 +172,8 @@ def plain_sampler(
 ) -> Sampler:
     """At `eval.temperature`, whatever the `sample` section says. `own` are keys of that section."""
     temperature = 1.0 if config.eval.temperature is None else config.eval.temperature
-    settings = parse_section(SampleConfig, {"count": 1, "temperature": temperature, "seed": config.train.seed} | own)
+    settings = parse_section(
+        SampleConfig, {"count": 1, "temperature": temperature, "seed": config.eval.holdout_seed(config.train)} | own
+    )
     config = config.model_copy(update={"sample": settings})
     return find_sampler(config, source, tokenizer, corpus, must_stop, environment=environment)

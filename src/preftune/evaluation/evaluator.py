@@ -48,11 +48,8 @@ class Evaluator:
     def score_start(self, engine: Engine, cached: PrecomputedReference) -> None:
         def score(batch: Sequence[Example]) -> TokenLogps:
             stop_if_asked(self._sampler)
-            return cached_logps(engine, cached, batch)
+            return start_logps(engine, cached, batch)
 
-        if engine.spec.source.rewards and not engine.spec.source.is_reward_model:  # a new head can only guess
-            self.before = [[np.zeros(a.length, np.float32) for a in one.answers] for one in self.held_out.examples]
-            return
         self.before = self._over_batches(score, "scoring the starting model")
 
     def score(self, engine: Engine) -> None:
@@ -172,6 +169,8 @@ class Evaluator:
         return [one for (one,) in self._sampler.answers(weights, requests, journal, title)]
 
 
-def cached_logps(engine: Engine, cached: PrecomputedReference, batch: Sequence[Example]) -> TokenLogps:
+def start_logps(engine: Engine, cached: PrecomputedReference, batch: Sequence[Example]) -> TokenLogps:
+    if engine.spec.source.rewards and not engine.spec.source.is_reward_model:  # a new head can only guess
+        return [[np.zeros(answer.length, np.float32) for answer in one.answers] for one in batch]
     within_memory(engine, batch, partial(cached.fill, engine, batch))
     return by_answer(batch, cached.score(batch))

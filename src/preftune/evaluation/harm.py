@@ -31,7 +31,7 @@ def with_checks(result: dict[str, Any], checks: Results, lr: float | None = None
     findings = [_finding(name, checks[name], lr) for name in harmed]
     return result | {
         "verdict": verdict,
-        "summary": [headline, *figures, *(check_line(name, one) for name, one in checks.items())],
+        "summary": [headline, *(check_line(name, one) for name, one in checks.items()), *figures],
         "findings": [*findings, *result["findings"]],
         "checks": dict(checks),
     }

@@ -57,7 +57,7 @@ def held_out_findings(
 ) -> Iterator[Finding]:
     """`trained` counts the held-out prompts that were trained on, and is None where that is not known."""
     if samples is not None:
-        yield from sample_findings(metrics, samples, traits, "samples/reward" in metrics)
+        yield from sample_findings(metrics, samples, traits, "examples" not in metrics)
     yield from _gain_is_length(metrics)
     yield from _chosen_fell(metrics, traits)
     if traits.judged_by != "loss":
@@ -77,7 +77,7 @@ def sample_findings(metrics: Metrics, samples: Samples, traits: Traits, judged: 
         yield from _degenerate(metrics, samples, traits, judged)
         if traits.judged_by != "loss":  # SFT is meant to change how a model writes
             yield from _drift(metrics, traits)
-            yield from _growth(samples, traits)
+            yield from _growth(samples, traits, judged)
 
 
 def _all_tied(history: History) -> Iterator[Finding]:
@@ -199,11 +199,12 @@ def _ranked_by_length(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
             yield Finding("length", evidence, traits.advice(*_LENGTH_BLIND), "doubt")
 
 
-def _growth(samples: Samples, traits: Traits) -> Iterator[Finding]:
+def _growth(samples: Samples, traits: Traits, judged: bool) -> Iterator[Finding]:
     before, after = samples.measures()["length"]
     if after.mean() >= _LENGTH_GROWTH * before.mean() and _beyond_chance(after > before, after < before):
         evidence = f"Answers grew from {before.mean():.0f} to {after.mean():.0f} tokens."
-        yield Finding("length", evidence, traits.advice(*_LENGTH_BLIND))
+        advice = "Set judge.length_penalty, unless longer answers are the aim."
+        yield Finding("length", evidence, advice if judged else traits.advice(*_LENGTH_BLIND))
 
 
 def _gain_is_length(metrics: Metrics) -> Iterator[Finding]:

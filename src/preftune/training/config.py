@@ -118,7 +118,7 @@ class StopConfig(Section):
 
 class CheckConfig(Section):
     data: str | list[str] | None = None
-    """A check's prompts, with `judge`. Else pairs or labels to rank, or answers or a `.txt` file to take the loss on."""
+    """Prompts, with `judge`. Else pairs or labels to rank, or answers or a `.txt` file to take the loss on."""
     judge: str | list[str] | dict[str, Any] | None = None
     """What scores the answers: as `--judge`, or a group of the `judge` keys."""
     lm_eval: str | None = None
@@ -155,7 +155,7 @@ class EvalConfig(Section):
     holdout: float | None = Field(default=None, ge=0, lt=1)
     """Else the fraction to hold out, by prompt; 0 for none. Default: 0.05 or 20 prompts, from 100 examples up."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)
-    """Fixes which prompts are held out. Default: `train.seed`."""
+    """Fixes which prompts are held out, and the answers to them. Default: `train.seed`."""
     test_data: str | list[str] | None = None
     """Data to score once, at the end."""
     every: Amount | None = None

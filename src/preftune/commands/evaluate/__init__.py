@@ -17,7 +17,9 @@ from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
 
 _SECTIONS = "model", "data", "objective", "judge", "env"
-_KEYS = (*_SECTIONS, "eval.samples", "eval.sample_tokens", "reference.cache", "train.pack_tokens")
+_EVAL_KEYS = "samples", "sample_tokens", "temperature", "skills", "checks"
+_KEYS = (*_SECTIONS, *(f"eval.{key}" for key in _EVAL_KEYS), "reference.cache", "train.pack_tokens")
+_EVERY_PROMPT = 2**31
 # However the run held its reference, here it is scored once and may be cached.
 _PRECOMPUTED = ("reference.mode=precompute", "reference.sync_every=null", "reference.sync_alpha=null")
 
@@ -37,6 +39,14 @@ def evaluate(
     folder = None if run is None else RunFolder(best_run(run))
     history = None if folder is None else History.read(folder)
     config = asked if folder is None else load_run_config(folder.config_file, settings, [*_PRECOMPUTED, *overrides])
+    own: dict[str, Any] = {"checks": asked.eval.checks}  # a stored one may be code
+    if "samples" not in asked.eval.model_fields_set and (
+        names_data or asked.judge.named or objects.judge or asked.env.named
+    ):
+        own["samples"] = _EVERY_PROMPT
+    if config.eval.temperature is None and history is not None and history.record.get("online"):
+        own["temperature"] = config.sample.temperature
+    config = config.model_copy(update={"eval": config.eval.model_copy(update=own)})
     traits = _traits(asked.objective, history)
 
     from preftune.commands.evaluate.session import run_evaluation

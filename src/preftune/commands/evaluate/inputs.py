@@ -70,6 +70,7 @@ def find_held_out(
     tokenizer: Any,
     rows: Any,
     judged: bool = False,
+    no_judge: str = "Add --judge.",
 ) -> tuple[HeldOut, int | None]:
     """The data to compare on, and how many of its prompts the run trained on: none, all, or None if unknown."""
     names_data = asked.data.path or rows is not None
@@ -92,7 +93,7 @@ def find_held_out(
             corpus = _read_prompts(config, reading, models, tokenizer, rows)
         else:
             raise InputError(
-                "The data holds prompts and no answers, so it takes a judge to compare on it. Add --judge. If it does "
+                f"The data holds prompts and no answers, so it takes a judge to compare on it. {no_judge} If it does "
                 "hold answers, `preftune check` says how to name their columns."
             )
         name = ", ".join(corpus.audit.names)
@@ -107,7 +108,7 @@ def find_held_out(
     if trained is not None:
         corpus = corpus.unseen(trained)
     batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts")) if has_answers else ()
-    held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.train.seed)
+    held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.eval.holdout_seed(config.train))
     if online:
         held_out.sample_tokens = config.eval.sample_tokens or config.sample.max_tokens
     if judged:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
+from preftune.commands.checks import find_checks
 from preftune.commands.evaluate.inputs import find_held_out, find_models
-from preftune.commands.sampling import evaluation_sampler, find_environment
+from preftune.commands.evaluate.served import ServedPair, is_served
+from preftune.commands.evaluate.stored_checks import unrepeated_checks
+from preftune.commands.model_card import write_card
+from preftune.commands.sampling import evaluation_sampler, find_environment, plain_sampler
 from preftune.commands.setup import engine_spec, loaded_engine, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
@@ -18,15 +24,22 @@ from preftune.core.errors import InputError
 from preftune.core.paths import cache_root
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Needs
+from preftune.evaluation.checks import Result
+from preftune.evaluation.checks.suite import Checks, start_key
 from preftune.evaluation.evaluator import Evaluator
+from preftune.evaluation.harm import with_checks
+from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.history import EVALUATION, OTHER_EVALUATIONS, REPORT, History, store, stored
 from preftune.evaluation.report import write_report
 from preftune.evaluation.samples import Samples
+from preftune.evaluation.subject import Subject
+from preftune.evaluation.trained_prompts import trained_prompts
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.judges.finding import find_judges
+from preftune.sampling.sampler import Sampler, Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference
@@ -41,7 +54,12 @@ def run_evaluation(
     reference: Any,
 ) -> dict[str, Any]:
     """`asked` holds the user's own settings, and `config` those laid over the run's."""
-    policy, start, tokenizer = find_models(asked, config, history, objects, reference)
+    pair = None
+    if is_served(asked.model.path) or is_served(reference):
+        pair = ServedPair(asked, config, history, reference)
+        policy, start, tokenizer = pair.source, pair.source, pair.tokenizer
+    else:
+        policy, start, tokenizer = find_models(asked, config, history, objects, reference)
     # The user's own alone: a judge or an environment that a run's config names is code.
     if config.env.named and not asked.env.named:
         raise InputError("This run plays episodes. To run their code again, repeat its env.tools and env.factory here.")
@@ -62,6 +80,18 @@ def run_evaluation(
 
     policy = with_pictures(policy, config.data, tokenizer, held_out.corpus)
     start = replace(start, processor=policy.processor)
+    own = None if asked.model.path or objects.model is not None else history
+    checks = find_checks(
+        config, objects, policy, tokenizer, None if history is None else trained_prompts(history.folder)
+    )
+    checks.settled |= unrepeated_checks(asked, history, same_models=own is not None and reference is None)
+    lr = None if history is None else config.optim.lr
+    if pair is not None:
+        sampler_at = partial(evaluation_sampler, config, policy, held_out, environment=environment)
+        evaluator, samples, results = _on_servers(pair, held_out, sampler_at, checks)
+        evaluation = evaluator.assess(samples, traits, history=None, trained_prompts=seen, judge=judge)
+        return with_checks(evaluation["result"], results, lr)
+
     evaluator, fingerprint, cache = (
         Evaluator(held_out, evaluation_sampler(config, policy, held_out, environment=environment)),
         start.fingerprint,
@@ -70,13 +100,14 @@ def run_evaluation(
     # Both are held as the tuned one is, so that equal weights would score alike.
     frozen = policy.has_adapter or all(engine_spec(config, one).stored_as_computed for one in (policy, start))
     held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "frozen_base": frozen}
-    own = None if asked.model.path or objects.model is not None else history
+    sampler = plain_sampler(config, policy, tokenizer)
     kept = None
     if judge is not None:  # which may fail after all the sampling
         job = key_of(
             fingerprint,
             policy.fingerprint,
             held_out.sampling_key,
+            config.eval.temperature,
             config.model.precision,
             config.lora.quantize,
             environment and environment.identity,
@@ -91,20 +122,38 @@ def run_evaluation(
                 score_start(evaluator, engine, fingerprint, cache)
             if not samples:
                 evaluator.sample_start(engine)
+            checks.measure_start(Subject(sampler, Weights.of(engine, None)), start_key(engine.spec, fingerprint))
         del engine
         with loaded_engine(replace(engine_spec(config, policy), **held)) as engine:
             if held_out.examples:
                 evaluator.score(engine)
             if not samples and (samples := evaluator.sample(engine)):
                 journal.add("samples", asdict(samples))
+            results = checks.compare(Subject(sampler, Weights.of(engine, None)))
         del engine  # a reward model loads next
         evaluation = evaluator.assess(samples, traits, history=own, trained_prompts=seen, judge=judge, journal=journal)
         if kept is not None:
             kept.unlink()
+    evaluation["result"] = with_checks(evaluation["result"], results, lr)
     if own is not None and reference is None:
         amended = judge is not None or asked.objective or asked.eval.model_fields_set
         _keep(own.folder, evaluation, bool(amended))
     return dict(evaluation["result"])
+
+
+def _on_servers(
+    pair: ServedPair, held_out: HeldOut, sampler_at: Callable[..., Sampler], checks: Checks
+) -> tuple[Evaluator, Samples | None, dict[str, Result]]:
+    with pair.opened(pair.start, held_out) as keys:
+        model = Subject(sampler_at(**keys), Weights(None))
+        model.sampler.try_out(held_out.written_prompts)
+        evaluator = Evaluator(held_out, model.sampler)
+        evaluator.before, first = evaluator.ask_server(model)
+        checks.measure_start(model)
+    with pair.opened(pair.tuned, held_out) as keys:
+        model = Subject(sampler_at(**keys), Weights(None))
+        evaluator.after, answers = evaluator.ask_server(model)
+        return evaluator, Samples(first, answers) if answers else None, checks.compare(model)
 
 
 def score_start(evaluator: Evaluator, engine: Engine, fingerprint: str, cache: Path | None) -> None:
@@ -135,6 +184,8 @@ def _keep(folder: RunFolder, evaluation: dict[str, Any], amended: bool) -> None:
             report.parent.mkdir(exist_ok=True)
         store(folder, name, evaluation)
         write_report([folder], report, evaluation=name)
+        if name == EVALUATION:
+            write_card(folder, folder.model, folder.record()["step"])
     except OSError as error:
         log.warning(f"The run's report was not updated: {error}")
     else:

@@ -7,6 +7,7 @@ from typing import Any
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.session import JobSession
+from preftune.commands.model_card import write_card
 from preftune.commands.rounds.inputs import Rounds, read_rounds
 from preftune.config import Config, load_config
 from preftune.core.console import log
@@ -91,11 +92,14 @@ class _Session(JobSession):
                 log.warning(f"{finding['evidence']} {finding['advice']}")
             store(run, EVALUATION, evaluation)
             write_report([run], run.path / REPORT)
+            write_card(run, run.model, run.record()["step"])
         if folder.run(number + 1).holds_run and len(record.get("rounds", [])) > number + 1:
             return  # a resumed job is catching up with what the folder already shows
         summary = summarize(self.lines, self.evaluations)
         if (best := summary["best"]) and (best != record.get("best") or not folder.model.exists()):
             folder.take_model(folder.run(best))
+        if best:
+            write_card(folder.run(best), folder.model, folder.run(best).record()["step"], summary["result"])
         folder.write_lines(self.lines)
         folder.update_record(**summary, model=str(folder.model) if best else None, rounds=self.lines)
         write_rounds_report(summary, self.lines, self.evaluations[best or 0], folder.path / REPORT)

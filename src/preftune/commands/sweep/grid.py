@@ -77,7 +77,7 @@ def points_of(grid: Grid) -> list[Point]:
     for key, texts in grid.items():
         if key.partition(".")[0] == "judge":
             raise InputError(f"--over {key}: all runs are ranked by the same judge, so it cannot vary.")
-        if key == "eval" or key.startswith(("eval.checks", "eval.skills", "eval.temperature")):
+        if key == "eval" or key.startswith(("eval.checks", "eval.skills", "eval.temperature", "eval.sample_tokens")):
             raise InputError(f"--over {key}: all runs are checked in the same way, so it cannot vary.")
         if key in _FIXED:
             raise InputError(f"--over {key}: {_FIXED[key]}, so it cannot vary. Give it one value, without --over.")

@@ -45,9 +45,9 @@ _DECIDING: dict[str, Any] = {
 
 
 def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tuple[dict[str, Any], list[str]]:
-    first = runs[0][1]
+    first, configs = runs[0][1], [config for _, config in runs]
     folder = SweepFolder(Path(str(first.out)).expanduser().absolute())
-    runs = [(point, _in_sweep(config, folder.path / point.name, first)) for point, config in runs]
+    runs = [(point, _in_sweep(config, folder.path / point.name, configs)) for point, config in runs]
     listed: dict[str, Any] = {key: list(rows) for key, rows in vars(objects).items() if isinstance(rows, Iterator)}
     objects = replace(objects, **listed)
     interruption = Interruption.of(first.train, started)
@@ -72,9 +72,14 @@ def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tu
     return outcome
 
 
-def _in_sweep(config: Config, out: Path, first: Config) -> Config:
-    """The holdout stays the same where `train.seed` varies."""
-    held_out = config.eval.model_copy(update={"seed": first.eval.holdout_seed(first.train)})
+def _in_sweep(config: Config, out: Path, every: Sequence[Config]) -> Config:
+    """The holdout, and how it is answered, stay the same where `train.seed` or the `sample` settings vary."""
+    same: dict[str, Any] = {"seed": every[0].eval.holdout_seed(every[0].train)}
+    if config.eval.temperature is None and len({one.sample.temperature for one in every}) > 1:
+        same["temperature"] = 1.0
+    if config.eval.sample_tokens is None and len(lengths := {one.sample.max_tokens for one in every}) > 1:
+        same["sample_tokens"] = max(lengths)
+    held_out = config.eval.model_copy(update=same)
     return config.model_copy(update={"out": str(out), "eval": held_out})
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from preftune import data
+from preftune.commands.model_card import write_card
 from preftune.commands.sampling import evaluation_sampler, plain_sampler
 from preftune.commands.train.inputs import Inputs
 from preftune.core import world
@@ -113,7 +114,9 @@ class Monitor:
     def _subject(self, step: int) -> Subject:
         inputs = self._inputs
         if inputs.online:
-            return Subject(replace(inputs.online.sampler, must_stop=self._must_stop), inputs.online.weights(step))
+            own = self._config.sample.model_copy(update={"seed": self._config.eval.holdout_seed(self._config.train)})
+            sampler = replace(inputs.online.sampler, settings=own, must_stop=self._must_stop)
+            return Subject(sampler, inputs.online.weights(step))
         sampler = plain_sampler(self._config, self._engine.spec.source, inputs.tokenizer, None, self._must_stop)
         return Subject(sampler, Weights.of(self._engine, None))
 
@@ -124,14 +127,20 @@ class Monitor:
             assert batches is not None
             name = HOLDOUT_NAME if settings.holdout and split == "val" else ", ".join(batches.corpus.audit.names)
             held_out = HeldOut(
-                name, batches.corpus, () if online else batches, inputs.tokenizer, settings, self._config.train.seed
+                name,
+                batches.corpus,
+                () if online else batches,
+                inputs.tokenizer,
+                settings,
+                settings.holdout_seed(self._config.train),
             )
             if online:  # the answers are those of training, and so is what the judge reads
                 held_out.columns = inputs.prompts[split].columns
                 held_out.sample_tokens = settings.sample_tokens or self._config.sample.max_tokens
-                own = self._config.sample.model_copy(update={"max_tokens": held_out.sample_tokens})
-                if settings.temperature is not None:
-                    own = own.model_copy(update={"temperature": settings.temperature})
+                # Nothing else of training's own, so that runs which differ in that can be compared.
+                plain = {"max_tokens": held_out.sample_tokens, "seed": held_out.seed, "top_p": 1.0, "min_p": 0.0}
+                plain |= {} if settings.temperature is None else {"temperature": settings.temperature}
+                own = self._config.sample.model_copy(update=plain)
                 sampler = replace(online.sampler, settings=own, must_stop=self._must_stop)
             else:
                 sampler = evaluation_sampler(self._config, self._engine.spec.source, held_out, self._must_stop)
@@ -195,6 +204,7 @@ class Monitor:
             evaluation = {"result": conclude({}, training_findings(history), self._notes, why_not)}
         evaluation["result"] = with_checks(evaluation["result"], checks, self._config.optim.lr)
         store(self._folder, EVALUATION, evaluation)
+        write_card(self._folder, self._folder.model, history.record["step"])
         say = log.info if announced else log.debug
         say("\n".join(verdict_lines(evaluation["result"])))
         write_report([self._folder], self._folder.path / REPORT)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from preftune.evaluation.selection import widened
 from preftune.evaluation.statistics import mean_of
 from preftune.evaluation.subject import Subject
 
@@ -39,22 +40,24 @@ def paired(
     tolerance: float,
     measure: str,
     higher_is_better: bool = True,
+    among: int = 1,
     **owners: Any,
 ) -> Result:
     """It is `harmed` where the whole interval of the change is a loss beyond the tolerance.
 
-    `owners` are as for `mean_of`. By default each value is an item of its own.
+    `owners` are as for `mean_of`. By default each value is an item of its own. `among` is as for `widened`.
     """
     before, after = np.asarray(before, np.float64), np.asarray(after, np.float64)
     if not (np.isfinite(before).all() and np.isfinite(after).all()):
         return without_figures("Some scores are NaN or infinite.", failed=True)
     owners = {"prompts": np.arange(len(before))} | owners
-    change = mean_of("change", after - before, **owners)
+    items = len(np.unique([owners["prompts"], owners.get("partners", owners["prompts"])]))
+    change = widened(mean_of("change", after - before, **owners), "change", among, items)
     low, high = change["change_interval"]
     return {
         "measure": measure,
         "higher_is_better": higher_is_better,
-        "items": len(np.unique([owners["prompts"], owners.get("partners", owners["prompts"])])),
+        "items": items,
         "before": float(np.average(before, weights=owners.get("weights"))),
         "after": float(np.average(after, weights=owners.get("weights"))),
         **change,

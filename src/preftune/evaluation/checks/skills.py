@@ -22,8 +22,8 @@ from preftune.evaluation.checks import (
 from preftune.evaluation.subject import Subject
 
 TOLERANCE = 0.1
-# An answer that the first limit cuts off gets the second, since a wordy style is no loss.
-_TOKENS, _WORDY_TOKENS = 24, 256
+# A wordy style is no loss, so an answer that is cut off gets more room. It gets the most only if a loss rests on it.
+_TOKENS, _MORE_TOKENS, _MOST_TOKENS = 24, 64, 256
 _STOPPING_EVERY = 4  # only such items must end, which bounds the cost of a model that never does
 _LONGEST_PHRASE, _REPEATS = 12, 3  # words; times
 _NUMBERS = (  # noqa: SIM905
@@ -72,13 +72,19 @@ class Skills(Check):
             return []
         answers = [[one.text, one.ended] for one in model.answers(self._prompts, _TOKENS)]
         if before is not None:
-            was, now = self._marks(before), self._marks(answers)
-            lost = {place for skill, marks in was.items() for place in marks if marks[place] > now[skill][place]}
-            cut = [place for place in sorted(lost) if not answers[place][1] and not repeats_itself(answers[place][0])]
-            longer = model.answers([self._prompts[place] for place in cut], _WORDY_TOKENS)
-            for place, one in zip(cut, longer, strict=True):
-                answers[place] = [one.text, one.ended]
+            self._lengthen(model, before, answers, self._known(before), _MORE_TOKENS)
+            result = self.compare(before, answers)
+            broken = [skill for skill, part in result["parts"].items() if part["harmed"]]
+            if result["harmed"]:
+                self._lengthen(model, before, answers, broken or self._known(before), _MOST_TOKENS)
         return answers
+
+    def _lengthen(self, model: Subject, before: Any, answers: list[Any], skills: Sequence[str], room: int) -> None:
+        was, now = self._marks(before), self._marks(answers)
+        lost = {place for skill in skills for place in was[skill] if was[skill][place] > now[skill][place]}
+        cut = [place for place in sorted(lost) if not answers[place][1] and not repeats_itself(answers[place][0])]
+        for place, one in zip(cut, model.answers([self._prompts[place] for place in cut], room), strict=True):
+            answers[place] = [one.text, one.ended]
 
     def compare(self, before: Any, after: Any) -> Result:
         if not (known := self._known(before)):
@@ -88,7 +94,10 @@ class Skills(Check):
         was, now = self._marks(before), self._marks(after)
         # Items that it newly gets right count too. Else those that it got right by luck would look like a loss.
         rows = {skill: np.array([(at, was[skill][at], now[skill][at]) for at in was[skill]]).T for skill in known}
-        parts = {skill: paired(own[1], own[2], TOLERANCE, "share right") for skill, own in rows.items()}
+        # Any one skill can make a loss, so their intervals must hold all at once.
+        parts = {
+            skill: paired(own[1], own[2], TOLERANCE, "share right", among=len(rows)) for skill, own in rows.items()
+        }
         places, first, second = np.concatenate(list(rows.values()), axis=1)
         result = paired(first, second, TOLERANCE, "share right", prompts=places)
         broken = [skill for skill in known if parts[skill]["harmed"]]

@@ -1,0 +1,69 @@
+"""A model's README.md. It is made to be published, so it quotes no data and no local path."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from preftune.core.paths import write_atomically
+from preftune.core.run_folder import RunFolder
+from preftune.core.yaml_text import dump_yaml, read_yaml
+from preftune.evaluation.harm import check_rows
+from preftune.evaluation.history import EVALUATION, stored
+from preftune.evaluation.statistics import shown
+from preftune.evaluation.verdict import gain_name
+
+_COLUMNS = "name", "measure", "before", "after", "change", "remark"
+
+
+def write_card(folder: RunFolder, out: Path, step: int, result: dict[str, Any] | None = None) -> None:
+    """For the weights of that step, which are in `out`. `result` stands in for the run's own verdict."""
+    record, settings = folder.record(), read_yaml(folder.config_file)
+    adapter, is_gguf = (out / "adapter_config.json").exists(), any(out.glob("*.gguf"))
+    header = {"library_name": "gguf" if is_gguf else "peft" if adapter else "transformers", "tags": ["preftune"]}
+    header["pipeline_tag"] = "text-classification" if record.get("reward_model") else "text-generation"
+    if record["base_model"]:
+        header["base_model"] = record["base_model"]
+    facts = {
+        "base model": record["base_model"] or Path(settings["model"]["path"] or "passed from Python").name,
+        "steps": step,
+        "training examples": record["counts"]["train"]["examples"],
+        **{key: value for key, value in record["settings"].items() if key != "reference"},
+    }
+    facts["optim"] = facts["optim"] | {key: settings["optim"].get(key) for key in ("lr", "schedule")}
+    validation = [line for line in folder.metrics() if line["split"] == "val" and line["step"] == step]
+    if validation:
+        facts["validation"] = {key: value for key, value in validation[0].items() if "time" not in key}
+    # An indented block, which nothing in a user's names can end.
+    block = "".join(f"    {line}\n" for line in dump_yaml(json.loads(json.dumps(facts))).splitlines())
+    kind = "reward " * record.get("reward_model", False) + ("adapter" if adapter else "model")
+    if step == record["step"]:
+        result = result or stored(folder, EVALUATION).get("result")
+    verdict = _verdict(result) if result and step == record["step"] else "These weights have not been judged.\n"
+    write_atomically(
+        out / "README.md",
+        f"---\n{dump_yaml(header)}---\n\n# A preference-tuned {kind}\n\n"
+        f"Trained with preftune {record['versions']['preftune']}. The starting model's licence applies.\n\n"
+        f"## Verdict\n\n{verdict}\n## Training\n\n{block}",
+    )
+
+
+def _verdict(result: dict[str, Any]) -> str:
+    text = f"**{_plain(result['verdict'])}**, against the starting model."
+    if name := gain_name(result):
+        text += f" On {result['prompts']:,} prompts, `{name}` is {shown(result, name, '.3f')}."
+    if among := result.get("chosen_among"):
+        text += f" That interval allows for its being chosen among {int(among)}."
+    rows = [row | ({} if row["change"] else {"remark": "no result"}) for row in check_rows(result.get("checks", {}))]
+    if rows:
+        table = [["Check", "Measure", "Before", "After", "Change (95% interval)", "Finding"], ["---"] * len(_COLUMNS)]
+        table += [[_plain(row[column]) for column in _COLUMNS] for row in rows]
+        text += "\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in table)
+    return text + "\n"
+
+
+def _plain(text: str) -> str:
+    """As entities, so that no name is read as Markdown or HTML."""
+    return re.sub(r"[^A-Za-z0-9 .,:()+%-]", lambda found: f"&#{ord(found[0])};", str(text))
