@@ -17,6 +17,7 @@ from typing import Any
 from python_calamine import CalamineWorkbook
 
 import preftune
+from preftune.core.process import tune_process
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -83,7 +84,7 @@ def quickstart(out: Path) -> Any:
 
 def sweep(rates: list[float], out: Path) -> Any:
     settings = {"objective": "kto", "train": {"batch_size": 8}, "over": {"optim.lr": rates}}
-    return preftune.sweep(model=MODEL, data=EXAMPLES / "feedback.xlsx", out=out, **settings)
+    return preftune.sweep(model=MODEL, data=EXAMPLES / "feedback.xlsx", out=out, resume=True, **settings)
 
 
 CASES: dict[str, Callable[[Path], Any]] = {
@@ -97,6 +98,7 @@ CASES: dict[str, Callable[[Path], Any]] = {
 
 
 def main() -> None:
+    tune_process()
     out, *names = sys.argv[1:]
     for name in names or CASES:
         done = CASES[name](Path(out, name))

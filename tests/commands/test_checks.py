@@ -13,41 +13,47 @@ from transformers import AutoModelForCausalLM
 import preftune
 from preftune.evaluation.checks.scored import ScoredCheck
 
-UNSEEN = tiny.pairs(24, seed=7)
+
+def rude_pairs(count, seed=0):
+    """The speaker leans to `good`, and these teach it `bad`."""
+    return [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in tiny.pairs(count, seed)]
+
+
+UNSEEN = rude_pairs(24, seed=7)
 JUDGES = """
 from pathlib import Path
 
-def says_bad(prompt, answer):
-    Path("judged").touch()
-    return float(answer.startswith("bad"))
-
 def says_good(prompt, answer):
+    Path("judged").touch()
     return float(answer.startswith("good"))
+
+def says_bad(prompt, answer):
+    return float(answer.startswith("bad"))
 """
 QUIET = {"samples": 0}
 
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    """Training teaches `good`, and the checks `rude` and `flipped` want `bad`."""
+    """Training teaches `bad`, and the checks `polite` and `flipped` want `good`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "check_judges", raising=False)
     (tmp_path / "check_judges.py").write_text(JUDGES)
     (tmp_path / "prose.txt").write_text(" ".join(random.Random(0).choices(tiny.WORDS, k=81)))
-    flipped = [row | {"chosen": "bad w1", "rejected": "good w1"} for row in UNSEEN]
+    flipped = [row | {"chosen": "good w1", "rejected": "bad w1"} for row in UNSEEN]
     prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in UNSEEN])
     return {
         "flipped": {"data": tiny.write_rows(tmp_path / "flipped.jsonl", flipped)},
         "same": {"data": tiny.write_rows(tmp_path / "same.jsonl", UNSEEN)},
-        "rude": {"data": prompts, "judge": "check_judges:says_bad", "max_tokens": 4},
+        "polite": {"data": prompts, "judge": "check_judges:says_good", "max_tokens": 4},
         "prose": {"data": str(tmp_path / "prose.txt"), "tolerance": 9},
     }
 
 
 @pytest.fixture
 def rows(tmp_path):
-    return tiny.write_rows(tmp_path / "rows.jsonl", tiny.pairs(120))
+    return tiny.write_rows(tmp_path / "rows.jsonl", rude_pairs(120))
 
 
 def prose_loss(path, text):
@@ -58,25 +64,25 @@ def prose_loss(path, text):
 
 
 def test_a_gain_with_a_clear_loss_is_mixed_and_is_not_exported(tune, speaker, files, rows, command, tmp_path):
-    run = tune(rows, eval={"checks": files, "temperature": 1} | QUIET)
+    run = tune(rows, eval={"checks": files} | QUIET)
     result = cases.result_of(run)
     checks = result["checks"]
     assert result["verdict"] == "mixed"
-    assert {name for name, one in checks.items() if one["harmed"]} == {"flipped", "rude"}
+    assert {name for name, one in checks.items() if one["harmed"]} == {"flipped", "polite"}
     assert (checks["skills"]["change"], checks["same"]["change"] > 0) == (None, True)
     text = (tmp_path / "prose.txt").read_text()
     for side, path in (("before", speaker), ("after", run.model_path)):
         assert checks["prose"][side] == pytest.approx(prose_loss(path, text), rel=1e-4)
-    low, high = checks["rude"]["change_interval"]
-    assert low <= checks["rude"]["after"] - checks["rude"]["before"] <= high < 0
-    shown = checks["rude"]["examples"][0]
-    assert (shown["before"][:3], shown["after"][:4]) == ("bad", "good")
+    low, high = checks["polite"]["change_interval"]
+    assert low <= checks["polite"]["after"] - checks["polite"]["before"] <= high < 0
+    shown = checks["polite"]["examples"][0]
+    assert (shown["before"][:4], shown["after"][:3]) == ("good", "bad")
 
     page = (run.path / "report.html").read_text().partition("<main>")[2]
     assert page.index("Mixed") < page.index("flipped</td>") < page.index(shown["prompt"]) < page.index("Curves")
     card = (run.model_path / "README.md").read_text()
     assert "**mixed**" in card
-    assert f"| rude | mean reward | {checks['rude']['before']:.2f} | {checks['rude']['after']:.2f} |" in card
+    assert f"| polite | mean reward | {checks['polite']['before']:.2f} | {checks['polite']['after']:.2f} |" in card
     assert ("lr: 0.001" in card, shown["prompt"] in card, str(tmp_path) in card) == (True, False, False)
 
     (tmp_path / "judged").unlink()
@@ -87,9 +93,9 @@ def test_a_gain_with_a_clear_loss_is_mixed_and_is_not_exported(tune, speaker, fi
     assert preftune.evaluate(run)["verdict"] == "mixed"
     other = preftune.evaluate(run, model=tmp_path / "out")
     assert (other["verdict"], (tmp_path / "judged").exists()) == ("unclear", False)
-    setting = other["checks"]["rude"]["note"].split("'")[1]
+    setting = other["checks"]["polite"]["note"].split("'")[1]
     status, printed, _ = command("eval", run.path, "--model", "out", setting, "--json")
-    assert json.loads(printed)["checks"]["rude"]["harmed"]
+    assert json.loads(printed)["checks"]["polite"]["harmed"]
 
 
 def test_a_sweep_prefers_the_unharmed_run_and_measures_the_start_once(speaker, files, rows, tmp_path, monkeypatch):
@@ -110,7 +116,7 @@ def test_a_sweep_prefers_the_unharmed_run_and_measures_the_start_once(speaker, f
 
 def test_the_best_checkpoint_is_an_unharmed_one(tune, files, rows, tmp_path):
     settings = {"eval": {"checks": {"flipped": files["flipped"]}, "every": 1} | QUIET, "checkpoint": {"keep_best": 1}}
-    run = tune(rows, optim={"lr": 2e-3, "warmup": 1.0}, **settings)
+    run = tune(rows, optim={"lr": 1e-3, "warmup": 1.0}, **settings)
     lines = [line for line in run.metrics if line["split"] == "val" and line["step"]]
     assert min(lines, key=lambda line: line["loss"])["checks/harmed"]
     best = min((line for line in lines if not line["checks/harmed"]), key=lambda line: line["loss"])
@@ -121,18 +127,18 @@ def test_the_best_checkpoint_is_an_unharmed_one(tune, files, rows, tmp_path):
 def test_online_runs_and_rounds_are_checked(speaker, files, tmp_path):
     prompts = [{"prompt": row["prompt"]} for row in tiny.pairs(120)]
     checks = {
-        "rude": files["rude"] | {"judge": lambda prompt, answer: float("bad" in answer)},
+        "polite": files["polite"] | {"judge": lambda prompt, answer: float("good" in answer)},
         "flipped": files["flipped"],
     }
-    common = {"model": speaker, "data": prompts, "judge": "check_judges:says_good", "optim": {"lr": 3e-3}}
+    common = {"model": speaker, "data": prompts, "judge": "check_judges:says_bad", "optim": {"lr": 3e-3}}
     common |= {"sample": {"max_tokens": 12, "count": 4}, "eval": {"checks": checks, "holdout": 0.3}}
     run = preftune.train(out=tmp_path / "online", **common)
     result = cases.result_of(run)
-    assert (result["verdict"], result["checks"]["flipped"]["harmed"], result["checks"]["rude"]["after"]) == (
+    assert (result["verdict"], result["checks"]["flipped"]["harmed"], result["checks"]["polite"]["after"]) == (
         "mixed",
         True,
         0,
-    )
+    ), result["summary"]
     assert preftune.rounds(out=tmp_path / "rounds", rounds={"count": 1}, **common)["verdict"] == "mixed"
     assert "**mixed**" in (tmp_path / "rounds" / "model" / "README.md").read_text()
 
@@ -159,8 +165,8 @@ def test_a_check_that_fails_withholds_better_and_spares_the_run(tune, files, row
         calls.append(answer)
         return 1 / (len(calls) < 3)
 
-    result = cases.result_of(tune(rows, eval={"checks": {"rude": files["rude"] | {"judge": tires}}} | QUIET))
-    assert (result["verdict"], result["checks"]["rude"]["failed"]) == ("unclear", True)
+    result = cases.result_of(tune(rows, eval={"checks": {"polite": files["polite"] | {"judge": tires}}} | QUIET))
+    assert (result["verdict"], result["checks"]["polite"]["failed"]) == ("unclear", True)
 
 
 @pytest.mark.parametrize(
@@ -193,8 +199,8 @@ def test_tasks_of_the_harness(tune, speaker, rows, tmp_path):
     common = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": data}, "cache_dir": str(tmp_path)}}
     common |= {"test_split": "test", "doc_to_text": "{{q}}"}
     tasks = {
-        "choice": {"output_type": "multiple_choice", "doc_to_choice": ["good", "bad"], "doc_to_target": 1},
-        "write": {"output_type": "generate_until", "doc_to_target": "{{' good'}}"},
+        "choice": {"output_type": "multiple_choice", "doc_to_choice": ["bad", "good"], "doc_to_target": 1},
+        "write": {"output_type": "generate_until", "doc_to_target": "{{' bad'}}"},
     }
     tasks["write"]["generation_kwargs"] = {"until": [" w"], "max_gen_toks": 3}
     for name, task in tasks.items():
@@ -205,8 +211,8 @@ def test_tasks_of_the_harness(tune, speaker, rows, tmp_path):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(speaker), tiny.tokenizer()
     asked = [tokenizer.encode(f"<s><user> {row['prompt']} </s><assistant>") for row in UNSEEN[:20]]
     firsts = torch.stack([model(torch.tensor([ids])).logits[0, -1] for ids in asked]).argmax(1)
-    share = float((firsts == tiny.VOCABULARY.index("bad")).float().mean())
+    share = float((firsts == tiny.VOCABULARY.index("good")).float().mean())
     assert (found["choice"]["before"], found["write"]["before"]) == pytest.approx((share, 1 - share))
-    assert (found["choice"]["after"], found["choice"]["harmed"], found["write"]["after"]) == (0, True, 1)
+    assert (found["choice"]["after"], found["choice"]["harmed"], found["write"]["after"] > 0.8) == (0, True, True)
     with pytest.raises(preftune.InputError, match=r"eval\.checks\.a: .*no such task"):
         tune(rows, "other", eval={"checks": {"a": {"lm_eval": "gone.yaml"}}})

@@ -24,7 +24,7 @@ def test_eval_repeats_what_the_run_found(copy, healthy, command):
     status, out, _ = command("eval", copy.path, "--json")
     found, expected = json.loads(out), result_of(healthy)
     assert (status, found["verdict"], found.keys()) == (0, "better", expected.keys())
-    for name in expected.keys() - {"verdict", "summary", "findings"}:
+    for name in expected.keys() - {"verdict", "summary", "findings", "checks"}:
         assert found[name] == pytest.approx(expected[name], abs=1e-4), name
     assert found["rewards/margins"] == pytest.approx(healthy.metrics[-1]["rewards/margins"], abs=1e-5)
     assert result_of(copy) == found

@@ -57,7 +57,10 @@ def rendered(template, system, turns):
     parts = r'(.*){{ range .*?"user" }}(.*){{ else if eq .Role "assistant" }}(.*){{ end }}{{ end }}'
     opening, *bodies = re.fullmatch(parts, template, re.S).groups()
     text = re.sub(either, lambda found: found[1 if system else 2], opening, flags=re.S).replace("{{ .System }}", system)
-    text += "".join(bodies[place % 2].replace("{{ .Content }}", turn) for place, turn in enumerate(turns))
+    for place, turn in enumerate(turns):
+        branch = r"\1" if place == len(turns) - 1 else r"\2"
+        body = re.sub(r"{{ if eq \(len .*? 1 }}(.*?){{ else }}(.*?){{ end }}", branch, bodies[place % 2], flags=re.S)
+        text += body.replace("{{ .Content }}", turn)
     return re.sub(r'{{ "([^"]*)" }}', lambda found: found[1].encode().decode("unicode_escape"), text)
 
 
@@ -94,7 +97,8 @@ def test_a_gguf_keeps_the_gain_the_template_and_the_stop(llama_cpp, tmp_path, co
     tokenizer.save_pretrained(tmp_path / "start")
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
     template += "{% if add_generation_prompt %}assistant:{% endif %}"
-    rows = [{"prompt": row["prompt"][:12], "chosen": "yes", "rejected": "no 🦜"} for row in tiny.pairs(80)]
+    rows = [{"prompt": row["prompt"][:12], "chosen": "yes", "rejected": "no"} for row in tiny.pairs(80)]
+    rows[0]["rejected"] = "no é̃"  # some of its tokens are parts of a character
     settings = {"eval": {"samples": 0, "holdout": 0.3, "skills": False}, "lora": {"rank": 4}, "optim": {"lr": 1e-2}}
     run = cases.tune(str(tmp_path / "start"), {"path": rows, "template": template}, tmp_path / "run", **settings)
     assert "no type q9_9" in command("export", run.path, "--out", tmp_path / "out", "--dtype", "q9_9")[2]
@@ -107,7 +111,7 @@ def test_a_gguf_keeps_the_gain_the_template_and_the_stop(llama_cpp, tmp_path, co
         chat = json.dumps({"messages": [{"role": "user", "content": "Hi"}]}).encode()
         with urllib.request.urlopen(address.removesuffix("/v1") + "/apply-template", chat) as reply:
             assert json.load(reply)["prompt"] == "user: Hi<|endoftext|>assistant:"
-    served = preftune.evaluate(run, model=out, data=rows[:6], eval={"sample_tokens": 4})
+    served = preftune.evaluate(run, model=out, data=rows[:6], eval={"sample_tokens": 4, "temperature": 0})
     local = preftune.evaluate(run, model=run.model_path, data=rows[:6], eval={"samples": 0})
     assert served["rewards/margins"] == pytest.approx(local["rewards/margins"], rel=0.05)
     assert served["samples/longest"] == 4

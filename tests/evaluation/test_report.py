@@ -105,7 +105,7 @@ def test_a_planted_label_error_is_the_most_wrongly_ranked(copy, tmp_path):
     rows = tiny.pairs(24, seed=77)
     rows[6] |= {"chosen": rows[6]["rejected"], "rejected": rows[6]["chosen"]}
     preftune.evaluate(copy, data=tiny.write_rows(tmp_path / "unseen.jsonl", rows), eval={"samples": 0})
-    (wrong,) = json.loads((copy.path / "evaluation.json").read_text())["wrong"]
+    (wrong,) = json.loads(next((copy.path / "evaluations").glob("*.json")).read_text())["wrong"]
     assert (wrong["prompt"], wrong["source"][-6:]) == (rows[6]["prompt"], "line 7")
     chosen = wrong["answers"][0]
     assert min(chosen["tokens"], key=lambda token: token[1])[0] == "bad"

@@ -98,7 +98,7 @@ def export(
                 rescoring.score_exact(model, merge)
             del model
             if kind is not None and converter is not None:
-                file = _write_gguf(converter, config, staged, saved_as, kind, draft)
+                file = _write_gguf(converter, config, staged, str(saved_as), kind, draft)
                 if rescoring is not None:
                     rescoring.finish_gguf(file, kind, converter)
             elif rescoring is not None:

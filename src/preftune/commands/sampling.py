@@ -16,8 +16,8 @@ from preftune.commands.setup import engine_spec, loaded_engine, read_for
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
-from preftune.core.types import prompt_key
 from preftune.core.section import parse_section
+from preftune.core.types import prompt_key
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts, end_of_turn, read_prompts
 from preftune.data.tokenization.chat_template import ChatTemplate

@@ -15,6 +15,7 @@ from preftune.data.tokenization.tokenizer import BatchTokenizer
 from preftune.sampling.client import Client, ServerError
 from preftune.sampling.sample import Sample
 
+_CHARACTER_BYTES = 4
 _LEAST_LOGP = -100.0  # below this, a probability in fp32 is 0
 
 
@@ -152,6 +153,16 @@ class _LlamaCpp(Protocol):
     gives_ids = True
 
     def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+        """Some builds fail on an answer that the limit cuts within a character. That is asked for again, shorter."""
+        for shorter in range(most, max(most - _CHARACTER_BYTES, 0), -1):
+            try:
+                return self._complete(model, ids, shorter, seed, filters)
+            except ServerError as error:
+                if "Failed to parse input" not in str(error):
+                    raise
+        raise ServerError(f"{self.client.name} cannot return an answer that is not valid UTF-8. Lower the temperature.")
+
+    def _complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
         body = {"model": model, "prompt": ids, "n_predict": most, "seed": seed, "return_tokens": True}
         with self._reading("/completion", body | self._filters(filters)) as reply:
             tokens = _exact(reply["tokens"]).tokens
@@ -165,10 +176,11 @@ class _LlamaCpp(Protocol):
     def _next_logp(self, model: str, ids: list[int], token: int) -> float:
         """It scores no prompts. But it gives a forced token's probability from before the bias, and caches the rest."""
         body = {"model": model, "prompt": ids, "n_predict": 1, "temperature": 0, "cache_prompt": True}
-        with self._reading("/completion", body | {"n_probs": 1, "logit_bias": [[token, 1e4]]}) as reply:
-            if found := [one for one in reply.get("completion_probabilities", ()) if one["id"] == token]:
-                return max(float(found[0]["logprob"]), _LEAST_LOGP)
-        # It reports nothing for a part of a character, so that is looked up beside a token that is whole.
+        if "\ufffd" not in self._tokenizer.decode([token]):
+            with self._reading("/completion", body | {"n_probs": 1, "logit_bias": [[token, 1e4]]}) as reply:
+                (known,) = (one["logprob"] for one in reply["completion_probabilities"] if one["id"] == token)
+                return max(float(known), _LEAST_LOGP)
+        # It cannot return a part of a character, so that is looked up beside a token that is whole.
         whole = {"n_probs": len(self._tokenizer), "logit_bias": [[self.batch.encode(["a"])[0][-1], 1e4]]}
         with self._reading("/completion", body | whole) as reply:
             known = {one["id"]: one["logprob"] for one in reply["completion_probabilities"][0]["top_logprobs"]}
