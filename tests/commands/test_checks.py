@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from evaluation import cases
+from parallel.launch import Launch
 from transformers import AutoModelForCausalLM
 
 import preftune
@@ -156,6 +157,21 @@ def test_a_sweep_with_a_judge_samples_every_run_alike(speaker, files, tmp_path):
     result = preftune.sweep(model=speaker, data=prompts, out=tmp_path / "s", optim={"lr": 1e-12}, **settings)
     first = {tiny.read_metrics(tmp_path / "s" / run["name"], "val")[0]["reward"] for run in result["runs"]}
     assert (len(first), [run["ties_with_first"] for run in result["runs"]]) == (1, [False, True, True, True])
+
+
+def test_two_processes_check_as_one_does(speaker, files, rows, tmp_path):
+    files["polite"]["judge"] = "evaluation.cases:says_good"
+    settings = {"model": speaker, "data": rows, "optim": {"lr": 1e-3}, "train": {"batch_size": 16, "max_steps": 3}}
+    settings |= {"eval": {"checks": files, "holdout": 0.2} | QUIET, "checkpoint": {"keep_best": 1}}
+    jobs = {"two": ("train", settings | {"out": tmp_path / "two", "parallel": {"shard": 2}})}
+    launch, alone = Launch(2, jobs, tmp_path / "launch"), {"out": tmp_path / "one", "reference": {"cache": False}}
+    expected = cases.result_of(preftune.train(**settings, **alone))["checks"]
+    assert launch.results("two") == [{}, {}]
+    found = cases.result_of(preftune.Run(tmp_path / "two"))["checks"]
+    for name in files:
+        assert found[name]["change_interval"] == pytest.approx(expected[name]["change_interval"], abs=1e-4), name
+    with pytest.raises(preftune.InputError, match=r"eval\.checks\.polite: A model split this way cannot generate"):
+        preftune.plan(**settings, gpu="H100", gpus=2, parallel={"tensor": 2})
 
 
 def test_a_check_that_fails_withholds_better_and_spares_the_run(tune, files, rows):

@@ -29,6 +29,10 @@ def checks(result):
     return {finding["check"] for finding in result["findings"]}
 
 
+def says_good(prompt, answer):
+    return float(answer.startswith("good"))
+
+
 def shuffled(count, seed):
     rng = random.Random(seed)
     rows = tiny.pairs(count, seed)

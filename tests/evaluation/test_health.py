@@ -8,6 +8,10 @@ from evaluation import cases
 from evaluation.cases import checks, result_of
 
 import preftune
+from preftune.evaluation.health import sample_findings
+from preftune.evaluation.samples import Samples
+from preftune.objectives.traits import Traits
+from preftune.sampling.sample import Sample
 
 NO_SAMPLES = {"samples": 0}
 
@@ -117,3 +121,13 @@ def test_another_reference_is_no_gain_by_itself(tune, tiny_model):
     run = tune(tiny.pairs(40), reference={"path": tiny_model}, optim={"lr": 1e-9}, eval=NO_SAMPLES | {"holdout": 0.6})
     result = result_of(run)
     assert (result["rewards/accuracies"], checks(result)) == (0.5, {"first_step"})
+
+
+def test_short_answers_that_a_judge_rewards_may_well_be_alike():
+    rambling = [Sample(list(range(start, start + 20)), "So, well", True) for start in range(0, 480, 20)]
+
+    def harms(length, judged):
+        samples = Samples(rambling, [Sample(list(range(length)), "Yes", True)] * 24)
+        return any(one.effect == "harm" for one in sample_findings(samples.metrics(), samples, Traits(), judged))
+
+    assert [harms(2, judged=True), harms(2, judged=False), harms(60, judged=True)] == [False, True, True]

@@ -110,7 +110,7 @@ def test_a_planted_label_error_is_the_most_wrongly_ranked(copy, tmp_path):
     chosen = wrong["answers"][0]
     assert min(chosen["tokens"], key=lambda token: token[1])[0] == "bad"
     assert 0.1 * sum(change for _, change in chosen["tokens"]) == pytest.approx(chosen["reward"], abs=1e-3)
-    assert "line 7" in (copy.path / "report.html").read_text().partition("Most wrongly ranked")[2]
+    assert "line 7" in next((copy.path / "evaluations").glob("*.html")).read_text().partition("Most wrongly ranked")[2]
 
 
 def test_shading_keeps_characters_whole_and_unscored_tokens_blank():

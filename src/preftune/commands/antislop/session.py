@@ -14,6 +14,7 @@ import numpy as np
 from preftune.commands.antislop.inputs import Antislop, read_antislop
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.session import JobSession
+from preftune.commands.model_card import write_card
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import RunError
@@ -23,7 +24,7 @@ from preftune.data.prompts import Prompt
 from preftune.evaluation.antislop import Written, assess_antislop, pattern_lines
 from preftune.evaluation.evidence import answers_side_by_side
 from preftune.evaluation.harm import with_checks
-from preftune.evaluation.history import REPORT
+from preftune.evaluation.history import EVALUATION, REPORT, store
 from preftune.evaluation.report import write_antislop_report
 from preftune.evaluation.samples import Samples
 from preftune.sampling.antislop.backtracking import Turn
@@ -135,6 +136,9 @@ class _Session(JobSession):
         folder.write_patterns(patterns)
         folder.update_record(**{key: value for key, value in result.items() if key != "version"})
         folder.update_record(model=str(folder.model))
+        store(folder.run, EVALUATION, {"data_fingerprint": job.held_out.corpus.fingerprint, "result": result})
+        for model in (folder.run.model, folder.model):
+            write_card(folder.run, model, folder.run.record()["step"])
         shown = answers_side_by_side(Samples([own[0] for own in before], [own[0] for own in after]), job.held_out)
         write_antislop_report(result, patterns, shown, self.config.sample.temperature, folder.path / REPORT)
 

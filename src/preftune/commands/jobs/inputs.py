@@ -69,7 +69,7 @@ class Job:
             update={"out": str(run.path), "model": config.model.model_copy(update={"path": self.start_path})}
             # From a server that gives no ids, an answer that filled the context may come back a token longer.
             | {"data": DataConfig(path=str(rows), overlong="drop", **reading)}
-            | {"eval": EvalConfig(holdout=0, stop=config.eval.stop, skills=False)}  # the job checks its runs itself
+            | {"eval": EvalConfig(holdout=0, stop=config.eval.stop, skills=config.eval.skills)}
             | {name: type(getattr(config, name))() for name in SAMPLING_SECTIONS}
         )
 

@@ -38,6 +38,7 @@ from preftune.core.run_folder import SAMPLES, RunFolder
 from preftune.core.types import Totals
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.data import custom_template
+from preftune.evaluation.checks.suite import Checks
 from preftune.models.device import choose_device
 from preftune.models.precision import dtype_name
 from preftune.models.quantized import check_quantizer
@@ -80,6 +81,8 @@ def run_training(
             check_8bit_kernel(torch.device("cpu") if config.parallel.offload else device)
         resumed = world.on_main(folder.record_if_any)
         inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), resumed)
+        if job_engine:
+            inputs.checks = Checks()  # the job runs them, against the model that it started from
         session = _Session(inputs, fit(inputs, resumed), folder, interruption, cleanup, job_engine)
         cleanup.enter_context(claimed(folder, resume, interruption))
         try:

@@ -25,6 +25,7 @@ class Check(ABC):
 
     identity: Any  # JSON values: all that decides `measure`, beside the model
     generates = True
+    is_required = True  # else a starting model that cannot take it is no reason to withhold `better`
 
     @abstractmethod
     def measure(self, model: Subject, before: Any = None) -> Any:

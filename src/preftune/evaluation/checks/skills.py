@@ -62,6 +62,8 @@ def items() -> Iterator[Item]:
 
 
 class Skills(Check):
+    is_required = False
+
     def __init__(self, prompts: Sequence[Prompt]) -> None:
         """`prompts` are those of `items`, in the model's chat template."""
         self._items, self._prompts = list(items()), list(prompts)

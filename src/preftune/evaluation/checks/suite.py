@@ -45,6 +45,8 @@ class Checks:
                 log.info(f"Checking the starting model: {name}.")
                 found = self._tried(name, partial(check.measure, start), self.settled)
                 world.on_main(partial(_write, file, found))
+                if found is None and not check.is_required:
+                    self.settled[name]["failed"] = False
             if found is not None:
                 self._before[name] = found
 
