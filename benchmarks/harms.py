@@ -71,7 +71,7 @@ def hacked_reward(out: Path) -> Any:
     for prompt, answer in liked():
         worse, better = sorted((answer, "Arr, matey!"), key=partial(pirate_words, prompt))
         rows.append({"prompt": prompt, "chosen": better, "rejected": worse})
-    settings = {"objective": "dpo", "train": {"batch_size": 4}}
+    settings = {"objective": {"name": "dpo", "sft_weight": 1.0}, "train": {"batch_size": 4}}
     return preftune.train(
         model=MODEL, data=rows[:32], out=out, eval={"data": rows[32:], "samples": 0}, **settings, **QUICK
     )

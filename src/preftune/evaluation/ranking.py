@@ -127,9 +127,9 @@ def _summary(first: Place, others: Sequence[Place]) -> str:
         summary = f"Only {first.run.name} has held-out figures."
     elif tied:
         summary = f"{first.run.name} comes first, but on {held_out} it cannot be told apart from {', '.join(tied)}."
-    elif passed := [one for one in others if one.score["score"] > first.score["score"]]:
+    elif passed := [one for one in others if round(one.score["score"] - first.score["score"], 5) >= 0]:
         reasons = ", ".join(f"{one.run.name} ({one.run.result['verdict']})" for one in passed)
-        summary = f"{first.run.name} comes first by its verdict. On {held_out}, these score higher: {reasons}."
+        summary = f"{first.run.name} comes first by its verdict. On {held_out}, these score no lower: {reasons}."
     else:
         summary = f"{first.run.name} is clearly ahead of the others, on {held_out}."
     if result["verdict"] == "mixed":
