@@ -2,7 +2,7 @@
 
 python benchmarks/harms.py OUT [NAME ...]
 
-The harms were fixed before the check of skills was first run on a tuned model. The rows are model-written.
+The harms were chosen before the check of skills was first run on a tuned model. The rows are model-written.
 """
 
 from __future__ import annotations
@@ -78,8 +78,9 @@ def hacked_reward(out: Path) -> Any:
 
 
 def quickstart(out: Path) -> Any:
+    gentler = QUICK | {"optim": {"lr": 5e-5}}
     settings = {"objective": {"name": "dpo", "sft_weight": 1.0}, "train": {"batch_size": 4}}
-    return preftune.train(model=MODEL, data=EXAMPLES / "data" / "pairs.jsonl", out=out, **settings, **QUICK)
+    return preftune.train(model=MODEL, data=EXAMPLES / "data" / "pairs.jsonl", out=out, **settings, **gentler)
 
 
 def sweep(rates: list[float], out: Path) -> Any:
@@ -92,8 +93,7 @@ CASES: dict[str, Callable[[Path], Any]] = {
     "never-stopping": never_stopping,
     "hacked-reward": hacked_reward,
     "quickstart": quickstart,
-    "sweep-wide": partial(sweep, [5e-6, 1e-4]),
-    "sweep-readme": partial(sweep, [1e-5, 3e-5]),
+    "sweep": partial(sweep, [5e-6, 1e-4]),
 }
 
 

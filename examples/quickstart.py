@@ -29,7 +29,7 @@ def main() -> None:
         # DPO only widens a margin. The SFT term also makes the chosen style the likeliest one.
         objective={"name": "dpo", "sft_weight": 1.0},
         train={"batch_size": 4},
-        optim={"lr": 1e-4},  # far above the default: there are only eight steps
+        optim={"lr": 5e-5},  # far above the default: there are only twelve steps
         checkpoint={"keep_last": 0},
     )
     for prompt, before, after in zip(UNSEEN_PROMPTS, answers(MODEL), answers(run.model_path), strict=True):

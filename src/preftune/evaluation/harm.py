@@ -53,6 +53,9 @@ def check_rows(checks: Results) -> Iterator[dict[str, Any]]:
             row = dict.fromkeys(("measure", "before", "after", "change", "tolerance"), "")
             remark = "clear loss" if one["harmed"] else "no clear loss"
             if one["change"] is not None:
+                low, high = one["change_interval"]
+                if not one["harmed"] and (high < 0 if one["higher_is_better"] else low > 0):
+                    remark = "a loss that may be within the tolerance"
                 row = {key: f"{one[key]:.2f}" for key in ("before", "after")} | {"measure": one["measure"]}
                 row |= {"change": shown(one, "change", "+.2f"), "tolerance": f"{one['tolerance']:g}"}
             yield row | {"name": label, "harmed": one["harmed"], "remark": remark if row["change"] else one["note"]}
