@@ -1,4 +1,4 @@
-"""How time and memory grow with answers, steps and sequence length, on small random models and a CPU.
+"""How time and memory grow with answers, steps, turns and sequence length, on small random models and a CPU.
 
     python benchmarks/scaling.py
 
@@ -7,6 +7,7 @@ Each measurement has a process of its own. Run nothing else meanwhile.
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 import random
 import statistics
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -69,6 +71,41 @@ def steps_in_a_run(steps: int) -> str:
     return f"{steps} | {1e3 * statistics.mean(np.diff(ends)):.0f} | {peak_gigabytes():.2f}"
 
 
+class Talk:
+    """It answers every turn with 20 words."""
+
+    def reset(self, **row: Any) -> None:
+        self.rng = random.Random(0)
+
+    def reply(self, answer: str) -> str:
+        self.last = answer
+        return " ".join(f"w{self.rng.randrange(8)}" for _ in range(20))
+
+    def get_reward(self) -> float:
+        return len(self.last)
+
+
+def turns_in_an_episode(turns: int) -> str:
+    """A GRPO step on 8 episodes. With so few words, a random model ends its turn after about 16."""
+    config = llama_config("small", vocab_size=16)
+    config.tie_word_embeddings = False
+    model, tokenizer, before = llama(config), word_tokenizer(config), peak_gigabytes()
+    with tempfile.TemporaryDirectory() as out:
+        run = preftune.train(
+            model=model,
+            tokenizer=tokenizer,
+            data=[{"prompt": "w1"}, {"prompt": "w2"}],
+            out=out,
+            env={"factory": Talk, "max_turns": turns},
+            sample={"max_tokens": 10_000},
+            train={"batch_size": 1},
+            eval={"holdout": 0},
+        )
+        last = json.loads(Path(out, "samples.jsonl").read_text().splitlines()[-1])
+        seconds, tokens = run.metrics[-1]["step_time"], sum(len(answer["token_ids"]) for answer in last["answers"])
+    return f"{turns} | {tokens:,} | {seconds:.2f} | {1e6 * seconds / tokens:.0f} | {peak_gigabytes() - before:.2f}"
+
+
 def tokens_through_the_head(tokens: int) -> str:
     vocab_size, width = 150_000, 64
     head = Head(torch.nn.Linear(width, vocab_size, bias=False), vocab_size)
@@ -88,4 +125,5 @@ def table(columns: list[str], measure: Callable[[int], str], sizes: list[int]) -
 if __name__ == "__main__":
     table(["Answers", "Tokens fed", "ms, forward and backward", "µs a token"], answers_to_a_prompt, [2, 4, 8, 16])
     table(["Steps", "ms a step", "Peak resident GB"], steps_in_a_run, [40, 400])
+    table(["Turns", "Tokens", "Seconds a step", "µs a token", "Added peak GB"], turns_in_an_episode, [5, 50])
     table(["Scored tokens", "The head's peak GB", "GB of full logits"], tokens_through_the_head, [1024, 4096, 16384])
