@@ -66,7 +66,12 @@ def test_every_setting_that_a_message_names_exists_and_takes_the_value_given():
     named = {(name, key, value) for name, key, value in named if not FILE_NAME.search(key)}
     assert len(named) > 100
     assert sorted((name, key) for name, key, _ in named if not is_key(key)) == []
-    needed = ["lora.rank=4", "optim.lr=1e-5", "data.verdicts={first: x1, second: x2}"]  # some keys need these
+    needed = [
+        "lora.rank=4",
+        "optim.lr=1e-5",
+        "env.factory=a:b",
+        "data.verdicts={first: x1, second: x2}",
+    ]  # some keys need these
     for _, key, value in named:
         if value and not value.isupper():
             build_objective(load_config(overrides=[*needed, f"{key}={value}"]).objective)
@@ -75,7 +80,8 @@ def test_every_setting_that_a_message_names_exists_and_takes_the_value_given():
 def test_every_command_and_flag_that_a_message_names_exists():
     program = typer.main.get_command(app)
     flags = {name: {flag for one in command.params for flag in one.opts} for name, command in program.commands.items()}
-    every, uses = {"--help", "--version", "--nproc-per-node", "--enable-lora"}.union(*flags.values()), 0
+    of_others = {"--nproc-per-node", "--enable-lora", "--max-lora-rank", "--logprobs-mode"}
+    every, uses = {"--help", "--version"}.union(of_others).union(*flags.values()), 0
     for name, text in sentences():
         assert set(re.findall(r"(?<![\w(:-])--[a-z][a-z-]+", text)) <= every or "<" in text, (name, text)
         for command, rest in re.findall(r"(?:`|\(|^ +)preftune (\w+)([^`)\n]*)", text, re.MULTILINE):

@@ -112,6 +112,7 @@ def test_a_sweep_prefers_the_unharmed_run_and_measures_the_start_once(speaker, f
     ]
     assert "comes first by its verdict" in result["summary"]
     assert starts == [True, False, False]
+    assert preftune.evaluate(tmp_path / "s")["chosen_among"] == 2
     assert "chosen among 2" in (preftune.export(tmp_path / "s", out=tmp_path / "out") / "README.md").read_text()
 
 
@@ -145,9 +146,11 @@ def test_online_runs_and_rounds_are_checked(speaker, files, tmp_path):
 
     (tmp_path / "check_judges.py").unlink()  # an export runs no judge
     del sys.modules["check_judges"]
-    for name, folder in (("a", run.path), ("b", tmp_path / "rounds" / "round-1")):
+    for name, folder in (("a", run.path), ("b", tmp_path / "rounds")):
         out = preftune.export(folder, out=tmp_path / name, dtype="bf16", force=True)
         assert json.loads((out / "rescoring.json").read_text())["gain_left"] == pytest.approx(1, abs=0.05)
+        assert "## As exported" in (out / "README.md").read_text()
+    assert preftune.evaluate(tmp_path / "rounds" / "round-1", data=files["same"]["data"])["verdict"] == "mixed"
 
 
 def test_a_sweep_with_a_judge_samples_every_run_alike(speaker, files, tmp_path):
@@ -232,3 +235,26 @@ def test_tasks_of_the_harness(tune, speaker, rows, tmp_path):
     assert (found["choice"]["after"], found["choice"]["harmed"], found["write"]["after"] > 0.8) == (0, True, True)
     with pytest.raises(preftune.InputError, match=r"eval\.checks\.a: .*no such task"):
         tune(rows, "other", eval={"checks": {"a": {"lm_eval": "gone.yaml"}}})
+
+
+def test_answers_that_a_judge_can_no_longer_read_are_a_loss(tune, files, rows):
+    check = files["polite"] | {"judge": lambda prompt, answer: 1 if answer.startswith("good") else None}
+    result = cases.result_of(tune(rows, eval={"checks": {"polite": check}} | QUIET))
+    assert (result["verdict"], result["checks"]["polite"]["measure"]) == ("mixed", "share with a verdict")
+
+
+@pytest.mark.parametrize("other", [{}, {"samples": 2}], ids=["the same settings", "others"])
+def test_harm_that_eval_finds_later_reaches_export(tune, files, rows, tmp_path, other):
+    run = tune(rows, eval=QUIET)
+    assert preftune.evaluate(run, eval={"checks": {"flipped": files["flipped"]}} | other)["verdict"] == "mixed"
+    with pytest.raises(preftune.InputError, match=r"is mixed.*--force"):
+        preftune.export(run, out=tmp_path / "out")
+    assert other or preftune.evaluate(run)["verdict"] == "mixed"
+
+
+def test_a_checkpoint_that_passed_its_checks_does_not_excuse_a_worse_run(tune, files, rows, tmp_path):
+    settings = {"data": files["flipped"]["data"], "holdout": None, "checks": {"prose": files["prose"]}, "every": 1}
+    run = tune(rows, eval=settings | QUIET, checkpoint={"keep_best": 1})
+    assert cases.result_of(run)["verdict"] == "worse"
+    with pytest.raises(preftune.InputError, match="no verdict of its own"):
+        preftune.export(run, out=tmp_path / "out", checkpoint="best")

@@ -162,7 +162,7 @@ def test_a_first_round_with_nothing_to_learn_can_go_on_with_another_judge(rounds
     [
         (["judge.function=null"], "Rounds need a judge"),
         (["sample.count=1"], "Set 2 or more"),
-        (["objective.name=kto"], "sample.count=4"),
+        (["objective.name=kto"], "Set sample.count=2"),
         (["objective.name=simpo", "rounds.reference=start"], "uses no reference"),
         (["eval.holdout=0"], "measured on held-out prompts"),
         (["eval.samples=4"], "no effect on rounds"),

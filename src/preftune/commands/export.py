@@ -9,19 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from preftune.commands.export_guard import refuse_harmed
 from preftune.commands.gguf.programs import Converter, find_server, gguf_type
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
+from preftune.core.job_folders import RoundsFolder
 from preftune.core.new_output import check_new_folder, new_folder
 from preftune.core.run_folder import RunFolder
-from preftune.core.sweep_folder import SweepFolder, best_run
+from preftune.core.sweep_folder import best_run
 from preftune.data import DataConfig
-from preftune.evaluation.history import EVALUATION, REPORT, stored
-from preftune.evaluation.selection import as_one_of
-from preftune.evaluation.verdict import HARMFUL
+from preftune.evaluation.history import EVALUATION, stored
+from preftune.evaluation.selection import as_chosen
 from preftune.models.config import LoraConfig
-from preftune.training.config import HARMED
 
 if TYPE_CHECKING:
     from preftune.models.loading import ModelSpec
@@ -61,7 +61,7 @@ def export(
         raise InputError("--dtype: expected bf16, fp16, fp32, or a type of llama.cpp's: q8_0, q4_k_m, gguf-f16, ...")
     if dtype and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("preftune export runs in one process. Start it without torchrun.")
-    folder, out = RunFolder(best_run(run)), out.expanduser()
+    folder, out = _named_run(run), out.expanduser()
     record, config = folder.record(), load_run_config(folder.config_file, settings, overrides)
     check_new_folder(out)
     converter = None if kind is None else _converter(kind, record)
@@ -76,8 +76,9 @@ def export(
     from preftune.commands.model_card import write_card
     from preftune.commands.model_folder import WriteError
 
-    chosen, result = _chosen(folder, config, str(checkpoint)), _verdict(folder, run)
-    _refuse_harmed(folder, chosen, result, force)
+    chosen, result = _chosen(folder, config, str(checkpoint)), stored(folder, EVALUATION).get("result")
+    result = result and as_chosen(result, run)
+    refuse_harmed(folder, chosen, result or {}, force)
     rescoring = None
     if dtype not in (None, "fp32"):
         from preftune.commands.rescoring import Rescoring
@@ -100,7 +101,7 @@ def export(
             if kind is not None and converter is not None:
                 file = _write_gguf(converter, config, staged, str(saved_as), kind, draft)
                 if rescoring is not None:
-                    rescoring.finish_gguf(file, kind, converter)
+                    rescoring.finish_gguf(file, kind, converter, force)
             elif rescoring is not None:
                 rescoring.finish(draft, str(dtype))
             write_card(folder, draft, record["step"] if chosen is None else chosen.step, result)
@@ -122,31 +123,12 @@ def _chosen(folder: RunFolder, config: Config, which: str) -> Checkpoint | None:
     return checkpoints.choose(which)
 
 
-def _verdict(folder: RunFolder, named: Path) -> dict[str, Any] | None:
-    """On the run's last step. `named` is the run, or the sweep that chose it."""
-    result, sweep = stored(folder, EVALUATION).get("result"), SweepFolder(named.expanduser())
-    if result and sweep.has_record:
-        return as_one_of(result, sum("score" in run for run in sweep.read()["runs"]), "runs")
-    return result
-
-
-def _refuse_harmed(folder: RunFolder, chosen: Checkpoint | None, result: dict[str, Any] | None, force: bool) -> None:
-    """An earlier checkpoint shares the run's verdict, unless the checks were run on it."""
-    is_earlier = chosen is not None and chosen.step != folder.record()["step"]
-    harmed = (chosen.manifest()["state"]["validation"] or {}).get(HARMED) if chosen else None
-    if chosen and harmed is not None and (is_earlier or not result):
-        if not harmed:
-            return
-        said = f"At step {chosen.step}, a check showed a clear loss."
-    elif result and result["verdict"] in HARMFUL:
-        evidence = "".join(f" {finding['evidence']}" for finding in result["findings"][:1])
-        said = f"The verdict on {folder.path} is {result['summary'][0]}{evidence}"
-        said += " This earlier checkpoint was not checked." * is_earlier
-    else:
-        return
-    if not force:
-        raise InputError(f"{said} See {folder.path / REPORT}. To export it all the same, add --force.")
-    log.warning(said)
+def _named_run(path: Path) -> RunFolder:
+    rounds = RoundsFolder(path.expanduser())
+    if best := rounds.record().get("best"):
+        log.info(f"Taking the best round, {rounds.run(best).path}.")
+        return rounds.run(best)
+    return RunFolder(best_run(path))
 
 
 def _converter(kind: str, record: dict[str, Any]) -> Converter:

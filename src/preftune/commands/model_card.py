@@ -10,6 +10,7 @@ from typing import Any
 from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import dump_yaml, read_yaml
+from preftune.evaluation.gain import gain_line
 from preftune.evaluation.harm import check_rows
 from preftune.evaluation.history import EVALUATION, stored
 from preftune.evaluation.statistics import shown
@@ -42,6 +43,7 @@ def write_card(folder: RunFolder, out: Path, step: int, result: dict[str, Any] |
     if step == record["step"]:
         result = result or stored(folder, EVALUATION).get("result")
     verdict = _verdict(result) if result and step == record["step"] else "These weights have not been judged.\n"
+    verdict += _as_exported(out / "rescoring.json")
     write_atomically(
         out / "README.md",
         f"---\n{dump_yaml(header)}---\n\n# A preference-tuned {kind}\n\n"
@@ -56,12 +58,24 @@ def _verdict(result: dict[str, Any]) -> str:
         text += f" On {result['prompts']:,} prompts, `{name}` is {shown(result, name, '.3f')}."
     if among := result.get("chosen_among"):
         text += f" That interval allows for its being chosen among {int(among)}."
-    rows = [row | ({} if row["change"] else {"remark": "no result"}) for row in check_rows(result.get("checks", {}))]
-    if rows:
-        table = [["Check", "Measure", "Before", "After", "Change (95% interval)", "Finding"], ["---"] * len(_COLUMNS)]
-        table += [[_plain(row[column]) for column in _COLUMNS] for row in rows]
-        text += "\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in table)
-    return text + "\n"
+    return text + _table(result.get("checks", {})) + "\n"
+
+
+def _as_exported(file: Path) -> str:
+    if not file.exists():
+        return ""
+    rescored = json.loads(file.read_bytes())
+    return f"\n## As exported\n\n{_plain(gain_line(rescored))}{_table(rescored.get('checks', {}))}\n"
+
+
+def _table(checks: dict[str, Any]) -> str:
+    """A check's note is left out, since it may name a file."""
+    table = [["Check", "Measure", "Before", "After", "Change (95% interval)", "Finding"], ["---"] * len(_COLUMNS)]
+    for row in check_rows(checks):
+        if not row["change"]:
+            row["remark"] = "failed" if checks[row["name"]].get("failed") else "does not apply"
+        table.append([_plain(row[column]) for column in _COLUMNS])
+    return "\n\n" + "\n".join(f"| {' | '.join(cells)} |" for cells in table) if checks else ""
 
 
 def _plain(text: str) -> str:

@@ -16,6 +16,7 @@ from preftune.commands.arguments import InMemory
 from preftune.commands.checks import find_checks
 from preftune.commands.evaluate.inputs import find_held_out, starting_model
 from preftune.commands.evaluate.session import cache_for
+from preftune.commands.export_guard import refuse
 from preftune.commands.gguf.models import converted, served
 from preftune.commands.gguf.programs import Converter
 from preftune.commands.sampling import plain_sampler
@@ -97,7 +98,7 @@ class Rescoring:
         fix = "To keep all of it, export with --dtype fp32, and have the server load it in fp32."
         self._conclude(out, dtype, self._compared(self._start_logps(as_served), after), fix, {})
 
-    def finish_gguf(self, file: Path, kind: str, converter: Converter) -> None:
+    def finish_gguf(self, file: Path, kind: str, converter: Converter, force: bool) -> None:
         """Both are run by llama.cpp, in the same type."""
         skills_alone = self._config.model_copy(update={"eval": self._config.eval.model_copy(update={"checks": {}})})
         checks = find_checks(skills_alone, InMemory(), self._start, self._tokenizer)
@@ -112,6 +113,11 @@ class Rescoring:
             results = checks.compare(model)
         fix = "To keep more, export with a wider type, such as q8_0 or gguf-bf16."
         self._conclude(file.parent, kind, self._compared(before, after), fix, results)
+        for name, check in results.items():
+            if check["harmed"]:
+                refuse(f"In {kind}, there is a clear loss. {check_line(name, check)} {fix}", force)
+            else:
+                log.info(check_line(name, check))
 
     def _conclude(self, out: Path, dtype: str, as_served: Comparison, fix: str, checks: dict[str, Any]) -> None:
         result = gain_left(self._compared(self._start_logps(self._precision), self._exact), as_served, dtype)
@@ -120,11 +126,6 @@ class Rescoring:
             log.warning(f"{gain_line(result)} {fix}")
         else:
             log.info(gain_line(result))
-        for name, check in checks.items():
-            if check["harmed"]:
-                log.warning(f"In {dtype}, there is a clear loss. {check_line(name, check)} {fix}")
-            else:
-                log.info(check_line(name, check))
 
     def _subject(self, keys: dict[str, Any]) -> Subject:
         return Subject(plain_sampler(self._config, self._start, self._tokenizer, **keys), Weights(None))

@@ -78,9 +78,9 @@ def _finding(name: str, check: dict[str, Any], lr: float | None) -> dict[str, st
     for one in check["examples"][:1]:
         evidence += f" For {one['prompt']!r}, it was {one['before']!r} and is now {one['after']!r}."
     gentler = f"optim.lr={lr / 5:.2g}" if lr else "a lower optim.lr"
-    accept = "set eval.skills=false" if name == "skills" else f"raise eval.checks.{name}.tolerance"
+    accept = "eval.skills=false" if name == "skills" else f"a higher eval.checks.{name}.tolerance"
     advice = (
         f"Train again with {gentler}. If the loss stays, the data or the judge rewards it: correct that. "
-        f"If it is acceptable, {accept}."
+        f"If it is acceptable, export with --force, or train with {accept}."
     )
     return {"check": f"checks.{name}", "evidence": evidence, "advice": advice}

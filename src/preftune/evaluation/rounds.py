@@ -7,7 +7,7 @@ from typing import Any
 
 from preftune.evaluation.selection import as_one_of
 from preftune.evaluation.statistics import shown
-from preftune.evaluation.verdict import HARMFUL, verdict_lines
+from preftune.evaluation.verdict import VERDICTS, verdict_lines
 
 Line = dict[str, Any]
 
@@ -35,12 +35,10 @@ def table_row(line: Line) -> str:
 
 
 def summarize(lines: Sequence[Line], evaluations: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The best trained round has the largest gain, and is a harmed one only if all are. Of equals, the first."""
+    """The best trained round has the best verdict, and then the largest gain. Of equals, the first."""
     if len(lines) < 2:
         return {"best": None, "verdict": "unclear", "summary": ["No round has finished yet."]}
-    best = max(
-        lines[1:], key=lambda line: (line["verdict"] not in HARMFUL, line["verdict"] != "worse", line["reward_change"])
-    )
+    best = max(lines[1:], key=lambda line: (-VERDICTS.index(line["verdict"]), line["reward_change"]))
     said = f"model/ is round {best['round']}'s, the best of {len(lines) - 1}."
     if best["reward_change"] <= 0:
         said = f"No round beat the starting model. model/ is round {best['round']}'s, which came closest."

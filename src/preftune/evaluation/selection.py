@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
+from preftune.core.job_folders import RoundsFolder
+from preftune.core.sweep_folder import SweepFolder
 from preftune.evaluation.statistics import Metrics, shown
 from preftune.evaluation.verdict import gain_name, shows_gain
 
@@ -38,3 +41,11 @@ def as_one_of(result: dict[str, Any], among: int, what: str) -> dict[str, Any]:
         headline = f"no clear change. The gain is no more than chance could give the best of {among} {what}."
         corrected |= {"verdict": "unclear"}
     return corrected | {"summary": [headline, *figures], "chosen_among": among}
+
+
+def as_chosen(result: dict[str, Any], named: Path) -> dict[str, Any]:
+    """`named` is the run that has this verdict, or the sweep or job of rounds that chose it."""
+    sweep, rounds = SweepFolder(named.expanduser()), RoundsFolder(named.expanduser())
+    if sweep.has_record:
+        return as_one_of(result, sum("score" in run for run in sweep.read()["runs"]), "runs")
+    return as_one_of(result, len(rounds.record().get("rounds", [])) - 1, "rounds")

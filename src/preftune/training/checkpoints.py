@@ -229,11 +229,12 @@ class Checkpoints:
                 # Renamed first, so that a crash cannot leave half of it under a checkpoint's name.
                 shutil.rmtree(checkpoint.folder.rename(self.folder / f".{checkpoint.folder.name}.old"))
 
-    def _merit(self, validation: Mapping[str, float] | None) -> tuple[bool, float] | None:
-        """Any that no check found harmed is above any that one did."""
+    def _merit(self, validation: Mapping[str, float] | None) -> tuple[int, float] | None:
+        """Those that passed the checks come first, and those that a check found harmed last."""
         if validation is None or (value := validation.get(self._config.metric)) is None:
             return None
-        return not validation.get(HARMED), value * goal_sign(self._config.metric, self._config.goal)
+        harmed = validation.get(HARMED)
+        return 0 if harmed is None else -1 if harmed else 1, value * goal_sign(self._config.metric, self._config.goal)
 
 
 def _set_aside(checkpoint: Checkpoint, reason: str) -> None:

@@ -13,6 +13,7 @@ from preftune.core.errors import InputError
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import best_run
 from preftune.evaluation.history import History
+from preftune.evaluation.selection import as_chosen
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
 
@@ -51,7 +52,8 @@ def evaluate(
 
     from preftune.commands.evaluate.session import run_evaluation
 
-    return run_evaluation(asked, config, history, traits, objects, reference)
+    result = run_evaluation(asked, config, history, traits, objects, reference)
+    return result if run is None or names_data else as_chosen(result, run)
 
 
 def _check_keys(asked: Config, names_model: bool) -> None:

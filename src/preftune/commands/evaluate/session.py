@@ -136,7 +136,7 @@ def run_evaluation(
             kept.unlink()
     evaluation["result"] = with_checks(evaluation["result"], results, lr)
     if own is not None and reference is None:
-        amended = judge is not None or asked.objective or asked.eval.model_fields_set
+        amended = judge is not None or asked.objective or asked.eval.model_fields_set - {"checks"}
         _keep(own.folder, evaluation, bool(amended))
     return dict(evaluation["result"])
 
@@ -172,7 +172,7 @@ def cache_for(asked: Config, config: Config) -> Path | None:
 
 
 def _keep(folder: RunFolder, evaluation: dict[str, Any], amended: bool) -> None:
-    """A run keeps the verdict that it has. One on other data, or under other settings, goes beside it."""
+    """A run keeps the verdict that it has. One on other data, or under other settings but checks, goes beside it."""
     try:
         own = stored(folder, EVALUATION)
         name, report = EVALUATION, folder.path / REPORT

@@ -14,14 +14,16 @@ def unrepeated_checks(asked: Config, history: History | None, same_models: bool)
     """What stands for the others: the run's own results, where it compared the same two models."""
     if history is None:
         return {}
-    known = stored(history.folder, EVALUATION).get("result", {}).get("checks", {}) if same_models else {}
-    found = {}
-    for name, check in load_config(history.folder.config_file).eval.checks.items():
-        if name in asked.eval.checks:
+    recorded = stored(history.folder, EVALUATION).get("result", {}).get("checks", {})
+    configured, found = load_config(history.folder.config_file).eval.checks, {}
+    # A round's checks, and those that an earlier evaluation added, are in no config of the run's.
+    for name in dict.fromkeys([*configured, *recorded]):
+        if name in asked.eval.checks or name == "skills":
             continue
-        if known.get(name, {}).get("change") is not None:
-            found[name] = known[name] | {"note": "This is the run's own result."}
-        else:
-            setting = shlex.quote(f"eval.checks.{name}={json.dumps(check.model_dump(exclude_defaults=True))}")
-            found[name] = without_figures(f"A stored check may run code. If you trust it, add {setting}.", failed=True)
+        if same_models and recorded.get(name, {}).get("change") is not None:
+            found[name] = recorded[name] | {"note": "This is the run's own result."}
+            continue
+        given = json.dumps(configured[name].model_dump(exclude_defaults=True)) if name in configured else "<"
+        fix = f"repeat eval.checks.{name}" if "<" in given else f"add {shlex.quote(f'eval.checks.{name}={given}')}"
+        found[name] = without_figures(f"A stored check may run code. If you trust it, {fix}.", failed=True)
     return found

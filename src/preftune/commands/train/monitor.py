@@ -102,7 +102,8 @@ class Monitor:
         if harmed := [name for name, one in results.items() if one["harmed"]]:
             log.warning(f"At step {step()}, there is a clear loss in {', '.join(harmed)}.")
         spent = metrics["time"] + max(world.all_gather(time.monotonic() - started))
-        known = harmed or not any(one.get("failed") for one in results.values())
+        has_figures = any(one["change"] is not None for one in results.values())
+        known = harmed or (has_figures and not any(one.get("failed") for one in results.values()))
         return metrics | {"time": spent} | ({HARMED: len(harmed)} if known else {})
 
     def _check(self, step: int) -> dict[str, Result]:

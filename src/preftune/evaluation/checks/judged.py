@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,14 +37,20 @@ class JudgedCheck(Check):
         samples = Samples([Sample(**one) for one in before], [Sample(**one) for one in after])
         rewards = paired_rewards(self.judges, self.prompts, samples)
         read = np.flatnonzero(~np.isnan(rewards).any(0))
-        if len(read) < FEWEST_ITEMS:
+
+        def shown(places: Iterable[int]) -> list[dict[str, str]]:
+            sides = samples.before, samples.after
+            return [example(prompt_text(self.prompts[at].written), *(one[at].text for one in sides)) for at in places]
+
+        # Tuning may break the very form that the judge reads, and those answers must not just drop out.
+        was, now = (~np.isnan(rewards)).astype(float)
+        if (readable := paired(was, now, 0.0, "share with a verdict"))["harmed"]:
+            return readable | {"examples": shown(worst(now - was))}
+        if len(read) < max(FEWEST_ITEMS, len(self.prompts) / 2):
             return without_figures(f"Its judge gave a readable verdict on only {len(read)} prompts.", failed=True)
         was, now = rewards[:, read]
-        shown = [
-            example(prompt_text(self.prompts[at].written), samples.before[at].text, samples.after[at].text)
-            for at in read[list(worst(now - was))].tolist()
-        ]
-        result = paired(was, now, self.tolerance or 0.0, "mean reward") | {"examples": shown}
+        result = paired(was, now, self.tolerance or 0.0, "mean reward")
+        result["examples"] = shown(read[list(worst(now - was))].tolist())
         if unjudged := len(self.prompts) - len(read):
             result["note"] = f"{unjudged:,} prompts are left out, as the judge gave no readable verdict on them."
         return result
