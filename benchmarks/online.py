@@ -147,7 +147,7 @@ def compare(name: str, folder: Path, model: str, micro_batch: int, device: str) 
             f"model.device={device} model.precision={'bf16' if on_gpu else 'fp32'} "
             f"train.batch_size={WORKLOADS[name].batch} train.shuffle=none "
             f"sample.max_tokens={TOKENS} optim.lr={RATE} optim.schedule=constant eval.holdout=0 "
-            "checkpoint.keep_last=0 log.samples=1"
+            "eval.skills=false checkpoint.keep_last=0 log.samples=1"
         )
         given = ["--model", model, "--data", rows, "--judge", "online:seldom_tied", "--out", ours, *settings.split()]
         own = measure(f"{name}, preftune", ["-m", "preftune", "train", *given], ours, on_gpu)

@@ -43,7 +43,7 @@ class Workload:
             "objective": {"name": "dpo_final_token" if self.final_token else self.objective} | beta,
             "train": {"batch_size": self.batch, "max_steps": steps, "shuffle": "none", "seed": 0},
             "optim": {"lr": 1e-5, "schedule": "constant", "clip": 1},
-            "eval": {"holdout": 0},
+            "eval": {"holdout": 0, "skills": False},
             "checkpoint": {"keep_last": 0},
             "lora": {"rank": self.lora_rank} if self.lora_rank else {},
             "data": {"columns": LOG_COLUMNS} if self.logs else {},
