@@ -47,3 +47,15 @@ def test_an_adapter_does_too_and_one_of_too_high_a_rank_is_refused(tmp_path):
         with pytest.raises((RunError, preftune.InputError), match="max-lora-rank"):
             trained(model, url, tmp_path / "wide", lora={"rank": 32}, sample={"retries": 0})
     assert result_of(run)["samples/reward_change_interval"][0] > 0
+
+
+def test_a_tied_model_is_either_served_as_trained_or_caught(tmp_path):
+    """On a CPU, vLLM 0.30 answers 200 and keeps the old head."""
+    model = tiny.saved_model(tmp_path / "m", tie_word_embeddings=True, **SHAPE)
+    with running([*COMMAND, model], tmp_path) as url:
+        try:
+            outcome = max(line.get("sampling/logp_gap", 0) for line in trained(model, url, tmp_path / "run").metrics)
+        except RunError as error:
+            outcome = str(error)
+    print(outcome)
+    assert "does not use them" in outcome if isinstance(outcome, str) else outcome < 0.002

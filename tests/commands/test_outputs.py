@@ -44,7 +44,7 @@ def test_an_export_leaves_what_appeared_meanwhile_and_refuses_a_second_one(train
         out.mkdir(exist_ok=True)
         (out / "notes.txt").write_text("mine")
 
-    meanwhile(monkeypatch, model_folder, "_model_card", intrude)
+    meanwhile(monkeypatch, model_folder, "write_card", intrude)
     with pytest.raises(preftune.InputError, match="is not empty"):
         preftune.export(run, out=out)
     assert sorted(out.parent.rglob("*")) == [out, out / "notes.txt"]

@@ -11,6 +11,7 @@ from preftune.commands.setup import find_policy, read_corpus, with_pictures
 from preftune.config import load_config
 from preftune.core.types import Needs
 from preftune.sampling import generation
+from preftune.sampling.config import SampleConfig
 from preftune.scoring import features, pictures
 from preftune.scoring.engine import whole_engine
 
@@ -90,8 +91,14 @@ def test_each_picture_passes_through_the_tower_once_while_there_is_room(models, 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"])
 def test_sampling_equals_whole_passes(models, monkeypatch, family):
     engine, batch = built(models[family])
-    found = generation.generate(engine, batch, 6, (), seed=0)
+
+    def answers():
+        ended, requests = [], [(replace(example, answers=()), [0]) for example in batch]
+        generation.generate(engine, requests, ended.append, SampleConfig(max_tokens=6, temperature=1), ())
+        return {one.request: one.tokens for one in ended}
+
+    found = answers()
     monkeypatch.setattr(engine.scorer.scans, "used", True)
-    assert generation.generate(engine, batch, 6, (), seed=0) == found  # with the model's own cache
+    assert answers() == found  # with the model's own cache
     monkeypatch.setattr(generation, "keeps_a_cache", lambda model: False)
-    assert generation.generate(engine, batch, 6, (), seed=0) == found
+    assert answers() == found

@@ -22,7 +22,7 @@ MOMENTS = {
     "in a step": (step.Learner, "train"),
     "while starting": (preftune.commands.train.session, "save_base_files"),
     "while scoring the reference": (cache.ScoreCache, "put"),
-    "while finishing": (model_folder, "_model_card"),
+    "while finishing": (model_folder, "write_card"),
 }
 
 

@@ -133,7 +133,7 @@ class Checkpoints:
             _set_aside(checkpoint, "diverged")
         return None
 
-    def ranked(self) -> list[tuple[tuple[bool, float], Checkpoint]]:
+    def ranked(self) -> list[tuple[tuple[int, float], Checkpoint]]:
         """Those saved at a validation, best first, each with a merit for which higher is better."""
         found = []
         for checkpoint in self.all():

@@ -51,7 +51,7 @@ class ScoredCheck(Check):
         for pair in worst(second - first):
             (prompt, good), (_, bad) = self._texts(both, both.chosen[pair]), self._texts(both, both.rejected[pair])
             shown.append(example(prompt, f"(preferred) {good}", f"(preferred) {bad}"))
-        result = paired(first, second, tolerance, "share ranked right", **owners) | {"examples": shown}
+        result: Result = paired(first, second, tolerance, "share ranked right", **owners) | {"examples": shown}
         if max(result.get("before") or 0, result.get("after") or 0) <= tolerance and not result.get("failed"):
             result["note"] = "The start ranks almost none of them right, so this check cannot show a loss."
         return result
