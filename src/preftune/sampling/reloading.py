@@ -126,8 +126,8 @@ class Reloader:
         is_stale = first is not None and any(loaded.is_still(one, first.gap) for one in (first, last) if one)
         if is_stale or not loaded.gap <= (first.tolerance if first else _MOST_NOISE):
             fix = "Check that it was started with the same model, and can read the files."
-            if first and not self._adapted and not is_stale:
-                fix = "vLLM on a CPU keeps the old head of a model with tied embeddings: set lora.rank there."
+            if first and not self._adapted and self._client.kind == "vllm":
+                fix += " On a CPU, vLLM keeps the old head of a model with tied embeddings: set lora.rank there."
             raise ServerError(
                 f"{self._client.name} accepted the new weights, and does not use them: its log-probabilities "
                 f"{'have not moved' if is_stale else f'are {loaded.gap:.3g} off'}. {fix}"
