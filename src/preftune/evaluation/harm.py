@@ -77,7 +77,9 @@ def _finding(name: str, check: dict[str, Any], lr: float | None) -> dict[str, st
     evidence = f"Check {name} shows a clear loss: {'; '.join(parts) or _went(check)}."
     for one in check["examples"][:1]:
         evidence += f" For {one['prompt']!r}, it was {one['before']!r} and is now {one['after']!r}."
-    gentler = f"optim.lr={lr / 5:.2g}" if lr else "a lower optim.lr"
+    gentler = (
+        f"lower rates, as in `preftune sweep --over optim.lr={lr / 20:.2g},{lr / 4:.2g}`" if lr else "a lower optim.lr"
+    )
     accept = "eval.skills=false" if name == "skills" else f"a higher eval.checks.{name}.tolerance"
     advice = (
         f"Train again with {gentler}. If the loss stays, the data or the judge rewards it: correct that. "
