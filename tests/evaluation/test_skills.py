@@ -80,7 +80,7 @@ def test_a_harm_makes_a_gain_mixed_and_is_named(harm, broken):
     (finding,) = verdict["findings"]
     assert verdict["verdict"] == "mixed"
     assert repr(result["examples"][0]["after"]) in finding["evidence"]
-    assert "optim.lr=2e-05" in finding["advice"]
+    assert "optim.lr=5e-06,2.5e-05" in finding["advice"]
     no_gain = conclude(GAIN | {"nll_change_interval": [-1.2, 0.1]}, [])
     assert with_checks(no_gain, {"skills": result})["verdict"] == "worse"
 
