@@ -12,6 +12,18 @@ import preftune
 
 STEPS, BATCH, RATE = 4, 4, 0.1
 COMPARED = ["loss", "grad_norm", "kl", "rewards/chosen", "rewards/rejected", "logps/chosen", "logps/rejected"]
+TRL_OPTIONS = {
+    "optim": "sgd",
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 1e9,
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 
 
 def conversations():
@@ -27,18 +39,9 @@ def trl_trainer(method, base, rows, out, settings):
         per_device_train_batch_size=BATCH,
         num_train_epochs=1,
         train_sampling_strategy="sequential",
-        optim="sgd",
         learning_rate=RATE,
-        lr_scheduler_type="constant",
-        max_grad_norm=1e9,
         max_length=None,
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **TRL_OPTIONS,
         **settings,
     )
     return getattr(trl, f"{method}Trainer")(
@@ -163,17 +166,8 @@ def test_given_our_samples_trl_takes_the_same_steps(speaker, tmp_path, objective
         temperature=0.8,
         max_steps=STEPS,
         shuffle_dataset=False,
-        optim="sgd",
         learning_rate=SGD["lr"],
-        lr_scheduler_type="constant",
-        max_grad_norm=1e9,
-        use_cpu=True,
-        bf16=False,
-        activation_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
+        **TRL_OPTIONS,
         **{key: value for key, value in objective.items() if key != "name"} | settings,
     )
     tokenizer = tiny.tokenizer()

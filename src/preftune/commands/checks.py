@@ -81,14 +81,15 @@ class _Finder:
     def skills(self) -> Check | str:
         """Or why it can say nothing."""
         items, tokenizer = list(skills.items()), self.tokenizer
-        template = data.custom_template(self.config.data) or tokenizer.chat_template
+        custom = data.custom_template(self.config.data)
+        template = custom or tokenizer.chat_template
         if not template:
             return "The model has no chat template, as with a base model."
         if "".join(items[0].prompt.split()) not in "".join(tokenizer.decode(tokenizer.encode(items[0].prompt)).split()):
             return "The model's tokenizer cannot spell its tasks."
         brief = {"chat_template_kwargs": {"enable_thinking": False}} if "enable_thinking" in str(template) else {}
         rows = [{"prompt": [{"role": "user", "content": item.prompt}]} | brief for item in items]
-        settings = DataConfig(template=data.custom_template(self.config.data) or "chat")
+        settings = DataConfig(template=custom or "chat")
         try:
             with quiet():
                 return skills.Skills(read_for([self.source], read_prompts, settings, tokenizer, rows=rows))

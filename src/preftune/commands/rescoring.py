@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -22,18 +21,18 @@ from preftune.commands.gguf.programs import Converter
 from preftune.commands.sampling import plain_sampler
 from preftune.commands.setup import engine_spec, loaded_engine, with_pictures
 from preftune.config import Config
-from preftune.core.console import log, progress
+from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.paths import write_atomically
 from preftune.core.run_folder import RunFolder
-from preftune.core.types import Example, Needs
+from preftune.core.types import Needs
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.evaluator import start_logps
 from preftune.evaluation.gain import gain_left, gain_line, loses_much
 from preftune.evaluation.harm import check_line
 from preftune.evaluation.history import EVALUATION, History, stored
 from preftune.evaluation.judged import examples_of
-from preftune.evaluation.subject import Subject, TokenLogps, token_logps
+from preftune.evaluation.subject import Subject, TokenLogps, over_batches, token_logps
 from preftune.models.config import LoraConfig
 from preftune.models.precision import DTYPES, Precision
 from preftune.models.reward_head import as_reward_model
@@ -106,10 +105,10 @@ class Rescoring:
             converted(converter, self._start, self._tokenizer, kind, self._quantize, file.parent) as start,
             served(start, self._start, self._examples) as keys,
         ):
-            before = self._over_batches((model := self._subject(keys)).logps, "scoring the starting model")
+            before = over_batches(self._batches, (model := self._subject(keys)).logps, "scoring the starting model")
             checks.measure_start(model)
         with served(file, self._start, self._examples) as keys:
-            after = self._over_batches((model := self._subject(keys)).logps, "scoring the tuned model")
+            after = over_batches(self._batches, (model := self._subject(keys)).logps, "scoring the tuned model")
             results = checks.compare(model)
         fix = "To keep more, export with a wider type, such as q8_0 or gguf-bf16."
         self._conclude(file.parent, kind, self._compared(before, after), fix, results)
@@ -135,22 +134,14 @@ class Rescoring:
 
     def _tuned_logps(self, source: ModelSource, precision: Precision) -> TokenLogps:
         with loaded_engine(self._spec(source, precision)) as engine:
-            return self._over_batches(partial(token_logps, engine), "scoring the tuned model")
+            return over_batches(self._batches, partial(token_logps, engine), "scoring the tuned model")
 
     def _start_logps(self, precision: Precision) -> TokenLogps:
         with (
             loaded_engine(self._spec(self._start, precision, self._quantize)) as engine,
             closing(PrecomputedReference(engine, Needs(), self._start.fingerprint, self._cache)) as cached,
         ):
-            return self._over_batches(partial(start_logps, engine, cached), "scoring the starting model")
-
-    def _over_batches(self, score: Callable[[Sequence[Example]], TokenLogps], title: str) -> TokenLogps:
-        found = []
-        with progress(title, len(self._batches)) as advance:
-            for batch in self._batches:
-                found += score(batch)
-                advance()
-        return found
+            return over_batches(self._batches, partial(start_logps, engine, cached), "scoring the starting model")
 
     def _spec(self, source: ModelSource, precision: Precision, quantize: Any = None) -> EngineSpec:
         source = replace(source, processor=self._start.processor)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from preftune.core.console import log, progress
+from preftune.core.console import log
 from preftune.core.types import Example
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.evidence import ranking_evidence, sample_evidence
@@ -18,7 +18,7 @@ from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
 from preftune.evaluation.judged import judged_metrics, judged_outcomes, judged_pairs, paired_rewards
 from preftune.evaluation.samples import Samples
-from preftune.evaluation.subject import Subject, TokenLogps, by_answer, stop_if_asked, token_logps
+from preftune.evaluation.subject import Subject, TokenLogps, by_answer, over_batches, stop_if_asked, token_logps
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
@@ -50,10 +50,10 @@ class Evaluator:
             stop_if_asked(self._sampler)
             return start_logps(engine, cached, batch)
 
-        self.before = self._over_batches(score, "scoring the starting model")
+        self.before = over_batches(self.held_out.batches, score, "scoring the starting model")
 
     def score(self, engine: Engine) -> None:
-        self.after = self._over_batches(partial(self._logps, engine), "scoring the tuned model")
+        self.after = over_batches(self.held_out.batches, partial(self._logps, engine), "scoring the tuned model")
 
     def sample_start(self, engine: Engine, kept: dict[str, Any] | None = None, weights: Weights | None = None) -> None:
         """`kept` is an earlier `first_samples`, which is used if it is of the same prompts and settings."""
@@ -73,7 +73,7 @@ class Evaluator:
 
     def ask_server(self, model: Subject) -> tuple[TokenLogps, list[Sample]]:
         """In place of the four calls above, for each side: its scores of the examples, and its answers."""
-        logps = self._over_batches(model.logps, "scoring")
+        logps = over_batches(self.held_out.batches, model.logps, "scoring")
         requests = list(map(Request, self.held_out.written_prompts))
         return logps, [one for (one,) in model.sampler.answers(model.weights, requests)]
 
@@ -141,14 +141,6 @@ class Evaluator:
             evaluation |= ranking_evidence(comparison, held_out) | {"outcomes": comparison.outcomes()}
         evaluation["samples"] = sample_evidence(samples, held_out) if samples else []
         return evaluation | {"result": conclude(metrics, findings, notes, more_prompts)}
-
-    def _over_batches(self, score: Callable[[Sequence[Example]], TokenLogps], title: str) -> TokenLogps:
-        found = []
-        with progress(title, len(self.held_out.batches)) as advance:
-            for batch in self.held_out.batches:
-                found += score(batch)
-                advance()
-        return found
 
     def _logps(self, engine: Engine, batch: Sequence[Example]) -> TokenLogps:
         stop_if_asked(self._sampler)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from preftune.core import world
+from preftune.core.console import progress
 from preftune.core.errors import InputError, Interrupted
 from preftune.core.types import Example, Needs
 from preftune.data.prompts import Prompt
@@ -54,6 +55,17 @@ class Subject:
 def stop_if_asked(sampler: Sampler | None) -> None:
     if reason := next(filter(None, world.all_gather(sampler and sampler.must_stop())), None):
         raise Interrupted(reason)
+
+
+def over_batches(
+    batches: Sequence[Sequence[Example]], score: Callable[[Sequence[Example]], TokenLogps], title: str
+) -> TokenLogps:
+    found = []
+    with progress(title, len(batches)) as advance:
+        for batch in batches:
+            found += score(batch)
+            advance()
+    return found
 
 
 def token_logps(engine: Engine, batch: Sequence[Example]) -> TokenLogps:

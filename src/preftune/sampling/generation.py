@@ -19,6 +19,7 @@ from torch import Tensor
 from preftune.core.console import log
 from preftune.core.errors import Interrupted, RunError, first_line
 from preftune.core.types import Example, Filters, prompt_key
+from preftune.core.user_code import described
 from preftune.data.io.values import common_prefix_length
 from preftune.models.architecture import unwrapped
 from preftune.models.precision import autocast
@@ -332,7 +333,6 @@ def _model_code() -> Iterator[None]:
             raise GenerationError(
                 f"Out of memory while sampling: {first_line(error)}. Lower sample.max_tokens, or set sample.server."
             ) from error
-        cause = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
         raise GenerationError(
-            f"The model cannot generate: {cause}. In a run, eval.samples=0 turns sampling off."
+            f"The model cannot generate: {described(error)}. In a run, eval.samples=0 turns sampling off."
         ) from error
