@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,11 @@ def distinct_weights(model: Any) -> dict[str, Tensor]:
     first = dict(model.named_parameters())
     repeats = {name for name, _ in model.named_parameters(remove_duplicate=False) if name not in first}
     return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
+
+
+def by_block(names: Iterable[str]) -> list[list[str]]:
+    """A block's weights stay together, because the stored format may join several of them."""
+    return [list(block) for _, block in groupby(names, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name))]
 
 
 def adapter_weights(model: Any) -> list[str]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,7 @@ from transformers.utils import logging as transformers_logging
 from preftune.core import world
 from preftune.models.architecture import unwrapped
 from preftune.models.rounding import Rounding
-from preftune.models.saving import adapter_weights, as_saved, distinct_weights, save_model
+from preftune.models.saving import adapter_weights, as_saved, by_block, distinct_weights, save_model
 
 FILE_BYTES = 4 * 2**30
 
@@ -57,11 +55,9 @@ def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, roun
 
 
 def _plan_files(weights: Mapping[str, Tensor], dtype: torch.dtype) -> list[list[str]]:
-    """A block stays in one file, because the stored format may join several of its weights."""
     files: list[list[str]] = []
     room = 0
-    for _, block in groupby(weights, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
-        names = list(block)
+    for names in by_block(weights):
         size = sum(weights[name].numel() for name in names) * dtype.itemsize
         if size > room:
             files.append([])

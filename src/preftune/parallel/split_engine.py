@@ -100,8 +100,11 @@ class SplitEngine(ReplicatedEngine):
         module.load_state_dict(values, strict=False, assign=True)
         return replace(head, module=module.requires_grad_(False).eval()).logits
 
+    def whole_weights(self) -> tuple[Any, Callable[[str], Tensor]]:
+        return self._whole_model, self._gatherer()
+
     def save(self, folder: Path, rounding: Rounding) -> None:
-        save_gathered(self._whole_model, self._gatherer(), folder, rounding)
+        save_gathered(*self.whole_weights(), folder, rounding)
 
     def _tensors(self) -> dict[str, Tensor]:
         return {

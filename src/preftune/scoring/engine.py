@@ -152,6 +152,10 @@ class Engine:
         """Prompt states on this device to whole logit rows, by the head as it is now."""
         return self.scorer.head.frozen()
 
+    def whole_weights(self) -> tuple[Any, Callable[[str], Tensor]]:
+        """The unsplit model, and a function from a weight's name to all of that weight."""
+        return self.scorer.model, self.scorer.model.state_dict().__getitem__
+
     def save(self, folder: Path, rounding: Rounding) -> None:
         save_model(self.scorer.model, folder, rounding)
 
