@@ -159,7 +159,7 @@ class TinyVllm(Mock):
         tokens, logps, stream = [], [], torch.Generator().manual_seed(seed)
         while len(tokens) < most and not set(tokens[-1:]) & set(settings.get("stop_token_ids", ())):
             logits = model(torch.tensor([ids + tokens])).logits[0, -1]
-            own = logits / settings.get("temperature", 1)
+            own = logits / (settings.get("temperature", 1) or 1e-6)
             own = own.masked_fill(own.softmax(0) < settings.get("min_p", 0) * own.softmax(0).max(), -torch.inf)
             tokens.append(int(torch.multinomial(own.softmax(0), 1, generator=stream)))
             logps.append((logits if "raw_logprobs" in self.faults else own).log_softmax(0)[tokens[-1]].item())

@@ -25,6 +25,7 @@ from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
 from preftune.models.source import ModelSource
+from preftune.parallel.dims import ParallelDims
 from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.episodes.environment import Environment
@@ -111,34 +112,38 @@ def find_environment(
     return Environment(config.env, objects.env, form)
 
 
+def check_can_sample(config: Config, processes: int) -> None:
+    if not (dims := ParallelDims.of(config.parallel, processes)).can_unshard and not config.sample.server:
+        raise InputError(
+            f"With {dims}, no process holds a model that it could sample from. Set sample.server, or use only "
+            "parallel.shard and parallel.replicate."
+        )
+
+
 def find_sampler(
     config: Config,
     source: ModelSource | None,
     tokenizer: Any,
     corpus: Corpus | None,
     must_stop: Callable[[], object] = lambda: None,
-    links: Path | None = None,
+    served: Path | None = None,
     environment: Environment | None = None,
 ) -> Sampler:
-    """With `links`, a folder of our own, a server must take on new weights."""
+    """With `served`, a folder of our own to save them in, a server must take on new weights."""
     stops = stop_tokens(config.data, source, tokenizer) if source else set()
     context = source.context if source else None
-    common = (
-        config.sample,
-        tokenizer,
-        stops,
-        corpus is not None and "text" in corpus.audit.readings,
-        context,
-        must_stop,
-        environment,
-    )
+    common = config.sample, tokenizer, stops, _continues(corpus), context, must_stop, environment
     if not config.sample.server:
         return LocalSampler(*common)
     protocol = protocol_of(Client(config.sample, "sample"), tokenizer, stops)
     name, reloader = str(config.sample.server_model or config.model.path), None
-    if links and source:
-        reloader = Reloader(protocol, name, source.trains_adapter(config.lora), links.expanduser().absolute())
+    if served and source:
+        reloader = Reloader(protocol, name, source.trains_adapter(config.lora), served.expanduser().absolute())
     return ServerSampler(*common, protocol=protocol, model=name, reloader=reloader)
+
+
+def _continues(corpus: Corpus | None) -> bool:
+    return corpus is not None and "text" in corpus.audit.readings
 
 
 def saved_weights(config: Config, source: ModelSource) -> Weights:
@@ -155,10 +160,11 @@ def evaluation_sampler(
     held_out: HeldOut,
     must_stop: Callable[[], object] = lambda: None,
     environment: Environment | None = None,
+    through: Sampler | None = None,
     **own: Any,
 ) -> Sampler:
     own["max_tokens"] = held_out.sample_tokens
-    return plain_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop, environment, **own)
+    return plain_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop, environment, through, **own)
 
 
 def plain_sampler(
@@ -168,12 +174,18 @@ def plain_sampler(
     corpus: Corpus | None = None,
     must_stop: Callable[[], object] = lambda: None,
     environment: Environment | None = None,
+    through: Sampler | None = None,
     **own: Any,
 ) -> Sampler:
-    """At `eval.temperature`, whatever the `sample` section says. `own` are keys of that section."""
+    """At `eval.temperature`, whatever the `sample` section says. `own` are keys of that section.
+
+    With `through`, it shares that sampler's server and the weights that are loaded there.
+    """
     temperature = 1.0 if config.eval.temperature is None else config.eval.temperature
     settings = parse_section(
         SampleConfig, {"count": 1, "temperature": temperature, "seed": config.eval.holdout_seed(config.train)} | own
     )
+    if through is not None:
+        return replace(through, settings=settings, continues=_continues(corpus), must_stop=must_stop)
     config = config.model_copy(update={"sample": settings})
     return find_sampler(config, source, tokenizer, corpus, must_stop, environment=environment)

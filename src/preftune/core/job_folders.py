@@ -22,7 +22,6 @@ class JobFolder(OutFolder):
         self.model = path / "model"
         self.journal = path / "journal.jsonl"
         self.start = path / "start"  # a starting model that was passed from Python
-        self.served = path / "served"  # links to the weights that a server is asked to load
 
     def record(self) -> dict[str, Any]:
         """Empty where there is none yet."""

@@ -76,6 +76,7 @@ class OutFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.served = path / "served"  # the weights that a server is asked to load
         self._record_file = path / self.record_name
         self._lock = FileLock(path / _LOCK)
 

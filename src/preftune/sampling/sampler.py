@@ -64,6 +64,10 @@ class Sampler(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of what it holds outside this process."""
 
+    def share_of(self, requests: list[Request], share: slice) -> tuple[list[Request], int]:
+        """This process's requests, and the number of processes that have some."""
+        return requests[share], share.step
+
     def room(self, prompt: Prompt) -> int:
         """The most tokens in an answer to it."""
         most = self.settings.max_tokens
@@ -102,7 +106,7 @@ class Sampler(ABC):
             log.info(f"{total - missing:,} of {total:,} answers are already in {journal.path}.")
 
         def sample_share(model: Any, advance: Advance, share: slice) -> dict[str, Any]:
-            own, found, processes = lacking[share], {}, share.step
+            (own, processes), found = self.share_of(lacking, share), {}
 
             def deliver(place: int, number: int, sample: Sample) -> None:
                 found[name := key(own[place].prompt, number)] = vars(sample)

@@ -49,6 +49,10 @@ class ServerSampler(Sampler):
             )
         super().try_out(prompts)
 
+    def share_of(self, requests: list[Request], share: slice) -> tuple[list[Request], int]:
+        """One process asks. Else one could restore lost weights before another has seen that its answers are stale."""
+        return [] if share.start else requests, 1
+
     @contextmanager
     def using(self, weights: Weights) -> Iterator[str]:
         wait(self._ahead)  # new weights must not arrive in the middle of an answer

@@ -16,6 +16,7 @@ import torch
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.checks import find_checks
+from preftune.commands.sampling import find_sampler
 from preftune.commands.setup import find_policy, with_pictures
 from preftune.commands.stored_runs import as_recorded
 from preftune.commands.train.corpora import read_corpora, stored_config
@@ -38,6 +39,7 @@ from preftune.models.source import ModelSource, find_reference
 from preftune.objectives import Objective
 from preftune.objectives.traits import Traits
 from preftune.parallel.dims import ParallelDims, check_dims
+from preftune.sampling.sampler import Sampler
 from preftune.scoring.config import ReferenceConfig
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
@@ -59,6 +61,7 @@ class Inputs:
     counts: dict[str, dict[str, int]]
     prompts: dict[str, Prompts]  # by split, where the answers are sampled
     checks: Checks
+    server: Sampler | None  # the one that samples through `sample.server`
 
     @property
     def online(self) -> SampledBatches | None:
@@ -71,9 +74,14 @@ class Inputs:
 
 
 def read_inputs(
-    config: Config, objects: InMemory, objective: Objective, processes: int, resumed: dict[str, Any] | None = None
+    config: Config,
+    objects: InMemory,
+    objective: Objective,
+    processes: int,
+    resumed: dict[str, Any] | None = None,
+    checked: bool = True,
 ) -> Inputs:
-    """`resumed` is the record of the run to go on with."""
+    """`resumed` is the record of the run to go on with. Without `checked`, the run has no checks of its own."""
     config = config.model_copy(deep=False)
     policy, tokenizer = find_policy(config, objects, processes, objective.needs.reward_head)
     source = policy.source if resumed is None else as_recorded(policy.source, resumed)
@@ -138,11 +146,24 @@ def read_inputs(
         if getattr(config.eval, key) and not (validation or test):
             raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
     generates = ParallelDims.of(config.parallel, processes).can_unshard or bool(config.sample.server)
-    checks = find_checks(config, objects, source, tokenizer, corpora["train"].prompt_keys, generates)
-    inputs = Inputs(config, objective, tokenizer, policy, reference, batches, validation, test, counts, prompts, checks)
+    trained = corpora["train"].prompt_keys
+    checks = find_checks(config, objects, source, tokenizer, trained, generates) if checked else Checks()
+    server = _find_server(config, source, tokenizer, batches) if config.sample.server else None
+    inputs = Inputs(
+        config, objective, tokenizer, policy, reference, batches, validation, test, counts, prompts, checks, server
+    )
     if not prompts and (warning := too_few_held_out(inputs)):
         log.warning(warning)
     return inputs
+
+
+def _find_server(config: Config, source: ModelSource, tokenizer: Any, batches: BatchSource) -> Sampler:
+    if source.rewards or source.processor:
+        why = "a reward model writes no answers" if source.rewards else "pictures are not sent to a server"
+        raise InputError(f"sample.server: {why}. Remove it.")
+    if isinstance(batches, SampledBatches):
+        return batches.sampler
+    return find_sampler(config, source, tokenizer, None, served=RunFolder(Path(config.out or "")).served)
 
 
 def too_few_held_out(inputs: Inputs) -> str | None:

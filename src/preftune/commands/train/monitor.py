@@ -31,6 +31,7 @@ from preftune.evaluation.subject import Subject
 from preftune.evaluation.trained_prompts import store_trained_prompts
 from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
 from preftune.parallel.dims import ParallelDims
+from preftune.sampling.client import ServerError
 from preftune.sampling.generation import GenerationError
 from preftune.sampling.sampler import Weights
 from preftune.scoring.cache import cache_folder
@@ -46,9 +47,17 @@ _CHECKS_IN_A_RUN = 50
 class Monitor:
     """Every process makes each call. The first alone reads and writes the folder."""
 
-    def __init__(self, inputs: Inputs, engine: Engine, folder: RunFolder, interruption: Interruption) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        engine: Engine,
+        folder: RunFolder,
+        interruption: Interruption,
+        weights: Callable[[int], Weights],
+    ) -> None:
+        """`weights` gives the model after so many steps."""
         self._inputs, self._config, self._engine = inputs, inputs.config, engine
-        self._folder, self._interruption = folder, interruption
+        self._folder, self._interruption, self._weights_at = folder, interruption, weights
         self._seconds_to_stop: Callable[[], float] = lambda: 0.0
         self._history: History | None = None
         self._evaluator: Evaluator | None = None
@@ -118,8 +127,9 @@ class Monitor:
             own = self._config.sample.model_copy(update={"seed": self._config.eval.holdout_seed(self._config.train)})
             sampler = replace(inputs.online.sampler, settings=own, must_stop=self._must_stop)
             return Subject(sampler, inputs.online.weights(step))
-        sampler = plain_sampler(self._config, self._engine.spec.source, inputs.tokenizer, None, self._must_stop)
-        return Subject(sampler, Weights.of(self._engine, None))
+        source = self._engine.spec.source
+        sampler = plain_sampler(self._config, source, inputs.tokenizer, None, self._must_stop, through=inputs.server)
+        return Subject(sampler, self._weights_at(step))
 
     def _evaluator_of(self, split: str) -> Evaluator:
         if split not in self._evaluators:
@@ -144,12 +154,13 @@ class Monitor:
                 own = self._config.sample.model_copy(update=plain)
                 sampler = replace(online.sampler, settings=own, must_stop=self._must_stop)
             else:
-                sampler = evaluation_sampler(self._config, self._engine.spec.source, held_out, self._must_stop)
+                source = self._engine.spec.source
+                sampler = evaluation_sampler(self._config, source, held_out, self._must_stop, through=inputs.server)
             self._evaluators[split] = Evaluator(held_out, sampler)
         return self._evaluators[split]
 
     def _weights(self, step: int) -> Weights | None:
-        return self._inputs.online.weights(step) if self._inputs.online else None
+        return self._weights_at(step) if self._inputs.online or self._inputs.server else None
 
     def _must_stop(self) -> str | None:
         return self._interruption.own_reason(self._seconds_to_stop())
@@ -235,7 +246,7 @@ class Monitor:
             evaluator.sample_start(self._engine, kept, self._weights(0))
             self._keep(first_samples=evaluator.first_samples or kept)
         elif evaluator.held_out.prompts:
-            note = f"A model split this way cannot generate. For samples, run {self._folder.command('eval')}."
+            note = f"A model split this way cannot generate. Set sample.server, or run {self._folder.command('eval')}."
             self._notes.append(note)
             log.info(note)
 
@@ -278,7 +289,7 @@ class Monitor:
         try:
             yield
         except Exception as error:
-            on_every_process = isinstance(error, Interrupted | GenerationError)
+            on_every_process = isinstance(error, Interrupted | GenerationError | ServerError)
             if collective and world.size() > 1 and not on_every_process:
                 raise  # the others would wait for this process for ever
             if not (on_every_process or isinstance(error, InputError | RunError | OSError)):

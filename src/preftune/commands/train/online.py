@@ -7,9 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.sampling import find_environment, find_prompts, find_sampler, split_prompts, without
+from preftune.commands.sampling import (
+    check_can_sample,
+    find_environment,
+    find_prompts,
+    find_sampler,
+    split_prompts,
+    without,
+)
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.run_folder import RunFolder
 from preftune.core.types import Filters
 from preftune.data.prompts import Prompts
 from preftune.models.source import ModelSource
@@ -51,11 +59,7 @@ def sampled_batches(
     processes: int,
 ) -> SampledBatches:
     dims, settings = ParallelDims.of(config.parallel, processes), config.sample
-    if not dims.can_unshard and not settings.server:
-        raise InputError(
-            f"With {dims}, no process holds a model that it could sample from. Set sample.server, or use only "
-            "parallel.shard and parallel.replicate."
-        )
+    check_can_sample(config, processes)
     if objective.policy_gradient:
         if dims.tensor > 1 and (settings.top_p < 1 or settings.min_p):
             raise InputError("parallel.tensor splits the logits, which sample.top_p and min_p need whole. Remove them.")
@@ -64,8 +68,8 @@ def sampled_batches(
     if (judges := find_judges(config.judge, objects.judge, policy.device, environment)) is None:
         raise InputError("Nothing scores the episodes. Pass --judge, or give env.factory's class a `get_reward`.")
     judges.try_out(prompts, settings.count)
-    links = Path(config.out or "", "served")
-    sampler = find_sampler(config, policy.source, tokenizer, prompts.corpus, links=links, environment=environment)
+    served = RunFolder(Path(config.out or "")).served
+    sampler = find_sampler(config, policy.source, tokenizer, prompts.corpus, served=served, environment=environment)
     sampler.try_out(prompts)
     if isinstance(sampler, ServerSampler):
         protocol, filters = sampler.protocol, settings.filters if objective.policy_gradient else Filters()

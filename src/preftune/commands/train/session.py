@@ -38,7 +38,6 @@ from preftune.core.run_folder import SAMPLES, RunFolder
 from preftune.core.types import Totals
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.data import custom_template
-from preftune.evaluation.checks.suite import Checks
 from preftune.models.device import choose_device
 from preftune.models.precision import dtype_name
 from preftune.models.quantized import check_quantizer
@@ -80,9 +79,8 @@ def run_training(
         if config.optim.name == "adamw8bit":
             check_8bit_kernel(torch.device("cpu") if config.parallel.offload else device)
         resumed = world.on_main(folder.record_if_any)
-        inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), resumed)
-        if job_engine:
-            inputs.checks = Checks()  # the job runs them, against the model that it started from
+        checked = not job_engine  # a job runs the checks, against the model that it started from
+        inputs = read_inputs(config, objects, build_objective(config.objective), world.size(), resumed, checked)
         session = _Session(inputs, fit(inputs, resumed), folder, interruption, cleanup, job_engine)
         cleanup.enter_context(claimed(folder, resume, interruption))
         try:
@@ -148,7 +146,7 @@ class _Session:
             self.cleanup.callback(reference.close)
 
         learner = Learner(engine, inputs.objective, reference, optimizer, inputs.batches.corpus.max_tokens)
-        monitor = Monitor(inputs, engine, folder, self.interruption)
+        monitor = Monitor(inputs, engine, folder, self.interruption, partial(self._weights, engine))
         trackers = self._trackers(checkpoint) if world.rank() == 0 else None
         listeners = [monitor.observe, *([trackers.log] if trackers else []), *(callbacks if world.rank() == 0 else [])]
         loop: Loop
@@ -161,11 +159,11 @@ class _Session:
             online.attach(
                 learner, partial(self._weights, engine), SampleLog(folder, self.config.log.samples or 0, trackers)
             )
-            self.cleanup.callback(online.sampler.close)
-            if self.config.sample.server:  # it may refuse them, and they show how it rounds
-                with online.sampler.using(online.weights(0)):
-                    log.info("The server has loaded the starting weights.")
             validations = {split: partial(monitor.validate, split, lambda: loop.state.step) for split in validations}
+        if inputs.server:
+            self.cleanup.callback(inputs.server.close)
+            with inputs.server.using(self._weights(engine, 0)):  # it may refuse them, and they show how it rounds
+                log.info("The server has loaded the starting weights.")
         if "val" in validations and self.config.checkpoint.keep_best:
             validations["val"] = partial(monitor.with_checks, validations["val"], lambda: loop.state.step)
         loop = Loop(

@@ -7,6 +7,7 @@ from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.types import DataProfile, Trait
 from preftune.objectives import Objective, build_objective
+from preftune.sampling.config import CLIENT_KEYS
 
 _BATCH_SIZE = 8  # prompts. Each has several answers
 _ANSWERS, _TEMPERATURE, _CONCURRENCY = 8, 1.0, 128
@@ -24,7 +25,10 @@ def checked_settings(config: Config, objects: InMemory) -> Config:
             f"{idle[0]} has no effect on this command. Remove it, or use `preftune {idle[0].split('.')[0]}`."
         )
     if not is_online(config, objects):
-        if idle := set_keys(config, "sample", "judge") + ["log.samples"] * (config.log.samples is not None):
+        # A server answers the held-out prompts and the checks, which a split model cannot.
+        used = {f"sample.{key}" for key in ("server", "server_model", *CLIENT_KEYS)}
+        idle = [key for key in set_keys(config, "sample", "judge") if key not in used]
+        if idle := idle + ["log.samples"] * (config.log.samples is not None):
             raise InputError(f"{idle[0]} has no effect on training from a file. Remove it, or add --judge.")
         if build_objective(config.objective).policy_gradient:
             raise InputError("This objective learns from the model's own answers. Pass --judge to score them.")

@@ -18,6 +18,7 @@ from preftune.core.paths import write_atomically
 from preftune.evaluation.checks import Check, Result, without_figures
 from preftune.evaluation.subject import Subject
 from preftune.sampling.journal import Journal, key_of
+from preftune.sampling.server import ServerSampler
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.memory import OutOfMemory
 
@@ -37,7 +38,8 @@ class Checks:
         """`key` tells the start from any other model, and from itself in another precision. Without, none is cached."""
         for name, check in self.named.items():
             file = None
-            if self.cache and key is not None:
+            # The key does not say how a server rounds, and both sides must be rounded alike.
+            if self.cache and key is not None and not isinstance(start.sampler, ServerSampler):
                 sampler = start.sampler
                 sampling = type(sampler).__name__, sampler.settings.seed, sorted(sampler.stops)
                 file = self.cache / f"v{_FORMAT_VERSION}-{key_of(key, check.identity, sampling)}.json"
