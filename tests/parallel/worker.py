@@ -1,6 +1,7 @@
 """One rank of a `Launch`. It runs the jobs in turn and leaves each one's result in the folder."""
 
 import gc
+import itertools
 import json
 import math
 import os
@@ -30,6 +31,7 @@ from preftune.models.source import find_model
 from preftune.parallel import export
 from preftune.parallel.build import build_engine
 from preftune.parallel.config import ParallelConfig
+from preftune.sampling import local
 from preftune.scoring import blocks, compile_check, head
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import concatenate
@@ -70,6 +72,36 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
 def train(**settings):
     preftune.train(**settings)
     return {}
+
+
+def sample(**settings):
+    preftune.sample(**settings)
+    return {}
+
+
+def rounds(**settings):
+    return {"record": preftune.rounds(**settings)}
+
+
+def rounds_stopped_and_resumed(**settings):
+    """The last rank alone is told to stop: once it has sampled its share, and then within the second round's run."""
+    statuses = []
+
+    def stopping_after(function, number):
+        calls = itertools.count(1)
+
+        def stopped(*arguments):
+            function(*arguments)
+            if next(calls) == number and dist.get_rank():
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        return stopped
+
+    with mock.patch.object(local.LocalSampler, "sample", stopping_after(local.LocalSampler.sample, 1)):
+        statuses.append(preftune.rounds(**settings)["status"])
+    with mock.patch.object(step.LossScale, "after_update", stopping_after(step.LossScale.after_update, 3)):
+        statuses.append(preftune.rounds(**settings, resume=True)["status"])
+    return rounds(**settings, resume=True) | {"statuses": statuses}
 
 
 def train_until_sigterm(at_step, **settings):

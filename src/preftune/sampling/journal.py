@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import glob
 import json
+import os
 import threading
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
 
 import xxhash
 from filelock import FileLock, Timeout
 
+from preftune.core import world
 from preftune.core.errors import InputError, RunError
 
 FORMAT_VERSION = 1
-_KIND = "preftune journal"
+_KIND, _PART = "preftune journal", ".process-"
+_HEADER = {"kind": _KIND, "version": FORMAT_VERSION}
 
 
 def key_of(*parts: Any) -> str:
@@ -22,7 +27,11 @@ def key_of(*parts: Any) -> str:
 
 
 class Journal:
-    """JSON values by key, one a line after a header. Without a path they stay in memory. Any thread may add."""
+    """JSON values by key, one a line after a header. Without a path they stay in memory. Any thread may add.
+
+    Every process enters and leaves it. All but the first write to a part beside the file, since appends from several
+    machines can overwrite each other. The first takes the parts in at the end or, after a failure, at the next start.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
@@ -35,14 +44,11 @@ class Journal:
             return self
         self._lock = FileLock(f"{self.path}.lock")
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(timeout=0)
-            self._file = self.path.open("a+b", buffering=0)
-            self._read(self._file)
-        except Timeout:
-            raise InputError(f"Another job is writing {self.path}. Wait for it, or stop it.") from None
+            self.entries = world.on_main(partial(self._claim, self.path))
+            if world.rank():
+                self._open(Path(f"{self.path}{_PART}{world.rank()}"))
         except BaseException as error:
-            self.__exit__()
+            self._close()
             if isinstance(error, OSError):
                 raise InputError(
                     f"Cannot write {self.path}: {error.strerror}. Use a folder that can be written."
@@ -50,7 +56,45 @@ class Journal:
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
+        try:
+            if self.path is not None and failure is None and world.size() > 1:
+                if world.rank():
+                    self._close()
+                world.all_gather(None)
+                world.on_main(partial(self._take_parts, self.path))
+        finally:
+            self._close()
+
+    def discard(self) -> None:
+        """Delete what this process has written."""
+        if self._file is not None:
+            Path(self._file.name).unlink()
+
+    def _claim(self, path: Path) -> dict[str, Any]:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another job is writing {path}. Wait for it, or stop it.") from None
+        self._open(path)
+        self._take_parts(path)
+        return self.entries
+
+    def _open(self, path: Path) -> None:
+        self._file = path.open("a+b", buffering=0)
+        self.entries |= _read(self._file)
+        if not self._file.seek(0, os.SEEK_END):
+            self._write(_HEADER)
+
+    def _take_parts(self, path: Path) -> None:
+        for part in sorted(path.parent.glob(f"{glob.escape(path.name)}{_PART}*")):
+            with part.open("r+b") as file:
+                for key, value in _read(file).items():
+                    self.add(key, value)
+            part.unlink()
+
+    def _close(self) -> None:
         if self._file is not None:
             self._file.close()
         if self.path is not None and self._lock.is_locked:
@@ -70,22 +114,22 @@ class Journal:
         except OSError as error:
             raise RunError(f"Cannot write {self.path}: {error.strerror}. Make room, and go on.") from None
 
-    def _read(self, file: IO[bytes]) -> None:
-        file.seek(0)
-        *lines, torn = (content := file.read()).split(b"\n")
-        header = {"kind": _KIND, "version": FORMAT_VERSION}
-        if not json.dumps(header).encode().startswith(content[: len(_KIND) + 10]):
-            raise InputError(f"{self.path} is in the way, and preftune did not write it. Move it.")
-        for number, line in enumerate(lines, 1):
-            try:
-                if number == 1:
-                    version = int(json.loads(line)["version"])
-                else:
-                    key, self.entries[key] = json.loads(line)
-            except (ValueError, LookupError, TypeError):
-                raise InputError(f"{self.path}, line {number} is damaged. Delete that line.") from None
-            if version > FORMAT_VERSION:
-                raise InputError(f"{self.path} has format version {version}. Upgrade preftune to read it.")
-        file.truncate(len(content) - len(torn))  # a line that a crash cut short
-        if not lines:
-            self._write(header)
+
+def _read(file: IO[bytes]) -> dict[str, Any]:
+    file.seek(0)
+    *lines, torn = (content := file.read()).split(b"\n")
+    if not json.dumps(_HEADER).encode().startswith(content[: len(_KIND) + 10]):
+        raise InputError(f"{file.name} is in the way, and preftune did not write it. Move it.")
+    entries: dict[str, Any] = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            if number == 1:
+                version = int(json.loads(line)["version"])
+            else:
+                key, entries[key] = json.loads(line)
+        except (ValueError, LookupError, TypeError):
+            raise InputError(f"{file.name}, line {number} is damaged. Delete that line.") from None
+        if version > FORMAT_VERSION:
+            raise InputError(f"{file.name} has format version {version}. Upgrade preftune to read it.")
+    file.truncate(len(content) - len(torn))  # a line that a crash cut short
+    return entries

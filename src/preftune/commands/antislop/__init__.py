@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.arguments import InMemory, with_defaults
+from preftune.commands.arguments import InMemory, require_one_process, with_defaults
 from preftune.commands.jobs import check_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
@@ -17,6 +17,7 @@ _OBJECTIVE = {"name": "ftpo", "lambda_mse": 1.5}
 
 def antislop(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
     """The content of antislop.json. `started` is when the time limit began, on the monotonic clock."""
+    require_one_process("antislop")
     check_settings("antislop", config, objects, unused=("judge", "rounds"))
     if objects.judge is not None:
         raise InputError("judge has no effect on antislop. Remove it.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from preftune.commands.arguments import InMemory, require_model_and_data, require_one_process, set_keys
+from preftune.commands.arguments import InMemory, require_model_and_data, set_keys
 from preftune.config import Config
 from preftune.core.errors import InputError
 
@@ -14,7 +14,6 @@ _FOR_TRAIN = "sample.refill", "sample.overlap", "log.samples"
 
 def check_settings(command: str, config: Config, objects: InMemory, unused: Collection[str]) -> None:
     """`unused` are the sections that belong to other commands."""
-    require_one_process(command)
     require_model_and_data(config, objects)
     if not config.out:
         raise InputError("No folder was given. Pass --out with a new folder.")

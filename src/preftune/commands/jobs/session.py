@@ -18,6 +18,7 @@ from preftune.commands.sampling import find_sampler
 from preftune.commands.setup import find_moved_model
 from preftune.commands.train.session import run_training
 from preftune.config import Config, load_config
+from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import Interrupted
 from preftune.core.run_folder import RunFolder
@@ -36,7 +37,10 @@ from preftune.training.stopping import Interruption
 
 
 class JobSession(ABC):
-    """One engine samples and trains. It is loaded again only where it does not hold the weights that are wanted."""
+    """One engine samples and trains. It is loaded again only where it does not hold the weights that are wanted.
+
+    Every process makes each call. The first alone writes the folder, and tells the others what is there.
+    """
 
     def __init__(self, job: Job, started: float) -> None:
         self.job, self.config, self.interruption = job, job.config, Interruption.of(job.config.train, started)
@@ -53,13 +57,13 @@ class JobSession(ABC):
     def run(self, resume: bool) -> dict[str, Any]:
         """The job's record, once it has ended or been stopped."""
         folder = self.job.folder
-        with claimed(folder, resume, self.interruption), self.journal, failure_recorded(folder.update_record):
-            folder.update_record(status="running", error=None, identity=self.job.identity)
+        with claimed(folder, resume, self.interruption), self.journal, failure_recorded(self._note_failure):
+            self.update_record(status="running", error=None, identity=self.job.identity)
             try:
                 self.work()
             except Interrupted as reason:
                 log.info(f"Stopped: {reason}. Add --resume to go on.")
-                return folder.update_record(status="stopped")
+                return self.update_record(status="stopped")
             except BaseException:
                 log.info(f"All that was finished is in {folder.path}. Add --resume to go on.")
                 raise
@@ -67,34 +71,45 @@ class JobSession(ABC):
                 self.sampler.close()
                 self._release()
             log.info(f"Report: {folder.path / REPORT}")
-            return folder.update_record(status="finished")
+            return self.update_record(status="finished")
+
+    def update_record(self, **entries: Any) -> dict[str, Any]:
+        return world.on_main(lambda: self.job.folder.update_record(**entries))
+
+    def _note_failure(self, **entries: Any) -> None:
+        if world.rank() == 0:  # without waiting for the others, which may not have failed
+            self.job.folder.update_record(**entries)
 
     def starting_weights(self) -> Weights:
         """A loaded model is saved first. It then stays as it is, and every run has a path to start from."""
         job, source = self.job, self.job.start
         if source.loaded is not None:
-            if not job.folder.first_rows.exists():
-                shutil.rmtree(job.folder.start, ignore_errors=True)
-                source.loaded.save_pretrained(job.folder.start)
-                (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
+            world.on_main(partial(self._save_start, source.loaded))
             source = find_model(self.config.model.model_copy(update={"path": job.start_path}))
         weights = self._weights(source, self.config.lora)
         job.checks.measure_start(Subject(self.sampler, weights), start_key(job.policy, source.fingerprint))
         return weights
 
+    def _save_start(self, model: Any) -> None:
+        job = self.job
+        if not job.folder.first_rows.exists():
+            shutil.rmtree(job.folder.start, ignore_errors=True)
+            model.save_pretrained(job.folder.start)
+            (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
+
     def check(self, weights: Weights) -> dict[str, Result]:
         return self.job.checks.compare(Subject(self.sampler, weights), self.journal)
 
     def trained_weights(self, config: Config, run: RunFolder) -> Weights:
-        trains = (run.record_if_any() or {}).get("status") != "finished"
+        trains = (world.on_main(run.record_if_any) or {}).get("status") != "finished"
         if trains:
             self.interruption.check()
             self.interruption.started = time.monotonic()  # for the run's own timings
             given = self.job.objects
             objects = InMemory(tokenizer=given.tokenizer, processor=given.processor, callbacks=given.callbacks)
             run_training(config, objects, True, self.interruption, self._engine_for)
-            if run.record()["status"] != "finished":
-                raise Interrupted(self.interruption.own_reason() or "train.max_time is nearly up")
+            if world.on_main(run.record)["status"] != "finished":
+                raise Interrupted(self.interruption.reason() or "train.max_time is nearly up")
         else:
             _warn_of_changes(config, run)
         tuned = config.model.model_copy(

@@ -10,9 +10,10 @@ import numpy as np
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.inputs import Job, as_begun
-from preftune.commands.sampling import split_prompts
+from preftune.commands.sampling import check_can_sample, split_prompts
 from preftune.commands.setup import find_policy, with_pictures
 from preftune.config import Config
+from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.core.job_folders import RoundsFolder
 from preftune.core.run_folder import SAMPLES
@@ -62,7 +63,8 @@ class Rounds(Job):
 def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Rounds:
     config = as_begun(config, folder)
     check_trackers(config.log.trackers)
-    spec, tokenizer = find_policy(config, objects, 1)
+    spec, tokenizer = find_policy(config, objects, world.size())
+    check_can_sample(config, world.size())
     judge = find_judges(config.judge, objects.judge, spec.device)
     assert judge is not None
     prompts, held_out = split_prompts(config, objects, spec.source, tokenizer)
@@ -73,7 +75,7 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
     job = Rounds(config, objects, folder, start, tokenizer, prompts, held_out, judge)
     job.check_unchanged()
     judge.try_out(prompts, config.sample.count)
-    if folder.first_rows.exists():
+    if world.on_main(folder.first_rows.exists):
         check_same_judges(judge, prompts, folder.path)
     job.plan_with(job.run_config(1), _made_up_row(job))
     return job

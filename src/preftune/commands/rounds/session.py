@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,28 +11,33 @@ from preftune.commands.jobs.session import JobSession
 from preftune.commands.model_card import write_card
 from preftune.commands.rounds.inputs import Rounds, read_rounds
 from preftune.config import Config, load_config
+from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import RunError
 from preftune.core.job_folders import RoundsFolder
 from preftune.core.run_folder import SAMPLES
+from preftune.evaluation.checks import Result
 from preftune.evaluation.harm import with_checks
 from preftune.evaluation.history import EVALUATION, REPORT, History, store
 from preftune.evaluation.judged import assess_round
 from preftune.evaluation.report import write_report, write_rounds_report
 from preftune.evaluation.rounds import round_line, summarize, table_row
+from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
+from preftune.parallel.job import process_group
 from preftune.sampling.counts import nothing_left
 from preftune.sampling.judges.consistency import judged_record, store_judged
-from preftune.sampling.judges.rewards import Group
-from preftune.sampling.rows import judge_groups, scored_rows, write_rows
+from preftune.sampling.judges.rewards import Group, Rewards
+from preftune.sampling.rows import Row, judge_groups, scored_rows, write_rows
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Weights
 
 
 def run_rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
     folder = RoundsFolder(Path(str(config.out)).expanduser().absolute())
-    folder.check_usable(resume)
-    return _Session(read_rounds(config, objects, folder), started).run(resume)
+    with process_group(choose_device(config.model.device)):
+        world.on_main(lambda: folder.check_usable(resume))
+        return _Session(read_rounds(config, objects, folder), started).run(resume)
 
 
 class _Session(JobSession):
@@ -39,7 +45,7 @@ class _Session(JobSession):
 
     def __init__(self, job: Rounds, started: float) -> None:
         super().__init__(job, started)
-        self.evaluations: list[dict[str, Any]] = []  # by round, from 0
+        self.evaluations: list[dict[str, Any]] = []  # by round, from 0, on the first process
         self.lines: list[dict[str, Any]] = []
         self.first: list[Sample] = []  # the starting model's held-out answers
 
@@ -49,9 +55,9 @@ class _Session(JobSession):
             if number:
                 log.info(f"Round {number} of {count}: training.")
                 weights = self.trained_weights(job.run_config(number), folder.run(number))
-            samples = folder.run(number + 1).path / SAMPLES
+            is_sampled = world.on_main((folder.run(number + 1).path / SAMPLES).exists)
             # One pass for both: a batch is cheaper the fuller it is.
-            prompts = list(job.prompts_of(number + 1)) if number < count and not samples.exists() else []
+            prompts = list(job.prompts_of(number + 1)) if number < count and not is_sampled else []
             # New numbers each round, so that a prompt that comes again gets new random streams.
             numbers = range(number * self.config.sample.count, (number + 1) * self.config.sample.count)
             requests = [Request(prompt, numbers) for prompt in prompts] + list(map(Request, job.held_out))
@@ -67,22 +73,31 @@ class _Session(JobSession):
             if not rows:
                 log.warning(f"The rounds end after round {number}, with nothing to train on. {nothing_left(counts)}")
                 return
-            folder.update_record(counts=folder.record().get("counts", {}) | {str(number + 1): counts})
-            store_judged(folder.path, judged_record(job.judge, groups, rewards))
-            write_rows(samples, rows)
+            world.on_main(partial(self._write_samples, number + 1, groups, rewards, rows, counts))
+
+    def _write_samples(
+        self, number: int, groups: list[Group], rewards: Rewards, rows: list[Row], counts: dict[str, int]
+    ) -> None:
+        folder = self.job.folder
+        folder.update_record(counts=folder.record().get("counts", {}) | {str(number): counts})
+        store_judged(folder.path, judged_record(self.job.judge, groups, rewards))
+        write_rows(folder.run(number).path / SAMPLES, rows)
 
     def _measure(self, number: int, weights: Weights, answers: list[Sample]) -> None:
-        job, folder, run = self.job, self.job.folder, self.job.folder.run(number)
+        job, run = self.job, self.job.folder.run(number)
         self.first = self.first or answers
-        traits = History.read(run).traits if number else Traits()
+        traits = world.on_main(lambda: History.read(run).traits) if number else Traits()
         evaluation = assess_round(
             job.judge, job.held_out, self.first, answers, traits, self.journal, self.interruption.own_reason
         )
         evaluation["temperature"] = self.config.sample.temperature
+        checks = self.check(weights) if number else {}
+        world.on_main(partial(self._report, number, evaluation, checks))
+
+    def _report(self, number: int, evaluation: dict[str, Any], checks: dict[str, Result]) -> None:
+        folder, run = self.job.folder, self.job.folder.run(number)
         if number:
-            evaluation["result"] = with_checks(
-                evaluation["result"], self.check(weights), load_config(run.config_file).optim.lr
-            )
+            evaluation["result"] = with_checks(evaluation["result"], checks, load_config(run.config_file).optim.lr)
         record = folder.record()
         self.evaluations.append(evaluation)
         self.lines.append(round_line(number, evaluation["result"], record.get("counts", {}).get(str(number))))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from preftune.commands.arguments import InMemory, require_model_and_data, require_one_process
+from preftune.commands.arguments import InMemory, require_model_and_data
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -15,7 +15,6 @@ _OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".bz2", 
 
 
 def sample(config: Config, objects: InMemory, out: Path) -> Path:
-    require_one_process("sample")
     has_model = config.model.path or objects.model is not None
     if config.sample.server and not config.sample.server_model and not config.model.path:
         raise InputError("Set sample.server_model to the model's name on that server.")

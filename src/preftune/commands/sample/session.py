@@ -2,26 +2,35 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.sampling import find_environment, find_prompts, find_sampler, saved_weights
 from preftune.commands.setup import with_pictures
 from preftune.config import Config
+from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.core.new_output import followed, place_new_file
 from preftune.models.device import choose_device
 from preftune.models.source import find_model, load_tokenizer
+from preftune.parallel.job import process_group
 from preftune.sampling.counts import nothing_left
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Group
-from preftune.sampling.rows import judge_groups, scored_rows, unscored_rows, write_rows
+from preftune.sampling.rows import Row, judge_groups, scored_rows, unscored_rows, write_rows
 from preftune.sampling.sampler import Request, Weights
 
 
 def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
+    """Under torchrun, each process holds the whole model, and samples and judges its share."""
+    with process_group(choose_device(config.model.device)):
+        _sample(config, objects, out)
+
+
+def _sample(config: Config, objects: InMemory, out: Path) -> None:
     settings, source, tokenizer = config.sample, None, objects.tokenizer
     if config.model.path or objects.model is not None:
         source = find_model(config.model, objects.model, processor=objects.processor)
@@ -49,14 +58,18 @@ def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
                 rows, counts = scored_rows(*judge_groups(judge, groups, journal), settings.count)
                 if not rows:
                     raise RunError(nothing_left(counts))
-            write_rows(draft := kept.with_suffix(".whole"), rows)
-            if not place_new_file(draft, followed(out)):
-                draft.unlink()
-                raise InputError(f"{out} has appeared meanwhile. Move it, and repeat the command.")
+            world.on_main(partial(_write, rows, kept.with_suffix(".whole"), out))
         except (InputError, RunError, KeyboardInterrupt):
-            if journal.entries:
+            if journal.entries or world.size() > 1:  # another process may have some
                 log.info(f"All that was finished is in {kept}. The same command goes on from there.")
             else:
-                kept.unlink()
+                journal.discard()
             raise
-        kept.unlink()
+        journal.discard()
+
+
+def _write(rows: list[Row], draft: Path, out: Path) -> None:
+    write_rows(draft, rows)
+    if not place_new_file(draft, followed(out)):
+        draft.unlink()
+        raise InputError(f"{out} has appeared meanwhile. Move it, and repeat the command.")
