@@ -11,10 +11,12 @@ import time
 import urllib.request
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import peft
 import torch
 import transformers
+from runs import weights_in
 
 
 def completion(*texts, reason="stop"):
@@ -105,11 +107,15 @@ def running(command, folder, **variables):
 
 
 class TinyVllm(Mock):
-    """vLLM's routes over a real model. `faults` may hold `ignores_reloads`, `raw_logprobs` and `down`."""
+    """vLLM's routes over a real model. `faults` may hold `ignores_reloads`, `raw_logprobs` and `down`.
+
+    As vLLM on a CPU, it keeps its old head where the files leave a tied one out.
+    """
 
     def __init__(self, folder, kind="vllm"):
         sglang = ["/update_weights_from_disk"]
         super().__init__(self._reply, kind, ["/collective_rpc", "/v1/load_lora_adapter"] if kind == "vllm" else sglang)
+        self.pages["/server_info"] = {"vllm_config": "device_config=cpu" * (kind == "vllm")}
         self.folder, self.faults, self._lock = folder, set(), threading.Lock()
         self.restart()
 
@@ -138,9 +144,16 @@ class TinyVllm(Mock):
                 del self.models[body["lora_name"]]
             elif path != "/reset_prefix_cache" and "ignores_reloads" not in self.faults:
                 folder = body.get("model_path") or body["kwargs"]["weights_path"]
-                self.models["m"] = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder))
+                self._reload(folder, keeps_head=path == "/collective_rpc")
             self._list()
             return {"success": True}
+
+    def _reload(self, folder, keeps_head):
+        model = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder))
+        if keeps_head:
+            head = weights_in(Path(folder)).get("lm_head.weight", self.models["m"].lm_head.weight)
+            model.lm_head.weight = torch.nn.Parameter(head.clone())
+        self.models["m"] = model
 
     def _as_vllm(self, body):
         ids, model = body["prompt"], self.models[body["model"]]

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 import tiny
+import torch
 from evaluation.cases import result_of
 from runs import column
 from servers import running
@@ -31,8 +32,9 @@ def trained(model, url, out, **settings):
     )
 
 
-def test_full_tuning_raises_the_held_out_reward(tmp_path):
-    model = tiny.saved_model(tmp_path / "m", tie_word_embeddings=False, **SHAPE)
+@pytest.mark.parametrize("tied", [False, True])
+def test_full_tuning_raises_the_held_out_reward(tmp_path, tied):
+    model = tiny.saved_model(tmp_path / "m", tie_word_embeddings=tied, **SHAPE)
     with running([*COMMAND, model, "--logprobs-mode", "processed_logprobs"], tmp_path) as url:
         run = trained(model, url, tmp_path / "run", sample={"temperature": 0.8, "top_p": 0.95})
         overlapped = trained(model, url, tmp_path / "overlapped", sample={"overlap": True})
@@ -49,13 +51,14 @@ def test_an_adapter_does_too_and_one_of_too_high_a_rank_is_refused(tmp_path):
     assert result_of(run)["samples/reward_change_interval"][0] > 0
 
 
-def test_a_tied_model_is_either_served_as_trained_or_caught(tmp_path):
-    """On a CPU, vLLM 0.30 answers 200 and keeps the old head."""
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="the server needs a CUDA device of its own")
+def test_weights_go_over_nccl(tmp_path):
     model = tiny.saved_model(tmp_path / "m", tie_word_embeddings=True, **SHAPE)
-    with running([*COMMAND, model], tmp_path) as url:
-        try:
-            outcome = max(line.get("sampling/logp_gap", 0) for line in trained(model, url, tmp_path / "run").metrics)
-        except RunError as error:
-            outcome = str(error)
-    print(outcome)
-    assert "does not use them" in outcome if isinstance(outcome, str) else outcome < 0.002
+    second = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[1]
+    command = [*COMMAND, model, "--weight-transfer-config", '{"backend": "nccl"}']
+    with running(command, tmp_path, CUDA_VISIBLE_DEVICES=second, VLLM_SERVER_DEV_MODE="1") as url:
+        for name in ("first", "second"):  # which finds the server with another run's weights and group
+            run = trained(model, url, tmp_path / name, sample={"weight_transfer": "nccl", "timeout": 60})
+            assert max(line.get("sampling/logp_gap", 0) for line in run.metrics) < 0.05
+            assert result_of(run)["samples/reward_change_interval"][0] > 0

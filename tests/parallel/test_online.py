@@ -6,8 +6,8 @@ from commands.test_episodes import TASKS
 from evaluation.cases import result_of
 from online import PROMPTS, samples_of
 from parallel.launch import Launch
+from receiving import ReceivingVllm
 from runs import SGD, weights_in
-from servers import TinyVllm
 
 import preftune
 
@@ -34,16 +34,19 @@ def launched(speaker, folder):
     in_order = {"train": {"batch_size": 2, "shuffle": "none"}, "eval": {"holdout": 0}}
     jobs["failing"] = common | in_order | {"judge": "parallel.test_online:fails_on_one_prompt"}
     jobs["no server"] = common | {"parallel": {"tensor": 2}}
-    with TinyVllm(speaker) as server:
+    with ReceivingVllm(speaker) as server:
         settings["tensor"] = common | {
             "sample": {"count": 2, "max_tokens": 4, "server": server.url, "server_model": "m"}
         }
         jobs["tensor"] = settings["tensor"] | {"parallel": {"tensor": 2}}
-        launch = Launch(2, {name: ("train", job | {"out": folder / name}) for name, job in jobs.items()}, folder / "l")
-        yield launch, settings
+        settings["broadcast"] = settings["tensor"]
+        jobs["broadcast"] = settings["tensor"] | {"sample": settings["tensor"]["sample"] | {"weight_transfer": "nccl"}}
+        calls = {"broadcast": "train_over_gloo"}
+        jobs = {name: (calls.get(name, "train"), job | {"out": folder / name}) for name, job in jobs.items()}
+        yield Launch(2, jobs, folder / "l"), settings
 
 
-@pytest.mark.parametrize("name", [*CASES, "tensor"])
+@pytest.mark.parametrize("name", [*CASES, "tensor", "broadcast"])
 def test_two_processes_give_the_samples_weights_and_verdict_of_one(launched, folder, tmp_path, name):
     launch, settings = launched
     assert launch.results(name) == [{}, {}]

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from fallbacks import Fallbacks
 from parallel import probe
+from receiving import GlooCommunicator
 from transformers import AutoModelForCausalLM
 
 import preftune
@@ -31,7 +32,7 @@ from preftune.models.source import find_model
 from preftune.parallel import export
 from preftune.parallel.build import build_engine
 from preftune.parallel.config import ParallelConfig
-from preftune.sampling import local
+from preftune.sampling import broadcasting, local
 from preftune.scoring import blocks, compile_check, head
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import concatenate
@@ -72,6 +73,11 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
 def train(**settings):
     preftune.train(**settings)
     return {}
+
+
+def train_over_gloo(**settings):
+    with mock.patch.object(broadcasting, "Communicator", GlooCommunicator):
+        return train(**settings)
 
 
 def sample(**settings):

@@ -24,8 +24,10 @@ from preftune.data.tokenization.chat_template import ChatTemplate
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
+from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
 from preftune.parallel.dims import ParallelDims
+from preftune.sampling.broadcasting import Broadcaster
 from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.episodes.environment import Environment
@@ -138,7 +140,10 @@ def find_sampler(
     protocol = protocol_of(Client(config.sample, "sample"), tokenizer, stops)
     name, reloader = str(config.sample.server_model or config.model.path), None
     if served and source:
-        reloader = Reloader(protocol, name, source.trains_adapter(config.lora), served.expanduser().absolute())
+        adapted, broadcaster = source.trains_adapter(config.lora), None
+        if config.sample.weight_transfer == "nccl":
+            broadcaster = Broadcaster(protocol.client, choose_device(config.model.device), adapted)
+        reloader = Reloader(protocol, name, adapted, served.expanduser().absolute(), broadcaster)
     return ServerSampler(*common, protocol=protocol, model=name, reloader=reloader)
 
 

@@ -73,10 +73,10 @@ class Client:
             headers = dict.fromkeys(own, openai.omit) | {"Authorization": f"Bearer {key or 'none'}"}
             self._openai = self._openai.with_options(default_headers=headers)  # type: ignore[arg-type]
 
-    def post(self, path: str, body: dict[str, Any], reply: type = object) -> Any:
+    def post(self, path: str, body: dict[str, Any], reply: type = object, *, retries: bool = True) -> Any:
         """`reply` is `str` where it need not be JSON."""
         with self._explained():
-            return self._openai.post(path, body=body, cast_to=reply)
+            return self._openai.post(path, body=body, cast_to=reply, options={} if retries else {"max_retries": 0})
 
     def choice(self, path: str, body: dict[str, Any]) -> tuple[Sample, dict[str, Any]]:
         """The first choice, without tokens, and the usage."""
@@ -123,7 +123,7 @@ class Client:
     @cached_property
     def routes(self) -> set[str]:
         """What a FastAPI server says that it offers. Empty for any other."""
-        described = self._optional(f"{self.root}/openapi.json")
+        described = self.optional(f"{self.root}/openapi.json")
         return set(paths) if isinstance(paths := described.get("paths"), dict) else set()
 
     @cached_property
@@ -134,15 +134,16 @@ class Client:
             return known[0]
         if "/load_model" in self.routes:
             return "transformers"
-        return "ollama" if not self.is_openai and "models" in self._optional(f"{self.root}/api/tags") else "other"
+        return "ollama" if not self.is_openai and "models" in self.optional(f"{self.root}/api/tags") else "other"
 
     def models(self) -> dict[str, str]:
         """Each model's owner, by its name."""
-        listed = self._optional("/models").get("data")
+        listed = self.optional("/models").get("data")
         models = [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
         return {str(model.get("id")): str(model.get("owned_by")) for model in models}
 
-    def _optional(self, path: str) -> dict[str, Any]:
+    def optional(self, path: str) -> dict[str, Any]:
+        """A page of JSON. Empty where the server has none."""
         import openai
 
         with self._explained():

@@ -11,7 +11,7 @@ from preftune.core.section import Section
 from preftune.core.types import Filters
 
 # They change how a server is asked, and never what it answers.
-CLIENT_KEYS = {"concurrency", "timeout", "retries"}
+CLIENT_KEYS = {"concurrency", "timeout", "retries", "weight_transfer"}
 
 
 def _checked_url(url: str) -> str:
@@ -55,6 +55,8 @@ class SampleConfig(Section):
     """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`."""
     server_model: str | None = None
     """The model's name on that server. Default: `model.path`."""
+    weight_transfer: Literal["files", "nccl"] = "files"
+    """How that server gets new weights."""
     concurrency: int = Field(default=16, gt=0)
     """Requests to the server at a time. In `train`, the default is 128."""
     timeout: float = Field(default=300, gt=0)

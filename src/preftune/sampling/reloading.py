@@ -1,4 +1,4 @@
-"""Having a server sample from new weights, and checking that it does. It must see the same files as this process."""
+"""Having a server sample from new weights, and checking that it does."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import secrets
 import shutil
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,9 +16,12 @@ from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.core.types import Answer, Example, Needs
 from preftune.models.rounding import Rounding
+from preftune.sampling.broadcasting import Broadcaster
 from preftune.sampling.client import ServerError
 from preftune.sampling.protocols import Protocol
 from preftune.sampling.sampler import Weights
+from preftune.sampling.served_weights import add_tied_weights, tied_names
+from preftune.scoring.engine import Engine
 
 _NEW_ADAPTER, _VLLM_CALL, _SGLANG_CALL = "/v1/load_lora_adapter", "/collective_rpc", "/update_weights_from_disk"
 _WHAT_WORKS = (
@@ -33,7 +37,7 @@ _LEAST_MOVE, _FLUSH_TRIES = 1e-5, 20
 
 class _Loaded(NamedTuple):
     version: object
-    folder: Path
+    folder: Path | None  # None where they went over NCCL
     name: str  # under which the server has it
     ours: list[float]  # the probe's log-probabilities
     theirs: list[float] | None  # where the server can say
@@ -55,12 +59,18 @@ class _Loaded(NamedTuple):
 
 
 class Reloader:
-    def __init__(self, protocol: Protocol, model: str, adapted: bool, own_folder: Path) -> None:
-        """`model` is what the server was started with. It refuses one that would go on with stale weights."""
+    def __init__(
+        self, protocol: Protocol, model: str, adapted: bool, own_folder: Path, broadcaster: Broadcaster | None
+    ) -> None:
+        """`model` is what the server was started with. It refuses one that would go on with stale weights.
+
+        Without a `broadcaster`, weights go through `own_folder`, which the server must see under the same path.
+        """
+        self._broadcaster = broadcaster
         self._protocol, self._client, self._model = protocol, protocol.client, model
         self._adapted, self._own_folder, routes = adapted, own_folder, protocol.client.routes
         takes_all = self._client.kind == "transformers" or not routes.isdisjoint((_VLLM_CALL, _SGLANG_CALL))
-        if not (_NEW_ADAPTER in routes if adapted else takes_all):
+        if not broadcaster and not (_NEW_ADAPTER in routes if adapted else takes_all):
             what = "a new adapter" if adapted else "new weights"
             raise InputError(f"{self._client.name} has no known way to load {what}. {_WHAT_WORKS}")
         self._probe = protocol.batch.start + protocol.batch.encode([_PROBE])[0]
@@ -71,14 +81,14 @@ class Reloader:
         """The name under which the server now has `weights`. Every process calls it."""
         if self._loaded is not None and self._loaded.version == weights.version:
             return self._loaded.name
-        # A new name each time, since servers cache by name and would not notice new weights under an old one.
-        folder, last = self._own_folder / world.on_main(lambda: secrets.token_hex(8)), self._loaded
+        folder, last = None, self._loaded
         assert weights.engine is not None
         with weights.engine() as engine:
-            try:
-                engine.save(folder, Rounding(engine.spec.precision.compute))
-            except OSError as error:
-                raise ServerError(f"Cannot write the server's weights to {folder}: {error}. Make room.") from None
+            if self._broadcaster:
+                self._loaded = None
+                self._broadcaster.send(engine)
+            else:
+                folder = self._save(engine)
             ids = np.array(self._probe, np.int32)
             (scored,) = engine.score([Example(ids[:1], (Answer(ids[1:]),))], Needs())
             assert scored.token_logps is not None
@@ -101,6 +111,8 @@ class Reloader:
 
     def restore(self) -> None:
         assert self._loaded is not None
+        if self._loaded.folder is None:  # and the engine may have moved on, or be needed by the other processes
+            raise ServerError(f"{self._client.name} lost the weights, as after a restart. Add --resume to go on.")
         self._client.warn_once("lost the weights, as after a restart. They are loaded again, and asked again.")
         self._load(self._loaded.folder)
 
@@ -108,26 +120,47 @@ class Reloader:
         with suppress(InputError, ServerError):
             self._unload(self._loaded)
         shutil.rmtree(self._own_folder, ignore_errors=True)
+        if self._broadcaster:
+            self._broadcaster.close()
 
-    def _take_on(self, version: object, folder: Path, ours: list[float], last: _Loaded | None) -> _Loaded:
+    def _save(self, engine: Engine) -> Path:
+        # A new name each time, since servers cache by name and would not notice new weights under an old one.
+        folder, dtype = self._own_folder / world.on_main(lambda: secrets.token_hex(8)), engine.spec.precision.compute
+        try:
+            engine.save(folder, Rounding(dtype, forward=dtype))
+            if not self._adapted and tied_names(engine) and world.on_main(lambda: self._copies_tied_head):
+                add_tied_weights(engine, folder)
+        except OSError as error:
+            raise ServerError(f"Cannot write the server's weights to {folder}: {error}. Make room.") from None
+        return folder
+
+    @cached_property
+    def _copies_tied_head(self) -> bool:
+        """On a CPU, vLLM multiplies by a packed copy of the head, which it renews only if the files name the head."""
+        client = self._client
+        return client.kind == "vllm" and "device_config=cpu" in str(client.optional(f"{client.root}/server_info"))
+
+    def _replace_files(self, folder: Path, last: _Loaded | None) -> str:
         self._unload(last)
         for other in set(self._own_folder.iterdir()) - {folder}:
             shutil.rmtree(other, ignore_errors=True)
         if self._client.kind == "transformers":
             self._protocol.batch.tokenizer.save_pretrained(folder)
         try:
-            name = self._load(folder)
+            return self._load(folder)
         except (InputError, ServerError) as error:
             raise type(error)(f"{error}\nIt must be able to read {self._own_folder}. {_WHAT_WORKS}") from None
-        loaded, first = (
-            _Loaded(version, folder, name, ours, self._protocol.prompt_logps(name, self._probe)),
-            self._first,
-        )
+
+    def _take_on(self, version: object, folder: Path | None, ours: list[float], last: _Loaded | None) -> _Loaded:
+        name, first = self._model, self._first
+        if folder is None:
+            self._flush_prefix_cache()
+        else:
+            name = self._replace_files(folder, last)
+        loaded = _Loaded(version, folder, name, ours, self._protocol.prompt_logps(name, self._probe))
         is_stale = first is not None and any(loaded.is_still(one, first.gap) for one in (first, last) if one)
         if is_stale or not loaded.gap <= (first.tolerance if first else _MOST_NOISE):
-            fix = "Check that it was started with the same model, and can read the files."
-            if first and not self._adapted and self._client.kind == "vllm":
-                fix += " On a CPU, vLLM keeps the old head of a model with tied embeddings: set lora.rank there."
+            fix = f"Check that it was started with the same model{', and can read the files' if folder else ''}."
             raise ServerError(
                 f"{self._client.name} accepted the new weights, and does not use them: its log-probabilities "
                 f"{'have not moved' if is_stale else f'are {loaded.gap:.3g} off'}. {fix}"
@@ -147,10 +180,14 @@ class Reloader:
             self._confirmed(client.post(client.root + _SGLANG_CALL, {"model_path": path, "flush_cache": True}), path)
             return self._model
         client.post(client.root + _VLLM_CALL, {"method": "reload_weights", "kwargs": {"weights_path": path}}, str)
+        self._flush_prefix_cache()
+        return self._model
+
+    def _flush_prefix_cache(self) -> None:
+        client = self._client
         for _ in range(_FLUSH_TRIES):  # it fails while a request still holds a block
-            reply = client.post(f"{client.root}/reset_prefix_cache", {}, str)
-            if "false" not in reply:
-                return self._model
+            if "false" not in client.post(f"{client.root}/reset_prefix_cache", {}, str):
+                return
             time.sleep(0.25)
         raise ServerError(f"{client.name} cannot empty its prefix cache. Stop whatever else is using it.")
 
