@@ -92,6 +92,40 @@ def test_an_installed_kernel_is_checked_and_takes_a_level_in_one_call(fault, mon
     assert kernel.calls == (0 if fault else 2)
 
 
+@pytest.mark.parametrize(
+    ("family", "name", "case"),
+    [
+        ("qwen3_5_text", DELTA_RULE, "refusing"),
+        ("qwen3_5_text", DELTA_RULE, "plain"),
+        ("bamba", "mamba2_chunk_scan", ""),
+    ],
+)
+def test_the_unshared_path_tries_a_kernels_backward_pass_too(family, name, case, monkeypatch, expect_fallback):
+    model, calls = model_and_engine(family)[0], []
+    expected, module = plain(model, BATCH), sys.modules[type(model).__module__]
+    in_torch = recurrent._in_torch(getattr(module, name))
+
+    def refuse(gradient):
+        raise RuntimeError("not on Hopper with this Triton")
+
+    @functools.wraps(in_torch)
+    def kernel(*args, **kwargs):
+        calls.append(result := in_torch(*args, **kwargs))
+        if case == "refusing" and result[0].requires_grad:
+            result[0].register_hook(refuse)
+        return result
+
+    if case == "refusing":
+        expect_fallback("plain kernel")
+    monkeypatch.setattr(module, name, kernel)
+    monkeypatch.setattr(choice, "FAST_SCANS", {"cpu"})
+    monkeypatch.setattr(choice, "is_installed", lambda scan: True)
+    engine = engine_for(copy.deepcopy(model), share_prefixes=False, kernels="plain" if case == "plain" else "auto")
+    calls.clear()
+    assert_same(fast(engine, BATCH), expected)
+    assert bool(calls) == (not case)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h", "gemma4", "llama4"])
 def test_compiled_and_recomputed_blocks(family):
     model = tiny.model(family)

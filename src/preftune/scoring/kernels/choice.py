@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -14,7 +15,8 @@ from preftune.scoring.kernels.attention import Kernel
 from preftune.scoring.kernels.attention.check import attention_fault
 from preftune.scoring.kernels.cpu.fusing import fuse_layers, fusion_fault
 from preftune.scoring.kernels.logits import compiled_fault
-from preftune.scoring.kernels.recurrent.check import is_installed, scan_fault
+from preftune.scoring.kernels.recurrent import row_scans
+from preftune.scoring.kernels.recurrent.check import is_installed, row_scan_fault, scan_fault
 from preftune.scoring.scorer import Scorer
 
 FAST_ATTENTION: dict[str, Kernel] = {"cpu": "blocks", "cuda": "flex"}
@@ -28,6 +30,10 @@ def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, 
 
     The scorer must have run a pack, which shows what kinds of attention its model has.
     """
+    if device.type in FAST_SCANS and not scorer.shares:  # transformers takes an installed kernel untried
+        for rows in (rows for rows in row_scans(scorer.model) if is_installed(rows.scan)):
+            name, fault = f"scan kernel of {rows.scan.kind.package}", partial(row_scan_fault, rows, scorer.dtype)
+            rows.fast = settings.kernels != "plain" and _passes(name, fault)
     if settings.kernels == "plain":
         return
     attention, head, dtype = scorer.attention, scorer.head, scorer.dtype

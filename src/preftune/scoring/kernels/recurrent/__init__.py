@@ -2,14 +2,14 @@
 
 transformers has no registry for these, as it has for attention. Each family's module holds functions of the same
 names, to which its layers pass their keyword arguments. A scorer wraps those functions until it is released, and a
-call without a tree goes straight through.
+call without a tree goes straight through, unless the package's kernel has been turned off.
 """
 
 from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import wraps
 from itertools import accumulate
@@ -66,6 +66,28 @@ class TreeScans:
         return scan_tree(scan, arguments, tree, self.chunk, fast=self.fast)
 
 
+class RowScan:
+    """A scan's calls without a tree, which do not say whose they are. It keeps one row, to check the kernel on."""
+
+    def __init__(self, scan: Scan) -> None:
+        self.scan, self.fast = scan, True
+        self.seen: tuple[Arguments, int] | None = None
+
+    def keep(self, arguments: Arguments) -> None:
+        shape = pytree.tree_leaves(arguments)[0].shape[:2]
+
+        def first_row(x: Tensor) -> Tensor:
+            return (x[:1] if x.ndim > 2 and x.shape[:2] == shape else x).detach().clone()
+
+        self.seen = pytree.tree_map_only(Tensor, first_row, arguments), shape[1]
+
+
+def row_scans(model: nn.Module) -> list[RowScan]:
+    """Of a model that a scorer holds, in the same order on every process."""
+    functions = (getattr(module, name) for module, name in _places(model))
+    return [rows for function in functions if (rows := getattr(function, "rows", None))]
+
+
 def is_by_token(value: Any, length: int) -> bool:
     return isinstance(value, Tensor) and value.ndim > 2 and value.shape[:2] == (1, length)
 
@@ -117,13 +139,12 @@ def wrap_scans(model: nn.Module) -> Callable[[], None]:
     A layer that keeps the tree from them fails the self-check. Scorers of one family share the wrappers.
     """
     places = []
-    for module in {sys.modules.get(type(layer).__module__) for layer in model.modules()}:
-        for name in (name for name in (CONVOLUTION, *SCANS) if getattr(module, name, None) is not None):
-            with suppress(TypeError, ValueError, KeyError):  # something else under that name
-                if not hasattr(function := getattr(module, name), "scorers"):
-                    setattr(module, name, function := _reading_trees(function, SCANS.get(name)))
-                function.scorers += 1
-                places.append((module, name, function))
+    for module, name in _places(model):
+        with suppress(TypeError, ValueError, KeyError):  # something else under that name
+            if not hasattr(function := getattr(module, name), "scorers"):
+                setattr(module, name, function := _reading_trees(function, SCANS.get(name)))
+            function.scorers += 1
+            places.append((module, name, function))
 
     def undo() -> None:
         while places:
@@ -133,6 +154,11 @@ def wrap_scans(model: nn.Module) -> Callable[[], None]:
                 setattr(module, name, function.original)
 
     return undo
+
+
+def _places(model: nn.Module) -> Iterator[tuple[Any, str]]:
+    for module in map(sys.modules.get, sorted({type(layer).__module__ for layer in model.modules()})):
+        yield from ((module, name) for name in (CONVOLUTION, *SCANS) if getattr(module, name, None) is not None)
 
 
 def _in_torch(function: Function) -> Function:
@@ -145,10 +171,14 @@ def _in_torch(function: Function) -> Function:
 def _reading_trees(function: Function, kind: ScanKind | None) -> Any:
     plain = _in_torch(function)
     accepted = set(inspect.signature(plain).parameters)
+    rows = kind and RowScan(Scan(kind, function, plain))
+
+    def known(kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in kwargs.items() if name in accepted}
 
     @torch.compiler.disable
     def on_tree(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | tuple[Tensor, None]:
-        tree, own = kwargs["preftune_tree"], {name: value for name, value in kwargs.items() if name in accepted}
+        tree, own = kwargs["preftune_tree"], known(kwargs)
         kwargs["preftune_scans"].used = True
         if kind is None:
             return convolve_tree(function, (args, own), tree)
@@ -157,7 +187,11 @@ def _reading_trees(function: Function, kind: ScanKind | None) -> Any:
 
     @wraps(plain)
     def either(*args: Any, **kwargs: Any) -> Any:
-        return on_tree(args, kwargs) if "preftune_tree" in kwargs else function(*args, **kwargs)
+        if "preftune_tree" in kwargs:
+            return on_tree(args, kwargs)
+        if rows is not None and rows.seen is None:
+            rows.keep((args, known(kwargs)))
+        return function(*args, **kwargs) if rows is None or rows.fast else plain(*args, **known(kwargs))
 
-    either.original, either.scorers = function, 0  # type: ignore[attr-defined]
+    either.original, either.scorers, either.rows = function, 0, rows  # type: ignore[attr-defined]
     return either

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from preftune.models.private.torch import pytree
-from preftune.scoring.kernels.recurrent import Arguments, Scan, is_by_token, scan_tree
+from preftune.scoring.kernels.recurrent import Arguments, RowScan, Scan, is_by_token, scan_tree
 from preftune.scoring.tree import Tree
 
 _PROMPT, _ANSWERS = 300, (130, 30, 1)  # the answers start from a state, at any usual chunk size
@@ -20,8 +20,13 @@ def is_installed(scan: Scan) -> bool:
     return importlib.util.find_spec(scan.kind.package) is not None
 
 
-def scan_fault(scan: Scan, seen: Arguments, length: int, dtype: torch.dtype) -> str | None:
-    """`seen` is a call on a row of `length` tokens. They are drawn from again, to fill a larger tree."""
+def row_scan_fault(rows: RowScan, dtype: torch.dtype) -> str | None:
+    """A kernel may run forward and refuse its backward pass, as fla's does on Hopper with some versions of Triton."""
+    return rows.seen and scan_fault(rows.scan, *rows.seen, dtype, as_row=True)
+
+
+def scan_fault(scan: Scan, seen: Arguments, length: int, dtype: torch.dtype, as_row: bool = False) -> str | None:
+    """`seen` is a call on a row of `length` tokens. They are drawn from again, to fill a larger tree or row."""
     tree = Tree([np.repeat([0, 1 + number], [_PROMPT, size]) for number, size in enumerate(_ANSWERS)])
     drawn = np.random.default_rng(0).integers(0, length, len(tree))
     leaves, structure = pytree.tree_flatten(seen)
@@ -33,7 +38,10 @@ def scan_fault(scan: Scan, seen: Arguments, length: int, dtype: torch.dtype) -> 
         given = [x.to(dtype).to(dtype if fast else torch.float32) if _is_wide(x) else x for x in given]
         inputs = [x.requires_grad_() for x in given if is_by_token(x, len(tree))]
         with torch.enable_grad():
-            output = scan_tree(scan, pytree.tree_unflatten(given, structure), tree, fast=fast).float()
+            arguments = pytree.tree_unflatten(given, structure)
+            output = (
+                _scan_row(scan, arguments, fast) if as_row else scan_tree(scan, arguments, tree, fast=fast)
+            ).float()
             direction = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device)
             results.append([output.detach(), *torch.autograd.grad(output, inputs, direction)])
     for number, (expected, found) in enumerate(zip(*results, strict=True)):
@@ -41,6 +49,11 @@ def scan_fault(scan: Scan, seen: Arguments, length: int, dtype: torch.dtype) -> 
         if not error <= _TOLERANCE:
             return f"its {'gradient' if number else 'output'} is off by {error:.2g}"
     return None
+
+
+def _scan_row(scan: Scan, arguments: Arguments, fast: bool) -> Tensor:
+    args, kwargs = arguments
+    return (scan.function if fast else scan.plain)(*args, **kwargs | {scan.kind.wants_state: True})[0]
 
 
 def _is_wide(value: object) -> bool:
