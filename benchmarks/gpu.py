@@ -2,7 +2,8 @@
 
     python benchmarks/gpu.py [WORKLOAD ...] [--data FOLDER]
 
-It times the steps after the first, and the reference pass. Without --data it generates rows, and downloads nothing.
+It times the steps after the first, and the reference pass. TRL runs twice, and is timed once it has met every shape.
+Without --data it generates rows, and downloads only TRL's Hub kernels.
 The workload `lean-8B` is preftune's alone: `chat` on Llama 3.1 8B's shape, with bf16 weights and 8-bit AdamW.
 """
 
@@ -10,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import importlib.util
 import itertools
 import json
 import sys
@@ -18,6 +18,7 @@ import tempfile
 import time
 from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -117,11 +118,31 @@ def ours(workload: Workload, rows: Rows, setting: Setting, out: Path) -> Measure
     return setting.measured(ends, lines, before=reference_pass[0])
 
 
+def with_hub_kernels(model: Any) -> Any:
+    """What `model_init_kwargs={"use_kernels": True}` does. TRL ignores that for a model that is already loaded."""
+    model.train().set_use_kernels(True)
+    return model
+
+
+def has_hub_kernels(setting: Setting) -> bool:
+    if setting.device != "cuda":
+        return False
+    try:
+        with_hub_kernels(setting.load())
+    except Exception as error:  # the package may be missing, or the Hub out of reach
+        print(f"TRL runs without Hub kernels: {error}", file=sys.stderr)
+        return False
+    return True
+
+
 def theirs(
-    workload: Workload, rows: Rows, setting: Setting, out: Path, micro_batch: int, liger: bool
+    workload: Workload, rows: Rows, setting: Setting, out: Path, micro_batch: int, kernels: bool
 ) -> Measured | None:
     """None where it runs out of memory."""
     ends = []
+
+    def load() -> Any:
+        return with_hub_kernels(setting.load()) if kernels else setting.load()
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -130,9 +151,8 @@ def theirs(
     setting.begin()
     on_gpu = setting.device == "cuda"
     options = {"output_dir": str(out), "max_steps": setting.steps, "use_cpu": not on_gpu, "bf16": on_gpu}
-    options |= {"use_liger_kernel": liger}
     with suppress(torch.OutOfMemoryError), redirect_stdout(sys.stderr):
-        trainer = build_trainer(workload, rows, setting.load, setting.tokenizer, micro_batch, **options)
+        trainer = build_trainer(workload, rows, load, setting.tokenizer, micro_batch, **options)
         trainer.add_callback(Clock())
         trainer.train()
         return setting.measured(ends, logged_steps(trainer))
@@ -143,20 +163,21 @@ def compare(name: str, setting: Setting, rate: float) -> str:
     workload, rows = setting.workload(name)
     corpus = prepare(DataConfig(), setting.tokenizer, context=None, rows=rows)
     work = count_work(workload, [corpus[place] for place in range(len(corpus))], setting.config)
-    has_liger = setting.device == "cuda" and importlib.util.find_spec("liger_kernel") is not None
+    kernels = has_hub_kernels(setting)
     peers: dict[int, Measured] = {}
     with tempfile.TemporaryDirectory() as scratch:
         own = ours(workload, rows, setting, Path(scratch, "ours"))
         # From the smallest micro-batch that is worth trying, doubling for as long as that is faster.
         for size in itertools.takewhile(lambda size: workload.batch % size == 0, (2**power for power in range(1, 9))):
-            peer = theirs(workload, rows, setting, Path(scratch, "TRL"), size, has_liger)
+            run = partial(theirs, workload, rows, setting, Path(scratch, "TRL"), size, kernels)
+            peer = run() and run()  # later steps bring new shapes, for which its kernels compile and tune
             if peer is None or any(peer.seconds > earlier.seconds for earlier in peers.values()):
                 break
             peers[size] = peer
     if not peers:
         return f"| {name} | {own.seconds:.3g} s, {own.gigabytes:.2f} GB | TRL ran out of memory |"
     row = table_row(workload, name, [[own, peers[max(peers)]]], work, rate, max(peers), TOLERANCE[setting.device])
-    return row if has_liger else f"{row} TRL without Liger"
+    return row if kernels else f"{row} TRL without Hub kernels"
 
 
 def lean_row(setting: Setting, size: str) -> str:
