@@ -3,11 +3,15 @@ import os
 import signal
 
 import pytest
+import tiny
 import torch
 from runs import assert_identical, assert_same_weights, saved_steps, weights_in
+from scored import engine_for
 
 import preftune
+from preftune.core.types import Needs
 from preftune.training import checkpoints, loop
+from preftune.training.divergence import weight_condition
 
 
 def stop_at(step):
@@ -142,3 +146,13 @@ def test_no_emptied_or_missing_entry_of_the_record_gives_a_traceback(train, tmp_
                     break
     assert {("fingerprints", True), ("settings", True), ("counts", True), ("adapter", True)} <= refused
     assert all(clear for _, clear in refused)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_the_trial_of_the_weights_is_short_and_sees_one_that_no_token_reaches(value):
+    model, rows = tiny.model(tie_word_embeddings=False), [tiny.example([3] * 30, [4] * 25, [5] * 25)]
+    engine = engine_for(model)
+    assert weight_condition(engine, Needs(), rows) == "healthy"
+    assert engine.tokens_computed == 31
+    model.get_input_embeddings().weight.data[9, 1] = value
+    assert weight_condition(engine, Needs(), rows) == "diverged"

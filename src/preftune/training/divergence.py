@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from preftune.core import world
 from preftune.core.errors import RunError
 from preftune.core.tensors import to_local
-from preftune.core.types import Example, Needs, Totals
+from preftune.core.types import Answer, Example, Filters, Needs, Totals
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
 from preftune.scoring.output import ScorerOutput
@@ -19,6 +20,7 @@ from preftune.scoring.pack import Pack
 
 # `suspect` weights give finite numbers, but predict nothing. `unknown` is for those that could not be tried.
 Condition = Literal["healthy", "unknown", "suspect", "diverged"]
+_EXCERPT_TOKENS = 16  # of the prompt, and of the answer
 
 
 class NotFinite(RunError):
@@ -26,13 +28,15 @@ class NotFinite(RunError):
 
 
 def weight_condition(engine: Engine, needs: Needs, sound_rows: Sequence[Example]) -> Condition:
-    """Run the shortest of `sound_rows`, which have trained well before, forward and backward."""
-    finite = all(bool(to_local(weight.detach()).isfinite().all()) for weight in engine.trainable().values())
+    """Run a little of `sound_rows`, which have trained well before, forward and backward."""
+    finite = all(_is_finite(to_local(weight.detach())) for weight in engine.trainable().values())
     if not all(world.all_gather(finite)):
         return "diverged"
     if not sound_rows:
         return "healthy"
-    batch = [min(sound_rows, key=lambda row: len(row.prompt) + sum(len(answer.tokens) for answer in row.answers))]
+    shortest = min(sound_rows, key=lambda row: len(row.prompt) + sum(len(answer.tokens) for answer in row.answers))
+    # At a low temperature, tokens that lack their context would look like a wrecked model's.
+    batch, needs = [_excerpt(shortest)], replace(needs, filters=Filters())
 
     def nll(pack: Pack, output: ScorerOutput, totals: Totals) -> Tensor:
         assert output.token_logps is not None
@@ -50,3 +54,16 @@ def weight_condition(engine: Engine, needs: Needs, sound_rows: Sequence[Example]
     stuck = not math.isfinite(norm) or (norm == 0 and loss > 1)
     guessing = math.log(engine.spec.source.vocab_size)
     return "suspect" if stuck or loss > 3 * guessing else "healthy"
+
+
+def _is_finite(weight: Tensor) -> bool:
+    """A NaN shows in the extremes too, and they need no copy."""
+    return not weight.numel() or all(map(math.isfinite, weight.aminmax()))
+
+
+def _excerpt(example: Example) -> Example:
+    """Where its prompt meets its first answer. Broken weights show on any text, and a long row would cost a step."""
+    prompt = example.prompt if example.pictures else example.prompt[-_EXCERPT_TOKENS:]
+    answer = example.answers[0]
+    _, first_turn = next(answer.sequences(prompt))
+    return replace(example, prompt=prompt, answers=(Answer(answer.tokens[first_turn][:_EXCERPT_TOKENS]),))

@@ -48,11 +48,10 @@ class Optimizer:
             self._inner = torch.optim.SGD(groups)
             return
         self._inner = torch.optim.AdamW(groups, betas=config.betas or (0.9, 0.999), eps=config.eps or 1e-8, fused=True)
-        # A step that changes nothing allocates the state. A lack of memory then shows early,
-        # and a checkpoint can load in place.
-        self.update(lr=0.0, norm=0.0, loss_scale=1.0)
-        self._inner.zero_grad()
-        self.restore(0)
+        # Allocated now, so that a lack of memory shows early and a checkpoint can load in place.
+        for weight in self._weights.values():
+            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+            self._inner.state[weight] = {"step": torch.zeros((), dtype=torch.float32, device=weight.device), **moments}
 
     @torch.no_grad()
     def update(self, lr: float, norm: float, loss_scale: float) -> None:
