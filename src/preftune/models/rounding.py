@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-_SLICE = 2**22  # values at a time, which bounds the memory
+_SLICE = 2**18  # values at a time, which stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -33,17 +34,21 @@ class Rounding:
         """On the CPU. The same name and values give the same result, on any device and however the model is split."""
         if self.dtype.itemsize > 2 or self.dtype in (weight.dtype, self.forward):
             return weight.to("cpu", self.dtype)
-        generator = torch.Generator().manual_seed(xxhash.xxh32_intdigest(f"{self.seed}/{name}".encode()))
+        generator = np.random.default_rng(xxhash.xxh32_intdigest(f"{self.seed}/{name}".encode()))
         rounded = torch.empty(weight.shape, dtype=self.dtype)
         for part, values in zip(rounded.view(-1).split(_SLICE), weight.reshape(-1).split(_SLICE), strict=True):
             part.copy_(_stochastic(values.to("cpu", self.forward).float(), self.dtype, generator))
         return rounded
 
 
-def _stochastic(values: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+def _stochastic(values: Tensor, dtype: torch.dtype, generator: np.random.Generator) -> Tensor:
     """One of each value's two neighbours, the nearer one more often. A value that `dtype` holds stays as it is."""
+    if dtype == torch.bfloat16 and values.sum().isfinite():  # bf16 is fp32's upper half, and the lower one may carry
+        noise = generator.bit_generator.random_raw(-(-len(values) // 4)).view(np.uint16)[: len(values)]
+        bits = values.detach().numpy().view(np.uint32) + noise
+        return torch.from_numpy((bits >> 16).astype(np.uint16)).view(dtype)
     nearest = values.to(dtype)
     error = values - nearest.float()
     other = nearest.nextafter(torch.where(error > 0, torch.inf, -torch.inf).to(dtype))
     chance = error / (other.float() - nearest.float())
-    return torch.where(torch.rand(values.shape, generator=generator) < chance, other, nearest)
+    return torch.where(torch.from_numpy(generator.random(len(values), np.float32)) < chance, other, nearest)
