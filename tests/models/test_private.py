@@ -24,7 +24,8 @@ def use_torch(private):
     assert private.pytree.tree_leaves(private.pytree.tree_map_only(int, str, [1])) == ["1"]
     assert private.own_parameters(layer).keys() == {"weight", "bias"}
     assert (private.has_hooks(layer), private.has_hooks(layer.weight)) == (False, False)
-    assert not torch.backends.mkldnn.is_available() or torch.equal(private.onednn_linear(ones, ones), 8 * ones)
+    if torch.backends.mkldnn.is_available():
+        assert torch.equal(private.onednn_linear(ones, private.onednn_reordered(ones, 8)), 8 * ones)
     assert callable(DTensor.__create_chunk_list__)
     with pytest.raises(ValueError, match="process group"):
         private.set_collective_timeout(timedelta(seconds=1))

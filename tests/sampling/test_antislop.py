@@ -109,7 +109,7 @@ def test_backtracking_replaces_a_phrases_first_uncommon_word():
     banned = Matcher([Pattern("a kaleidoscope of"), Pattern("tapestry")])
     backtracker, draft = (
         Backtracker(banned, ENGLISH, tokenizer, {2}, Filters()),
-        Generation(0, 0, 99, torch.Generator()),
+        Generation(0, 0, 99, np.random.default_rng(0)),
     )
     revisions = []
     for token in tokens:

@@ -15,6 +15,7 @@ from preftune.sampling.decoding import continuous
 from preftune.sampling.generation import Guide
 from preftune.sampling.sample import Sample
 from preftune.scoring.kernels import logits as logits_kernel
+from preftune.scoring.kernels.cpu import matmul
 
 END = tiny.VOCABULARY.index("</s>")
 PROMPTS = [np.arange(3, 3 + length, dtype=np.int32) for length in (7, 2, 11)]
@@ -141,10 +142,45 @@ def test_a_guide_takes_an_answer_back(architecture, monkeypatch):
 def test_tokens_are_drawn_from_the_filtered_softmax(filters, expected, monkeypatch):
     monkeypatch.setattr(logits_kernel, "_USUAL_NUCLEUS", 2)
     logits = torch.tensor([0.5, 0.3, 0.15, 0.05]).log().expand(4000, 4)
-    drawn = torch.tensor(choose_tokens(logits, [torch.Generator().manual_seed(n) for n in range(4000)], filters)[0])
+    drawn = torch.tensor(choose_tokens(logits, [np.random.default_rng(n) for n in range(4000)], filters)[0])
     shares = (drawn.bincount(minlength=4) / 4000).tolist()
     assert shares == pytest.approx(expected, abs=0.025)
     assert [share == 0 for share in shares] == [share == 0 for share in expected]
+
+
+def test_tokens_of_several_blocks_keep_their_chances_and_similar_models_choose_alike():
+    chances = {3: 0.1, 44: 0.2, 259: 0.3, 300: 0.05, 515: 0.1, 599: 0.25}  # some at the same place in their blocks
+    logits = torch.full((6000, 600), -torch.inf)
+    logits[:, list(chances)] = torch.tensor(list(chances.values())).log()
+
+    def draw(logits):
+        tokens, entropies = choose_tokens(logits, [np.random.default_rng(n) for n in range(6000)], Filters())
+        return torch.tensor(tokens), entropies[0]
+
+    drawn, entropy = draw(logits)
+    assert {token: float((drawn == token).float().mean()) for token in drawn.unique().tolist()} == pytest.approx(
+        chances, abs=0.02
+    )
+    assert entropy == pytest.approx(-sum(p * np.log(p) for p in chances.values()))
+    logits[:, 3] += 0.1
+    assert 0.97 < (draw(logits)[0] == drawn).float().mean() < 1
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_reordered_weights_give_the_same_answers_and_do_not_outlive_an_update(monkeypatch):
+    engine, reorder, copied = engine_for(model := tiny.model()), matmul.onednn_reordered, []
+    monkeypatch.setattr(matmul, "onednn_reordered", lambda *given: copied.append(given[0].nbytes) or reorder(*given))
+    monkeypatch.setattr(matmul, "REORDERED_BYTES", 40_000)
+    answers = []
+    for _ in range(2):
+        copied.clear()
+        answers.append(drafts_of(engine, stops=()))
+        with monkeypatch.context() as patch:
+            patch.setattr(matmul, "_suits_onednn", lambda *_: True)
+            assert drafts_of(engine, stops=()) == answers[-1]
+        assert 30_000 < sum(copied) <= 40_000
+        model.model.layers[0].mlp.down_proj.weight.data *= -20
+    assert answers[0] != answers[1]
 
 
 def test_an_answer_stops_at_its_end_token_or_the_context():

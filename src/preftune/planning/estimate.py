@@ -11,6 +11,7 @@ from preftune.parallel.dims import ParallelDims
 from preftune.planning.hardware import Hardware
 from preftune.planning.sizes import DataSize, ModelSize, SamplingSize
 from preftune.scoring.head import CHUNK_LOGITS, CHUNK_LOGITS_ON_GPU, KEPT_CHUNKS, KEPT_CHUNKS_ON_GPU
+from preftune.scoring.kernels.cpu.matmul import REORDERED_BYTES
 from preftune.scoring.packing import CPU_CACHE_BYTES, Budget
 
 # Bytes for each weight.
@@ -119,6 +120,8 @@ class Plan:
             prompts = 1 if workload.hardware.kind == "cuda" else -(-sampling.prompts // dims.processes)
             one = sampling.cached * 2 * model.dims.key_width * model.dims.layers * half
             gathered = model.weights * (half if workload.adapted else trained) * bool(dims.shards_weights and one)
+            if workload.hardware.kind == "cpu" and half == 4 and dims.keeps_model_whole and one:
+                gathered += min(4 * model.weights, REORDERED_BYTES)
             freed = parts["activations"] + parts["gradients"] + parts["logits"]
             parts["sampling"] = max(max(min(prompts * one, CPU_CACHE_BYTES), one) + gathered - freed, 0)
             parts["judge"] = sampling.judge_bytes

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from preftune.core.tensors import on_device
 from preftune.core.types import Filters
 from preftune.scoring.kernels.logits import filtered
 
+_BLOCK = 256  # tokens
+
 
 def choose_tokens(
-    logits: Tensor, streams: Sequence[torch.Generator], filters: Filters
+    logits: Tensor, streams: Sequence[np.random.Generator], filters: Filters
 ) -> tuple[list[int], list[float]]:
     """Each row's token, and the entropy that it was drawn with.
 
-    The argmax of logits plus Gumbel noise is a sample. Two similar models then mostly choose alike.
+    The argmax of chances over exponential noise is a sample (the Gumbel trick), and two similar models then mostly
+    choose alike. Choosing a block of tokens and then one within it takes so little noise that the host can draw it.
     """
     if filters.temperature == 0:
         return logits.argmax(1).tolist(), [0.0] * len(logits)
-    logits = filtered(logits, filters)
-    noise = logits.softmax(1)
-    entropies = logits.logsumexp(1) - noise.mul_(logits).nansum(1)
-    for row, stream in zip(noise, streams, strict=True):
-        row.uniform_(generator=stream)
-    return logits.sub_(noise.log_().neg_().log_()).argmax(1).tolist(), entropies.tolist()
+    logps = filtered(logits, filters).log_softmax(1)
+    chances = logps.exp()
+    entropies = -logps.mul_(chances).nansum(1)
+    blocks = F.pad(chances, (0, -chances.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
+    drawn = np.stack([stream.standard_exponential(blocks.shape[1] + _BLOCK) for stream in streams])
+    noise = on_device(drawn.astype(np.float32), logits.device)
+    block = (blocks.sum(2) / noise[:, _BLOCK:]).argmax(1)
+    within = (blocks[torch.arange(len(block), device=block.device), block] / noise[:, :_BLOCK]).argmax(1)
+    return (block * _BLOCK + within).tolist(), entropies.tolist()

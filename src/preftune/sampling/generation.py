@@ -30,6 +30,7 @@ from preftune.sampling.decoding.batched import CachedDecoder, UncachedDecoder, k
 from preftune.sampling.decoding.continuous import ContinuousDecoder
 from preftune.sampling.episodes.episode import Episode
 from preftune.scoring.engine import Engine
+from preftune.scoring.kernels.cpu.matmul import reordered_weights
 from preftune.scoring.memory import is_out_of_memory
 
 # New prompts wait until this share of the rows has left, since each admission is a pass of its own.
@@ -57,7 +58,7 @@ class Generation:
     request: int  # its place among the requests
     number: int
     room: int
-    stream: torch.Generator
+    stream: np.random.Generator
     tokens: list[int] = field(default_factory=list)  # with the one that ended it
     candidates: list[Candidates] = field(default_factory=list)  # for each token, where a guide asks for them
     entropy: float = 0.0  # summed over the tokens
@@ -93,7 +94,7 @@ def generate(
 
     With `play`, which begins an episode for a request's place, each answer is an episode.
     """
-    with _decoder(engine) as decoder:
+    with _decoder(engine) as decoder, reordered_weights():
         scheduler = _Scheduler(engine, decoder, requests, settings, play)
         while scheduler.has_work:
             if reason := must_stop():
@@ -261,8 +262,7 @@ class _Scheduler:
         for number in numbers:
             episode = self._play(place) if self._play else None
             seed = _seed(episode.key if episode else prompt_key(example.prompt), number, self._settings.seed)
-            stream = torch.Generator(self._engine.device).manual_seed(seed)
-            generations.append(Generation(place, number, room, stream, episode=episode))
+            generations.append(Generation(place, number, room, np.random.default_rng(seed % 2**64), episode=episode))
         return generations
 
     def _restarted(self, row: _Decoding) -> list[_Decoding]:

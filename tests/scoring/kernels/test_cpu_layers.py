@@ -36,7 +36,7 @@ def assert_exact(model, kinds, **settings):
     assert not fused(model)
 
 
-LLAMA = {"Linear", "LlamaRMSNorm", "LlamaMLP"}
+LLAMA = {"Embedding", "Linear", "LlamaRMSNorm", "LlamaMLP"}
 
 
 @pytest.mark.parametrize("onednn", [False, pytest.param(True, marks=NEEDS_ONEDNN)])
@@ -50,7 +50,7 @@ def test_biases_frozen_parts_ties_and_a_padding_row(monkeypatch, onednn, tied):
 
 
 def test_other_families_share_only_the_layers_that_they_write_alike():
-    assert_exact(varied(tiny.model("qwen3")), {"Linear", "Qwen3RMSNorm", "Qwen3MLP"})
+    assert_exact(varied(tiny.model("qwen3")), {"Embedding", "Linear", "Qwen3RMSNorm", "Qwen3MLP"})
     assert_exact(varied(tiny.model("gemma3_text")), {"Linear"})
 
 
@@ -59,7 +59,8 @@ def test_other_families_share_only_the_layers_that_they_write_alike():
 def test_adapters_of_each_kind(options):
     adapter = PeftLora(r=2, lora_alpha=6, target_modules=["q_proj", "up_proj"], **options)
     unusual = "use_dora" in options or "lora_bias" in options
-    assert_exact(varied(get_peft_model(tiny.model(), adapter)), LLAMA - {"LlamaMLP"} if unusual else LLAMA)
+    kinds = LLAMA - {"Embedding"} - ({"LlamaMLP"} if unusual else set())
+    assert_exact(varied(get_peft_model(tiny.model(), adapter)), kinds)
 
 
 def test_a_changed_or_watched_layer_is_left_alone():
@@ -118,6 +119,15 @@ def test_the_library_is_timed_once_for_a_machine(monkeypatch, first, later):
     for gain in (first, later):
         monkeypatch.setattr(matmul, "_gain_of_onednn", lambda gain=gain: gain)
         assert matmul.onednn_is_faster.__wrapped__() == (first == 2.0)
+
+
+@NEEDS_ONEDNN
+def test_a_large_gradient_is_added_in_parts(monkeypatch):
+    monkeypatch.setattr(matmul, "_suits_onednn", lambda *_: True)
+    monkeypatch.setattr(matmul, "_LARGEST_SUM", 1)
+    total, left, right = torch.randn(1100, 8), torch.randn(5, 1100).T, torch.randn(5, 8)
+    expected = total + left @ right
+    torch.testing.assert_close(matmul.addmm_(total, left, right), expected)
 
 
 def test_a_layer_with_two_parents():

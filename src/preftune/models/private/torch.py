@@ -35,6 +35,11 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
 
 
+def onednn_reordered(weight: Tensor, rows: int) -> Tensor:
+    """A copy that only `onednn_linear` can read."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """The module's own table, which takes plain tensors too."""
     return module._parameters

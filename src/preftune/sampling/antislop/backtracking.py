@@ -86,7 +86,7 @@ class Backtracker:
                         turn.chosen.remove(rejected)
             trail.turns.append(Turn(match.pattern, generation.tokens[:place], rejected, list(others)))
             trail.cut(place)
-            logps = torch.tensor([list(others.values())], device=generation.stream.device)
+            logps = torch.tensor([list(others.values())])
             return place, list(others)[choose_tokens(logps, [generation.stream], self._filters)[0][0]]
         return None
 

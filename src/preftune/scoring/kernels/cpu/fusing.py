@@ -31,7 +31,7 @@ def fusion_fault(model: nn.Module) -> str | None:
     kinds = {tuple(map(type, module.modules())): module for module, _ in reversed(list(_fusible(model)))}
     generator = torch.Generator().manual_seed(0)
     for original in kinds.values():
-        if type(original) is nn.Linear:
+        if type(original) in (nn.Linear, nn.Embedding):
             continue  # torch's own, and the largest to copy
         module = copy.deepcopy(original)
         weights = [weight for weight in module.parameters() if weight.requires_grad]
@@ -70,6 +70,9 @@ def _fused_forward(module: Any) -> Forward | None:
         found = [_projection(part) for part in (module.gate_proj, module.up_proj, module.down_proj)]
         if len(projections := tuple(filter(None, found))) == len(found):
             return partial(_by_rows, layers.GatedMLP, (projections, *module.parameters()))
+    if type(module) is nn.Embedding and module.weight.requires_grad and _untouched(module):
+        unusual = module.max_norm or module.scale_grad_by_freq or module.sparse
+        return None if unusual else lambda ids: layers.Embedding.apply(ids, module.padding_idx, module.weight)
     if (projection := _projection(module)) and _untouched(module):
         return partial(_by_rows, layers.Linear, (projection, *module.parameters()))
     return None

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from preftune.core.tensors import ensure_grad
-from preftune.scoring.kernels.cpu.matmul import addmm_, matmul
+from preftune.scoring.kernels.cpu.matmul import addmm_, linear, matmul
 
 
 def _add_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
@@ -33,7 +33,7 @@ class Projection:
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the adapter's narrow middle, which `backward` needs."""
-        output, middle = matmul(inputs, self.weight.T), None
+        output, middle = linear(inputs, self.weight), None
         if self.factors is not None:
             middle = (inputs @ self.factors[0].T).mul_(self.scale)
             output.addmm_(middle, self.factors[1].T)
@@ -105,6 +105,23 @@ class RMSNorm(torch.autograd.Function):
             ensure_grad(weight).addmv_(overlap.T, scale[:, 0])
         along = (overlap @ weight)[:, None] * scale.square() / len(weight)
         return _of_inputs_alone(ctx, torch.mul(grad, weight, out=overlap).addcmul_(inputs, -along).mul_(scale))
+
+
+class Embedding(torch.autograd.Function):
+    """torch's own backward pass fills a whole table with zeros, for each pack."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, padding: int | None, weight: Tensor) -> Tensor:
+        ctx.weight, ctx.padding = weight, padding
+        ctx.save_for_backward(ids)
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (ids,) = ctx.saved_tensors
+        learns = ids != (-1 if ctx.padding is None else ctx.padding)
+        ensure_grad(ctx.weight).index_add_(0, ids[learns], grad[learns])
+        return None, None, None
 
 
 def _of_inputs_alone(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import platform
 import time
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -12,11 +15,14 @@ import torch
 from torch import Tensor
 
 from preftune.core.paths import cache_root, write_atomically
-from preftune.models.private.torch import onednn_linear
+from preftune.models.private.torch import onednn_linear, onednn_reordered
 
 # In multiplications. Below it, oneDNN's set-up costs more than it saves.
 SMALLEST_PRODUCT = 2**25
-_SMALLEST_WEIGHT = 2**18
+_SMALLEST_WEIGHT = 2**16
+_LARGEST_SUM = 2**21  # values of a product that are added at a time
+_FEW_ROWS, _USES_BEFORE_REORDERING = 64, 8  # a copy costs about as much as that many thin products
+REORDERED_BYTES = 2**30
 _LEAST_GAIN = 1.15
 _FORMAT_VERSION = 1
 
@@ -26,9 +32,48 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    if left.dtype != total.dtype or _suits_onednn(left, right):
+    if left.dtype != total.dtype:
         return total.add_(matmul(left, right))
-    return total.addmm_(left, right)
+    if not _suits_onednn(left, right):
+        return total.addmm_(left, right)
+    rows = max(_LARGEST_SUM // total.shape[1], 512)  # or a head's gradient would be held three times
+    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+        part.add_(_by_onednn(factor, right))
+    return total
+
+
+class _Reordered:
+    def __init__(self) -> None:
+        self._copies: dict[Tensor, Tensor] = {}
+        self._uses: Counter[Tensor] = Counter()
+        self._room = REORDERED_BYTES
+
+    def of(self, weight: Tensor, rows: int) -> Tensor:
+        self._uses[weight] += 1
+        if self._uses[weight] == _USES_BEFORE_REORDERING and weight.nbytes <= self._room:
+            self._copies[weight] = onednn_reordered(weight.detach(), rows)
+            self._room -= weight.nbytes
+        return self._copies.get(weight, weight)
+
+
+_reordered: ContextVar[_Reordered | None] = ContextVar("reordered", default=None)
+
+
+@contextmanager
+def reordered_weights() -> Iterator[None]:
+    """No weight may change within it. Thin products then read copies in oneDNN's own layout, and so read faster."""
+    token = _reordered.set(_Reordered())
+    try:
+        yield
+    finally:
+        _reordered.reset(token)
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    reordered = _reordered.get()
+    if reordered and len(inputs) <= _FEW_ROWS and _suits_onednn(inputs, weight.T):
+        return onednn_linear(inputs.contiguous(), reordered.of(weight, len(inputs)))
+    return matmul(inputs, weight.T)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
