@@ -18,7 +18,7 @@ from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
 from preftune.evaluation.judged import judged_metrics, judged_outcomes, judged_pairs, paired_rewards
 from preftune.evaluation.samples import Samples
-from preftune.evaluation.subject import Subject, TokenLogps, by_answer, over_batches, stop_if_asked, token_logps
+from preftune.evaluation.subject import Subject, TokenLogps, over_batches, stop_if_asked, token_logps
 from preftune.evaluation.verdict import conclude
 from preftune.objectives.traits import Traits
 from preftune.sampling.journal import Journal
@@ -28,6 +28,7 @@ from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
+from preftune.scoring.output import by_answer
 from preftune.scoring.reference import PrecomputedReference
 
 

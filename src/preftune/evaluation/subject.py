@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.sampling.server import ServerSampler
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
+from preftune.scoring.output import by_answer
 
 TokenLogps = list[list[np.ndarray]]  # by example, then by answer
 _BATCH_SIZE = 32
@@ -70,13 +70,6 @@ def over_batches(
 
 def token_logps(engine: Engine, batch: Sequence[Example]) -> TokenLogps:
     return by_answer(batch, within_memory(engine, batch, partial(engine.score, batch, Needs())))
-
-
-def by_answer(batch: Sequence[Example], outputs: Sequence[Any]) -> TokenLogps:
-    return [
-        [part.numpy() for part in output.token_logps.split([answer.length for answer in example.answers])]
-        for example, output in zip(batch, outputs, strict=True)
-    ]
 
 
 def _served_logps(sampler: ServerSampler, examples: Sequence[Example]) -> TokenLogps:

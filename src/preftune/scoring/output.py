@@ -51,6 +51,15 @@ def concatenate(outputs: Sequence[ScorerOutput]) -> ScorerOutput:
     return ScorerOutput(*(None if parts[0] is None else torch.cat(parts) for parts in zip(*outputs, strict=True)))
 
 
+def by_answer(batch: Sequence[Example], outputs: Sequence[ScorerOutput]) -> list[list[np.ndarray]]:
+    """Token log-probabilities by example, and then by answer."""
+    return [
+        [part.numpy() for part in output.token_logps.split([answer.length for answer in example.answers])]
+        for example, output in zip(batch, outputs, strict=True)
+        if output.token_logps is not None
+    ]
+
+
 def token_count(example: Example) -> int:
     return sum(answer.length for answer in example.answers)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,7 +19,7 @@ from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.sampling.server import ServerSampler
 from preftune.scoring.memory import within_memory
-from preftune.scoring.output import ScorerOutput
+from preftune.scoring.output import by_answer
 from preftune.training.batches import BatchSource
 from preftune.training.config import TrainConfig
 from preftune.training.rollouts import Row, examples_of, rows_of
@@ -138,11 +139,12 @@ class SampledBatches(BatchSource):
         if self._iterations > 1 or penalty:
             batch = examples_of(rows, self.prompts, self._objective, self.sampler.settings.max_tokens)
             engine = self._learner.engine
-            old = _by_answer(batch, within_memory(engine, batch, partial(engine.score, batch, self._objective.needs)))
+            scored = within_memory(engine, batch, partial(engine.score, batch, self._objective.needs))
+            old = list(chain(*by_answer(batch, scored)))
             for answer, logps in zip(answers, old if self._iterations > 1 else [], strict=False):
                 answer["old_logps"] = logps.tolist()
             if penalty:
-                start = _by_answer(batch, self._learner.reference_of(batch))
+                start = chain(*by_answer(batch, self._learner.reference_of(batch)))
                 rewards -= penalty * np.array([(own - other).sum() for own, other in zip(old, start, strict=True)])
         for answer, advantage in zip(answers, self._term.advantages(rewards.reshape(len(rows), -1)).flat, strict=True):
             answer["advantage"] = float(advantage)
@@ -155,12 +157,3 @@ class SampledBatches(BatchSource):
             answers = [{"token_ids": [n] * length, "reward": n, "ended": True} for n in range(settings.count)]
             rows.append({"key": prompt.key, "answers": answers})
         return examples_of(rows, self.prompts, self._objective, settings.max_tokens)
-
-
-def _by_answer(batch: Sequence[Example], outputs: Sequence[ScorerOutput]) -> list[np.ndarray]:
-    return [
-        part.numpy()
-        for example, output in zip(batch, outputs, strict=True)
-        if output.token_logps is not None
-        for part in output.token_logps.split([answer.length for answer in example.answers])
-    ]
