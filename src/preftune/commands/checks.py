@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.lifecycle import quiet
-from preftune.commands.setup import read_for
+from preftune.commands.setup import read_for, rendering_keys
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -105,7 +105,7 @@ class _Finder:
             return HarnessCheck(
                 settings.lm_eval, settings.limit, settings.metric, settings.tolerance, self.tokenizer, source.context
             )
-        shared = self.config.data.model_dump(include={"template", "processor", "max_pixels", "version"})
+        shared = rendering_keys(self.config.data)
         reading = DataConfig(**shared, **settings.model_dump(include={"columns", "encoding", "limit"}), path=path)
         if settings.judge:
             return self._judged(name, settings, reading)

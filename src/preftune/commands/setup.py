@@ -88,6 +88,11 @@ def read_corpus(
     return corpus
 
 
+def rendering_keys(settings: DataConfig) -> dict[str, Any]:
+    """Those that say how rows become tokens, and so hold for any other file of the run."""
+    return settings.model_dump(include={"template", "processor", "max_pixels", "version"})
+
+
 def read_for(
     models: Sequence[ModelSource], read: Callable[..., Read], settings: DataConfig, tokenizer: Any, **options: Any
 ) -> Read:

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from preftune.core.types import Answer, Tokens
+from preftune.data.prompts import NO_PROMPT
 
 _SHOWN = "observation", "turns", "calls", "errors", "reason"
 
@@ -121,3 +122,9 @@ def _transcript(messages: Sequence[dict[str, Any]]) -> str:
         parts += [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
         lines.append(f"{turn['role']}: " + "\n".join(filter(None, parts)))
     return "\n".join(lines)
+
+
+def with_observation(messages: Sequence[dict[str, Any]], observation: str) -> list[dict[str, Any]]:
+    """A prompt's messages, with what an environment's `reset` said."""
+    *earlier, last = messages
+    return [*earlier, last | {"content": last["content"].replace(NO_PROMPT, "") + observation}]

@@ -9,6 +9,8 @@ from preftune.config import Config, load_config
 from preftune.evaluation.checks import Result, without_figures
 from preftune.evaluation.history import EVALUATION, History, stored
 
+_NOT_IMPORTABLE = "<lambda>", "<locals>"  # in the name of a function that was passed from Python
+
 
 def unrepeated_checks(asked: Config, history: History | None, same_models: bool) -> dict[str, Result]:
     """What stands for the others: the run's own results, where it compared the same two models."""
@@ -23,7 +25,9 @@ def unrepeated_checks(asked: Config, history: History | None, same_models: bool)
         if same_models and recorded.get(name, {}).get("change") is not None:
             found[name] = recorded[name] | {"note": "This is the run's own result."}
             continue
-        given = json.dumps(configured[name].model_dump(exclude_defaults=True)) if name in configured else "<"
-        fix = f"repeat eval.checks.{name}" if "<" in given else f"add {shlex.quote(f'eval.checks.{name}={given}')}"
+        key = f"eval.checks.{name}"
+        given = json.dumps(configured[name].model_dump(exclude_defaults=True)) if name in configured else None
+        can_be_typed = given and not any(mark in given for mark in _NOT_IMPORTABLE)
+        fix = f"add {shlex.quote(f'{key}={given}')}" if can_be_typed else f"repeat {key}"
         found[name] = without_figures(f"A stored check may run code. If you trust it, {fix}.", failed=True)
     return found

@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from preftune.core.console import log
+from preftune.data.tokenization.tokenizer import BatchTokenizer
 
 _MARK = "Preftune{}Mark"
 
@@ -53,7 +54,9 @@ def _between(tokenizer: Any, *roles: str) -> list[str] | None:
         text = str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
     except (TemplateError, TypeError, ValueError):
         return None
-    if tokenizer.bos_token and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]:  # Ollama then adds it too
+    if tokenizer.bos_token and BatchTokenizer(tokenizer).start[:1] == [
+        tokenizer.bos_token_id
+    ]:  # Ollama then adds it too
         text = text.removeprefix(tokenizer.bos_token)
     pattern = _MARK.format(r"\d")
     return re.split(pattern, text) if re.findall(pattern, text) == marks else None

@@ -9,6 +9,7 @@ from typing import Any
 from preftune.commands.arguments import SAMPLING_SECTIONS, InMemory
 from preftune.commands.checks import find_checks
 from preftune.commands.lifecycle import check_unchanged
+from preftune.commands.setup import rendering_keys
 from preftune.commands.train.fitting import dry_run
 from preftune.config import Config
 from preftune.core.job_folders import JobFolder
@@ -64,11 +65,10 @@ class Job:
     def config_of(self, run: RunFolder, rows: Path) -> Config:
         """An ordinary run from the starting model. It trains on all rows, since none is from a held-out prompt."""
         config = self.config
-        reading = config.data.model_dump(include={"template", "processor", "max_pixels", "version"})
         return config.model_copy(
             update={"out": str(run.path), "model": config.model.model_copy(update={"path": self.start_path})}
             # From a server that gives no ids, an answer that filled the context may come back a token longer.
-            | {"data": DataConfig(path=str(rows), overlong="drop", **reading)}
+            | {"data": DataConfig(path=str(rows), overlong="drop", **rendering_keys(config.data))}
             | {"eval": EvalConfig(holdout=0, stop=config.eval.stop, skills=config.eval.skills)}
             | {name: type(getattr(config, name))() for name in SAMPLING_SECTIONS}
         )

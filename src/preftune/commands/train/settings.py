@@ -54,9 +54,10 @@ def checked_settings(config: Config, objects: InMemory) -> Config:
             "With a judge, eval.samples is the number of held-out prompts to answer, and eval.holdout=0 holds none "
             "out. Remove eval.limit and eval.samples=0."
         )
-    if config.sample.overlap and not build_objective(config.objective).policy_gradient:
+    objective = build_objective(config.objective)
+    if config.sample.overlap and not objective.policy_gradient:
         raise InputError("sample.overlap: only a policy gradient, such as grpo, corrects for stale answers. Remove it.")
-    check_learns_from_samples(config, build_objective(config.objective), "sampled")
+    check_learns_from_samples(config, objective, "sampled")
     return config
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from preftune.core.types import Answer, Example
+from preftune.data.tokenization.tokenizer import BatchTokenizer
 from preftune.evaluation.checks import Check, Result, example, paired, worst
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.statistics import wins
@@ -77,9 +78,8 @@ class ScoredCheck(Check):
 def text_examples(text: str, name: str, tokenizer: Any, context: int | None) -> list[Example]:
     """Pieces that follow one another. Each begins with the token before it, so all but the first token are scored."""
     ids = np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
-    bos = tokenizer.bos_token_id
-    lead = [bos] if bos is not None and tokenizer.encode("a")[:1] == [bos] else []
-    size = max(min(_PIECE_TOKENS, (context or 2**31) - 2, len(ids) // _FEWEST_PIECES), 4)
+    lead = BatchTokenizer(tokenizer).start
+    size = max(min(_PIECE_TOKENS, (context or 2**31) - 1 - max(len(lead), 1), len(ids) // _FEWEST_PIECES), 4)
     return [
         Example(np.array([*lead, ids[at - 1]], np.int32), (Answer(ids[at : at + size]),), source=f"{name}, token {at}")
         for at in range(1, len(ids), size)

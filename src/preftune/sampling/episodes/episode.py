@@ -14,11 +14,11 @@ from preftune.core.errors import InputError
 from preftune.core.user_code import FAILURES, TimedOut, described
 from preftune.data.formats.records import Message, Record
 from preftune.data.io.rows import RowError
-from preftune.data.prompts import NO_PROMPT, Prompt
+from preftune.data.prompts import Prompt
 from preftune.sampling.episodes.calls import SEVERAL, Call
 from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.episodes.transcript import Transcript, assistant
-from preftune.sampling.sample import EpisodeRecord, Sample
+from preftune.sampling.sample import EpisodeRecord, Sample, with_observation
 
 # It yields a call into the user's code to wait for, or None for the model's turn, whose tokens it is then sent.
 Steps = Generator[Future[Any] | None, Any, Any]
@@ -127,19 +127,20 @@ class Episode:
 
     def _opened(self, observation: str) -> Transcript:
         prompt, form = self._prompt, self._environment.form
-        *earlier, last = form.prompt_guard.turns(prompt.messages)
-        if prompt.example.pictures or prompt.templated or "prompt_ids" in prompt.form or last["role"] == "assistant":
+        turns = form.prompt_guard.turns(prompt.messages)
+        is_continued = turns[-1]["role"] == "assistant"
+        if prompt.example.pictures or prompt.templated or "prompt_ids" in prompt.form or is_continued:
             raise InputError(
                 f"{prompt.example.source}: an episode starts from text or messages that end with the user's turn, "
                 "with no pictures and no chat template applied. Change the row."
             )
-        last = last | {"content": last["content"].replace(NO_PROMPT, "") + form.guard.value(observation)}
+        turns = with_observation(turns, form.guard.value(observation))
         tools = {tool["function"]["name"]: tool for tool in [*prompt.form.get("tools", ()), *self._kind.schemas]}
         given = (
             form.guard.value(list(tools.values())) or None,
             form.guard.value(prompt.form.get("chat_template_kwargs")),
         )
-        transcript = Transcript(form, [*earlier, last], Record(None, [], tools=given[0], template_kwargs=given[1]))
+        transcript = Transcript(form, turns, Record(None, [], tools=given[0], template_kwargs=given[1]))
         if not all(name in transcript.text for name in tools):
             raise RowError("the chat template does not show the tools to the model")
         self.context = transcript.context

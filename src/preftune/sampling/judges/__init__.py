@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from preftune.core.errors import InputError
-from preftune.data.prompts import NO_PROMPT, Prompt
-from preftune.sampling.sample import Sample
+from preftune.data.prompts import Prompt
+from preftune.sampling.sample import Sample, with_observation
 
 Score = float | None  # higher is better; None where the judge gave no readable verdict
 
@@ -43,10 +43,7 @@ class Verdicts(Protocol):
 
 def seen_prompt(prompt: Prompt, answer: Sample) -> list[dict[str, Any]]:
     """Its messages, with what an episode's environment added to them."""
-    if answer.episode is None:
-        return prompt.messages
-    *earlier, last = prompt.messages
-    return [*earlier, last | {"content": last["content"].replace(NO_PROMPT, "") + answer.episode["observation"]}]
+    return with_observation(prompt.messages, answer.episode["observation"]) if answer.episode else prompt.messages
 
 
 def refuse_pictures(name: str, prompt: Prompt) -> None:
