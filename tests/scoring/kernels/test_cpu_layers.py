@@ -122,7 +122,12 @@ def test_the_library_is_timed_once_for_a_machine(monkeypatch, first, later):
 
 
 @NEEDS_ONEDNN
-def test_a_large_gradient_is_added_in_parts(monkeypatch):
+def test_a_large_gradient_is_added_in_parts_that_onednn_reads_quickly(monkeypatch):
+    def of_dense_weights(inputs, weight, linear=matmul.onednn_linear):
+        assert weight.is_contiguous() or weight.T.is_contiguous()
+        return linear(inputs, weight)
+
+    monkeypatch.setattr(matmul, "onednn_linear", of_dense_weights)
     monkeypatch.setattr(matmul, "_suits_onednn", lambda *_: True)
     monkeypatch.setattr(matmul, "_LARGEST_SUM", 1)
     total, left, right = torch.randn(1100, 8), torch.randn(5, 1100).T, torch.randn(5, 8)

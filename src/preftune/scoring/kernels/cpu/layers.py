@@ -35,7 +35,7 @@ class Projection:
         """The output, and the adapter's narrow middle, which `backward` needs."""
         output, middle = linear(inputs, self.weight), None
         if self.factors is not None:
-            middle = (inputs @ self.factors[0].T).mul_(self.scale)
+            middle = matmul(inputs, self.factors[0].T).mul_(self.scale)
             output.addmm_(middle, self.factors[1].T)
         return output if self.bias is None else output.add_(self.bias), middle
 
@@ -46,7 +46,7 @@ class Projection:
             ensure_grad(self.bias).add_(grad.sum(0))
         total = matmul(grad, self.weight) if total is None else addmm_(total, grad, self.weight)
         if self.factors is not None:
-            of_middle = (grad @ self.factors[1]).mul_(self.scale)
+            of_middle = matmul(grad, self.factors[1]).mul_(self.scale)
             _add_gradient(self.factors[1], grad.T, middle)
             _add_gradient(self.factors[0], of_middle.T, inputs)
             total.addmm_(of_middle, self.factors[0])

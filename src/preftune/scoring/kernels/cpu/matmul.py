@@ -18,7 +18,7 @@ from preftune.core.paths import cache_root, write_atomically
 from preftune.models.private.torch import onednn_linear, onednn_reordered
 
 # In multiplications. Below it, oneDNN's set-up costs more than it saves.
-SMALLEST_PRODUCT = 2**25
+_SMALLEST_PRODUCT = 2**21
 _SMALLEST_WEIGHT = 2**16
 _LARGEST_SUM = 2**21  # values of a product that are added at a time
 _FEW_ROWS, _USES_BEFORE_REORDERING = 64, 8  # a copy costs about as much as that many thin products
@@ -71,13 +71,13 @@ def reordered_weights() -> Iterator[None]:
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     reordered = _reordered.get()
-    if reordered and len(inputs) <= _FEW_ROWS and _suits_onednn(inputs, weight.T):
+    if reordered and len(inputs) <= _FEW_ROWS and weight.is_contiguous() and _suits_onednn(inputs, weight.T):
         return onednn_linear(inputs.contiguous(), reordered.of(weight, len(inputs)))
     return matmul(inputs, weight.T)
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    large = left.numel() * right.shape[1] >= SMALLEST_PRODUCT and min(*left.shape, right.shape[1]) > 64
+    large = left.numel() * right.shape[1] >= _SMALLEST_PRODUCT
     # As in sampling: few rows, and a weight that is read once.
     thin = right.numel() >= _SMALLEST_WEIGHT and right.T.is_contiguous() and min(right.shape) > 64
     return (large or thin) and left.is_cpu and left.dtype == torch.float32 and onednn_is_faster()
@@ -86,6 +86,8 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_contiguous() and left.numel() > right.numel():  # it copies a transposed left side
         return _by_onednn(right.T.contiguous(), left.T).T.contiguous()
+    if not (right.is_contiguous() or right.T.is_contiguous()):  # a slice would take a kernel 1,000 times slower
+        right = right.contiguous()
     return onednn_linear(left.contiguous(), right.T)
 
 
