@@ -10,7 +10,7 @@ status=0
 # With PREFTUNE_TEST_VLLM set and two GPUs, this sends weights to vLLM over NCCL.
 "$python" -m pytest --quiet -m gpu tests/test_real_servers.py || status=$?
 export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}"
-HF_HUB_OFFLINE=1 "$python" -m pytest --quiet -m gpu --numprocesses 4 tests/scoring tests/training || status=$?
+HF_HUB_OFFLINE=1 "$python" -m pytest --quiet -m gpu --numprocesses 4 tests/scoring tests/training tests/sampling || status=$?
 "$python" benchmarks/gpu.py "$@"
 [ "${1:-}" != --data ] || HF_HUB_OFFLINE=1 "$python" benchmarks/online.py --device cuda --data "$2"
 exit "$status"
