@@ -29,6 +29,7 @@ def choose_tokens(
     logps = filtered(logits, filters).log_softmax(1)
     chances = logps.exp()
     entropies = -logps.mul_(chances).nansum(1)
+    del logps
     blocks = F.pad(chances, (0, -chances.shape[1] % _BLOCK)).unflatten(1, (-1, _BLOCK))
     drawn = np.stack([stream.standard_exponential(blocks.shape[1] + _BLOCK) for stream in streams])
     noise = on_device(drawn.astype(np.float32), logits.device)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree  # noqa: F401
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -59,3 +60,21 @@ def local_slices(sharded: Any) -> tuple[slice, ...]:
 
 def set_collective_timeout(timeout: timedelta) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(timeout)
+
+
+class InputsKept(TorchDispatchMode):
+    """Holds on to each tensor that is read within it and was made before it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []
+        self._made: set[int] = set()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def tensors(values: Any) -> list[Tensor]:
+            return [value for value in pytree.tree_leaves(values) if isinstance(value, Tensor)]
+
+        self.tensors += [x for x in tensors((args, kwargs)) if x.untyped_storage().data_ptr() not in self._made]
+        result = function(*args, **(kwargs or {}))
+        self._made.update(x.untyped_storage().data_ptr() for x in tensors(result))
+        return result

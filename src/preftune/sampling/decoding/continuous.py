@@ -50,7 +50,7 @@ class ContinuousDecoder(Decoder):
         self._offsets: dict[Example, int] = {}  # of an answer's positions from its depths, after pictures
         # A switching RoPE keeps state on the host, and FSDP2's hooks use streams of their own.
         replays = self._device.type in GRAPHED and not self._scorer.rope and not hasattr(self._scorer, "unshard")
-        self._graph = StepGraph() if replays and engine.spec.source.settings.kernels != "plain" else None
+        self._graph = StepGraph(self._scorer) if replays and engine.spec.source.settings.kernels != "plain" else None
         self._sizes: Sizes | None = None
 
     def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import cache, partial
+from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from preftune.core.console import log
 from preftune.core.errors import first_line
-from preftune.scoring.memory import is_out_of_memory
+from preftune.models.private.torch import InputsKept
 
 Work = Callable[[], Tensor]
 
 GRAPHED = {"cuda"}
 _TOLERANCE = 1e-2
+_failed: WeakSet[nn.Module] = WeakSet()  # or online training would try again at every step
 
 
 class StepGraph:
     """Holds the latest graph. Each is checked against the plain step, which can be run again with the same result."""
 
-    def __init__(self) -> None:
-        self.works = True
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self.clear()
+
+    @property
+    def works(self) -> bool:
+        return self._model not in _failed
 
     def clear(self) -> None:
         self._key: Hashable = None
@@ -38,26 +44,29 @@ class StepGraph:
             return self._replay().clone()
         self.clear()
         work = partial(step, table)
-        expected, fault = _first_run(work)
+        expected, fault = _first_run(work, table.device)
         try:
-            if not fault:
-                replay = capture(work)
-                if (replay() - expected).norm() <= _TOLERANCE * expected.norm() or not expected.isfinite().all():
-                    self._key, self._replay, self._table = key, replay, table
-                    return expected
-        except Exception as error:  # a model's code can fail in any way while it is captured
-            if is_out_of_memory(error):
-                raise
+            if not fault and _repeats(replay := capture(work, table.device), expected):
+                self._key, self._replay, self._table = key, replay, table
+                return expected
+        except Exception as error:  # of any kind, and a lack of memory too: the plain step has just worked
             fault = first_line(error)
-        self.works = False
+        _failed.add(self._model)
+        torch.clear_autocast_cache()  # a cast that was only captured holds no values
         fault = fault or "their logits differ from the plain ones"
         log.info(f"Sampling without CUDA graphs, which is slower: {fault}.")
         return expected
 
 
-def _first_run(work: Work) -> tuple[Tensor, str | None]:
+def _repeats(replay: Work, expected: Tensor) -> bool:
+    replay().fill_(torch.nan)  # so that an empty graph cannot pass
+    counts = expected.isfinite()
+    return bool((replay() - expected)[counts].norm() <= _TOLERANCE * expected[counts].norm())
+
+
+def _first_run(work: Work, device: torch.device) -> tuple[Tensor, str | None]:
     """It sets up the kernels. A step that waits for the device cannot be captured, and trying would harm later work."""
-    if not torch.cuda.is_available():
+    if device.type != "cuda":
         return work(), None
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(record=True) as caught:
@@ -71,13 +80,27 @@ def _first_run(work: Work) -> tuple[Tensor, str | None]:
     return logits, "this model reads values back from the GPU within a step" if waits else None
 
 
-def capture(work: Work) -> Work:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+def capture(work: Work, device: torch.device) -> Work:
+    graph, read = torch.cuda.CUDAGraph(), InputsKept()
+    # A failed capture leaves its stream current, so the present one is set around it.
+    with (
+        torch.cuda.device(device),
+        torch.cuda.stream(torch.cuda.current_stream()),
+        torch.cuda.graph(graph, stream=_side_stream(device), capture_error_mode="thread_local"),
+        read,
+    ):
         logits = work()
 
-    def replay() -> Tensor:
-        graph.replay()
+    # A graph owns none of what it reads, and any thread can empty autocast's cache of weights.
+    def replay(kept: object = read.tensors) -> Tensor:
+        with torch.cuda.device(device):
+            graph.replay()
         return logits
 
     return replay
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Each new stream would get a cuBLAS workspace of its own."""
+    return torch.cuda.Stream(device)
