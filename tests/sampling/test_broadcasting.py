@@ -67,7 +67,7 @@ def assert_same_bytes(found, expected):
 
 
 def test_each_step_sends_its_weights_and_a_restart_loses_no_step(served, server, speaker, tmp_path):
-    with pytest.raises(RunError, match=r"/update_weights: .*not initialized.*--resume"):
+    with pytest.raises(RunError, match=r"failed at /update_weights: .*--resume"):  # either side may notice first
         served(callbacks=[lambda line: server.restart() if line["step"] == 2 else None])
     after_two = weights_in(preftune.export(tmp_path / "run", out=tmp_path / "two"))
     server.restart()
