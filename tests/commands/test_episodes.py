@@ -11,7 +11,7 @@ from runs import SGD, Crash, assert_identical, column, crash_at
 
 import preftune
 from preftune import InputError
-from preftune.sampling.decoding import continuous
+from preftune.sampling.decoding import step
 
 TASKS = [{"secret": number} for number in range(50)]
 # An earlier answer loses what the generation prompt began it with, and the last question is marked.
@@ -67,7 +67,7 @@ def plain_entropy(folder, rows):
 def test_episodes_are_sampled_and_trained_as_one_sequence_a_turn(
     episodes, speaker, tmp_path, monkeypatch, template, architecture
 ):
-    monkeypatch.setattr(continuous, "_MOST_QUERIES", 3)
+    monkeypatch.setattr(step, "_MOST_QUERIES", 3)
     model = tiny.saved_model(tmp_path / "m", architecture) if architecture else speaker
     settings = {"data": {"path": TASKS, "template": template}, "sample": {"max_tokens": 120}}
     run = episodes(model=model, judge=lambda prompt, answer: len(answer) / 50, train={"pack_tokens": 64}, **settings)
@@ -80,13 +80,13 @@ def test_episodes_are_sampled_and_trained_as_one_sequence_a_turn(
 
 
 def test_each_token_goes_through_the_sampler_once(speaker, tmp_path, monkeypatch):
-    fed, real = [], continuous._Step.__init__
+    fed, real = [], step.Step.__init__
 
     def counted(self, *arguments):
         real(self, *arguments)
         fed.append(len(self.tokens))
 
-    monkeypatch.setattr(continuous._Step, "__init__", counted)
+    monkeypatch.setattr(step.Step, "__init__", counted)
     path = preftune.sample(
         model=speaker, data=TASKS[:1], out=tmp_path / "s.jsonl", env={"factory": Game}, sample={"count": 1}
     )
