@@ -106,7 +106,7 @@ def ours(workload: Workload, rows: Rows, setting: Setting, out: Path) -> Measure
         preftune.train(
             model=model,
             tokenizer=setting.tokenizer,
-            data=rows,
+            data=settings.pop("data") | {"path": rows},
             out=out,
             callbacks=[note],
             reference={"cache": False},
