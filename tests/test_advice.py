@@ -70,6 +70,7 @@ def test_every_setting_that_a_message_names_exists_and_takes_the_value_given():
         "lora.rank=4",
         "optim.lr=1e-5",
         "env.factory=a:b",
+        "sample.server=http://localhost:8000",
         "data.verdicts={first: x1, second: x2}",
     ]  # some keys need these
     for _, key, value in named:
@@ -80,7 +81,7 @@ def test_every_setting_that_a_message_names_exists_and_takes_the_value_given():
 def test_every_command_and_flag_that_a_message_names_exists():
     program = typer.main.get_command(app)
     flags = {name: {flag for one in command.params for flag in one.opts} for name, command in program.commands.items()}
-    of_others = {"--nproc-per-node", "--enable-lora", "--max-lora-rank", "--logprobs-mode"}
+    of_others = {"--nproc-per-node", "--enable-lora", "--max-lora-rank", "--logprobs-mode", "--weight-transfer-config"}
     every, uses = {"--help", "--version"}.union(of_others).union(*flags.values()), 0
     for name, text in sentences():
         assert set(re.findall(r"(?<![\w(:-])--[a-z][a-z-]+", text)) <= every or "<" in text, (name, text)
