@@ -133,7 +133,8 @@ def test_online_runs_and_rounds_are_checked(speaker, files, tmp_path):
         "flipped": files["flipped"],
     }
     common = {"model": speaker, "data": prompts, "optim": {"lr": 3e-3}}
-    common["judge"] = {"function": "check_judges:says_bad", "length_penalty": 0.02}  # or its answers may stop ending, too
+    # Without the penalty, its answers may stop ending too.
+    common["judge"] = {"function": "check_judges:says_bad", "length_penalty": 0.02}
     common |= {"sample": {"max_tokens": 12, "count": 4}, "eval": {"checks": checks, "holdout": 0.3}}
     run = preftune.train(out=tmp_path / "online", **common)
     result = cases.result_of(run)
