@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 from runs import column
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel
 
 import preftune
 from preftune.models.loading import mention_limits
@@ -26,6 +26,13 @@ def test_experts_are_noticed_under_each_familys_name(architecture, said, caplog)
     caplog.set_level("INFO", "preftune")
     mention_limits(SimpleNamespace(config=AutoConfig.for_model(architecture)))
     assert ("balancing loss is not applied" in caplog.text) == said
+
+
+def test_no_kernel_is_fetched_from_the_hub(train, monkeypatch):
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *_, **__: asked.append(wanted))
+    train(train={"max_steps": 1})
+    assert set(asked) == {False}
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])

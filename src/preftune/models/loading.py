@@ -138,6 +138,7 @@ def _load_base(spec: ModelSpec, dtype: torch.dtype) -> Any:
             dtype=dtype,
             trust_remote_code=source.settings.trust_remote_code,
             use_safetensors=source.weight_files[0].suffix == ".safetensors",
+            use_kernels=False,  # or it would fetch code from the Hub, some of it with no backward pass
             output_loading_info=True,
             **({"config": deepcopy(source.config)} if source.rewards else {}),
             **quantized.loading_arguments(source.config, spec.lora, spec.device, dtype, dequantize=dequantize),

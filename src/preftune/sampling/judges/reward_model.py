@@ -112,7 +112,11 @@ class RewardModelJudge(Judge):
         transformers_logging.disable_progress_bar()
         with explained(f"{self.name}: cannot load the weights of {self._path}"):
             return AutoModelForSequenceClassification.from_pretrained(
-                self._path, dtype=self._precision.compute, use_safetensors=True, trust_remote_code=False
+                self._path,
+                dtype=self._precision.compute,
+                use_safetensors=True,
+                trust_remote_code=False,
+                use_kernels=False,
             ).to(self._device)
 
     def _inputs(self, prompt: Prompt, answer: Sample) -> Inputs:
