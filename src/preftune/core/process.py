@@ -13,6 +13,9 @@ def tune_process() -> None:
     # Imports make millions of lasting objects, which the collector would walk again and again, and once more at exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # Each pack has new shapes, and oneDNN and torch would each keep the code for the last 1,024.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")
     # A CPU step otherwise spends a tenth of its time on first touches of small pages.
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
