@@ -22,7 +22,7 @@ from preftune.sampling.server import ServerSampler
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.memory import OutOfMemory
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 @dataclass
