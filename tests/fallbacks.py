@@ -6,6 +6,7 @@ from pathlib import Path
 # By the file that warns, and the function if others there warn too, so that rewording a message changes nothing.
 PLACES = {
     "plain kernel": ("scoring/kernels/choice.py", None),
+    "plain decoder": ("sampling/decoding/check.py", None),
     "uncompiled": ("scoring/compile_check.py", None),
     "plain path": ("scoring/selfcheck.py", None),
     "smaller packs": ("scoring/memory.py", None),

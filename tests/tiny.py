@@ -145,6 +145,17 @@ def model(architecture="llama", seed=0, **settings):
     return auto_class(architecture).from_config(config, attn_implementation="eager").eval()
 
 
+def with_large_keys():
+    """A model with one dimension in which keys are 170 and queries 60, as in Qwen2.5's first layer."""
+    found = model("qwen2", head_dim=16, rope_parameters={"rope_type": "default", "rope_theta": 1e9})
+    found.set_attn_implementation("sdpa")
+    with torch.no_grad():
+        for layer in found.model.layers:
+            for projection, size in ((layer.self_attn.k_proj, 170), (layer.self_attn.q_proj, 60)):
+                projection.weight[15::16], projection.bias[15::16] = 0, size
+    return found
+
+
 def saved_model(folder, architecture="llama", seed=0, dtype=torch.float32, **settings):
     """Write a model with its tokenizer, and return the path as a string."""
     transformers.utils.logging.disable_progress_bar()

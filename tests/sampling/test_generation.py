@@ -101,6 +101,7 @@ def test_in_bf16_each_greedy_token_is_the_plain_models_choice_but_for_rounding(a
 def test_a_prompt_is_computed_once_and_an_ended_answer_no_further(architecture):
     model, fed = tiny.model(architecture), []
     engine = engine_for(model)
+    drafts_of(engine, count=1)  # the first call also checks the decoder
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
     prompts = [np.full(9, first, np.int32) for first in (1, 2, 3)]
     answers = drafts_of(engine, count=5, prompts=prompts)

@@ -27,6 +27,7 @@ from preftune.sampling.choosing import choose_tokens
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.decoding import Decoder, Row
 from preftune.sampling.decoding.batched import CachedDecoder, UncachedDecoder, keeps_a_cache
+from preftune.sampling.decoding.check import decodes_as_it_scores
 from preftune.sampling.decoding.continuous import ContinuousDecoder
 from preftune.sampling.episodes.episode import Episode
 from preftune.scoring.engine import Engine
@@ -312,7 +313,7 @@ def _extend(rows: list[_Decoding], logits: Tensor, filters: Filters, guide: Guid
 
 @contextmanager
 def _decoder(engine: Engine) -> Iterator[Decoder]:
-    if engine.scorer.shares and not engine.scorer.scans.used:
+    if engine.scorer.shares and not engine.scorer.scans.used and decodes_as_it_scores(engine):
         with engine.uncompiled(), autocast(engine.device, engine.scorer.dtype):
             yield ContinuousDecoder(engine)
         return

@@ -37,7 +37,7 @@ _MOST_PADDING = 4  # a graph's rows, for each that is in use
 class ContinuousDecoder(Decoder):
     extends = True
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, graphs: bool = True) -> None:
         super().__init__()
         self._engine, self._scorer, self._device = engine, engine.scorer, engine.device
         self._most_rows = _MOST_ROWS.get(self._device.type, 32)
@@ -50,7 +50,8 @@ class ContinuousDecoder(Decoder):
         self._offsets: dict[Example, int] = {}  # of an answer's positions from its depths, after pictures
         # A switching RoPE keeps state on the host, and FSDP2's hooks use streams of their own.
         replays = self._device.type in GRAPHED and not self._scorer.rope and not hasattr(self._scorer, "unshard")
-        self._graph = StepGraph(self._scorer) if replays and engine.spec.source.settings.kernels != "plain" else None
+        replays = replays and graphs and engine.spec.source.settings.kernels != "plain"
+        self._graph = StepGraph(self._scorer) if replays else None
         self._sizes: Sizes | None = None
 
     def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:

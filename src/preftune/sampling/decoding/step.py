@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -131,7 +131,7 @@ class Step:
 
         def weights_of(scores: Tensor, hidden: Tensor) -> Tensor:
             """Both as [queries, key heads, queries a key head, keys]."""
-            scores = scores.float() * (queries.shape[-1] ** -0.5 if scale is None else scale)
+            scores = scores * (queries.shape[-1] ** -0.5 if scale is None else scale)
             if softcap is not None:
                 scores = softcap * torch.tanh(scores / softcap)
             weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
@@ -140,11 +140,10 @@ class Step:
             return weights.to(queries.dtype)
 
         last = queries[:count]
-        weights = weights_of(
-            torch.cat([self._by_prompt(last, shared[0].mT), last @ own[0].mT], -1), self._hidden(window)
-        )
+        scores = self._by_prompt(last, shared[0].mT, matmul_in_fp32), matmul_in_fp32(last, own[0].mT)
+        weights = weights_of(torch.cat(scores, -1), self._hidden(window))
         on_prompt, on_answer = weights.split([self._longest_prompt, self._longest_answer], -1)
-        outputs = [self._by_prompt(on_prompt, shared[1]) + on_answer @ own[1]]
+        outputs = [self._by_prompt(on_prompt, shared[1], torch.matmul) + on_answer @ own[1]]
         for run in self._runs:
             keys, values = (
                 torch.cat([first[run.slot, :, : run.shared], second[run.row, :, : run.own.stop]], 1)
@@ -152,13 +151,27 @@ class Step:
             )
             depths, seen = self.all_depths[run.among, None], torch.arange(keys.shape[1], device=keys.device)
             hidden = (seen > depths) | (seen < (0 if window is None else window.first_seen(depths)))
-            weights = weights_of(torch.einsum("qhgw,hkw->qhgk", queries[run.among], keys), hidden[:, None, None])
+            by_head = queries[run.among].transpose(0, 1)
+            run_scores = matmul_in_fp32(by_head.flatten(1, 2), keys.mT).unflatten(1, by_head.shape[1:3])
+            weights = weights_of(run_scores.transpose(0, 1), hidden[:, None, None])
             outputs.append(torch.einsum("qhgk,hkw->qhgw", weights, values))
         return torch.cat(outputs).flatten(1, 2)[None]
 
-    def _by_prompt(self, rows: Tensor, matrices: Tensor) -> Tensor:
+    def _by_prompt(self, rows: Tensor, matrices: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """[rows, key heads, queries a key head, n], each times its prompt's [key heads, n, m]."""
         (prompts, seats), (_, heads, group, width) = self._grid, rows.shape
         grid = rows.new_zeros((prompts, heads, seats, group, width))
         grid[self._slots, :, self._seats] = rows
-        return (grid.flatten(2, 3) @ matrices).unflatten(2, (seats, group))[self._slots, :, self._seats]
+        return matmul(grid.flatten(2, 3), matrices).unflatten(2, (seats, group))[self._slots, :, self._seats]
+
+
+def matmul_in_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply batches of matrices, and return the result in fp32 without rounding it to the inputs' dtype.
+
+    Attention scores need this. In some models they reach thousands, where bf16's numbers lie 16 or more apart.
+    """
+    with torch.autocast(left.device.type, enabled=False):
+        if left.is_cuda and left.dtype != torch.float32:  # this way, the cache is not copied to fp32 at every step
+            product = torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32)
+            return product.unflatten(0, left.shape[:-2])
+        return left.float() @ right.float()
