@@ -79,12 +79,59 @@ def test_two_sheets_of_votes_need_one_named(tmp_path):
     assert said(read(path=path, sheet="june")) == [("Now?", "No", False)]
 
 
-def test_a_prompt_merged_over_its_answers_counts_for_each(tmp_path):
-    write_xlsx(path := tmp_path / "a.xlsx", {"S": [HEADER, ["Q", "A", "Y"], [None, "B", "N"]]})
+def merged_xlsx(path):
+    write_xlsx(path, {"S": [HEADER, ["Q", "A", "Y"], [None, "B", "N"]]})
     book = openpyxl.load_workbook(path)
     book.active.merge_cells("A2:A3")
     book.save(path)
+
+
+def merged_xls(path):
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("S")
+    sheet.write(0, 0, "Prompt")
+    sheet.write_merge(1, 2, 0, 0, "Q")
+    for down, row in enumerate([HEADER[1:], ["A", "Y"], ["B", "N"]]):
+        for across, value in enumerate(row, 1):
+            sheet.write(down, across, value)
+    book.save(str(path))
+
+
+def merged_ods(path):
+    """As LibreOffice writes it: blank rows and cells are repeated. Another sheet has a merged cell of its own."""
+
+    def cell(value, **spans):
+        made = table.TableCell(valuetype="string", **spans)
+        made.addElement(text.P(text=value))
+        return made
+
+    def add_row(parent, *cells, **repeats):
+        parent.addElement(line := table.TableRow(**repeats))
+        for one in (table.TableCell(numbercolumnsrepeated=2), *cells):
+            line.addElement(cell(one) if isinstance(one, str) else one)
+
+    book = opendocument.OpenDocumentSpreadsheet()
+    book.spreadsheet.addElement(notes := table.Table(name="Notes"))
+    add_row(notes, table.TableCell(), cell("May", numberrowsspanned=9))
+    book.spreadsheet.addElement(sheet := table.Table(name="Votes"))
+    add_row(sheet, numberrowsrepeated=3)
+    sheet.addElement(heading := table.TableHeaderRows())
+    add_row(heading, *HEADER)
+    add_row(sheet, cell("Q", numberrowsspanned=2, numbercolumnsspanned=1), "A", "Y")
+    add_row(sheet, table.CoveredTableCell(), "B", "N")
+    book.save(str(path))
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning:preftune")
+@pytest.mark.parametrize(("suffix", "write"), [("xlsx", merged_xlsx), ("xls", merged_xls), ("ods", merged_ods)])
+def test_a_prompt_merged_over_its_answers_counts_for_each(tmp_path, suffix, write):
+    write(path := tmp_path / f"a.{suffix}")
     assert said(read(path=path)) == [("Q", "A", True), ("Q", "B", False)]
+
+
+def test_a_stored_run_keeps_its_reading_of_a_merged_cell(tmp_path):
+    merged_ods(path := tmp_path / "a.ods")
+    assert said(read(path=path, version=2)) == [("Q", "A", True), ("", "B", False)]
 
 
 def test_the_example_workbook():

@@ -114,7 +114,7 @@ class DataConfig(Section):
     """What to do with a malformed row."""
     limit: int | None = Field(default=None, ge=1)
     """Read only this many rows, from the start."""
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 3
     """The rules by which rows become tokens. A run keeps those that it began with; the first releases had 1."""
 
     @field_validator("encoding")

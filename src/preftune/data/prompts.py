@@ -300,5 +300,6 @@ def _opened(source: Source, config: DataConfig) -> Iterator[Rows]:
             if lines is not None:
                 yield lines
                 return
-    with source.open(FIELDS.union(map(field_name, config.columns.values())), config.sheet, config.encoding) as rows:
+    fields = FIELDS.union(map(field_name, config.columns.values()))
+    with source.open(fields, config.sheet, config.encoding, config.version) as rows:
         yield rows

@@ -54,7 +54,7 @@ def read_records(
             return
         columns = {field: column for field, column in source.columns.items() if field in FIELDS} | config.columns
         named = (field_name(part) for column in columns.values() for part in (column, column.split(".")[0]))
-        with source.open(FIELDS.union(named), config.sheet, config.encoding) as rows:
+        with source.open(FIELDS.union(named), config.sheet, config.encoding, config.version) as rows:
             info = SourceInfo(rows.unit, rows.encoding, notes=rows.notes, warnings=rows.warnings)
             audit.sources.append(info)
             if rows.doubt and config.version > 1:

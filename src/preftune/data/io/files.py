@@ -44,10 +44,12 @@ def inner_suffix(path: Path) -> str:
 
 
 @contextmanager
-def open_rows(path: Path, fields: Collection[str], sheet: str | None, encoding: str | None) -> Iterator[Rows]:
+def open_rows(
+    path: Path, fields: Collection[str], sheet: str | None, encoding: str | None, version: int
+) -> Iterator[Rows]:
     """The rows of a file. A table's header is recognised by the names in `fields`."""
     with open_bytes(path) as stream:
-        yield _rows(path, stream, fields, sheet, encoding)
+        yield _rows(path, stream, fields, sheet, encoding, version)
 
 
 @contextmanager
@@ -85,14 +87,16 @@ def _check_inflation(path: Path, stream: IO[bytes], size: int) -> None:
     stream.seek(0)
 
 
-def _rows(path: Path, stream: IO[bytes], fields: Collection[str], sheet: str | None, encoding: str | None) -> Rows:
+def _rows(
+    path: Path, stream: IO[bytes], fields: Collection[str], sheet: str | None, encoding: str | None, version: int
+) -> Rows:
     start, suffix = stream.read(_START_BYTES), inner_suffix(path)
     stream.seek(0)
     for magic, problem in _NOT_DATA.items():
         if start.startswith(magic):
             raise InputError(f"{path} {problem}.")
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return workbook_rows(str(path), stream, fields, sheet)
+        return workbook_rows(str(path), stream, fields, sheet, version)
     if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
         from preftune.data.io.arrow_rows import file_rows  # pyarrow is slow to import
 

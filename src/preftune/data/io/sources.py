@@ -38,8 +38,8 @@ class Source:
 
     name: str
     digest: str  # of the content and the file's suffix
-    # Takes the known fields, a sheet and an encoding.
-    open: Callable[[Collection[str], str | None, str | None], AbstractContextManager[Rows]]
+    # Takes the known fields, a sheet, an encoding and `data.version`.
+    open: Callable[[Collection[str], str | None, str | None, int], AbstractContextManager[Rows]]
     path: Path | None = None
     split: str | None = None  # keep only the rows whose `split` column says this
     split_named: bool = False  # given as PATH:SPLIT, so a `split` column must exist

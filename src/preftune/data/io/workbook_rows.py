@@ -4,37 +4,55 @@ from __future__ import annotations
 
 import datetime
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import IO, Any
+from xml.etree.ElementTree import ParseError
 
+import python_calamine
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from preftune.core.errors import InputError, did_you_mean, first_line
+from preftune.data.io.merged_cells import Range, is_open_document, open_document_ranges
 from preftune.data.io.rows import Rows
 from preftune.data.io.tables import HEADER_WITHIN, known_columns, table_rows
 
 MAX_UNPACKED_BYTES = 2**30
+# python-calamine 0.12 loads merged cells on request, and 0.11 has no such argument.
+_LOADS_ON_REQUEST = hasattr(python_calamine, "MergedCellsNotLoaded")
+_UNKNOWN_MERGES = (
+    "merged cells cannot be found in this kind of workbook, so each counts only in its first row. "
+    "If it has any, save it as .xlsx"
+)
 
 
-def workbook_rows(name: str, stream: IO[bytes], fields: Collection[str], wanted: str | None) -> Rows:
+def workbook_rows(name: str, stream: IO[bytes], fields: Collection[str], wanted: str | None, version: int) -> Rows:
     """The rows of the sheet `wanted`, or else of the only one that holds a table of `fields`."""
     try:
         _check_size(name, stream)
         book = CalamineWorkbook.from_filelike(stream)
         title = _pick_sheet(name, book, fields, wanted)
-        sheet = book.get_sheet_by_name(title)
-    except (CalamineError, zipfile.BadZipFile) as error:
+        is_ods = is_open_document(stream)
+        sheet = _sheet(book, title, with_merges=not is_ods)
+        merged = [] if is_ods else sheet.merged_cell_ranges
+        if is_ods and version > 2:
+            merged = open_document_ranges(stream, title)
+    except (CalamineError, zipfile.BadZipFile, ParseError) as error:
         raise InputError(
             f"{name} cannot be read as a workbook ({first_line(error)}). If it is a zip archive, unpack it. "
             "Otherwise copy the table alone into a new workbook with no password."
         ) from None
-    header, _ = _find_header(sheet, fields)
+    header, _ = _find_header(sheet, fields, merged or ())
     notes = [f"the header is in row {header}; the rows above it are not read"] if header > 1 else []
     if len(book.sheet_names) > 1:
         notes.insert(0, f"of its {len(book.sheet_names)} sheets, only {title!r} is read (data.sheet)")
-    below = (line for line in _numbered_cells(sheet) if line[0] >= header)
-    return Rows(table_rows(f"{name}, row", below, None), "row", all_text=True, notes=notes)
+    below = (line for line in _numbered_cells(sheet, merged or ()) if line[0] >= header)
+    warnings = [_UNKNOWN_MERGES] if merged is None else []
+    return Rows(table_rows(f"{name}, row", below, None), "row", all_text=True, notes=notes, warnings=warnings)
+
+
+def _sheet(book: Any, title: str, with_merges: bool) -> Any:
+    return book.get_sheet_by_name(title, **({"load_merged_cells": with_merges} if _LOADS_ON_REQUEST else {}))
 
 
 def _check_size(name: str, stream: IO[bytes]) -> None:
@@ -56,7 +74,7 @@ def _pick_sheet(name: str, book: Any, fields: Collection[str], wanted: str | Non
     visible = [sheet.name for sheet in sheets if sheet.visible == SheetVisibleEnum.Visible]
     if len(visible) == 1:
         return str(visible[0])
-    headers = {title: _find_header(book.get_sheet_by_name(title), fields) for title in visible}
+    headers = {title: _find_header(_sheet(book, title, with_merges=False), fields, ()) for title in visible}
     filled = [title for title, (row, _) in headers.items() if row]
     tables = [title for title in filled if headers[title][1] > 1] or filled
     if not tables:
@@ -66,22 +84,22 @@ def _pick_sheet(name: str, book: Any, fields: Collection[str], wanted: str | Non
     return str(tables[0])
 
 
-def _find_header(sheet: Any, fields: Collection[str]) -> tuple[int, int]:
+def _find_header(sheet: Any, fields: Collection[str], ranges: Sequence[Range]) -> tuple[int, int]:
     """The first row with two known column names, or else the widest, and how many it has. Row 0 if there is none."""
     best = (0, 0, 0)
-    for number, cells in islice((line for line in _numbered_cells(sheet) if any(line[1])), HEADER_WITHIN):
+    for number, cells in islice((line for line in _numbered_cells(sheet, ranges) if any(line[1])), HEADER_WITHIN):
         if (known := known_columns(cells, fields)) > 1:
             return number, known
         best = max(best, (sum(map(bool, cells)), -number, known))
     return -best[1], best[2]
 
 
-def _numbered_cells(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+def _numbered_cells(sheet: Any, ranges: Sequence[Range]) -> Iterator[tuple[int, list[str]]]:
     """Each row with the number that the spreadsheet shows. A cell merged downwards counts in each of its rows."""
     if sheet.start is None:
         return
     merged: dict[int, list[tuple[int, int]]] = {}
-    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+    for (top, column), (bottom, _) in ranges:
         merged.setdefault(top, []).append((column - sheet.start[1], bottom))
     carried: dict[int, tuple[str, int]] = {}
     for index, values in enumerate(sheet.iter_rows()):
