@@ -22,3 +22,10 @@ def test_links_between_pages_lead_somewhere():
 def test_every_kind_of_finding_is_explained():
     page = (ROOT / "docs" / "check.md").read_text(encoding="utf-8")
     assert [kind for kind in FINDINGS if f"`{kind}`" not in page] == []
+
+
+def test_nothing_says_to_install_preftune_by_name():
+    """The name is not ours on PyPI, so it could install a stranger's package."""
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("src/**/*.py"), *ROOT.glob("examples/**/*.py")]
+    by_name = re.compile(r"pip install (-\S+ )*\W?preftune\b|preftune\[")
+    assert [file.name for file in files if by_name.search(file.read_text(encoding="utf-8"))] == []

@@ -26,7 +26,7 @@ def pillow() -> Any:
         from PIL import Image
     except ImportError:
         raise InputError(
-            'The data has pictures, which need the vision extra: pip install "preftune[vision]".'
+            "The data has pictures, which need two packages. Install them with `pip install pillow num2words`."
         ) from None
     return Image
 

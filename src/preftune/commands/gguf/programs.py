@@ -62,7 +62,7 @@ class Converter:
         found = cls(_program(_CONVERTER), _program("llama-quantize"))
         if not all(map(importlib.util.find_spec, ("gguf", "sentencepiece"))):
             raise InputError(
-                "llama.cpp's converter needs two packages. Install them with `pip install 'preftune[gguf]'`."
+                "llama.cpp's converter needs two packages. Install them with `pip install gguf sentencepiece`."
             )
         return found
 

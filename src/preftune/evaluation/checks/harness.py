@@ -38,7 +38,7 @@ class HarnessCheck(Check):
     ) -> None:
         """Loads the task and its data, and tries it on made-up answers."""
         if importlib.util.find_spec("lm_eval") is None:
-            raise InputError("it needs lm-evaluation-harness. Install it with `pip install 'preftune[harness]'`.")
+            raise InputError("it needs lm-evaluation-harness. Install it with `pip install 'lm-eval>=0.4.13'`.")
         self._limit, self._tokenizer, self._context = limit, tokenizer, context or 2**31
         self._tolerance = _TOLERANCE if tolerance is None else tolerance
         with _library(InputError, f"lm-evaluation-harness cannot run {task}"):
