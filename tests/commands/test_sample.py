@@ -44,6 +44,15 @@ def test_scored_answers_train_as_they_are(speaker, here, command):
     assert json.loads((run.path / "run.json").read_text())["counts"]["train"]["examples"] == len(rows) > 6
 
 
+def test_unjudged_answers_train_by_sft_and_are_no_preferences(sample, speaker, tmp_path):
+    sample(sample={"count": 3, "max_tokens": 4})
+    job = {"model": speaker, "data": tmp_path / "out.jsonl", "train": {"max_steps": 1}}
+    run = preftune.train(**job, objective="sft", out=tmp_path / "sft")
+    assert json.loads((run.path / "run.json").read_text())["counts"]["train"]["examples"] == 3 * len(PROMPTS)
+    with pytest.raises(InputError, match=r"out.jsonl, line 1.*sft"):
+        preftune.train(**job, out=tmp_path / "dpo")
+
+
 def test_an_answer_depends_on_its_prompt_and_the_seed_alone(sample):
     whole = sample(sample={"count": 3, "max_tokens": 4})
     assert [(row["id"], len(row["answers"])) for row in whole] == [(number, 3) for number in range(12)]

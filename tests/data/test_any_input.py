@@ -89,7 +89,9 @@ def usable(rows=None, **settings):
     render_check(json.loads(json.dumps(result, allow_nan=False)), Console(file=io.StringIO()))
     corpus = prepared(rows, TOKENIZER, vocab_size=len(TOKENIZER), **settings)
     counts = corpus.counts
-    assert counts["read"] == counts["kept"] + counts["dropped"] + counts.get("merged", 0)
+    assert counts["read"] + counts.get("further_answers", 0) == counts["kept"] + counts["dropped"] + counts.get(
+        "merged", 0
+    )
     assert counts["kept"] == len(corpus) > 0
     for example in corpus:
         assert len(example.prompt) >= 1

@@ -5,6 +5,7 @@ import shlex
 import tracemalloc
 
 import pytest
+from data.tokenization.test_rendering import with_template
 from data_helpers import CHATML, assistant, jsonl, make_tokenizer, plain, prepared, system, texts, user
 
 import preftune
@@ -114,14 +115,66 @@ def test_each_apis_shape_gives_the_same_tokens():
     assert plain(corpus[0]) == plain(corpus[1]) == plain(corpus[2])
 
 
-def test_an_answer_follows_the_last_user_message_that_the_attempts_share():
+def test_a_stored_run_scores_from_the_last_user_message_that_the_attempts_share():
     history = ["Hello", user("Sky?")]
     rows = [attempt(1, 1, *history, "blue"), attempt(1, 0, *history, "green")]
     rows += [attempt(2, 1, *history, "Which?", user("Ours"), "blue"), attempt(2, 0, *history, "green")]
-    corpus = logs(rows)
+    corpus = logs(rows, version=2)
     assert [texts(example, TOKENIZER)[1] for example in corpus] == ["blue<end>\n", "Which?<end>\nblue<end>\n"]
     assert corpus.audit.totals == {"parted_early": 1}
-    assert texts(logs(rows[2:3], attempts="good")[0], TOKENIZER)[1] == "blue<end>\n"
+    assert texts(logs(rows[2:3], attempts="good", version=2)[0], TOKENIZER)[1] == "blue<end>\n"
+    assert logs(WORDED, version=2, attempts="labelled").audit.totals["other_prompt"] == 3
+
+
+WORDED = [
+    attempt(1, score, call(), result(), answer, user("Thanks"), "Bye", asked=opening)
+    for opening, score, answer in [("The sky, please", 1, "blue"), ("The sky", 0, "green"), ("Look up", 0.5, "grey")]
+]
+
+
+@pytest.mark.parametrize("use", ["good", "labelled", "ranked"])
+def test_every_turn_of_an_attempt_is_scored(use):
+    assert texts(logs(WORDED, attempts=use)[0], TOKENIZER)[1] == f"{CALLED}blue<end>\nBye<end>\n"
+
+
+def test_the_turns_before_the_first_user_message_are_scored():
+    row = {"task": 1, "score": 1, "messages": [system("Fix it"), assistant("ls"), user("a.py"), assistant("Done")]}
+    assert texts(logs([row], attempts="good")[0], TOKENIZER)[1] == "Done<end>\nls<end>\n"
+
+
+def scored_in_context(example, answer):
+    """Each scored token, with all the tokens before it."""
+    found = []
+    for sequence, own in answer.sequences(example.prompt):
+        for index in range(own.start, own.stop):
+            if answer.scored is None or answer.scored[index]:
+                found.append(sequence[: len(sequence) - own.stop + index + 1].tolist())
+    return found
+
+
+@pytest.mark.parametrize("name", ["chatml", "qwen3_6", "gptoss"])
+def test_attempts_whose_users_differ_are_ranked_and_each_is_scored_after_its_own_words(name):
+    tokenizer = with_template(name)
+    corpus, apart = logs(WORDED, tokenizer), logs(WORDED, tokenizer, attempts="labelled")
+    (task,) = corpus
+    assert [answer.rank for answer in task.answers] == [0, 2, 1]
+    assert task.prompt.tolist() == apart[1].prompt.tolist()  # a whole prompt, which can be sampled from
+    for answer, alone in zip(task.answers, apart, strict=True):
+        assert scored_in_context(task, answer) == scored_in_context(alone, alone.answers[0])
+    dumped = corpus.canonical(0)
+    as_text = {"prompt": dumped["prompt"]} | {
+        "answers": [
+            {key: one[key] for key in one.keys() - {"token_ids", "scored", "branches"}} for one in dumped["answers"]
+        ]
+    }
+    for row in (dumped, as_text):
+        assert prepared([row], tokenizer).fingerprint == corpus.fingerprint
+
+
+def test_check_shows_an_attempts_own_prompt():
+    found = preftune.check(data={"path": WORDED, "columns": COLUMNS}, tokenizer=TOKENIZER)
+    pieces = [piece["text"] for piece in found["sample"]["answers"][0]["pieces"]]
+    assert pieces[:3] == ["[this attempt's prompt ends in:]", ", please<end>\n<turn>assistant\n", CALLED]
 
 
 MIXED = [attempt(task, score) for task, scores in enumerate([(1, 2, 9), (9, 9), (5, 5), (1,)]) for score in scores]
@@ -150,14 +203,14 @@ def test_a_success_flag_is_a_label(flags):
 
 
 def test_the_holdout_never_splits_a_task_whose_prompts_differ():
-    rows = [attempt(n // 4, n % 2, asked=f"At {n // 2} o'clock") for n in range(40)]
+    rows = [attempt(n // 4, n % 2) | {"system": f"It is {n // 2} o'clock"} for n in range(40)]
     assert logs(rows).audit.totals == {"other_prompt": 20}
     for use in ("ranked", "labelled"):
         for seed in range(4):
             sides = split_holdout(logs(rows, attempts=use), 0.3, seed)
             tasks = [{(int(example.source.split()[-1]) - 1) // 4 for example in side} for side in sides]
             assert (len(tasks[0]), len(tasks[1])) == (7, 3)
-    with pytest.raises(InputError, match=r"no usable rows.*have another prompt.*kto and sft"):
+    with pytest.raises(InputError, match=r"no usable rows.*have other system messages.*kto and sft"):
         logs(rows[1:3])
 
 

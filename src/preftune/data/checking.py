@@ -145,7 +145,11 @@ def _sample(corpus: Corpus, tokenizer: Any, prompt_alone: bool) -> dict[str, Any
         edges = sorted(starts.union((np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()))
         found = []
         for start, tokens in zip([0, *edges], np.split(answer.tokens, edges), strict=True):
-            found += [{"text": "[the template rewrites what came before, as:]", "scored": False}] * (start in starts)
+            if "own_prompt" in form and start == 0 and 1 in starts and not mask[0]:
+                continue  # the token that only carries the branch
+            if start in starts:
+                why = "the template rewrites what came before, as" if found else "this attempt's prompt ends in"
+                found.append({"text": f"[{why}:]", "scored": False})
             found.append({"text": written(tokens), "scored": bool(mask[start])})
         return found
 

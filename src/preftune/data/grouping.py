@@ -40,7 +40,7 @@ class NotGood(RowError):
 class Attempt(NamedTuple):
     location: Location
     offset: int  # in the file
-    prompt: int  # a hash of all that comes before the model's first turn
+    setting: int  # a hash of what attempts must share to be ranked together
     reward: float
 
 
@@ -57,20 +57,23 @@ def group_attempts(records: Records, config: DataConfig, folder: Path) -> Record
                 continue
             prompt = _prompt_hash(record)
             record.task = record.task or prompt
-            tasks[record.task].append(Attempt(location, file.tell(), prompt, record.answers[0].reward or 0.0))
+            setting = _setting_hash(record) if config.version > 2 and not record.pictures else prompt
+            tasks[record.task].append(Attempt(location, file.tell(), setting, record.answers[0].reward or 0.0))
             pickle.dump(record, file)
         rewards = {attempt.reward for attempts in tasks.values() for attempt in attempts}
         # Success flags have both ends of their scale, even where the data shows only one.
         ends = (0.0, 1.0) if rewards <= {0, 1} else (min(rewards), max(rewards))
         for attempts in tasks.values():
-            by_prompt: dict[int, list[Attempt]] = defaultdict(list)
+            by_setting: dict[int, list[Attempt]] = defaultdict(list)
             for attempt in attempts:
-                by_prompt[attempt.prompt].append(attempt)
+                by_setting[attempt.setting].append(attempt)
             labels = _labels(attempts, config.min_reward, ends)
-            for alike in by_prompt.values():
-                loaded = _loaded(file, alike, findings=("other_prompt",) * (len(by_prompt) > 1))
+            for alike in by_setting.values():
+                loaded = _loaded(file, alike, findings=("other_prompt",) * (len(by_setting) > 1))
+                if config.version < 3:
+                    loaded = _after_shared_turns(loaded, _loaded(file, alike, findings=()))
                 if use == "ranked":
-                    yield from _ranked(alike, loaded, alone=len(by_prompt) == 1)
+                    yield from _ranked(alike, loaded, alone=len(by_setting) == 1)
                     continue
                 for attempt, record in zip(alike, loaded, strict=True):
                     yield attempt.location, _labelled(record, labels[attempt], only_good=use == "good")
@@ -83,9 +86,20 @@ def with_answers(record: Record, places: Sequence[int]) -> Record:
     return replace(record, answers=answers, rows=[record.rows[place] for place in places])
 
 
+def _words(record: Record) -> object:
+    return list(map(_said, record.prompt)) if isinstance(record.prompt, list) else record.prompt
+
+
 def _prompt_hash(record: Record) -> int:
-    prompt = list(map(_said, record.prompt)) if isinstance(record.prompt, list) else record.prompt
-    shared = prompt, record.tools, record.template_kwargs, [picture.content for picture in record.pictures]
+    shared = _words(record), record.tools, record.template_kwargs, [picture.content for picture in record.pictures]
+    return xxhash.xxh3_64_intdigest(ascii(shared).encode())
+
+
+def _setting_hash(record: Record) -> int:
+    """Of all that the model is given but the user's words, which a simulated user changes in each attempt."""
+    turns = record.prompt if isinstance(record.prompt, list) else []
+    instructions = [_said(turn) for turn in turns if turn["role"] in ("system", "developer")]
+    shared = instructions, record.tools, record.template_kwargs, record.templated
     return xxhash.xxh3_64_intdigest(ascii(shared).encode())
 
 
@@ -106,19 +120,21 @@ def _labels(attempts: list[Attempt], least: float | None, ends: tuple[float, flo
 
 
 def _loaded(file: IO[bytes], attempts: list[Attempt], findings: tuple[str, ...]) -> Iterator[Record]:
-    """One at a time. Each prompt runs through the last user message that all of these attempts share."""
+    for attempt in attempts:
+        file.seek(attempt.offset)
+        record = pickle.load(file)
+        record.findings += findings
+        yield record
 
-    def each() -> Iterator[Record]:
-        for attempt in attempts:
-            file.seek(attempt.offset)
-            yield pickle.load(file)
 
+def _after_shared_turns(records: Iterator[Record], copies: Iterator[Record]) -> Iterator[Record]:
+    """Extend each prompt through the last user message that all of `copies` share: the rule of `data.version=2`."""
     first, shared = None, math.inf
-    for record in each():
+    for record in copies:
         said = list(map(_said, record.answers[0].messages()))
         first = first or said
         shared = min(shared, common_prefix_length(first, said), len(said) - 1)
-    for record in each():
+    for record in records:
         turns = record.answers[0].messages()
         starts = answer_starts(turns)
         if isinstance(record.prompt, list):
@@ -126,13 +142,12 @@ def _loaded(file: IO[bytes], attempts: list[Attempt], findings: tuple[str, ...])
             record.prompt = list(map(without_mark, record.prompt + turns[:cut]))
             record.answers = [replace(answer_from_turns(turns[cut:], ""), reward=record.answers[0].reward)]
             record.findings += ("parted_early",) * any(start > cut for start in starts)
-        record.findings += findings
         yield record
 
 
 def _ranked(attempts: list[Attempt], records: Iterator[Record], alone: bool) -> Records:
     if len(attempts) == 1:
-        why = "" if alone else "its task's other attempts have another prompt, system message or tools. "
+        why = "" if alone else "its task's other attempts have other system messages, tools or pictures. "
         yield attempts[0].location, OneAttempt(f"{why}kto and sft learn from such attempts")
         return
     kept: list[Record] = []
@@ -146,7 +161,13 @@ def _ranked(attempts: list[Attempt], records: Iterator[Record], alone: bool) -> 
             kept.append(record)
             rows.append(attempt.location)
     findings = tuple(dict.fromkeys(finding for record in kept for finding in record.findings))
-    task = replace(kept[0], answers=[record.answers[0] for record in kept], findings=findings, rows=rows)
+    # The task's prompt counts towards every attempt's length, so it is the shortest.
+    shortest = min(kept, key=lambda record: len(str(_words(record))))
+    answers = [
+        replace(record.answers[0], own_prompt=None if _words(record) == _words(shortest) else record.prompt)
+        for record in kept
+    ]
+    task = replace(shortest, answers=answers, findings=findings, rows=rows)
     if len({answer.reward for answer in task.answers}) == 1:
         yield from ((row, Tied("all attempts at its task have one reward")) for row in rows)
     else:

@@ -227,7 +227,7 @@ def about_prompts(audit: Audit) -> Audit:
 
 def _mapper(source: Source, config: DataConfig, rows: Rows) -> ColumnMapper:
     columns = {field: column for field, column in source.columns.items() if field in FIELDS} | config.columns
-    return ColumnMapper(columns, source.tags, rows.all_text)
+    return ColumnMapper(columns, source.tags, rows.all_text, config.version)
 
 
 def _with_empty_answers(source: Source, config: DataConfig, end: int, tasks: bool) -> Source:

@@ -12,7 +12,8 @@ from preftune.core.errors import InputError, did_you_mean
 from preftune.data.audit.findings import Audit, Location, SourceInfo
 from preftune.data.config import DataConfig
 from preftune.data.formats.advice import attempt_columns, attempts_advice, has_failures
-from preftune.data.formats.attempts import read_attempt, with_outcome
+from preftune.data.formats.attempts import Extent, read_attempt, with_outcome
+from preftune.data.formats.canonical import NEEDS_RANKS
 from preftune.data.formats.columns import ColumnMapper, has_column
 from preftune.data.formats.decimal_commas import DecimalCommas
 from preftune.data.formats.detect import detect_layout, with_verdicts
@@ -61,7 +62,7 @@ def read_records(
                 raise InputError(f"{source.name}, {rows.doubt}.")
             if not FIELDS.isdisjoint(source.columns):
                 info.notes.append("column names come from dataset_info.json")
-            rename = ColumnMapper(columns, source.tags, rows.all_text)
+            rename = ColumnMapper(columns, source.tags, rows.all_text, config.version)
             for number, record in _records(source, rows, rename, config, audit, finds_pictures):
                 yield (index, number), record
 
@@ -103,12 +104,19 @@ def _records(
                 row = labels(row)
             if layout.name == "attempts":
                 row = {"system": row.get("instructions")} | row  # as OpenAI's Responses call it
-                record = with_outcome(read_attempt(row, earliest=True), row, grouped, listed)
+                extent: Extent = "all" if config.version > 2 else "first"
+                record = with_outcome(read_attempt(row, extent), row, grouped, listed)
             else:
                 record = _read(layout, row, config)
-            record = add_common_fields(record, row, strict=config.version > 1)
+            record = add_common_fields(record, row, config.version)
             if layout.merges_rows:
                 audit.merged += _merge(merged, number, record)
+            elif len(record.answers) > 1 and record.answers[0].rank is None:
+                if config.version < 3:
+                    raise RowError(NEEDS_RANKS, "answers")
+                audit.further_answers += len(record.answers) - 1
+                for answer in record.answers:  # unjudged, so each is an example for SFT
+                    yield number, replace(record, answers=[answer], pictures=list(map(replace, record.pictures)))
             else:
                 yield number, record
         except Unvoted:
@@ -127,17 +135,19 @@ def _records(
     for number, record in merged.values():
         rank_by_reward(record.answers, [answer.reward or 0.0 for answer in record.answers])
         yield number, record
+    info.notes += rename.notes
     _note_splits(source, sorted(splits), info, strict=config.version > 1)
     info.labels, info.unknown_labels = dict(labels.tally), dict(labels.unknown)
 
 
 def _read(layout: Layout, row: Row, config: DataConfig) -> Record:
-    """A whole conversation may end on a tool's result, and has more to learn than its last turn."""
+    """A whole conversation may end on a tool's result or a system's note, and has more to learn than its last turn."""
     if layout.name not in ("single", "labelled") or config.version == 1:
         return layout.read(row)
     field = None if first_field(row, ANSWER_FIELDS) else first_field(row, ("conversations", "messages"))
     turns = parse_messages(row[field], field) if field else []
-    while len(turns) > 1 and turns[-1]["role"] == "tool":
+    unanswered = ("tool", "system") if config.version > 2 else ("tool",)
+    while len(turns) > 1 and turns[-1]["role"] in unanswered:
         turns.pop()
     record = layout.read(row | {field: turns} if field else row)
     if layout.name == "single":
@@ -179,7 +189,7 @@ def _layout(
         raise PromptsAlone(f"{problem} {PASS_A_JUDGE}")
     meanings = config.verdicts.meanings() if config.verdicts else None
     layout = with_verdicts(name, layout, rows, config.columns.get("verdict"), meanings)
-    named = {field_name(column.split(".")[0]) for column in rename.columns.values()}
+    named = {field_name(column.split(".")[0]) for column in rename.columns.values()} | rename.also_read
     info.layout, info.about = layout.name, layout.about
     info.unused = [key for key in keys[:100] if field_name(key) not in layout.fields | named]
     for column in _left_out_of_prompts(rows, layout):

@@ -10,6 +10,7 @@ from data_helpers import CHATML, TEMPLATES, assistant, make_tokenizer, pair, pla
 
 from preftune.core.errors import InputError
 from preftune.data.tokenization import chats
+from preftune.data.tokenization.tokenizer import BatchTokenizer
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 FAMILIES = ["cohere2", "deepseekv3", "gemma3", "gemma4", "glm4moe", "gptoss", "llama3_1", "mistral", "phi3", "qwen3"]
@@ -245,23 +246,79 @@ def test_a_long_answer_is_scored_as_if_each_turn_were_found_in_the_whole_chat(na
     assert re.findall(r"step (\d+)|go on", texts(quick, tokenizer)[1]) == [str(n) for n in range(0, 15, 2)]
 
 
-def test_the_text_rendered_grows_as_the_turns_do(monkeypatch):
-    tokenizer, sizes = make_tokenizer(CHATML), []
-    render = tokenizer.apply_chat_template
+def agent_log(calls_by_question):
+    """Every other turn has a thought."""
+    chat = [system("RULE")]
+    for calls in calls_by_question:
+        chat.append(user(f"question {len(chat)}"))
+        for step in range(calls + 1):
+            thought = {"reasoning_content": f"thought {len(chat)}"} if (step + calls) % 2 else {}
+            last = step == calls
+            chat += [assistant(f"said {len(chat)}", **thought)] if last else [call(f"{step}", **thought), result()]
+    return {"messages": chat}
 
-    def counted(turns, **options):
-        sizes[-1] += len(turns)
+
+def with_branches(example):
+    return plain(example), [answer.branches for answer in example.answers]
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "qwen3_thinking_2507", "gptoss", "gemma4", "glm4moe", "laguna"])
+def test_turns_rendered_in_windows_have_the_tokens_of_whole_renderings(name, monkeypatch):
+    tokenizer, row = with_template(name), agent_log([1, 0, 9, 2, 0, 0, 7, 1])
+    whole = prepared([row], tokenizer, version=2)
+    monkeypatch.setattr(chats, "MAX_TURNS", 0)  # which refuses the row if the windows are given up
+    windowed = prepared([row], tokenizer)
+    assert with_branches(windowed[0]) == with_branches(whole[0])
+    assert windowed.audit.totals == whole.audit.totals
+
+
+NUMBERED = (
+    TEMPLATES["qwen3"]
+    .replace("m.role + '\n' + said", "m.role ~ loop.index ~ '\n' ~ said")
+    .replace("'<turn>assistant\n'", "'<turn>assistant' ~ (messages | length + 1) ~ '\n'")
+)
+
+
+def test_a_template_that_numbers_its_turns_is_given_the_whole_chat():
+    tokenizer = make_tokenizer(NUMBERED)
+    (example,) = prepared([long_answer(41)], tokenizer)
+    assert with_branches(example) == with_branches(prepared([long_answer(41)], tokenizer, version=2)[0])
+    *_, (last, _) = example.answers[0].sequences(example.prompt)
+    assert "<turn>assistant42\n" in tokenizer.decode(last)
+
+
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("chatml", lambda size: long_answer(4 * size + 1)),
+        ("qwen3_6", lambda size: agent_log([0, 1] * (size // 2))),
+        ("qwen3_6", lambda size: agent_log([size, size])),
+        ("gptoss", lambda size: agent_log([size, 0])),
+        ("qwen3", lambda size: long_answer(2 * size + 1) | {"prompt": [user("Is <turn> a marker?")]}),
+    ],
+)
+def test_the_text_rendered_and_encoded_grows_as_the_turns_do(monkeypatch, name, row):
+    tokenizer, sizes = with_template(name), []
+    render, encode = tokenizer.apply_chat_template, BatchTokenizer.encode_with_places
+
+    def rendered(turns, **options):
+        sizes[-1][0] += len(turns)
         return render(turns, **options)
 
-    monkeypatch.setattr(tokenizer, "apply_chat_template", counted)
-    for turns in (201, 801):
-        sizes.append(0)
-        prepared([long_answer(turns)], tokenizer)
-    assert sizes[1] < 4.5 * sizes[0]
+    def encoded(self, text, edges):
+        sizes[-1][1] += len(text)
+        return encode(self, text, edges)
+
+    monkeypatch.setattr(tokenizer, "apply_chat_template", rendered)
+    monkeypatch.setattr(BatchTokenizer, "encode_with_places", encoded)
+    for size in (40, 160):
+        sizes.append([0, 0])
+        prepared([row(size)], tokenizer)
+    assert all(0 < many < 5.5 * few for few, many in zip(*sizes, strict=True))
 
 
 def test_turns_past_a_limit_are_refused_by_row():
     with pytest.raises(InputError, match=r"row 2: an answer has 513 assistant turns.*limit is then 512"):
-        prepared([long_answer(21), long_answer(1025)], make_tokenizer(TEMPLATES["qwen3"]))
+        prepared([long_answer(21), long_answer(1025)], make_tokenizer(NUMBERED))
     with pytest.raises(InputError, match=r"row 1: field `chosen`: it has 10,001 messages, and the limit is 10,000"):
         prepared([long_answer(10_001)], make_tokenizer(CHATML))

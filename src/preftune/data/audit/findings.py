@@ -38,13 +38,16 @@ FINDINGS = {
     "unvoted": FindingKind("dropped", "with no vote or reward"),
     "unscored": FindingKind("dropped", "with no assistant's turn to learn, or only ones marked off as by `weight: 0`"),
     "failed_call": FindingKind("dropped", "with an attempt whose tool call has arguments that are no JSON object"),
-    "one_attempt": FindingKind("dropped", "with no other attempt at the same task and prompt to be ranked against"),
+    "one_attempt": FindingKind("dropped", "with no other attempt at the same task to be ranked against"),
     "not_good": FindingKind("dropped", "with an attempt that is not good enough to imitate (data.min_reward)"),
     "identical": FindingKind("dropped", "with identical answers"),
     "tied": FindingKind("dropped", "with no answer ranked above another"),
     "identical_after_cut": FindingKind("dropped", "whose answers are identical once truncated"),
     "cut": FindingKind("warning", "truncated to data.max_tokens"),
-    "other_prompt": FindingKind("warning", "whose task also has attempts with another prompt, system message or tools"),
+    "other_prompt": FindingKind("warning", "whose task also has attempts that another prompt or other tools set apart"),
+    "unpaired_result": FindingKind(
+        "warning", "with a tool's result that does not follow its call, by their ids, and may be read as another's"
+    ),
     "lost_text": FindingKind("warning", "from whose answers the chat template drops text, reasoning or a tool call"),
     "lost_prompt": FindingKind("warning", "from whose prompt the chat template drops a message or a part of one"),
     "lost_role": FindingKind(
@@ -115,6 +118,7 @@ class Audit:
     kept: int = 0
     merged: int = 0
     other_split: int = 0
+    further_answers: int = 0  # examples beyond the first that come from rows of several unjudged answers
     readings: dict[str, int] = field(default_factory=dict)
     totals: dict[str, int] = field(default_factory=dict)  # rows of each kind
     listed: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)  # source, row, detail
@@ -145,9 +149,9 @@ class Audit:
 
     @property
     def counts(self) -> dict[str, int]:
-        """`read` is `kept` plus `dropped` plus `merged`. Reasons that never applied are left out."""
+        """`read` + `further_answers` = `kept` + `dropped` + `merged`. Reasons that never applied are left out."""
         dropped = {f"dropped_{kind}": count for kind, count in self.totals.items() if kind in DROPPED}
-        rare = {name: count for name in ("merged", "other_split") if (count := getattr(self, name))}
+        rare = {name: count for name in ("merged", "other_split", "further_answers") if (count := getattr(self, name))}
         always = {"read": self.read, "kept": self.kept, "dropped": sum(dropped.values())}
         return {**always, **dropped, "cut": self.totals.get("cut", 0), **rare}
 

@@ -44,7 +44,10 @@ def pictures_line(found: dict[str, int]) -> str:
 def count_line(counts: dict[str, int]) -> str:
     words = {"merged": "merged into a row with the same prompt", "dropped": "dropped", "cut": "truncated"}
     rest = [f"{counts[key]:,} {word}" for key, word in words.items() if counts.get(key)]
-    return ", ".join([f"{n_rows(counts['read'])} read", f"{counts['kept']:,} kept", *rest])
+    read = f"{n_rows(counts['read'])} read"
+    if further := counts.get("further_answers"):
+        read += f" as {counts['read'] + further:,} examples, one for each answer"
+    return ", ".join([read, f"{counts['kept']:,} kept", *rest])
 
 
 def source_notes(audit: Audit) -> list[str]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import xxhash
 
 from preftune.data.formats.fields import ANSWER_FIELDS, first_field, prompt_field, prompt_of
-from preftune.data.formats.marks import is_scored
+from preftune.data.formats.marks import MARK, is_scored
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
 from preftune.data.formats.records import Message, Record
 from preftune.data.formats.turns import shows_picture
@@ -21,36 +21,38 @@ OUTCOMES = (
     | dict.fromkeys(("success", "succeeded", "pass", "passed", "resolved", "solved", "correct"), True)
     | dict.fromkeys(("failure", "fail", "failed", "unresolved", "unsolved", "incorrect"), False)
 )
+# Where the answer begins: after the last user message or the first. `all` also scores the turns before the first.
+Extent = Literal["last", "first", "all"]
 
 
-def read_attempt(row: Row, earliest: bool = False) -> Record:
-    """The answer follows the last user message, or with `earliest` the first. A `prompt` column is the prompt."""
+def read_attempt(row: Row, extent: Extent = "last") -> Record:
+    """Split a row's conversation into a prompt and one answer. A `prompt` column is the prompt."""
     try:
-        return _attempt(row, earliest)
+        return _attempt(row, extent)
     except BadArguments:
         if "reward" not in row:
             raise
         raise FailedCall from None
 
 
-def _attempt(row: Row, earliest: bool) -> Record:
+def _attempt(row: Row, extent: Extent) -> Record:
     stated, field = prompt_field(row), first_field(row, ANSWER_FIELDS)
     if field and holds_user_turn(row[field]) and not isinstance(row.get("prompt"), list):
-        return _split(parse_messages(row[field], field), field, earliest)
+        return _split(parse_messages(row[field], field), field, extent)
     prompt = prompt_of(row)
     if not field:
         if isinstance(prompt, str):
             raise RowError("it is missing. Name the conversation's column in data.columns.messages", "messages")
-        return _split(prompt, stated or "", earliest)
+        return _split(prompt, stated or "", extent)
     answer = parse_answer(row[field], field)
     if isinstance(prompt, str) or stated not in ("conversations", "messages", "input"):
         turns = answer.turns and _through_last_scored(answer.turns)
         return Record(prompt, [answer_from_turns(turns, field) if turns else answer])
     if prompt[-1]["role"] != "assistant":  # a last request, and the reply to it
-        return _split(prompt + answer.messages(), field, earliest)
+        return _split(prompt + answer.messages(), field, extent)
     if (answer.text or "").strip() not in prompt[-1]["content"]:
         raise RowError(f"`{stated}` ends with another answer. Keep one, or rename this column", field)
-    return _split(prompt, stated, earliest)
+    return _split(prompt, stated, extent)
 
 
 def answer_starts(turns: list[Message]) -> list[int]:
@@ -72,7 +74,7 @@ def _through_last_scored(turns: list[Message]) -> list[Message]:
     return turns[: scored[-1] + 1]
 
 
-def _split(turns: list[Message], field: str, earliest: bool) -> Record:
+def _split(turns: list[Message], field: str, extent: Extent) -> Record:
     turns = _through_last_scored(turns)
     if not (starts := answer_starts(turns)):
         # An agent may get its whole task in the system message.
@@ -80,8 +82,11 @@ def _split(turns: list[Message], field: str, earliest: bool) -> Record:
     if starts == [0]:
         raise RowError("it holds an answer but no prompt before it", field)
     pictured = max((place for place, turn in enumerate(turns) if shows_picture(turn)), default=0)
-    start = next((start for start in starts if earliest and start > pictured), starts[-1])
-    return Record(turns[:start], [answer_from_turns(turns[start:], field)])
+    start = next((start for start in starts if extent != "last" and start > pictured), starts[-1])
+    prompt = turns[:start]
+    if extent == "all":  # the prompt must hold the task and every picture, so the model's turns in it are marked
+        prompt = [{MARK: 1} | turn if index and is_scored(turn) else turn for index, turn in enumerate(prompt)]
+    return Record(prompt, [answer_from_turns(turns[start:], field)])
 
 
 def with_outcome(record: Record, row: Row, grouped: bool, listed: Mapping[str, bool | None]) -> Record:

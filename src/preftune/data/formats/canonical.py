@@ -6,10 +6,12 @@ from itertools import pairwise
 from typing import Any
 
 from preftune.data.formats.fields import answer_items, prompt_of
-from preftune.data.formats.messages import parse_answer
+from preftune.data.formats.messages import parse_answer, parse_messages
 from preftune.data.formats.records import RawAnswer, Record, rank_by, rank_by_reward
 from preftune.data.io.rows import Row, RowError
 from preftune.data.io.values import as_label, as_list, as_text, as_token_ids, log_probability, optional_number
+
+NEEDS_RANKS = "every answer needs a `rank`, or every answer a `reward`"
 
 
 def read_canonical(row: Row) -> Record:
@@ -37,8 +39,8 @@ def read_canonical(row: Row) -> Record:
         rank_by(answers, ranks)
     elif not ranks and len(rewards) == len(answers) > 1:
         rank_by_reward(answers, rewards)
-    elif len(answers) > 1:
-        raise RowError("every answer needs a `rank`, or every answer a `reward`", "answers")
+    elif len(answers) > 1 and (ranks or rewards):
+        raise RowError(NEEDS_RANKS, "answers")
     if record.final_token:
         if [answer.rank for answer in answers if answer.rank != 0] != [1]:
             raise RowError("a final-token row has chosen tokens of rank 0 and one of rank 1", "answers")
@@ -80,6 +82,8 @@ def _answer(item: dict[str, Any]) -> RawAnswer:
         if len(scored) != len(answer.token_ids or ()) or not any(scored):
             raise RowError("expected one flag for each of `token_ids`, at least one of them true", "scored")
         answer.scored = None if all(scored) else scored
+    if (own := item.get("own_prompt")) is not None:
+        answer.own_prompt = own if isinstance(own, str) else parse_messages(own, "own_prompt")
     if item.get("branches"):
         answer.branches = [_branch(branch) for branch in as_list(item["branches"], "branches")]
     if item.get("ended") is not None:

@@ -9,24 +9,31 @@ from typing import Any
 
 from preftune.data.formats.fields import ANSWER_FIELDS, LABEL_FIELDS, PROMPT_FIELDS, prompt_field
 from preftune.data.formats.layouts import FIELDS
-from preftune.data.formats.messages import is_message
+from preftune.data.formats.logs import SYSTEM_KEYS, logged_messages, system_content, system_key
+from preftune.data.formats.messages import holds_user_turn, is_message
 from preftune.data.io.rows import Row, RowError, field_name
 from preftune.data.io.values import describe, parse_nested
 
 _SYNONYMS = (PROMPT_FIELDS, ANSWER_FIELDS, LABEL_FIELDS)
 _WRITTEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value|tool_calls)["']\s*:""")
+_WRITTEN_LOG = re.compile(r"""\s*\[\s*\{\s*["'](type|lc|id|data|additional_kwargs)["']\s*:""")
 _ANSWER_HOLDERS = frozenset(
     side + ending for side in ("chosen", "rejected") for ending in ("", "_response", "_messages")
 ).union(("first", "second"), ANSWER_FIELDS)
+_CONVERSATION_HOLDERS = _ANSWER_HOLDERS.union(PROMPT_FIELDS)
 _PACKED = re.compile(r"""["'](messages|conversations)["']\s*:""")
 _ABSENT = object()
+_MOST_NOTES = 10
 
 
 class ColumnMapper:
     """Renames a row's columns to field names. `columns` maps a field to the user's column."""
 
-    def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], all_text: bool) -> None:
+    def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], all_text: bool, version: int) -> None:
         self.columns = columns
+        self.notes: dict[str, None] = {}  # what was read into the rows so far, or left out of them, unasked
+        self.also_read: set[str] = set()  # columns that filled a field of another name
+        self._reads_logs = version > 2
         self._tags = tags  # other names for the keys and roles of messages
         self._all_text = all_text
         self._names = lru_cache(1024)(self._field_names)
@@ -51,7 +58,44 @@ class ColumnMapper:
                 row[field] = self._messages_or_text(value, field)
         for field in _ANSWER_HOLDERS.intersection(row):
             _unpack(row, field)
-        return {field: self._standard_messages(value) for field, value in row.items()} if self._tags else row
+        if self._tags:
+            row = {field: self._standard_messages(value) for field, value in row.items()}
+        if self._reads_logs:
+            row = {field: self._logged(value) for field, value in row.items()}
+            self._add_what_stands_beside(raw, row)
+        return row
+
+    def _logged(self, value: Any) -> Any:
+        if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+            return value
+        turns, closing = logged_messages(value)
+        for kind in closing:
+            if len(self.notes) < _MOST_NOTES:
+                self.notes[f"a record after the last message ({kind[:40]}) is left out, as no model saw it"] = None
+        return turns
+
+    def _add_what_stands_beside(self, raw: dict[Any, Any], row: Row) -> None:
+        """Fill `system` and `tools` from beside the messages, under any usual name and at any depth."""
+        fields = [field for field in row if field in _CONVERSATION_HOLDERS and holds_user_turn(row[field])]
+        holders = [(f"{field}.", row[field]) for field in ("input",) if isinstance(row.get(field), dict)]
+        conversations = [row[field] for field in fields] + [
+            holder["messages"] for _, holder in holders if holds_user_turn(holder.get("messages"))
+        ]
+        for field in fields:
+            parent, dot, _ = self.columns.get(field, "").rpartition(".")
+            if dot and isinstance(holder := parse_nested(lookup(raw, parent)), dict):
+                holders.append((parent + dot, holder))
+                if "tools" not in self.columns and not row.get("tools") and holder.get("tools"):
+                    row["tools"] = holder["tools"]
+        if conversations and "system" not in self.columns and not row.get("system"):
+            for path, holder in (*holders, ("", {key: row[key] for key in SYSTEM_KEYS if key in row})):
+                if (key := system_key(holder, conversations)) is not None:
+                    row["system"] = holder[key]
+                    self.also_read.add(field_name(f"{path}{key}".split(".")[0]))
+                    self.notes[f"`{path}{key}` is read as the system message"] = None
+                    break
+        if "system" in row:
+            row["system"] = system_content(row["system"])
 
     def _field_names(self, keys: tuple[Any, ...]) -> dict[Any, str]:
         owners: dict[str, Any] = {}
@@ -70,9 +114,15 @@ class ColumnMapper:
     def _messages_or_text(self, cell: str, field: str) -> Any:
         """Parses messages that were saved as a string. Other JSON stays text, since an answer may be JSON."""
         written = _WRITTEN_MESSAGES.match(cell)
-        if not (written or self._all_text):
+        if not (written or self._all_text or (self._reads_logs and _WRITTEN_LOG.match(cell))):
             return cell
         value = self._standard_messages(parse_nested(cell))
+        if self._reads_logs and isinstance(value, list):
+            turns, _ = logged_messages(value)
+            if holds_user_turn(turns) and all(map(is_message, turns)):
+                return value
+        if not (written or self._all_text):
+            return cell
         if is_message(value) or (isinstance(value, list) and value and all(map(is_message, value))):
             return value
         if written and self._all_text and isinstance(value, str):

@@ -11,6 +11,7 @@ from preftune.data.formats.marks import settle_marks
 from preftune.data.formats.messages import parse_messages, user
 from preftune.data.formats.pictures import PICTURE_FIELDS, settle_pictures
 from preftune.data.formats.records import MAX_ANSWERS, Message, Record
+from preftune.data.formats.tool_results import pair_results
 from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError
 from preftune.data.io.values import as_dict, as_list, as_text, describe, optional_number, required
@@ -116,8 +117,9 @@ def _lost_column(record: Record, row: Row) -> str | None:
     return None if {turn["content"] for turn in earlier} <= set(texts) else "history"
 
 
-def add_common_fields(record: Record, row: Row, strict: bool) -> Record:
-    """Add what any layout may carry beside its prompt and answers. `data.version=1` is not `strict`."""
+def add_common_fields(record: Record, row: Row, version: int) -> Record:
+    """Add what any layout may carry beside its prompt and answers, by the rules of `data.version`."""
+    strict = version > 1
     if len(record.answers) > MAX_ANSWERS:
         raise RowError(f"it has {len(record.answers):,} answers, and the limit is {MAX_ANSWERS}")
     if not row.keys().isdisjoint(_OTHER_MEDIA):
@@ -125,6 +127,8 @@ def add_common_fields(record: Record, row: Row, strict: bool) -> Record:
             if values.parse_nested(row.get(field)) not in (None, "", []):
                 raise RowError("only text and pictures can be trained on. Remove this column to use the rest", field)
     settle_marks(record, strict)
+    if version > 2:
+        pair_results(record)
     if isinstance(row.get("system"), list):  # Anthropic's blocks of text
         row = row | {"system": parse_messages({"role": "system", "content": row["system"]}, "system")[0]["content"]}
     if (system := row.get("system")) is not None and record.prompt is not None and not record.final_token:

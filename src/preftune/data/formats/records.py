@@ -36,6 +36,7 @@ class RawAnswer:
     scored: list[bool] | None = None
     branches: list[tuple[int, int]] | None = None
     ended: bool | None = None  # False for a sampled answer that was cut off
+    own_prompt: str | list[Message] | None = None  # of an attempt whose user worded the task in another way
 
     def messages(self) -> list[Message]:
         return self.turns or [{"role": "assistant", "content": self.text}]
@@ -46,7 +47,7 @@ class RawAnswer:
             form["tool_calls"] = self.turns[0]["tool_calls"]
         elif self.turns:
             form["messages"] = self.turns
-        for key in ("token_ids", "scored", "branches", "ended", "rank", "label", "reward", "ref_logp"):
+        for key in ("own_prompt", "token_ids", "scored", "branches", "ended", "rank", "label", "reward", "ref_logp"):
             if (value := getattr(self, key)) is not None:
                 form[key] = value
         return form

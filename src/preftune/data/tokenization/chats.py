@@ -13,6 +13,7 @@ from preftune.data.formats.marks import MARK, is_scored
 from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Record
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
+from preftune.data.tokenization.branches import Branch, Branches, ScoredText, branches_by_windows
 from preftune.data.tokenization.chat_template import SAMPLE_ANSWER, THINK_TAGS, ChatTemplate
 from preftune.data.tokenization.coverage import Coverage
 from preftune.data.tokenization.dialect import QUESTION
@@ -24,8 +25,6 @@ _THOUGHT_END = re.compile(r"(</\w+>|<\w+\|>|\[/\w+\])\s*\Z")
 MAX_TURNS = 512  # scored turns of one answer, where each needs the chat before it rendered again
 _FEW_TURNS = 64
 
-Branch = tuple[str, list[Span]]  # a text, and what to score in it
-
 
 @dataclass(slots=True)
 class ChatText:
@@ -34,7 +33,7 @@ class ChatText:
     findings: set[str]
     closers: list[str] = field(default_factory=list)  # the stop token that was added to each, if any
     spans: list[list[Span]] | None = None  # what to score in each, unless that is all after the prompt
-    branches: list[list[Branch]] | None = None  # further texts to score for each
+    branches: list[list[Branch]] | None = None  # what follows each whole, where the template rewrites history
 
 
 def split_prefill(prompt: list[Message]) -> tuple[list[Message], str]:
@@ -43,9 +42,14 @@ def split_prefill(prompt: list[Message]) -> tuple[list[Message], str]:
 
 
 class ChatWriter:
-    def __init__(self, tokenizer: Any, template: ChatTemplate, stop_tokens: Sequence[int], by_turn: bool) -> None:
-        """`by_turn` gives each turn as the model meets and writes it. Otherwise the template writes chats whole."""
-        self.template, self._by_turn = template, by_turn
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate, stop_tokens: Sequence[int], by_turn: bool, in_windows: bool
+    ) -> None:
+        """`by_turn` gives each turn as the model meets and writes it. Otherwise the template writes chats whole.
+
+        With `in_windows`, a long chat's turns are rendered with their neighbours only, where that gives the same text.
+        """
+        self.template, self._by_turn, self._in_windows = template, by_turn, in_windows
         self._coverage = Coverage(template)
         self.endings = Endings(tokenizer, stop_tokens, template.ending, template.following, template.end_of_turn)
         of_tools = Guard(template.all_markers) if by_turn else None
@@ -92,8 +96,8 @@ class ChatWriter:
         """Turns share a text until the template rewrites what came before. Then a branch begins."""
         findings: set[str] = set()
 
-        def turn_at(chat: list[Message], place: int) -> Branch:
-            text = self._chats(chat[:place], [[chat[place]]], record, may_move_answers)
+        def last_turn(chat: list[Message]) -> ScoredText:
+            text = self._chats(chat[:-1], [chat[-1:]], record, may_move_answers)
             findings.update(text.findings)
             (whole,) = text.wholes
             return whole, text.spans[0] if text.spans else [(common_prefix_length(text.opening, whole), len(whole))]
@@ -102,29 +106,32 @@ class ChatWriter:
         for turns in answers:
             chat = prompt + turns
             places = [place for place in range(len(prompt), len(chat)) if is_scored(chat[place])]
-            branches = []
+            earlier = [place for place, turn in enumerate(prompt) if is_scored(turn, default=0)]
+            branches = Branches()
             if len(places) > _FEW_TURNS and self._only_appends(chat, places, record):
                 with suppress(RowError):  # then each turn is rendered, which says what is wrong, if anything is
                     text = self._chats(prompt, [turns], record, may_move_answers)
                     if text.spans and text.findings.isdisjoint(("lost_text", "stop_added", "rewritten")):
                         findings |= text.findings
-                        branches, places = [(text.wholes[0], text.spans[0])], []
-            earlier = [place for place, turn in enumerate(prompt) if is_scored(turn, default=0)]
+                        branches.add_whole(text.wholes[0], text.spans[0])
+                        places = []
+            if places and self._in_windows and not record.pictures:
+                before = set(findings)
+                if windowed := branches_by_windows(chat, places, last_turn):
+                    branches, places = windowed, []
+                else:
+                    findings &= before
             if len(places) + len(earlier) > MAX_TURNS:
                 raise RowError(
                     f"an answer has {len(places) + len(earlier):,} assistant turns. This chat template rewrites "
                     f"earlier turns, and the limit is then {MAX_TURNS}. Split the conversation"
                 )
-            for place in places:
-                whole, spans = turn_at(chat, place)
-                if branches and whole.startswith(branches[-1][0]) and spans[0][0] >= len(branches[-1][0]):
-                    spans = branches.pop()[1] + spans
-                branches.append((whole, spans))
-            # The latest first, so that each shares its beginning with the branch before it.
-            found.append(branches + [turn_at(chat, place) for place in reversed(earlier)])
-        firsts = [branches[0] for branches in found]
-        wholes, spans_of_each = [whole for whole, _ in firsts], [spans for _, spans in firsts]
-        return ChatText("", wholes, findings, spans=spans_of_each, branches=[branches[1:] for branches in found])
+            # The prompt's turns go latest first, so that each shares its beginning with the branch before it.
+            for place in (*places, *reversed(earlier)):
+                branches.add_whole(*last_turn(chat[: place + 1]))
+            found.append(branches.finished())
+        wholes, spans = [own[0].text for own in found], [own[0].spans for own in found]
+        return ChatText("", wholes, findings, spans=spans, branches=[own[1:] for own in found])
 
     def _only_appends(self, chat: list[Message], places: list[int], record: Record) -> bool:
         """Whether the first and last turns of a long chat, and what they follow, stay as they were written."""

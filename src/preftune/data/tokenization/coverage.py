@@ -35,8 +35,11 @@ class Coverage:
             pieces = _pieces(turn)
             shape.append((*turn, turn["role"], len(turn.get("tool_calls", ())), *(kind for _, kind in pieces)))
             for text, is_thought in pieces:
+                # A text that is missing is searched for in the whole chat, so each kind of loss is found only once.
+                if (if_lost := _finding(index >= first, is_thought)) in found:
+                    continue
                 if (at := _find(text.strip(), whole, cursor)) < 0:
-                    found.add(_finding(index >= first, is_thought))
+                    found.add(if_lost)
                 cursor = max(cursor, at)
         key = tuple(shape)
         if key not in self._by_shape:

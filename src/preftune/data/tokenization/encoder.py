@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from itertools import chain, pairwise
+from itertools import islice
 from typing import Any
 
 from preftune.core.errors import InputError
@@ -17,16 +17,19 @@ from preftune.data.formats.messages import user
 from preftune.data.formats.records import THOUGHT_KEYS, Message, RawAnswer, Record
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
+from preftune.data.tokenization.branches import Branch, EditedText
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
-from preftune.data.tokenization.chats import MAX_TURNS, Branch, ChatText, ChatWriter, split_prefill
+from preftune.data.tokenization.chats import MAX_TURNS, ChatText, ChatWriter, split_prefill
 from preftune.data.tokenization.markers import Endings, Guard, control_tokens
 from preftune.data.tokenization.spans import Span
 from preftune.data.tokenization.tokenizer import BREAK, BatchTokenizer
 
 _ENDING_TOKENS = 3  # at most, that a template writes after an answer
+_REACHES = (120, 2**12, 2**17)  # characters, within which a special token is looked for
 
 Ids = list[int]
 Masked = tuple[Ids, list[bool]]  # a sequence, and which of its tokens are scored
+Revision = tuple[int, Ids, list[bool]]  # how many tokens of the sequence before stay, and what follows them
 
 
 @dataclass(slots=True)
@@ -42,16 +45,36 @@ class Encoded:
         ends = [*(start for start, _ in starts[1:]), len(self.answers[index])]
         return max(depth + end - start for (start, depth), end in zip(starts, ends, strict=True))
 
-    def add_branch(self, index: int, previous: Ids, ids: Ids, mask: list[bool]) -> None:
-        """Add the sequence `ids` to an answer whose latest sequence is `previous`. Both start with the prompt."""
-        shared = min(common_prefix_length(previous, ids), mask.index(True))
-        if not shared:
-            raise RowError("the chat template begins the chat differently for two of its turns. Set data.template")
-        if shared < len(previous):
-            self.branches.setdefault(index, []).append((len(self.answers[index]), shared - len(self.prompt)))
-        scored = (self.scored[index] or [True] * len(self.answers[index])) + mask[shared:]
-        self.answers[index] += ids[shared:]
+    def add_branches(self, index: int, revisions: Iterable[Revision]) -> None:
+        """Add sequences to an answer that has one so far. Each revises the one before, prompt included."""
+        tokens = self.answers[index]
+        sequence, scored = self.prompt + tokens, self.scored[index] or [True] * len(tokens)
+        for kept, ids, mask in revisions:
+            same = min(common_prefix_length(sequence[kept:], ids), mask.index(True))
+            if not kept + same:
+                raise RowError("the chat template begins the chat differently for two of its turns. Set data.template")
+            if kept + same < len(sequence):
+                self.branches.setdefault(index, []).append((len(tokens), kept + same - len(self.prompt)))
+            tokens += ids[same:]
+            scored += mask[same:]
+            sequence[kept:] = ids
         self.scored[index] = None if all(scored) else scored
+
+    def add_answer(self, other: Encoded) -> None:
+        """Add the one answer of `other`. Where its prompt is another, it branches off this one where they part."""
+        (tokens,), (scored,), branches = other.answers, other.scored, other.branches.get(0, [])
+        shared = common_prefix_length(self.prompt, other.prompt)
+        if not shared:
+            raise RowError("its task's attempts begin with different tokens, so they need a chat template")
+        lead, own = other.prompt[shared:], []
+        if shared < len(self.prompt):
+            # A branch needs a token before it. This one is not scored, and as a last token it is never computed.
+            lead, own = [self.prompt[-1], *lead], [(1, shared - len(self.prompt))]
+        own += [(start + len(lead), depth + len(other.prompt) - len(self.prompt)) for start, depth in branches]
+        if own:
+            self.branches[len(self.answers)] = own
+        self.answers.append(lead + tokens)
+        self.scored.append([False] * len(lead) + (scored or [True] * len(tokens)) if lead else scored)
 
 
 @dataclass(slots=True)
@@ -80,7 +103,7 @@ class CharacterEncoder:
             return _given_ids(record)
         texts = [
             _plain_text(record.prompt or ""),
-            *(_plain_text(answer.turns or answer.text or "") for answer in record.answers),
+            *(_plain_text(one.own_prompt or "") + _plain_text(one.turns or one.text or "") for one in record.answers),
         ]
         return Rendered("no_tokenizer", texts, lambda ids: Encoded(ids[0], ids[1:], [None] * (len(ids) - 1)))
 
@@ -113,9 +136,9 @@ def _scored_places(chat: list[Message], first: int) -> list[int]:
     return scored
 
 
-def _sequence(encoded: Encoded) -> Masked:
+def _sequence(encoded: Encoded) -> Revision:
     (answer,) = encoded.answers
-    return encoded.prompt + answer, [False] * len(encoded.prompt) + [True] * len(answer)
+    return 0, encoded.prompt + answer, [False] * len(encoded.prompt) + [True] * len(answer)
 
 
 class TokenEncoder:
@@ -134,6 +157,7 @@ class TokenEncoder:
         With `rewards`, a chat is left as the template writes it whole, since that is what a reward model is given.
         """
         self._by_turn = config.version > 1 and not rewards
+        self._in_windows = config.version > 2
         self._tokenizer, self.processor = tokenizer, processor
         self._stop_tokens = list(stop_tokens)
         self._batch_tokenizer = BatchTokenizer(tokenizer)
@@ -168,7 +192,7 @@ class TokenEncoder:
 
     @cached_property
     def _writer(self) -> ChatWriter:
-        return ChatWriter(self._tokenizer, self._template, self._stop_tokens, self._by_turn)
+        return ChatWriter(self._tokenizer, self._template, self._stop_tokens, self._by_turn, self._in_windows)
 
     @cached_property
     def _picture_writer(self) -> ChatWriter:
@@ -177,7 +201,7 @@ class TokenEncoder:
         if self._setting == "none" or not source or self._sanitizes:
             raise InputError("pictures need a chat template that writes them. Set data.template to auto or a file.")
         template = ChatTemplate(self._tokenizer, source, self.processor.placeholder)
-        return ChatWriter(self._tokenizer, template, self._stop_tokens, self._by_turn)
+        return ChatWriter(self._tokenizer, template, self._stop_tokens, self._by_turn, self._in_windows)
 
     def has_markers(self, prompt: str, pictures: bool) -> bool:
         """Whether a plain prompt looks as if it had been through a chat template. Only `auto` asks."""
@@ -190,6 +214,8 @@ class TokenEncoder:
         return self._without_template[1].begins(prompt.removeprefix(self._begin_text).lstrip())
 
     def render(self, record: Record) -> Rendered:
+        if record.prompt_ids is None and any(answer.own_prompt is not None for answer in record.answers):
+            return self._with_own_prompts(record)
         if record.prompt_ids is not None or record.final_token or not self._by_turn:
             return self._render(record)
         if all(map(self._spells_its_text, record.answers)):
@@ -197,6 +223,29 @@ class TokenEncoder:
         if not any(answer.token_ids or answer.ended is False for answer in record.answers):
             return self._render(record)
         return self._from_sampled_text(record)
+
+    def _with_own_prompts(self, record: Record) -> Rendered:
+        """Render each answer after its own prompt, and join them in one example."""
+        if record.pictures or record.final_token:
+            raise RowError("with pictures or final tokens, a row's answers must share their prompt", "own_prompt")
+        parts = [
+            self.render(
+                replace(record, prompt=one.own_prompt or record.prompt, answers=[replace(one, own_prompt=None)])
+            )
+            for one in record.answers
+        ]
+        main = next((index for index, answer in enumerate(record.answers) if answer.own_prompt is None), 0)
+
+        def finish(ids: list[Ids]) -> Encoded:
+            remaining = iter(ids)
+            each = [part.finish(list(islice(remaining, len(part.texts)))) for part in parts]
+            encoded = Encoded(each[main].prompt, [], [])
+            for one in each:
+                encoded.add_answer(one)
+            return encoded
+
+        findings = sorted({finding for part in parts for finding in part.findings})
+        return Rendered(parts[main].mode, [text for part in parts for text in part.texts], finish, findings)
 
     def _spells_its_text(self, answer: RawAnswer) -> bool:
         """Sampled ids do not, once the text was edited or under another tokenizer."""
@@ -375,7 +424,7 @@ class TokenEncoder:
         ]
         return self._split(render(prompt, open_turn=True), wholes)
 
-    def _sanitized_turns(self, prompt: list[Message], turns: list[Message], record: Record) -> list[Masked]:
+    def _sanitized_turns(self, prompt: list[Message], turns: list[Message], record: Record) -> list[Revision]:
         chat, found = prompt + turns, []
         for place in _scored_places(chat, len(prompt)):
             history = list(map(without_mark, chat[:place]))
@@ -402,21 +451,30 @@ class TokenEncoder:
         """Score only the tokens of the spans."""
         later = text.branches or [[]] * len(text.wholes)
         answers = zip(text.wholes, text.spans or (), later, strict=True)
-        return self._joined([self._sequences([(whole, spans), *rest]) for whole, spans, rest in answers])
+        return self._joined([self._sequences([Branch(0, whole, spans), *rest]) for whole, spans, rest in answers])
 
-    def _sequences(self, branches: list[Branch]) -> Iterator[Masked]:
+    def _sequences(self, branches: list[Branch]) -> Iterator[Revision]:
         """Each branch is encoded from the last special token that it shares with the one before."""
-        earlier, ids = "", Ids()
-        for text, spans in branches:
-            shared = text[: min(common_prefix_length(earlier, text), spans[0][0])]
-            cut = 0 if BREAK in text or BREAK in earlier else self._batch_tokenizer.last_boundary(shared)
-            dropped = self.encode([earlier[cut:]])[0] if cut else []
+        earlier, ids, has_break = EditedText(), Ids(), False
+        for kept, added, spans in branches:
+            has_break |= BREAK in added
+            cut = 0 if has_break and not self._in_windows else self._last_boundary(earlier, kept)
+            dropped = self.encode([earlier.since(cut)])[0] if cut else []
             if not dropped or ids[-len(dropped) :] != dropped:
                 cut, dropped = 0, ids
-            kept = ids[: len(ids) - len(dropped)]
-            tail, mask = self._mask(text[cut:], [(start - cut, end - cut) for start, end in spans])
-            earlier, ids = text, kept + tail
-            yield ids, [False] * len(kept) + mask
+            earlier.replace_from(kept, added)
+            tail, mask = self._mask(earlier.since(cut), [(start - cut, end - cut) for start, end in spans])
+            count = len(ids) - len(dropped)
+            ids[count:] = tail
+            yield count, tail, mask
+
+    def _last_boundary(self, text: EditedText, end: int) -> int:
+        """Where the last special token before `end` starts, or 0."""
+        for reach in _REACHES:
+            start = max(end - reach, 0)
+            if found := self._batch_tokenizer.last_boundary(text.between(start, end), reach):
+                return start + found
+        return 0
 
     def _mask(self, text: str, spans: list[Span]) -> Masked:
         ids, places = self._batch_tokenizer.encode_with_places(text, [edge for span in spans for edge in span])
@@ -427,18 +485,16 @@ class TokenEncoder:
             raise RowError("the chat template renders nothing for an answer")
         return ids, mask
 
-    def _joined(self, answers: Sequence[Iterable[Masked]]) -> Encoded:
+    def _joined(self, answers: Sequence[Iterable[Revision]]) -> Encoded:
         """From each answer's sequences. The prompt is what the first ones share before any scored token."""
         later = [iter(sequences) for sequences in answers]
-        firsts = [next(sequences) for sequences in later]
-        wholes, masks = zip(*firsts, strict=True)
+        _, wholes, masks = zip(*map(next, later), strict=True)
         kept = min(*(mask.index(True) for mask in masks), *(common_prefix_length(wholes[0], whole) for whole in wholes))
         scored = [None if all(mask[kept:]) else mask[kept:] for mask in masks]
         encoded = self._with_begin_token(wholes[0][:kept], [whole[kept:] for whole in wholes], scored)
         begin = encoded.prompt[: len(encoded.prompt) - kept]
-        for index, (first, rest) in enumerate(zip(firsts, later, strict=True)):
-            for (previous, _), (ids, mask) in pairwise(chain([first], rest)):
-                encoded.add_branch(index, begin + previous, begin + ids, [False] * len(begin) + mask)
+        for index, rest in enumerate(later):
+            encoded.add_branches(index, ((len(begin) + count, ids, mask) for count, ids, mask in rest))
         return encoded
 
     def _with_begin_token(self, prompt: Ids, answers: list[Ids], scored: list[list[bool] | None]) -> Encoded:

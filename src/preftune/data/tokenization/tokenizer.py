@@ -103,9 +103,9 @@ class BatchTokenizer:
                 break
         return together[len(before) :]
 
-    def last_boundary(self, text: str) -> int:
-        """Where the last special token near the end of `text` starts, or 0. No token spans that point."""
-        found = self._boundaries.findall(text, max(len(text) - 120, 0)) if self._boundaries else None
+    def last_boundary(self, text: str, within: int = 120) -> int:
+        """Where the last special token in the last `within` characters starts, or 0. No token spans that point."""
+        found = self._boundaries.findall(text, max(len(text) - within, 0)) if self._boundaries else None
         return text.rfind(found[-1]) if found else 0
 
     @cached_property
