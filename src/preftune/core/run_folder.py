@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from preftune.core.errors import InputError
+from preftune.core.errors import InputError, RunError
 from preftune.core.paths import write_atomically
 from preftune.core.record import record_damage
 
@@ -65,6 +65,18 @@ class Run:
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of `metrics.jsonl`."""
         return RunFolder(self.path).metrics()
+
+
+@contextmanager
+def explained_write(file: Path) -> Iterator[None]:
+    """Name a run's file that cannot be written, and the way on. Resuming drops a line that was cut short."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {file}: {error.strerror}. Make room and add --resume, which goes on from the newest "
+            "checkpoint."
+        ) from error
 
 
 class OutFolder:
@@ -171,11 +183,12 @@ class RunFolder(OutFolder):
         return lines
 
     def add_metrics(self, line: Mapping[str, Any]) -> None:
-        with self._metrics_file.open("a", encoding="utf-8") as file:
+        with explained_write(self._metrics_file), self._metrics_file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
 
     def add_samples(self, lines: Iterable[str]) -> None:
-        with (self.path / SAMPLES).open("a", encoding="utf-8", newline="\n") as file:
+        path = self.path / SAMPLES
+        with explained_write(path), path.open("a", encoding="utf-8", newline="\n") as file:
             file.writelines(lines)
 
     def keep_samples(self, last_step: int) -> None:

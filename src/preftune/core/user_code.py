@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, InvalidStateError, wait
 from contextlib import suppress
-from functools import cache
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any
 
 from preftune.core.errors import first_line
+from preftune.core.event_loops import AsyncCall, as_failure
 
 # A call of exit() must not end the command as a success.
 FAILURES = Exception, SystemExit
 _PATIENCE_SECONDS = 0.05
+_TICKS = 20  # how often in its time limit a call is looked at
+_awaited: ContextVar[list[AsyncCall] | None] = ContextVar("awaited", default=None)  # by a worker's current job
 
 
 def described(error: BaseException) -> str:
@@ -32,36 +35,27 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+class Terminated(SystemExit):
+    """A signal has asked the process to end. Unlike a call of exit() in the user's code, it is passed on."""
+
+
 def started(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-    """A plain function has ended when this returns. An async one goes on beside the caller."""
+    """Call `function`. A plain function has ended when this returns. An async one goes on beside the caller."""
     future: Future[Any] = Future()
-
-    async def finish(awaitable: Awaitable[Any]) -> None:
-        try:
-            future.set_result(await awaitable)
-        except BaseException as error:  # SystemExit would end the event loop, and the caller would wait for ever
-            if not future.done():
-                future.set_exception(error if isinstance(error, FAILURES) else RuntimeError(described(error)))
-
     try:
         result = function(*arguments, **keywords)
-    except FAILURES as error:
-        future.set_exception(error)
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt | Terminated) and threading.current_thread() is threading.main_thread():
+            raise
+        future.set_exception(as_failure(error))
         return future
     if inspect.isawaitable(result):
-        task = asyncio.run_coroutine_threadsafe(finish(result), _event_loop())
-        future.add_done_callback(lambda own: own.cancelled() and task.cancel())
+        call = AsyncCall(result, future)
+        if (awaited := _awaited.get()) is not None:
+            awaited.append(call)
     else:
         future.set_result(result)
     return future
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since async clients are tied to their loop. In a thread, since a notebook has its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
 
 
 class _Turns:
@@ -96,17 +90,13 @@ class Worker:
             threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
             weakref.finalize(self, self._jobs.put, None)
         future: Future[Any] = Future()
-        running: list[Future[Any]] = []
+        awaited: list[AsyncCall] = []
         self._idle = idle = threading.Event()
+        watch = threading.Thread(target=_time_out, args=(future, awaited, self._timeout), daemon=True)
 
-        def end(own: Future[Any] | None) -> None:
-            timer.cancel()
-            with suppress(InvalidStateError):
-                if own is None or own.cancelled():
-                    future.set_exception(TimedOut(f"no result within {self._timeout:g} seconds"))
-                    for call in running:
-                        call.cancel()
-                elif error := own.exception():
+        def end(own: Future[Any]) -> None:
+            with suppress(InvalidStateError, CancelledError):  # it has timed out
+                if (error := own.exception()) is not None:
                     future.set_exception(error)
                 else:
                     future.set_result(own.result())
@@ -114,17 +104,34 @@ class Worker:
         def job() -> None:
             _turns.take(idle, self._timeout)
             if self._threads:
-                timer.start()
-            running.append(started(function, *arguments, **keywords))
-            idle.set()
+                watch.start()
+            outer = _awaited.set(awaited)
+            try:
+                own = started(function, *arguments, **keywords)
+            finally:
+                _awaited.reset(outer)
+                idle.set()
+            own.add_done_callback(end)
             if not self._threads:
-                timer.start()
-            running[0].add_done_callback(end)
+                watch.start()
 
-        timer = threading.Timer(self._timeout, end, (None,))
-        timer.daemon = True
         job() if self._jobs is None else self._jobs.put(job)
         return future
+
+
+def _time_out(future: Future[Any], awaited: list[AsyncCall], limit: float) -> None:
+    """Fail `future` once it has had `limit` seconds, not counting those in which another call blocks the event loop."""
+    spent, tick = 0.0, min(limit / _TICKS, 1.0)
+    while spent < limit:
+        before = time.monotonic()
+        if wait([future], tick).done:
+            return
+        seconds, pending = time.monotonic() - before, [call for call in awaited if not call.future.done()]
+        spent += pending[-1].charge(seconds, limit) if pending else seconds
+    with suppress(InvalidStateError):
+        future.set_exception(TimedOut(f"no result within {limit:g} seconds"))
+    for call in awaited:
+        call.cancel()
 
 
 class TimedOut(TimeoutError):
