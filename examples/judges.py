@@ -3,7 +3,7 @@
 import re
 
 
-def correct(prompt, answer, row):
-    """1 if the answer names the right word and no other word of the list, else 0."""
-    words = set(re.findall(r"[a-z]+", answer.lower()))
+def correct(prompt, final_answer, row):
+    """1 if the final answer names the right word and no other word of the list, else 0."""
+    words = set(re.findall(r"[a-z]+", final_answer.lower()))
     return float(row["answer"] in words and words.isdisjoint(row["others"]))

@@ -183,3 +183,36 @@ def test_rows_with_one_prompt_stay_on_one_side_of_the_holdout(episodes):
     held_out = {one["prompt"] for one in json.loads((run.path / "evaluation.json").read_text())["samples"]}
     trained = {row["prompt"] for row in samples_of(run)}
     assert (len(held_out), len(trained), held_out & trained) == (3, 9, set())
+
+
+def test_every_command_reuses_its_environments_and_closes_them(episodes, speaker, tmp_path):
+    made, still_open = [], set()
+
+    class Held(Game):
+        def __init__(self):
+            made.append(self)
+            still_open.add(self)
+
+        def close(self):
+            still_open.remove(self)
+
+    (data := tmp_path / "tasks.jsonl").write_text("".join(json.dumps(task) + "\n" for task in TASKS))
+    env = {"factory": Held}
+    run = episodes(data=data, env=env, eval={"holdout": 0.1, "skills": False})
+    assert (len(made), still_open) == (12, set())
+    with pytest.raises(Crash):
+        episodes("crashed", env=env, callbacks=[crash_at(1)])
+    preftune.evaluate(run.path, env=env)
+    preftune.sample(model=speaker, data=TASKS[:2], out=tmp_path / "s.jsonl", env=env)
+    preftune.plan(model=speaker, data=data, env=env)
+    assert (len(made) > 24, still_open) == (True, set())
+
+
+def test_episodes_that_run_out_of_tokens_say_whose_tokens_those_were(episodes, caplog):
+    class Wordy(Game):
+        def reply(self, answer):
+            return "w3 " * 70
+
+    run = episodes(env={"factory": Wordy}, train={"max_steps": 1})
+    assert column(run, "episodes/environment_tokens") == [73]
+    assert "`length` counts, and tools' results and replies took 73. Both count towards the limit" in caplog.text

@@ -1,7 +1,9 @@
+import errno
 import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -309,3 +311,23 @@ def test_a_noisy_judge_that_raised_resumes_once_it_is_mended(online, here):
     (here / "leaves.py").write_text("import sys\nsys.exit(0)\n")
     with pytest.raises(InputError, match=r"cannot import leaves.*called exit"):
         online("other", judge="leaves:judge")
+
+
+@pytest.mark.parametrize("name", ["samples.jsonl", "metrics.jsonl"])
+def test_a_full_disk_names_the_file_and_the_run_resumes(online, monkeypatch, name):
+    whole, real = online("whole"), Path.open
+
+    def fill(line):
+        def full(path, mode="r", *arguments, **options):
+            if (path.name, mode) == (name, "a"):
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(path, mode, *arguments, **options)
+
+        monkeypatch.setattr(Path, "open", full)
+
+    with pytest.raises(preftune.RunError, match=rf"Cannot write .*{name}: No space left on device.*--resume"):
+        online(callbacks=[fill])
+    monkeypatch.setattr(Path, "open", real)
+    resumed = online(resume=True)
+    assert_identical(resumed, whole)
+    assert samples_of(resumed) == samples_of(whole)

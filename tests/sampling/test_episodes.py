@@ -8,87 +8,22 @@ import signal
 import sqlite3
 import threading
 import time
-from pathlib import Path
 
-import numpy as np
 import pytest
 import transformers
 import trl
-from online import sequences
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from scripted import CALL, add, played
+from templates import stops_of, tokenizer_for
 
 from preftune import InputError, data
-from preftune.core.types import Example
 from preftune.core.user_code import Worker
-from preftune.data.prompts import Prompt
 from preftune.data.tokenization.chat_template import ChatTemplate
-from preftune.sampling.config import EnvConfig
-from preftune.sampling.episodes.environment import Environment
-from preftune.sampling.episodes.episode import Episode
-from preftune.sampling.episodes.transcript import TurnFormat
-from preftune.sampling.sample import written_answers
 
-CHATML = ["<|im_end|>"]
-STOPS = {
-    "qwen2_5": CHATML,
-    "qwen3": CHATML,
-    "qwen3_5_think": CHATML,
-    "qwen3_5_nothink": CHATML,
-    "qwen3_coder": CHATML,
-    "nemotron_3_nano": CHATML,
-    "llama3_1": ["<|eot_id|>", "<|eom_id|>"],
-    "glm4_7": ["<|user|>", "<|observation|>"],
-    "gptoss": ["<|return|>", "<|call|>"],
-    "mistral_medium_3_5": ["</s>"],
-    "deepseekv4_1_flash": ["<\uff5cend\u2581of\u2581sentence\uff5c>"],
-    "gemma4": ["<turn|>", "<|tool_response>"],
-}
-CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
-
-
-def tokenizer_for(name):
-    """A token for each byte, one for `ab`, and the template's markers."""
-    template = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
-    letters = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
-    backend = Tokenizer(models.BPE({letter: place for place, letter in enumerate(letters)}, [("a", "b")]))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    stops = STOPS.get(name, CHATML)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token=stops[0])
-    markers = re.findall(r"<[|\uff5c][^<>\s]+>|<\w+\|>|\[/?[A-Z_]{4,}\]", template)
-    tokenizer.add_special_tokens({"additional_special_tokens": sorted({*markers, *stops})})
-    tokenizer.add_tokens(sorted(set(re.findall(r"</?(?:think|tool_call|tool_response)>", template))))
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-def add(first: int, label: str) -> str:
-    """Add one.
-
-    Args:
-        first: A number.
-        label: Its name.
-    """
-    return f"{label} is {first + 1}"
-
-
-def played(turns, name="qwen3", tools=(add,), factory=None, max_tokens=5000, tokenizer=None, **settings):
-    """`turns` are texts or ids. One that lacks a stop token is given the first."""
-    tokenizer = tokenizer or tokenizer_for(name)
-    stops = tokenizer.convert_tokens_to_ids(STOPS.get(name, CHATML))
-    passed = {f"t:{n}": tool for n, tool in enumerate(tools)}
-    config = EnvConfig(tools=list(passed) or None, factory=factory and "e:e", **settings)
-    form = TurnFormat(tokenizer, ChatTemplate(tokenizer, None), stops)
-    prompt = Prompt(Example(np.zeros(1, np.int32), (), source="row 1"), 1, {"prompt": "Go."}, {"prompt": "Go."})
-    episode, seen = Episode(Environment(config, passed | {"e:e": factory}, form), prompt, max_tokens, None), []
-    for turn in turns:
-        if episode.settle() and episode.sample is None:
-            ids = tokenizer.encode(turn, add_special_tokens=False) if isinstance(turn, str) else turn
-            seen.append((episode.context, (ids + stops[:1] * (ids[-1] not in stops))[: episode.room]))
-            episode.say(seen[-1][1])
-    episode.settle()
-    opening, (answer,) = written_answers([episode.sample])
-    assert sequences({"prompt_ids": opening}, answer) == seen
-    return episode.sample, [tokenizer.decode(context) for context, _ in seen], tokenizer
+FAMILIES = [
+    *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "nemotron_3_nano", "llama3_1", "glm4_7"),
+    *("gptoss", "mistral_medium_3_5", "deepseekv4_1_flash", "gemma4", "lfm2_2_5_v4", "olmo3_instruct", "muse_spark"),
+    "inkling",
+]
 
 
 class Chat:
@@ -100,7 +35,7 @@ class Chat:
         return self.replies.pop(0) if self.replies else None
 
 
-@pytest.mark.parametrize("name", STOPS)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_each_turn_has_the_context_that_the_template_gives_it(name):
     tokenizer = tokenizer_for(name)
     template, tools = ChatTemplate(tokenizer, None), [transformers.utils.get_json_schema(add)]
@@ -124,7 +59,7 @@ def test_each_turn_has_the_context_that_the_template_gives_it(name):
     for place, context in zip((1, 3, 5, 7), contexts, strict=True):
         whole, end = render(chat[: place + 1]), chat[place - 1]["content"]
         said = whole.rpartition(end)[2].removeprefix(context.rpartition(end)[2])
-        turns.append(re.match(f"(?s).*?({'|'.join(map(re.escape, STOPS[name]))}|\\Z)", said).group())
+        turns.append(re.match(f"(?s).*?({'|'.join(map(re.escape, stops_of(name)))}|\\Z)", said).group())
     if name == "glm4_7":
         turns[0] += "<|observation|>"
     sample, seen, _ = played(turns, name, factory=Chat)

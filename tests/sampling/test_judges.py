@@ -1,7 +1,9 @@
 import asyncio
 import re
 import sys
+from functools import partial
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -289,3 +291,106 @@ def test_a_parameter_is_filled_by_its_name_wherever_it_stands():
     assert sources(lambda p, answer: 0) == (False, [("p", "prompt"), ("answer", "answer")])
     with pytest.raises(InputError, match="not clear which"):
         sources(lambda said, answer: 0)
+
+
+THOUGHTS = "<think>w3?</think>w4", "<think>w4?</think>w3", "<think>w3", "w3"
+
+
+def scores_of(function, texts, row=CHAT, count=2, **sample):
+    """After the trial that every command makes."""
+    prompts, judges = read_prompts(DataConfig(), tiny.tokenizer(), context=None, rows=[row]), judge_of(function)
+    judges.try_out(prompts, count)
+    return judges.rewards([Group(prompts[0], [Sample([0], text, True, **sample) for text in texts])]).totals[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda prompt, final_answer, row: row["answer"] in final_answer,
+        lambda question, final_answer: "w3" in final_answer,
+        lambda final_answer, answer: answer in final_answer,
+        lambda prompt, answer, thought, final_answer: thought in answer and "w3" in final_answer,
+        lambda prompts, final_answers, rows: [
+            row["answer"] in one for one, row in zip(final_answers, rows, strict=True)
+        ],
+        lambda final_answers, thoughts: [
+            one == "w3" != thought for one, thought in zip(final_answers, thoughts, strict=True)
+        ],
+        lambda final_answers, answer: [right in one for one, right in zip(final_answers, answer, strict=True)],
+        lambda completions, final_answers, **kwargs: [one == "w3" for one in final_answers],
+    ],
+)
+def test_a_guess_inside_a_thought_earns_nothing(function):
+    assert scores_of(function, THOUGHTS) == [0, 1, 0, 1]
+
+
+def test_answer_is_still_all_of_it_and_a_column_beside_it_keeps_its_name():
+    assert scores_of(lambda prompt, answer: "w3" in answer, THOUGHTS) == [1, 1, 1, 1]
+    assert scores_of(lambda thought: len(thought), THOUGHTS) == [3, 3, 2, 0]
+    row = {"prompt": "w1", "final_answer": "w4"}
+    assert scores_of(lambda prompt, answer, final_answer: final_answer in answer, THOUGHTS, row) == [1, 1, 0, 0]
+    assert scores_of(lambda final_answer, row: row["final_answer"] == final_answer, THOUGHTS, row) == [1, 0, 0, 0]
+    with pytest.raises(InputError, match="`answer` could be the model's whole answer, or the data's column"):
+        scores_of(lambda answer, final_answer: answer in final_answer, THOUGHTS)
+
+
+class ORM:
+    """As ms-swift's base class."""
+
+
+class OfSwift(ORM):
+    def __call__(self, completions, **kwargs):
+        assert kwargs["messages"][0][-1] == {"role": "assistant", "content": completions[0]}
+        assert (kwargs["response_token_ids"][0], kwargs["finish_reason"][0]) == ([0], "stop")
+        return [text[:] == "w3" for text in completions]
+
+
+def with_parser(parser, completion, answer, info, state, **kwargs):
+    return parser(completion) == answer == state["answer"] and info == {}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda predict_str, ground_truth, method="strict": predict_str == ground_truth,
+        lambda solution_str, **kwargs: solution_str == kwargs["ground_truth"],
+        lambda data_sources, solution_strs, ground_truths, extra_infos: np.equal(solution_strs, ground_truths),
+        lambda solution_strs, **kwargs: [{"score": one == kwargs["ground_truths"][0]} for one in solution_strs],
+        OfSwift,
+        lambda completions, answer, **kwargs: [right in text for text, right in zip(completions, answer, strict=True)],
+        lambda completions, **kwargs: [bool(re.match("w3", text)) for text in completions],
+        lambda completions, **kwargs: [len(text) == 2 for text in completions],
+        lambda completion, answer: completion[-1]["content"] == answer,
+        lambda prompt, completion, **kwargs: completion[-1]["content"] == kwargs["answer"],
+        lambda prompt, completion, answer="", **kwargs: completion == answer,
+        lambda completions, answers, infos: [one[-1]["content"] == answers[0] for one in completions],
+        partial(with_parser, parser=lambda messages: messages[-1]["content"]),
+    ],
+)
+def test_functions_of_verl_swift_and_verifiers_run_unchanged(function):
+    assert scores_of(function, ["w3", "w44", "w3"]) == [1, 0, 1]
+
+
+def test_a_function_that_takes_neither_form_is_told_what_it_gets():
+    with pytest.raises(InputError, match="Here, in `completions`, each answer is a list of messages"):
+        scores_of(lambda completions, **kwargs: [one.words for one in completions], ["w3"])
+    with pytest.raises(InputError, match=r"takes `parser`.*functools\.partial"):
+        scores_of(with_parser, ["w3"])
+
+
+def test_other_trainers_functions_get_no_special_tokens():
+    def of_trl(completions, **kwargs):
+        return [len(one[0]["content"]) for one in completions]
+
+    functions = of_trl, lambda solution_str: len(solution_str), lambda prompt, answer: len(answer)
+    assert [scores_of(one, ["<s> w3"], plain_text="w3") for one in functions] == [[2], [2], [6]]
+    assert scores_of(of_trl, ["<s> w3"], parsed={"role": "assistant", "content": "w"}) == [1]
+
+
+@pytest.mark.parametrize(("texts", "expected"), [(["w1"], [0]), (["w", "w11"], [-1, 1])])
+def test_a_function_of_trls_always_gets_whole_groups(texts, expected):
+    def centred(completions, **kwargs):
+        lengths = np.array([len(one[0]["content"]) for one in completions]).reshape(-1, 4)
+        return (lengths - lengths.mean(1, keepdims=True)).ravel()
+
+    assert scores_of(centred, texts, count=4) == expected

@@ -259,6 +259,7 @@ def _write(
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import DTYPES, dtype_name
     from preftune.models.saving import rounded_whole_weights, save_model
+    from preftune.sampling.episodes.response_template import add_response_template
 
     record = folder.record()
     if checkpoint is None:
@@ -282,6 +283,7 @@ def _write(
 
     def save(draft: Path) -> None:
         save_model(model, draft, rounding)
+        add_response_template(draft)
         if served and (file := draft / "adapter_model.safetensors").exists():  # whose matrices are saved in fp32
             save_file(
                 {name: rounding(name, one) for name, one in load(file.read_bytes()).items()}, file, {"format": "pt"}

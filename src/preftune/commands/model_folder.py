@@ -24,6 +24,7 @@ from preftune.models.precision import DTYPES, dtype_name
 from preftune.models.private.transformers import brings_code
 from preftune.models.rounding import Rounding
 from preftune.models.source import SOURCE_DTYPE_FILE, ModelSource
+from preftune.sampling.episodes.response_template import add_response_template
 
 _GENERATION = "generation_config.json"
 
@@ -86,6 +87,8 @@ def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Ca
         if not adapter:
             add_extra_weights(folder.base_files, draft)
             _note_source_dtype(draft, folder.record()["source_dtype"])
+        if any(folder.record()["settings"].get("env", {}).get(key) for key in ("tools", "factory")):
+            add_response_template(draft)
         write_card(folder, draft, step)
         _share_like(draft / "README.md")
         if out.exists():

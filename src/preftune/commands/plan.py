@@ -10,10 +10,12 @@ from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.objectives import build_objective
 from preftune.planning.hardware import named_gpu
+from preftune.sampling.episodes.pool import closing_environments
 
 FORMAT_VERSION = 1
 
 
+@closing_environments()
 def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float | None, gpus: int) -> dict[str, Any]:
     """With neither `gpu` nor `memory`, it plans for this machine."""
     config = checked_settings(config, objects)

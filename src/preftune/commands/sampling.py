@@ -31,14 +31,17 @@ from preftune.sampling.broadcasting import Broadcaster
 from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.episodes.environment import Environment
-from preftune.sampling.episodes.transcript import TurnFormat
+from preftune.sampling.episodes.turn_format import TurnFormat
 from preftune.sampling.local import LocalSampler
 from preftune.sampling.protocols import protocol_of
 from preftune.sampling.reloading import Reloader
 from preftune.sampling.sampler import Sampler, Weights
 from preftune.sampling.server import ServerSampler
+from preftune.sampling.thinking import ThoughtSplitter
 
 _HOLDOUT, _MOST_HELD_OUT = 0.2, 500
+THINKING_TOKENS = 8192  # the default of sample.max_tokens for a thinking model
+_PROBED_PROMPTS = 64
 
 
 def find_prompts(
@@ -100,6 +103,33 @@ def stop_tokens(settings: DataConfig, source: ModelSource, tokenizer: Any) -> se
     return {int(token) for token in stops if token is not None}
 
 
+def thought_splitter(settings: DataConfig, source: ModelSource, tokenizer: Any) -> ThoughtSplitter:
+    template = data.custom_template(settings) or getattr(source.processor, "chat_template", None)
+    return ThoughtSplitter(tokenizer, template, stop_tokens(settings, source, tokenizer))
+
+
+def with_token_budget(
+    config: Config, source: ModelSource | None, tokenizer: Any, prompts: Prompts, stored: int | None = None
+) -> SampleConfig:
+    """Return the `sample` section, with a default of `max_tokens` in which a thinking model can finish.
+
+    `stored` is the value that a resumed run began with, which it keeps.
+    """
+    settings = config.sample
+    if "max_tokens" in settings.model_fields_set or source is None:
+        return settings
+    if stored is not None:
+        return settings.model_copy(update={"max_tokens": stored})
+    splitter = thought_splitter(config.data, source, tokenizer)
+    spread = range(0, len(prompts), -(-len(prompts) // _PROBED_PROMPTS))  # a row may turn thinking on or off
+    lengths = [len(ids) for ids in (prompts.corpus[at].prompt for at in spread) if splitter.expects_thought(ids)]
+    budget = min(THINKING_TOKENS, (source.context or 2**31) - min(lengths)) if lengths else 0
+    if budget <= settings.max_tokens:
+        return settings
+    log.info(f"The model thinks before it answers, so an answer may have {budget:,} tokens (sample.max_tokens).")
+    return settings.model_copy(update={"max_tokens": budget})
+
+
 def find_environment(
     config: Config, objects: InMemory, source: ModelSource | None, tokenizer: Any
 ) -> Environment | None:
@@ -135,8 +165,9 @@ def find_sampler(
     stops = stop_tokens(config.data, source, tokenizer) if source else set()
     context = source.context if source else None
     common = config.sample, tokenizer, stops, _continues(corpus), context, must_stop, environment
+    splitter = thought_splitter(config.data, source, tokenizer) if source else None
     if not config.sample.server:
-        return LocalSampler(*common)
+        return LocalSampler(*common, splitter=splitter)
     protocol = protocol_of(Client(config.sample, "sample"), tokenizer, stops)
     name, reloader = str(config.sample.server_model or config.model.path), None
     if served and source:
@@ -144,7 +175,7 @@ def find_sampler(
         if config.sample.weight_transfer == "nccl":
             broadcaster = Broadcaster(protocol.client, choose_device(config.model.device), adapted)
         reloader = Reloader(protocol, name, adapted, served.expanduser().absolute(), broadcaster)
-    return ServerSampler(*common, protocol=protocol, model=name, reloader=reloader)
+    return ServerSampler(*common, splitter=splitter, protocol=protocol, model=name, reloader=reloader)
 
 
 def _continues(corpus: Corpus | None) -> bool:

@@ -27,6 +27,11 @@ def _checked_url(url: str) -> str:
 
 
 Url = Annotated[str, AfterValidator(_checked_url)]
+StopText = Annotated[str, Field(min_length=1)]
+
+
+def as_list(setting: str | list[str] | None) -> list[str]:
+    return [setting] if isinstance(setting, str) else setting or []
 
 
 def _refuse_idle(section: SampleConfig | JudgeConfig, name: str, keys: set[str]) -> None:
@@ -44,7 +49,9 @@ class SampleConfig(Section):
     min_p: float = Field(default=0.0, ge=0, le=1)
     """Leave out tokens with less than this share of the likeliest one's probability."""
     max_tokens: int = Field(default=512, gt=0)
-    """The most tokens in an answer. One that reaches it is unfinished."""
+    """The most tokens in an answer. One that reaches it is unfinished. For a thinking model, the default is 8192."""
+    stop: StopText | list[StopText] | None = None
+    """Texts that end an answer, or a turn of an episode. The answer includes the text, and counts as ended."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """In process, it fixes each answer, however the prompts are batched. In `train`, the default is `train.seed`."""
     refill: int = Field(default=0, ge=0, le=100)
@@ -121,8 +128,10 @@ class EnvConfig(Section):
     """Functions that the model may call, as `my_module:search`. In Python, the functions themselves."""
     factory: str | dict[str, str] | None = None
     """An environment's class, as `my_module:Game`. Or several by name, for the data's `environment` column."""
+    final_tools: str | list[str] | None = None
+    """The names of tools whose call ends the episode, such as `submit`. A call that fails does not end it."""
     max_turns: int = Field(default=20, gt=0)
-    """The most turns of the model in an episode. `sample.max_tokens` bounds all of its tokens."""
+    """The most turns of the model in an episode. `sample.max_tokens` bounds all of its tokens, the tools' too."""
     max_output: int = Field(default=100_000, gt=0)
     """The most characters in a tool's result or a reply. More ends the episode."""
     timeout: float = Field(default=60, gt=0, le=1e6)

@@ -30,6 +30,7 @@ from preftune.sampling.decoding.batched import CachedDecoder, UncachedDecoder, k
 from preftune.sampling.decoding.check import decodes_as_it_scores
 from preftune.sampling.decoding.continuous import ContinuousDecoder
 from preftune.sampling.episodes.episode import Episode
+from preftune.sampling.stop_texts import StopTexts
 from preftune.scoring.engine import Engine
 from preftune.scoring.kernels.cpu.matmul import reordered_weights
 from preftune.scoring.memory import is_out_of_memory
@@ -65,6 +66,9 @@ class Generation:
     entropy: float = 0.0  # summed over the tokens
     episode: Episode | None = None  # then `tokens` and `room` are those of the turn that is being written
 
+    def is_over(self, stops: Collection[int], stop_texts: StopTexts) -> bool:
+        return self.tokens[-1] in stops or len(self.tokens) >= self.room or stop_texts.reached(self.tokens)
+
 
 class Guide(NamedTuple):
     """Sees a generation after each token, and may answer with a place in it and another token to go on from there."""
@@ -90,6 +94,7 @@ def generate(
     guide: Guide | None = None,
     must_stop: Callable[[], object] = lambda: None,
     play: Callable[[int], Episode] | None = None,
+    stop_texts: StopTexts = StopTexts(),  # noqa: B008
 ) -> None:
     """A request is a prompt and the numbers of its answers. `deliver` gets each as it ends, under autocast.
 
@@ -105,7 +110,7 @@ def generate(
                 rows, logits = found
                 if pictures := engine.scorer.pictures:  # no answer could be scored with a picture's token in it
                     logits[:, pictures.processor.token : pictures.processor.token + 1] = -torch.inf
-                ended += scheduler.retire(rows, _extend(rows, logits, settings.filters, guide), stops)
+                ended += scheduler.retire(rows, _extend(rows, logits, settings.filters, guide), stops, stop_texts)
             for generation in ended:
                 deliver(generation)
 
@@ -169,10 +174,12 @@ class _Scheduler:
         self._decoder.clear()
         self._waiting.extendleft(self._restarted(row) for row in rows if row not in self._paused)
 
-    def retire(self, rows: list[_Decoding], revised: list[_Decoding], stops: Collection[int]) -> list[Generation]:
+    def retire(
+        self, rows: list[_Decoding], revised: list[_Decoding], stops: Collection[int], stop_texts: StopTexts
+    ) -> list[Generation]:
         """Return the answers that have ended. An episode's turn goes to its environment."""
         decoder = self._decoder
-        ended = [r for r in rows if r.generation.tokens[-1] in stops or len(r.generation.tokens) >= r.generation.room]
+        ended = [row for row in rows if row.generation.is_over(stops, stop_texts)]
         restarted = [
             row
             for row in rows

@@ -31,4 +31,4 @@ class LocalSampler(Sampler):
 
         prompts = [(prompt.example, numbers) for prompt, numbers in requests]
         play = (lambda place: self.episode(requests[place].prompt)) if self.environment else None
-        generate(model, prompts, finish, self.settings, self.stops, self.guide, self.must_stop, play)
+        generate(model, prompts, finish, self.settings, self.stops, self.guide, self.must_stop, play, self.stop_texts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -31,7 +31,13 @@ class Protocol:
     def batch(self) -> BatchTokenizer:
         return BatchTokenizer(self._tokenizer)
 
-    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+    def complete(
+        self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
+    ) -> Sample:
+        """Ask for one answer. It may run past a text in `stop`, so the caller cuts it there.
+
+        `stop` goes only to servers that return ids. The others leave the text out, and do not say which it was.
+        """
         body = {"model": model, "prompt": self._text(ids) or ids, "max_tokens": most, "seed": seed}
         choice, usage = self.client.choice("/completions", body | self._filters(filters))
         if usage.get("prompt_tokens") not in (None, len(ids)):
@@ -88,7 +94,9 @@ class Protocol:
 
 
 class _Transformers(Protocol):
-    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+    def complete(
+        self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
+    ) -> Sample:
         self._text_alone(ids)
         return super().complete(model, ids, most, seed, filters)
 
@@ -101,9 +109,13 @@ class _Transformers(Protocol):
 class _Vllm(Protocol):
     gives_ids = True
 
-    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+    def complete(
+        self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
+    ) -> Sample:
         body = {"model": model, "prompt": ids, "max_tokens": most, "seed": seed, "stop_token_ids": self._stops}
         body |= {"return_token_ids": True, "logprobs": 0, "skip_special_tokens": False} | self._filters(filters)
+        if stop:
+            body |= {"stop": list(stop), "include_stop_str_in_output": True, "spaces_between_special_tokens": False}
         with self._reading("/v1/completions", body) as reply:
             (choice,) = reply["choices"]
             return _exact(choice["token_ids"], choice["logprobs"]["token_logprobs"])
@@ -130,8 +142,12 @@ class _Vllm(Protocol):
 class _Sglang(_Vllm):
     """Through its own route, which takes and gives ids."""
 
-    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+    def complete(
+        self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
+    ) -> Sample:
         own = {"max_new_tokens": most, "sampling_seed": seed, "stop_token_ids": self._stops}
+        if stop:
+            own |= {"stop": list(stop), "no_stop_trim": True, "skip_special_tokens": False}
         body = {"input_ids": ids, "sampling_params": own | self._filters(filters), "return_logprob": True}
         with self._reading("/generate", body) as reply:
             logps, tokens, *_ = zip(*reply["meta_info"]["output_token_logprobs"], strict=True)
@@ -152,18 +168,24 @@ class _Sglang(_Vllm):
 class _LlamaCpp(Protocol):
     gives_ids = True
 
-    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+    def complete(
+        self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
+    ) -> Sample:
         """Some builds fail on an answer that the limit cuts within a character. That is asked for again, shorter."""
         for shorter in range(most, max(most - _CHARACTER_BYTES, 0), -1):
             try:
-                return self._complete(model, ids, shorter, seed, filters)
+                return self._complete(model, ids, shorter, seed, filters, stop)
             except ServerError as error:
                 if "Failed to parse input" not in str(error):
                     raise
         raise ServerError(f"{self.client.name} cannot return an answer that is not valid UTF-8. Lower the temperature.")
 
-    def _complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+    def _complete(
+        self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str]
+    ) -> Sample:
         body = {"model": model, "prompt": ids, "n_predict": most, "seed": seed, "return_tokens": True}
+        if stop:
+            body["stop"] = list(stop)
         with self._reading("/completion", body | self._filters(filters)) as reply:
             tokens = _exact(reply["tokens"]).tokens
             # It does not know the template's end of turn, where the file does not name it.
@@ -194,7 +216,9 @@ class _LlamaCpp(Protocol):
 class _Ollama(Protocol):
     """Through its own route, since its /v1/completions would apply the chat template again."""
 
-    def complete(self, model: str, ids: list[int], most: int, seed: int, filters: Filters) -> Sample:
+    def complete(
+        self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
+    ) -> Sample:
         options = vars(filters) | {"top_k": 0, "repeat_penalty": 1.0, "num_predict": most, "seed": seed}
         options["num_ctx"] = max(4096, 1 << (len(ids) + most).bit_length())  # it would cut a longer prompt
         body = {"model": model, "prompt": self._text_alone(ids), "raw": True, "stream": False, "options": options}

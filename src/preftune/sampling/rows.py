@@ -42,18 +42,27 @@ def scored_rows(groups: Sequence[Group], rewards: Rewards, count: int) -> tuple[
         if is_kept:
             rows.append(_row(prompt, *zip(*scored, strict=True)))
     log.info(f"{counts_line(counts)} {len(rows):,} of {len(groups):,} prompts are left.")
-    if counts["unfinished"]:
-        log.info(f"Unfinished at sample.max_tokens, and judged as they stand: {counts['unfinished']:,}.")
+    for limit, number in Counter(_limit(one) for group in groups for one in group.answers if not one.ended).items():
+        log.info(f"Unfinished at {limit}, and judged as they stand: {number:,}.")
     return rows, dict(counts)
 
 
 def unscored_rows(groups: Sequence[Group]) -> list[Row]:
     """Every answer, as it came."""
-    cut = Counter(answer.filtered for group in groups for answer in group.answers if not answer.ended)
-    for is_filtered, count in cut.items():
-        why = REASONS["filtered"] if is_filtered else "unfinished at sample.max_tokens"
+    cut = (answer for group in groups for answer in group.answers if not answer.ended)
+    reasons = Counter(REASONS["filtered"] if one.filtered else f"unfinished at {_limit(one)}" for one in cut)
+    for why, count in reasons.items():
         log.warning(f'{count:,} answers are {why}. They are kept, with "ended": false.')
     return [_row(prompt, answers) for prompt, answers in groups]
+
+
+def _limit(sample: Sample) -> str:
+    """Name the setting that cut an answer off."""
+    if sample.episode is None:
+        return "sample.max_tokens"
+    if (reason := sample.episode["reason"]) == "max_tokens":
+        return "sample.max_tokens (which also counts the tokens of tools' results and replies)"
+    return f"env.{reason}"
 
 
 def _row(prompt: Prompt, samples: Sequence[Sample], rewards: Sequence[float] = ()) -> Row:

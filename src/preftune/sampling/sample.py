@@ -6,12 +6,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 from preftune.core.types import Answer, Tokens
 from preftune.data.prompts import NO_PROMPT
+from preftune.sampling.thinking import SplitAnswer, split_without_prompt
 
 _SHOWN = "observation", "turns", "calls", "errors", "reason"
 
@@ -30,6 +31,8 @@ class EpisodeRecord(TypedDict):
     reason: str  # that it ended for: done, max_turns, max_tokens, max_output or timeout
     scores: list[float | None]  # from the judges that needed its environment
     logged: dict[str, float]  # by those judges
+    environment_tokens: NotRequired[int]  # of results and replies. They count towards `sample.max_tokens`
+    lists: NotRequired[list[tuple[int, str]]]  # a message's index, and the list that its tool returned, as a literal
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,21 @@ class Sample:
     logps: list[float] | None = None  # of its tokens, where a server computed them
     messages: list[dict[str, Any]] | None = None  # where it is more than the text of one turn
     episode: EpisodeRecord | None = None
+    # The fields of `SplitAnswer`. Read them through `split`: without a tokenizer, the sampler leaves them unset.
+    thought: str = ""
+    final_answer: str | None = None
+    in_thought: bool = False
+    plain_text: str | None = None  # `text` without special tokens, where it has any
+    parsed: dict[str, Any] | None = None  # the message that the tokenizer's response_template reads in it
+
+    @property
+    def split(self) -> SplitAnswer:
+        """Its thought and its final answer. In an episode, those of the last turn."""
+        if self.final_answer is not None:
+            return SplitAnswer(self.thought, self.final_answer, self.in_thought)
+        if thought := self.turns[-1].get("reasoning_content"):  # a server has taken it out of the text
+            return SplitAnswer(thought.strip(), self.text.strip(), not self.ended and not self.text)
+        return split_without_prompt(self.text)
 
     @property
     def turns(self) -> list[dict[str, Any]]:

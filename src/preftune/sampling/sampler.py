@@ -4,22 +4,26 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from preftune.core import world
 from preftune.core.console import Advance, log, progress
 from preftune.data.prompts import Prompt
-from preftune.sampling.config import SampleConfig
+from preftune.sampling.config import SampleConfig, as_list
+from preftune.sampling.cut_off import CutOffWarning
+from preftune.sampling.episodes.calls import is_storable
 from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.episodes.episode import Episode
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.sample import Sample
+from preftune.sampling.stop_texts import StopTexts
+from preftune.sampling.thinking import PROMPT_TAIL, ThoughtSplitter
 from preftune.scoring.engine import Engine
 
-_DECIDING = {"temperature", "top_p", "min_p", "max_tokens", "seed"}
+_DECIDING = {"temperature", "top_p", "min_p", "max_tokens", "seed", "stop"}
 _LEAD_TOKENS = 8
 
 
@@ -52,6 +56,15 @@ class Sampler(ABC):
     context: int | None = None
     must_stop: Callable[[], object] = lambda: None
     environment: Environment | None = None  # with one, each answer is an episode
+    splitter: ThoughtSplitter | None = field(default=None, kw_only=True)  # by default, for the tokenizer's template
+
+    def __post_init__(self) -> None:
+        if self.splitter is None and self.tokenizer is not None:
+            self.splitter = ThoughtSplitter(self.tokenizer, stops=self.stops)
+
+    @property
+    def stop_texts(self) -> StopTexts:
+        return StopTexts(as_list(self.settings.stop), self.tokenizer)
 
     @abstractmethod
     def using(self, weights: Weights) -> AbstractContextManager[Any]:
@@ -76,20 +89,28 @@ class Sampler(ABC):
     def identity(self, weights: Weights) -> Any:
         """JSON values: all that decides an answer, beside its prompt and number. Journals on disk are keyed by it."""
         played = [self.environment.identity] if self.environment else []
-        return weights.version, self.settings.model_dump(include=_DECIDING), sorted(self.stops), *played
+        settings = self.settings.model_dump(include=_DECIDING, exclude_none=True)
+        return weights.version, settings, sorted(self.stops), *played
 
     def episode(self, prompt: Prompt) -> Episode:
         assert self.environment is not None
-        return Episode(self.environment, prompt, self.settings.max_tokens, self.context)
+        return Episode(self.environment, prompt, self.settings.max_tokens, self.context, self.stop_texts.texts)
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
         """Fail now, before long work, on a row that names no environment, or an environment that cannot start."""
         if self.environment is not None:
             for prompt in {id(self.environment.kind_of(one)): one for one in reversed(prompts)}.values():
-                self.episode(prompt).settle()
+                episode = self.episode(prompt)
+                episode.settle()
+                episode.release()
 
     def answers(
-        self, weights: Weights, requests: Sequence[Request], journal: Journal | None = None, title: str = "sampling"
+        self,
+        weights: Weights,
+        requests: Sequence[Request],
+        journal: Journal | None = None,
+        title: str = "sampling",
+        cut_off: CutOffWarning | None = None,
     ) -> list[list[Sample]]:
         """Each prompt's answers, in the order of their numbers. The processes share what the journal lacks."""
         identity, journal = key_of(self.identity(weights)), journal or Journal()
@@ -111,6 +132,8 @@ class Sampler(ABC):
             def deliver(place: int, number: int, sample: Sample) -> None:
                 found[name := key(own[place].prompt, number)] = vars(sample)
                 journal.add(name, vars(sample))
+                if cut_off:
+                    cut_off.add([sample], more_to_come=True)
 
             self.sample(model, own, deliver, lambda amount=1, status="": advance(amount * processes))
             return found
@@ -120,11 +143,36 @@ class Sampler(ABC):
             with self.using(weights) as model, progress(title, total, total - missing, estimates=False) as advance:
                 for found in world.on_each(partial(sample_share, model, advance)):
                     journal.entries |= found
-        return [[Sample(**journal.entries[key(prompt, n)]) for n in numbers] for prompt, numbers in requests]
+        if cut_off:
+            cut_off.add([])
+
+        def stored(prompt: Prompt, number: int) -> Sample:
+            sample = Sample(**journal.entries[key(prompt, number)])
+            return self.with_readings(prompt, sample) if sample.final_answer is None else sample
+
+        return [[stored(prompt, n) for n in numbers] for prompt, numbers in requests]
 
     def decoded(self, prompt: Prompt, tokens: list[int], **known: Any) -> Sample:
-        ended = tokens[-1] in self.stops
+        has_stop_token = tokens[-1] in self.stops
         # Decoded alone, an answer can lose the space that parts it from the prompt's last word.
         lead = prompt.example.prompt[-_LEAD_TOKENS:].tolist() if self.continues else []
-        text = self.tokenizer.decode(lead + (tokens[:-1] if ended else tokens))[len(self.tokenizer.decode(lead)) :]
-        return Sample(tokens, text, ended, **known)
+        text = self.tokenizer.decode(lead + tokens[: len(tokens) - has_stop_token])[len(self.tokenizer.decode(lead)) :]
+        ended = has_stop_token or self.stop_texts.reached(tokens)
+        return self.with_readings(prompt, Sample(tokens, text, ended, **known))
+
+    def with_readings(self, prompt: Prompt, sample: Sample) -> Sample:
+        """Add what judges read beside the text: the thought, the final answer, and the forms that TRL passes."""
+        if self.splitter is None or sample.episode or not sample.tokens:
+            return sample
+        before, tokens = prompt.example.prompt[-PROMPT_TAIL:].tolist(), sample.tokens
+        split, parsed = self.splitter.split(before, tokens), None
+        said = tokens[: len(tokens) - (tokens[-1] in self.stops)]
+        plain = self.tokenizer.decode(said, skip_special_tokens=True)
+        if not split.thought and split.final_answer == sample.text.lstrip():
+            split = replace(split, final_answer=sample.text)  # with the space that decoding alone has lost
+        if getattr(self.tokenizer, "response_template", None):
+            with suppress(Exception):  # it raises whatever malformed text leads to, and TRL then passes the text
+                message = self.tokenizer.parse_response(tokens, prefix=before, tools=prompt.form.get("tools"))
+                message["content"] = (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
+                parsed = message if is_storable(message) else None
+        return replace(sample, **vars(split), plain_text=None if plain == sample.text else plain, parsed=parsed)

@@ -121,24 +121,38 @@ class ServerSampler(Sampler):
             raise InputError(f"{prompt.example.source}: pictures are not sent to a server. Remove sample.server.")
         if self.tokenizer is None:
             form = {key: prompt.form[key] for key in ("tools", "chat_template_kwargs") if key in prompt.form}
-            return self.protocol.chat(
-                model, form | {"messages": prompt.messages}, self.settings.max_tokens, seed, filters
-            )
+            form["messages"] = prompt.messages
+            said = self.protocol.chat(model, form, self.settings.max_tokens, seed, filters)
+            if (end := self.stop_texts.end_in_text(said.text)) is None:
+                return said
+            turn = {key: value for key, value in said.turns[-1].items() if key != "tool_calls"}
+            messages = [turn | {"content": said.text[:end]}] if len(turn) > 2 else None
+            return Sample([], said.text[:end], True, messages=messages)
         try:
-            said = self.protocol.complete(model, prompt.example.prompt.tolist(), self.room(prompt), seed, filters)
+            said = self._complete(model, prompt.example.prompt.tolist(), self.room(prompt), seed)
         except InputError as error:
             raise InputError(f"{prompt.example.source}: {error}") from None
         if said.tokens:
             return self.decoded(prompt, said.tokens, logps=said.logps)
         batch = self.protocol.batch
-        end = [batch.eos] if said.ended and batch.eos is not None else []
-        return replace(said, tokens=batch.encode([said.text.encode(errors="replace").decode()])[0] + end)
+        tokens = batch.encode([said.text.encode(errors="replace").decode()])[0]
+        if end := self.stop_texts.end_of(tokens):
+            return self.decoded(prompt, tokens[:end])
+        tokens += [batch.eos] if said.ended and batch.eos is not None else []
+        return self.with_readings(prompt, replace(said, tokens=tokens))
+
+    def _complete(self, model: str, ids: list[int], most: int, seed: int) -> Sample:
+        """Ask for a completion, and drop any tokens that the server wrote after a stop text."""
+        stop = self.stop_texts
+        said = self.protocol.complete(model, ids, most, seed, self.settings.filters, stop.texts)
+        end = stop.end_of(said.tokens)
+        return replace(said, tokens=said.tokens[:end], logps=said.logps and said.logps[:end])
 
     def _played(self, model: str, prompt: Prompt, number: int) -> Sample:
         episode, logps = self.episode(prompt), list[float]()
         while episode.settle() and episode.sample is None:
             seed = self._seed(prompt, number, len(episode.context))
-            said = self.protocol.complete(model, episode.context, episode.room, seed, self.settings.filters)
+            said = self._complete(model, episode.context, episode.room, seed)
             logps += said.logps or []
             episode.say(said.tokens)
         assert episode.sample is not None

@@ -20,7 +20,7 @@ _TAG = re.compile(r"[<\[][^<>\[\]]+[>\]]")
 _NAMES_A_THOUGHT = re.compile(r"think|thought|^<channel\|>$", re.IGNORECASE)
 # How the spelling of a closing token becomes that of its opening token.
 _TO_OPENING = ("/", ""), ("end", "begin"), ("END", "START"), ("<channel|>", "<|channel>")
-_PROMPT_TAIL = 2048  # tokens in which to look for a thought that the prompt has begun
+PROMPT_TAIL = 2048  # tokens in which to look for a thought that the prompt has begun
 
 
 @dataclass(frozen=True)
@@ -60,15 +60,16 @@ def split_without_prompt(text: str) -> SplitAnswer:
 class ThoughtSplitter:
     """Knows `<think>` in plain text, the chat template's own tags or channels, and thought tags in the vocabulary."""
 
-    def __init__(self, tokenizer: Any, template: str | None = None, stops: Collection[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, template: ChatTemplate | str | None = None, stops: Collection[int] = ()) -> None:
         """`template` replaces the tokenizer's chat template. `stops` are tokens that end an answer."""
         self._tokenizer = tokenizer
         self._own_tags = dict(_vocabulary_tags(tokenizer))
         self._turn_start = ""  # what the template writes between a question and the answer, without thought tags
         self._answer_leads: list[str] = []  # what it writes before a final answer, such as the name of a channel
+        self.next_message = ""  # what it writes after a thought that is a message of its own
         markers = control_tokens(tokenizer)
         if template or tokenizer.chat_template:
-            chat = ChatTemplate(tokenizer, template)
+            chat = template if isinstance(template, ChatTemplate) else ChatTemplate(tokenizer, template)
             markers = chat.control_tokens
             with suppress(RowError):  # it refuses a plain question, and so says nothing about thoughts
                 self._learn_from(chat)
@@ -77,7 +78,7 @@ class ThoughtSplitter:
         in_structure = [marker for marker in markers if marker in structure]
         self._stops = set(stops)
         self._dropped = set(tokenizer.convert_tokens_to_ids([one for one in markers if one not in in_structure]))
-        self._leftovers = re.compile(any_of([*self._answer_leads, *in_structure]))
+        self._leftovers = re.compile(any_of([*self._answer_leads, *filter(None, [self.next_message]), *in_structure]))
 
     def split(self, prompt_ids: Sequence[int], token_ids: Sequence[int]) -> SplitAnswer:
         """Split the answer `token_ids` to the prompt `prompt_ids`. Neither part has stop or other special tokens."""
@@ -86,14 +87,21 @@ class ThoughtSplitter:
             ids.pop()
         text = self._decode([token for token in ids if token not in self._dropped])
         parts = split_text(text, self.tags, self.awaited_tag(prompt_ids))
-        answer = parts.final_answer
-        if any(lead.startswith(answer) for lead in self._answer_leads):  # cut off before its first word
-            answer = ""
-        return SplitAnswer(self._leftovers.sub("", parts.thought), self._leftovers.sub("", answer), parts.in_thought)
+        is_cut_in_lead = any(lead.startswith(parts.final_answer.strip()) for lead in self._answer_leads)
+        answer = "" if is_cut_in_lead else self._leftovers.sub("", self.without_channels(parts.final_answer))
+        return SplitAnswer(self.without_tags(parts.thought), answer, parts.in_thought)
+
+    def without_tags(self, thought: str) -> str:
+        """Return the text of a thought that was cut out with its tags."""
+        return self._leftovers.sub("", re.sub(any_of([*self.tags, *self.tags.values()]), "", thought))
+
+    def without_channels(self, text: str) -> str:
+        """Return `text` without the names of channels, where the template writes a turn as messages in channels."""
+        return self._leftovers.sub("", text.lstrip()) if self._answer_leads else text
 
     def awaited_tag(self, prompt_ids: Sequence[int]) -> str | None:
         """Return the closing tag of a thought that the prompt leaves open, or None."""
-        tail = self._decode(prompt_ids[-_PROMPT_TAIL:])
+        tail = self._decode(prompt_ids[-PROMPT_TAIL:])
         # A question may mention a tag. So one counts only at the prompt's end, or at the start of the model's turn.
         turn = tail.rpartition(self._turn_start)[2].lstrip() if self._turn_start and self._turn_start in tail else ""
         for opening, closing in self.tags.items():
@@ -105,7 +113,7 @@ class ThoughtSplitter:
         """Whether the model is likely to think: it has thought tags, and the prompt does not close the thought."""
         if self.awaited_tag(prompt_ids):
             return True
-        tail = self._decode(prompt_ids[-_PROMPT_TAIL:]).rstrip()
+        tail = self._decode(prompt_ids[-PROMPT_TAIL:]).rstrip()
         return bool(self._own_tags) and not tail.endswith(tuple(self.tags.values()))
 
     def _decode(self, ids: Sequence[int]) -> str:
@@ -127,7 +135,9 @@ class ThoughtSplitter:
             if opening and not chat.thought_tags:  # the thought has a channel of its own, as in gpt-oss
                 self._own_tags[opening] = closing.group()
             if lead := between[closing.end() :].strip():
-                self._answer_leads += [lead, *filter(None, [bare[common_prefix_length(prompt, bare) :].strip()])]
+                channel = bare[common_prefix_length(prompt, bare) :].strip()
+                self._answer_leads += filter(None, [lead, channel])
+                self.next_message = lead.removesuffix(channel).rstrip()
         tags = _PLAIN_TAGS | self._own_tags
         at_the_end = rf"(?:\s*(?:{any_of([*tags, *tags.values()])}))*\s*\Z"
         self._turn_start = re.sub(at_the_end, "", prompt).strip()

@@ -12,6 +12,7 @@ import numpy as np
 from preftune.core.types import Example
 from preftune.data.prompts import Prompts
 from preftune.objectives import Objective
+from preftune.sampling.cut_off import CutOffWarning
 from preftune.sampling.judges.consistency import judged_record
 from preftune.sampling.judges.metrics import is_tied, reward_metrics
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
@@ -49,6 +50,7 @@ class SampledBatches(BatchSource):
         self._cursor = 0  # the prompts that have been sampled, over all epochs
         self._rows: list[Row] = []
         self._step = 0
+        self._cut_off = CutOffWarning(sampler.settings.max_tokens)
         self._ahead: Callable[[], list[list[Sample]]] | None = None  # waits for the next batch's answers
 
     def attach(self, learner: Learner, weights: Callable[[int], Weights], watcher: Watcher) -> None:
@@ -89,6 +91,7 @@ class SampledBatches(BatchSource):
             self.sampler.environment.step = at
         for _ in range(1 + self.sampler.settings.refill):
             more = self._answers(range(self._cursor + len(groups), self._cursor + len(groups) + lacking), step)
+            self._cut_off.add(answer for group in more for answer in group.answers)
             judged = self.judges.rewards(more, must_stop=self.sampler.must_stop, step=at)
             places = range(len(groups)), range(len(groups), len(groups) + lacking)
             rewards = Rewards.joined([rewards, judged], places) if groups else judged

@@ -37,6 +37,7 @@ from preftune.evaluation.trained_prompts import trained_prompts
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
+from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.sampler import Sampler, Weights
@@ -45,6 +46,7 @@ from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference
 
 
+@closing_environments()
 def run_evaluation(
     asked: Config,
     config: Config,

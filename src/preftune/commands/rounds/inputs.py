@@ -10,7 +10,7 @@ import numpy as np
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.inputs import Job, as_begun
-from preftune.commands.sampling import check_can_sample, split_prompts
+from preftune.commands.sampling import check_can_sample, split_prompts, with_token_budget
 from preftune.commands.setup import find_policy, with_pictures
 from preftune.config import Config
 from preftune.core import world
@@ -71,6 +71,8 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
     if (config.rounds.prompts or config.rounds.count) > len(prompts):
         key = "rounds.prompts" if config.rounds.prompts else "rounds.count"
         raise InputError(f"{key} is more than the {len(prompts):,} prompts to train on. Lower it, or add prompts.")
+    stored = folder.record().get("identity", {}).get("settings", {}).get("sample", {}).get("max_tokens")
+    config.sample = with_token_budget(config, spec.source, tokenizer, prompts, stored)
     start = with_pictures(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
     job = Rounds(config, objects, folder, start, tokenizer, prompts, held_out, judge)
     job.check_unchanged()

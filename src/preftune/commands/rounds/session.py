@@ -26,6 +26,7 @@ from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
 from preftune.parallel.job import process_group
 from preftune.sampling.counts import nothing_left
+from preftune.sampling.cut_off import CutOffWarning
 from preftune.sampling.judges.consistency import judged_record, store_judged
 from preftune.sampling.judges.rewards import Group, Rewards
 from preftune.sampling.rows import Row, judge_groups, scored_rows, write_rows
@@ -61,7 +62,8 @@ class _Session(JobSession):
             # New numbers each round, so that a prompt that comes again gets new random streams.
             numbers = range(number * self.config.sample.count, (number + 1) * self.config.sample.count)
             requests = [Request(prompt, numbers) for prompt in prompts] + list(map(Request, job.held_out))
-            answers = self.sampler.answers(weights, requests, self.journal)
+            cut_off = CutOffWarning(self.config.sample.max_tokens)
+            answers = self.sampler.answers(weights, requests, self.journal, cut_off=cut_off)
             self._measure(number, weights, [own for (own,) in answers[len(prompts) :]])
             if not prompts:
                 continue

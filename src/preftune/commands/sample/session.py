@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from preftune.commands.arguments import InMemory
-from preftune.commands.sampling import find_environment, find_prompts, find_sampler, saved_weights
+from preftune.commands.sampling import find_environment, find_prompts, find_sampler, saved_weights, with_token_budget
 from preftune.commands.setup import with_pictures
 from preftune.config import Config
 from preftune.core import world
@@ -17,6 +17,8 @@ from preftune.models.device import choose_device
 from preftune.models.source import find_model, load_tokenizer
 from preftune.parallel.job import process_group
 from preftune.sampling.counts import nothing_left
+from preftune.sampling.cut_off import CutOffWarning
+from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Group
@@ -26,7 +28,7 @@ from preftune.sampling.sampler import Request, Weights
 
 def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
     """Under torchrun, each process holds the whole model, and samples and judges its share."""
-    with process_group(choose_device(config.model.device)):
+    with process_group(choose_device(config.model.device)), closing_environments():
         _sample(config, objects, out)
 
 
@@ -41,6 +43,7 @@ def _sample(config: Config, objects: InMemory, out: Path) -> None:
     if judge is not None:
         judge.try_out(prompts, settings.count)
     source = source and with_pictures(source, config.data, tokenizer, prompts.corpus)
+    config = config.model_copy(update={"sample": with_token_budget(config, source, tokenizer, prompts)})
     sampler = find_sampler(config, source, tokenizer, prompts.corpus, environment=environment)
     sampler.try_out(prompts)
     weights = Weights(str(settings.server_model or config.model.path))
@@ -51,7 +54,8 @@ def _sample(config: Config, objects: InMemory, out: Path) -> None:
     with Journal(kept) as journal:
         try:
             requests = [Request(prompt, range(settings.count)) for prompt in prompts]
-            groups = list(map(Group, prompts, sampler.answers(weights, requests, journal)))
+            answers = sampler.answers(weights, requests, journal, cut_off=CutOffWarning(config.sample.max_tokens))
+            groups = list(map(Group, prompts, answers))
             if judge is None:
                 rows = unscored_rows(groups)
             else:

@@ -25,6 +25,7 @@ from preftune.planning.choice import make_plan
 from preftune.planning.estimate import Plan, Workload
 from preftune.planning.hardware import GPUS, Hardware, known_gpu
 from preftune.planning.sizes import DataSize, ModelSize, SamplingSize
+from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.scoring.engine import EngineSpec
 
@@ -163,6 +164,7 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
     return plan
 
 
+@closing_environments()
 def dry_run(config: Config, objects: InMemory, record: dict[str, Any] | None = None) -> Inputs:
     """Read and plan a run without a word, so that what it would refuse is refused now."""
     with quiet():

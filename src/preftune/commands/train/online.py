@@ -13,8 +13,10 @@ from preftune.commands.sampling import (
     find_prompts,
     find_sampler,
     split_prompts,
+    with_token_budget,
     without,
 )
+from preftune.commands.train.corpora import stored_config
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import RunFolder
@@ -58,6 +60,8 @@ def sampled_batches(
     prompts: Prompts,
     processes: int,
 ) -> SampledBatches:
+    began = stored_config(config) if config.out else None
+    config.sample = with_token_budget(config, policy.source, tokenizer, prompts, began and began.sample.max_tokens)
     dims, settings = ParallelDims.of(config.parallel, processes), config.sample
     check_can_sample(config, processes)
     if objective.policy_gradient:

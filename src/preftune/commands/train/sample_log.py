@@ -9,9 +9,9 @@ from typing import Any
 
 from preftune.core import world
 from preftune.core.console import log
-from preftune.core.run_folder import RunFolder
+from preftune.core.run_folder import RunFolder, explained_write
 from preftune.evaluation.evidence import prompt_text
-from preftune.sampling.judges.consistency import store_judged
+from preftune.sampling.judges.consistency import JUDGED, store_judged
 from preftune.sampling.judges.metrics import is_tied
 from preftune.sampling.rows import json_line
 from preftune.sampling.sample import text_of
@@ -34,7 +34,11 @@ class SampleLog:
             world.on_main(lambda: self._write(step, rows))
 
     def keep_scores(self, record: dict[str, Any]) -> None:
-        world.on_main(lambda: store_judged(self.folder.path, record))
+        def store() -> None:
+            with explained_write(self.folder.path / JUDGED):
+                store_judged(self.folder.path, record)
+
+        world.on_main(store)
 
     def _warn_of_failing_tools(self, answers: list[Row]) -> None:
         calls, errors = (sum(answer["episode"][key] for answer in answers) for key in ("calls", "errors"))

@@ -46,6 +46,7 @@ from preftune.objectives import build_objective
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
 from preftune.planning.estimate import Plan
+from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.consistency import check_same_judges
 from preftune.sampling.sampler import Weights
 from preftune.scoring.engine import Engine, EngineSpec
@@ -63,6 +64,7 @@ from preftune.training.trackers import Trackers, check_trackers, rewindable
 _SWAPPING_DEVICES = {"cpu"}
 
 
+@closing_environments()
 def run_training(
     config: Config,
     objects: InMemory,

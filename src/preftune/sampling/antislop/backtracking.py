@@ -16,6 +16,7 @@ from preftune.sampling.antislop.patterns import Match, Matcher
 from preftune.sampling.antislop.words import APOSTROPHES, UNIT, Language, folded, is_word, units_of
 from preftune.sampling.choosing import choose_tokens
 from preftune.sampling.generation import Candidates, Generation
+from preftune.sampling.stop_texts import StopTexts
 
 _MIN_P = 0.01  # of the likeliest token that is left
 _LEAD_TOKENS = 4  # decoded before a token, since its text can depend on them
@@ -50,10 +51,16 @@ class _Trail:
 
 class Backtracker:
     def __init__(
-        self, matcher: Matcher, language: Language, tokenizer: Any, stops: Collection[int], filters: Filters
+        self,
+        matcher: Matcher,
+        language: Language,
+        tokenizer: Any,
+        stops: Collection[int],
+        filters: Filters,
+        stop_texts: StopTexts = StopTexts(),  # noqa: B008
     ) -> None:
         self._matcher, self._language, self._tokenizer = matcher, language, tokenizer
-        self._stops, self._filters = stops, filters
+        self._stops, self._filters, self._stop_texts = stops, filters, stop_texts
         self._never = {*stops, *(token for token, added in tokenizer.added_tokens_decoder.items() if added.special)}
         phrases = [pattern.text for pattern in matcher.patterns if pattern.kind == "phrase"]
         self._phrase_reach = 2 * max(map(len, phrases), default=0) + 2
@@ -91,7 +98,7 @@ class Backtracker:
         return None
 
     def is_over(self, generation: Generation) -> bool:
-        return generation.tokens[-1] in self._stops or len(generation.tokens) >= generation.room
+        return generation.is_over(self._stops, self._stop_texts)
 
     def take_turns(self, generation: Generation) -> list[Turn]:
         return self._trails.pop(generation).turns

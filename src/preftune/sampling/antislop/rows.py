@@ -38,7 +38,9 @@ class BacktrackingSampler(LocalSampler):
 
     def sample(self, model: Any, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
         matcher, identity = Matcher(self.patterns), self._identity
-        backtracker = Backtracker(matcher, self.language, self.tokenizer, self.stops, self.settings.filters)
+        backtracker = Backtracker(
+            matcher, self.language, self.tokenizer, self.stops, self.settings.filters, self.stop_texts
+        )
 
         def revise(generation: Generation) -> tuple[int, int] | None:
             revision = backtracker.revise(generation)

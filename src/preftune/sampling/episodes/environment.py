@@ -14,8 +14,10 @@ from preftune.core.paths import file_digest
 from preftune.core.user_code import FAILURES, Worker, described, name_of
 from preftune.data.prompts import Prompt
 from preftune.objectives import custom
-from preftune.sampling.config import EnvConfig
-from preftune.sampling.episodes.transcript import TurnFormat
+from preftune.sampling.config import EnvConfig, as_list
+from preftune.sampling.episodes.call_check import check_calls
+from preftune.sampling.episodes.pool import Pool, is_closer
+from preftune.sampling.episodes.turn_format import TurnFormat
 from preftune.sampling.sample import Sample
 
 _NO_TOOLS = "reset", "reply", "get_reward"
@@ -30,6 +32,7 @@ class Kind(NamedTuple):
     factory: Callable[[], Any] | None
     methods: list[str]  # those that are tools
     schemas: list[dict[str, Any]]  # of all that the model may call
+    pool: Pool
     type: type | None = None
 
 
@@ -42,22 +45,24 @@ class Environment:
         self.scorers: list[Scorer] = []
         self.step: tuple[int, int] | None = None  # as `Verdicts.step`
         self._passed = passed
-        listed = [settings.tools] if isinstance(settings.tools, str) else settings.tools or []
-        self._tools = [self._found(path, "env.tools") for path in listed]
+        self._tools = [self._found(path, "env.tools") for path in as_list(settings.tools)]
         self.tools = {name_of(tool): tool for tool in self._tools}
         factories = settings.factory if isinstance(settings.factory, dict) else {"": settings.factory}
         self.kinds = {name: self._kind(path) for name, path in factories.items()}
-        if any(kind.schemas for kind in self.kinds.values()) and not form.reads_calls:
-            raise InputError(
-                "The environment has tools, and the model's chat template writes no tool calls in a known form. Set "
-                "data.template to one that does, or play in plain turns: give env.factory a `reply` method, and "
-                "begin the names of its other methods with an underscore."
-            )
+        for kind in self.kinds.values():
+            if kind.schemas:
+                check_calls(form, kind.schemas)
+        self.final_tools = as_list(settings.final_tools)
+        names = [tool["function"]["name"] for kind in self.kinds.values() for tool in kind.schemas]
+        if unknown := [name for name in self.final_tools if name not in names]:
+            fix = did_you_mean(unknown[0], names) if names else "The environment has no tools."
+            raise InputError(f"env.final_tools: there is no tool `{unknown[0]}`. {fix}")
 
     @property
     def identity(self) -> Any:
         """JSON values that tell it from another, as far as its files show."""
-        return self.settings.model_dump(exclude={"timeout", "threads"}), self._files, len(self.scorers)
+        unset = set() if self.final_tools else {"final_tools"}
+        return self.settings.model_dump(exclude={"timeout", "threads", *unset}), self._files, len(self.scorers)
 
     def worker(self) -> Worker:
         return Worker(self.settings.timeout, self.settings.threads)
@@ -81,20 +86,25 @@ class Environment:
 
     def _kind(self, path: str | None) -> Kind:
         if path is None:
-            return Kind(None, [], _schemas(self._tools))
+            return Kind(None, [], _schemas(self._tools), Pool(self.worker, has_instances=False))
         factory = self._found(path, "env.factory")
+        pool = Pool(self.worker, has_instances=True)
+        slot = pool.take()
         try:
-            instance = self.worker().call(factory).result()
+            slot.worker.call(slot.create, factory).result()
         except FAILURES as error:
             raise InputError(f"env.factory: {path}() failed: {described(error)}. It takes no arguments.") from error
+        instance = slot.instance
         if not callable(getattr(instance, "reset", None)):
             raise InputError(f"env.factory: {path} has no `reset`. Add `def reset(self, **row)`.")
         if "Args:" in (inspect.getdoc(getattr(type(instance), "reply", None)) or ""):
             log.warning(f"env.factory: `reply` of {path} gives the user's turns. If it is a tool, rename it.")
         members = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
         methods = [name for name in members if name not in _NO_TOOLS and not name.startswith("_")]
+        methods = [name for name in methods if not is_closer(name, getattr(instance, name))]
+        pool.give_back(slot)
         tools = self._tools + [getattr(instance, name) for name in methods]
-        return Kind(factory, methods, _schemas(tools), type(instance))
+        return Kind(factory, methods, _schemas(tools), pool, type(instance))
 
 
 def _schemas(tools: list[Any]) -> list[dict[str, Any]]:

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import copy
-import json
+import signal
 import time
-from collections.abc import Callable, Generator
+import traceback
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
 from preftune.core.errors import InputError
-from preftune.core.user_code import FAILURES, TimedOut, described
+from preftune.core.user_code import FAILURES, Terminated, TimedOut, described
 from preftune.data.formats.records import Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.prompts import Prompt
-from preftune.sampling.episodes.calls import SEVERAL, Call
+from preftune.sampling.episodes.calls import MALFORMED, SEVERAL, Call
 from preftune.sampling.episodes.environment import Environment
-from preftune.sampling.episodes.transcript import Transcript, assistant
+from preftune.sampling.episodes.results import HoldsImage, Result, encodable, failure, failure_of, result_of
+from preftune.sampling.episodes.transcript import Transcript
+from preftune.sampling.episodes.turn_format import assistant
 from preftune.sampling.sample import EpisodeRecord, Sample, with_observation
+from preftune.sampling.stop_texts import StopTexts
+from preftune.sampling.thinking import split_text
+
+_NOT_RUN = Result("Not run: the episode has ended.")
 
 # It yields a call into the user's code to wait for, or None for the model's turn, whose tokens it is then sent.
 Steps = Generator[Future[Any] | None, Any, Any]
@@ -27,14 +34,18 @@ Steps = Generator[Future[Any] | None, Any, Any]
 class Episode:
     """Once `settle` is true, either `sample` is set, or the model is to write up to `room` tokens after `context`."""
 
-    def __init__(self, environment: Environment, prompt: Prompt, max_tokens: int, limit: int | None) -> None:
-        """`limit` is the longest sequence that the model reads."""
+    def __init__(
+        self, environment: Environment, prompt: Prompt, max_tokens: int, limit: int | None, stop: Sequence[str] = ()
+    ) -> None:
+        """`limit` is the longest sequence that the model reads. A text in `stop` ends a turn."""
         self._environment, self._prompt, self._kind = environment, prompt, environment.kind_of(prompt)
-        self._budget, self._limit, self._worker = max_tokens, limit, environment.worker()
+        self._budget, self._limit, self._stop_texts = max_tokens, limit, StopTexts(stop, environment.form.tokenizer)
         self.key = prompt.key
-        self._instance: Any = None
+        self._slot = self._kind.pool.take()
+        self._messages: list[Message] = []
+        self._lists: list[tuple[int, str]] = []
         self._calls = self._errors = 0
-        self._timed_out = self._broken = False
+        self._timed_out = self._broken = self._is_handed_in = False
         self.context: list[int] = []
         self.sample: Sample | None = None
         self._steps = self._play()
@@ -55,11 +66,19 @@ class Episode:
             self._advance(None)
         return True
 
+    def release(self) -> None:
+        """Give the environment's instance back for another episode. After a timeout it may still be busy."""
+        if self._timed_out:
+            self._kind.pool.retire(self._slot)
+        else:
+            self._kind.pool.give_back(self._slot)
+
     def _advance(self, tokens: list[int] | None) -> None:
         try:
             self.waiting: Future[Any] | None = self._steps.send(tokens)
         except StopIteration as end:
             self.waiting, self.sample = None, end.value
+            self.release()
         except RowError as error:
             raise InputError(
                 f"{self._prompt.example.source}: {error}. An episode needs another data.template."
@@ -68,17 +87,17 @@ class Episode:
     def _play(self) -> Steps:
         environment, form, settings = self._environment, self._environment.form, self._environment.settings
         observation = yield from self._reset()
-        transcript = self._opened(observation)
-        messages: list[Message] = []
+        transcript, messages = self._opened(observation), self._messages
         said: list[int] = []
-        reason, turns = "", 0
+        reason, turns, budget = "", 0, self._budget
         while not reason:
             tokens = yield None
             transcript.add_tokens(tokens)
             said, turns, self._budget = said + tokens, turns + 1, self._budget - len(tokens)
-            ended = tokens[-1] in form.stops
-            text, stop = form.decode(tokens[: len(tokens) - ended]), form.decode(tokens[-1:]) * ended
-            turn = form.read(text, stop, transcript.text, self._kind.schemas * ended)
+            has_stop_token, before = tokens[-1] in form.stops, self.context
+            ended = has_stop_token or self._stop_texts.reached(tokens)
+            text, stop = form.decode(tokens[: len(tokens) - has_stop_token]), form.decode(tokens[-1:]) * has_stop_token
+            turn = form.read(text, stop, transcript.text, self._kind.schemas if ended else [])
             calls = [one._replace(id=one.id or f"call{self._calls + n:05d}") for n, one in enumerate(turn.calls)]
             shown = [one._replace(arguments=copy.deepcopy(one.arguments) or {}) for one in calls]
             thought = {"reasoning_content": turn.thought} if turn.thought else {}
@@ -88,7 +107,7 @@ class Episode:
                 reason = "max_output"
                 break
             messages += replies
-            if not replies:
+            if not replies or self._is_handed_in:
                 reason = "done" if ended else "max_tokens"
             elif turns == settings.max_turns:
                 reason = "max_turns"
@@ -96,6 +115,9 @@ class Episode:
                 self._budget -= transcript.go_on(tokens, calls, replies)
                 self.context = transcript.context
                 reason = "max_tokens" if self.room < 1 else ""
+        split = form.splitter.split(before, tokens)
+        if calls and not split.in_thought:  # a call is no part of the answer
+            split = replace(split, final_answer=split_text(turn.text, form.splitter.tags).final_answer)
         record = EpisodeRecord(
             opening=transcript.opening,
             observation=observation,
@@ -108,10 +130,13 @@ class Episode:
             reason=reason,
             scores=[],
             logged={},
+            environment_tokens=budget - self._budget - len(said),
+            lists=[(index, literal) for index, literal in self._lists if index < len(messages)],
         )
-        sample = Sample(said, turn.text, reason == "done", messages=messages, episode=record)
+        sample = Sample(said, turn.text, reason == "done", messages=messages, episode=record, **vars(split))
         for scorer in environment.scorers:
-            score = yield from self._needed("scoring", scorer, self._prompt, sample, self._instance, record["logged"])
+            arguments = self._prompt, sample, self._slot.instance, record["logged"]
+            score = yield from self._needed("scoring", scorer, *arguments)
             record["scores"].append(score)
         if self._broken:
             record["reason"] = "timeout"
@@ -120,10 +145,11 @@ class Episode:
     def _reset(self) -> Steps:
         if self._kind.factory is None:
             return ""
-        self._instance = yield from self._needed("creating it", self._kind.factory)
+        if self._slot.instance is None:
+            yield from self._needed("creating it", self._slot.create, self._kind.factory)
         chosen_by = "environment" if isinstance(self._environment.settings.factory, dict) else None
         row = {str(key): copy.deepcopy(value) for key, value in self._prompt.columns.items() if key != chosen_by}
-        return self._text("reset", (yield from self._needed("reset", self._instance.reset, **row))) or ""
+        return self._text("reset", (yield from self._needed("reset", self._slot.instance.reset, **row))) or ""
 
     def _opened(self, observation: str) -> Transcript:
         prompt, form = self._prompt, self._environment.form
@@ -142,7 +168,10 @@ class Episode:
         )
         transcript = Transcript(form, turns, Record(None, [], tools=given[0], template_kwargs=given[1]))
         if not all(name in transcript.text for name in tools):
-            raise RowError("the chat template does not show the tools to the model")
+            raise InputError(
+                f"{prompt.example.source}: the chat template does not show the tools to the model. Describe them in "
+                "the row's system message, or set data.template to one that does."
+            )
         self.context = transcript.context
         if self.room < 1:
             raise InputError(
@@ -153,36 +182,47 @@ class Episode:
 
     def _replies(self, text: str, calls: list[Call]) -> Steps:
         if not calls:
-            reply = getattr(self._instance, "reply", None)
+            reply = getattr(self._slot.instance, "reply", None)
             said = self._text("reply", (yield from self._needed("reply", reply, text))) if callable(reply) else None
             return [] if said is None else [{"role": "user", "content": said}]
         replies = []
         for call in calls:
             self._calls += 1
-            content = _encodable((yield from self._result(call)))
-            replies.append({"role": "tool", "name": call.name, "tool_call_id": call.id, "content": content})
+            result = _NOT_RUN if self._is_handed_in else (yield from self._result(call))
+            self._errors += result.failed
+            self._is_handed_in |= call.name in self._environment.final_tools and not result.failed
+            if result.literal is not None:
+                self._lists.append((len(self._messages) + len(replies), result.literal))
+            replies.append({"role": "tool", "name": call.name, "tool_call_id": call.id, "content": result.text})
         return replies
 
     def _result(self, call: Call) -> Steps:
-        tools = self._environment.tools | {name: getattr(self._instance, name) for name in self._kind.methods}
+        tools = self._environment.tools | {name: getattr(self._slot.instance, name) for name in self._kind.methods}
+        unnamed = call.arguments is None and call.name in (MALFORMED.name, SEVERAL.name)
+        if call.name not in tools and not unnamed:
+            return failure(f"There is no tool {call.name}. The tools are: {', '.join(tools)}.")
         if call.arguments is None:
-            problem = "Make one tool call at a time." if call.name == SEVERAL.name else "The tool call is malformed."
-        elif call.name not in tools:
-            problem = f"There is no tool {call.name}. The tools are: {', '.join(tools)}."
-        else:
-            yield (future := self._worker.call(tools[call.name], **call.arguments))
-            try:
-                return str(future.result())
-            except FAILURES as error:
-                _refuse_signals(error)
-                self._timed_out |= isinstance(error, TimedOut)
-                problem = described(error) if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}"
-        self._errors += 1
-        return json.dumps({"error": problem}, ensure_ascii=False)
+            return failure(
+                "Make one tool call at a time." if call.name == SEVERAL.name else "The tool call is malformed."
+            )
+        yield (future := self._slot.worker.call(tools[call.name], **call.arguments))
+        try:
+            return result_of(future.result())
+        except HoldsImage:
+            raise InputError(
+                f"env: the tool `{call.name}` returned an image, on {self._prompt.example.source}. An episode cannot "
+                "show images to the model. Return a description as text."
+            ) from None
+        except Terminated:
+            raise
+        except FAILURES as error:
+            _refuse_signals(error)
+            self._timed_out |= isinstance(error, TimedOut)
+            return failure_of(error)
 
     def _needed(self, what: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Steps:
         """A failure here is the environment's own, and no fault of the model's."""
-        yield (future := self._worker.call(function, *arguments, **keywords))
+        yield (future := self._slot.worker.call(function, *arguments, **keywords))
         try:
             return future.result()
         except FAILURES as error:
@@ -202,15 +242,15 @@ class Episode:
                 f"The environment's {method} returned a {type(given).__name__} on {self._prompt.example.source}. "
                 "It must return text or None."
             )
-        return given and _encodable(given)
+        return given and encodable(given)
 
 
 def _refuse_signals(error: BaseException) -> None:
-    if "signal only works in main thread" in str(error):
-        raise InputError(
-            "The environment uses signals, which need the main thread. Set env.threads=false, and no server."
-        )
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    """Raise if the environment's own code has tried to set a signal handler, which would fail in every call."""
+    for cause in filter(None, (error, error.__cause__, error.__context__)):
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(cause.__traceback__)]
+        # Code with no file is text that a tool has run, and the model may have written it.
+        if files[-1:] == [signal.__file__] and "main thread" in str(cause) and "<string>" not in files:
+            raise InputError(
+                "The environment uses signals, which need the main thread. Set env.threads=false, and no server."
+            )

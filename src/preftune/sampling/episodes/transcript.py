@@ -6,118 +6,19 @@ what the template wrote. So each turn has the context that the template gives it
 
 from __future__ import annotations
 
-import re
 import secrets
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
-from typing import Any, NamedTuple
 
 from preftune.data.formats.records import Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
-from preftune.data.tokenization.chat_template import THINK_TAGS, ChatTemplate
-from preftune.data.tokenization.dialect import QUESTION
-from preftune.data.tokenization.markers import Guard, any_of
-from preftune.data.tokenization.tokenizer import BatchTokenizer
-from preftune.sampling.episodes.calls import MALFORMED, SEVERAL, Call, CallFormat, call_of
+from preftune.data.tokenization.chat_template import THINK_TAGS
+from preftune.sampling.episodes.calls import Call
+from preftune.sampling.episodes.turn_format import TurnFormat, assistant
 
 _STAND_IN = f"Zq{secrets.token_hex(6)}"  # which no tool's output can know
-
-
-class Turn(NamedTuple):
-    """One of the model's, as read."""
-
-    thought: str
-    text: str
-    calls: list[Call]
-
-
-class TurnFormat:
-    """How one model writes its turns."""
-
-    def __init__(self, tokenizer: Any, template: ChatTemplate, stops: Collection[int]) -> None:
-        self.tokenizer, self.template, self.batch = tokenizer, template, BatchTokenizer(tokenizer)
-        self.decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        self._stop = re.compile(any_of(self.decode([token]) for token in stops))
-        self.stops, self.tags = stops, [tag.strip() for tag in template.thought_tags or THINK_TAGS]
-        self.guard = Guard(template.all_markers)
-        self.prompt_guard = Guard(template.control_tokens, set(template.call_tokens), self.guard)
-
-    def written(self, turn: Message, record: Record) -> str:
-        """`turn` as the model would write it after the generation prompt, up to its stop token."""
-        opening = self.template.render([QUESTION], record, open_turn=True)
-        whole = self.template.render([QUESTION, turn], record)
-        question = whole.rfind(QUESTION["content"])
-        opening, whole = opening[opening.rfind(QUESTION["content"]) :], whole[question:]
-        shared = whole[: common_prefix_length(opening, whole)]
-        text = whole[len(shared if shared == opening else re.sub(r"<[^<>]*\Z", "", shared)) :]
-        stop = self._stop.search(text, max(text.rfind("Zq"), 0))
-        return text[: stop.start()] if stop else text.rstrip()
-
-    def without_thought(self, turn: Message, record: Record) -> str:
-        _, end, rest = (text := self.written(turn, record)).partition(self.tags[1])
-        return rest.lstrip() if end else text
-
-    @cached_property
-    def _calls(self) -> CallFormat | None:
-        def write(calls: Sequence[Call]) -> str:
-            with suppress(RowError):
-                return self.without_thought(assistant("", calls), Record(None, []))
-            return ""
-
-        with suppress(ValueError, LookupError):
-            return CallFormat(write)
-        return None
-
-    @property
-    def reads_calls(self) -> bool:
-        return bool(getattr(self.tokenizer, "response_template", None) or self._calls)
-
-    def read(self, text: str, stop: str, opening: str, tools: list[dict[str, Any]]) -> Turn:
-        """`text` and `stop` are what the model wrote after `opening`."""
-        thought, body = self.split(text, opening)
-        thought = thought.replace(self.tags[0], "").replace(self.tags[1], "").strip()
-        schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-
-        def types(name: str, key: str) -> Any:
-            return schemas.get(name, {}).get("properties", {}).get(key, {}).get("type")
-
-        said, calls = self._calls.read(body, types) if tools and self._calls else (body, [])
-        if getattr(self.tokenizer, "response_template", None):
-            try:
-                parsed = self.tokenizer.parse_response(text + stop, prefix=opening, tools=tools or None)
-                found = [(one.get("function", one), one.get("id")) for one in parsed.get("tool_calls") or ()]
-                own = [call_of(one.get("name"), one.get("arguments", {}), key) for one, key in found]
-            except Exception:  # it raises whatever the malformed text leads to
-                own, parsed = [MALFORMED] * max(len(calls), 1), {"content": said}
-            said, calls = str(parsed.get("content") or ""), (own or [MALFORMED] * len(calls)) * bool(tools)
-        if len(calls) > 1 and self._calls and not self._calls.takes_several:
-            calls = [SEVERAL]
-        return Turn(thought, said.strip() if calls or thought else said, calls)
-
-    def split(self, text: str, opening: str) -> tuple[str, str]:
-        """A turn's thought with its tags, and the rest."""
-        (begin, end), channel = self.tags, self._channel
-        if end in text and (text.lstrip().startswith(begin) or opening.rstrip().endswith(begin)):
-            body = text.partition(end)[2].lstrip()
-        else:
-            body = text[text.rfind(channel) :] if channel and channel in text else text
-        return text[: len(text) - len(body)], body.removeprefix(channel)
-
-    @cached_property
-    def _channel(self) -> str:
-        """What a plain answer begins with, where thoughts have a channel of their own."""
-        return self.without_thought(assistant(_STAND_IN), Record(None, [])).partition(_STAND_IN)[0].strip()
-
-
-def assistant(content: str, calls: Sequence[Call] = ()) -> Message:
-    listed = [
-        {"id": one.id or f"call{n:05d}", "type": "function", "function": {"name": one.name, "arguments": one.arguments}}
-        for n, one in enumerate(calls)
-    ]
-    return {"role": "assistant", "content": content} | ({"tool_calls": listed} if listed else {})
 
 
 class Transcript:
@@ -149,7 +50,8 @@ class Transcript:
     def go_on(self, tokens: list[int], calls: Sequence[Call], replies: list[Message]) -> int:
         """After the model's `tokens` and the `replies` to them. Returns how many tokens the replies took."""
         form = self._form
-        self._chat += [self._stand_in(tokens[:-1], calls), *form.guard.value(replies)]
+        has_stop_token = tokens[-1] in form.stops  # after a stop text, the template ends the turn
+        self._chat += [self._stand_in(tokens[: len(tokens) - has_stop_token], calls), *form.guard.value(replies)]
         self.text = text = form.template.render(self._chat, self._record, open_turn=True)
         context: list[int] = []
         start = 0
@@ -161,7 +63,7 @@ class Transcript:
                     break
         tail = self._ids(text[start:], first=not start)
         self.context = context + tail
-        return len(tail) - 1  # its first is the stop token
+        return len(tail) - has_stop_token  # its first is the stop token
 
     def _stand_in(self, tokens: list[int], calls: Sequence[Call]) -> Message:
         form, record, mark = self._form, self._record, f"{_STAND_IN}n{len(self._turns)}n"

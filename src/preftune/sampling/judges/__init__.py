@@ -57,7 +57,7 @@ class Judge(ABC):
     identity: object = None  # JSON values that decide a verdict. None where they are not known: then none is stored
     pairwise = False  # whether it compares two answers: 1 for the first, 0 for the second, a half for a tie
     sees_repeats = False  # whether it gets every answer of a group, and not each text once
-    group_size = 2  # of its trial, if it does
+    group_size = 1  # the answers to a prompt that it then gets at the least
     if_unreadable = ""  # what to do about it
 
     def bind(self, prompts: Sequence[Prompt]) -> object:  # noqa: B027

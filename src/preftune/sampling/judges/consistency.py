@@ -19,7 +19,7 @@ from preftune.sampling.judges.function import FunctionJudge
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
 from preftune.sampling.sample import Sample
 
-_FILE, _FORMAT_VERSION = "judged.json", 1
+JUDGED, _FORMAT_VERSION = "judged.json", 1
 _MOST_GROUPS, _NOISE = 64, 3
 
 
@@ -39,14 +39,14 @@ def judged_record(
 
 
 def store_judged(folder: Path, record: dict[str, Any]) -> None:
-    write_atomically(folder / _FILE, json.dumps({"version": _FORMAT_VERSION} | record) + "\n")
+    write_atomically(folder / JUDGED, json.dumps({"version": _FORMAT_VERSION} | record) + "\n")
 
 
 def check_same_judges(judges: Judges, prompts: Prompts, folder: Path) -> None:
     """A function is asked again, since its file does not hold all that it depends on."""
-    if not (folder / _FILE).exists():
+    if not (folder / JUDGED).exists():
         return
-    record = read_versioned(folder / _FILE, _FORMAT_VERSION, "Delete it.")
+    record = read_versioned(folder / JUDGED, _FORMAT_VERSION, "Delete it.")
     groups = [Group(prompts.by_key(key), [Sample(**one) for one in answers]) for key, answers in record["groups"]]
     if len(judges.judges) != len(record["scores"]):
         raise InputError("Cannot resume: the number of judges changed. Restore them, or name another --out.")
@@ -62,7 +62,7 @@ def check_same_judges(judges: Judges, prompts: Prompts, folder: Path) -> None:
         if changed:
             raise InputError(
                 f"Cannot resume: {judge.name} has changed, and its scores would not fit those that were trained on. "
-                f"Restore it, or start again with another --out. To go on with it anyway, delete {folder / _FILE}."
+                f"Restore it, or start again with another --out. To go on with it anyway, delete {folder / JUDGED}."
             )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from preftune.core.errors import InputError
+from preftune.core.user_code import FAILURES, described
 from preftune.objectives import custom
 from preftune.sampling.config import JudgeConfig
 from preftune.sampling.episodes.environment import Environment
@@ -56,6 +58,13 @@ def _named(settings: JudgeConfig, passed: Any, device: torch.device) -> Sequence
 def _function(given: Any, key: str, concurrency: int) -> FunctionJudge:
     path = given if isinstance(given, str) else None
     found = given if path is None else custom.load(path, key)
+    if inspect.isclass(found) and any("__call__" in vars(base) for base in found.__mro__):  # as ms-swift's are
+        try:
+            found = found()
+        except FAILURES as error:
+            raise InputError(
+                f"{key}: {found.__name__}() failed: {described(error)}. Name an instance of the class."
+            ) from error
     if not callable(found):
         raise InputError(f"judge: expected a reward model or a function of (prompt, answer), got {found!r}.")
     return FunctionJudge(found, key, path, concurrency)

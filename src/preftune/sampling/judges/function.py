@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import json
 import math
@@ -11,17 +10,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import cycle, groupby, islice
 from numbers import Real
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.paths import file_digest
-from preftune.core.pictures import open_picture
 from preftune.core.user_code import FAILURES, described, name_of, started
 from preftune.data.prompts import Prompt, Prompts
-from preftune.sampling.judges import Case, Judge, Score, Verdicts, seen_prompt
-from preftune.sampling.judges.signature import Signature, read_signature
+from preftune.sampling.judges import Case, Judge, Score, Verdicts
+from preftune.sampling.judges.arguments import WatchedMessages, gets_messages, value_of
+from preftune.sampling.judges.signature import AnswerForm, Signature, read_signature
 from preftune.sampling.sample import Sample
 
 _BATCH = 64
@@ -47,25 +49,52 @@ class FunctionJudge(Judge):
         """`path` is the import path that it was named by. What an object from Python depends on is not known."""
         self._function, self.name, self.label, self._concurrency = function, name, name_of(function), concurrency
         self._signature: Signature | None = None
+        self._columns: list[str] = []
+        self._watched: list[WatchedMessages] = []  # the answers of the last trial
         if path:
             with suppress(TypeError, OSError):
                 self.identity = path, file_digest(Path(inspect.getfile(inspect.unwrap(function))))
 
     def bind(self, prompts: Sequence[Prompt]) -> Signature:
-        """Once, by the columns of the prompts that it first meets."""
+        """Read the signature once, by the columns of the prompts that it first meets."""
         if self._signature is None:
             rows = prompts.columns.values() if isinstance(prompts, Prompts) else (one.columns for one in prompts)
-            columns = {str(key): None for row in rows for key in row}
-            self._signature = read_signature(self._function, columns, self.name)
+            self._columns = list({str(key): None for row in rows for key in row})
+            self._signature = read_signature(self._function, self._columns, self.name)
             self.sees_repeats = self._signature.is_trl
         return self._signature
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
-        self.bind(prompts)
-        if not self.plays:  # a made-up episode would lack the calls that it may count on
-            self.decide(
-                [Case(prompts[0], (_TRIAL_ANSWER,))] * (self.group_size if self.sees_repeats else 1), _Unheard()
-            )
+        """Call it on a made-up answer. That also shows whether its `completions` are to be text or messages."""
+        first = self.bind(prompts)
+        if self.plays:  # a made-up episode would lack the calls that it may count on
+            return
+        case = Case(prompts[0], (_TRIAL_ANSWER,))
+        failure = self._trial(case)
+        takes_text = any(one.was_read_as_text and not one.was_opened for one in self._watched)
+        misfits = failure is not None and isinstance(failure.__cause__, TypeError | AttributeError | KeyError)
+        if (misfits or takes_text) and first.answer_name in ("completion", "completions"):
+            form: AnswerForm = "plain" if gets_messages(first, case) else "messages"
+            self._signature = read_signature(self._function, self._columns, self.name, form)
+            if self._trial(case) is None:
+                log.info(f"{self.name} ({self.label}): {self._passed_as(case)}, since that is how it reads them.")
+                return
+            self._signature = first
+        if failure:
+            raise failure
+
+    def _trial(self, case: Case) -> InputError | None:
+        self._watched.clear()
+        try:
+            self.decide([case], _Unheard())
+        except InputError as error:
+            return error
+        return None
+
+    def _passed_as(self, case: Case) -> str:
+        assert self._signature is not None
+        shape = "a list of messages" if gets_messages(self._signature, case) else "text"
+        return f"in `{self._signature.answer_name}`, each answer is {shape}"
 
     @property
     def reads_environments(self) -> bool:
@@ -79,16 +108,19 @@ class FunctionJudge(Judge):
 
     def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
         signature = self.bind([case.prompt for case in cases])
-        running: deque[tuple[range, Future[Any]]] = deque()
+        running: deque[tuple[list[int], Future[Any]]] = deque()
 
         def settle(most: int) -> None:
             while running and (len(running) > most or running[0][1].done()):
                 places, future = running.popleft()
+                scores: dict[int, list[float]] = {place: [] for place in places}
                 for place, score in zip(places, self._scores(future, cases, places, verdicts), strict=True):
-                    verdicts.keep(place, score)
-                verdicts.advance(len(places))
+                    scores[place] += [] if score is None else [score]
+                for place, own in scores.items():  # an answer that filled up its group has several
+                    verdicts.keep(place, None if not own else own[0] if len(set(own)) == 1 else fmean(own))
+                verdicts.advance(len(scores))
 
-        for places in _batches(cases, signature, verdicts.step is not None):
+        for places in _batches(cases, signature, self.group_size, verdicts.step is not None):
             given = {
                 source: self._argument(source, cases, places, verdicts)
                 for source in (*signature.positional, *signature.keywords.values())
@@ -98,7 +130,7 @@ class FunctionJudge(Judge):
             settle(self._concurrency - 1)
         settle(0)
 
-    def _argument(self, source: str, cases: Sequence[Case], places: range, verdicts: Verdicts) -> Any:
+    def _argument(self, source: str, cases: Sequence[Case], places: list[int], verdicts: Verdicts) -> Any:
         assert self._signature is not None
         if source == "log_metric":
             return verdicts.log_metric
@@ -109,10 +141,13 @@ class FunctionJudge(Judge):
 
             done, steps = verdicts.step or (0, 1)
             return TrainerState(global_step=done, max_steps=steps)
-        values = [_value(source, cases[place], self._signature.is_trl) for place in places]
+        values = [value_of(source, cases[place], self._signature) for place in places]
+        if source == "answer" and cases[0].answers[0] is _TRIAL_ANSWER and isinstance(values[0], list):
+            values = list(map(WatchedMessages, values))
+            self._watched += values
         return values if self._signature.takes_lists else values[0]
 
-    def _scores(self, future: Future[Any], cases: Sequence[Case], places: range, verdicts: Verdicts) -> list[Score]:
+    def _scores(self, future: Future[Any], cases: Sequence[Case], places: list[int], verdicts: Verdicts) -> list[Score]:
         assert self._signature is not None
         takes_lists, first = self._signature.takes_lists, cases[places[0]]
         where = first.prompt.example.source
@@ -123,6 +158,8 @@ class FunctionJudge(Judge):
         wanted = "It must take a prompt (text or a list of messages) and an answer, and return a number."
         if takes_lists:
             wanted = "It must take lists of prompts and answers, and return a list with a number for each answer."
+        if self._signature.answer_name:
+            wanted += f" Here, {self._passed_as(first)}."
         wanted = self.wanted or wanted
         try:
             given = future.result()
@@ -154,47 +191,27 @@ class FunctionJudge(Judge):
         return float(given)
 
 
-def _log_column(verdicts: Verdicts, places: range, column: str, values: Sequence[Any]) -> None:
+def _log_column(verdicts: Verdicts, places: list[int], column: str, values: Sequence[Any]) -> None:
     for place, value in zip(places, values, strict=True):
         own = json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part))
         verdicts.log_extra(place, column, json.loads(own))
 
 
-def _batches(cases: Sequence[Case], signature: Signature, in_run: bool) -> Iterator[range]:
-    """As in TRL, a function of its kind gets a step's answers in one call, and never part of a group."""
-    size, start = (len(cases) if signature.is_trl and in_run else _BATCH) if signature.takes_lists else 1, 0
-    while start < len(cases):
-        stop = min(start + size, len(cases))
-        while signature.is_trl and stop < len(cases) and cases[stop].prompt is cases[stop - 1].prompt:
-            stop += 1
-        yield range(start, stop)
-        start = stop
+def _batches(cases: Sequence[Case], signature: Signature, group_size: int, in_run: bool) -> Iterator[list[int]]:
+    """Yield the indices of the cases for each call. As in TRL, a function of its kind gets a step's answers at once.
 
-
-def _value(source: str, case: Case, is_trl: bool) -> Any:
-    """Copies, since a function that appends the answer to its messages would change what is trained on."""
-    prompt, (answer,), _ = case
-    if source == "answer":
-        is_chat = is_trl and not isinstance(prompt.written, str)
-        return copy.deepcopy(answer.turns) if is_chat or (is_trl and answer.episode) else answer.text
-    if source == "completion_ids":
-        return list(answer.tokens)
-    if source == "environments":
-        return case.environment
-    if source == "prompt" and answer.episode:
-        messages = copy.deepcopy(seen_prompt(prompt, answer))
-        return messages[-1]["content"] if isinstance(prompt.written, str) and not is_trl else messages
-    if source in ("prompt", "row"):
-        return copy.deepcopy(prompt.written if source == "prompt" else prompt.columns)
-    column, row = source.removeprefix("column:"), prompt.columns
-    if column == "ground_truth" and column not in row and isinstance(row.get("reward_model"), Mapping):
-        row = row["reward_model"]  # where verl's files hold it
-    given = row.get(column)
-    if column in ("image", "images") and prompt.example.pictures and not _are_paths(given):  # as a Dataset gives them
-        pictures = list(map(open_picture, prompt.example.pictures))
-        return pictures if isinstance(given, list) else pictures[0]
-    return copy.deepcopy(row.get(column, {} if column == "extra_info" else None))
-
-
-def _are_paths(given: Any) -> bool:
-    return all(isinstance(one, str) for one in (given if isinstance(given, list) else [given]))
+    It may count on groups of `group_size`. A smaller one, such as a held-out prompt's, is filled up with repeats.
+    """
+    if not signature.is_trl:
+        size = _BATCH if signature.takes_lists else 1
+        yield from (list(range(len(cases))[start : start + size]) for start in range(0, len(cases), size))
+        return
+    batch: list[int] = []
+    for _, members in groupby(range(len(cases)), lambda index: id(cases[index].prompt)):
+        group = list(members)
+        batch += islice(cycle(group), max(len(group), group_size))
+        if len(batch) >= _BATCH and not in_run:
+            yield batch
+            batch = []
+    if batch:
+        yield batch

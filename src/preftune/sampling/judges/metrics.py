@@ -30,6 +30,7 @@ def reward_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float
     if episodes := [sample.episode for sample in samples if sample.episode]:
         calls = sum(episode["calls"] for episode in episodes)
         metrics["episodes/turns"] = fmean(episode["turns"] for episode in episodes)
+        metrics["episodes/environment_tokens"] = fmean(one.get("environment_tokens", 0) for one in episodes)
         metrics |= {f"episodes/{why}": fmean(one["reason"] == why for one in episodes) for why in _LIMITS}
         metrics["tools/call_frequency"] = calls / len(episodes)
         metrics["tools/failure_frequency"] = sum(episode["errors"] for episode in episodes) / max(calls, 1)
