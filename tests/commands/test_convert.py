@@ -77,6 +77,51 @@ def test_a_grpo_config_converts_and_trains(here):
     assert [(line["step"], "kl" in line, "reward" in line) for line in lines] == [(1, True, True), (2, True, True)]
 
 
+@pytest.mark.parametrize(
+    ("theirs", "trainer"),
+    [
+        ({"model_name_or_path": "m", "dataset": "mine", "template": "qwen", "do_train": True}, "LLaMA-Factory"),
+        ({"model": "m", "dataset": "d", "template": "qwen"}, "ms-swift"),
+        ({"model": "m", "dataset_name": "d", "use_peft": True}, "TRL"),
+        ({"base_model": "m", "dataset_name": "d", "use_peft": True}, "TRL"),
+        ({"model_name_or_path": "m", "datasets": [{"path": "d"}]}, "TRL"),
+        ({"base_model": "m", "datasets": [{"path": "d"}]}, "Axolotl"),
+        (BARE | {"use_peft": True, "dataset_dir": "cache"}, "TRL"),
+    ],
+)
+def test_the_trainer_is_the_one_that_most_keys_point_to(tmp_path, theirs, trainer):
+    (file := tmp_path / "theirs.yaml").write_text(yaml.safe_dump(theirs))
+    text = preftune.convert(file, data="rows.jsonl", objective={"name": "sft"})
+    assert f"read as a config of {trainer}." in text
+    assert yaml.safe_load(text)["model"]["path"] == "m"
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        GRPO | {"system_prompt": "Think."},
+        SWIFT | {"system": "Think."},
+        SWIFT | {"system": "system.txt"},
+        FACTORY | {"default_system": "Think."},
+        AXOLOTL | {"default_system_message": "Think."},
+        AXOLOTL | {"datasets": [{"path": "d", "type": {"system_prompt": "Think."}}]},
+    ],
+)
+def test_a_system_prompt_carries_over(convert, tmp_path, theirs):
+    (tmp_path / "system.txt").write_text("Think.")
+    ours, left = convert(theirs)
+    assert (ours["data"]["system"], left) == ("Think.", set())
+
+
+def test_a_prompt_column_and_a_system_prompt_reach_the_model(here):
+    tiny.write_rows(here / "sums.jsonl", [{"problem": "w1", "messages": [{"role": "user", "content": "w9"}]}])
+    theirs = GRPO | {"dataset_name": "sums.jsonl", "dataset_prompt_column": "problem", "system_prompt": "w2"}
+    (here / "trl.yaml").write_text(yaml.safe_dump(theirs))
+    data = yaml.safe_load(preftune.convert("trl.yaml"))["data"]
+    row = json.loads(preftune.sample(model="m", data=data, out="s.jsonl", sample={"max_tokens": 1}).read_text())
+    assert row["prompt"] == [{"role": "system", "content": "w2"}, {"role": "user", "content": "w1"}]
+
+
 def test_llama_factory_datasets_are_looked_up(convert, tmp_path):
     (tmp_path / "data").mkdir()
     tiny.write_rows(tmp_path / "data" / "a.json", [{"q": "Why?", "up": "So.", "down": "No."}])
@@ -265,7 +310,8 @@ def test_a_key_cannot_break_out_of_its_comment(convert):
         (GRPO | {"reward_model_name_or_path": "r"}, "cannot be added to functions"),
         (GRPO | {"steps_per_generation": 4}, "each update here takes all"),
         (GRPO | {"per_device_train_batch_size": 4}, "GPUs x 4 / 8"),
-        (GRPO | {"system_prompt": "Think."}, "in a column `system`"),
+        (GRPO | {"chat_template_kwargs": {"enable_thinking": False}}, "in a column of the same name"),
+        (SWIFT | {"system": "lost.txt"}, "system: lost.txt cannot be read"),
         (ONLINE_DPO | {"beta": [0.1, 0.2]}, "no beta for each epoch"),
         (SFT | {"teacher_model_name_or_path": "t"}, "no distillation"),
         (SFT | {"loss_type": "dft"}, "no dft loss"),
@@ -282,6 +328,13 @@ def test_a_key_cannot_break_out_of_its_comment(convert):
         (TRL_FILE | {"beta": -1}, "beta: should be greater than 0"),
         ({"model": {"path": "m"}}, "only preftune's own keys"),
         ({"colour": "red"}, "is not a config of TRL"),
+        ({"base_model": "m", "learning_rate": 1e-5}, "is not a config of TRL"),
+        ({"model": "m", "data": "d", "iters": 9, "learning_rate": 1e-5}, "has iters, as those of MLX-LM"),
+        ({"base_model": "m", "task": "llm-dpo", "params": {"lr": 1e-5}}, "of AutoTrain"),
+        ({"model": "m", "micro_batch_size": 1, "cutoff_len": 99}, "of LLaMA-Factory v1"),
+        (SWIFT | {"micro_batch_size": 1, "global_batch_size": 4}, "of Megatron-SWIFT"),
+        ({"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": 2}}, "of accelerate's launcher"),
+        (BARE | {"stage": "dpo"}, r"LLaMA-Factory's \(stage.*TRL's \(dataset_name"),
     ],
 )
 def test_what_cannot_convert_is_refused(convert, theirs, message):

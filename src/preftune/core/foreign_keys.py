@@ -45,7 +45,8 @@ RELATED = {
     "reference.sync_alpha": "ref_model_mixup_alpha",
     "data.path": "dataset datasets dataset_name train_dataset dataset_mixture dataset_mixer",
     "data.turns": "mask_history",
-    "data.columns": "columns",
+    "data.columns": "columns dataset_prompt_column",
+    "data.system": "system_prompt system default_system default_system_message",
     "data.template": "template chat_template chat_template_path chat_template_jinja",
     "data.max_tokens": "max_length max_seq_length cutoff_len sequence_len",
     "data.overlong": "truncation_mode truncation_strategy excess_length_strategy",
@@ -113,7 +114,6 @@ ABSENT = {
     "Upload the folder that `preftune export` writes.": "push_to_hub hub_model_id",
     "Use `preftune export --merge`.": "merge_lora",
     "Every run writes report.html.": "plot_loss",
-    "Put the system message in the rows.": "system default_system",
 }
 
 

@@ -21,6 +21,7 @@ from preftune.data.grouping import group_attempts, with_answers
 from preftune.data.io.rows import RowError
 from preftune.data.io.sources import Source
 from preftune.data.reading import read_records
+from preftune.data.system_message import with_system_message
 from preftune.data.templated import mark_templated
 from preftune.data.tokenization.encoder import CharacterEncoder, Encoded, Ids, Rendered, TokenEncoder
 from preftune.data.tokenization.pictures import PictureReader, picture_roots
@@ -83,6 +84,8 @@ def _batches(
     finds_pictures = version > 1 and (encoder.processor is not None or encoder.unit != "tokens")
     records = read_records(settings.sources, settings.config, audit, finds_pictures)
     records = mark_templated(records, encoder.has_markers, audit, by_row=version == 1)
+    if settings.config.system:
+        records = with_system_message(records, settings.config.system)
     if settings.config.format == "attempts":
         records = group_attempts(records, settings.config, folder)
     for first, record in records:

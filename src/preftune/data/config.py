@@ -98,6 +98,8 @@ class DataConfig(Section):
     """The lowest reward of a good attempt. By default, a good one is above its task's mean."""
     turns: Literal["all", "last"] = "all"
     """Which assistant turns SFT learns from a whole conversation."""
+    system: str | None = None
+    """The system message of every row that has none of its own."""
     template: PathText = "auto"
     """`auto`, `chat` (the tokenizer's chat template, always), `none` (text as it is), a Jinja file, or Jinja itself."""
     image_root: PathText | None = None

@@ -39,6 +39,7 @@ _READING_KEYS = {
     "attempts",
     "min_reward",
     "turns",
+    "system",
     "version",
 }
 

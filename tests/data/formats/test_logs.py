@@ -4,7 +4,7 @@ import csv
 import json
 
 import pytest
-from data_helpers import CHATML, assistant, make_tokenizer, prepared, read, system, texts, user
+from data_helpers import CHATML, assistant, id_pair, make_tokenizer, pair, prepared, read, system, texts, user
 
 import preftune
 from preftune import InputError
@@ -192,6 +192,20 @@ def test_tools_beside_nested_messages_are_kept_and_a_stored_run_reads_neither():
     columns = {"messages": "request.messages"}
     assert read([row], columns=columns)[0]["tools"][0]["function"] == {"name": "get_a"}
     assert read([row], columns=columns, version=2) == read([{"messages": TALK}])
+
+
+def test_data_system_is_for_the_rows_that_have_none():
+    rows = [pair("Go"), pair([user("Go")]), pair("Go", system="Own"), pair([system("Own"), user("Go")])]
+    prompts = [texts(example, TOKENIZER)[0] for example in prepared(rows, TOKENIZER, system="Usual")]
+    opening = "<turn>system\n{}<end>\n<turn>user\nGo<end>\n<turn>assistant\n"
+    assert prompts == [opening.format(text) for text in ("Usual", "Usual", "Own", "Own")]
+    assert "Usual" not in texts(prepared(rows, TOKENIZER)[0], TOKENIZER)[0]
+
+
+@pytest.mark.parametrize("row", [id_pair([5], [6], [7]), pair("<turn>user\nGo<end>\n<turn>assistant\n")])
+def test_data_system_is_refused_for_a_finished_prompt(row):
+    with pytest.raises(InputError, match=r"row 1: .*data.system cannot be added"):
+        prepared([row], TOKENIZER, system="Usual")
 
 
 def test_several_unjudged_answers_are_each_an_example():

@@ -10,6 +10,7 @@ from typing import Any
 from preftune.commands.convert.draft import Draft
 from preftune.commands.convert.trainers import LLAMA_FACTORY, SWIFT
 from preftune.core.errors import InputError
+from preftune.core.foreign_keys import RELATED
 from preftune.data.formats.layouts import FIELDS
 
 _GENERIC_LOADERS = ("json", "csv", "parquet", "arrow", "text")
@@ -41,6 +42,25 @@ def translate(draft: Draft) -> None:
             raise draft.wrong("a group of `column: field`")
         for column, field in columns.items():
             _column(draft, f"columns.{column}", {"query": "prompt"}.get(str(field), str(field)), column)
+    _system_message(draft)
+    if column := draft.word("dataset_prompt_column"):
+        _column(draft, draft.key, "prompt", column)
+        if draft.online and not draft.get("data.system"):
+            draft.notes.append("With plain prompts, a reward function gets each completion as text, not as messages.")
+
+
+def _system_message(draft: Draft) -> None:
+    text = draft.word(RELATED["data.system"])
+    if text and draft.trainer is SWIFT and text.endswith(".txt"):  # ms-swift also takes a file
+        try:
+            text = Path(text).expanduser().read_text(encoding="utf-8")
+        except (OSError, ValueError):
+            if draft.asked("data.system") is None:
+                raise InputError(
+                    f"{draft.file}: {draft.key}: {text} cannot be read as UTF-8 text. "
+                    "Run convert in the folder that ms-swift ran in, or add data.system=TEXT."
+                ) from None
+    draft.set("data.system", text)
 
 
 def _set_paths(draft: Draft, key: str, paths: list[str]) -> None:
@@ -125,7 +145,9 @@ def _entry(draft: Draft, key: str, entry: dict[Any, Any]) -> list[str]:
     elif kind:
         draft.leave(f"{key}.type", "The layout is detected. `preftune check` shows how the rows read.")
     for name, value in rest.items():
-        if name.startswith("field_"):
+        if name == "system_prompt":
+            _shared(draft, f"{key}.{name}", "data.system", value or None)
+        elif name.startswith("field_"):
             _column(draft, f"{key}.{name}", name.removeprefix("field_"), value)
         else:
             draft.leave(f"{key}.{name}")

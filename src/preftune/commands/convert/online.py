@@ -43,7 +43,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("delta", "off_policy_mask_threshold", "reward_clip_range", "max_tool_calling_iterations"), ()),
     **dict.fromkeys(("generation_kwargs", "vllm_structured_outputs_regex", "vllm_guided_decoding_regex"), ()),
 }
-_IN_THE_ROWS = {"chat_template_kwargs": "chat_template_kwargs", "system_prompt": "system"}
 _TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
 
 
@@ -130,9 +129,8 @@ def _refuse_other_jobs(draft: Draft) -> None:
     for key, neutral in _NEUTRAL.items():
         if key in draft.theirs and draft.take(key) not in neutral:
             raise InputError(f"{draft.file}: {key}: preftune has no such setting, so it cannot give the same job.")
-    for key, column in _IN_THE_ROWS.items():
-        if key in draft.theirs:
-            draft.refuse_data(key, f"Here each row holds that, in a column `{column}`.")
+    if "chat_template_kwargs" in draft.theirs:
+        draft.refuse_data("chat_template_kwargs", "Here each row holds that, in a column of the same name.")
 
 
 def _policy_gradient(draft: Draft, method: str) -> dict[str, Any]:

@@ -41,10 +41,10 @@ def translate(draft: Draft) -> None:
 
 
 def _model(draft: Draft) -> None:
-    if draft.trainer is SWIFT:
+    if not draft.get("model.path"):
         draft.set("model.path", draft.word("model"))
-        if not draft.flag("use_hf"):
-            draft.notes.append("Names are looked up on Hugging Face, not ModelScope.")
+    if draft.trainer is SWIFT and not draft.flag("use_hf"):
+        draft.notes.append("Names are looked up on Hugging Face, not ModelScope.")
     if draft.flag("pure_bf16"):
         draft.set("model.weights", "bf16")
     bf16 = draft.take("bf16") if draft.theirs.get("bf16") == "auto" else draft.flag("bf16")
