@@ -114,6 +114,13 @@ def test_langchains_messages_as_text_in_a_cell(form, tmp_path):
     assert read(path=tmp_path / "a.csv") == read([{"messages": written}]) == read([{"messages": PLAIN}])
 
 
+def test_a_langchain_call_without_arguments():
+    chat = chat_of(
+        {"messages": langchain("dumpd", {"content": "", "tool_calls": [{"name": "f", "args": {}, "id": "a"}]})}
+    )
+    assert chat[2]["tool_calls"][0]["function"] == {"name": "f", "arguments": {}}
+
+
 def test_a_call_that_langchain_could_not_parse_is_not_learnt_as_an_empty_turn():
     failed = {"content": "", "tool_calls": [], "invalid_tool_calls": [{"name": "get_a", "args": "{n", "id": "a"}]}
     with pytest.raises(InputError, match="arguments are not JSON"):
@@ -144,6 +151,7 @@ def test_a_closing_system_message_is_not_learnt():
     [
         [*PLAIN, user("More"), {"role": "asistant", "content": "Yes"}],
         [*PLAIN, user("More"), {"content": "Yes"}],
+        [*PLAIN, user("More"), {"type": "ai"}],
         [*PLAIN, {"role": "exit", "content": "Submitted"}, user("More"), assistant("Yes")],
         [user("Go"), {"role": "narrator", "content": "Yes"}],
     ],

@@ -19,8 +19,10 @@ def from_langchain(item: Any) -> Any:
     kind, fields = item.get("type"), item.get("data") or item
     if kind == "constructor" and isinstance(item.get("id"), list) and item["id"]:
         kind, fields = item["id"][-1], item.get("kwargs")
-    kind = str(kind).removesuffix("Chunk").removesuffix("Message").lower()
-    if kind not in _ROLES or not isinstance(fields, dict) or fields.keys().isdisjoint(("content", "tool_calls")):
+    kind = str(kind).strip().removesuffix("Chunk").removesuffix("Message").lower()
+    if kind not in _ROLES or not isinstance(fields, dict):
+        return item
+    if "content" not in fields and kind not in ("human", "ai"):  # a tool's definition has the type `function` too
         return item
     extra = fields["additional_kwargs"] if isinstance(fields.get("additional_kwargs"), dict) else {}
     message = {"role": _ROLES[kind] or fields.get("role"), "content": fields.get("content")}
@@ -48,7 +50,9 @@ def _calls(fields: dict[str, Any], extra: dict[str, Any]) -> Any:
     if not (isinstance(parsed, list) and isinstance(failed, list)):
         return parsed or failed
     calls = [
-        {key: call.get(key) for key in ("id", "name", "args")} if isinstance(call, dict) and "args" in call else call
+        {"id": call.get("id"), "name": call.get("name"), "arguments": call["args"]}
+        if isinstance(call, dict) and "args" in call
+        else call
         for call in parsed + failed
     ]
     return calls or extra.get("tool_calls") or extra.get("function_call")
