@@ -10,6 +10,7 @@ import threading
 import time
 import urllib.request
 from contextlib import contextmanager, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -112,7 +113,8 @@ class TinyVllm(Mock):
     As vLLM on a CPU, it keeps its old head where the files leave a tied one out.
     """
 
-    def __init__(self, folder, kind="vllm"):
+    def __init__(self, folder, kind="vllm", dtype="auto"):
+        self._load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=dtype)
         sglang = ["/update_weights_from_disk"]
         super().__init__(self._reply, kind, ["/collective_rpc", "/v1/load_lora_adapter"] if kind == "vllm" else sglang)
         self.pages["/server_info"] = {"vllm_config": "device_config=cpu" * (kind == "vllm")}
@@ -120,7 +122,7 @@ class TinyVllm(Mock):
         self.restart()
 
     def restart(self):
-        self.models = {"m": transformers.AutoModelForCausalLM.from_pretrained(self.folder)}
+        self.models = {"m": self._load(self.folder)}
         self._list()
 
     def _list(self):
@@ -138,7 +140,7 @@ class TinyVllm(Mock):
             if path == "/v1/load_lora_adapter":
                 if peft.PeftConfig.from_pretrained(body["lora_path"]).r > 16:
                     return 500, {"error": "LoRA rank is greater than max_lora_rank 16"}
-                base = transformers.AutoModelForCausalLM.from_pretrained(self.folder)
+                base = self._load(self.folder)
                 self.models[body["lora_name"]] = peft.PeftModel.from_pretrained(base, body["lora_path"])
             elif path == "/v1/unload_lora_adapter":
                 del self.models[body["lora_name"]]
@@ -149,7 +151,7 @@ class TinyVllm(Mock):
             return {"success": True}
 
     def _reload(self, folder, keeps_head):
-        model = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder))
+        model = copy.deepcopy(self._load(folder))
         if keeps_head:
             head = weights_in(Path(folder)).get("lm_head.weight", self.models["m"].lm_head.weight)
             model.lm_head.weight = torch.nn.Parameter(head.clone())
@@ -171,7 +173,7 @@ class TinyVllm(Mock):
     def _sampled(self, model, ids, most, seed, settings):
         tokens, logps, stream = [], [], torch.Generator().manual_seed(seed)
         while len(tokens) < most and not set(tokens[-1:]) & set(settings.get("stop_token_ids", ())):
-            logits = model(torch.tensor([ids + tokens])).logits[0, -1]
+            logits = model(torch.tensor([ids + tokens])).logits[0, -1].float()
             own = logits / (settings.get("temperature", 1) or 1e-6)
             own = own.masked_fill(own.softmax(0) < settings.get("min_p", 0) * own.softmax(0).max(), -torch.inf)
             tokens.append(int(torch.multinomial(own.softmax(0), 1, generator=stream)))
@@ -180,4 +182,4 @@ class TinyVllm(Mock):
 
 
 def _logps(model, ids):
-    return model(torch.tensor([ids])).logits[0, :-1].log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()
+    return model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(1)[range(len(ids) - 1), ids[1:]].tolist()

@@ -1,6 +1,7 @@
 """Training through a server. `tests/test_real_servers.py` has the same against vLLM itself."""
 
 import json
+import zlib
 
 import pytest
 import torch
@@ -80,6 +81,17 @@ def test_a_server_that_keeps_its_old_weights_is_caught(served, server, tmp_path)
     with pytest.raises(RunError, match="accepted the new weights, and does not use them"):
         served(server, optim={"warmup": 0})  # at the default rate, the weights hardly move
     assert [json.loads(line)["step"] for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1]
+
+
+def test_in_bf16_a_server_is_called_stale_only_if_it_is(served, speaker):
+    job = {"model": {"path": speaker, "precision": "bf16"}, "train": {"batch_size": 1, "max_steps": 20, "epochs": 9}}
+    job |= {"optim": {"lr": 1e-5, "warmup": 0}, "judge": lambda prompt, answer: zlib.crc32(answer.encode()) % 7}
+    with TinyVllm(speaker, dtype=torch.bfloat16) as server:
+        assert len(column(served(server, **job), "loss")) == 20
+        server.restart()
+        server.faults.add("ignores_reloads")
+        with pytest.raises(RunError, match="have not moved"):
+            served(server, "stale", **job)
 
 
 def test_what_a_server_cannot_do_is_refused_before_training(served, server, speaker, tmp_path):

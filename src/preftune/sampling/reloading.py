@@ -21,6 +21,7 @@ from preftune.sampling.client import ServerError
 from preftune.sampling.protocols import Protocol
 from preftune.sampling.sampler import Weights
 from preftune.sampling.served_weights import add_tied_weights, tied_names
+from preftune.sampling.staleness import Reading, StalenessCheck
 from preftune.scoring.engine import Engine
 
 _NEW_ADAPTER, _VLLM_CALL, _SGLANG_CALL = "/v1/load_lora_adapter", "/collective_rpc", "/update_weights_from_disk"
@@ -30,32 +31,13 @@ _WHAT_WORKS = (
     "SGLang, and `transformers serve` started without a model, take full tuning. Or remove sample.server."
 )
 _PROBE = "Could you tell me what 17 times 3 is?\nCertainly! Here is the answer: 17 times 3 is 51. I hope that helps."
-# Of a token's log-probability, on average: the most that rounding explains, and the least that counts as a gap.
-_MOST_NOISE, _LEAST_GAP = 0.25, 0.002
-_LEAST_MOVE, _FLUSH_TRIES = 1e-5, 20
+_FLUSH_TRIES = 20
 
 
 class _Loaded(NamedTuple):
     version: object
     folder: Path | None  # None where they went over NCCL
     name: str  # under which the server has it
-    ours: list[float]  # the probe's log-probabilities
-    theirs: list[float] | None  # where the server can say
-
-    @property
-    def gap(self) -> float:
-        return _gap(self.theirs, self.ours)
-
-    @property
-    def tolerance(self) -> float:
-        return 4 * self.gap + _LEAST_GAP
-
-    def is_still(self, earlier: _Loaded, noise: float) -> bool:
-        """Whether the server has stayed at `earlier` while our weights moved, by however little beyond `noise`."""
-        if self.theirs is None or earlier.theirs is None:
-            return False
-        moved, followed = np.subtract(self.ours, earlier.ours), np.subtract(self.theirs, earlier.theirs)
-        return bool(abs(moved).mean() > noise + _LEAST_MOVE and abs(followed).mean() < abs(followed - moved).mean() / 2)
 
 
 class Reloader:
@@ -75,7 +57,7 @@ class Reloader:
             raise InputError(f"{self._client.name} has no known way to load {what}. {_WHAT_WORKS}")
         self._probe = protocol.batch.start + protocol.batch.encode([_PROBE])[0]
         self._loaded: _Loaded | None = None
-        self._first: _Loaded | None = None  # the starting weights, which show how the server rounds
+        self._check: StalenessCheck | None = None  # in the main process, which alone asks the server
 
     def serve(self, weights: Weights) -> str:
         """The name under which the server now has `weights`. Every process calls it."""
@@ -92,10 +74,9 @@ class Reloader:
             ids = np.array(self._probe, np.int32)
             (scored,) = engine.score([Example(ids[:1], (Answer(ids[1:]),))], Needs())
             assert scored.token_logps is not None
-            ours = scored.token_logps.tolist()
+            ours, half_precision = scored.token_logps.tolist(), engine.spec.precision.compute.itemsize < 4
         self._loaded = None
-        self._loaded = world.on_main(lambda: self._take_on(weights.version, folder, ours, last))
-        self._first = self._first or self._loaded
+        self._loaded = world.on_main(lambda: self._take_on(weights.version, folder, last, ours, half_precision))
         return self._loaded.name
 
     def holds(self) -> bool:
@@ -103,11 +84,10 @@ class Reloader:
         assert self._loaded is not None
         if self._adapted and self._loaded.name not in self._client.models():
             return False
-        assert self._first is not None
-        if (then := self._loaded.theirs) is None:
+        if self._check is None:
             return True
-        now = self._loaded._replace(theirs=self._protocol.prompt_logps(self._loaded.name, self._probe))
-        return _gap(now.theirs, then) <= self._first.tolerance / 2 and not now.is_still(self._first, self._first.gap)
+        theirs = self._protocol.prompt_logps(self._loaded.name, self._probe)
+        return theirs is None or self._check.still_holds(theirs)
 
     def restore(self) -> None:
         assert self._loaded is not None
@@ -151,21 +131,28 @@ class Reloader:
         except (InputError, ServerError) as error:
             raise type(error)(f"{error}\nIt must be able to read {self._own_folder}. {_WHAT_WORKS}") from None
 
-    def _take_on(self, version: object, folder: Path | None, ours: list[float], last: _Loaded | None) -> _Loaded:
-        name, first = self._model, self._first
+    def _take_on(
+        self, version: object, folder: Path | None, last: _Loaded | None, ours: list[float], half_precision: bool
+    ) -> _Loaded:
+        name = self._model
         if folder is None:
             self._flush_prefix_cache()
         else:
             name = self._replace_files(folder, last)
-        loaded = _Loaded(version, folder, name, ours, self._protocol.prompt_logps(name, self._probe))
-        is_stale = first is not None and any(loaded.is_still(one, first.gap) for one in (first, last) if one)
-        if is_stale or not loaded.gap <= (first.tolerance if first else _MOST_NOISE):
+        if (theirs := self._protocol.prompt_logps(name, self._probe)) is None:  # it cannot say
+            problem = None
+        elif self._check is None:
+            self._check = StalenessCheck(Reading(ours, theirs), half_precision)
+            problem = self._check.problem_at_start()
+        else:
+            problem = self._check.problem_after_update(Reading(ours, theirs))
+        if problem:
             fix = f"Check that it was started with the same model{', and can read the files' if folder else ''}."
             raise ServerError(
-                f"{self._client.name} accepted the new weights, and does not use them: its log-probabilities "
-                f"{'have not moved' if is_stale else f'are {loaded.gap:.3g} off'}. {fix}"
+                f"{self._client.name} accepted the new weights, and does not use them: "
+                f"its log-probabilities {problem}. {fix}"
             )
-        return loaded
+        return _Loaded(version, folder, name)
 
     def _load(self, folder: Path) -> str:
         client, path = self._client, str(folder)
@@ -198,7 +185,3 @@ class Reloader:
     def _unload(self, loaded: _Loaded | None) -> None:
         if loaded and self._adapted and loaded.name in self._client.models():
             self._client.post(f"{self._client.root}/v1/unload_lora_adapter", {"lora_name": loaded.name}, str)
-
-
-def _gap(theirs: list[float] | None, ours: list[float]) -> float:
-    return 0.0 if theirs is None else float(np.abs(np.subtract(theirs, ours)).mean())
