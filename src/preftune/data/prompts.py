@@ -125,7 +125,7 @@ def _as_bytes(row: Row) -> bytes:
 def end_of_turn(config: DataConfig, tokenizer: Any, processor: Any = None) -> int | None:
     """The control token with which the chat template ends an answer, if any."""
     source = custom_template(config) or getattr(processor, "chat_template", None)
-    token = (source or tokenizer.chat_template) and ChatTemplate(tokenizer, source).end_of_turn
+    token = (source or tokenizer.chat_template) and ChatTemplate(tokenizer, source).stop_token
     return tokenizer.convert_tokens_to_ids(token) if token else None
 
 

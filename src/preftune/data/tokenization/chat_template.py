@@ -184,6 +184,15 @@ class ChatTemplate:
         ending = self.ending.lstrip()
         return max((token for token in self.control_tokens if ending.startswith(token)), key=len, default="")
 
+    @cached_property
+    def stop_token(self) -> str:
+        """The control token at which generation stops. Inkling's `end_of_turn` ends each thought and call too."""
+        token = self.end_of_turn
+        if not (token and self.thought_tags and token == self.thought_tags[1].strip()):
+            return token
+        rest = self.ending.partition(token)[2].lstrip()
+        return max((one for one in self.control_tokens if rest.startswith(one)), key=len, default=token)
+
     def is_rendered(self, text: str) -> bool:
         """Whether `text` has been through a chat template. A question that only quotes a marker has not."""
         anywhere, at_start = self._markers
