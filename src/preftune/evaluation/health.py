@@ -93,13 +93,16 @@ def _all_tied(history: History) -> Iterator[Finding]:
         why, advice = "The judge gives most of them no verdict", "Check what it returns"
     elif mean("completions/clipped_ratio") > 0.5:
         why, advice = f"{mean('completions/clipped_ratio'):.0%} are cut off", "Raise sample.max_tokens"
+        if mean("episodes/max_turns") > 0.5:
+            advice = "Raise env.max_turns"
+        elif mean("episodes/environment_tokens") > 0:
+            advice += ", which also counts the tokens of tools and replies, unlike `length`"
     elif mean("entropy") < _LEAST_ENTROPY:
         why, advice = "The model writes the same answer each time", "Raise sample.temperature"
     else:
         advice += ", prompts that the model gets right only sometimes, or a higher sample.count"
-    evidence = (
-        f"Nothing is learnt from answers that tie, and they do for {mean('frac_reward_zero_std'):.0%} of prompts."
-    )
+    effect = "Only the KL term acts on" if any("kl" in line for line in lines) else "Nothing is learnt from"
+    evidence = f"{effect} answers that tie, and they do for {mean('frac_reward_zero_std'):.0%} of prompts."
     yield Finding("tied", f"{evidence} {why}.", f"{advice}.")
 
 
