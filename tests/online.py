@@ -79,9 +79,10 @@ def plain_loss(model, old_model, start, rows, name, sample, beta=0.0, epsilon=No
     return torch.cat(losses).sum() / (len(losses) * sample["max_tokens"] if name == "dr_grpo" else sum(lengths))
 
 
-def assert_replays(run, start_folder, name="grpo", sample=(), iterations=1, **settings):
-    """SGD on the logged samples gives the run's losses, gradient norms and weights."""
-    start = transformers.AutoModelForCausalLM.from_pretrained(start_folder, attn_implementation="eager")
+def replayed(run, start_folder, name="grpo", sample=(), iterations=1, **settings):
+    """SGD in fp32 on the logged samples: its losses and gradient norms, and how the run's and its own weights moved."""
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    start = transformers.AutoModelForCausalLM.from_pretrained(start_folder, **options)
     model, rows, losses, norms = copy.deepcopy(start), samples_of(run), [], []
     for step in column(run, "step"):
         if (step - 1) % iterations == 0:
@@ -95,10 +96,34 @@ def assert_replays(run, start_folder, name="grpo", sample=(), iterations=1, **se
         with torch.no_grad():
             for weight, gradient in zip(model.parameters(), gradients, strict=True):
                 weight -= LR * gradient
+    found, expected, before = weights_in(run.model_path), model.state_dict(), start.state_dict()
+    found = {key: weight for key, weight in found.items() if key in expected}
+    return losses, norms, [{key: weights[key] - before[key] for key in found} for weights in (found, expected)]
+
+
+def assert_replays(run, start_folder, *arguments, **settings):
+    """SGD on the logged samples gives the run's losses, gradient norms and weights."""
+    losses, norms, moves = replayed(run, start_folder, *arguments, **settings)
     assert norms[0] > 0
     assert column(run, "loss") == pytest.approx(losses, abs=2e-5)
     assert column(run, "grad_norm") == pytest.approx(norms, rel=5e-4)
-    found, expected, before = weights_in(run.model_path), model.state_dict(), start.state_dict()
-    found = {key: weight for key, weight in found.items() if key in expected}
-    moves = ({key: weights[key] - before[key] for key in found} for weights in (found, expected))
     tiny.assert_close_tensors(*moves, tolerance=2e-3)
+
+
+def save_with_large_activations(speaker, folder):
+    """Save `speaker` with keys of 170 and queries of 60 in one dimension, and logits of 10 to 20.
+
+    Qwen2.5 has such keys, and most real models such logits. bf16 keeps those only to 1/8.
+    """
+    rope = {"rope_type": "default", "rope_theta": 1e12}  # so that the large dimension hardly turns
+    options = {"attention_bias": True, "rope_parameters": rope, "tie_word_embeddings": False}
+    start, model = transformers.AutoModelForCausalLM.from_pretrained(speaker), tiny.model(**options)
+    model.load_state_dict(start.state_dict(), strict=False)
+    with torch.no_grad():
+        for layer in model.model.layers:
+            for projection, size in ((layer.self_attn.k_proj, 170), (layer.self_attn.q_proj, 60)):
+                projection.weight[7::8], projection.bias[7::8] = 0, size
+        model.lm_head.weight += 3  # every logit moves alike, so no probability changes
+    model.to(torch.bfloat16).float().save_pretrained(folder)  # in fp32, so that a run's result shows its whole update
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -1,10 +1,14 @@
 """Plays an episode with a model whose turns are given."""
 
+from types import SimpleNamespace
+
 import numpy as np
 from online import sequences
 from templates import stops_of, tokenizer_for
 
+from preftune.commands.sampling import stop_tokens
 from preftune.core.types import Example
+from preftune.data import DataConfig
 from preftune.data.prompts import Prompt
 from preftune.data.tokenization.chat_template import ChatTemplate
 from preftune.sampling.config import EnvConfig
@@ -31,7 +35,9 @@ def environment_for(name="qwen3", tools=(add,), factory=None, tokenizer=None, **
     tokenizer = tokenizer or tokenizer_for(name)
     passed = {f"t:{n}": tool for n, tool in enumerate(tools)}
     config = EnvConfig(tools=list(passed) or None, factory=factory and "e:e", **settings)
-    form = TurnFormat(tokenizer, ChatTemplate(tokenizer, None), tokenizer.convert_tokens_to_ids(stops_of(name)))
+    model = SimpleNamespace(stop_tokens=tokenizer.convert_tokens_to_ids(stops_of(name)), processor=None)
+    stops = dict.fromkeys([*model.stop_tokens, *stop_tokens(DataConfig(), model, tokenizer)])
+    form = TurnFormat(tokenizer, ChatTemplate(tokenizer, None), list(stops))
     return Environment(config, passed | {"e:e": factory}, form)
 
 

@@ -8,9 +8,12 @@ import transformers
 from evaluation.cases import result_of
 from online import assert_replays, samples_of, sequences
 from runs import SGD, Crash, assert_identical, column, crash_at
+from scripted import CALL, add
+from templates import tokenizer_for
 
 import preftune
 from preftune import InputError
+from preftune.sampling import generation
 from preftune.sampling.decoding import step
 
 TASKS = [{"secret": number} for number in range(50)]
@@ -81,6 +84,7 @@ def test_episodes_are_sampled_and_trained_as_one_sequence_a_turn(
 
 def test_each_token_goes_through_the_sampler_once(speaker, tmp_path, monkeypatch):
     fed, real = [], step.Step.__init__
+    monkeypatch.setattr(generation, "decodes_as_it_scores", lambda engine: True)  # its check feeds tokens too
 
     def counted(self, *arguments):
         real(self, *arguments)
@@ -216,3 +220,20 @@ def test_episodes_that_run_out_of_tokens_say_whose_tokens_those_were(episodes, c
     run = episodes(env={"factory": Wordy}, train={"max_steps": 1})
     assert column(run, "episodes/environment_tokens") == [73]
     assert "`length` counts, and tools' results and replies took 73. Both count towards the limit" in caplog.text
+
+
+def test_a_model_that_is_trained_with_tools_or_exported_carries_a_response_template(tmp_path):
+    tokenizer = tokenizer_for("qwen2_5")
+    model = tiny.model(vocab_size=len(tokenizer), max_position_embeddings=2048, eos_token_id=tokenizer.eos_token_id)
+    model.save_pretrained(tmp_path / "m")
+    tokenizer.save_pretrained(tmp_path / "m")
+    usual = {"model": tmp_path / "m", "data": [{"prompt": "Go."}], "judge": lambda prompt, answer: len(answer)}
+    usual |= {"sample": {"count": 2, "max_tokens": 3}, "eval": {"holdout": 0}}
+    with_tools = preftune.train(out=tmp_path / "tools", env={"tools": [add]}, **usual)
+    plain = preftune.train(out=tmp_path / "plain", **usual)
+    folders = with_tools.model_path, preftune.export(plain.path, out=tmp_path / "export"), plain.model_path
+    *knowing, other = map(transformers.AutoTokenizer.from_pretrained, folders)
+    for one in knowing:
+        (call,) = one.parse_response(CALL % ("add", '{"first": 1}') + "<|im_end|>", prefix="")["tool_calls"]
+        assert call["function"] == {"name": "add", "arguments": {"first": 1}}
+    assert other.response_template is None

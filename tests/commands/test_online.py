@@ -172,6 +172,12 @@ def test_a_run_whose_groups_all_tie_says_why_after_one_step(online, speaker, cap
     assert (heard, column(run, "grad_norm")) == ([True, True], [0, 0])
 
 
+@pytest.mark.parametrize(("beta", "said"), [(0, "Nothing is learnt from"), (0.1, "Only the KL term acts on")])
+def test_what_is_said_of_ties_depends_on_the_kl_term(online, caplog, beta, said):
+    online(judge=lambda prompt, answer: 1, objective={"name": "grpo", "beta": beta}, train={"max_steps": 1})
+    assert f"{said} answers that tie" in caplog.text
+
+
 def test_a_length_penalty_and_what_a_trl_function_logs(online):
     def counted(completions, completion_ids, wanted, trainer_state, log_metric, log_extra, **kwargs):
         log_metric("calls", len(completions))

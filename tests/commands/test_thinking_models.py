@@ -80,7 +80,7 @@ def test_a_resumed_run_keeps_the_value_that_it_began_with(thinker, tmp_path, mon
 
 @pytest.mark.parametrize("command", ["train", "sample"])
 def test_answers_that_are_cut_off_in_mid_thought_are_warned_of_at_once_and_once(thinker, tmp_path, caplog, command):
-    settings = {"sample": {"max_tokens": 2}}
+    settings = {"sample": {"max_tokens": 1}}
     if command == "train":
         warned = []
         grpo(
@@ -90,7 +90,7 @@ def test_answers_that_are_cut_off_in_mid_thought_are_warned_of_at_once_and_once(
     else:
         preftune.sample(model=thinker, data=PROMPTS, out=tmp_path / "s.jsonl", **settings)
         assert int(re.search(r"of (\d+) answers were cut", caplog.text)[1]) < 240  # before all are sampled
-    assert caplog.text.count("mid-thought, so they have no final answer. Raise sample.max_tokens from 2,") == 1
+    assert caplog.text.count("mid-thought, so they have no final answer. Raise sample.max_tokens from 1,") == 1
 
 
 def test_answers_in_a_journal_of_an_earlier_release_are_split_when_they_are_read(thinker, tmp_path):

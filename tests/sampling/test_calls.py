@@ -102,6 +102,16 @@ def test_a_response_template_reads_the_calls_unless_it_misreads_them(name):
     assert environment_for(name, [rest], tokenizer=tokenizer).form.response_template
 
 
+def test_a_token_that_ends_each_message_of_a_turn_does_not_end_the_turn():
+    kept = []
+    environment = environment_for("inkling", [keeper(kept)])
+    assert environment.form.decode(environment.form.stops) == "<|content_model_end_sampling|>"
+    call = 'keep<|content_invoke_tool_json|>{"name":"keep","args":{"text":"a"}}<|end_message|>'
+    turns = [f"<|content_thinking|>Hm.<|end_message|><|message_model|>{call}", "<|content_text|>Done.<|end_message|>"]
+    sample, *_ = played(turns, environment=environment)
+    assert (kept, sample.messages[0]["reasoning_content"], sample.text) == ([{"text": "a"}], "Hm.", "Done.")
+
+
 def test_a_template_that_spoils_a_value_is_refused_at_the_start():
     tokenizer = tokenizer_for("qwen3_coder")
     tokenizer.chat_template = tokenizer.chat_template.replace("{{- args_value }}", "{{- args_value|trim }}")

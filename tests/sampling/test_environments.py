@@ -3,9 +3,11 @@
 import asyncio
 import datetime
 import os
+import re
 import signal
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -17,6 +19,7 @@ from preftune.sampling.episodes.episode import Episode
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges import Case
 from preftune.sampling.judges.arguments import value_of
+from preftune.sampling.judges.environment import own_reward
 from preftune.sampling.judges.signature import Signature
 
 
@@ -92,6 +95,24 @@ def test_a_class_that_is_refused_is_closed_and_a_failure_to_close_is_a_warning(s
     with pytest.raises(InputError, match="cannot be described"), closing_environments():
         environment_for(factory=Undescribed)
     assert "1 environments failed to close, the first with OSError: gone" in caplog.text
+
+
+def test_state_that_reset_forgets_is_warned_of(caplog):
+    class Forgetful:
+        def __init__(self):
+            self.moves, self.turns, self.episodes = [], 0, 0
+
+        def reset(self, **row):
+            self.turns, self.episodes = 0, self.episodes + 1
+
+        def reply(self, answer):
+            self.moves.append(answer)
+            self.turns += 1
+
+    environment = environment_for(tools=(), factory=Forgetful)
+    for _ in range(6):
+        played(["Done."], environment=environment)
+    assert re.findall(r"`(\S+)` keeps its value", caplog.text) == ["Forgetful.moves"]
 
 
 class Desk:
@@ -216,7 +237,6 @@ def test_an_async_tool_that_blocks_times_out_alone():
         spare_loop = queued.result()
     finally:
         release.set()
-    assert Worker(0.5).call(waits, 0).result() is not None
     assert under_way.result() is Worker(0.5).call(waits, 0).result() is not spare_loop
 
 
@@ -227,3 +247,27 @@ def test_time_spent_behind_other_async_tools_does_not_count():
 
     futures = [Worker(0.4).call(busy) for _ in range(8)]
     assert len({future.result() for future in futures}) == 1
+
+
+def test_the_tool_and_the_environment_in_the_docs_work():
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text(encoding="utf-8")
+    module = {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.S):
+        exec(code, module)
+    sample, _, _ = played([CALL % ("price", '{"item": "elm"}'), "Done."], tools=[module["price"]])
+    assert sample.messages[1]["content"] == "elm costs 90 euros."
+
+    class Stocked(module["Shop"]):
+        def reset(self, **row):
+            return super().reset({"oak": 120, "elm": 90})
+
+    with closing_environments():
+        environment = environment_for(tools=(), factory=Stocked, final_tools=["buy"])
+        own_reward(environment)
+        for item, reward in (("elm", 1), ("oak", 0)):
+            turns = [CALL % ("query", '{"sql": "select * from stock"}'), CALL % ("buy", f'{{"item": "{item}"}}')]
+            sample, _, _ = played(turns, environment=environment)
+            assert (sample.messages[1]["content"], sample.episode["scores"]) == (
+                "[('oak', 120), ('elm', 90)]",
+                [reward],
+            )

@@ -1,8 +1,17 @@
 """Thoughts and final answers, under the templates of many families."""
 
+import numpy as np
 import pytest
 from templates import tokenizer_for
+from trl.chat_template_utils import add_response_schema, parse_response
 
+from preftune.core.types import Example
+from preftune.data.prompts import Prompt
+from preftune.sampling.config import SampleConfig
+from preftune.sampling.judges import Case
+from preftune.sampling.judges.arguments import value_of
+from preftune.sampling.judges.signature import Signature
+from preftune.sampling.local import LocalSampler
 from preftune.sampling.thinking import SplitAnswer, ThoughtSplitter, split_without_prompt
 
 # A template, and what its model writes around a thought and an answer.
@@ -84,3 +93,17 @@ def test_a_lone_closing_tag_ends_a_thought_where_the_prompt_is_unknown():
     assert (
         split_without_prompt("7</think>8") == split_without_prompt("<think>7</think>8") == SplitAnswer("7", "8", False)
     )
+
+
+@pytest.mark.parametrize("has_response_template", [False, True])
+@pytest.mark.parametrize("written", ["<think>\n7\n</think>\n\n8<|im_start|>.", "<tool_call>{</tool_call>"])
+def test_a_function_of_trls_gets_the_message_that_trl_would_pass(has_response_template, written):
+    tokenizer = tokenizer_for("qwen3")
+    before, said = ids_of(tokenizer), tokenizer.encode(written + "<|im_end|>")
+    expected = {"role": "assistant", "content": tokenizer.decode(said, skip_special_tokens=True)}
+    if has_response_template:
+        expected = parse_response(add_response_schema(tokenizer), said, prefix=before)
+    prompt = Prompt(Example(np.array(before), ()), 1, {"prompt": [{"role": "user", "content": "Which?"}]}, {})
+    sample = LocalSampler(SampleConfig(), tokenizer, said[-1:]).decoded(prompt, said)
+    assert value_of("answer", Case(prompt, (sample,)), Signature(answer_form="as_prompt")) == [expected]
+    assert sample.text == written

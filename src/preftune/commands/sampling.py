@@ -122,7 +122,9 @@ def with_token_budget(
         return settings.model_copy(update={"max_tokens": stored})
     splitter = thought_splitter(config.data, source, tokenizer)
     spread = range(0, len(prompts), -(-len(prompts) // _PROBED_PROMPTS))  # a row may turn thinking on or off
-    lengths = [len(ids) for ids in (prompts.corpus[at].prompt for at in spread) if splitter.expects_thought(ids)]
+    lengths = [
+        len(ids) for ids in (prompts.corpus[at].prompt.tolist() for at in spread) if splitter.expects_thought(ids)
+    ]
     budget = min(THINKING_TOKENS, (source.context or 2**31) - min(lengths)) if lengths else 0
     if budget <= settings.max_tokens:
         return settings

@@ -121,8 +121,9 @@ class ServerSampler(Sampler):
             raise InputError(f"{prompt.example.source}: pictures are not sent to a server. Remove sample.server.")
         if self.tokenizer is None:
             form = {key: prompt.form[key] for key in ("tools", "chat_template_kwargs") if key in prompt.form}
-            form["messages"] = prompt.messages
-            said = self.protocol.chat(model, form, self.settings.max_tokens, seed, filters)
+            said = self.protocol.chat(
+                model, form | {"messages": prompt.messages}, self.settings.max_tokens, seed, filters
+            )
             if (end := self.stop_texts.end_in_text(said.text)) is None:
                 return said
             turn = {key: value for key, value in said.turns[-1].items() if key != "tool_calls"}

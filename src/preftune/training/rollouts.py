@@ -32,6 +32,10 @@ def rows_of(groups: Sequence[Group], rewards: Rewards) -> list[Row]:
     return rows
 
 
+def without_old_logps(row: Row) -> Row:
+    return row | {"answers": [{key: one[key] for key in one if key != "old_logps"} for one in row["answers"]]}
+
+
 def logged(step: int, row: Row) -> Row:
     def shown(values: Row) -> Row:
         return {key: value for key, value in values.items() if key not in _NOT_LOGGED}

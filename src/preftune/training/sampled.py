@@ -23,7 +23,7 @@ from preftune.scoring.memory import within_memory
 from preftune.scoring.output import by_answer
 from preftune.training.batches import BatchSource
 from preftune.training.config import TrainConfig
-from preftune.training.rollouts import Row, examples_of, rows_of
+from preftune.training.rollouts import Row, examples_of, rows_of, without_old_logps
 from preftune.training.step import Learner
 
 _PLANNED_BATCHES = 2
@@ -58,11 +58,14 @@ class SampledBatches(BatchSource):
         self._learner, self.weights, self._watcher = learner, weights, watcher
 
     def batch(self, step: int) -> list[Example]:
-        if (step - 1) % self._iterations == 0:
+        if is_fresh := (step - 1) % self._iterations == 0:
             self._rows = self._sample(step)
         self._step = step
         self._watcher.show(step, self._rows)
-        return examples_of(self._rows, self.prompts, self._objective, self.sampler.settings.max_tokens)
+        # On fresh answers the ratio is exactly 1. The stored log-probabilities come from other packs, and in bf16
+        # they may be further off than GSPO's clipping allows.
+        rows = list(map(without_old_logps, self._rows)) if is_fresh else self._rows
+        return examples_of(rows, self.prompts, self._objective, self.sampler.settings.max_tokens)
 
     def examples_after(self, step: int) -> int:
         return self._cursor

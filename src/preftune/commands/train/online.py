@@ -61,7 +61,8 @@ def sampled_batches(
     processes: int,
 ) -> SampledBatches:
     began = stored_config(config) if config.out else None
-    config.sample = with_token_budget(config, policy.source, tokenizer, prompts, began and began.sample.max_tokens)
+    stored = began.sample.max_tokens if began else None
+    config.sample = with_token_budget(config, policy.source, tokenizer, prompts, stored)
     dims, settings = ParallelDims.of(config.parallel, processes), config.sample
     check_can_sample(config, processes)
     if objective.policy_gradient:

@@ -47,7 +47,7 @@ def misreading(form: TurnFormat, tools: Tools) -> str | None:
     """Describe the first made-up call to `tools` that does not read back equal. Return None if all do."""
     calls = [call for tool in tools for call in _sample_calls(tool["function"])]
     turns = [[call] for call in calls]
-    if form.call_format and form.call_format.takes_several:
+    if form.call_format and form.call_format.takes_several and not form.stops_between_calls:
         turns.append([calls[-1], calls[0]])
     for turn in turns:
         try:

@@ -16,6 +16,7 @@ from preftune.data.prompts import Prompt
 from preftune.objectives import custom
 from preftune.sampling.config import EnvConfig, as_list
 from preftune.sampling.episodes.call_check import check_calls
+from preftune.sampling.episodes.carried_state import CarriedState
 from preftune.sampling.episodes.pool import Pool, is_closer
 from preftune.sampling.episodes.turn_format import TurnFormat
 from preftune.sampling.sample import Sample
@@ -34,6 +35,7 @@ class Kind(NamedTuple):
     schemas: list[dict[str, Any]]  # of all that the model may call
     pool: Pool
     type: type | None = None
+    carried_state: CarriedState | None = None
 
 
 class Environment:
@@ -104,7 +106,7 @@ class Environment:
         methods = [name for name in methods if not is_closer(name, getattr(instance, name))]
         pool.give_back(slot)
         tools = self._tools + [getattr(instance, name) for name in methods]
-        return Kind(factory, methods, _schemas(tools), pool, type(instance))
+        return Kind(factory, methods, _schemas(tools), pool, type(instance), CarriedState(instance))
 
 
 def _schemas(tools: list[Any]) -> list[dict[str, Any]]:

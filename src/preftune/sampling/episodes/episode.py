@@ -17,6 +17,7 @@ from preftune.data.formats.records import Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.prompts import Prompt
 from preftune.sampling.episodes.calls import MALFORMED, SEVERAL, Call
+from preftune.sampling.episodes.carried_state import state_of
 from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.episodes.results import HoldsImage, Result, encodable, failure, failure_of, result_of
 from preftune.sampling.episodes.transcript import Transcript
@@ -149,7 +150,12 @@ class Episode:
             yield from self._needed("creating it", self._slot.create, self._kind.factory)
         chosen_by = "environment" if isinstance(self._environment.settings.factory, dict) else None
         row = {str(key): copy.deepcopy(value) for key, value in self._prompt.columns.items() if key != chosen_by}
-        return self._text("reset", (yield from self._needed("reset", self._slot.instance.reset, **row))) or ""
+        slot, last_end = self._slot, state_of(self._slot.instance)
+        observation = yield from self._needed("reset", slot.instance.reset, **row)
+        last_start, slot.start_state = slot.start_state, state_of(slot.instance)
+        if last_start and self._kind.carried_state:
+            self._kind.carried_state.compare(last_start, last_end, slot.start_state)
+        return self._text("reset", observation) or ""
 
     def _opened(self, observation: str) -> Transcript:
         prompt, form = self._prompt, self._environment.form
@@ -185,7 +191,7 @@ class Episode:
             reply = getattr(self._slot.instance, "reply", None)
             said = self._text("reply", (yield from self._needed("reply", reply, text))) if callable(reply) else None
             return [] if said is None else [{"role": "user", "content": said}]
-        replies = []
+        replies: list[Message] = []
         for call in calls:
             self._calls += 1
             result = _NOT_RUN if self._is_handed_in else (yield from self._result(call))

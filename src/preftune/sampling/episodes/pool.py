@@ -14,6 +14,7 @@ from typing import Any
 
 from preftune.core.console import log
 from preftune.core.user_code import Terminated, Worker, described, started
+from preftune.sampling.episodes.carried_state import State
 
 _CLOSERS = "close", "aclose"
 _FATAL_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -34,6 +35,7 @@ class Slot:
 
     worker: Worker
     instance: Any = None
+    start_state: State = field(default_factory=dict)  # after the last `reset`
     closing: Future[Any] | None = field(default=None, repr=False)
 
     def create(self, factory: Callable[[], Any]) -> None:

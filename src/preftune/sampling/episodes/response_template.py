@@ -43,7 +43,7 @@ def add_response_template(folder: Path) -> None:
     listed = json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None
     chat = ChatTemplate(tokenizer, None)
     stops = {*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id}
-    stops.add(tokenizer.convert_tokens_to_ids(chat.end_of_turn) if chat.end_of_turn else None)
+    stops.add(tokenizer.convert_tokens_to_ids(chat.stop_token) if chat.stop_token else None)
     if found := response_template_for(tokenizer, chat, stops - {None}):
         file.write_text(json.dumps(settings | {"response_template": found}, indent=2) + "\n", encoding="utf-8")
 
@@ -54,7 +54,7 @@ def response_template_for(tokenizer: Any, chat: ChatTemplate, stops: Collection[
     ending = any_of(form.decode([token]) for token in stops)
     if form.call_format is None or (calls := _calls_field(form.call_format, ending)) is None:
         return None
-    fields = {"tool_calls": calls, "content": {"close_pattern": rf"(?:{ending})\s*", "content": "text"}}
+    fields: dict[str, Any] = {"tool_calls": calls, "content": {"close_pattern": rf"(?:{ending})\s*", "content": "text"}}
     if tags := chat.thought_tags:
         thought = {"open": tags[0].strip(), "close_pattern": rf"{re.escape(tags[1].strip())}\s*", "content": "text"}
         fields["reasoning_content"] = thought
@@ -115,8 +115,8 @@ def _calls_field(form: formats.CallFormat, ending: str) -> dict[str, Any] | None
     if isinstance(form, formats.Markup):
         return field | _markup_field(pieces, named, last)
     if type(form) is formats.PythonCalls and form.is_list:
-        call = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
-        own = {"content": "python-call-list", "transform": call, "transform_each": True}
+        each = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
+        own: dict[str, Any] = {"content": "python-call-list", "transform": each, "transform_each": True}
         return own | {"open": form.marker, "close": form.end_tag}
     return None
 

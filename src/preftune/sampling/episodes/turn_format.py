@@ -74,6 +74,11 @@ class TurnFormat:
             return learn_format(write)
         return None
 
+    @property
+    def stops_between_calls(self) -> bool:
+        """Whether a stop token follows each call, so that the model never gets to write a second."""
+        return bool(self.call_format and self._stop.search(self.call_format.pieces.between))
+
     def read(self, text: str, stop: str, opening: str, tools: Tools) -> Turn:
         """Read `text` and `stop`, which the model wrote after `opening`. Without `tools`, it holds no calls."""
         thought, body = self.split(text, opening)

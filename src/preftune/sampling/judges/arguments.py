@@ -118,5 +118,3 @@ class WatchedMessages(list[dict[str, Any]]):
     def __eq__(self, other: object) -> bool:
         self.was_read_as_text |= isinstance(other, str)
         return super().__eq__(other)
-
-    __hash__ = None  # type: ignore[assignment]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from preftune.core.errors import InputError
-from preftune.core.user_code import FAILURES, described
+from preftune.core.user_code import FAILURES, described, name_of
 from preftune.objectives import custom
 from preftune.sampling.config import JudgeConfig
 from preftune.sampling.episodes.environment import Environment
@@ -63,7 +63,7 @@ def _function(given: Any, key: str, concurrency: int) -> FunctionJudge:
             found = found()
         except FAILURES as error:
             raise InputError(
-                f"{key}: {found.__name__}() failed: {described(error)}. Name an instance of the class."
+                f"{key}: {name_of(found)}() failed: {described(error)}. Name an instance of the class."
             ) from error
     if not callable(found):
         raise InputError(f"judge: expected a reward model or a function of (prompt, answer), got {found!r}.")
