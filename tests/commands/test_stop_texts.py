@@ -59,6 +59,14 @@ def test_training_is_on_exactly_those_tokens(speaker, tmp_path, served):
     assert_replays(run, speaker)
 
 
+def test_a_file_of_such_answers_trains_on_their_ids(speaker, tmp_path):
+    answers = answers_of(tmp_path / "s.jsonl", model=speaker, judge=graded, sample={"stop": STOP})
+    report = preftune.check(model=speaker, data=str(tmp_path / "s.jsonl"), dump=tmp_path / "dump.jsonl")
+    rows = map(json.loads, (tmp_path / "dump.jsonl").read_text().splitlines())
+    trained = [answer["token_ids"] for row in rows for answer in row["answers"]]
+    assert ("edited" in report["findings"], trained) == (False, [answer["token_ids"] for answer in answers])
+
+
 def test_an_empty_text_is_refused(tiny_model, tmp_path):
     with pytest.raises(InputError, match=r"sample\.stop"):
         answers_of(tmp_path / "s.jsonl", model=tiny_model, sample={"stop": [""]})

@@ -251,6 +251,8 @@ class TokenEncoder:
         """Sampled ids do not, once the text was edited or under another tokenizer."""
         if not answer.token_ids or answer.text is None:
             return False
+        if answer.ended and self._tokenizer.decode(answer.token_ids).strip() == answer.text.strip():
+            return True  # a text in `sample.stop` has ended it, and no stop token
         said, end = (answer.token_ids, []) if answer.ended is False else (answer.token_ids[:-1], answer.token_ids[-1:])
         return self._control_ids.issuperset(end) and self._tokenizer.decode(said).strip() == answer.text.strip()
 
