@@ -5,6 +5,7 @@ import torch
 from commands.test_episodes import REWRITING, TASKS, Game, plain_entropy
 from online import PROMPTS, graded, replayed, samples_of, save_with_large_activations
 from runs import SGD, column
+from servers import TinyVllm
 
 import preftune
 from preftune.training import sampled
@@ -62,3 +63,10 @@ def test_episodes_are_sampled_from_the_model_and_trained_on(in_bf16, large):
     run = in_bf16({"max_tokens": 60}, **settings)
     assert column(run, "entropy")[0] == pytest.approx(plain_entropy(large, samples_of(run)), rel=5e-3)
     assert update_error(run, large) < 0.1
+
+
+def test_a_server_in_bf16_is_not_called_stale_for_its_rounding(in_bf16, large):
+    with TinyVllm(large, dtype=torch.bfloat16) as server:
+        sample = {"max_tokens": 5, "server": server.url, "server_model": "m"}
+        run = in_bf16(sample, {"batch_size": 2, "max_steps": 3})
+    assert max(column(run, "sampling/logp_gap")) < 0.1

@@ -65,7 +65,8 @@ class StalenessCheck:
             return f"have not moved in {self._unfollowed} updates"
         if any(self._stayed_at(earlier, reading) for earlier in (self._first, self._last_followed, last)):
             return "have not moved"
-        if not reading.gap <= self._tolerance:
+        # With large logits, one reading in bf16 can be several times further off than those before it.
+        if not reading.gap <= max(self._tolerance, _MOST_NOISE if self._least_noise else 0.0):
             return f"are {reading.gap:.3g} off"
         if reading is self._last_followed and len(self._gaps) < _NOISE_READINGS:
             self._gaps.append(reading.gap)
