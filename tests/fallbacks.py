@@ -15,6 +15,7 @@ PLACES = {
     "rebuilt cache": ("scoring/cache.py", "_warn_of_damage"),
     "no tracker": ("training/trackers.py", None),
     "no evaluation": ("commands/train/monitor.py", "_optional"),
+    "no samples": ("evaluation/evaluator.py", None),
     "no report": ("commands/evaluate/session.py", None),
 }
 

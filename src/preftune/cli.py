@@ -37,7 +37,7 @@ from preftune.core.errors import InputError, RunError
 from preftune.core.process import tune_process
 from preftune.data import render_check
 from preftune.evaluation.rounds import rounds_lines
-from preftune.evaluation.verdict import verdict_lines
+from preftune.evaluation.summary import verdict_lines
 
 _STARTED = time.monotonic()
 

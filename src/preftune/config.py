@@ -25,6 +25,7 @@ from preftune.scoring.config import ReferenceConfig
 from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
 
 # A bare value in place of these sections sets this key.
+CODE_OPT_INS = "imports", "trust_remote_code", "allow_pickle"  # keys of `model` that let it run code
 _SHORTHANDS = {"model": "path", "data": "path", "objective": "name"}
 
 
@@ -86,7 +87,7 @@ def with_settings(values: Mapping[str, Any], settings: Mapping[str, Any], overri
 def load_run_config(file: Path, settings: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()) -> Config:
     """A run folder's config, to load its model. The folder may be a stranger's, so its opt-ins do not count."""
     config, asked = load_config(file, settings, overrides), load_config(None, settings, overrides).model
-    for key in ("imports", "trust_remote_code", "allow_pickle"):
+    for key in CODE_OPT_INS:
         if (value := getattr(config.model, key)) and not getattr(asked, key):
             raise InputError(
                 f"{file} sets model.{key}, which can run code. If you trust the run, say so again by adding "

@@ -102,7 +102,7 @@ def test_a_gain_with_a_clear_loss_is_mixed_and_is_not_exported(tune, speaker, fi
 def test_a_sweep_prefers_the_unharmed_run_and_measures_the_start_once(speaker, files, rows, tmp_path, monkeypatch):
     starts, measure = [], ScoredCheck.measure
     monkeypatch.setattr(
-        ScoredCheck, "measure", lambda self, model, before=None: starts.append(before is None) or measure(self, model)
+        ScoredCheck, "measure", lambda self, model: starts.append(model.weights.version[1] == 0) or measure(self, model)
     )
     settings = {"train": {"batch_size": 16}, "eval": {"holdout": 0.3, "checks": {"flipped": files["flipped"]}} | QUIET}
     result = preftune.sweep(model=speaker, data=rows, out=tmp_path / "s", over={"optim.lr": [1e-3, 1e-12]}, **settings)

@@ -32,6 +32,7 @@ def test_eval_repeats_what_the_run_found(copy, healthy, command):
 
 def test_a_report_that_cannot_be_written_costs_a_warning(copy, expect_fallback):
     expect_fallback("no report")
+    (copy.path / "evaluation.json").unlink()
     (copy.path / "report.html").unlink()
     (copy.path / "report.html").mkdir()
     assert preftune.evaluate(copy)["verdict"] == "better"

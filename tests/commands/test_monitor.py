@@ -13,8 +13,8 @@ from runs import Crash, assert_identical, crash_at
 import preftune
 from preftune.commands.train import monitor
 from preftune.evaluation import evaluator
-from preftune.sampling import local
-from preftune.sampling.decoding.continuous import ContinuousDecoder
+from preftune.sampling import generation, local
+from preftune.sampling.generation import GenerationError
 
 ROWS = tiny.pairs(20)
 SHORT = {"train": {"batch_size": 4}, "eval": {"samples": 4, "every": 1, "sample_tokens": 12}}
@@ -59,13 +59,13 @@ def failing(error):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "error"),
-    [(ContinuousDecoder, "step", KeyError), (monitor, "write_report", OSError)],
+    ("owner", "name", "error", "fallback"),
+    [(generation, "_extend", GenerationError, "no samples"), (monitor, "write_report", OSError, "no evaluation")],
 )
 def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(
-    tune, monkeypatch, caplog, owner, name, error, expect_fallback
+    tune, monkeypatch, caplog, owner, name, error, fallback, expect_fallback
 ):
-    expect_fallback("no evaluation")
+    expect_fallback(fallback)
     monkeypatch.setattr(owner, name, failing(error("planted")))
     run = tune(ROWS)
     assert (run.status, result_of(run)["prompts"]) == ("finished", 4)
@@ -73,23 +73,31 @@ def test_a_model_that_cannot_generate_or_a_full_disk_costs_a_warning(
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"),
-    [(local, "generate"), (evaluator, "Comparison"), (monitor, "training_findings"), (monitor, "write_report")],
+    ("owner", "name", "status", "fallback"),
+    [
+        (local, "generate", "failed", None),
+        (evaluator, "Comparison", "failed", None),
+        (monitor, "training_findings", "failed", "no evaluation"),
+        (monitor, "write_report", "finished", "no evaluation"),
+    ],
 )
 def test_a_bug_in_evaluation_is_raised_once_the_model_is_saved(
-    tune, tmp_path, monkeypatch, owner, name, expect_fallback
+    tune, tmp_path, monkeypatch, owner, name, status, fallback, expect_fallback
 ):
-    expect_fallback("no evaluation")
-    monkeypatch.setattr(owner, name, failing(KeyError("planted")))
-    with pytest.raises(KeyError, match="planted"):
-        tune(ROWS)
+    if fallback:
+        expect_fallback(fallback)
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, failing(KeyError("planted")))
+        with pytest.raises(KeyError, match="planted"):
+            tune(ROWS)
     run = preftune.Run(tmp_path / "run")
-    assert run.status == "finished"
+    assert run.status == status
     assert (run.model_path / "model.safetensors").exists()
+    assert (tune(ROWS, resume=True).status, result_of(run)["prompts"]) == ("finished", 4)
 
 
 def test_a_model_that_ends_with_scores_that_are_not_finite_is_worse(tmp_path, expect_fallback):
-    expect_fallback("no evaluation")  # it cannot be sampled
+    expect_fallback("no samples")
     model = tiny.model()
 
     def poison(line):
@@ -109,25 +117,23 @@ def test_a_stopped_run_is_not_judged_until_asked(tune, tmp_path, generations):
             signal.raise_signal(signal.SIGTERM)
 
     run = tune(tiny.write_rows(tmp_path / "rows.jsonl", ROWS), train={"batch_size": 4}, callbacks=[stop])
-    assert (run.status, len(generations)) == ("stopped", 1)
+    assert (run.status, len(generations)) == ("stopped", 0)
     assert not (run.path / "report.html").exists()
     assert preftune.evaluate(run, eval={"samples": 0})["prompts"] == 4
 
 
-def test_a_signal_cuts_the_last_sampling_short(tune, monkeypatch, generations, expect_fallback):
-    expect_fallback("no evaluation")
+def test_a_signal_in_the_last_sampling_leaves_the_verdict_to_resuming(tune, monkeypatch, generations):
     generate = local.generate
 
     def interrupted(*arguments):
-        if generations:
+        if len(generations) == 1:
             signal.raise_signal(signal.SIGTERM)
         return generate(*arguments)
 
     monkeypatch.setattr(local, "generate", interrupted)
-    run = tune(ROWS)
-    result = result_of(run)
-    assert (run.status, result["prompts"], "samples" in result) == ("finished", 4, False)
-    assert "received SIGTERM" in result["summary"][-1]
+    assert tune(ROWS).status == "stopped"
+    run = tune(ROWS, resume=True)
+    assert (run.status, result_of(run)["samples"], len(generations)) == ("finished", 4, 3)
 
 
 def test_two_processes_reach_the_verdict_of_one(speaker, tmp_path):

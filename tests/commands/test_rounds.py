@@ -78,13 +78,14 @@ def test_a_stopped_job_ends_as_a_whole_one_does(done, rounds, tmp_path, monkeypa
     owner, name = (local, "generate") if where == "sampling" else (Loop, "run")
     real, calls = getattr(owner, name), []
 
-    def stopped_the_second_time(*arguments, **settings):
+    def stopped_in_round_2(*arguments, **settings):
         calls.append(1)
-        if len(calls) == 2:
+        # A round samples the prompts to train on, and the held-out ones both at random and greedily.
+        if len(calls) == {"sampling": 4, "training": 2}[where]:
             os.kill(os.getpid(), signal.SIGTERM)
         return real(*arguments, **settings)
 
-    monkeypatch.setattr(owner, name, stopped_the_second_time)
+    monkeypatch.setattr(owner, name, stopped_in_round_2)
     assert rounds()["status"] == "stopped"
     with pytest.raises(InputError, match="Add --resume"):
         rounds()
@@ -98,7 +99,7 @@ def test_a_stopped_job_ends_as_a_whole_one_does(done, rounds, tmp_path, monkeypa
     with pytest.raises(InputError, match=r"sample.temperature was 0.8 and is now 1.0"):
         rounds(resume=True, sample={"temperature": 1})
     assert rounds(resume=True)["rounds"] == done[1]["rounds"]
-    assert len(calls) == {"sampling": 4, "training": 3}[where]
+    assert len(calls) == {"sampling": 9, "training": 3}[where]
     assert_same_weights(tmp_path / "r/model", done[0] / "model")
 
 

@@ -128,7 +128,7 @@ def test_the_ranking_does_not_follow_beta_and_puts_damage_last(healthy, tmp_path
     result = preftune.evaluate(scaled, objective={"beta": 10}, eval={"samples": 0})
     assert result["rewards/margins"] > 50 * cases.result_of(healthy)["rewards/margins"]
     for run, change in (
-        (damaged, lambda it: it["result"].update(verdict="worse")),
+        (damaged, lambda it: it["result"].update(verdict="worse", headline={"label": "worse", "reason": "So."})),
         (old, lambda it: it.pop("outcomes")),
     ):
         evaluation = json.loads((run.path / "evaluation.json").read_text())

@@ -10,7 +10,7 @@ from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.health import held_out_findings
 from preftune.evaluation.samples import Sample, Samples
 from preftune.evaluation.statistics import mean_of
-from preftune.evaluation.verdict import conclude
+from preftune.evaluation.verdict import Verdict
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
 
@@ -35,7 +35,9 @@ def figures(rows, **reward):
 
 def judged(rows, samples=None):
     metrics = figures(rows) | (samples.metrics() if samples else {})
-    return conclude(metrics, held_out_findings(metrics, samples, Traits.of(build_objective().spec()), 0))
+    return Verdict.decide(
+        metrics, held_out_findings(metrics, samples, Traits.of(build_objective().spec()), 0)
+    ).to_json()
 
 
 def samples_of(before, after):
@@ -59,9 +61,9 @@ def test_looping_samples_are_worse_even_at_accuracy_one():
 
 
 @pytest.mark.parametrize("answers", [FLUENT, [[1, 2] * 32] * 8], ids=["fluent", "looping all along"])
-def test_unchanged_samples_raise_nothing(answers):
+def test_unchanged_samples_are_said_and_are_no_harm(answers):
     result = judged(RIGHT, samples_of(answers, answers))
-    assert (result["verdict"], result["findings"]) == ("better", [])
+    assert (result["verdict"], [one["check"] for one in result["findings"]]) == ("better", ["unchanged"])
 
 
 @pytest.mark.parametrize(
@@ -150,7 +152,7 @@ def test_moving_against_the_labels_is_worse():
 
 def test_losing_before_the_judge_is_worse_whatever_the_accuracy():
     lost = mean_of("samples/win_rate", [0] * 14 + [1] * 2, range(16), is_share=True)
-    assert conclude(figures(RIGHT) | lost, [])["verdict"] == "worse"
+    assert Verdict.decide(figures(RIGHT) | lost).outcome == "worse"
 
 
 def test_a_ranked_list_counts_once():

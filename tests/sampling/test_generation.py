@@ -7,7 +7,7 @@ from scored import engine_for
 
 from preftune.core.types import Example, Filters
 from preftune.evaluation.samples import Samples
-from preftune.evaluation.verdict import samples_line
+from preftune.evaluation.summary import samples_line
 from preftune.sampling import generation
 from preftune.sampling.choosing import choose_tokens
 from preftune.sampling.config import SampleConfig

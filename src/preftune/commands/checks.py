@@ -18,15 +18,15 @@ from preftune.commands.setup import read_for, rendering_keys
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
-from preftune.core.paths import cache_root
 from preftune.data import Corpus, DataConfig
 from preftune.data.io.files import inner_suffix
 from preftune.data.io.lines import whole_text
-from preftune.data.prompts import holds_prompts_alone, read_prompts
-from preftune.evaluation.checks import FEWEST_ITEMS, Check, skills, without_figures
+from preftune.data.prompts import Prompt, holds_prompts_alone, read_prompts
+from preftune.evaluation.checks import FEWEST_ITEMS, Check, tasks, without_figures
 from preftune.evaluation.checks.harness import HarnessCheck
 from preftune.evaluation.checks.judged import JudgedCheck
 from preftune.evaluation.checks.scored import ScoredCheck, text_examples
+from preftune.evaluation.checks.skills import Skills
 from preftune.evaluation.checks.suite import Checks
 from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
@@ -46,7 +46,7 @@ def find_checks(
     generates: bool = True,
 ) -> Checks:
     """`trained` are the keys of the prompts that are trained on. `generates` is whether the model can."""
-    checks = Checks(cache=cache_root() / "checks" if config.reference.cache else None)
+    checks = Checks()
     finder = _Finder(config, objects, source, tokenizer, trained)
     if config.eval.skills and not source.rewards:
         found = finder.skills() if generates else f"{_SPLIT} Run `preftune eval` on the result."
@@ -79,22 +79,26 @@ class _Finder:
     trained: NDArray[np.uint64] | None
 
     def skills(self) -> Check | str:
-        """Or why it can say nothing."""
-        items, tokenizer = list(skills.items()), self.tokenizer
-        custom = data.custom_template(self.config.data)
-        template = custom or tokenizer.chat_template
-        if not template:
+        """Return the check of skills, or why it can say nothing."""
+        tokenizer, (item, *_) = self.tokenizer, tasks.items("sums", 0)
+        if not (data.custom_template(self.config.data) or tokenizer.chat_template):
             return "The model has no chat template, as with a base model."
-        if "".join(items[0].prompt.split()) not in "".join(tokenizer.decode(tokenizer.encode(items[0].prompt)).split()):
+        if "".join(item.question.split()) not in "".join(tokenizer.decode(tokenizer.encode(item.question)).split()):
             return "The model's tokenizer cannot spell its tasks."
-        brief = {"chat_template_kwargs": {"enable_thinking": False}} if "enable_thinking" in str(template) else {}
-        rows = [{"prompt": [{"role": "user", "content": item.prompt}]} | brief for item in items]
-        settings = DataConfig(template=custom or "chat")
         try:
-            with quiet():
-                return skills.Skills(read_for([self.source], read_prompts, settings, tokenizer, rows=rows))
+            self._rendered([item.row])
         except InputError as error:
             return f"Its tasks cannot be put to this model: {error}"
+        return Skills(self._rendered)
+
+    def _rendered(self, rows: list[dict[str, Any]]) -> list[Prompt]:
+        settings = DataConfig(template=data.custom_template(self.config.data) or "chat")
+        with quiet():
+            prompts = list(read_for([self.source], read_prompts, settings, self.tokenizer, rows=rows))
+        for tool in rows[0].get("tools", ()):
+            if tool["function"]["name"] not in self.tokenizer.decode(prompts[0].example.prompt.tolist()):
+                raise InputError("its chat template does not show tools.")
+        return prompts
 
     def named(self, name: str, settings: CheckConfig) -> Check:
         source, path = self.source, settings.data

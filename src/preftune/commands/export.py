@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -9,18 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from preftune.commands.export_guard import refuse_harmed
+from preftune.commands.export_guard import refuse_harmed, say_evidence, weigh_evidence
 from preftune.commands.gguf.programs import Converter, find_server, gguf_type
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
-from preftune.core.job_folders import RoundsFolder
 from preftune.core.new_output import check_new_folder, new_folder
 from preftune.core.run_folder import RunFolder
-from preftune.core.sweep_folder import best_run
 from preftune.data import DataConfig
-from preftune.evaluation.history import EVALUATION, stored
-from preftune.evaluation.selection import as_chosen
+from preftune.evaluation.stored_run import StoredRun, weights_fingerprint
 from preftune.models.config import LoraConfig
 
 if TYPE_CHECKING:
@@ -61,11 +59,12 @@ def export(
         raise InputError("--dtype: expected bf16, fp16, fp32, or a type of llama.cpp's: q8_0, q4_k_m, gguf-f16, ...")
     if dtype and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("preftune export runs in one process. Start it without torchrun.")
-    folder, out = _named_run(run), out.expanduser()
+    stored = StoredRun.open(run, takes_rounds=True)
+    folder, out = stored.folder, out.expanduser()
     record, config = folder.record(), load_run_config(folder.config_file, settings, overrides)
     check_new_folder(out)
     converter = None if kind is None else _converter(kind, record)
-    merge = merge or (kind is not None and record["adapter"])
+    merge = merge or (record["adapter"] and (kind is not None or _needs_merging(folder, config, dtype)))
     if merge and not record["adapter"]:
         raise InputError(f"{folder.path} tuned every weight, so there is no adapter to merge. Leave out --merge.")
     if record["adapter"] and config.model.path is None:
@@ -76,15 +75,14 @@ def export(
     from preftune.commands.model_card import write_card
     from preftune.commands.model_folder import WriteError
 
-    chosen, result = _chosen(folder, config, str(checkpoint)), stored(folder, EVALUATION).get("result")
-    result = result and as_chosen(result, run)
-    refuse_harmed(folder, chosen, result or {}, force)
+    chosen = _chosen(stored, config, str(checkpoint))
+    evaluations = weigh_evidence(stored, chosen, force)
     rescoring = None
     if dtype not in (None, "fp32"):
         from preftune.commands.rescoring import Rescoring
 
         try:
-            rescoring = Rescoring(folder, asked, config, rows)
+            rescoring = Rescoring(stored, asked, config, rows)
         except InputError as error:
             if names_data:
                 raise
@@ -95,6 +93,10 @@ def export(
             if kind is not None:
                 staged, saved_as = draft.with_name("staged"), _staging_dtype(kind, record)
             model = _write(folder, config, staged, chosen, merge, saved_as)
+            # `preftune eval --model` may have judged an earlier export of these very weights.
+            more = [one for one in stored.evaluations([weights_fingerprint(staged)]) if one not in evaluations]
+            refuse_harmed(stored, more, force)
+            say_evidence(stored, evaluations := evaluations + more)
             if rescoring is not None:
                 rescoring.score_exact(model, merge)
             del model
@@ -104,7 +106,9 @@ def export(
                     rescoring.finish_gguf(file, kind, converter, force)
             elif rescoring is not None:
                 rescoring.finish(draft, str(dtype))
-            write_card(folder, draft, record["step"] if chosen is None else chosen.step, result)
+            write_card(
+                folder, draft, stored.final_step if chosen is None else chosen.step, stored.verdicts(evaluations)
+            )
     except (OSError, WriteError) as error:
         reason = first_line(error.__cause__ or error).rstrip(".")
         raise RunError(
@@ -113,22 +117,33 @@ def export(
     return out
 
 
-def _chosen(folder: RunFolder, config: Config, which: str) -> Checkpoint | None:
-    """None for the result of a finished run that kept no checkpoint."""
+def _chosen(run: StoredRun, config: Config, which: str) -> Checkpoint | None:
+    """Return the checkpoint to export, or None for the final weights where only `model/` has them."""
     from preftune.training.checkpoints import Checkpoints
 
-    checkpoints = Checkpoints(folder.checkpoints, config.checkpoint)
-    if folder.record()["status"] == "finished" and which == "last" and not checkpoints.all():
+    checkpoints, record = Checkpoints(run.folder.checkpoints, config.checkpoint), run.folder.record()
+    if which != "last" or (record["status"] != "finished" and record.get("model_step") != record["steps"]):
+        return checkpoints.choose(which)
+    final = next((one for one in checkpoints.all() if one.step == run.final_step), None)
+    if final is not None and (damage := final.damage()):
+        log.warning(f"{final.folder} is damaged: {damage}. Exporting the same step from {run.folder.model}.")
         return None
-    return checkpoints.choose(which)
+    return final
 
 
-def _named_run(path: Path) -> RunFolder:
-    rounds = RoundsFolder(path.expanduser())
-    if best := rounds.record().get("best"):
-        log.info(f"Taking the best round, {rounds.run(best).path}.")
-        return rounds.run(best)
-    return RunFolder(best_run(path))
+def _needs_merging(folder: RunFolder, config: Config, dtype: str | None) -> bool:
+    """Return whether the adapter would lose its update. peft adds one on stacked experts to the base's own weights."""
+    described = folder.model / "adapter_config.json"
+    on_experts = config.lora.experts or (
+        described.exists() and json.loads(described.read_bytes()).get("target_parameters")
+    )
+    if not on_experts or dtype == "fp32" or (dtype is None and folder.record()["source_dtype"] == "float32"):
+        return False
+    log.info(
+        "The adapter is merged into its base, since peft would round its update away in 16-bit experts. "
+        "For the adapter alone, to be loaded in fp32, add --dtype fp32."
+    )
+    return True
 
 
 def _converter(kind: str, record: dict[str, Any]) -> Converter:
@@ -263,7 +278,7 @@ def _write(
 
     record = folder.record()
     if checkpoint is None:
-        model, step = _from_result(folder, config, merge), record["step"]
+        model, step = _from_result(folder, config, merge), StoredRun.of(folder).final_step
         if (
             served == "fp32"
             and record["source_dtype"] != "float32"

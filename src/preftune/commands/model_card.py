@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,14 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.evaluation.gain import gain_line
 from preftune.evaluation.harm import check_rows
-from preftune.evaluation.history import EVALUATION, stored
 from preftune.evaluation.statistics import shown
-from preftune.evaluation.verdict import gain_name
+from preftune.evaluation.verdict import Verdict, gain_name
 
 _COLUMNS = "name", "measure", "before", "after", "change", "remark"
 
 
-def write_card(folder: RunFolder, out: Path, step: int, result: dict[str, Any] | None = None) -> None:
-    """For the weights of that step, which are in `out`. `result` stands in for the run's own verdict."""
+def write_card(folder: RunFolder, out: Path, step: int, verdicts: Sequence[Verdict] = ()) -> None:
+    """Write the card for the weights of that step, which are in `out`, with every verdict on them."""
     record, settings = folder.record(), read_yaml(folder.config_file)
     adapter, is_gguf = (out / "adapter_config.json").exists(), any(out.glob("*.gguf"))
     header = {"library_name": "gguf" if is_gguf else "peft" if adapter else "transformers", "tags": ["preftune"]}
@@ -40,9 +40,7 @@ def write_card(folder: RunFolder, out: Path, step: int, result: dict[str, Any] |
     # An indented block, which nothing in a user's names can end.
     block = "".join(f"    {line}\n" for line in dump_yaml(json.loads(json.dumps(facts))).splitlines())
     kind = "reward " * record.get("reward_model", False) + ("adapter" if adapter else "model")
-    if step == record["step"]:
-        result = result or stored(folder, EVALUATION).get("result")
-    verdict = _verdict(result) if result and step == record["step"] else "These weights have not been judged.\n"
+    verdict = "\n".join(map(_verdict, verdicts)) or "These weights have not been judged.\n"
     verdict += _as_exported(out / "rescoring.json")
     write_atomically(
         out / "README.md",
@@ -52,13 +50,15 @@ def write_card(folder: RunFolder, out: Path, step: int, result: dict[str, Any] |
     )
 
 
-def _verdict(result: dict[str, Any]) -> str:
-    text = f"**{_plain(result['verdict'])}**, against the starting model."
+def _verdict(verdict: Verdict) -> str:
+    text, result = f"**{_plain(verdict.outcome)}**, against the starting model.", verdict.figures
     if name := gain_name(result):
         text += f" On {result['prompts']:,} prompts, `{name}` is {shown(result, name, '.3f')}."
     if among := result.get("chosen_among"):
         text += f" That interval allows for its being chosen among {int(among)}."
-    return text + _table(result.get("checks", {})) + "\n"
+    if all(check["change"] is None for check in verdict.checks.values()):
+        text += " Nothing else was checked."
+    return text + _table(verdict.checks) + "\n"
 
 
 def _as_exported(file: Path) -> str:
@@ -68,7 +68,7 @@ def _as_exported(file: Path) -> str:
     return f"\n## As exported\n\n{_plain(gain_line(rescored))}{_table(rescored.get('checks', {}))}\n"
 
 
-def _table(checks: dict[str, Any]) -> str:
+def _table(checks: Mapping[str, Any]) -> str:
     """A check's note is left out, since it may name a file."""
     table = [["Check", "Measure", "Before", "After", "Change (95% interval)", "Finding"], ["---"] * len(_COLUMNS)]
     for row in check_rows(checks):

@@ -16,6 +16,7 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import SweepFolder
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.report import write_report
+from preftune.evaluation.stored_run import StoredRun
 
 
 def report(runs: Sequence[Path], out: Path | None) -> Path:
@@ -28,10 +29,11 @@ def report(runs: Sequence[Path], out: Path | None) -> Path:
     paths = [path for one in sweeps for path in (one.runs() if one.has_record else [one.path])]
     if not paths:
         raise InputError(f"No run of {runs[0]} has begun. Repeat the sweep's command with --resume.")
-    folders = [RunFolder(path) for path in paths]
+    is_one_sweep = len(runs) == 1 and sweeps[0].has_record
+    stored = [StoredRun.of(RunFolder(path), path.name if is_one_sweep else None) for path in paths]
     out = (out or (runs[0] / REPORT if len(runs) == 1 else Path("comparison.html"))).expanduser()
     try:
-        write_report(folders, _target(out), short_names=len(runs) == 1 and sweeps[0].has_record)
+        write_report(stored, _target(out))
     except InputError:
         raise
     except OSError as error:

@@ -21,7 +21,6 @@ from preftune.core.types import prompt_key
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts, end_of_turn, read_prompts
 from preftune.data.tokenization.chat_template import ChatTemplate
-from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
@@ -166,7 +165,7 @@ def find_sampler(
     """With `served`, a folder of our own to save them in, a server must take on new weights."""
     stops = stop_tokens(config.data, source, tokenizer) if source else set()
     context = source.context if source else None
-    common = config.sample, tokenizer, stops, _continues(corpus), context, must_stop, environment
+    common = config.sample, tokenizer, stops, continues(corpus), context, must_stop, environment
     splitter = thought_splitter(config.data, source, tokenizer) if source else None
     if not config.sample.server:
         return LocalSampler(*common, splitter=splitter)
@@ -180,7 +179,8 @@ def find_sampler(
     return ServerSampler(*common, splitter=splitter, protocol=protocol, model=name, reloader=reloader)
 
 
-def _continues(corpus: Corpus | None) -> bool:
+def continues(corpus: Corpus | None) -> bool:
+    """Return whether answers go on from the prompts' own text, with no chat template between them."""
     return corpus is not None and "text" in corpus.audit.readings
 
 
@@ -192,38 +192,21 @@ def saved_weights(config: Config, source: ModelSource) -> Weights:
     return Weights((source.fingerprint, config.lora.quantize), partial(loaded_engine, spec))
 
 
-def evaluation_sampler(
-    config: Config,
-    source: ModelSource,
-    held_out: HeldOut,
-    must_stop: Callable[[], object] = lambda: None,
-    environment: Environment | None = None,
-    through: Sampler | None = None,
-    **own: Any,
-) -> Sampler:
-    own["max_tokens"] = held_out.sample_tokens
-    return plain_sampler(config, source, held_out.tokenizer, held_out.corpus, must_stop, environment, through, **own)
-
-
 def plain_sampler(
     config: Config,
     source: ModelSource,
     tokenizer: Any,
-    corpus: Corpus | None = None,
     must_stop: Callable[[], object] = lambda: None,
     environment: Environment | None = None,
     through: Sampler | None = None,
     **own: Any,
 ) -> Sampler:
-    """At `eval.temperature`, whatever the `sample` section says. `own` are keys of that section.
+    """Return a sampler for a comparison, which brings its own settings. `own` are the `sample` keys of a server.
 
-    With `through`, it shares that sampler's server and the weights that are loaded there.
+    With `through`, it shares that sampler's server, the weights that are loaded there, and its environment.
     """
-    temperature = 1.0 if config.eval.temperature is None else config.eval.temperature
-    settings = parse_section(
-        SampleConfig, {"count": 1, "temperature": temperature, "seed": config.eval.holdout_seed(config.train)} | own
-    )
+    seed = {"seed": config.eval.holdout_seed(config.train)}
     if through is not None:
-        return replace(through, settings=settings, continues=_continues(corpus), must_stop=must_stop)
-    config = config.model_copy(update={"sample": settings})
-    return find_sampler(config, source, tokenizer, corpus, must_stop, environment=environment)
+        return replace(through, settings=through.settings.model_copy(update=seed), must_stop=must_stop)
+    config = config.model_copy(update={"sample": parse_section(SampleConfig, seed | own)})
+    return find_sampler(config, source, tokenizer, None, must_stop, environment=environment)

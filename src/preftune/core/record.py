@@ -57,6 +57,7 @@ class _Record(_Part):
     stop_tokens: list[int] = []
     trackers: dict[str, str] = {}
     tracked_steps: dict[str, int] = {}
+    model_step: int = 0
     model_files: dict[str, str | None] = {}
 
 

@@ -5,21 +5,27 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from preftune.evaluation.history import FORMAT_VERSION
-from preftune.evaluation.statistics import Metrics, ratio_of, shown
-from preftune.evaluation.verdict import FEWEST_PROMPTS
+from preftune.core.types import Answer
+from preftune.data.prompts import Prompts
+from preftune.evaluation.compare import Assessment, Evaluator
+from preftune.evaluation.evidence import answers_side_by_side
+from preftune.evaluation.health import Finding
+from preftune.evaluation.samples import Samples
+from preftune.evaluation.settings import Settings
+from preftune.evaluation.statistics import Metrics, ratio_of
+from preftune.evaluation.subject import Subject
+from preftune.evaluation.summary import PER_WORDS
 from preftune.sampling.antislop.patterns import Matcher, Pattern
 from preftune.sampling.antislop.words import Language, words_of
 from preftune.sampling.sample import Sample
 
-_PER = 1000  # words
 _WINDOW = 50  # words
 _RISEN, _FEWEST_RISEN_PROMPTS = 10, 3
 _LEAST_DIVERSITY, _LEAST_LENGTH, _MOST_PERPLEXITY = 0.95, 0.75, 1.5  # as shares of the starting model's
@@ -47,7 +53,7 @@ class Written:
         return np.array([sum(map(len, own)) for own in self.words])
 
     def rate(self, count: float) -> float:
-        return _PER * float(count) / max(int(self.word_counts.sum()), 1)
+        return PER_WORDS * float(count) / max(int(self.word_counts.sum()), 1)
 
     def matches(self, matcher: Matcher) -> tuple[np.ndarray, Counter[int]]:
         """By prompt, and by pattern."""
@@ -59,10 +65,51 @@ def pattern_lines(patterns: Sequence[Pattern], rows: Sequence[int]) -> list[dict
     return [asdict(pattern) | {"rows": count} for pattern, count in zip(patterns, rows, strict=True)]
 
 
-def assess_antislop(
+@dataclass
+class PatternEvaluator(Evaluator):
+    """Counts the patterns in both models' answers to held-out prompts."""
+
+    prompts: Prompts
+    count: int  # answers to each
+    patterns: Sequence[Pattern]
+    rows: Sequence[int]  # that each pattern made to train on
+    language: Language
+    _sides: list[Written] = field(default_factory=list)
+
+    def measure_start(self, start: Subject, settings: Settings) -> None:
+        self._answers(start, settings)
+
+    def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
+        sides = self._answers(start, settings), self._answers(tuned, settings)
+        self._sides = [Written(side, self._logps(start, side)) for side in sides]
+
+    def _answers(self, model: Subject, settings: Settings) -> list[tuple[Sample, ...]]:
+        by_number = [model.sample(self.prompts, settings.sampling, n, title="sampling") for n in range(self.count)]
+        return list(zip(*by_number, strict=True))
+
+    def _logps(self, start: Subject, answers: Sequence[Sequence[Sample]]) -> list[float]:
+        examples = [
+            replace(prompt.example, answers=tuple(Answer(np.array(one.tokens, np.int32)) for one in own))
+            for prompt, own in zip(self.prompts, answers, strict=True)
+        ]
+        return [sum(float(one.sum(dtype=np.float64)) for one in own) for own in start.logps(examples)]
+
+    def assess(self, settings: Settings) -> Assessment:
+        before, after = self._sides
+        figures, lines = _pattern_metrics(before, after, self.patterns, self.rows, self.language)
+        firsts = Samples(*([own[0] for own in side.answers] for side in self._sides))  # type: ignore[arg-type]
+        evidence = {"data_fingerprint": self.prompts.corpus.fingerprint, "temperature": settings.sampling.temperature}
+        evidence |= {"samples": answers_side_by_side(firsts, self.prompts), "patterns": lines}
+        why_not = (
+            "Add prompts." if figures["matches_before"] else "The starting model used no pattern. Raise sample.count."
+        )
+        return Assessment(figures, list(_findings(figures)), why_not=why_not, evidence=evidence)
+
+
+def _pattern_metrics(
     before: Written, after: Written, patterns: Sequence[Pattern], rows: Sequence[int], language: Language
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The verdict with its figures, and the entries of patterns.json."""
+) -> tuple[Metrics, list[dict[str, Any]]]:
+    """Return the figures, and the entries of patterns.json."""
     matcher, lines = Matcher(patterns), pattern_lines(patterns, rows)
     metrics: Metrics = {"prompts": len(before.answers), "patterns": len(patterns), "rows": sum(rows)}
     by_prompt = []
@@ -79,11 +126,7 @@ def assess_antislop(
         metrics |= {"cut": 1 - left, "cut_interval": [1 - high, 1 - low]}
     kinds = "diversity/within", "diversity/across"
     metrics["diversity_kept"] = min(metrics[kind] / (metrics[f"{kind}_before"] or 1) for kind in kinds)
-    findings, risen = list(_findings(metrics)), _risen(before, after, matcher, language)
-    verdict, headline = _decide(metrics, findings)
-    summary = [headline, *_figures(metrics, risen)]
-    result = {"version": FORMAT_VERSION, "verdict": verdict, "summary": summary, "findings": findings, "risen": risen}
-    return result | metrics, lines
+    return metrics | {"risen": _risen(before, after, matcher, language)}, lines
 
 
 def _qualities(side: Written, most_words: int) -> Metrics:
@@ -120,7 +163,7 @@ def _risen(before: Written, after: Written, matcher: Matcher, language: Language
     ]
 
 
-def _findings(metrics: Metrics) -> Iterator[dict[str, str]]:
+def _findings(metrics: Metrics) -> Iterator[Finding]:
     def went(name: str, form: str) -> str:
         return f"from {metrics[f'{name}_before']:{form}} to {metrics[name]:{form}}"
 
@@ -134,36 +177,6 @@ def _findings(metrics: Metrics) -> Iterator[dict[str, str]]:
         "ended": metrics["ended_before"] - metrics["ended"] > _MOST_ENDINGS_LOST
         and f"The share of answers that end by themselves went {went('ended', '.0%')}.",
     }
-    return ({"check": check, "evidence": said, "advice": _GENTLER} for check, said in evidence.items() if said)
-
-
-def _decide(metrics: Metrics, findings: Sequence[object]) -> tuple[str, str]:
-    held_out = f"On {metrics['prompts']:,} held-out prompts"
-    if metrics["prompts"] < FEWEST_PROMPTS:
-        return "unclear", f"unclear. It takes {FEWEST_PROMPTS} held-out prompts to tell. Add prompts."
     if metrics["words_before"] and not metrics["words"]:
-        return "worse", f"worse. {held_out}, the tuned model wrote no word."
-    if "cut" not in metrics:
-        return "unclear", f"unclear. {held_out}, the starting model used no pattern. Raise sample.count."
-    low, high = metrics["cut_interval"]
-    if high < 0:
-        return "worse", f"worse. {held_out}, the patterns became more common."
-    if low <= 0:
-        return "unclear", f"no clear change. {held_out}, the difference is no more than chance could give."
-    fell = f"{held_out}, the patterns' rate fell by {metrics['cut']:.0%}"
-    return ("unclear", f"unclear. {fell}, but see the warnings.") if findings else ("better", f"better. {fell}.")
-
-
-def _figures(metrics: Metrics, risen: Sequence[dict[str, Any]]) -> Iterator[str]:
-    cut = f" That is a cut of {shown(metrics, 'cut', '.0%')}; brackets hold a 95% interval." if "cut" in metrics else ""
-    yield (
-        f"The {metrics['patterns']:,} patterns occur {metrics['rate']:.1f} times in {_PER:,} words "
-        f"(before: {metrics['rate_before']:.1f}).{cut}"
-    )
-    yield (
-        f"Diversity is {metrics['diversity_kept']:.1%} of what it was. Answers average {metrics['length']:.0f} tokens "
-        f"(before: {metrics['length_before']:.0f}). The starting model's perplexity on them is "
-        f"{metrics['perplexity']:.1f} (on its own answers: {metrics['perplexity_before']:.1f})."
-    )
-    if risen:
-        yield f"The words that rose most: {', '.join(one['word'] for one in risen)}."
+        yield Finding("degenerate", "The tuned model wrote no word.", _GENTLER, "harm")
+    yield from (Finding(check, said, _GENTLER, "doubt") for check, said in evidence.items() if said)

@@ -1,169 +1,218 @@
-"""How a model is compared with its start, both at the end of a run and in `preftune eval`."""
+"""The usual data of a comparison: held-out examples to score, and their prompts to answer and perhaps judge."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from preftune.core.console import log
-from preftune.core.types import Example
+from preftune.core.errors import first_line
+from preftune.evaluation.compare import Assessment, Evaluator
 from preftune.evaluation.comparison import Comparison, Scored
-from preftune.evaluation.evidence import ranking_evidence, sample_evidence
-from preftune.evaluation.health import Finding, held_out_findings, training_findings
+from preftune.evaluation.evidence import answers_side_by_side, ranking_evidence
+from preftune.evaluation.health import SPOILT_SHARE, Finding, held_out_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
-from preftune.evaluation.history import History
-from preftune.evaluation.judged import judged_metrics, judged_outcomes, judged_pairs, paired_rewards
-from preftune.evaluation.samples import Samples
-from preftune.evaluation.subject import Subject, TokenLogps, over_batches, stop_if_asked, token_logps
-from preftune.evaluation.verdict import conclude
-from preftune.objectives.traits import Traits
+from preftune.evaluation.judged import PairedRewards, judged_metrics, judged_outcomes, judged_pairs, reward_means
+from preftune.evaluation.samples import Samples, loops
+from preftune.evaluation.settings import Sampling, Settings
+from preftune.evaluation.statistics import Metrics
+from preftune.evaluation.style import style_metrics
+from preftune.evaluation.subject import GROWTH, Subject, TokenLogps
+from preftune.sampling.client import ServerError
+from preftune.sampling.generation import GenerationError
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.metrics import reward_metrics
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
 from preftune.sampling.sample import Sample
-from preftune.sampling.sampler import Request, Sampler, Weights
-from preftune.scoring.engine import Engine
-from preftune.scoring.memory import within_memory
-from preftune.scoring.output import by_answer
-from preftune.scoring.reference import PrecomputedReference
+from preftune.sampling.thinking import split_without_prompt
+
+_LONGEST_ANSWER = 2048  # tokens that an answer gets before it counts as one that does not end
 
 
-class Evaluator:
-    """Call `score_start` and `sample_start`, then `score` and `sample`, then `assess`.
+@dataclass
+class HeldOutEvaluator(Evaluator):
+    held_out: HeldOut
+    judges: Judges | None = None
+    trained_prompts: int | None = 0  # how many of the held-out prompts were trained on. None if that is not known
+    findings: Sequence[Finding] = ()  # from the curves of training
+    notes: list[str] = field(default_factory=list)
+    generates: bool = True  # whether the models can
+    must_generate: bool = True  # else a failure to generate is noted, and the scores alone decide
+    journal: Journal = field(default_factory=Journal)  # of the judges' verdicts
+    must_stop: Callable[[], object] = lambda: None
+    _logps: list[TokenLogps] = field(default_factory=list)  # the start's, and the tuned model's
+    _samples: Samples | None = None
+    _greedy: Samples | None = None
+    _failed: bool = False
 
-    The two models may be one engine before and after training, or two that are loaded in turn.
-    Every process makes each call but the last. On prompts alone, there is nothing to `score`.
-    """
+    def measure_start(self, start: Subject, settings: Settings) -> None:
+        self._logps = [start.held_out_logps(self.held_out.batches, "scoring the starting model")]
+        if self._answers_prompts:
+            log.info(f"Sampling both models' answers to {len(self.held_out.prompts)} prompts (eval.samples).")
+            self._sampling(partial(self._sample_start, start, settings))
 
-    def __init__(self, held_out: HeldOut, sampler: Sampler | None = None) -> None:
-        self.held_out, self._sampler = held_out, sampler
-        self.before: TokenLogps | None = None
-        self.after: TokenLogps | None = None
-        self.first_samples: dict[str, Any] | None = None  # JSON values, which a run keeps for resuming
-        self._journal = Journal()  # so that validation and the verdict do not sample or judge the same twice
+    def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
+        self._logps[1:] = [tuned.held_out_logps(self.held_out.batches, "scoring the tuned model")]
+        self._samples = self._greedy = None
+        if self._answers_prompts:
+            self._sampling(partial(self._sample_tuned, start, tuned, settings))
+            if self._failed:
+                evidence, advice = "The start can write answers, and sampling the tuned model failed.", "See why above."
+                self.findings = [*self.findings, Finding("degenerate", evidence, advice, "doubt")]
 
-    def score_start(self, engine: Engine, cached: PrecomputedReference) -> None:
-        def score(batch: Sequence[Example]) -> TokenLogps:
-            stop_if_asked(self._sampler)
-            return start_logps(engine, cached, batch)
+    @property
+    def _answers_prompts(self) -> bool:
+        return bool(self.held_out.prompts) and self.generates and not self._failed
 
-        self.before = over_batches(self.held_out.batches, score, "scoring the starting model")
+    def _sampling(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except (GenerationError, ServerError) as error:
+            if self.must_generate:
+                raise
+            self._failed = True
+            self.notes.append(f"The model's own answers were not checked ({first_line(error).rstrip('.')}).")
+            log.warning(self.notes[-1])
 
-    def score(self, engine: Engine) -> None:
-        self.after = over_batches(self.held_out.batches, partial(self._logps, engine), "scoring the tuned model")
+    def _sample_start(self, start: Subject, settings: Settings) -> None:
+        self._start_logps(start, settings.sampling)
+        if self._shows_greedy(settings):
+            self.start_answers(start, settings.sampling.greedy)
 
-    def sample_start(self, engine: Engine, kept: dict[str, Any] | None = None, weights: Weights | None = None) -> None:
-        """`kept` is an earlier `first_samples`, which is used if it is of the same prompts and settings."""
-        key = self.held_out.sampling_key
-        if kept and kept["key"] == key:
-            self.first_samples = kept
-        elif self.held_out.prompts:
-            log.info(f"Sampling the starting model's answers to {len(self.held_out.prompts)} prompts (eval.samples).")
-            samples = self._generate(weights or Weights.of(engine, None))
-            self.first_samples = {"key": key, "samples": list(map(vars, samples)), "logps": self._sums(engine, samples)}
+    def _sample_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
+        samples, prompts, sampling = (
+            self.samples(start, tuned, settings),
+            self.held_out.written_prompts,
+            settings.sampling,
+        )
+        if self._shows_greedy(settings):
+            first = self.start_answers(start, sampling.greedy)
+            self._greedy = Samples(first, tuned.sample(prompts, sampling.greedy, drafts=first))
+        self._samples = self._with_room_to_end(samples, tuned, sampling)
 
-    def sample(self, engine: Engine, weights: Weights | None = None) -> Samples | None:
-        if self.first_samples is None:
-            return None
-        before, after = self._first(), self._generate(weights or Weights.of(engine, None))
-        return Samples(before, after, np.subtract(self.first_samples["logps"], self._sums(engine, before)).tolist())
+    def _shows_greedy(self, settings: Settings) -> bool:
+        return self.judges is not None and settings.sampling.temperature > 0
 
-    def ask_server(self, model: Subject) -> tuple[TokenLogps, list[Sample]]:
-        """In place of the four calls above, for each side: its scores of the examples, and its answers."""
-        logps = over_batches(self.held_out.batches, model.logps, "scoring")
-        requests = list(map(Request, self.held_out.written_prompts))
-        return logps, [one for (one,) in model.sampler.answers(model.weights, requests)]
+    def start_answers(self, start: Subject, sampling: Sampling) -> list[Sample]:
+        return self._cached(start, sampling).sample(self.held_out.written_prompts, sampling, title=self._title)
 
-    def validate(self, judges: Judges, weights: Weights, step: tuple[int, int]) -> dict[str, float]:
-        """The judges' view of one answer to each prompt. One that compares two needs `sample_start` first."""
-        assert self._sampler is not None
-        prompts, answers = self.held_out.written_prompts, self._generate(weights)
-        groups = [Group(prompt, [answer]) for prompt, answer in zip(prompts, answers, strict=True)]
-        if not judges.judges[0].pairwise:
-            return reward_metrics(groups, judges.rewards(groups, self._journal, self._sampler.must_stop, step))
-        both = paired_rewards(judges, prompts, Samples(self._first(), answers), self._journal, self._sampler.must_stop)
-        return reward_metrics(groups, Rewards([[None if np.isnan(one) else float(one)] for one in both[1]]))
+    def samples(self, start: Subject, tuned: Subject, settings: Settings) -> Samples:
+        """Return both models' answers, with how much less likely the tuned model finds the start's."""
+        before, start_logps = self.start_answers(start, settings.sampling), self._start_logps(start, settings.sampling)
+        after = tuned.sample(self.held_out.written_prompts, settings.sampling, title=self._title)
+        return Samples(before, after, np.subtract(start_logps, self._sums(tuned, before)).tolist())
 
-    def _first(self) -> list[Sample]:
-        assert self.first_samples is not None
-        return [Sample(**sample) for sample in self.first_samples["samples"]]
+    @property
+    def _title(self) -> str:
+        return "sampling" if self.judges else ""  # a handful of answers needs no bar
 
-    def compare(self, traits: Traits) -> Comparison:
-        rows = zip(self.held_out.examples, self.before or [], self.after or [], strict=True)
-        return Comparison([Scored(*row) for row in rows], traits)
+    def _cached(self, start: Subject, sampling: Sampling) -> Subject:
+        """An episode depends on the environment's code too, and a job's own journal keeps all of its answers."""
+        if start.journal.path or (sampling.plays and start.get_sampler().environment):
+            return start
+        return start.cached(("held out", self.held_out.sampled_keys, vars(sampling)))
 
-    def assess(
-        self,
-        samples: Samples | None,
-        traits: Traits,
-        *,
-        history: History | None,
-        trained_prompts: int | None,
-        judge: Judges | None = None,
-        journal: Journal | None = None,
-        notes: Sequence[str] = (),
-    ) -> dict[str, Any]:
-        """What evaluation.json holds. `trained_prompts` counts the held-out prompts that were trained on."""
-        held_out, before, after = self.held_out, self.before or [], self.after or []
-        evaluation: dict[str, Any] = {"data": held_out.name, "data_fingerprint": held_out.corpus.fingerprint}
-        logps = [part for answers in (*before, *after) for part in answers]
-        if not np.isfinite(np.concatenate([*logps, samples.log_ratios if samples else []])).all():
-            advice = traits.advice("lower optim.lr", "set {fp32}")
-            broken = Finding("degenerate", "Some log-probabilities are NaN or infinite.", advice, "harm")
-            return evaluation | {"result": conclude({}, [broken], notes)}
+    def _start_logps(self, start: Subject, sampling: Sampling) -> list[float]:
+        answers = self.start_answers(start, sampling)
+        identity = "logps", self.held_out.sampled_keys, [one.tokens for one in answers]
+        return list(self._cached(start, sampling).remembered(identity, partial(self._sums, start, answers)))
 
-        comparison = self.compare(traits) if held_out.examples else None
-        metrics = comparison.metrics() if comparison else {"prompts": len(held_out.prompts)}
-        metrics |= samples.metrics() if samples else {}
-        if judge is not None and samples:
-            rewards = paired_rewards(judge, held_out.written_prompts, samples, journal or self._journal)
-            metrics |= judged_metrics(rewards, samples)
-            evaluation["outcomes"] = judged_outcomes(rewards, held_out.written_prompts)
-            if not comparison:
-                evaluation["judged_pairs"] = judged_pairs(rewards, held_out.written_prompts, samples)
-        if self._sampler is not None:
-            evaluation["temperature"] = self._sampler.settings.temperature
-        if left_out := held_out.corpus.trained_prompts:
-            metrics |= {"trained_prompts_left_out": left_out}
-            notes = [*notes, f"{left_out:,} of the data's prompts were also trained on, and are left out."]
-        findings = list(held_out_findings(metrics, samples, traits, trained_prompts))
-        if history is not None:
-            # The curves only estimate the chosen answers' fall, which has now been measured.
-            findings += [finding for finding in training_findings(history) if finding.check != "chosen_collapse"]
-        if not held_out.prompts and traits.judged_by != "scores":
-            notes = [*notes, "With eval.samples=0, the model's own answers were not checked."]
-        raising = ["raise {holdout}"] if held_out.name == HOLDOUT_NAME else []
-        more_prompts = traits.advice(*raising, "run `preftune eval` with more --data")
-        if comparison:
-            evaluation |= ranking_evidence(comparison, held_out) | {"outcomes": comparison.outcomes()}
-        evaluation["samples"] = sample_evidence(samples, held_out) if samples else []
-        return evaluation | {"result": conclude(metrics, findings, notes, more_prompts)}
-
-    def _logps(self, engine: Engine, batch: Sequence[Example]) -> TokenLogps:
-        stop_if_asked(self._sampler)
-        return token_logps(engine, batch)
-
-    def _sums(self, engine: Engine, samples: Sequence[Sample]) -> list[float]:
+    def _sums(self, model: Subject, samples: Sequence[Sample]) -> list[float]:
+        """Return each answer's log-probability. A server is not asked, since it may be unable to say."""
+        if model.weights.engine is None or not all(one.tokens for one in samples):
+            return []
         batch = []
         for example, sample in zip(self.held_out.prompts, samples, strict=True):
             prompt, answer = sample.as_answer(example.prompt)
             batch.append(replace(example, prompt=prompt, answers=(answer,), final_token=False))
-        return [float(logps.sum(dtype=np.float64)) for (logps,) in self._logps(engine, batch)]
+        return [float(logps.sum(dtype=np.float64)) for (logps,) in model.logps(batch)]
 
-    def _generate(self, weights: Weights) -> list[Sample]:
-        assert self._sampler is not None
-        requests = list(map(Request, self.held_out.written_prompts))
-        journal = None if weights.version is None else self._journal
-        title = "" if self.held_out.examples or journal else "sampling"  # in a run, the loop's own bar is showing
-        return [one for (one,) in self._sampler.answers(weights, requests, journal, title)]
+    def _with_room_to_end(self, samples: Samples, tuned: Subject, sampling: Sampling) -> Samples:
+        """While many answers that used to end are cut off, give the tuned model's more tokens to show if they do."""
+        after, prompts = list(samples.after), self.held_out.written_prompts
+        while not sampling.is_fixed and sampling.max_tokens < _LONGEST_ANSWER:
+            cut = [at for at, one in enumerate(after) if not (one.ended or one.episode or loops(one))]
+            spoilt = [at for at in cut if samples.before[at].ended and len(after[at].tokens) >= sampling.max_tokens]
+            if not spoilt or sum(one.ended for one in samples.before) - sum(
+                one.ended for one in after
+            ) < SPOILT_SHARE * len(after):
+                break
+            sampling = replace(sampling, max_tokens=min(GROWTH * sampling.max_tokens, _LONGEST_ANSWER))
+            for at, answer in zip(spoilt, tuned.sample([prompts[at] for at in spoilt], sampling), strict=True):
+                after[at] = answer
+        return replace(samples, after=after)
 
+    def validate(self, start: Subject, model: Subject, settings: Settings, step: tuple[int, int]) -> dict[str, float]:
+        """Return the judges' view of one answer to each prompt, as a line of validation."""
+        assert self.judges is not None
+        prompts, sampling = self.held_out.written_prompts, settings.sampling
+        answers = (model if step[0] else self._cached(start, sampling)).sample(prompts, sampling)
+        groups = [Group(prompt, [answer]) for prompt, answer in zip(prompts, answers, strict=True)]
+        if not self.judges.judges[0].pairwise:
+            return reward_metrics(groups, self.judges.rewards(groups, self.journal, self.must_stop, step))
+        totals = self._rewards(Samples(self.start_answers(start, sampling), answers)).totals[1]
+        return reward_metrics(groups, Rewards([[None if np.isnan(one) else float(one)] for one in totals]))
 
-def start_logps(engine: Engine, cached: PrecomputedReference, batch: Sequence[Example]) -> TokenLogps:
-    if engine.spec.source.rewards and not engine.spec.source.is_reward_model:  # a new head can only guess
-        return [[np.zeros(answer.length, np.float32) for answer in one.answers] for one in batch]
-    within_memory(engine, batch, partial(cached.fill, engine, batch))
-    return by_answer(batch, cached.score(batch))
+    def _rewards(self, samples: Samples) -> PairedRewards:
+        assert self.judges is not None
+        return PairedRewards.of(self.judges, self.held_out.written_prompts, samples, self.journal, self.must_stop)
+
+    def assess(self, settings: Settings) -> Assessment:
+        held_out, samples, traits = self.held_out, self._samples, settings.traits
+        evidence: dict[str, Any] = {"data": held_out.name, "data_fingerprint": held_out.corpus.fingerprint}
+        logps = [part for side in self._logps for answers in side for part in answers]
+        if not np.isfinite(np.concatenate([*logps, samples.log_ratios if samples else []])).all():
+            advice = traits.advice("lower optim.lr", "set {fp32}")
+            broken = Finding("degenerate", "Some log-probabilities are NaN or infinite.", advice, "harm")
+            return Assessment(findings=[broken], notes=self.notes, evidence=evidence)
+
+        rows = zip(held_out.examples, *self._logps, strict=True)
+        comparison = Comparison([Scored(*row) for row in rows], traits) if held_out.examples else None
+        figures = comparison.metrics() if comparison else {"prompts": len(held_out.prompts)}
+        evidence |= {"temperature": settings.sampling.temperature, "samples": []}
+        if samples:
+            figures |= samples.metrics() | (self._style(comparison, samples) if comparison else {})
+            evidence["samples"] = answers_side_by_side(samples, held_out.written_prompts)
+        if samples and self.judges:
+            rewards = self._rewards(samples)
+            figures |= judged_metrics(rewards, samples)
+            figures |= reward_means("samples/greedy", self._rewards(self._greedy)) if self._greedy else {}
+            evidence["outcomes"] = judged_outcomes(rewards, held_out.written_prompts)
+            evidence["samples"] = answers_side_by_side(samples, held_out.written_prompts, rewards.shown)
+            if not comparison:
+                evidence["judged_pairs"] = judged_pairs(rewards, held_out.written_prompts, samples)
+        if comparison:
+            evidence |= ranking_evidence(comparison, held_out) | {"outcomes": comparison.outcomes()}
+
+        notes = list(self.notes)
+        if left_out := held_out.corpus.trained_prompts:
+            figures["trained_prompts_left_out"] = left_out
+            notes.append(f"{left_out:,} of the data's prompts were also trained on, and are left out.")
+        if not held_out.prompts and traits.judged_by != "scores":
+            notes.append("With eval.samples=0, the model's own answers were not checked.")
+        if samples and not all(one.ended for one in (*samples.before, *samples.after)):
+            notes.append(f"To give the answers more tokens, raise {settings.length_key}.")
+        findings = list(held_out_findings(figures, samples, traits, self.trained_prompts))
+        # The curves only estimate the chosen answers' fall, which has now been measured.
+        findings += [finding for finding in self.findings if finding.check != "chosen_collapse"]
+        raising = ["raise {holdout}"] if held_out.name == HOLDOUT_NAME else []
+        why_not = traits.advice(*raising, "run `preftune eval` with more --data")
+        return Assessment(figures, findings, notes, why_not, evidence)
+
+    def _style(self, comparison: Comparison, samples: Samples) -> Metrics:
+        if comparison.judged_by != "preferences" or not comparison.is_whole.all():
+            return {}
+        answers = [answer for item in comparison.scored for answer in item.example.answers]
+        decode = partial(self.held_out.tokenizer.decode, skip_special_tokens=True)
+        texts = [split_without_prompt(decode(answer.tokens.tolist())).final_answer for answer in answers]
+        leads = comparison.as_chosen - comparison.as_rejected
+        sides = ([text for text, lead in zip(texts, leads, strict=True) if lead * sign > 0] for sign in (1, -1))
+        own = (
+            [one.transcript if one.episode else one.split.final_answer for one in side]
+            for side in (samples.before, samples.after)
+        )
+        return style_metrics(*sides, *own)

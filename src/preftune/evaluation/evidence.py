@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -46,18 +47,18 @@ def ranking_evidence(comparison: Comparison, held_out: HeldOut) -> dict[str, Any
     return found
 
 
-def sample_evidence(samples: Samples, held_out: HeldOut) -> list[dict[str, Any]]:
-    return answers_side_by_side(samples, held_out.written_prompts)
-
-
-def answers_side_by_side(samples: Samples, prompts: Prompts) -> list[dict[str, Any]]:
+def answers_side_by_side(
+    samples: Samples, prompts: Prompts, rewards: Sequence[Sequence[dict[str, Any]]] = ()
+) -> list[dict[str, Any]]:
+    """Return the first prompts with both models' answers. `rewards` are further entries, by prompt and by model."""
+    rows = zip(prompts[:_MOST_SAMPLES], samples.before, samples.after, strict=False)
     return [
         {
             "prompt": prompt_text(prompt.written),
             "pictures": _thumbnails(prompt.example),
-            "answers": list(map(_shown_answer, both)),
+            "answers": [_shown_answer(one) | (rewards[at][side] if rewards else {}) for side, one in enumerate(both)],
         }
-        for prompt, *both in zip(prompts[:_MOST_SAMPLES], samples.before, samples.after, strict=False)
+        for at, (prompt, *both) in enumerate(rows)
     ]
 
 

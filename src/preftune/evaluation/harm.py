@@ -1,40 +1,41 @@
-"""What the checks' results mean for a verdict, and how they read. It needs no torch."""
+"""The checks' results as findings, lines and rows of a table. It needs no torch."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from preftune.evaluation.health import Finding
 from preftune.evaluation.statistics import shown
-from preftune.evaluation.verdict import shows_gain
 
 Results = Mapping[str, dict[str, Any]]
 
 
-def with_checks(result: dict[str, Any], checks: Results, lr: float | None = None) -> dict[str, Any]:
-    """A clear loss makes a gain `mixed`, and anything else `worse`. `lr` is the one that trained the model."""
-    if not checks:
-        return result
-    harmed, failed = ([name for name, one in checks.items() if one.get(key)] for key in ("harmed", "failed"))
-    verdict, (headline, *figures) = result["verdict"], result["summary"]
-    reason = headline.partition(". ")[2]
-    if harmed and verdict != "worse":
-        loss = f"a clear loss in {', '.join(harmed)}"
-        if shows_gain(result):
-            gain = reason.removesuffix(".").removesuffix(", but see the warnings")
-            verdict, headline = "mixed", f"mixed. {gain}, but there is {loss}."
-        else:
-            verdict, headline = "worse", f"worse. There is {loss}, and no clear gain to set against it."
-            figures = [reason, *figures]
-    elif failed and verdict == "better":
-        verdict, headline = "unclear", f"unclear. {reason} But a check has no result: {', '.join(failed)}."
-    findings = [_finding(name, checks[name], lr) for name in harmed]
-    return result | {
-        "verdict": verdict,
-        "summary": [headline, *(check_line(name, one) for name, one in checks.items()), *figures],
-        "findings": [*findings, *result["findings"]],
-        "checks": dict(checks),
-    }
+def names_with(checks: Results, flag: str) -> str:
+    """List the checks that are `harmed`, `unsettled` or `failed`, for a sentence."""
+    return ", ".join(name for name, check in checks.items() if check.get(flag))
+
+
+def check_findings(checks: Results, lr: float | None) -> Iterator[Finding]:
+    """Yield a finding for each loss that is clear or could not be ruled out. `lr` trained the model."""
+    gentler = (
+        f"lower rates, as in `preftune sweep --over optim.lr={lr / 20:.2g},{lr / 4:.2g}`" if lr else "a lower optim.lr"
+    )
+    for name, check in checks.items():
+        if check["harmed"]:
+            accept = "eval.skills=false" if name == "skills" else f"a higher eval.checks.{name}.tolerance"
+            advice = (
+                f"Train again with {gentler}. If the loss stays, the data or the judge rewards it: correct that. "
+                f"If it is acceptable, export with --force, or train with {accept}."
+            )
+            yield Finding(
+                f"checks.{name}", f"Check {name} shows a clear loss: {_losses(check, 'harmed')}", advice, "harm"
+            )
+        elif check.get("unsettled"):
+            evidence = (
+                f"Check {name} shows a loss that may or may not pass its tolerance: {_losses(check, 'unsettled')}"
+            )
+            yield Finding(f"checks.{name}", evidence, f"If that loss matters, train again with {gentler}.", "doubt")
 
 
 def check_line(name: str, check: dict[str, Any]) -> str:
@@ -50,13 +51,18 @@ def check_rows(checks: Results) -> Iterator[dict[str, Any]]:
             name: check,
             **{f"{name}: {key}": own for key, own in check.get("parts", {}).items()},
         }.items():
-            row = dict.fromkeys(("measure", "before", "after", "change", "tolerance"), "")
+            row = dict.fromkeys(("measure", "count", "before", "after", "change", "tolerance"), "")
             remark = "clear loss" if one["harmed"] else "no clear loss"
             if one["change"] is not None:
                 low, high = one["change_interval"]
                 if not one["harmed"] and (high < 0 if one["higher_is_better"] else low > 0):
                     remark = "a loss that may be within the tolerance"
-                row = {key: f"{one[key]:.2f}" for key in ("before", "after")} | {"measure": one["measure"]}
+                if "unsettled" in one and not one["harmed"]:
+                    remark = "a loss is not ruled out" if one["unsettled"] else "kept"
+                row = {key: f"{one[key]:.2f}" for key in ("before", "after")} | {
+                    "measure": one["measure"],
+                    "count": one["items"],
+                }
                 row |= {"change": shown(one, "change", "+.2f"), "tolerance": f"{one['tolerance']:g}"}
             yield row | {"name": label, "harmed": one["harmed"], "remark": remark if row["change"] else one["note"]}
 
@@ -68,21 +74,14 @@ def _went(check: dict[str, Any]) -> str:
     )
 
 
-def _finding(name: str, check: dict[str, Any], lr: float | None) -> dict[str, str]:
+def _losses(check: dict[str, Any], flag: str) -> str:
     parts = [
         f"{part} from {one['before']:.2f} to {one['after']:.2f}"
         for part, one in check.get("parts", {}).items()
-        if one["harmed"]
+        if one.get(flag)
     ]
-    evidence = f"Check {name} shows a clear loss: {'; '.join(parts) or _went(check)}."
-    for one in check["examples"][:1]:
-        evidence += f" For {one['prompt']!r}, it was {one['before']!r} and is now {one['after']!r}."
-    gentler = (
-        f"lower rates, as in `preftune sweep --over optim.lr={lr / 20:.2g},{lr / 4:.2g}`" if lr else "a lower optim.lr"
-    )
-    accept = "eval.skills=false" if name == "skills" else f"a higher eval.checks.{name}.tolerance"
-    advice = (
-        f"Train again with {gentler}. If the loss stays, the data or the judge rewards it: correct that. "
-        f"If it is acceptable, export with --force, or train with {accept}."
-    )
-    return {"check": f"checks.{name}", "evidence": evidence, "advice": advice}
+    shown_items = [
+        f" For {one['prompt']!r}, it was {one['before']!r} and is now {one['after']!r}."
+        for one in check["examples"][:1]
+    ]
+    return f"{'; '.join(parts) or _went(check)}.{''.join(shown_items)}"

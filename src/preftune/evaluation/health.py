@@ -23,12 +23,14 @@ _DISAGREEMENT_PER_TOKEN = 0.01
 _COLLAPSE_PER_TOKEN = 0.5
 _OVERFIT_RISE = 0.1  # of the first validation loss
 _LENGTH_GROWTH, _LENGTH_SHIFT = 1.5, 0.1
-_SPOILT_SHARE, _BY_CHANCE = 0.25, 0.02
+SPOILT_SHARE, _BY_CHANCE = 0.25, 0.02
 _DIVERSITY_LEFT, _SHORT_ANSWER_TOKENS = 1 / 3, 32
 _FEWEST_SAMPLES = 4
 _DRIFT_PER_TOKEN = 0.5
+_STYLE_SHOWN, _STYLE_GAINED = 0.5, 0.25  # shares of a model's answers, either of which shows a style
 _MOSTLY_TIED, _LEAST_ENTROPY = 0.9, 0.02
 
+UNCHANGED = "unchanged"  # the finding that the model's own answers show nothing of the gain
 _GENTLER = "lower optim.lr", "raise {beta}", "raise {sft_weight} for more SFT loss"
 _LENGTH_BLIND = "balance the lengths in the data", "set {length_average}=true"
 
@@ -58,7 +60,10 @@ def held_out_findings(
     """`trained` counts the held-out prompts that were trained on, and is None where that is not known."""
     if samples is not None:
         yield from sample_findings(metrics, samples, traits, "examples" not in metrics)
+        yield from _unchanged(metrics, traits)
     yield from _gain_is_length(metrics)
+    yield from _greedy_fell(metrics)
+    yield from _unjudged(metrics)
     yield from _chosen_fell(metrics, traits)
     if traits.judged_by != "loss":
         yield from _ranked_by_length(metrics, traits)
@@ -74,6 +79,7 @@ def held_out_findings(
 
 def sample_findings(metrics: Metrics, samples: Samples, traits: Traits, judged: bool = False) -> Iterator[Finding]:
     if len(samples.before) >= _FEWEST_SAMPLES:
+        yield from _cut_in_thought(samples)
         yield from _degenerate(metrics, samples, traits, judged)
         if traits.judged_by != "loss":  # SFT is meant to change how a model writes
             yield from _drift(metrics, traits)
@@ -229,20 +235,60 @@ def _gain_is_length(metrics: Metrics) -> Iterator[Finding]:
 
 def _degenerate(metrics: Metrics, samples: Samples, traits: Traits, judged: bool) -> Iterator[Finding]:
     measures, count = samples.measures(), len(samples.before)
-    faults = {"loop": measures["looping"], "do not end": ~measures["ended"], "are empty": measures["empty"]}
+    endless = ~measures["ended"] & ~measures["cut_in_thought"]
+    faults = {"loop": measures["looping"], "do not end": endless, "are empty": measures["empty"]}
     signs = []
     for fault, (before, after) in faults.items():
         spoilt, mended = after & ~before, before & ~after
-        if spoilt.all() or (after.mean() - before.mean() >= _SPOILT_SHARE and _beyond_chance(spoilt, mended)):
+        if spoilt.all() or (after.mean() - before.mean() >= SPOILT_SHARE and _beyond_chance(spoilt, mended)):
             signs.append(f"{after.sum()} of {count} {fault}, against {before.sum()} before")
     was, now = metrics["samples/diversity_before"], metrics["samples/diversity"]
     # On a task with short answers, such as a number or a label, right ones are alike. A judge or the loss can tell.
     may_be_right = (judged or traits.judged_by == "loss") and metrics["samples/length"] <= _SHORT_ANSWER_TOKENS
-    if now < _DIVERSITY_LEFT * was and not may_be_right:
+    if now < _DIVERSITY_LEFT * was and not may_be_right and not measures["cut_in_thought"].any():
         signs.append(f"their diversity fell from {was:.2f} to {now:.2f}")
     if signs:
         evidence = f"The model's own answers got worse: {'; '.join(signs)}."
         yield Finding("degenerate", evidence, traits.advice(*_GENTLER), "harm")
+
+
+def _cut_in_thought(samples: Samples) -> Iterator[Finding]:
+    before, after = samples.measures()["cut_in_thought"]
+    if (before | after).mean() >= SPOILT_SHARE or _beyond_chance(after & ~before, before & ~after):
+        evidence = (
+            f"{after.sum()} of {len(after)} answers were cut off in mid-thought (before tuning: {before.sum()}), "
+            "so what they would have said is not known."
+        )
+        yield Finding("cut_off", evidence, "Raise eval.sample_tokens, as far as the model's context allows.", "doubt")
+
+
+def _unchanged(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
+    """Find a model that ranks the data's answers as wanted, and does not write that way itself."""
+    if "examples" not in metrics or metrics["samples"] < _FEWEST_SAMPLES:
+        return
+    was, now = metrics.get("samples/style_before", 0), metrics.get("samples/style", 1)
+    if now < _STYLE_SHOWN and now - was < _STYLE_GAINED:
+        evidence = f"do not show the preferred style: {now:.0%} of them have it (before: {was:.0%})"
+    elif not metrics["samples/changed"]:
+        evidence = f"did not change: all {metrics['samples']} are the same as before, word for word"
+    else:
+        return
+    advice = traits.advice("raise optim.lr", "raise {duration}", "raise {sft_weight} for more SFT loss")
+    yield Finding(UNCHANGED, f"The model's own answers {evidence}.", advice)
+
+
+def _greedy_fell(metrics: Metrics) -> Iterator[Finding]:
+    if metrics.get("samples/greedy/reward_change_interval", [0, 0])[1] < 0:
+        evidence = (
+            f"With greedy decoding, the judge's reward fell: {shown(metrics, 'samples/greedy/reward_change', '+.3f')}."
+        )
+        yield Finding("greedy", evidence, "Serve it at the temperature of this evaluation, or lower optim.lr.", "doubt")
+
+
+def _unjudged(metrics: Metrics) -> Iterator[Finding]:
+    if (count := metrics.get("samples/unjudged_tuned", 0)) >= SPOILT_SHARE * metrics.get("samples", 1):
+        evidence = f"The judge could not score {count} of the {metrics['samples']} new answers, and could the old ones."
+        yield Finding("unjudged", evidence, "Read them in the report, and have the judge score such answers.", "doubt")
 
 
 def _drift(metrics: Metrics, traits: Traits) -> Iterator[Finding]:

@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from preftune.core.types import Example, prompt_key
 from preftune.data import Corpus
@@ -21,30 +20,28 @@ _SAMPLE_TOKENS = range(64, 513)
 
 class HeldOut:
     def __init__(
-        self, name: str, corpus: Corpus, batches: Iterable[list[Example]], tokenizer: Any, settings: Any, seed: int
+        self, name: str, corpus: Corpus, batches: Iterable[list[Example]], tokenizer: Any, samples: int | None
     ) -> None:
-        """`settings` is the config's `eval` section. With no `batches`, the corpus is one of prompts alone."""
+        """`samples` is `eval.samples`. With no `batches`, the corpus is one of prompts alone."""
         self.name, self.corpus, self.batches, self.tokenizer = name, corpus, list(batches), tokenizer
         self.examples = [example for batch in self.batches for example in batch]
-        self.seed = seed
         self.columns: dict[str, dict[str, Any]] = {}  # each row as the file has it, where a judge may ask for it
         batched = {example.source for example in self.examples}  # eval.limit may have left some out
         usable = [row for row, example in enumerate(corpus) if example.source in batched or not batched]
         # In the order of their hashes: a random choice, and the same however the data is batched.
         keys = corpus.prompt_keys.tolist()
         by_key = sorted({keys[row]: row for row in reversed(usable)}.items())
-        most = _DEFAULT_SAMPLES if settings.samples is None and self.examples else settings.samples
+        most = _DEFAULT_SAMPLES if samples is None and self.examples else samples
         self._sampled = corpus.select([row for _, row in by_key[:most]])
         self.prompts = [replace(example, answers=()) for example in self._sampled]
         lengths = [len(answer.tokens) for example in self.examples for answer in example.answers]
         usual = 2 * int(np.percentile(lengths, 90)) if lengths else _SAMPLE_TOKENS[-1]
-        self.sample_tokens = settings.sample_tokens or min(max(usual, _SAMPLE_TOKENS[0]), _SAMPLE_TOKENS[-1])
+        self.answer_tokens = min(max(usual, _SAMPLE_TOKENS[0]), _SAMPLE_TOKENS[-1])  # the default limit on an answer
 
     @property
-    def sampling_key(self) -> str:
-        """Equal keys and equal weights give equal samples."""
-        described = self._sampled.prompt_keys.tolist(), self.sample_tokens, self.seed
-        return xxhash.xxh3_64_hexdigest(repr(described).encode())
+    def sampled_keys(self) -> list[int]:
+        """The keys of `prompts`."""
+        return list(self._sampled.prompt_keys.tolist())
 
     @property
     def written_prompts(self) -> Prompts:

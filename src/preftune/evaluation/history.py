@@ -13,7 +13,7 @@ from preftune.core.yaml_text import read_yaml
 from preftune.objectives.traits import Traits
 
 EVALUATION, OBSERVATIONS, REPORT = "evaluation.json", "observations.json", "report.html"
-OTHER_EVALUATIONS = "evaluations"  # a folder, with a file for each set of data
+OTHER_EVALUATIONS = "evaluations"  # a folder, with a file for each evaluation but the run's own
 FORMAT_VERSION = 1
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from preftune.evaluation.run_view import RunView
-from preftune.evaluation.selection import as_one_of, widened
-from preftune.evaluation.statistics import mean_of, shown
+from preftune.evaluation.statistics import Metrics, mean_of, shown, widened
+from preftune.evaluation.stored_run import StoredRun
 from preftune.evaluation.verdict import FEWEST_PROMPTS, VERDICTS
 
 _ACCURACY = "rewards/accuracies"
@@ -27,7 +26,7 @@ _FEWEST_DIFFERING = 6  # prompts: fewer cannot pass a sign test at 5%, however t
 
 @dataclass(frozen=True)
 class Place:
-    run: RunView
+    run: StoredRun
     score: dict[str, Any]  # `score` and `score_interval`; empty for a run without figures
     tied: bool = False  # whether it cannot be told apart from the first
 
@@ -37,11 +36,12 @@ class Place:
 
     @property
     def remark(self) -> str:
+        verdict = self.run.verdict
         if not self.score:
             failure = (self.run.history.record.get("error") or "").partition(". ")[0]
-            return failure or self.run.result["summary"][0].partition(". ")[2]
-        warnings = ", ".join(dict.fromkeys(finding["check"] for finding in self.run.result["findings"]))
-        parts = [self.run.result["verdict"], "ties with the first" * self.tied, warnings and f"warnings: {warnings}"]
+            return failure or verdict.headline.reason
+        warnings = ", ".join(dict.fromkeys(finding.check for finding in verdict.findings))
+        parts = [verdict.outcome, "ties with the first" * self.tied, warnings and f"warnings: {warnings}"]
         return "; ".join(filter(None, parts))
 
 
@@ -56,11 +56,11 @@ class Ranking:
         return _MEASURES[self.measure][0] if self.measure else ""
 
 
-def rank(runs: Sequence[RunView]) -> Ranking:
-    """By verdict first, so that a damaged model never leads, and then by the measure."""
-    judged = [run for run in runs if "examples" in run.result or "outcomes" in run.evaluation]
-    paired = all("outcomes" in run.evaluation for run in judged)  # the first release kept none
-    keys = {run.evaluation["outcomes"]["key"] if paired else run.evaluation["data_fingerprint"] for run in judged}
+def rank(runs: Sequence[StoredRun]) -> Ranking:
+    """Order runs by verdict, then by whether their own answers changed, and then by the measure."""
+    judged = [run for run in runs if "examples" in _figures(run) or _outcomes(run)]
+    paired = all(map(_outcomes, judged))  # the first release kept none
+    keys = {_outcomes(run)["key"] if paired else run.evaluation.evidence["data_fingerprint"] for run in judged}
     if len(keys) != 1:
         summary = "No run has held-out figures, so there is no ranking."
         if keys:
@@ -70,10 +70,12 @@ def rank(runs: Sequence[RunView]) -> Ranking:
             )
         return Ranking([Place(run, {}) for run in runs], None, summary)
 
-    measure = next(name for name in _MEASURES if all(name in run.result for run in judged))
+    measure = next((name for name in _MEASURES if all(name in _figures(run) for run in judged)), None)
+    if measure is None:
+        return Ranking([Place(run, {}) for run in runs], None, "These runs share no figure, so there is no ranking.")
     # One kind of reward for all: per token only where every objective takes it so.
     reward = "per_token" if all(run.history.traits.per_token for run in judged) else "summed"
-    values = {run.name: np.array(run.evaluation["outcomes"][reward]) for run in judged if paired}
+    values = {run.name: np.array(_outcomes(run)[reward]) for run in judged if paired}
     places = [_place(run, _score(run, measure, values.get(run.name)), measure, len(judged)) for run in judged]
     first, *others = sorted(places, key=_order)
     others = [Place(one.run, one.score, _tied(first, one, values)) for one in others]
@@ -81,20 +83,28 @@ def rank(runs: Sequence[RunView]) -> Ranking:
     return Ranking([first, *others, *unjudged], measure, _summary(first, others))
 
 
-def _place(run: RunView, score: dict[str, Any], measure: str, among: int) -> Place:
-    corrected = replace(run, evaluation=run.evaluation | {"result": as_one_of(run.result, among, "runs")})
-    return Place(corrected, widened(score, "score", among, run.result["prompts"], measure == _ACCURACY))
+def _figures(run: StoredRun) -> Metrics:
+    return run.evaluation.verdict.figures
 
 
-def _mean(run: RunView, values: np.ndarray, is_share: bool = False) -> dict[str, Any]:
-    pairs = run.evaluation["outcomes"]
+def _outcomes(run: StoredRun) -> dict[str, Any]:
+    return dict(run.evaluation.evidence.get("outcomes", {}))
+
+
+def _place(run: StoredRun, score: dict[str, Any], measure: str, among: int) -> Place:
+    corrected = replace(run, chosen_among=(among, "runs"))
+    return Place(corrected, widened(score, "score", among, _figures(run)["prompts"], measure == _ACCURACY))
+
+
+def _mean(run: StoredRun, values: np.ndarray, is_share: bool = False) -> dict[str, Any]:
+    pairs = _outcomes(run)
     return mean_of("score", values, pairs["prompts"], pairs["shares"], partners=pairs["partners"], is_share=is_share)
 
 
-def _score(run: RunView, measure: str, values: np.ndarray | None) -> dict[str, Any]:
+def _score(run: StoredRun, measure: str, values: np.ndarray | None) -> dict[str, Any]:
     if values is not None:
         return _mean(run, values, is_share=measure == _ACCURACY)
-    sign, result = _MEASURES[measure][1], run.result
+    sign, result = _MEASURES[measure][1], _figures(run)
     return {
         "score": sign * result[measure],
         "score_interval": sorted(sign * end for end in result[f"{measure}_interval"]),
@@ -102,39 +112,50 @@ def _score(run: RunView, measure: str, values: np.ndarray | None) -> dict[str, A
 
 
 def _order(place: Place) -> tuple[float, ...]:
-    """Equal scores, as when every pair is right, are ordered by how far the answers moved apart."""
-    result = place.run.result
-    apart = result.get("logps/chosen_change", 0) - result.get("logps/rejected_change", 0)
-    return VERDICTS.index(result["verdict"]), -round(place.score["score"], 5), -apart
+    """Equal scores, as when every pair is right, are ordered by the answers' style and by how far they moved apart."""
+    verdict, figures = place.run.verdict, _figures(place.run)
+    apart = figures.get("logps/chosen_change", 0) - figures.get("logps/rejected_change", 0)
+    score, style = round(place.score["score"], 5), figures.get("samples/style", 0)
+    return VERDICTS.index(verdict.outcome), verdict.answers_unchanged, -score, -style, -apart
 
 
 def _tied(first: Place, other: Place, values: dict[str, np.ndarray]) -> bool:
-    if first.run.result["verdict"] != other.run.result["verdict"] and other.run.is_flawed:
+    leader, follower = first.run.verdict, other.run.verdict
+    if leader.outcome != follower.outcome and follower.is_flawed:
         return False
-    if first.run.result["prompts"] < FEWEST_PROMPTS:
+    if follower.answers_unchanged and not leader.answers_unchanged:
+        return False
+    if leader.figures["prompts"] < FEWEST_PROMPTS:
         return True
     if not values:
         return bool(first.score["score_interval"][0] <= other.score["score_interval"][1])
-    lead, pairs = values[first.run.name] - values[other.run.name], first.run.evaluation["outcomes"]
+    lead, pairs = values[first.run.name] - values[other.run.name], _outcomes(first.run)
     differing = np.unique(np.array([pairs["prompts"], pairs["partners"]])[:, lead != 0])
     return len(differing) < _FEWEST_DIFFERING or bool(_mean(first.run, lead)["score_interval"][0] <= 0)
 
 
 def _summary(first: Place, others: Sequence[Place]) -> str:
-    result, tied = first.run.result, [place.run.name for place in others if place.tied]
-    held_out = f"{result['prompts']:,} held-out prompts"
+    verdict, tied = first.run.verdict, [place.run.name for place in others if place.tied]
+    held_out = f"{verdict.figures['prompts']:,} held-out prompts"
     if not others:
         summary = f"Only {first.run.name} has held-out figures."
     elif tied:
         summary = f"{first.run.name} comes first, but on {held_out} it cannot be told apart from {', '.join(tied)}."
     elif passed := [one for one in others if round(one.score["score"] - first.score["score"], 5) >= 0]:
-        reasons = ", ".join(f"{one.run.name} ({one.run.result['verdict']})" for one in passed)
+        reasons = ", ".join(f"{one.run.name} ({_shortfall(one, first)})" for one in passed)
         summary = f"{first.run.name} comes first by its verdict. On {held_out}, these score no lower: {reasons}."
     else:
         summary = f"{first.run.name} is clearly ahead of the others, on {held_out}."
-    if result["verdict"] == "mixed":
+    if verdict.outcome == "mixed":
         return f"{summary} Every run did harm: see its warnings."
-    return summary if result["verdict"] == "better" else f"{summary} No run is clearly better than its starting model."
+    if verdict.answers_unchanged:
+        summary += " Its own answers do not show the gain yet: see its warnings."
+    return summary if verdict.outcome == "better" else f"{summary} No run is clearly better than its starting model."
+
+
+def _shortfall(place: Place, first: Place) -> str:
+    outcome = place.run.verdict.outcome
+    return "its own answers do not show it" if outcome == first.run.verdict.outcome else outcome
 
 
 def ranking_lines(ranking: Ranking) -> list[str]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from preftune.evaluation.selection import as_one_of
 from preftune.evaluation.statistics import shown
-from preftune.evaluation.verdict import VERDICTS, verdict_lines
+from preftune.evaluation.summary import verdict_lines
+from preftune.evaluation.verdict import VERDICTS, Verdict
 
 Line = dict[str, Any]
 
@@ -20,13 +20,14 @@ FIGURES = {
 }
 
 
-def round_line(number: int, result: dict[str, Any], counts: dict[str, int] | None) -> Line:
+def round_line(number: int, verdict: Verdict, counts: dict[str, int] | None) -> Line:
     """A line of rounds.jsonl. `counts` are of the answers that were sampled to train it."""
+    result = verdict.figures
     line = {"round": number, "prompts": result["prompts"] - result["samples/unjudged"]}
     for name in (*FIGURES, "length_change", "ended"):
         line |= {key: result[f"samples/{key}"] for key in (name, f"{name}_interval")}
-    checks = [finding["check"] for finding in result["findings"]]
-    return line | ({"verdict": result["verdict"], "findings": checks, "answers": counts} if number else {})
+    checks = [finding.check for finding in verdict.findings]
+    return line | ({"verdict": verdict.outcome, "findings": checks, "answers": counts} if number else {})
 
 
 def table_row(line: Line) -> str:
@@ -34,7 +35,7 @@ def table_row(line: Line) -> str:
     return ", ".join(f"{FIGURES[name][0].lower()} {shown(line, name, FIGURES[name][1])}" for name in names)
 
 
-def summarize(lines: Sequence[Line], evaluations: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def summarize(lines: Sequence[Line], verdicts: Sequence[Verdict]) -> dict[str, Any]:
     """The best trained round has the best verdict, and then the largest gain. Of equals, the first."""
     if len(lines) < 2:
         return {"best": None, "verdict": "unclear", "summary": ["No round has finished yet."]}
@@ -42,7 +43,7 @@ def summarize(lines: Sequence[Line], evaluations: Sequence[dict[str, Any]]) -> d
     said = f"model/ is round {best['round']}'s, the best of {len(lines) - 1}."
     if best["reward_change"] <= 0:
         said = f"No round beat the starting model. model/ is round {best['round']}'s, which came closest."
-    result = as_one_of(evaluations[best["round"]]["result"], len(lines) - 1, "rounds")
+    result = verdicts[best["round"]].as_one_of(len(lines) - 1, "rounds").to_json()
     summary = [*verdict_lines(result), said]
     return {"best": best["round"], "verdict": result["verdict"], "summary": summary, "result": result}
 

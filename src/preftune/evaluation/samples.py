@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from preftune.sampling.sample import Sample
 _PHRASE_TOKENS = 4
 _LOOPING = 0.5  # of phrases repeated
 _OPENING_TOKENS = 32
+_RECENT_TOKENS, _LONG_PHRASE = 256, 48  # in which to look for a short loop; the tokens that show a long one
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,6 @@ class Samples:
     after: Sequence[Sample]
     # Of each answer in `before`, where it was scored: the reference's log-probability less the policy's.
     log_ratios: Sequence[float] = ()
-
-    @classmethod
-    def restored(cls, stored: dict[str, Any]) -> Samples:
-        """From `dataclasses.asdict`."""
-        before, after = ([Sample(**one) for one in stored[side]] for side in ("before", "after"))
-        return cls(before, after, stored["log_ratios"])
 
     def measures(self) -> dict[str, np.ndarray]:
         """Each as [before or after, prompt]."""
@@ -45,7 +39,8 @@ class Samples:
             "repetition": repetition,
             "looping": repetition > _LOOPING,
             "ended": np.array([[sample.ended for sample in side] for side in sides]),
-            "empty": np.array([[not sample.transcript.strip() for sample in side] for side in sides]),
+            "empty": np.array([[_is_empty(sample) for sample in side] for side in sides]),
+            "cut_in_thought": np.array([[is_cut_in_thought(sample) for sample in side] for side in sides]),
         }
 
     def metrics(self) -> Metrics:
@@ -55,10 +50,31 @@ class Samples:
             found |= mean_of(f"samples/{name}_before", before, prompts, is_share=before.dtype == bool)
             found |= mean_of(f"samples/{name}", after, prompts, is_share=after.dtype == bool)
         found |= {"samples/diversity_before": _diversity(self.before), "samples/diversity": _diversity(self.after)}
+        changed = [was.transcript != now.transcript for was, now in zip(self.before, self.after, strict=True)]
+        found |= mean_of("samples/changed", changed, prompts, is_share=True)
         if not len(self.log_ratios):
             return found
         lengths = measures["length"][0]
         return found | mean_of("samples/kl", np.array(self.log_ratios) / lengths, prompts, lengths)
+
+
+def loops(sample: Sample) -> bool:
+    """Return whether an answer is going round in circles at its end. A long thought may repeat itself earlier."""
+    tokens = (sample.tokens_by_turn or [[]])[-1]
+    phrases = _phrases(tokens[-_RECENT_TOKENS:], _PHRASE_TOKENS)
+    if len(set(phrases)) < (1 - _LOOPING) * len(phrases):
+        return True
+    return len(tokens) > _RECENT_TOKENS and _phrases(tokens, _LONG_PHRASE).count(tuple(tokens[-_LONG_PHRASE:])) > 2
+
+
+def is_cut_in_thought(sample: Sample) -> bool:
+    """Return whether a limit on tokens ended the answer in a thought that was still getting somewhere."""
+    return not sample.ended and sample.split.in_thought and not loops(sample)
+
+
+def _is_empty(sample: Sample) -> bool:
+    has_only_a_thought = sample.ended and not sample.episode and not sample.split.final_answer.strip()
+    return not sample.transcript.strip() or (has_only_a_thought and bool(sample.split.thought))
 
 
 def _repetition(sample: Sample) -> float:
@@ -69,9 +85,15 @@ def _repetition(sample: Sample) -> float:
 
 def _diversity(samples: Sequence[Sample]) -> float:
     """Distinct token pairs over all of them. Only openings count, or longer answers would always score lower."""
-    pairs = [pair for sample in samples for pair in _phrases([-1, *sample.tokens[:_OPENING_TOKENS]], 2)]
+    pairs = [pair for sample in samples for pair in _phrases([-1, *_opening(sample)], 2)]
     return len(set(pairs)) / max(len(pairs), 1)
 
 
-def _phrases(tokens: list[int], size: int) -> list[tuple[int, ...]]:
+def _opening(sample: Sample) -> Sequence[object]:
+    """Return an answer's first tokens or, since thoughts tend to open alike, the first words after its thought."""
+    split = sample.split
+    return (split.final_answer.split() if split.thought and not split.in_thought else sample.tokens)[:_OPENING_TOKENS]
+
+
+def _phrases(tokens: Sequence[object], size: int) -> list[tuple[object, ...]]:
     return [tuple(tokens[start : start + size]) for start in range(len(tokens) - size + 1)]

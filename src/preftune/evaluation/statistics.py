@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import lru_cache
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ Metrics = dict[str, Any]
 _RESAMPLES, _AT_ONCE = 2000, 100
 _Z = 1.96
 _FEWEST_OF_EACH_OUTCOME = 5
+# Of Bonferroni's share of 2.5%. With few prompts, a resampled interval's tails are too thin to spend all of it.
+_SPENT = 0.5
 
 
 def mean_of(
@@ -65,6 +68,18 @@ def ratio_of(
     shares = _wilson(count / (count + other_count), int(count + other_count))
     floor, ceiling = (share / (1 - share) * other_size / size for share in shares)
     return float(count / size * other_size / other_count), (float(min(low, floor)), float(max(high, ceiling)))
+
+
+def widened(metrics: Metrics, name: str, among: int, prompts: int, is_share: bool = False) -> Metrics:
+    """Widen the interval of `name` to hold for all of `among` estimates at once, and so for the best of them."""
+    if among < 2:
+        return metrics
+    normal, freedom = NormalDist(), max(prompts - 1, 1)
+    z = normal.inv_cdf(1 - 0.025 * _SPENT / among)
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Student's, as a series
+    scale = t / normal.inv_cdf(0.975) * math.sqrt(1 + 1 / freedom)
+    low, high = (metrics[name] + scale * (end - metrics[name]) for end in metrics[f"{name}_interval"])
+    return metrics | {f"{name}_interval": [max(low, 0.0), min(high, 1.0)] if is_share else [low, high]}
 
 
 def wins(differences: ArrayLike, tie: float = 0.0) -> np.ndarray:

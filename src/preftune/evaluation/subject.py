@@ -3,53 +3,216 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from preftune.core import world
 from preftune.core.console import progress
 from preftune.core.errors import InputError, Interrupted
-from preftune.core.types import Example, Needs
+from preftune.core.types import Answer, Example, Needs
 from preftune.data.prompts import Prompt
+from preftune.evaluation.cache import CachedJournal
+from preftune.evaluation.samples import loops
+from preftune.evaluation.settings import Sampling
+from preftune.sampling.journal import Journal, key_of
+from preftune.sampling.local import LocalSampler
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.sampling.server import ServerSampler
-from preftune.scoring.engine import Engine
+from preftune.scoring.engine import Engine, EngineSpec
 from preftune.scoring.memory import within_memory
 from preftune.scoring.output import by_answer
+from preftune.scoring.reference import PrecomputedReference
 
 TokenLogps = list[list[np.ndarray]]  # by example, then by answer
+MOST_TOKENS = 16384  # that an answer gets for its thought
+GROWTH = 4  # of a limit that was too low
 _BATCH_SIZE = 32
+_WORTH_SCORING = (
+    1 / 3
+)  # of drafts that prove right. Below that, scoring them costs more than the decoding that it saves
+
+
+@dataclass(frozen=True)
+class StartCache:
+    """Where a starting model's results outlive one comparison."""
+
+    fingerprint: str  # of its weights
+    spec: EngineSpec  # how it is computed
+    answers: Path | None
+    scores: Path | None
+    reference: PrecomputedReference | None = None  # a run's own, which holds the start's scores already
+
+    @property
+    def key(self) -> Any:
+        """JSON values that tell the start from any other model, and from itself in another precision."""
+        spec = self.spec
+        held = spec.adapted or spec.frozen_base
+        return self.fingerprint, repr(spec.precision), spec.lora.quantize, spec.device.type, held
 
 
 @dataclass(frozen=True)
 class Subject:
-    """Every process makes each call."""
+    """One side of a comparison. Its weights are loaded when they are first needed. Every process makes each call."""
 
-    sampler: Sampler
+    get_sampler: Callable[[], Sampler]  # which may start a server
     weights: Weights  # with no engine, the sampler's server is all that there is
+    journal: Journal = field(default_factory=Journal)  # so that nothing is sampled or measured twice
+    cache: StartCache | None = None
+    release: Callable[[], None] = lambda: None  # frees its memory, until it is needed again
+    _parts: dict[str, CachedJournal] = field(default_factory=dict)
+    _thinking_limits: dict[int, int] = field(default_factory=dict)  # that most answers needed, by the limit asked for
+
+    def cached(self, identity: Any) -> Subject:
+        """Return this model with a journal that the cache keeps, for the work that `identity` names."""
+        # The cache's key does not say how a server rounds, and both sides must be rounded alike.
+        if self.cache is None or self.cache.answers is None or not isinstance(self.get_sampler(), LocalSampler):
+            return self
+        if (name := key_of(identity)) not in self._parts:
+            self._parts[name] = CachedJournal(self.cache.answers, self.cache.key, name)
+        return replace(self, journal=self._parts[name])
+
+    def save_cache(self) -> None:
+        for journal in self._parts.values():
+            journal.save()
+
+    def remembered(self, identity: Any, measure: Callable[[], Any]) -> Any:
+        """Return the JSON values that `measure` gives, from the journal if it has them for these weights."""
+        if (key := key_of("measured", identity, self.weights.version)) not in self.journal.entries:
+            self.journal.add(key, measure())
+        return self.journal.entries[key]
 
     def answers(
         self, prompts: Sequence[Prompt], max_tokens: int, temperature: float = 0.0, continues: bool = False
     ) -> list[Sample]:
-        """One plain answer to each, whatever the filters and the environment of training."""
-        own = {"count": 1, "temperature": temperature, "top_p": 1.0, "min_p": 0.0, "max_tokens": max_tokens}
-        settings = self.sampler.settings.model_copy(update=own)
-        sampler = replace(self.sampler, settings=settings, environment=None, continues=continues)
-        return [one for (one,) in sampler.answers(self.weights, list(map(Request, prompts)), title="")]
+        """Give one plain answer to each prompt, whatever the filters and the environment of training."""
+        seed = self.get_sampler().settings.seed if temperature else 0
+        return self.sample(prompts, Sampling(max_tokens, temperature, seed, continues=continues))
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        number: int = 0,
+        drafts: Sequence[Sample | None] = (),
+        title: str = "",
+    ) -> list[Sample]:
+        """Give one answer to each prompt. One whose thought is cut off is sampled again with more tokens.
+
+        `number` picks the random stream. `drafts` are another model's greedy answers, which this one may share.
+        """
+        found = self._unchanged(prompts, drafts) if sampling.temperature == 0 else {}
+        lacking = [place for place in range(len(prompts)) if place not in found]
+        count, limit = len(lacking), sampling.max_tokens if sampling.is_fixed else self._first_limit(prompts, sampling)
+        while lacking:
+            sampler, requests = self.sampler_for(sampling, limit), [Request(prompts[at], (number,)) for at in lacking]
+            for place, (answer,) in zip(
+                lacking, sampler.answers(self.weights, requests, self.journal, title), strict=True
+            ):
+                found[place] = answer
+            if sampling.is_fixed or limit >= MOST_TOKENS:
+                break
+            lacking = [at for at in lacking if _thought_took_its_room(found[at], sampler, sampling.max_tokens)]
+            limit = min(GROWTH * limit, MOST_TOKENS)
+            if sampling.temperature == 0 and 2 * len(lacking) > count:
+                self._thinking_limits[sampling.max_tokens] = limit
+        return [found[place] for place in range(len(prompts))]
+
+    def sampler_for(self, sampling: Sampling, limit: int | None = None) -> Sampler:
+        sampler = self.get_sampler()
+        section = sampling.section | {"count": 1, "max_tokens": limit or sampling.max_tokens}
+        return replace(
+            sampler,
+            settings=sampler.settings.model_copy(update=section),
+            environment=sampler.environment if sampling.plays else None,
+            continues=sampling.continues,
+            until=sampling.until,
+        )
+
+    def _first_limit(self, prompts: Sequence[Prompt], sampling: Sampling) -> int:
+        """Return the limit to begin with, which is higher for a model that is known to think."""
+        splitter, limit = self.get_sampler().splitter, sampling.max_tokens
+        if prompts and splitter and splitter.expects_thought(prompts[0].example.prompt.tolist()):
+            limit = max(limit, MOST_TOKENS // GROWTH**2)
+        return max(limit, self._thinking_limits.get(sampling.max_tokens, 0) if sampling.temperature == 0 else 0)
+
+    def _unchanged(self, prompts: Sequence[Prompt], drafts: Sequence[Sample | None]) -> dict[int, Sample]:
+        """Return the drafts in which every token is this model's likeliest, by index. That takes no decoding."""
+        known = {at: one for at, one in enumerate(drafts) if one is not None and one.tokens and not one.episode}
+        if not known or self.weights.engine is None or not isinstance(self.get_sampler(), LocalSampler):
+            return {}
+        found, places = dict[int, Sample](), list(known)
+        batches = -(-len(places) // _BATCH_SIZE)
+        with self.weights.engine() as engine:
+            for number in range(batches):
+                stop_if_asked(self.get_sampler())
+                own = places[number::batches]  # spread out, so that the first batch stands for the rest
+                answers = [Answer(np.array(known[at].tokens, np.int32)) for at in own]
+                batch = [replace(prompts[at].example, answers=(one,)) for at, one in zip(own, answers, strict=True)]
+                outputs = within_memory(engine, batch, partial(engine.score, batch, Needs()))
+                same = [at for at, one in zip(own, outputs, strict=True) if one.token_correct.all()]  # type: ignore[union-attr]
+                found |= {at: known[at] for at in same}
+                if len(same) < _WORTH_SCORING * len(own):
+                    break
+        return found
 
     def logps(self, examples: Sequence[Example]) -> TokenLogps:
-        if self.weights.engine is None:
-            assert isinstance(self.sampler, ServerSampler)
-            return _served_logps(self.sampler, examples)
-        found = []
-        with self.weights.engine() as engine:
-            for start in range(0, len(examples), _BATCH_SIZE):
-                stop_if_asked(self.sampler)
-                found += token_logps(engine, examples[start : start + _BATCH_SIZE])
-        return found
+        batches = [examples[at : at + _BATCH_SIZE] for at in range(0, len(examples), _BATCH_SIZE)]
+        return self._scored(batches, token_logps, "")
+
+    def held_out_logps(self, batches: Sequence[Sequence[Example]], title: str) -> TokenLogps:
+        """As `logps`, in these batches and with a progress bar. A start's scores come from its cache."""
+        cache = self.cache
+        if cache is None or self.weights.engine is None or not batches:
+            return self._scored(batches, token_logps, title)
+        if (reference := cache.reference) is not None:
+            return self._scored(batches, lambda engine, batch: start_logps(engine, reference, batch), title)
+        with (
+            self.weights.engine() as engine,
+            closing(PrecomputedReference(engine, Needs(), cache.fingerprint, cache.scores)) as own,
+        ):
+            return self._scored(batches, lambda engine, batch: start_logps(engine, own, batch), title)
+
+    def _scored(
+        self,
+        batches: Sequence[Sequence[Example]],
+        score: Callable[[Engine, Sequence[Example]], TokenLogps],
+        title: str,
+    ) -> TokenLogps:
+        def one(batch: Sequence[Example]) -> TokenLogps:
+            sampler = self.get_sampler()
+            if self.weights.engine is None:
+                assert isinstance(sampler, ServerSampler)
+                return _served_logps(sampler, batch)
+            stop_if_asked(sampler)
+            with self.weights.engine() as engine:
+                return score(engine, batch)
+
+        return over_batches(batches, one, title) if batches else []
+
+
+def _thought_took_its_room(answer: Sample, sampler: Sampler, final_tokens: int) -> bool:
+    """Return whether the sampler's limit cut the answer off in its thought, or under `final_tokens` after it."""
+    split = answer.split
+    if answer.episode:
+        return answer.episode["reason"] == "max_tokens" and split.in_thought and not loops(answer)
+    if answer.ended or len(answer.tokens) < sampler.settings.max_tokens or loops(answer):
+        return False
+    if split.in_thought or not split.thought:
+        return split.in_thought
+    return len(sampler.tokenizer.encode(split.final_answer, add_special_tokens=False)) < final_tokens
+
+
+def start_logps(engine: Engine, cached: PrecomputedReference, batch: Sequence[Example]) -> TokenLogps:
+    if engine.spec.source.rewards and not engine.spec.source.is_reward_model:  # a new head can only guess
+        return [[np.zeros(answer.length, np.float32) for answer in one.answers] for one in batch]
+    within_memory(engine, batch, partial(cached.fill, engine, batch))
+    return by_answer(batch, cached.score(batch))
 
 
 def stop_if_asked(sampler: Sampler | None) -> None:

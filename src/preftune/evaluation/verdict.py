@@ -1,17 +1,21 @@
-"""Better, worse, mixed or unclear, and the few lines that say why."""
+"""The verdict as data: better, worse, mixed or unclear, with the figures, checks and findings behind it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple
 
-from preftune.evaluation.health import Finding
+from preftune.evaluation.harm import check_findings, check_line, names_with
+from preftune.evaluation.health import UNCHANGED, Finding
 from preftune.evaluation.history import FORMAT_VERSION
-from preftune.evaluation.statistics import Metrics, shown
+from preftune.evaluation.statistics import Metrics, shown, widened
+from preftune.evaluation.summary import figure_lines
 
 FEWEST_PROMPTS = 20
 VERDICTS = "better", "unclear", "mixed", "worse"  # in the order of preference
 HARMFUL = "mixed", "worse"
+_NOT_FIGURES = {"version", "verdict", "headline", "summary", "findings", "checks", "notes", "describes_figures"}
 # The figures that can show a gain, each with its sign, its value at no change, and its round-off. The first applies.
 _GAINS = {
     "nll_change": (-1, 0.0, 1e-4),
@@ -24,57 +28,176 @@ _GAINS = {
 }
 
 
-def conclude(
-    metrics: Metrics, findings: Iterable[Finding], notes: Sequence[str] = (), why_not: str = ""
-) -> dict[str, Any]:
-    """The object that `preftune eval --json` prints. `why_not` explains an absence of metrics, or too few prompts."""
-    findings = list(findings)
-    verdict, headline = _decide(metrics, findings, why_not)
-    return {
-        "version": FORMAT_VERSION,
-        "verdict": verdict,
-        "summary": [headline, *_figures(metrics), *notes],
-        "findings": [{"check": one.check, "evidence": one.evidence, "advice": one.advice} for one in findings],
-        **metrics,
-    }
+class Headline(NamedTuple):
+    label: str  # the outcome in words. `unclear` has three: unclear, cannot tell, and no clear change
+    reason: str
+
+    @property
+    def outcome(self) -> str:
+        return self.label if self.label in VERDICTS else "unclear"
+
+    def __str__(self) -> str:
+        return f"{self.label}. {self.reason}"
 
 
-def verdict_lines(result: dict[str, Any]) -> list[str]:
-    headline, *figures = result["summary"]
-    findings = [f"  ! {finding['evidence']} {finding['advice']}" for finding in result["findings"]]
-    return [f"Verdict: {headline}", *(f"  {line}" for line in figures), *findings]
+@dataclass(frozen=True)
+class Verdict:
+    headline: Headline
+    figures: Metrics = field(default_factory=dict)
+    findings: tuple[Finding, ...] = ()
+    checks: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    describes_figures: bool = True  # False for a verdict that was stored as sentences, which `notes` then holds
+
+    @classmethod
+    def decide(
+        cls,
+        figures: Metrics,
+        findings: Iterable[Finding] = (),
+        checks: Mapping[str, dict[str, Any]] | None = None,
+        notes: Sequence[str] = (),
+        why_not: str = "",
+        lr: float | None = None,
+    ) -> Verdict:
+        """Weigh the figures, the findings and the checks.
+
+        `why_not` says what to do if there are no figures, or too few prompts. `lr` is the rate that trained the model.
+        """
+        # That the answers show nothing of a gain is worth saying only if there is one.
+        findings, checks = [one for one in findings if one.check != UNCHANGED or shows_gain(figures)], checks or {}
+        headline = on_the_data = _on_the_data(figures, findings, why_not)
+        if (harmed := names_with(checks, "harmed")) and headline.outcome != "worse":
+            if shows_gain(figures):
+                headline = Headline("mixed", f"{_change(figures, findings)}, but there is a clear loss in {harmed}.")
+            else:
+                headline = Headline("worse", f"There is a clear loss in {harmed}, and no clear gain to set against it.")
+                notes = [on_the_data.reason, *notes]
+        elif headline.outcome == "better":
+            if failed := names_with(checks, "failed"):
+                headline = Headline("unclear", f"{headline.reason} But a check has no result: {failed}.")
+            elif unsettled := names_with(checks, "unsettled"):
+                headline = Headline("unclear", f"{headline.reason} But a loss in {unsettled} could not be ruled out.")
+            elif all(check["change"] is None for check in checks.values()):
+                headline = Headline("better", f"{headline.reason} Nothing else was checked.")
+        return cls(headline, figures, (*check_findings(checks, lr), *findings), checks, tuple(notes))
+
+    @property
+    def outcome(self) -> str:
+        return self.headline.outcome
+
+    @property
+    def is_flawed(self) -> bool:
+        """Whether it did harm, or something withheld `better` from a gain."""
+        return self.headline.label in (*HARMFUL, "unclear")
+
+    @property
+    def answers_unchanged(self) -> bool:
+        return any(finding.check == UNCHANGED for finding in self.findings)
+
+    @property
+    def details(self) -> list[str]:
+        """The sentences that follow the headline and the checks."""
+        return [*(figure_lines(self.figures) if self.describes_figures else []), *self.notes]
+
+    def as_one_of(self, among: int, what: str) -> Verdict:
+        """Return the verdict for one of `among` runs or rounds that were compared on the same data.
+
+        The best of several looks better than it is on the data that chose it, so the gain's interval is widened.
+        """
+        if among < 2 or not (name := gain_name(self.figures)) or "chosen_among" in self.figures:
+            return self
+        figures = widened(self.figures, name, among, self.figures["prompts"], is_share=name == "rewards/accuracies")
+        headline = self.headline
+        if self.outcome == "better" and not shows_gain(figures):
+            reason = f"The gain is no more than chance could give the best of {among} {what}."
+            headline = Headline("no clear change", reason)
+        note = (
+            f"The interval of the gain is widened, since this is one of {among} {what} on the same data: "
+            f"{shown(figures, name, '.3f')}."
+        )
+        return replace(self, headline=headline, figures=figures | {"chosen_among": among}, notes=(*self.notes, note))
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the object that `preftune eval --json` prints, and a run stores."""
+        checks = [check_line(name, check) for name, check in self.checks.items()]
+        return {
+            "version": FORMAT_VERSION,
+            "verdict": self.outcome,
+            "headline": self.headline._asdict(),
+            "summary": [str(self.headline), *checks, *self.details],
+            "findings": list(map(asdict, self.findings)),
+            "notes": list(self.notes),
+            **({} if self.describes_figures else {"describes_figures": False}),
+            **({"checks": dict(self.checks)} if self.checks else {}),
+            **self.figures,
+        }
+
+    @classmethod
+    def from_json(cls, result: Mapping[str, Any]) -> Verdict:
+        """Read a stored verdict. It keeps the outcome that it was given, whatever the rules are by now."""
+        figures = {name: value for name, value in result.items() if name not in _NOT_FIGURES}
+        findings, checks = tuple(Finding(**one) for one in result["findings"]), result.get("checks", {})
+        if "headline" in result:
+            return cls(
+                Headline(**result["headline"]),
+                figures,
+                findings,
+                checks,
+                tuple(result["notes"]),
+                result.get("describes_figures", True),
+            )
+        # The first three releases stored the headline, a line for each check and the rest as one list of sentences.
+        label, _, reason = result["summary"][0].partition(". ")
+        notes = tuple(result["summary"][1 + len(checks) :])
+        return cls(Headline(label, reason), figures, findings, checks, notes, describes_figures=False)
 
 
-def _decide(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> tuple[str, str]:
+def _on_the_data(metrics: Metrics, findings: Sequence[Finding], why_not: str) -> Headline:
+    """Decide from the held-out data alone."""
     effects = {finding.effect for finding in findings}
     if "harm" in effects:
-        return "worse", "worse. Tuning has damaged the answers that the model writes."
+        return Headline("worse", "Tuning has damaged the answers that the model writes.")
     if "prompts" not in metrics:
-        return "unclear", f"cannot tell. {why_not}"
-    by_judge_alone = "examples" not in metrics
-    if (count := metrics["prompts"] - by_judge_alone * metrics.get("samples/unjudged", 0)) < FEWEST_PROMPTS:
-        return "unclear", (
-            f"cannot tell. It takes at least {FEWEST_PROMPTS} held-out prompts, and there are {count}. {why_not}"
-        )
+        return Headline("cannot tell", why_not)
+    if (count := _prompts(metrics)) < FEWEST_PROMPTS:
+        reason = f"It takes at least {FEWEST_PROMPTS} held-out prompts, and there are {count}. {why_not}"
+        return Headline("cannot tell", reason)
+    if gain_name(metrics) is None:
+        return Headline("cannot tell", why_not)
     if metrics.get("samples/win_rate_interval", [0, 1])[1] < 0.5:
-        return "worse", "worse. The judge prefers the reference's answers."
-    low, high = _gain(metrics)
-    is_unseen = all(finding.check != "not_held_out" for finding in findings)
-    held_out = f"On {count:,} {'held-out ' * is_unseen}prompts"
+        return Headline("worse", "The judge prefers the reference's answers.")
+    (low, high), change = _gain(metrics), _change(metrics, findings)
+    if high < 0:
+        return Headline("worse", f"{change}.")
+    if low <= 0:
+        return Headline("no clear change", f"{change}.")
+    if "doubt" in effects:
+        return Headline("unclear", f"{change}, but see the warnings.")
+    if any(finding.check == UNCHANGED for finding in findings):
+        return Headline("better", f"{change}, but its own answers do not show it yet.")
+    return Headline("better", f"{change}.")
+
+
+def _prompts(metrics: Metrics) -> int:
+    """Return the number of prompts that the gain rests on."""
+    return int(metrics["prompts"] - (0 if "examples" in metrics else metrics.get("samples/unjudged", 0)))
+
+
+def _change(metrics: Metrics, findings: Sequence[Finding]) -> str:
+    """Say how the gain's figure moved, in a sentence without its full stop."""
     lost, gained = "the model moved against your preferences", "the model moved towards your preferences"
     if "nll" in metrics:
         lost, gained = "the loss rose", "the loss fell"
     elif "rewards/accuracies_change" in metrics:
         lost, gained = (f"the reward model ranks {share} pairs as you do" for share in ("fewer", "more"))
-    elif by_judge_alone:
+    elif "cut" in metrics:
+        lost, gained = "the patterns became more common", f"the patterns' rate fell by {metrics['cut']:.0%}"
+    elif "examples" not in metrics:
         lost, gained = "the judge's reward fell", "the judge's reward rose"
-    if high < 0:
-        return "worse", f"worse. {held_out}, {lost}."
-    if low <= 0:
-        return "unclear", f"no clear change. {held_out}, the difference is no more than chance could give."
-    if "doubt" in effects:
-        return "unclear", f"unclear. {held_out}, {gained}, but see the warnings."
-    return "better", f"better. {held_out}, {gained}."
+    low, high = _gain(metrics)
+    what = lost if high < 0 else gained if low > 0 else "the difference is no more than chance could give"
+    is_unseen = all(finding.check != "not_held_out" for finding in findings)
+    return f"On {_prompts(metrics):,} {'held-out ' if is_unseen else ''}prompts, {what}"
 
 
 def gain_name(metrics: Metrics) -> str | None:
@@ -83,7 +206,7 @@ def gain_name(metrics: Metrics) -> str | None:
 
 
 def shows_gain(metrics: Metrics) -> bool:
-    return gain_name(metrics) is not None and metrics["prompts"] >= FEWEST_PROMPTS and _gain(metrics)[0] > 0
+    return gain_name(metrics) is not None and _prompts(metrics) >= FEWEST_PROMPTS and _gain(metrics)[0] > 0
 
 
 def _gain(metrics: Metrics) -> tuple[float, float]:
@@ -92,70 +215,3 @@ def _gain(metrics: Metrics) -> tuple[float, float]:
     sign, none, round_off = _GAINS[name]
     low, high = sorted(sign * (end - none) for end in metrics[f"{name}_interval"])
     return low - round_off, high + round_off
-
-
-def _figures(metrics: Metrics) -> list[str]:
-    lines = []
-    if "nll" in metrics:
-        lines.append(
-            f"The held-out loss per token went from {metrics['nll_before']:.3f} to {metrics['nll']:.3f}, a change of "
-            f"{shown(metrics, 'nll_change', '+.3f')}. Brackets hold 95% intervals."
-        )
-    elif "rewards/accuracies_change" in metrics:
-        lines.append(
-            f"It scores the chosen answer higher in {shown(metrics, 'rewards/accuracies')} of pairs (before training: "
-            f"{metrics['rewards/accuracies_before']:.2f}). Always picking the longer answer scores "
-            f"{metrics['length/accuracies']:.2f}. Brackets hold 95% intervals."
-        )
-    elif "rewards/accuracies" in metrics:
-        line = (
-            f"Reward accuracy is {shown(metrics, 'rewards/accuracies')}: in that share of pairs, tuning favoured the "
-            "chosen answer over the rejected one. Guessing scores 0.50"
-        )
-        if "length/accuracies" in metrics:
-            line += f", and always picking the longer answer {metrics['length/accuracies']:.2f}"
-        lines += [
-            f"{line}. The reward margin is {shown(metrics, 'rewards/margins')}. Brackets hold 95% intervals.",
-            f"The model gives the chosen answer a higher probability than the rejected one in "
-            f"{metrics['logps/accuracies']:.0%} of pairs (before tuning: {metrics['logps/accuracies_before']:.0%}). "
-            "This moves slowly, since the shorter answer usually has the higher probability.",
-        ]
-    changes = [
-        f"{metrics[name]:+.2f} for a {side} answer"
-        for side in ("chosen", "rejected")
-        if (name := f"logps/{side}_change") in metrics
-    ]
-    if changes:
-        lines.append(f"Average change in log-probability: {', and '.join(changes)}.")
-    if "samples" in metrics:
-        lines.append(samples_line(metrics))
-    if "samples/win_rate" in metrics:
-        lines.append(f"The judge gives the tuned model a win rate of {shown(metrics, 'samples/win_rate')}.")
-    if "samples/reward" in metrics:
-        lines.append(
-            f"The judge's mean reward is {metrics['samples/reward']:.3f} (before: "
-            f"{metrics['samples/reward_before']:.3f}), a change of {shown(metrics, 'samples/reward_change', '+.3f')}."
-        )
-    if unjudged := metrics.get("samples/unjudged"):
-        lines.append(f"{unjudged:,} prompts are left out of that, as the judge gave no readable verdict on them.")
-    return lines
-
-
-def samples_line(metrics: Metrics) -> str:
-    def both(name: str, form: str, scale: float = 1) -> tuple[str, ...]:
-        return tuple(format(metrics[f"samples/{name}{when}"] * scale, form) for when in ("", "_before"))
-
-    count, cut = metrics["samples"], min(metrics["samples/ended"], metrics["samples/ended_before"]) < 1
-    ending = "All of them end by themselves, as they did before tuning."
-    if cut:
-        ending = "{} of them end by themselves (before tuning: {}). ".format(*both("ended", ".0f", count))
-        ending += f"Answers are cut off at {metrics['samples/longest']} tokens; eval.sample_tokens raises that."
-    if max(metrics["samples/ended"], metrics["samples/ended_before"]) == 0:
-        ending = f"All were cut off at {metrics['samples/longest']} tokens, as before tuning. "
-        ending += "eval.sample_tokens raises that."
-    length = "They average {} tokens (before: {})".format(*both("length", ".0f"))
-    repeats = "{} of their phrases are repeats (before: {})".format(*both("repetition", ".0%"))
-    line = f"The model wrote answers to {count} held-out prompts. {ending} {length}, and {repeats}."
-    if "samples/kl" not in metrics:
-        return line
-    return f"{line} Its KL divergence from the starting model is estimated at {metrics['samples/kl']:.2f} per token."

@@ -56,13 +56,26 @@ def rounded_whole_weights(model: Any, weights: Mapping[str, Tensor], rounding: R
     rounded: dict[str, Tensor] = {}
     first: dict[object, str] = {}  # of tied weights
     for name, weight in model.named_parameters(remove_duplicate=False):
-        if weight.requires_grad and (".modules_to_save." in name or name.endswith(".bias")):
-            # Autocast rounds the weights of products, and leaves those of norms and embeddings.
-            is_product = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Linear)
-            own = rounding if is_product else replace(rounding, forward=torch.float32)
+        if weight.requires_grad and (own := _rounding_in_adapter(model, name, rounding)):
             twin = first.setdefault(_place(weights[name]), name)
             rounded[name] = own(name, residuals.in_fp32(weights[name])) if twin == name else rounded[twin].clone()
     return rounded
+
+
+def _rounding_in_adapter(model: Any, name: str, rounding: Rounding) -> Rounding | None:
+    """Return how a trained weight of an adapter is rounded. Its low-rank matrices are not."""
+    if ".modules_to_save." not in name and not name.endswith(".bias"):
+        return None
+    # Autocast rounds the weights of products, and leaves those of norms and embeddings.
+    is_product = isinstance(model.get_submodule(name.rpartition(".")[0]), nn.Linear)
+    return rounding if is_product else replace(rounding, forward=torch.float32)
+
+
+def trained_as_saved(model: Any, rounding: Rounding) -> Callable[[str, Tensor], Tensor]:
+    """As `as_saved`, for the trained weights of a whole model or of an adapter."""
+    if unwrapped(model) is model:
+        return as_saved(model, rounding)
+    return lambda name, tensor: (_rounding_in_adapter(model, name, rounding) or Rounding())(name, tensor)
 
 
 def _save_adapter(model: Any, folder: Path, rounding: Rounding, weights: dict[str, Tensor]) -> None:

@@ -95,10 +95,12 @@ def generate(
     must_stop: Callable[[], object] = lambda: None,
     play: Callable[[int], Episode] | None = None,
     stop_texts: StopTexts = StopTexts(),  # noqa: B008
+    until: Callable[[Generation], bool] | None = None,
 ) -> None:
     """A request is a prompt and the numbers of its answers. `deliver` gets each as it ends, under autocast.
 
     With `play`, which begins an episode for a request's place, each answer is an episode.
+    `until` sees an answer after each token, and cuts it off there by returning True.
     """
     with _decoder(engine) as decoder, reordered_weights():
         scheduler = _Scheduler(engine, decoder, requests, settings, play)
@@ -110,7 +112,10 @@ def generate(
                 rows, logits = found
                 if pictures := engine.scorer.pictures:  # no answer could be scored with a picture's token in it
                     logits[:, pictures.processor.token : pictures.processor.token + 1] = -torch.inf
-                ended += scheduler.retire(rows, _extend(rows, logits, settings.filters, guide), stops, stop_texts)
+                revised = _extend(rows, logits, settings.filters, guide)
+                for generation in (row.generation for row in rows if until and until(row.generation)):
+                    generation.room = len(generation.tokens)
+                ended += scheduler.retire(rows, revised, stops, stop_texts)
             for generation in ended:
                 deliver(generation)
 

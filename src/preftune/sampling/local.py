@@ -11,6 +11,8 @@ from preftune.sampling.generation import Generation, Guide, generate
 from preftune.sampling.sampler import Deliver, Request, Sampler, Weights
 from preftune.scoring.engine import Engine
 
+_LOOKS = 32  # at an answer, while its length doubles
+
 
 @dataclass
 class LocalSampler(Sampler):
@@ -29,6 +31,12 @@ class LocalSampler(Sampler):
             deliver(one.request, one.number, replace(sample, entropy=one.entropy / len(sample.tokens)))
             advance()
 
+        def is_enough(one: Generation) -> bool:
+            """Look at a long answer less often, since each look decodes all of it."""
+            prompt, is_due = requests[one.request].prompt, len(one.tokens) % (1 + len(one.tokens) // _LOOKS) == 0
+            return is_due and self.until is not None and self.until(prompt, self.decoded(prompt, one.tokens))
+
         prompts = [(prompt.example, numbers) for prompt, numbers in requests]
         play = (lambda place: self.episode(requests[place].prompt)) if self.environment else None
-        generate(model, prompts, finish, self.settings, self.stops, self.guide, self.must_stop, play, self.stop_texts)
+        rules = self.guide, self.must_stop, play, self.stop_texts, is_enough if self.until else None
+        generate(model, prompts, finish, self.settings, self.stops, *rules)

@@ -57,6 +57,8 @@ class Sampler(ABC):
     must_stop: Callable[[], object] = lambda: None
     environment: Environment | None = None  # with one, each answer is an episode
     splitter: ThoughtSplitter | None = field(default=None, kw_only=True)  # by default, for the tokenizer's template
+    # Whether an unfinished answer already shows what is wanted of it. Only the sampler in this process stops for that.
+    until: Callable[[Prompt, Sample], bool] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.splitter is None and self.tokenizer is not None:

@@ -105,7 +105,7 @@ class Loop:
         return None
 
     @contextmanager
-    def _keeping_steps(self) -> Iterator[None]:
+    def keeping_steps(self) -> Iterator[None]:
         """For work that changes no weight, in which a judge, a server or an environment may fail on every process."""
         try:
             yield
@@ -156,7 +156,7 @@ class Loop:
         """One step. Returns the status to show where the step is logged."""
         state, started = self.state, time.monotonic()
         step = state.step + 1
-        with self._keeping_steps():
+        with self.keeping_steps():
             batch = self.batches.batch(step)
         # Seeded by the step, so that the random state needs no saving and is the same however the model is split.
         torch.manual_seed((self.config.train.seed * 2654435761 + step) % 2**32)
@@ -210,7 +210,7 @@ class Loop:
         """Record a pass over held-out data. One that is interrupted is done again on resuming."""
         title = "validation" if split == "val" else split
         check = partial(self.interruption.check, self.seconds_to_save())
-        with self._keeping_steps():
+        with self.keeping_steps():
             metrics = validation(title, check)
         line = self._record(split, metrics)
         log.info(f"{title} at step {self.state.step}  {summary(line)}")

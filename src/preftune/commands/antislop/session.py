@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from preftune.commands.antislop.inputs import Antislop, read_antislop
 from preftune.commands.arguments import InMemory
+from preftune.commands.comparing import job_settings
 from preftune.commands.jobs.session import JobSession
 from preftune.commands.model_card import write_card
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import RunError
 from preftune.core.job_folders import AntislopFolder
-from preftune.core.types import Answer, Needs
 from preftune.data.prompts import Prompt
-from preftune.evaluation.antislop import Written, assess_antislop, pattern_lines
-from preftune.evaluation.evidence import answers_side_by_side
-from preftune.evaluation.harm import with_checks
-from preftune.evaluation.history import EVALUATION, REPORT, store
+from preftune.evaluation.antislop import PatternEvaluator, pattern_lines
+from preftune.evaluation.compare import compare
+from preftune.evaluation.history import REPORT
 from preftune.evaluation.report import write_antislop_report
-from preftune.evaluation.samples import Samples
+from preftune.evaluation.stored_run import StoredRun
+from preftune.evaluation.subject import Subject
+from preftune.objectives.traits import Traits
 from preftune.sampling.antislop.backtracking import Turn
 from preftune.sampling.antislop.patterns import Pattern
 from preftune.sampling.antislop.profile import Answers, check_language, find_overused
@@ -34,8 +30,6 @@ from preftune.sampling.antislop.rows import BacktrackingSampler, final_token_row
 from preftune.sampling.rows import write_rows
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Weights
-from preftune.scoring.memory import within_memory
-from preftune.scoring.output import concatenate, make_scores
 
 _KEPT_FOR_LATER = 0.25  # of `antislop.find`, for what takes the patterns' place in later passes
 
@@ -50,12 +44,10 @@ class _Session(JobSession):
     job: Antislop
 
     def work(self) -> None:
-        job, config, folder, start = self.job, self.config, self.job.folder, self.starting_weights()
+        job, config, folder, start = self.job, self.config, self.job.folder, self.starting_model()
         self.patterns: list[Pattern] = list(job.given)
-        held_out = [Request(prompt, range(config.sample.count)) for prompt in job.held_out]
-        to_profile = self._requests(0) if config.antislop.find else []
-        answers = self.sampler.answers(start, held_out + to_profile, self.journal)
-        before, turns = answers[: len(held_out)], self._backtrack(start, answers[len(held_out) :])
+        answers = self.sampler.answers(start.weights, self._requests(0) if config.antislop.find else [], self.journal)
+        turns = self._backtrack(start.weights, answers)
 
         rows = [0] * len(self.patterns)
         for _, turn in turns:
@@ -70,10 +62,10 @@ class _Session(JobSession):
             folder.write_patterns(pattern_lines(self.patterns, rows))
             write_rows(folder.first_rows, final_token_rows(turns, self.patterns))
         log.info(f"Training on {len(turns):,} rows.")
-        tuned = self.trained_weights(job.run_config(), folder.run)
+        self.trained_weights(job.run_config(), folder.run)
         if not folder.model.exists():
             folder.take_model(folder.run)
-        self._measure(start, tuned, rows, before, self.sampler.answers(tuned, held_out, self.journal))
+        self._measure(start, PatternEvaluator(job.held_out, config.sample.count, self.patterns, rows, job.language))
 
     def _requests(self, number: int) -> list[Request]:
         """Each pass has random streams of its own."""
@@ -124,37 +116,19 @@ class _Session(JobSession):
                 "in antislop.phrases."
             )
 
-    def _measure(
-        self, start: Weights, tuned: Weights, rows: Sequence[int], before: list[list[Sample]], after: list[list[Sample]]
-    ) -> None:
-        job, folder = self.job, self.job.folder
-        checks = self.check(tuned)  # while the engine holds those weights
-        logps = self._logps(start, before, after)
-        sides = Written(before, logps[0]), Written(after, logps[1])
-        result, patterns = assess_antislop(*sides, self.patterns, rows, job.language)
-        result = with_checks(result, checks, load_config(folder.run.config_file).optim.lr)
-        folder.write_patterns(patterns)
-        folder.update_record(**{key: value for key, value in result.items() if key != "version"})
+    def _measure(self, start: Subject, data: PatternEvaluator) -> None:
+        job, folder, run = self.job, self.job.folder, StoredRun.of(self.job.folder.run)
+        lr, tuned = load_config(folder.run.config_file).optim.lr, self.saved_model(job.run_config(), folder.run)
+        settings = job_settings(self.config.sample, self.sampler.continues, Traits(), lr)
+        evaluation = run.add(compare(start, tuned, data, job.checks, settings), as_own=True)
+        verdict, evidence = evaluation.verdict, evaluation.evidence
+        folder.write_patterns(evidence["patterns"])
+        folder.update_record(**{key: value for key, value in verdict.to_json().items() if key != "version"})
         folder.update_record(model=str(folder.model))
-        store(folder.run, EVALUATION, {"data_fingerprint": job.held_out.corpus.fingerprint, "result": result})
         for model in (folder.run.model, folder.model):
-            write_card(folder.run, model, folder.run.record()["step"])
-        shown = answers_side_by_side(Samples([own[0] for own in before], [own[0] for own in after]), job.held_out)
-        write_antislop_report(result, patterns, shown, self.config.sample.temperature, folder.path / REPORT)
-
-    def _logps(self, start: Weights, *sides: list[list[Sample]]) -> np.ndarray:
-        """[side, prompt]: the starting model's log-probability of the answers."""
-        examples = [
-            replace(
-                prompt.example, answers=tuple(Answer(np.array(one.tokens, np.int32)) for own in both for one in own)
-            )
-            for prompt, *both in zip(self.job.held_out, *sides, strict=True)
-        ]
-        assert start.engine is not None
-        with start.engine() as engine:
-            outputs = within_memory(engine, examples, partial(engine.score, examples, Needs()))
-            logps = make_scores(examples, range(len(examples)), concatenate(outputs), None).logps
-        return np.array(logps.tolist()).reshape(len(examples), len(sides), -1).sum(2).T
+            write_card(folder.run, model, run.final_step, run.verdicts(run.evaluations()))
+        page = evidence["patterns"], evidence["samples"], evidence["temperature"]
+        write_antislop_report(verdict, *page, folder.path / REPORT)
 
 
 def _said(prompt: Prompt) -> str:

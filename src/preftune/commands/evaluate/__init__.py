@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory, require_one_process
+from preftune.commands.evaluate.repeats import require_repeats
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.errors import InputError
-from preftune.core.run_folder import RunFolder
-from preftune.core.sweep_folder import best_run
 from preftune.evaluation.history import History
-from preftune.evaluation.selection import as_chosen
+from preftune.evaluation.stored_run import StoredRun
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
 
@@ -33,27 +32,30 @@ def evaluate(
     if objects.validation_rows is not None or objects.test_rows is not None:
         raise InputError("eval.data and eval.test_data have no effect on an evaluation. Pass the rows as data=.")
     asked = load_config(None, settings, overrides)
+    if isinstance(objects.rows, Iterator):  # they are read more than once
+        objects = replace(objects, rows=list(objects.rows))
     names_model, names_data = asked.model.path or objects.model is not None, asked.data.path or objects.rows is not None
     _check_keys(asked, bool(names_model))
     if run is None and not (names_model and names_data and reference is not None):
         raise InputError("Name a run folder, or else all of --model, --reference and --data.")
-    folder = None if run is None else RunFolder(best_run(run))
-    history = None if folder is None else History.read(folder)
-    config = asked if folder is None else load_run_config(folder.config_file, settings, [*_PRECOMPUTED, *overrides])
+    stored = None if run is None else StoredRun.open(run)
+    history, config = None, asked
+    if stored is not None:
+        require_repeats(asked, objects, history := stored.history, bool(names_data))
+        config = load_run_config(stored.folder.config_file, settings, [*_PRECOMPUTED, *overrides])
     own: dict[str, Any] = {"checks": asked.eval.checks}  # a stored one may be code
-    if "samples" not in asked.eval.model_fields_set and (
-        names_data or asked.judge.named or objects.judge or asked.env.named
-    ):
+    is_new_judge = (asked.judge.named or objects.judge or asked.env.named) and not (
+        history and history.record.get("online")
+    )
+    if "samples" not in asked.eval.model_fields_set and (names_data or is_new_judge):
         own["samples"] = _EVERY_PROMPT
-    if config.eval.temperature is None and history is not None and history.record.get("online"):
-        own["temperature"] = config.sample.temperature
     config = config.model_copy(update={"eval": config.eval.model_copy(update=own)})
     traits = _traits(asked.objective, history)
 
     from preftune.commands.evaluate.session import run_evaluation
 
-    result = run_evaluation(asked, config, history, traits, objects, reference)
-    return result if run is None or names_data else as_chosen(result, run)
+    verdict = run_evaluation(asked, config, stored, traits, objects, reference)
+    return (verdict if stored is None or names_data else verdict.as_one_of(*stored.chosen_among)).to_json()
 
 
 def _check_keys(asked: Config, names_model: bool) -> None:

@@ -108,9 +108,7 @@ def find_held_out(
     if trained is not None:
         corpus = corpus.unseen(trained)
     batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts")) if has_answers else ()
-    held_out = HeldOut(name, corpus, batches, tokenizer, config.eval, config.eval.holdout_seed(config.train))
-    if online:
-        held_out.sample_tokens = config.eval.sample_tokens or config.sample.max_tokens
+    held_out = HeldOut(name, corpus, batches, tokenizer, config.eval.samples)
     if judged:
         held_out.columns = columns_of(corpus, reading, rows)
     if trained is None:
@@ -121,7 +119,8 @@ def find_held_out(
 
 def _tuned_model(history: History, settings: ModelConfig) -> ModelSource:
     folder, status = history.folder, history.record["status"]
-    if status not in ("finished", "stopped") or not folder.model.is_dir():
+    lacks_only_a_verdict = history.record.get("model_step") == history.record["steps"]
+    if not (status in ("finished", "stopped") or lacks_only_a_verdict) or not folder.model.is_dir():
         raise InputError(
             f"{folder.path} has no final model: its status is {status}. See its curves with `preftune report`, or "
             "write a checkpoint with `preftune export` and add that folder here as --model."

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from preftune.commands.comparing import OneAtATime
 from preftune.commands.evaluate.inputs import starting_model
-from preftune.commands.gguf.models import converted, served
+from preftune.commands.gguf.models import context_for, converted, served
 from preftune.commands.gguf.programs import Converter, find_server
+from preftune.commands.sampling import THINKING_TOKENS, plain_sampler, thought_splitter
 from preftune.commands.stored_runs import as_recorded
 from preftune.config import Config, load_config
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
+from preftune.core.types import Example
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.history import History
+from preftune.evaluation.subject import Subject
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
+from preftune.sampling.episodes.environment import Environment
+from preftune.sampling.sampler import Sampler, Weights
 
-Side = Path | dict[str, Any] | ModelSource  # a GGUF file, the `sample` keys of a server, or a model to convert
+Served = Path | dict[str, Any]  # a GGUF file, or the `sample` keys of a server
 
 
 def is_served(name: Any) -> bool:
@@ -53,7 +61,7 @@ class ServedPair:
         own = asked.model.model_dump(include={"imports", "trust_remote_code", "allow_pickle"})
         loading = config.model.model_copy(update=own | {"revision": None, "compile": False, "recompute": False})
         self.tuned, self._quantize = _side(name, "--model"), None
-        self.start: Side
+        self.start: Served | ModelSource  # the latter is converted to GGUF
         if is_served(reference):
             self.start = _side(reference, "--reference")
         elif reference is not None:
@@ -91,18 +99,54 @@ class ServedPair:
                 ) from None
 
     @contextmanager
-    def opened(self, side: Side, held_out: HeldOut) -> Iterator[dict[str, Any]]:
-        """The `sample` keys that reach it."""
+    def subjects(
+        self, config: Config, held_out: HeldOut, max_tokens: int, environment: Environment | None
+    ) -> Iterator[tuple[Subject, Subject]]:
+        """Give the start and the tuned model. A GGUF file is served while it is needed, and one at a time."""
         with ExitStack() as stack:
-            if isinstance(side, ModelSource):
-                side = stack.enter_context(converted(self._converter, side, self.tokenizer, self._kind, self._quantize))
-            if isinstance(side, Path):
-                examples = held_out.examples or held_out.prompts
-                side = stack.enter_context(served(side, self.source, examples, held_out.sample_tokens))
-            yield side
+            start = self.start
+            if isinstance(start, ModelSource):
+                start = stack.enter_context(
+                    converted(self._converter, start, self.tokenizer, self._kind, self._quantize)
+                )
+            examples = held_out.examples or held_out.prompts
+            yield stack.enter_context(
+                served_subjects(
+                    [start, self.tuned], config, self.source, self.tokenizer, examples, max_tokens, environment
+                )
+            )
 
 
-def _side(name: str, flag: str) -> Side:
+@contextmanager
+def served_subjects(
+    sides: Sequence[Served],
+    config: Config,
+    source: ModelSource,
+    tokenizer: Any,
+    examples: Sequence[Example],
+    max_tokens: int = 0,
+    environment: Environment | None = None,
+) -> Iterator[tuple[Subject, Subject]]:
+    """Give a subject for each GGUF file or server. A file's context holds any of `examples` and `max_tokens` more."""
+    splitter = thought_splitter(config.data, source, tokenizer)
+    thinks = any(splitter.expects_thought(example.prompt.tolist()) for example in examples[:1])
+    context = context_for(source, examples, max(max_tokens, THINKING_TOKENS if thinks else 0))
+
+    @contextmanager
+    def sampler_of(side: Served) -> Iterator[Sampler]:
+        with served(side, context) if isinstance(side, Path) else nullcontext(side) as keys:
+            sampler = plain_sampler(config, source, tokenizer, environment=environment, **keys)
+            yield replace(sampler, context=context) if isinstance(side, Path) else sampler
+
+    with OneAtATime() as memory:
+        start, tuned = (
+            Subject(partial(memory.get, number, partial(sampler_of, side)), Weights(number), release=memory.close)
+            for number, side in enumerate(sides)
+        )
+        yield start, tuned
+
+
+def _side(name: str, flag: str) -> Served:
     if not _is_address(name):
         if (file := _gguf_file(name)) is None or not file.is_file():
             raise InputError(f"{flag}: {name} does not exist. Check the path.")

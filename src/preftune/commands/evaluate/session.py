@@ -3,164 +3,149 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import closing
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
 from preftune.commands.checks import find_checks
+from preftune.commands.comparing import OneAtATime, answer_cache, comparison_settings
 from preftune.commands.evaluate.inputs import find_held_out, find_models
+from preftune.commands.evaluate.repeats import unrepeated_checks, with_run_weights
 from preftune.commands.evaluate.served import ServedPair, is_served
-from preftune.commands.evaluate.stored_checks import unrepeated_checks
 from preftune.commands.model_card import write_card
-from preftune.commands.sampling import evaluation_sampler, find_environment, plain_sampler
-from preftune.commands.setup import engine_spec, loaded_engine, with_pictures
+from preftune.commands.sampling import find_environment, plain_sampler
+from preftune.commands.setup import engine_spec, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.paths import cache_root
-from preftune.core.run_folder import RunFolder
-from preftune.core.types import Needs
-from preftune.evaluation.checks import Result
-from preftune.evaluation.checks.suite import Checks, start_key
-from preftune.evaluation.evaluator import Evaluator
-from preftune.evaluation.harm import with_checks
-from preftune.evaluation.held_out import HeldOut
-from preftune.evaluation.history import EVALUATION, OTHER_EVALUATIONS, REPORT, History, store, stored
+from preftune.data.prompts import holds_prompts_alone
+from preftune.evaluation.compare import compare
+from preftune.evaluation.evaluator import HeldOutEvaluator
+from preftune.evaluation.health import training_findings
 from preftune.evaluation.report import write_report
-from preftune.evaluation.samples import Samples
-from preftune.evaluation.subject import Subject
+from preftune.evaluation.stored_run import Evaluation, StoredRun, weights_fingerprint
+from preftune.evaluation.subject import StartCache, Subject
 from preftune.evaluation.trained_prompts import trained_prompts
+from preftune.evaluation.verdict import Verdict
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
+from preftune.models.source import ModelSource
 from preftune.objectives.traits import Traits
+from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.journal import Journal, key_of
 from preftune.sampling.judges.finding import find_judges
-from preftune.sampling.sampler import Sampler, Weights
+from preftune.sampling.judges.rewards import Judges
+from preftune.sampling.sampler import Sampler
 from preftune.scoring.cache import cache_folder
-from preftune.scoring.engine import Engine
-from preftune.scoring.reference import PrecomputedReference
 
 
 @closing_environments()
 def run_evaluation(
-    asked: Config,
-    config: Config,
-    history: History | None,
-    traits: Traits,
-    objects: InMemory,
-    reference: Any,
-) -> dict[str, Any]:
+    asked: Config, config: Config, run: StoredRun | None, traits: Traits, objects: InMemory, reference: Any
+) -> Verdict:
     """`asked` holds the user's own settings, and `config` those laid over the run's."""
-    pair = None
+    history, pair = run.history if run else None, None
     if is_served(asked.model.path) or is_served(reference):
         pair = ServedPair(asked, config, history, reference)
         policy, start, tokenizer = pair.source, pair.source, pair.tokenizer
     else:
         policy, start, tokenizer = find_models(asked, config, history, objects, reference)
-    # The user's own alone: a judge or an environment that a run's config names is code.
-    if config.env.named and not asked.env.named:
-        raise InputError("This run plays episodes. To run their code again, repeat its env.tools and env.factory here.")
     own_code = config.env.model_copy(update=asked.env.model_dump(include={"tools", "factory"}))
     config = config.model_copy(update={"env": own_code})
     environment = find_environment(config, objects, policy, tokenizer)
-    judge = find_judges(asked.judge, objects.judge, choose_device(config.model.device), environment)
+    judges = _find_judges(asked, config, run, objects, environment)
     if policy.rewards:
-        if judge is not None or asked.eval.samples:
+        if judges is not None or asked.eval.samples:
             raise InputError("A reward model writes no answers to judge. Remove --judge and eval.samples.")
         config = config.model_copy(update={"eval": config.eval.model_copy(update={"samples": 0})})
         traits = replace(Traits.of({"name": "reward_model"}), keys=traits.keys)
-    held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows, judge is not None)
-    if judge is not None:
+    held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows, judges is not None)
+    if judges is not None:
         if not held_out.prompts:
             raise InputError("--judge compares sampled answers. Set eval.samples above 0.")
-        judge.try_out(held_out.written_prompts)
+        judges.try_out(held_out.written_prompts, *([config.sample.count] if _is_online(run) else []))
 
     policy = with_pictures(policy, config.data, tokenizer, held_out.corpus)
     start = replace(start, processor=policy.processor)
-    own = None if asked.model.path or objects.model is not None else history
-    checks = find_checks(
-        config, objects, policy, tokenizer, None if history is None else trained_prompts(history.folder)
-    )
-    checks.settled |= unrepeated_checks(asked, history, same_models=own is not None and reference is None)
-    lr = None if history is None else config.optim.lr
-    if pair is not None:
-        sampler_at = partial(evaluation_sampler, config, policy, held_out, environment=environment)
-        evaluator, samples, results = _on_servers(pair, held_out, sampler_at, checks)
-        evaluation = evaluator.assess(samples, traits, history=None, trained_prompts=seen, judge=judge)
-        return with_checks(evaluation["result"], results, lr)
+    weights = _weights_in(run, policy) if run and pair is None and reference is None else ()
+    is_final = run is not None and weights == run.final_weights
+    checks = find_checks(config, objects, policy, tokenizer, trained_prompts(run.folder) if run else None)
+    checks.settled |= unrepeated_checks(asked, run, weights) if run else {}
+    settings = comparison_settings(config, held_out, traits, _is_online(run))
+    settings = settings if run else replace(settings, lr=None)
+    findings = list(training_findings(history)) if history and is_final else []
+    data = HeldOutEvaluator(held_out, judges, seen, findings)
 
-    evaluator, fingerprint, cache = (
-        Evaluator(held_out, evaluation_sampler(config, policy, held_out, environment=environment)),
-        start.fingerprint,
-        cache_for(asked, config),
-    )
+    if pair is not None:
+        with pair.subjects(config, held_out, settings.sampling.max_tokens, environment) as sides:
+            sides[0].sampler_for(settings.sampling).try_out(held_out.written_prompts)
+            return compare(*sides, data, checks, settings).verdict
+
+    # A judge may fail after all the sampling, so the answers are kept until it is done.
+    job = start.fingerprint, policy.fingerprint, config.model.precision, config.lora.quantize, held_out.sampled_keys
+    kept = cache_root() / "judging-v2" / f"{key_of(job)}.jsonl" if judges else None
+    sampler = plain_sampler(config, policy, tokenizer, environment=environment)
+    with Journal(kept) as data.journal, _subjects(asked, config, start, policy, sampler, data.journal) as sides:
+        if data.journal.entries:
+            log.info("The answers of an evaluation that did not finish are used again.")
+        evaluation = compare(*sides, data, checks, settings)
+        data.journal.discard()
+    if run is not None and weights:
+        _keep(run, evaluation, weights)
+    return evaluation.verdict
+
+
+def _is_online(run: StoredRun | None) -> bool:
+    return run is not None and bool(run.history.record.get("online"))
+
+
+def _find_judges(
+    asked: Config, config: Config, run: StoredRun | None, objects: InMemory, environment: Environment | None
+) -> Judges | None:
+    """Return the user's judges, with the run's settings for them. A run's reward model is no code, and is taken too."""
+    section, device = asked.judge, choose_device(config.model.device)
+    if run is None or not _is_online(run):
+        return find_judges(section, objects.judge, device, environment)
+    takes_its_model = config.judge.model and objects.judge is None and not asked.judge.named
+    if takes_its_model and (asked.data.path or objects.rows is not None) and environment is None:
+        takes_its_model = holds_prompts_alone(config.data, objects.rows)
+    if asked.judge.server or takes_its_model:
+        section = config.judge
+    judges = find_judges(section, objects.judge, device, environment)
+    return judges and with_run_weights(judges, asked, run.history)
+
+
+def _weights_in(run: StoredRun, policy: ModelSource) -> tuple[str, ...]:
+    """Return the fingerprints of the model's weights, or none for a model that has no files."""
+    if policy.loaded is not None:
+        return ()
+    fingerprint = weights_fingerprint((policy.adapter_files or policy.weight_files)[0].parent)
+    return run.final_weights if fingerprint in run.final_weights else (fingerprint,)
+
+
+@contextmanager
+def _subjects(
+    asked: Config, config: Config, start: ModelSource, policy: ModelSource, sampler: Sampler, journal: Journal
+) -> Iterator[tuple[Subject, Subject]]:
     # Both are held as the tuned one is, so that equal weights would score alike.
     frozen = policy.has_adapter or all(engine_spec(config, one).stored_as_computed for one in (policy, start))
-    held: dict[str, Any] = {"lora": LoraConfig(quantize=config.lora.quantize), "frozen_base": frozen}
-    sampler = plain_sampler(config, policy, tokenizer)
-    kept = None
-    if judge is not None:  # which may fail after all the sampling
-        job = key_of(
-            fingerprint,
-            policy.fingerprint,
-            held_out.sampling_key,
-            config.eval.temperature,
-            config.model.precision,
-            config.lora.quantize,
-            environment and environment.identity,
+    first, second = (
+        replace(engine_spec(config, one), lora=LoraConfig(quantize=config.lora.quantize), frozen_base=frozen)
+        for one in (start, policy)
+    )
+    cache = StartCache(start.fingerprint, first, answer_cache(config), cache_for(asked, config))
+    with OneAtATime() as memory:
+        yield (
+            Subject(lambda: sampler, memory.weights((start.fingerprint, 0), first), journal, cache, memory.close),
+            Subject(
+                lambda: sampler, memory.weights((policy.fingerprint, "tuned"), second), journal, None, memory.close
+            ),
         )
-        kept = cache_root() / "judging-v1" / f"{job}.jsonl"
-    with Journal(kept) as journal:
-        samples = Samples.restored(journal.entries["samples"]) if "samples" in journal.entries else None
-        if samples:
-            log.info("The answers of an evaluation that did not finish are used again.")
-        with loaded_engine(replace(engine_spec(config, start), **held)) as engine:
-            if held_out.examples:
-                score_start(evaluator, engine, fingerprint, cache)
-            if not samples:
-                evaluator.sample_start(engine)
-            checks.measure_start(Subject(sampler, Weights.of(engine, None)), start_key(engine.spec, fingerprint))
-        del engine
-        with loaded_engine(replace(engine_spec(config, policy), **held)) as engine:
-            if held_out.examples:
-                evaluator.score(engine)
-            if not samples and (samples := evaluator.sample(engine)):
-                journal.add("samples", asdict(samples))
-            results = checks.compare(Subject(sampler, Weights.of(engine, None)))
-        del engine  # a reward model loads next
-        evaluation = evaluator.assess(samples, traits, history=own, trained_prompts=seen, judge=judge, journal=journal)
-        if kept is not None:
-            kept.unlink()
-    evaluation["result"] = with_checks(evaluation["result"], results, lr)
-    if own is not None and reference is None:
-        amended = judge is not None or asked.objective or asked.eval.model_fields_set - {"checks"}
-        _keep(own.folder, evaluation, bool(amended))
-    return dict(evaluation["result"])
-
-
-def _on_servers(
-    pair: ServedPair, held_out: HeldOut, sampler_at: Callable[..., Sampler], checks: Checks
-) -> tuple[Evaluator, Samples | None, dict[str, Result]]:
-    with pair.opened(pair.start, held_out) as keys:
-        model = Subject(sampler_at(**keys), Weights(None))
-        model.sampler.try_out(held_out.written_prompts)
-        evaluator = Evaluator(held_out, model.sampler)
-        evaluator.before, first = evaluator.ask_server(model)
-        checks.measure_start(model)
-    with pair.opened(pair.tuned, held_out) as keys:
-        model = Subject(sampler_at(**keys), Weights(None))
-        evaluator.after, answers = evaluator.ask_server(model)
-        return evaluator, Samples(first, answers) if answers else None, checks.compare(model)
-
-
-def score_start(evaluator: Evaluator, engine: Engine, fingerprint: str, cache: Path | None) -> None:
-    with closing(PrecomputedReference(engine, Needs(), fingerprint, cache)) as cached:
-        evaluator.score_start(engine, cached)
 
 
 def cache_for(asked: Config, config: Config) -> Path | None:
@@ -173,22 +158,19 @@ def cache_for(asked: Config, config: Config) -> Path | None:
     return cache_folder(cache)
 
 
-def _keep(folder: RunFolder, evaluation: dict[str, Any], amended: bool) -> None:
-    """A run keeps the verdict that it has. One on other data, or under other settings but checks, goes beside it."""
+def _keep(run: StoredRun, evaluation: Evaluation, weights: tuple[str, ...]) -> None:
+    """Store it beside the run's own verdict. It becomes that verdict only where the run has none on held-out data."""
+    as_own = weights == run.final_weights and "prompts" not in run.evaluation.verdict.figures
     try:
-        own = stored(folder, EVALUATION)
-        name, report = EVALUATION, folder.path / REPORT
-        if "prompts" in own.get("result", {}) and (
-            amended or own["data_fingerprint"] != evaluation["data_fingerprint"]
-        ):
-            name = f"{OTHER_EVALUATIONS}/{evaluation['data_fingerprint'][:12]}.json"
-            report = (folder.path / name).with_suffix(".html")
-            report.parent.mkdir(exist_ok=True)
-        store(folder, name, evaluation)
-        write_report([folder], report, evaluation=name)
-        if name == EVALUATION:
-            write_card(folder, folder.model, folder.record()["step"])
+        kept = run.add(evaluation, weights, as_own)
+    except OSError as error:
+        log.warning(f"This evaluation is not stored, so `preftune export` will not know of it: {error}")
+        return
+    try:
+        write_report([run.showing(kept)], run.folder.path / kept.report)
+        if as_own:
+            write_card(run.folder, run.folder.model, run.final_step, [one.verdict for one in run.evaluations()])
     except OSError as error:
         log.warning(f"The run's report was not updated: {error}")
     else:
-        log.info(f"Report: {report}")
+        log.info(f"Report: {run.folder.path / kept.report}")

@@ -53,10 +53,15 @@ def converted(
         yield Path(scratch, "start.gguf")
 
 
-@contextmanager
-def served(file: Path, source: ModelSource, examples: Sequence[Example], room: int = 0) -> Iterator[dict[str, Any]]:
-    """The `sample` keys that reach a server of this file, whose context holds any of `examples` and `room` more."""
+def context_for(source: ModelSource, examples: Sequence[Example], max_tokens: int) -> int:
+    """Return a context that holds any of `examples` and `max_tokens` more, as far as the model's own does."""
     lengths = (len(one.prompt) + max((len(answer.tokens) for answer in one.answers), default=0) for one in examples)
-    context = max(max(lengths, default=0) + max(room, _ROOM_TO_ANSWER), _LEAST_CONTEXT)
-    with serving(file, min(context, source.context or context), torch.get_num_threads()) as address:
+    context = max(max(lengths, default=0) + max(max_tokens, _ROOM_TO_ANSWER), _LEAST_CONTEXT)
+    return min(context, source.context or context)
+
+
+@contextmanager
+def served(file: Path, context: int) -> Iterator[dict[str, Any]]:
+    """Serve the file, and give the `sample` keys that reach it."""
+    with serving(file, context, torch.get_num_threads()) as address:
         yield {"server": address, "server_model": file.name, "concurrency": SLOTS}

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
+from preftune.commands.comparing import answer_cache
 from preftune.commands.jobs.inputs import Job
 from preftune.commands.lifecycle import claimed, failure_recorded
 from preftune.commands.sampling import find_sampler
@@ -22,10 +24,8 @@ from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import Interrupted
 from preftune.core.run_folder import RunFolder
-from preftune.evaluation.checks import Result
-from preftune.evaluation.checks.suite import start_key
 from preftune.evaluation.history import REPORT
-from preftune.evaluation.subject import Subject
+from preftune.evaluation.subject import StartCache, Subject
 from preftune.models.config import LoraConfig
 from preftune.models.device import free_memory
 from preftune.models.source import ModelSource, find_model
@@ -80,15 +80,17 @@ class JobSession(ABC):
         if world.rank() == 0:  # without waiting for the others, which may not have failed
             self.job.folder.update_record(**entries)
 
-    def starting_weights(self) -> Weights:
+    def starting_model(self) -> Subject:
         """A loaded model is saved first. It then stays as it is, and every run has a path to start from."""
         job, source = self.job, self.job.start
         if source.loaded is not None:
             world.on_main(partial(self._save_start, source.loaded))
             source = find_model(self.config.model.model_copy(update={"path": job.start_path}))
-        weights = self._weights(source, self.config.lora)
-        job.checks.measure_start(Subject(self.sampler, weights), start_key(job.policy, source.fingerprint))
-        return weights
+        cache = StartCache(source.fingerprint, job.policy, answer_cache(self.config), None)
+        start = Subject(lambda: self.sampler, self._weights(source, self.config.lora), self.journal, cache)
+        job.checks.measure_start(start)  # now, while the engine holds these weights anyway
+        start.save_cache()
+        return start
 
     def _save_start(self, model: Any) -> None:
         job = self.job
@@ -97,10 +99,13 @@ class JobSession(ABC):
             model.save_pretrained(job.folder.start)
             (job.objects.processor or job.tokenizer).save_pretrained(job.folder.start)
 
-    def check(self, weights: Weights) -> dict[str, Result]:
-        return self.job.checks.compare(Subject(self.sampler, weights), self.journal)
+    def saved_model(self, config: Config, run: RunFolder) -> Subject:
+        """Return a run's result as its `model/` holds it, which is what a verdict is about."""
+        weights = self._weights(self._source(config, run, run.model), LoraConfig(quantize=config.lora.quantize))
+        return Subject(lambda: self.sampler, weights, self.journal)
 
     def trained_weights(self, config: Config, run: RunFolder) -> Weights:
+        """Train the run unless it has finished, and return its exact weights, from which the job goes on."""
         trains = (world.on_main(run.record_if_any) or {}).get("status") != "finished"
         if trains:
             self.interruption.check()
@@ -112,12 +117,13 @@ class JobSession(ABC):
                 raise Interrupted(self.interruption.reason() or "train.max_time is nearly up")
         else:
             _warn_of_changes(config, run)
-        tuned = config.model.model_copy(
-            update={"path": str(run.model_to_continue), "revision": None, "tokenizer": None}
-        )
-        source = find_moved_model(tuned, run, key=run.path.name)
+        source = self._source(config, run, run.model_to_continue)
         self._held = source.fingerprint if trains else self._held
         return self._weights(source, LoraConfig(quantize=config.lora.quantize))
+
+    def _source(self, config: Config, run: RunFolder, model: Path) -> ModelSource:
+        tuned = config.model.model_copy(update={"path": str(model), "revision": None, "tokenizer": None})
+        return find_moved_model(tuned, run, key=run.path.name)
 
     def _weights(self, source: ModelSource, lora: LoraConfig) -> Weights:
         planned = self.job.policy

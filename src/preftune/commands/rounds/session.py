@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands.arguments import InMemory
+from preftune.commands.comparing import job_settings
 from preftune.commands.jobs.session import JobSession
 from preftune.commands.model_card import write_card
 from preftune.commands.rounds.inputs import Rounds, read_rounds
@@ -16,12 +17,15 @@ from preftune.core.console import log
 from preftune.core.errors import RunError
 from preftune.core.job_folders import RoundsFolder
 from preftune.core.run_folder import SAMPLES
-from preftune.evaluation.checks import Result
-from preftune.evaluation.harm import with_checks
-from preftune.evaluation.history import EVALUATION, REPORT, History, store
-from preftune.evaluation.judged import assess_round
+from preftune.evaluation.checks.suite import Checks
+from preftune.evaluation.compare import compare
+from preftune.evaluation.evaluator import HeldOutEvaluator
+from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.history import REPORT, History
 from preftune.evaluation.report import write_report, write_rounds_report
 from preftune.evaluation.rounds import round_line, summarize, table_row
+from preftune.evaluation.stored_run import Evaluation, StoredRun
+from preftune.evaluation.subject import Subject
 from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
 from preftune.parallel.job import process_group
@@ -30,8 +34,7 @@ from preftune.sampling.cut_off import CutOffWarning
 from preftune.sampling.judges.consistency import judged_record, store_judged
 from preftune.sampling.judges.rewards import Group, Rewards
 from preftune.sampling.rows import Row, judge_groups, scored_rows, write_rows
-from preftune.sampling.sample import Sample
-from preftune.sampling.sampler import Request, Weights
+from preftune.sampling.sampler import Request
 
 
 def run_rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
@@ -46,25 +49,28 @@ class _Session(JobSession):
 
     def __init__(self, job: Rounds, started: float) -> None:
         super().__init__(job, started)
-        self.evaluations: list[dict[str, Any]] = []  # by round, from 0, on the first process
+        self.evaluations: list[Evaluation] = []  # by round, from 0, on the first process
         self.lines: list[dict[str, Any]] = []
-        self.first: list[Sample] = []  # the starting model's held-out answers
+        name = "the prompts held out of all rounds, against the model that round 1 started from"
+        held_out = HeldOut(name, job.held_out.corpus, (), job.tokenizer, None)
+        held_out.columns = job.held_out.columns
+        self.data = HeldOutEvaluator(held_out, job.judge, journal=self.journal, must_stop=self.interruption.own_reason)
 
     def work(self) -> None:
-        job, folder, weights, count = self.job, self.job.folder, self.starting_weights(), self.config.rounds.count
+        job, folder, start, count = self.job, self.job.folder, self.starting_model(), self.config.rounds.count
+        weights = start.weights
         for number in range(count + 1):
             if number:
                 log.info(f"Round {number} of {count}: training.")
                 weights = self.trained_weights(job.run_config(number), folder.run(number))
             is_sampled = world.on_main((folder.run(number + 1).path / SAMPLES).exists)
-            # One pass for both: a batch is cheaper the fuller it is.
             prompts = list(job.prompts_of(number + 1)) if number < count and not is_sampled else []
             # New numbers each round, so that a prompt that comes again gets new random streams.
             numbers = range(number * self.config.sample.count, (number + 1) * self.config.sample.count)
-            requests = [Request(prompt, numbers) for prompt in prompts] + list(map(Request, job.held_out))
+            requests = [Request(prompt, numbers) for prompt in prompts]
             cut_off = CutOffWarning(self.config.sample.max_tokens)
             answers = self.sampler.answers(weights, requests, self.journal, cut_off=cut_off)
-            self._measure(number, weights, [own for (own,) in answers[len(prompts) :]])
+            self._measure(number, start)
             if not prompts:
                 continue
             groups = list(map(Group, prompts, answers))
@@ -85,38 +91,38 @@ class _Session(JobSession):
         store_judged(folder.path, judged_record(self.job.judge, groups, rewards))
         write_rows(folder.run(number).path / SAMPLES, rows)
 
-    def _measure(self, number: int, weights: Weights, answers: list[Sample]) -> None:
+    def _measure(self, number: int, start: Subject) -> None:
+        """Compare a round's result with the start. Round 0 is the start itself."""
         job, run = self.job, self.job.folder.run(number)
-        self.first = self.first or answers
-        traits = world.on_main(lambda: History.read(run).traits) if number else Traits()
-        evaluation = assess_round(
-            job.judge, job.held_out, self.first, answers, traits, self.journal, self.interruption.own_reason
-        )
-        evaluation["temperature"] = self.config.sample.temperature
-        checks = self.check(weights) if number else {}
-        world.on_main(partial(self._report, number, evaluation, checks))
-
-    def _report(self, number: int, evaluation: dict[str, Any], checks: dict[str, Result]) -> None:
-        folder, run = self.job.folder, self.job.folder.run(number)
+        tuned, checks, traits, lr = start, Checks(), Traits(), None
         if number:
-            evaluation["result"] = with_checks(evaluation["result"], checks, load_config(run.config_file).optim.lr)
-        record = folder.record()
+            tuned, checks = self.saved_model(job.run_config(number), run), job.checks
+            traits, lr = world.on_main(lambda: (History.read(run).traits, load_config(run.config_file).optim.lr))
+        settings = job_settings(self.config.sample, self.sampler.continues, traits, lr)
+        evaluation = compare(start, tuned, self.data, checks, settings)
+        if "samples/reward" not in evaluation.verdict.figures:
+            raise job.judge.unreadable("the starting model's answer to any held-out prompt")
+        world.on_main(partial(self._report, number, evaluation))
+
+    def _report(self, number: int, evaluation: Evaluation) -> None:
+        folder, run, record = self.job.folder, StoredRun.of(self.job.folder.run(number)), self.job.folder.record()
         self.evaluations.append(evaluation)
-        self.lines.append(round_line(number, evaluation["result"], record.get("counts", {}).get(str(number))))
+        self.lines.append(round_line(number, evaluation.verdict, record.get("counts", {}).get(str(number))))
         log.info(f"Round {number}, held out: {table_row(self.lines[-1])}")
         if number:
-            for finding in evaluation["result"]["findings"]:
-                log.warning(f"{finding['evidence']} {finding['advice']}")
-            store(run, EVALUATION, evaluation)
-            write_report([run], run.path / REPORT)
-            write_card(run, run.model, run.record()["step"])
+            for finding in evaluation.verdict.findings:
+                log.warning(str(finding))
+            run.add(evaluation, as_own=True)
+            write_report([run], run.folder.path / REPORT)
+            write_card(run.folder, run.folder.model, run.final_step, run.verdicts(run.evaluations()))
         if folder.run(number + 1).holds_run and len(record.get("rounds", [])) > number + 1:
             return  # a resumed job is catching up with what the folder already shows
-        summary = summarize(self.lines, self.evaluations)
+        summary = summarize(self.lines, [one.verdict for one in self.evaluations])
         if (best := summary["best"]) and (best != record.get("best") or not folder.model.exists()):
             folder.take_model(folder.run(best))
         if best:
-            write_card(folder.run(best), folder.model, folder.run(best).record()["step"], summary["result"])
+            chosen = StoredRun(folder.run(best), "", (len(self.lines) - 1, "rounds"))
+            write_card(chosen.folder, folder.model, chosen.final_step, chosen.verdicts(chosen.evaluations()))
         folder.write_lines(self.lines)
         folder.update_record(**summary, model=str(folder.model) if best else None, rounds=self.lines)
         write_rounds_report(summary, self.lines, self.evaluations[best or 0], folder.path / REPORT)

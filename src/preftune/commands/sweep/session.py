@@ -24,10 +24,10 @@ from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import SweepFolder
-from preftune.evaluation.history import EVALUATION, REPORT, stored
+from preftune.evaluation.history import REPORT
 from preftune.evaluation.ranking import rank, ranking_lines
 from preftune.evaluation.report import write_report
-from preftune.evaluation.run_view import RunView
+from preftune.evaluation.stored_run import StoredRun
 from preftune.models.device import choose_device, free_memory
 from preftune.parallel.job import process_group
 from preftune.sampling.judges.consistency import check_same_judges
@@ -115,7 +115,7 @@ def _check_unchanged(folder: RunFolder, record: dict[str, Any], inputs: Inputs) 
     check_same_run(folder, record, identify(inputs))
     configs = load_config(folder.config_file), inputs.config
     then, now = (dict[str, Any](settings=config.model_dump(mode="json", include=_DECIDING)) for config in configs)
-    if inputs.judged and (judged_on := stored(folder, EVALUATION).get("data_fingerprint")):
+    if inputs.judged and (judged_on := StoredRun.of(folder).evaluation.evidence.get("data_fingerprint")):
         then, now = then | {"held_out": judged_on}, now | {"held_out": inputs.judged.corpus.fingerprint}
     for one in (then, now):  # a check that is added is a change too
         one["settings"]["eval"]["check names"] = " ".join(sorted(one["settings"]["eval"]["checks"]))
@@ -143,12 +143,12 @@ def _train(point: Point, config: Config, objects: InMemory, interruption: Interr
 
 def _write(sweep: SweepFolder, runs: Runs) -> tuple[dict[str, Any], list[str]]:
     folders = [RunFolder(sweep.path / point.name) for point, _ in runs]
-    folders = [folder for folder in folders if folder.config_file.exists()]
-    ranking = rank([RunView.read(folder, folder.path.name) for folder in folders])
+    begun = [StoredRun.of(folder, folder.path.name) for folder in folders if folder.config_file.exists()]
+    ranking = rank(begun)
     results = {
         place.run.name: {
             "status": place.run.history.record["status"],
-            "verdict": place.run.result["verdict"],
+            "verdict": place.run.verdict.outcome,
             **place.score,
             "ties_with_first": place.tied,
         }
@@ -161,7 +161,7 @@ def _write(sweep: SweepFolder, runs: Runs) -> tuple[dict[str, Any], list[str]]:
         for name in dict.fromkeys([*results, *settings])
     ]
     content = sweep.write({"measure": ranking.measure, "summary": ranking.summary, "runs": listed})
-    if folders:
-        write_report(folders, sweep.path / REPORT, short_names=True)
-    waiting = len(runs) - len(folders)
+    if begun:
+        write_report(begun, sweep.path / REPORT)
+    waiting = len(runs) - len(begun)
     return content, ranking_lines(ranking) + [f"{waiting} of {len(runs)} runs have not begun."] * bool(waiting)

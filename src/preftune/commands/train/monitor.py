@@ -4,42 +4,49 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
+import torch
+
 from preftune import data
+from preftune.commands.comparing import answer_cache, comparison_settings
 from preftune.commands.model_card import write_card
-from preftune.commands.sampling import evaluation_sampler, plain_sampler
+from preftune.commands.model_folder import rounding_of
+from preftune.commands.sampling import plain_sampler
 from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, Interrupted, RunError, first_line
 from preftune.core.run_folder import RunFolder
-from preftune.core.types import Needs
-from preftune.evaluation.checks import Result, without_figures
-from preftune.evaluation.checks.suite import start_key
-from preftune.evaluation.evaluator import Evaluator
-from preftune.evaluation.evidence import audit_of, sample_evidence
-from preftune.evaluation.harm import with_checks
+from preftune.evaluation.compare import Assessment, NoData, compare
+from preftune.evaluation.evaluator import HeldOutEvaluator
+from preftune.evaluation.evidence import answers_side_by_side, audit_of
+from preftune.evaluation.harm import names_with
 from preftune.evaluation.health import Finding, sample_findings, training_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
-from preftune.evaluation.history import EVALUATION, OBSERVATIONS, REPORT, History, store
+from preftune.evaluation.history import OBSERVATIONS, REPORT, History, store
 from preftune.evaluation.report import write_report
-from preftune.evaluation.samples import Samples
-from preftune.evaluation.subject import Subject
+from preftune.evaluation.settings import Settings
+from preftune.evaluation.stored_run import Evaluation, StoredRun
+from preftune.evaluation.subject import StartCache, Subject
+from preftune.evaluation.summary import samples_line, verdict_lines
 from preftune.evaluation.trained_prompts import store_trained_prompts
-from preftune.evaluation.verdict import conclude, samples_line, verdict_lines
+from preftune.objectives.traits import Traits
 from preftune.parallel.dims import ParallelDims
 from preftune.sampling.client import ServerError
 from preftune.sampling.generation import GenerationError
-from preftune.sampling.sampler import Weights
+from preftune.sampling.journal import Journal
+from preftune.sampling.sampler import Sampler, Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference, Reference
 from preftune.training.config import HARMED
 from preftune.training.loop import Validation
 from preftune.training.stopping import Interruption
+from preftune.training.weight_swap import Version, WeightSwap
 
 _CHECKS_IN_A_RUN = 50
 
@@ -48,56 +55,107 @@ class Monitor:
     """Every process makes each call. The first alone reads and writes the folder."""
 
     def __init__(
-        self,
-        inputs: Inputs,
-        engine: Engine,
-        folder: RunFolder,
-        interruption: Interruption,
-        weights: Callable[[int], Weights],
+        self, inputs: Inputs, engine: Engine, folder: RunFolder, interruption: Interruption, fingerprint: str
     ) -> None:
-        """`weights` gives the model after so many steps."""
+        """Build it while the engine still holds the starting weights, whose `fingerprint` this is."""
         self._inputs, self._config, self._engine = inputs, inputs.config, engine
-        self._folder, self._interruption, self._weights_at = folder, interruption, weights
+        self._folder, self._interruption, self._fingerprint = folder, interruption, fingerprint
+        self._swap = WeightSwap(engine, folder.path) if inputs.judged or inputs.checks.named else None
         self._seconds_to_stop: Callable[[], float] = lambda: 0.0
         self._history: History | None = None
-        self._evaluator: Evaluator | None = None
-        self._evaluators: dict[str, Evaluator] = {}  # by split
+        self._evaluators: dict[str, HeldOutEvaluator] = {}  # by split
+        self._journal = Journal()  # so that validation and the verdict do not sample the same twice
         self._warned: set[str] = set()
         self._notes: list[str] = []
-        self._checked: dict[int, dict[str, Result]] = {}  # by step
         self._bug: Exception | None = None
 
-    def begin(self, reference: Reference | None, fingerprint: str, seconds_to_stop: Callable[[], float]) -> None:
-        """Call it while the engine still holds the starting weights.
-
-        Evaluation gives up when `train.max_time` has only `seconds_to_stop()` left, which saving needs.
-        """
-        self._seconds_to_stop = seconds_to_stop
+    def begin(self, reference: Reference | None, seconds_to_stop: Callable[[], float]) -> None:
+        """Prepare to watch the loop. Evaluation stops when `train.max_time` has only `seconds_to_stop()` left."""
+        self._seconds_to_stop, settings = seconds_to_stop, self._config.reference
+        # Gains count from the model as it starts, also where the objective's reference is another or none.
+        own = reference if isinstance(reference, PrecomputedReference) and not settings.path else None
+        folders = answer_cache(self._config), cache_folder(settings.cache)
+        self._start = replace(
+            self._subject(0, "start"), cache=StartCache(self._fingerprint, self._engine.spec, *folders, own)
+        )
         with self._optional("Health checks are off", collective=False):
             if world.rank() == 0:
                 self._open()
-        if self._inputs.checks.named:
-            with self._optional("The starting model was not checked"), self._timed("Checks"):
-                self._inputs.checks.measure_start(self._subject(0), start_key(self._engine.spec, fingerprint))
-        if self._inputs.judged is None:
-            return
-        evaluator = self._evaluator_of("test" if self._inputs.test else "val")
-        with self._optional("The starting model was not measured"):
-            if evaluator.held_out.examples:
-                with self._timed("Evaluation"):
-                    self._score_start(evaluator, reference, fingerprint)
-            self._evaluator = evaluator
-            with self._optional("Nothing is sampled in this run"), self._timed("Sampling"):
-                self._sample_start(evaluator)
-        if self._config.judge.pairwise and self._inputs.test and self._inputs.validation:
-            self._evaluator_of("val").sample_start(self._engine, None, self._weights(0))
+
+    def close(self) -> None:
+        if self._swap is not None:
+            self._swap.close()
+
+    def _subject(self, step: int, version: Version = "trained") -> Subject:
+        """Return the model after so many steps, or with `version` another state of the engine's weights."""
+        assert self._swap is not None or version == "start"
+        name = (self._fingerprint, step, *(() if isinstance(version, str) else ("saved",)))
+        weights = Weights(name, partial(self._swap.holding, version) if self._swap else None)
+        return Subject(lambda: self._sampler, weights, self._journal)
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        inputs = self._inputs
+        through = inputs.online.sampler if inputs.online else inputs.server
+        return plain_sampler(self._config, self._engine.spec.source, inputs.tokenizer, self._must_stop, through=through)
+
+    def _must_stop(self) -> str | None:
+        return self._interruption.own_reason(self._seconds_to_stop())
+
+    @contextmanager
+    def _comparing(self) -> Iterator[None]:
+        """Leave the engine with its trained weights, however the work ends."""
+        try:
+            yield
+        finally:
+            self._start.save_cache()
+            if self._swap is not None:
+                self._swap.restore()
+
+    def _evaluator(self, split: str) -> HeldOutEvaluator:
+        if split not in self._evaluators:
+            inputs, settings, online = self._inputs, self._config.eval, self._inputs.online
+            batches = inputs.test if split == "test" else inputs.validation
+            assert batches is not None
+            name = HOLDOUT_NAME if settings.holdout and split == "val" else ", ".join(batches.corpus.audit.names)
+            held_out = HeldOut(name, batches.corpus, () if online else batches, inputs.tokenizer, settings.samples)
+            held_out.columns = inputs.prompts[split].columns if online else {}
+            evaluator = self._evaluators[split] = HeldOutEvaluator(
+                held_out,
+                online.judges if online else None,
+                data.shared_prompts(inputs.batches.corpus, batches.corpus),
+                notes=self._notes,
+                generates=ParallelDims.of(self._config.parallel, world.size()).can_unshard or bool(inputs.server),
+                must_generate=online is not None,
+                must_stop=self._must_stop,
+            )
+            if held_out.prompts and not evaluator.generates:
+                fix = f"Set sample.server, or run {self._folder.command('eval')}."
+                self._notes.append(f"A model split this way cannot generate. {fix}")
+                log.info(self._notes[-1])
+        return self._evaluators[split]
+
+    @property
+    def _final_evaluator(self) -> HeldOutEvaluator | None:
+        return self._evaluator("test" if self._inputs.test else "val") if self._inputs.judged else None
+
+    def _settings(self, evaluator: HeldOutEvaluator | None) -> Settings:
+        held_out, online = evaluator.held_out if evaluator else None, self._inputs.online is not None
+        return comparison_settings(self._config, held_out, self._traits, online)
+
+    @cached_property
+    def _traits(self) -> Traits:
+        return world.on_main(lambda: History.read(self._folder).traits)
 
     def validate(self, split: str, step: Callable[[], int], title: str, check: Callable[[], None]) -> dict[str, float]:
         """The loop's validation, where answers are sampled."""
-        online, started = self._inputs.online, time.monotonic()
-        assert online is not None
+        evaluator, started = self._evaluator(split), time.monotonic()
         check()
-        metrics = self._evaluator_of(split).validate(online.judges, online.weights(step()), (step(), online.steps))
+        with self._comparing():
+            at = step(), self._inputs.batches.steps
+            model = self._subject(step())
+            start = self._start if step() else replace(self._start, weights=model.weights)  # which saves a swap
+            metrics = evaluator.validate(start, model, self._settings(evaluator), at)
         return metrics | {"time": max(world.all_gather(time.monotonic() - started))}
 
     def with_checks(
@@ -107,70 +165,29 @@ class Monitor:
         metrics, started = validation(title, check), time.monotonic()
         if not step() or not self._inputs.checks.named:
             return metrics
-        results = self._check(step())
-        if harmed := [name for name, one in results.items() if one["harmed"]]:
-            log.warning(f"At step {step()}, there is a clear loss in {', '.join(harmed)}.")
+        with self._comparing():
+            results = self._inputs.checks.compare(self._start, self._as_saved(step()))
+        if harmed := names_with(results, "harmed"):
+            log.warning(f"At step {step()}, there is a clear loss in {harmed}.")
         spent = metrics["time"] + max(world.all_gather(time.monotonic() - started))
         has_figures = any(one["change"] is not None for one in results.values())
-        known = harmed or (has_figures and not any(one.get("failed") for one in results.values()))
-        return metrics | {"time": spent} | ({HARMED: len(harmed)} if known else {})
+        known = harmed or (has_figures and not names_with(results, "failed") and not names_with(results, "unsettled"))
+        count = sum(one["harmed"] for one in results.values())
+        return metrics | {"time": spent} | ({HARMED: count} if known else {})
 
-    def _check(self, step: int) -> dict[str, Result]:
-        checks = self._inputs.checks
-        if step not in self._checked:
-            self._checked[step] = checks.compare(self._subject(step)) if checks.named else checks.settled
-        return self._checked[step]
-
-    def _subject(self, step: int) -> Subject:
-        inputs = self._inputs
-        if inputs.online:
-            own = self._config.sample.model_copy(update={"seed": self._config.eval.holdout_seed(self._config.train)})
-            sampler = replace(inputs.online.sampler, settings=own, must_stop=self._must_stop)
-            return Subject(sampler, inputs.online.weights(step))
-        source = self._engine.spec.source
-        sampler = plain_sampler(self._config, source, inputs.tokenizer, None, self._must_stop, through=inputs.server)
-        return Subject(sampler, self._weights_at(step))
-
-    def _evaluator_of(self, split: str) -> Evaluator:
-        if split not in self._evaluators:
-            inputs, settings, online = self._inputs, self._config.eval, self._inputs.online
-            batches = inputs.test if split == "test" else inputs.validation
-            assert batches is not None
-            name = HOLDOUT_NAME if settings.holdout and split == "val" else ", ".join(batches.corpus.audit.names)
-            held_out = HeldOut(
-                name,
-                batches.corpus,
-                () if online else batches,
-                inputs.tokenizer,
-                settings,
-                settings.holdout_seed(self._config.train),
-            )
-            if online:  # the answers are those of training, and so is what the judge reads
-                held_out.columns = inputs.prompts[split].columns
-                held_out.sample_tokens = settings.sample_tokens or self._config.sample.max_tokens
-                # Nothing else of training's own, so that runs which differ in that can be compared.
-                plain = {"max_tokens": held_out.sample_tokens, "seed": held_out.seed, "top_p": 1.0, "min_p": 0.0}
-                plain |= {} if settings.temperature is None else {"temperature": settings.temperature}
-                own = self._config.sample.model_copy(update=plain)
-                sampler = replace(online.sampler, settings=own, must_stop=self._must_stop)
-            else:
-                source = self._engine.spec.source
-                sampler = evaluation_sampler(self._config, source, held_out, self._must_stop, through=inputs.server)
-            self._evaluators[split] = Evaluator(held_out, sampler)
-        return self._evaluators[split]
-
-    def _weights(self, step: int) -> Weights | None:
-        return self._weights_at(step) if self._inputs.online or self._inputs.server else None
-
-    def _must_stop(self) -> str | None:
-        return self._interruption.own_reason(self._seconds_to_stop())
+    def _as_saved(self, step: int) -> Subject:
+        """Return the model with its weights rounded as `model/` has them, where that changes any."""
+        rounding, spec = rounding_of(world.on_main(self._folder.record)), self._engine.spec
+        has_only_matrices = spec.adapted and not spec.lora.also_train and not spec.source.has_adapter  # saved in fp32
+        is_exact = has_only_matrices or rounding.dtype in (torch.float32, spec.precision.trained)
+        return self._subject(step, "trained" if is_exact else rounding)
 
     def observe(self, line: dict[str, Any]) -> None:
         """A listener of the loop."""
         step, steps = line["step"], self._inputs.batches.steps
-        if self._evaluator and self._config.eval.samples and line["split"] == "val" and 0 < step < steps:
-            with self._optional(f"Nothing was sampled at step {step}"), self._timed("Sampling"):
-                self._note_samples(step, self._evaluator.sample(self._engine, self._weights(step)))
+        if self._config.eval.samples and line["split"] == "val" and 0 < step < steps:
+            with self._optional(f"Nothing was sampled at step {step}"), self._timed("Sampling"), self._comparing():
+                self._sample(step)
         if self._history is None:
             return
         lines = self._history.lines
@@ -179,87 +196,64 @@ class Monitor:
             with self._optional("A health check failed", collective=False):
                 self._warn_once(training_findings(self._history))
 
-    def end(self, step: int, *, finished: bool, announced: bool) -> None:
-        """Call it after the model is saved. A run that was stopped gets no verdict."""
-        self._seconds_to_stop, evaluator, samples = (lambda: 0.0), self._evaluator, None
-        if finished and evaluator:
-            with self._optional("The held-out data was not scored"):
-                with self._timed("Evaluation"):
-                    evaluator.score(self._engine)
-                with self._optional("Nothing was sampled at the end"), self._timed("Sampling"):
-                    samples = evaluator.sample(self._engine, self._weights(step))
-        checks = self._inputs.checks
-        results = checks.settled | dict.fromkeys(checks.named, without_figures("It did not finish.", failed=True))
-        if finished:
-            with self._optional("The checks did not finish"), self._timed("Checks") if checks.named else nullcontext():
-                results = self._check(step)
-        if finished and world.rank() == 0:
-            with self._optional("The model is saved, but there is no verdict", collective=False), world.alone():
-                self._report(samples, results, announced)
+    def _sample(self, step: int) -> None:
+        if (evaluator := self._final_evaluator) is None or not evaluator.generates:
+            return
+        samples = evaluator.samples(self._start, self._subject(step), self._settings(evaluator))
+        if self._history is not None:
+            log.info(f"Step {step}: {samples_line(metrics := samples.metrics())}")
+            self._warn_once(sample_findings(metrics, samples, self._history.traits, bool(self._inputs.online)))
+            self._keep_samples(step, metrics, answers_side_by_side(samples, evaluator.held_out.written_prompts))
+
+    def judge(self, step: int, seconds_to_stop: Callable[[], float]) -> None:
+        """Compare the saved model with its start, and store the verdict. A stop raises Interrupted."""
+        self._seconds_to_stop, held_out = seconds_to_stop, self._final_evaluator
+        findings = world.on_main(lambda: list(training_findings(self._finished_history())))
+        why_not = "Nothing was held out. Set eval.holdout, or run `preftune eval` with unseen --data."
+        evaluator = (
+            replace(held_out, findings=findings) if held_out else NoData(Assessment({}, findings, self._notes, why_not))
+        )
+        with self._timed("Evaluation"), self._comparing():
+            tuned = self._as_saved(step) if self._swap else self._start
+            evaluation = compare(self._start, tuned, evaluator, self._inputs.checks, self._settings(held_out))
+        world.on_main(partial(self._store, step, evaluation))
+
+    def _finished_history(self) -> History:
+        history = History.read(self._folder)
+        return replace(history, record=history.record | {"status": "finished"})
+
+    def _store(self, step: int, evaluation: Evaluation) -> None:
+        figures = evaluation.verdict.figures
+        if self._config.eval.samples and "samples" in figures:
+            sampled = {name: value for name, value in figures.items() if name.startswith("samples")}
+            self._keep_samples(step, sampled, evaluation.evidence["samples"])
+        StoredRun.of(self._folder).add(evaluation, as_own=True)
+        log.info("\n".join(verdict_lines(evaluation.verdict.to_json())))
+
+    def report(self, announced: bool) -> None:
+        """Write the model card and the report, once the run has finished."""
+        if world.rank() == 0:
+            with self._optional("The verdict is stored, but there is no report", collective=False), world.alone():
+                run = StoredRun.of(self._folder)
+                write_card(self._folder, self._folder.model, run.final_step, run.verdicts(run.evaluations()))
+                write_report([run], self._folder.path / REPORT)
+                (log.info if announced else log.debug)(f"Report: {self._folder.path / REPORT}")
+
+    def raise_any_bug(self) -> None:
         if self._bug is not None:
             raise self._bug
 
-    def _report(self, samples: Samples | None, checks: dict[str, Result], announced: bool) -> None:
-        history, evaluator = History.read(self._folder), self._evaluator
-        if evaluator and (evaluator.after or samples):
-            seen = data.shared_prompts(self._inputs.batches.corpus, evaluator.held_out.corpus)
-            judges = self._inputs.online.judges if self._inputs.online else None
-            evaluation = evaluator.assess(
-                samples, history.traits, history=history, trained_prompts=seen, judge=judges, notes=self._notes
-            )
-            if self._config.eval.samples:
-                self._note_samples(history.step, samples)
-        else:
-            why_not = f"Run {self._folder.command('eval')}."
-            if self._inputs.judged is None:
-                why_not = "Nothing was held out. Set eval.holdout, or run `preftune eval` with unseen --data."
-            evaluation = {"result": conclude({}, training_findings(history), self._notes, why_not)}
-        evaluation["result"] = with_checks(evaluation["result"], checks, self._config.optim.lr)
-        store(self._folder, EVALUATION, evaluation)
-        write_card(self._folder, self._folder.model, history.record["step"])
-        say = log.info if announced else log.debug
-        say("\n".join(verdict_lines(evaluation["result"])))
-        write_report([self._folder], self._folder.path / REPORT)
-        say(f"Report: {self._folder.path / REPORT}")
-
     def _open(self) -> None:
-        for outdated in (EVALUATION, REPORT):
-            (self._folder.path / outdated).unlink(missing_ok=True)
         store_trained_prompts(self._folder, self._inputs.batches.corpus.prompt_keys)
         self._history = history = History.read(self._folder)
         kept = [line for line in history.observations.get("sampled", []) if line["step"] <= history.step]
         self._keep(audit=audit_of(self._inputs.batches.corpus), sampled=kept)
         self._add_seconds("Loading and the reference pass", self._interruption.started)
 
-    def _score_start(self, evaluator: Evaluator, reference: Reference | None, fingerprint: str) -> None:
-        """Gains count from the model as it starts, also where the objective's reference is another or none."""
-        settings, engine = self._config.reference, self._engine
-        if isinstance(reference, PrecomputedReference) and not settings.path:
-            evaluator.score_start(engine, reference)
-            return
-        with closing(PrecomputedReference(engine, Needs(), fingerprint, cache_folder(settings.cache))) as cached:
-            evaluator.score_start(engine, cached)
-
-    def _sample_start(self, evaluator: Evaluator) -> None:
-        if ParallelDims.of(self._config.parallel, world.size()).can_unshard or self._config.sample.server:
-            kept = world.on_main(lambda: self._history.observations.get("first_samples") if self._history else None)
-            evaluator.sample_start(self._engine, kept, self._weights(0))
-            self._keep(first_samples=evaluator.first_samples or kept)
-        elif evaluator.held_out.prompts:
-            note = f"A model split this way cannot generate. Set sample.server, or run {self._folder.command('eval')}."
-            self._notes.append(note)
-            log.info(note)
-
-    def _note_samples(self, step: int, samples: Samples | None) -> None:
-        if samples is None or self._history is None or self._evaluator is None:
-            return
-        metrics = samples.metrics()
-        if step < self._inputs.batches.steps:
-            log.info(f"Step {step}: {samples_line(metrics)}")
-            self._warn_once(sample_findings(metrics, samples, self._history.traits, bool(self._inputs.online)))
-        earlier = [line for line in self._history.observations["sampled"] if line["step"] != step]
-        latest = sample_evidence(samples, self._evaluator.held_out)
-        self._keep(sampled=[*earlier, {"step": step} | metrics], latest_samples=latest)
+    def _keep_samples(self, step: int, metrics: dict[str, Any], shown: list[dict[str, Any]]) -> None:
+        if self._history is not None:
+            earlier = [line for line in self._history.observations["sampled"] if line["step"] != step]
+            self._keep(sampled=[*earlier, {"step": step} | metrics], latest_samples=shown)
 
     def _warn_once(self, findings: Iterable[Finding]) -> None:
         for finding in findings:

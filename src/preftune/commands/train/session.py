@@ -38,6 +38,7 @@ from preftune.core.run_folder import SAMPLES, RunFolder
 from preftune.core.types import Totals
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.data import custom_template
+from preftune.evaluation.stored_run import StoredRun
 from preftune.models.device import choose_device
 from preftune.models.precision import dtype_name
 from preftune.models.quantized import check_quantizer
@@ -148,7 +149,8 @@ class _Session:
             self.cleanup.callback(reference.close)
 
         learner = Learner(engine, inputs.objective, reference, optimizer, inputs.batches.corpus.max_tokens)
-        monitor = Monitor(inputs, engine, folder, self.interruption, partial(self._weights, engine))
+        monitor = Monitor(inputs, engine, folder, self.interruption, self.identity["fingerprints"]["model"])
+        self.cleanup.callback(monitor.close)
         trackers = self._trackers(checkpoint) if world.rank() == 0 else None
         listeners = [monitor.observe, *([trackers.log] if trackers else []), *(callbacks if world.rank() == 0 else [])]
         loop: Loop
@@ -180,7 +182,7 @@ class _Session:
             listeners=listeners,
             share_of_peak=self.plan.share_of_peak,
         )
-        monitor.begin(reference, self.identity["fingerprints"]["model"], loop.seconds_to_go_on)
+        monitor.begin(reference, loop.seconds_to_go_on)
         if checkpoint is not None:
             loop.restore(checkpoint)
         first_step, interrupted = loop.state.step, loop.run()
@@ -188,19 +190,28 @@ class _Session:
             log.warning("train.max_time left no time for a step, after loading and what is kept for saving. Raise it.")
         if loop.state.step > 0 or not interrupted:
             self._write_model(loop, bool(self.job_engine) and not interrupted)
-        self._finish(loop, interrupted, validations.get("test"))
-        monitor.end(loop.state.step, finished=self.status == "finished", announced=not self.job_engine)
+        self._finish(loop, interrupted or self._conclude(loop, monitor, validations.get("test")))
+        if self.status == "finished":
+            monitor.report(announced=not self.job_engine)
+        monitor.raise_any_bug()
 
-    def _finish(self, loop: Loop, interrupted: str | None, test: Validation | None) -> None:
-        state = loop.state
-        if state.early_stop and not interrupted:
-            log.info(f"Stopped early at step {state.step}: {state.early_stop}.")
-        if test and not interrupted:
-            try:
+    def _conclude(self, loop: Loop, monitor: Monitor, test: Validation | None) -> str | None:
+        """Score the test data and give the verdict, or else return why that was interrupted."""
+        if loop.state.early_stop:
+            log.info(f"Stopped early at step {loop.state.step}: {loop.state.early_stop}.")
+        try:
+            if test:
                 loop.score("test", test)
-            except Interrupted as reason:
-                interrupted = str(reason)
-                loop.save()
+            if not self.job_engine:
+                with loop.keeping_steps():
+                    monitor.judge(loop.state.step, loop.seconds_to_save)
+        except Interrupted as reason:
+            loop.save()
+            return f"{reason}, before the verdict"
+        return None
+
+    def _finish(self, loop: Loop, interrupted: str | None) -> None:
+        state = loop.state
         if interrupted:
             self._say_stopped(f"at step {state.step} of {loop.batches.steps}", interrupted)
         self._set_status(
@@ -232,7 +243,7 @@ class _Session:
                 with suppress(RunError, OSError):
                     loop.save()  # with checkpoint.keep_last=0, these weights are nowhere else
             raise RunError(f"{error} Make room and add --resume, {self.checkpoints.restart_point()}.") from error
-        world.on_main(lambda: folder.update_record(model_files=model_files(folder.model)))
+        world.on_main(lambda: folder.update_record(model_files=model_files(folder.model), model_step=loop.state.step))
 
     def note_failure(self, **entries: Any) -> None:
         if self.status == "running" and world.rank() == 0:
@@ -276,7 +287,10 @@ class _Session:
     def _open_folder(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
         """The record comes first: it is what marks the folder as a run's."""
         inputs, source = self.inputs, self.inputs.policy.source
-        tracking = self._tracking(checkpoint) if self.folder.holds_run else {}
+        tracking = {}
+        if self.folder.holds_run:
+            StoredRun.of(self.folder).reopen()
+            tracking = self._tracking(checkpoint)
         self.folder.update_record(
             status="running",
             error=None,

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from preftune.evaluation.selection import widened
 from preftune.evaluation.statistics import mean_of
 from preftune.evaluation.subject import Subject
 
@@ -21,18 +20,40 @@ _ROUND_OFF = 1e-4
 
 
 class Check(ABC):
-    """Every process makes each call."""
+    """Something that tuning should not make worse. Every process makes each call."""
 
-    identity: Any  # JSON values: all that decides `measure`, beside the model
+    identity: Any  # JSON values: all that decides what the models are asked
     generates = True
     is_required = True  # else a starting model that cannot take it is no reason to withhold `better`
 
     @abstractmethod
-    def measure(self, model: Subject, before: Any = None) -> Any:
-        """JSON values. For the tuned model, `before` is what the start gave."""
+    def measure_start(self, start: Subject) -> None:
+        """Do the start's part ahead of `result`, so that the two models need not take turns in memory."""
+
+    @abstractmethod
+    def result(self, start: Subject, tuned: Subject) -> Result: ...
+
+
+class FixedCheck(Check):
+    """A check that measures each model once, on the same items."""
+
+    @abstractmethod
+    def measure(self, model: Subject) -> Any:
+        """Return JSON values."""
 
     @abstractmethod
     def compare(self, before: Any, after: Any) -> Result: ...
+
+    def measure_start(self, start: Subject) -> None:
+        self._measured(start)
+
+    def result(self, start: Subject, tuned: Subject) -> Result:
+        return self.compare(self._measured(start), self._measured(tuned))
+
+    def _measured(self, model: Subject) -> Any:
+        sampler = model.get_sampler()
+        sampling = sampler.settings.seed, sorted(sampler.stops)
+        return model.remembered((self.identity, sampling), lambda: self.measure(model))
 
 
 def paired(
@@ -41,19 +62,18 @@ def paired(
     tolerance: float,
     measure: str,
     higher_is_better: bool = True,
-    among: int = 1,
     **owners: Any,
 ) -> Result:
     """It is `harmed` where the whole interval of the change is a loss beyond the tolerance.
 
-    `owners` are as for `mean_of`. By default each value is an item of its own. `among` is as for `widened`.
+    `owners` are as for `mean_of`. By default each value is an item of its own.
     """
     before, after = np.asarray(before, np.float64), np.asarray(after, np.float64)
     if not (np.isfinite(before).all() and np.isfinite(after).all()):
         return without_figures("Some scores are NaN or infinite.", failed=True)
     owners = {"prompts": np.arange(len(before))} | owners
     items = len(np.unique([owners["prompts"], owners.get("partners", owners["prompts"])]))
-    change = widened(mean_of("change", after - before, **owners), "change", among, items)
+    change = mean_of("change", after - before, **owners)
     low, high = change["change_interval"]
     return {
         "measure": measure,

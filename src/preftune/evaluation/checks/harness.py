@@ -17,14 +17,14 @@ from preftune.core.errors import InputError, Interrupted, RunError, first_line
 from preftune.core.types import Answer, Example, prompt_key
 from preftune.data.io.values import common_prefix_length
 from preftune.data.prompts import Prompt
-from preftune.evaluation.checks import FEWEST_ITEMS, Check, Result, example, paired, worst
+from preftune.evaluation.checks import FEWEST_ITEMS, FixedCheck, Result, example, paired, worst
 from preftune.evaluation.subject import Subject
 from preftune.sampling.journal import key_of
 
 _TOLERANCE, _MAX_TOKENS = 0.02, 256
 
 
-class HarnessCheck(Check):
+class HarnessCheck(FixedCheck):
     """Prompts are the task's own text, with no chat template, as the harness has it by default."""
 
     def __init__(
@@ -64,7 +64,7 @@ class HarnessCheck(Check):
         ]
         self.identity = "lm_eval", version("lm_eval"), self._metric, key_of(content, configs)
 
-    def measure(self, model: Subject, before: Any = None) -> Any:
+    def measure(self, model: Subject) -> Any:
         with _library(RunError, "lm-evaluation-harness failed"):
             return self._rows(self._evaluate(_Answerer(model, self._tokenizer, self._context)))
 

@@ -10,7 +10,7 @@ import xxhash
 
 from preftune.core.types import Answer, Example
 from preftune.data.tokenization.tokenizer import BatchTokenizer
-from preftune.evaluation.checks import Check, Result, example, paired, worst
+from preftune.evaluation.checks import FixedCheck, Result, example, paired, worst
 from preftune.evaluation.comparison import Comparison, Scored
 from preftune.evaluation.statistics import wins
 from preftune.evaluation.subject import Subject
@@ -22,7 +22,7 @@ _PIECE_TOKENS, _FEWEST_PIECES = 512, 8
 _PROMPT_TOKENS = 48  # of its end, in an example
 
 
-class ScoredCheck(Check):
+class ScoredCheck(FixedCheck):
     generates = False
 
     def __init__(self, examples: Sequence[Example], tokenizer: Any, tolerance: float | None, rewards: bool) -> None:
@@ -31,7 +31,7 @@ class ScoredCheck(Check):
         keys = b"".join(content_key(one.prompt, answer) for one in examples for answer in one.answers)
         self.identity = "scores", xxhash.xxh3_128_hexdigest(keys), [len(one.answers) for one in examples]
 
-    def measure(self, model: Subject, before: Any = None) -> Any:
+    def measure(self, model: Subject) -> Any:
         return [[float(one.sum(dtype=np.float64)) for one in own] for own in model.logps(self._examples)]
 
     def compare(self, before: Any, after: Any) -> Result:

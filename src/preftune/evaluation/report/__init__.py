@@ -12,36 +12,29 @@ from markupsafe import Markup
 
 from preftune.core.console import printable
 from preftune.core.paths import write_atomically
-from preftune.core.run_folder import RunFolder
 from preftune.evaluation.harm import check_rows
 from preftune.evaluation.report.page import RunPage, page_of
 from preftune.evaluation.report.rounds import rounds_page
 from preftune.evaluation.rounds import Line
-from preftune.evaluation.run_view import comparable_evaluations
+from preftune.evaluation.stored_run import Evaluation, StoredRun, on_common_data
+from preftune.evaluation.verdict import Verdict
 
 
-def write_report(
-    folders: Sequence[RunFolder], out: Path, short_names: bool = False, evaluation: str | None = None
-) -> None:
-    """`short_names` suits runs that lie in one folder. `evaluation` names another file than the run's own."""
-    files = [evaluation] if evaluation else comparable_evaluations(folders)
-    runs = [
-        RunPage.read(folder, folder.path.name if short_names else None, file)
-        for folder, file in zip(folders, files, strict=True)
-    ]
-    write_atomically(out, _templates().get_template("page.html").render(page_of(runs)))
+def write_report(runs: Sequence[StoredRun], out: Path) -> None:
+    pages = [RunPage(run.folder, run.name, run.chosen_among, run.shown) for run in on_common_data(runs)]
+    write_atomically(out, _templates().get_template("page.html").render(page_of(pages)))
 
 
-def write_rounds_report(summary: dict[str, Any], lines: Sequence[Line], evaluation: dict[str, Any], out: Path) -> None:
+def write_rounds_report(summary: dict[str, Any], lines: Sequence[Line], evaluation: Evaluation, out: Path) -> None:
     """`evaluation` is the best round's."""
     write_atomically(out, _templates().get_template("rounds.html").render(rounds_page(summary, lines, evaluation)))
 
 
 def write_antislop_report(
-    result: dict[str, Any], patterns: Sequence[Line], samples: Sequence[Line], temperature: float, out: Path
+    verdict: Verdict, patterns: Sequence[Line], samples: Sequence[Line], temperature: float, out: Path
 ) -> None:
     changed_first = sorted(samples, key=lambda one: one["answers"][0] == one["answers"][1])
-    page = {"result": result, "patterns": patterns, "samples": changed_first, "temperature": temperature}
+    page = {"verdict": verdict, "patterns": patterns, "samples": changed_first, "temperature": temperature}
     write_atomically(out, _templates().get_template("antislop.html").render(page))
 
 

@@ -14,7 +14,8 @@ from markupsafe import Markup
 from preftune.evaluation.evidence import prompt_text
 from preftune.evaluation.ranking import rank
 from preftune.evaluation.report.charts import Series, histogram, line_chart, scatter
-from preftune.evaluation.run_view import RunView
+from preftune.evaluation.stored_run import Evaluation, StoredRun
+from preftune.evaluation.summary import judges_in
 from preftune.sampling.sample import text_of
 
 _COLOURS = 6
@@ -31,6 +32,8 @@ _FIGURES = {
     "logps/chosen_change": ("Change in chosen log-probability", "+.2f"),
     "logps/rejected_change": ("Change in rejected log-probability", "+.2f"),
     "samples": ("Sampled answers", ",d"),
+    "samples/changed": ("Share of answers that changed", ".2f"),
+    "samples/style": ("Share of answers that read like the preferred ones", ".2f"),
     "samples/ended": ("Share of answers that end by themselves", ".2f"),
     "samples/length": ("Answer length, in tokens", ".0f"),
     "samples/repetition": ("Share of phrases that are repeats", ".2f"),
@@ -41,6 +44,7 @@ _FIGURES = {
     "samples/tool_errors": ("Tool errors in an episode", ".2f"),
     "samples/reward": ("Judge's mean reward", ".3f"),
     "samples/reward_change": ("Change in the judge's reward", "+.3f"),
+    "samples/greedy/reward": ("Judge's mean reward, with greedy decoding", ".3f"),
     "samples/win_rate": ("Judge's win rate", ".2f"),
 }
 _CURVES = {
@@ -63,8 +67,18 @@ _CURVES = {
 _SAMPLED_CURVES = ("samples/ended", "samples/length", "samples/repetition", "samples/kl")
 
 
-class RunPage(RunView):
+class RunPage(StoredRun):
     """What the page shows of one run."""
+
+    @property
+    def evidence(self) -> dict[str, Any]:
+        return self.evaluation.evidence
+
+    def other_evaluations(self) -> list[Evaluation]:
+        """Return the other evaluations of the same weights, so that the page hides none."""
+        if not self.evaluation.evidence:
+            return []
+        return [one for one in self.evaluations(self.evaluation.weights or None) if one.file != self.evaluation.file]
 
     @property
     def about(self) -> str:
@@ -79,7 +93,7 @@ class RunPage(RunView):
 
     def margin_charts(self) -> list[Markup]:
         charts = []
-        if bins := self.evaluation.get("histogram"):
+        if bins := self.evidence.get("histogram"):
             charts.append(
                 histogram(
                     "Held-out pairs, by reward margin",
@@ -88,14 +102,14 @@ class RunPage(RunView):
                     bins["edges"],
                 )
             )
-        if points := self.evaluation.get("points"):
+        if points := self.evidence.get("points"):
             charts.append(scatter("Reward margin against length", "tokens in chosen minus tokens in rejected", points))
         return charts
 
     def samples(self) -> list[dict[str, Any]]:
         """Those of the evaluation, or else the newest taken during training. The changed ones come first."""
         during = self.history.observations.get("latest_samples", [])
-        return sorted(self.evaluation.get("samples") or during, key=lambda one: one["answers"][0] == one["answers"][1])
+        return sorted(self.evidence.get("samples") or during, key=lambda one: one["answers"][0] == one["answers"][1])
 
     def scored_samples(self) -> list[dict[str, Any]]:
         """Some prompts of the last step that was logged, each with its distinct answers, the best first."""
@@ -109,7 +123,7 @@ class RunPage(RunView):
 
     def shading_scale(self) -> float:
         """The change in log-probability that gets the deepest shade."""
-        examples = self.evaluation.get("wrong", []) + self.evaluation.get("right", [])
+        examples = self.evidence.get("wrong", []) + self.evidence.get("right", [])
         sizes = sorted(abs(change) for one in examples for answer in one["answers"] for _, change in answer["tokens"])
         return float(sizes[int(0.95 * len(sizes))] or sizes[-1] or 1.0) if sizes else 1.0
 
@@ -140,9 +154,11 @@ def page_of(runs: Sequence[RunPage]) -> dict[str, Any]:
 
 
 def _figures(runs: Sequence[RunPage]) -> Iterator[tuple[str, list[dict[str, str]]]]:
-    for name, (label, form) in _FIGURES.items():
+    results = [run.verdict.figures for run in runs]
+    parts = {name: (f"Mean score of {label}", ".3f") for result in results for label, name in judges_in(result).items()}
+    for name, (label, form) in (_FIGURES | parts).items():
         cells = []
-        for result in (run.result for run in runs):
+        for result in results:
             keys = {"value": name, "before": f"{name}_before"}
             cell = {part: format(result[key], form) for part, key in keys.items() if key in result}
             if interval := result.get(f"{name}_interval"):

@@ -10,14 +10,16 @@ from markupsafe import Markup
 from preftune.evaluation.report.charts import Series, line_chart
 from preftune.evaluation.rounds import FIGURES, Line
 from preftune.evaluation.statistics import shown
+from preftune.evaluation.stored_run import Evaluation
 from preftune.sampling.counts import counts_line
 
 
-def rounds_page(summary: dict[str, Any], lines: Sequence[Line], evaluation: dict[str, Any]) -> dict[str, Any]:
+def rounds_page(summary: dict[str, Any], lines: Sequence[Line], evaluation: Evaluation) -> dict[str, Any]:
     return {
         "summary": summary,
-        "evaluation": evaluation,
-        "samples": sorted(evaluation["samples"], key=lambda one: one["answers"][0] == one["answers"][1]),
+        "verdict": evaluation.verdict.as_one_of(len(lines) - 1, "rounds"),
+        "temperature": evaluation.evidence["temperature"],
+        "samples": sorted(evaluation.evidence["samples"], key=lambda one: one["answers"][0] == one["answers"][1]),
         "headings": [heading for heading, _ in FIGURES.values()],
         "rows": list(map(_row, lines)),
         "charts": [_chart(name, lines) for name in ("reward", "win_rate", "length")],

@@ -1,0 +1,84 @@
+"""From a config to what `compare` takes: its settings, and each model as a subject."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from preftune.commands.sampling import continues
+from preftune.commands.setup import loaded_engine
+from preftune.config import Config
+from preftune.core.paths import cache_root
+from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.settings import Sampling, Settings
+from preftune.objectives.traits import Traits
+from preftune.sampling.config import SampleConfig, as_list
+from preftune.sampling.sampler import Weights
+from preftune.scoring.engine import Engine, EngineSpec
+
+T = TypeVar("T")
+_NO_PROMPTS_TOKENS = 64
+
+
+def comparison_settings(config: Config, held_out: HeldOut | None, traits: Traits, online: bool) -> Settings:
+    """Return the settings of a run's own comparison, which `eval` repeats. `online` is whether it had a judge."""
+    asked, own = config.eval, config.sample
+    usual_tokens = own.max_tokens if online else held_out.answer_tokens if held_out else _NO_PROMPTS_TOKENS
+    usual_temperature = own.temperature if online else 1.0
+    # Without training's top_p and min_p, so that runs which differ in those can be compared.
+    sampling = Sampling(
+        max_tokens=asked.sample_tokens or usual_tokens,
+        temperature=usual_temperature if asked.temperature is None else asked.temperature,
+        seed=asked.holdout_seed(config.train),
+        stop=tuple(as_list(own.stop)),
+        is_fixed=asked.sample_tokens is not None,
+        continues=continues(held_out.corpus if held_out else None),
+        plays=True,
+    )
+    return Settings(sampling, traits, config.optim.lr)
+
+
+def job_settings(own: SampleConfig, is_text: bool, traits: Traits, lr: float | None) -> Settings:
+    """Return the settings of a job's comparison, in which held-out prompts are answered as all others are."""
+    keys = own.model_dump(include={"max_tokens", "temperature", "seed", "top_p", "min_p"})
+    return Settings(Sampling(**keys, stop=tuple(as_list(own.stop)), continues=is_text), traits, lr, "sample.max_tokens")
+
+
+def answer_cache(config: Config) -> Path | None:
+    return cache_root() / "checks" if config.reference.cache else None
+
+
+class OneAtATime:
+    """Keeps one model open, as an engine or a server, and closes it before it opens another."""
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._key: Hashable = None
+        self._opened: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def get(self, key: Hashable, opener: Callable[[], AbstractContextManager[T]]) -> T:
+        if key != self._key:
+            self.close()
+            self._opened, self._key = self._stack.enter_context(opener()), key
+        return self._opened
+
+    def close(self) -> None:
+        self._key = self._opened = None
+        self._stack.close()
+
+    def weights(self, version: Any, spec: EngineSpec) -> Weights:
+        """Return weights that load from `spec` when they are needed."""
+
+        @contextmanager
+        def engine() -> Iterator[Engine]:
+            yield self.get(version, lambda: loaded_engine(spec))
+
+        return Weights(version, engine)

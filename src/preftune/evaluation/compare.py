@@ -1,0 +1,75 @@
+"""The one way in which two models are compared: in a run, and in `eval`, `export`, `sweep`, `rounds` and `antislop`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from preftune.evaluation.checks.suite import Checks
+from preftune.evaluation.health import Finding
+from preftune.evaluation.settings import Settings
+from preftune.evaluation.statistics import Metrics
+from preftune.evaluation.stored_run import Evaluation
+from preftune.evaluation.subject import Subject
+from preftune.evaluation.verdict import Verdict
+
+
+@dataclass
+class Assessment:
+    """What some data shows of two models."""
+
+    figures: Metrics = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    why_not: str = ""  # what to do if the figures are absent, or rest on too few prompts
+    evidence: dict[str, Any] = field(default_factory=dict)  # JSON values, for the report
+
+
+class Evaluator(ABC):
+    """Data on which tuning should show a gain, with the way to measure that. Every process makes each call."""
+
+    @abstractmethod
+    def measure_start(self, start: Subject, settings: Settings) -> None: ...
+
+    @abstractmethod
+    def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None: ...
+
+    @abstractmethod
+    def assess(self, settings: Settings) -> Assessment:
+        """Work out the figures, with neither model at hand. A judge's model may load now."""
+
+
+@dataclass
+class NoData(Evaluator):
+    """Stands in where nothing was held out, so that the checks alone decide."""
+
+    assessment: Assessment
+
+    def measure_start(self, start: Subject, settings: Settings) -> None:
+        """There is nothing to measure."""
+
+    def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
+        """There is nothing to measure."""
+
+    def assess(self, settings: Settings) -> Assessment:
+        return self.assessment
+
+
+def compare(start: Subject, tuned: Subject, data: Evaluator, checks: Checks, settings: Settings) -> Evaluation:
+    """Measure both models alike on `data` and `checks`, and give the verdict with its evidence.
+
+    The start goes first and the tuned model second, since only one may fit into memory. Every process calls this.
+    """
+    try:
+        data.measure_start(start, settings)
+        checks.measure_start(start)
+        data.measure_tuned(start, tuned, settings)
+        results = checks.compare(start, tuned)
+    finally:
+        start.save_cache()
+    start.release()
+    tuned.release()
+    found = data.assess(settings)
+    verdict = Verdict.decide(found.figures, found.findings, results, found.notes, found.why_not, settings.lr)
+    return Evaluation(verdict, found.evidence | {"settings": settings.identity})
