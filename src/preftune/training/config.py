@@ -130,7 +130,7 @@ class CheckConfig(Section):
     limit: int | None = Field(default=None, gt=0)
     """Use only so many rows, from the start."""
     max_tokens: int = Field(default=256, gt=0)
-    """The most tokens in an answer for the judge."""
+    """The most tokens in an answer for the judge, after any thought."""
     columns: dict[str, str] = Field(default_factory=dict)
     """As `data.columns`."""
     encoding: str | None = None
@@ -165,7 +165,7 @@ class EvalConfig(Section):
     samples: int | None = Field(default=None, ge=0)
     """Held-out prompts to generate on, at each validation and at the end; 0 for none. Default: 16, at the end only."""
     sample_tokens: int | None = Field(default=None, gt=0)
-    """The most tokens in a sampled answer. Default: twice a long held-out answer, from 64 to 512."""
+    """The most tokens in a sampled answer. Default: twice a long held-out one, from 64 to 512, after any thought."""
     temperature: float | None = Field(default=None, ge=0)
     """For those answers, and those of checks with a judge. Default: 1, or an online run's own; in checks, 0."""
     stop: StopConfig | None = None
