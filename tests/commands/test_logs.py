@@ -26,8 +26,8 @@ def step(said, tool, found):
     return [assistant(said, tool_calls=[call]), {"role": "tool", "content": found}]
 
 
-def attempt(task, score, *turns):
-    return {"task": task, "score": score, "messages": [user(f"w4{task} w1"), *turns]}
+def attempt(task, score, *turns, wording="w1"):
+    return {"task": task, "score": score, "messages": [user(f"w4{task} {wording}"), *turns]}
 
 
 ROWS = [
@@ -35,7 +35,7 @@ ROWS = [
     attempt(1, 0, assistant("bad")),
     attempt(0, 0, *step("w2 w0 w3", "w4", "w5 w6"), *step("w12 w0 w13", "w14", "w15")),
     attempt(1, 3, *step("w16 w0", "w17", "w18"), assistant("good")),
-    attempt(0, 1, *step("w19", "w4", "w20"), assistant("bad")),
+    attempt(0, 1, *step("w19", "w4", "w20"), assistant("w21 w0 w22"), user("w23"), assistant("bad"), wording="w24 w25"),
 ]
 PAIRS = [[(0, 2), (0, 4), (4, 2)], [(3, 1)]]  # of each task
 GOOD = torch.tensor([row["score"] == 3 for row in ROWS])

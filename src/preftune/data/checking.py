@@ -143,7 +143,7 @@ def _sample(corpus: Corpus, tokenizer: Any, prompt_alone: bool) -> dict[str, Any
         mask = np.ones(len(answer.tokens), bool) if answer.scored is None else answer.scored
         starts = {start for start, _ in answer.branches}
         edges = sorted(starts.union((np.flatnonzero(mask[1:] != mask[:-1]) + 1).tolist()))
-        found = []
+        found: list[dict[str, Any]] = []
         for start, tokens in zip([0, *edges], np.split(answer.tokens, edges), strict=True):
             if "own_prompt" in form and start == 0 and 1 in starts and not mask[0]:
                 continue  # the token that only carries the branch
