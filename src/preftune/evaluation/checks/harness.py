@@ -18,6 +18,7 @@ from preftune.core.types import Answer, Example, prompt_key
 from preftune.data.io.values import common_prefix_length
 from preftune.data.prompts import Prompt
 from preftune.evaluation.checks import FEWEST_ITEMS, FixedCheck, Result, example, paired, worst
+from preftune.evaluation.settings import Sampling
 from preftune.evaluation.subject import Subject
 from preftune.sampling.journal import key_of
 
@@ -56,13 +57,13 @@ class HarnessCheck(FixedCheck):
         self._higher = next(iter(outcome["higher_is_better"].values())).get(self._metric) is not False
         if len(self._rows(outcome)) < FEWEST_ITEMS:
             raise InputError(f"it takes {FEWEST_ITEMS} items to show a loss. Raise its limit.")
-        self.generates = trial.generates
+        self.generates = bool(trial.lengths)
         content = [(one["doc_hash"], one["target_hash"], one["arguments"]) for one in samples]
         configs = [
             {key: value for key, value in own.items() if key in ("metric_list", "filter_list")}
             for own in outcome["configs"].values()
         ]
-        self.identity = "lm_eval", version("lm_eval"), self._metric, key_of(content, configs)
+        self.identity = "lm_eval", version("lm_eval"), self._metric, key_of(content, configs, sorted(trial.lengths))
 
     def measure(self, model: Subject) -> Any:
         with _library(RunError, "lm-evaluation-harness failed"):
@@ -101,7 +102,7 @@ class _Answerer:
 
     def __init__(self, model: Subject | None, tokenizer: Any, context: int) -> None:
         self._model, self._tokenizer, self._context = model, tokenizer, context
-        self.generates = False
+        self.lengths: set[int] = set()  # the limits of the answers that were asked for
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         groups: dict[tuple[int, ...], list[tuple[int, Answer]]] = {}  # a question's choices share its tokens
@@ -124,19 +125,23 @@ class _Answerer:
         raise ValueError("it takes a perplexity over whole documents. Give the text as the check's data instead")
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        self.generates, prompts = True, []
-        for request in requests:
-            ids = np.array(self._ids(request.args[0]), np.int32)
-            prompts.append(Prompt(Example(ids, ()), prompt_key(ids), {"prompt": request.args[0]}, {}))
+        """Answer greedily, each request with its own length and stop texts."""
+        from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+
+        groups: dict[tuple[int, tuple[str, ...]], dict[int, Prompt]] = {}
+        for index, request in enumerate(requests):
+            text, given = request.args[:2]
+            ids, settings = np.array(self._ids(text), np.int32), normalize_gen_kwargs(given, _MAX_TOKENS)
+            key = settings["max_gen_toks"], tuple(filter(None, settings["until"]))
+            groups.setdefault(key, {})[index] = Prompt(Example(ids, ()), prompt_key(ids), {"prompt": text}, {})
+        self.lengths |= {max_tokens for max_tokens, _ in groups}
+        texts = [""] * len(requests)
         if self._model is None:
-            return [""] * len(requests)
-        most = max(request.args[1].get("max_gen_toks", _MAX_TOKENS) for request in requests)
-        texts = []
-        for request, answer in zip(requests, self._model.answers(prompts, most, continues=True), strict=True):
-            until, text = request.args[1].get("until") or [], answer.text
-            for stop in filter(None, [until] if isinstance(until, str) else until):
-                text = text.partition(stop)[0]
-            texts.append(text)
+            return texts
+        for (max_tokens, stop), prompts in groups.items():
+            answers = self._model.sample(list(prompts.values()), Sampling(max_tokens, stop=stop, continues=True))
+            for index, answer in zip(prompts, answers, strict=True):
+                texts[index] = postprocess_generated_text(answer.text, list(stop), None)
         return texts
 
     def _ids(self, text: str, lead_needed: bool = False) -> list[int]:
