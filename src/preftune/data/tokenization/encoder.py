@@ -157,7 +157,7 @@ class TokenEncoder:
         With `rewards`, a chat is left as the template writes it whole, since that is what a reward model is given.
         """
         self._by_turn = config.version > 1 and not rewards
-        self._in_windows = config.version > 2
+        self._version = config.version
         self._tokenizer, self.processor = tokenizer, processor
         self._stop_tokens = list(stop_tokens)
         self._batch_tokenizer = BatchTokenizer(tokenizer)
@@ -192,7 +192,9 @@ class TokenEncoder:
 
     @cached_property
     def _writer(self) -> ChatWriter:
-        return ChatWriter(self._tokenizer, self._template, self._stop_tokens, self._by_turn, self._in_windows)
+        return ChatWriter(
+            self._tokenizer, self._template, self._stop_tokens, self._by_turn, in_windows=self._version > 2
+        )
 
     @cached_property
     def _picture_writer(self) -> ChatWriter:
@@ -201,7 +203,7 @@ class TokenEncoder:
         if self._setting == "none" or not source or self._sanitizes:
             raise InputError("pictures need a chat template that writes them. Set data.template to auto or a file.")
         template = ChatTemplate(self._tokenizer, source, self.processor.placeholder)
-        return ChatWriter(self._tokenizer, template, self._stop_tokens, self._by_turn, self._in_windows)
+        return ChatWriter(self._tokenizer, template, self._stop_tokens, self._by_turn, in_windows=self._version > 2)
 
     def has_markers(self, prompt: str, pictures: bool) -> bool:
         """Whether a plain prompt looks as if it had been through a chat template. Only `auto` asks."""
@@ -251,7 +253,11 @@ class TokenEncoder:
         """Sampled ids do not, once the text was edited or under another tokenizer."""
         if not answer.token_ids or answer.text is None:
             return False
-        if answer.ended and self._tokenizer.decode(answer.token_ids).strip() == answer.text.strip():
+        if (
+            self._version > 2
+            and answer.ended
+            and self._tokenizer.decode(answer.token_ids).strip() == answer.text.strip()
+        ):
             return True  # a text in `sample.stop` has ended it, and no stop token
         said, end = (answer.token_ids, []) if answer.ended is False else (answer.token_ids[:-1], answer.token_ids[-1:])
         return self._control_ids.issuperset(end) and self._tokenizer.decode(said).strip() == answer.text.strip()
@@ -460,7 +466,7 @@ class TokenEncoder:
         earlier, ids, has_break = EditedText(), Ids(), False
         for kept, added, spans in branches:
             has_break |= BREAK in added
-            cut = 0 if has_break and not self._in_windows else self._last_boundary(earlier, kept)
+            cut = 0 if has_break and self._version < 3 else self._last_boundary(earlier, kept)
             dropped = self.encode([earlier.since(cut)])[0] if cut else []
             if not dropped or ids[-len(dropped) :] != dropped:
                 cut, dropped = 0, ids
