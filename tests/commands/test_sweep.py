@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import preftune
 from preftune.commands.sweep.grid import grid_from_flags, points_of
+from preftune.core.yaml_text import read_yaml
 from preftune.data import preparing
 from preftune.training.step import Learner
 
@@ -86,6 +87,18 @@ def test_a_stopped_sweep_resumes_and_may_grow(speaker, rows, tmp_path, monkeypat
         with pytest.raises(preftune.InputError, match=said):
             statuses([5e-3, 1e-3], resume=True, **changed)
     assert len(steps) == 3 * 4
+
+
+def test_a_sweep_of_an_earlier_release_reads_its_data_alike_in_every_run(speaker, rows, tmp_path):
+    def versions(name, over, data, **more):
+        settings = SMALL | {"train": {"batch_size": 16, "max_steps": 1}}
+        result = preftune.sweep(model=speaker, data=data, out=tmp_path / name, over=over, **settings, **more)
+        return sorted(read_yaml(Path(run["path"]) / "config.yaml")["data"]["version"] for run in result["runs"])
+
+    assert versions("old", {"optim.lr": [1e-3]}, {"path": rows, "version": 2}) == [2]
+    assert versions("old", {"optim.lr": [2e-3, 1e-3]}, rows, resume=True) == [2, 2]
+    assert versions("both", {"data.version": [2]}, rows) == [2]
+    assert versions("both", {"data.version": [2, 3]}, rows, resume=True) == [2, 3]
 
 
 @pytest.mark.parametrize(

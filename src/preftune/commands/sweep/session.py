@@ -24,6 +24,7 @@ from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
 from preftune.core.run_folder import RunFolder
 from preftune.core.sweep_folder import SweepFolder
+from preftune.core.yaml_text import read_yaml
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.ranking import rank, ranking_lines
 from preftune.evaluation.report import write_report
@@ -53,6 +54,8 @@ def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tu
     interruption = Interruption.of(first.train, started)
     with process_group(choose_device(first.model.device)), ExitStack() as cleanup:
         world.on_main(lambda: folder.check_usable(resume))
+        if (stored := world.on_main(partial(_first_data_section, folder))) is not None:
+            runs = [(point, _as_begun(point, config, stored)) for point, config in runs]
         _check(runs, objects)
         cleanup.enter_context(claimed(folder, resume, interruption))
         outcome = world.on_main(partial(_write, folder, runs))
@@ -81,6 +84,19 @@ def _in_sweep(config: Config, out: Path, every: Sequence[Config]) -> Config:
         same["sample_tokens"] = max(lengths)
     held_out = config.eval.model_copy(update=same)
     return config.model_copy(update={"out": str(out), "eval": held_out})
+
+
+def _first_data_section(sweep: SweepFolder) -> dict[str, Any] | None:
+    """Return the stored `data` section of a run that has begun, or None if none has."""
+    files = (RunFolder(path).config_file for path in sorted(sweep.path.glob("*")))
+    return next((read_yaml(file).get("data") or {} for file in files if file.is_file()), None)
+
+
+def _as_begun(point: Point, config: Config, stored: dict[str, Any]) -> Config:
+    """Return a copy that reads data by the rules that the sweep began with, unless the sweep varies those rules."""
+    if "data.version" in point.settings:
+        return config
+    return config.model_copy(update={"data": config.data.as_stored(stored)})
 
 
 def _check(runs: Runs, objects: InMemory) -> None:
