@@ -45,6 +45,19 @@ def test_results_follow_the_order_of_their_calls(shape):
     assert tool_turns(chat_of(row, version=2)) == [(None, f"of {key}") for key in "cabab"]
 
 
+@pytest.mark.parametrize("key", ["tool_call_id", "tool_call_ids", "call_id", "tool_use_id", "id"])
+@pytest.mark.parametrize("ids", [("a", "b"), (0, 1)])
+def test_results_are_paired_under_any_usual_name_for_the_id(key, ids):
+    answered = [{"role": "tool", key: [one] if key.endswith("s") else one, "content": f"of {one}"} for one in ids]
+    chat = chat_of({"messages": [user("Go"), calls(*ids), *reversed(answered), assistant("Done")]})
+    assert tool_turns(chat) == [(f"get_{one}", f"of {one}") for one in ids]
+
+
+def test_a_results_own_id_is_not_taken_for_its_calls():
+    turns = [user("Go"), calls("a"), {"role": "tool", "id": "message 3", "content": "of a"}, assistant("Done")]
+    assert prepared([{"messages": turns}], TOKENIZER).audit.totals == {}
+
+
 @pytest.mark.parametrize(
     ("asked", "answered", "is_paired"),
     [("ab", "b", False), ("a", "x", False), ("ab", "aab", False), ("ab", "a", True), ("aa", "aa", True)],
