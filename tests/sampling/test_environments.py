@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 from scripted import CALL, PROMPT, environment_for, played
@@ -200,6 +201,7 @@ def test_code_that_a_tool_runs_cannot_pass_for_an_environment_that_needs_signals
         ([], "[]", None),
         ([datetime.date(2020, 1, 2)], "[datetime.date(2020, 1, 2)]", ["2020-01-02"]),
         ([{"type": "text", "text": "An oak."}], "An oak.", None),
+        ([np.False_], "[np.False_]", [False]),
         ({"a": [1]}, "{'a': [1]}", "{'a': [1]}"),
     ],
 )

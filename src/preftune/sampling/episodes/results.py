@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from preftune.core.user_code import FAILURES, described
 
 _MOST_DEPTH = 32
@@ -60,6 +62,8 @@ def _plain(value: Any, depth: int, outer: set[int]) -> Any:
         raise HoldsImage
     if value is None or type(value) in (bool, str, bytes):
         return value
+    if isinstance(value, np.bool_):  # its text would be true either way
+        return bool(value)
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if not isinstance(value, Mapping | list | tuple):
