@@ -345,6 +345,13 @@ class OfSwift(ORM):
         return [text[:] == "w3" for text in completions]
 
 
+def forgiving(completions, answer, **kwargs):
+    try:
+        return [text.strip() == right for text, right in zip(completions, answer, strict=True)]
+    except AttributeError:
+        return [0] * len(completions)
+
+
 def with_parser(parser, completion, answer, info, state, **kwargs):
     return parser(completion) == answer == state["answer"] and info == {}
 
@@ -360,6 +367,8 @@ def with_parser(parser, completion, answer, info, state, **kwargs):
         lambda completions, answer, **kwargs: [right in text for text, right in zip(completions, answer, strict=True)],
         lambda completions, **kwargs: [bool(re.match("w3", text)) for text in completions],
         lambda completions, **kwargs: [len(text) == 2 for text in completions],
+        lambda completions, **kwargs: [text.count("w3") for text in completions],
+        forgiving,
         lambda completion, answer: completion[-1]["content"] == answer,
         lambda prompt, completion, **kwargs: completion[-1]["content"] == kwargs["answer"],
         lambda prompt, completion, answer="", **kwargs: completion == answer,
@@ -369,6 +378,13 @@ def with_parser(parser, completion, answer, info, state, **kwargs):
 )
 def test_functions_of_verl_swift_and_verifiers_run_unchanged(function):
     assert scores_of(function, ["w3", "w44", "w3"]) == [1, 0, 1]
+
+
+def test_a_column_does_not_replace_an_option_of_verls_function():
+    def compute_score(solution_str, ground_truth, score=1.0, level=None):
+        return score * level * (solution_str == ground_truth)
+
+    assert scores_of(compute_score, ["w3", "w4"], CHAT | {"score": 0, "level": 2}) == [2, 0]
 
 
 def test_a_function_that_takes_neither_form_is_told_what_it_gets():

@@ -115,6 +115,15 @@ class WatchedMessages(list[dict[str, Any]]):
         self.was_read_as_text |= isinstance(item, str)
         return super().__contains__(item)
 
+    def count(self, item: Any) -> int:
+        self.was_read_as_text |= isinstance(item, str)
+        return super().count(item)
+
+    def __getattr__(self, name: str) -> Any:
+        """Note a method of text, such as `strip`. The function may catch the error, and return 0 for every answer."""
+        self.was_read_as_text |= hasattr(str, name) and not name.startswith("_")
+        raise AttributeError(f"'list' object has no attribute '{name}'")
+
     def __eq__(self, other: object) -> bool:
         self.was_read_as_text |= isinstance(other, str)
         return super().__eq__(other)

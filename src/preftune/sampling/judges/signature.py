@@ -70,7 +70,8 @@ def read_signature(
     for parameter in parameters:
         source, is_optional = sources.get(parameter.name), parameter.default is not parameter.empty
         is_truth = answer_name == "completion" and parameter.name in ("answer", "info")
-        if source is None and not (is_optional and has_settings and not is_truth):
+        is_setting = (is_optional and has_settings and not is_truth) or _is_verls_setting(parameter, names, answer_name)
+        if source is None and not is_setting:
             source = _other_source(parameter.name, columns, signature)
         if source is None and not is_optional:
             raise InputError(_unknown_parameter(name, parameter.name, columns))
@@ -82,6 +83,13 @@ def read_signature(
         offered = _offered(columns, signature)
         signature.keywords = {key: value for key, value in offered.items() if key not in names} | signature.keywords
     return signature
+
+
+def _is_verls_setting(parameter: inspect.Parameter, names: list[str], answer_name: str | None) -> bool:
+    """Whether it is an option such as GSM8K's `score=1.0`. verl passes no columns, so one of that name is not meant."""
+    is_verls = answer_name in _VERL_ANSWER and "ground_truth" in names
+    has_value = parameter.default is not parameter.empty and parameter.default is not None
+    return is_verls and has_value and parameter.name not in _FROM_VERL
 
 
 def _takes_lists(parameters: list[inspect.Parameter], columns: Collection[str]) -> bool:
