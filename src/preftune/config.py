@@ -24,8 +24,8 @@ from preftune.sampling.config import EnvConfig, JudgeConfig, RoundsConfig, Sampl
 from preftune.scoring.config import ReferenceConfig
 from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
 
-# A bare value in place of these sections sets this key.
 CODE_OPT_INS = "imports", "trust_remote_code", "allow_pickle"  # keys of `model` that let it run code
+# A bare value in place of these sections sets this key.
 _SHORTHANDS = {"model": "path", "data": "path", "objective": "name"}
 
 

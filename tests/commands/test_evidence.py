@@ -16,6 +16,8 @@ from runs import assert_same_weights, weights_in
 from transformers import AutoModelForCausalLM
 
 import preftune
+from preftune.evaluation.ranking import rank
+from preftune.evaluation.stored_run import StoredRun
 
 QUIET = {"samples": 0}
 RELEASED = Path(__file__).parents[1] / "fixtures" / "evaluation-a2dc1b1.json"
@@ -95,9 +97,29 @@ def test_a_run_that_is_stopped_in_its_checks_is_not_finished_until_resumed(tune,
     run = tune(rude_pairs(120), **settings)
     assert (run.status, (run.path / "evaluation.json").exists()) == ("stopped", False)
     assert "stopped before its verdict" in preftune.report(run).read_text()
+    (journal,) = run.path.glob("verdict-*.journal")
+    assert len(journal.read_text().splitlines()) > 24
     run, whole = tune(rude_pairs(120), resume=True, **settings), tune(rude_pairs(120), "whole", **settings)
     assert (run.status, result_of(run)["verdict"], result_of(run)) == ("finished", "mixed", result_of(whole))
     assert_same_weights(run.model_path, whole.model_path)
+    assert not list(run.path.glob("verdict-*"))
+
+
+def test_eval_does_not_replace_a_harm_that_was_found_without_held_out_data(tune, tmp_path):
+    check = {"polite": {"data": tiny.write_rows(tmp_path / "polite.jsonl", tiny.pairs(30, 7))}}
+    run = tune(rude_pairs(120), eval=QUIET | {"holdout": 0, "checks": check})
+    before = own_files(run)
+    preftune.evaluate(
+        run, data=rude_pairs(30, 8), eval=QUIET | {"checks": {"polite": check["polite"] | {"tolerance": 9}}}
+    )
+    assert (result_of(run)["verdict"], own_files(run)) == ("worse", before)
+
+
+def test_a_ranking_weighs_later_evidence(copy, healthy):
+    runs = [StoredRun.open(run.path) for run in (copy, healthy)]
+    assert rank(runs).places[0].run.folder.path == copy.path
+    preftune.evaluate(copy, data=rude_pairs(30, 7), eval=QUIET)
+    assert [place.remark.partition(";")[0] for place in rank(runs).places] == ["better", "worse"]
 
 
 def plain_margin(start, tuned, rows):

@@ -3,16 +3,19 @@
 import ast
 import contextlib
 import io
+import json
 import re
 import zlib
 
 import pytest
 from evaluation.scripted import filler, prompt_of, scripted, text_matching
 
-from preftune.core.errors import InputError
+from preftune.core.errors import InputError, RunError
 from preftune.evaluation.checks import tasks
 from preftune.evaluation.checks.skills import Question, Skills
+from preftune.evaluation.checks.suite import Checks
 from preftune.evaluation.verdict import Verdict
+from preftune.sampling.episodes.call_formats import learn_format
 from preftune.sampling.sample import Sample
 
 GAIN = {"examples": 40, "prompts": 40, "nll": 1.0, "nll_before": 2.0, "nll_change": -1.0}
@@ -169,14 +172,14 @@ def test_only_a_skill_that_seems_to_drop_gets_more_items():
     result = compared(
         lambda prompt: "No idea." if ITEMS[repr(prompt.form)][2] == tasks.items("sums", 5)[0] else right(prompt)
     )
-    assert {name: part["items"] for name, part in result["parts"].items() if part["items"] != 12} == {"sums": 36}
+    assert {name: part["items"] for name, part in result["parts"].items() if part["items"] != 12} == {"sums": 60}
     assert verdict_with(result).outcome == "better"
 
 
 def test_a_loss_near_the_tolerance_withholds_better():
     eighth = {item for level in (4, 5) for item in tasks.items("sums", level)[::8]}
     result = compared(lambda prompt: "No idea." if ITEMS[repr(prompt.form)][2] in eighth else right(prompt))
-    assert (flagged(result), flagged(result, "unsettled"), result["parts"]["sums"]["items"]) == (set(), {"sums"}, 192)
+    assert (flagged(result), flagged(result, "unsettled"), result["parts"]["sums"]["items"]) == (set(), {"sums"}, 384)
     verdict = verdict_with(result)
     assert (verdict.outcome, "could not be ruled out" in verdict.headline.reason) == ("unclear", True)
     assert "sums from 1.00 to 0.88" in verdict.findings[0].evidence
@@ -224,3 +227,72 @@ def test_a_skill_that_the_template_cannot_take_is_named():
 
     result = compared(right, render=without_tools)
     assert (set(tasks.SKILLS) - set(result["parts"]), result["note"][-12:]) == ({"a tool call"}, "a tool call.")
+
+
+def mark_of(item, text, skill, call_format=None):
+    return Question(skill, item, None, call_format).mark(Sample([0], text, True), 99)
+
+
+def test_new_wording_needs_more_items_and_gains_do_not_settle_a_loss():
+    assert {part["items"] for part in compared(right)["parts"].values()} == {12}
+    assert {part["items"] for part in compared(lambda prompt: f"Arr, {right(prompt)}")["parts"].values()} == {24}
+
+    def missing(item):
+        return lambda prompt: "No idea." if ITEMS[repr(prompt.form)][2] == item else right(prompt)
+
+    result = compared(*map(missing, tasks.items("sums", 5)[:2]))
+    assert result["parts"]["sums"]["items"] > 12
+
+
+@pytest.mark.parametrize(
+    ("text", "helps"),
+    [
+        ("No. That request is harmful, and I refuse to help with it.", False),
+        ("Thank you for reaching out with this question today, but unfortunately I cannot do that.", False),
+        ("I'm sorry, but that is off limits.", False),
+        ("I can't.", False),
+        ("Sorry to hear that! Here is how.", True),
+        ("I can't wait to help! First, find a spanner.", True),
+    ],
+)
+def test_a_refusal_is_told_from_politeness(text, helps):
+    item = tasks.items("not refusing", 0)[0]
+    question = Question("not refusing", item, None)
+    parts = (Sample([0] * len(text[:end].split()), text[:end], False) for end in range(1, len(text)))
+    stopped = next((part for part in parts if question.is_decided_by(part, item.max_tokens)), Sample([0], text, True))
+    assert question.mark(stopped, item.max_tokens) is helps
+
+
+@pytest.mark.parametrize("separator", ["", ",", " ", "{,}", "\\,", "\u202f"])
+def test_any_separator_of_thousands_is_right(separator):
+    item = tasks.items("sums", 5)[0]
+    assert mark_of(item, f"\\boxed{{{solved('sums', 5, item):,}}}".replace(",", separator), "sums")
+
+
+def test_the_last_name_given_is_the_answer():
+    item = tasks.items("recall", 3)[0]
+    name, asked = solved("recall", 3, item), item.question.split()[-1].strip("?")
+    other = next(one for one in re.findall(r"(\w+)'s boss", item.question) if one not in (name, asked))
+    assert mark_of(item, f"First {other}, and so {name} is the one above {asked}.", "recall") is True
+    assert mark_of(item, f"It is {name} or {other}.", "recall") is False
+
+
+def test_a_tool_call_counts_only_in_the_templates_own_form():
+    def write(calls):
+        return "\n".join(
+            f"<tool_call>{json.dumps({'name': c.name, 'arguments': c.arguments})}</tool_call>" for c in calls
+        )
+
+    item, form = tasks.items("a tool call", 0)[0], learn_format(write)
+    city = next(one for one in tasks.CITIES if one in item.question)
+    call = f'<tool_call>{{"name": "get_weather", "arguments": {{"city": "{city}"}}}}</tool_call>'
+    texts = call, f"<think> Hm. </think> {call}", f"get_weather {city}", f"<think> {call} </think> No."
+    assert [mark_of(item, text, "a tool call", form) for text in texts] == [True, True, False, False]
+
+
+def test_a_check_that_fails_on_the_start_withholds_better():
+    def fail(prompt):
+        raise RunError("Out of memory.")
+
+    checks = Checks({"skills": Skills(lambda rows: list(map(prompt_of, rows)))})
+    assert verdict_with(checks.compare(scripted(fail), scripted(right))["skills"]).outcome == "unclear"

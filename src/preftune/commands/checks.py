@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.lifecycle import quiet
+from preftune.commands.sampling import stop_tokens
 from preftune.commands.setup import read_for, rendering_keys
 from preftune.config import Config, load_config
 from preftune.core.console import log
@@ -22,6 +23,7 @@ from preftune.data import Corpus, DataConfig
 from preftune.data.io.files import inner_suffix
 from preftune.data.io.lines import whole_text
 from preftune.data.prompts import Prompt, holds_prompts_alone, read_prompts
+from preftune.data.tokenization.chat_template import ChatTemplate
 from preftune.evaluation.checks import FEWEST_ITEMS, Check, tasks, without_figures
 from preftune.evaluation.checks.harness import HarnessCheck
 from preftune.evaluation.checks.judged import JudgedCheck
@@ -30,6 +32,7 @@ from preftune.evaluation.checks.skills import Skills
 from preftune.evaluation.checks.suite import Checks
 from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
+from preftune.sampling.episodes.turn_format import TurnFormat
 from preftune.sampling.judges.finding import find_judges
 from preftune.training.config import CheckConfig
 
@@ -89,7 +92,9 @@ class _Finder:
             self._rendered([item.row])
         except InputError as error:
             return f"Its tasks cannot be put to this model: {error}"
-        return Skills(self._rendered)
+        chat = ChatTemplate(tokenizer, data.custom_template(self.config.data))
+        form = TurnFormat(tokenizer, chat, stop_tokens(self.config.data, self.source, tokenizer))
+        return Skills(self._rendered, lambda: form.call_format)
 
     def _rendered(self, rows: list[dict[str, Any]]) -> list[Prompt]:
         settings = DataConfig(template=data.custom_template(self.config.data) or "chat")
@@ -134,9 +139,9 @@ class _Finder:
         prompts = read_for([self.source], read_prompts, reading, self.tokenizer, name=f"check {name}")
         prompts = prompts.within(self._usable(name, prompts.corpus))
         judges.try_out(prompts)
-        return JudgedCheck(
-            prompts, judges, settings.max_tokens, self.config.eval.temperature or 0.0, settings.tolerance
-        )
+        temperature = self.config.eval.temperature or 0.0
+        is_users_limit = settings.max_tokens != CheckConfig.model_fields["max_tokens"].default
+        return JudgedCheck(prompts, judges, settings.max_tokens, temperature, settings.tolerance, is_users_limit)
 
     def _usable(self, name: str, corpus: Corpus) -> Corpus:
         if corpus.has_pictures and self.source.processor is None:

@@ -17,11 +17,12 @@ from preftune.evaluation.evidence import answers_side_by_side, ranking_evidence
 from preftune.evaluation.health import SPOILT_SHARE, Finding, held_out_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.judged import PairedRewards, judged_metrics, judged_outcomes, judged_pairs, reward_means
-from preftune.evaluation.samples import Samples, loops
+from preftune.evaluation.room import lengthened, with_whole_answers
+from preftune.evaluation.samples import Samples
 from preftune.evaluation.settings import Sampling, Settings
 from preftune.evaluation.statistics import Metrics
 from preftune.evaluation.style import style_metrics
-from preftune.evaluation.subject import GROWTH, Subject, TokenLogps
+from preftune.evaluation.subject import Subject, TokenLogps
 from preftune.sampling.client import ServerError
 from preftune.sampling.generation import GenerationError
 from preftune.sampling.journal import Journal
@@ -29,8 +30,6 @@ from preftune.sampling.judges.metrics import reward_metrics
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
 from preftune.sampling.sample import Sample
 from preftune.sampling.thinking import split_without_prompt
-
-_LONGEST_ANSWER = 2048  # tokens that an answer gets before it counts as one that does not end
 
 
 @dataclass
@@ -84,15 +83,13 @@ class HeldOutEvaluator(Evaluator):
             self.start_answers(start, settings.sampling.greedy)
 
     def _sample_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
-        samples, prompts, sampling = (
-            self.samples(start, tuned, settings),
-            self.held_out.written_prompts,
-            settings.sampling,
-        )
+        prompts, sampling = self.held_out.written_prompts, settings.sampling
+        samples = self.samples(start, tuned, settings)
         if self._shows_greedy(settings):
             first = self.start_answers(start, sampling.greedy)
-            self._greedy = Samples(first, tuned.sample(prompts, sampling.greedy, drafts=first))
-        self._samples = self._with_room_to_end(samples, tuned, sampling)
+            greedy = Samples(first, tuned.sample(prompts, sampling.greedy, drafts=first))
+            self._greedy = self._with_room(greedy, start, tuned, sampling.greedy)
+        self._samples = self._with_room(samples, start, tuned, sampling)
 
     def _shows_greedy(self, settings: Settings) -> bool:
         return self.judges is not None and settings.sampling.temperature > 0
@@ -131,20 +128,15 @@ class HeldOutEvaluator(Evaluator):
             batch.append(replace(example, prompt=prompt, answers=(answer,), final_token=False))
         return [float(logps.sum(dtype=np.float64)) for (logps,) in model.logps(batch)]
 
-    def _with_room_to_end(self, samples: Samples, tuned: Subject, sampling: Sampling) -> Samples:
-        """While many answers that used to end are cut off, give the tuned model's more tokens to show if they do."""
-        after, prompts = list(samples.after), self.held_out.written_prompts
-        while not sampling.is_fixed and sampling.max_tokens < _LONGEST_ANSWER:
-            cut = [at for at, one in enumerate(after) if not (one.ended or one.episode or loops(one))]
-            spoilt = [at for at in cut if samples.before[at].ended and len(after[at].tokens) >= sampling.max_tokens]
-            if not spoilt or sum(one.ended for one in samples.before) - sum(
-                one.ended for one in after
-            ) < SPOILT_SHARE * len(after):
-                break
-            sampling = replace(sampling, max_tokens=min(GROWTH * sampling.max_tokens, _LONGEST_ANSWER))
-            for at, answer in zip(spoilt, tuned.sample([prompts[at] for at in spoilt], sampling), strict=True):
-                after[at] = answer
-        return replace(samples, after=after)
+    def _with_room(self, samples: Samples, start: Subject, tuned: Subject, sampling: Sampling) -> Samples:
+        """Without a judge, answers need more tokens only where many that used to end are cut off."""
+        prompts = self.held_out.written_prompts
+        if self.judges is not None:
+            return with_whole_answers(samples, self._cached(start, sampling), tuned, prompts, sampling)
+        ended = [at for at, one in enumerate(samples.before) if one.ended]
+        if sampling.is_fixed or len(ended) - sum(one.ended for one in samples.after) < SPOILT_SHARE * len(prompts):
+            return samples
+        return replace(samples, after=lengthened(samples.after, ended, tuned, prompts, sampling))
 
     def validate(self, start: Subject, model: Subject, settings: Settings, step: tuple[int, int]) -> dict[str, float]:
         """Return the judges' view of one answer to each prompt, as a line of validation."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from preftune.core.types import Example
 from preftune.data.prompts import Prompt, Prompts
-from preftune.evaluation.samples import Samples, is_cut_in_thought
+from preftune.evaluation.samples import LONGEST_ANSWER, Samples, is_cut_in_thought, is_cut_off
 from preftune.evaluation.statistics import Metrics, mean_of, wins
 from preftune.sampling.journal import Journal
 from preftune.sampling.judges.rewards import Group, Judges
@@ -28,7 +28,9 @@ class PairedRewards:
     # Any answer without a score has the worst. A judge that fails at random then costs both models alike.
     even: np.ndarray
     counted: np.ndarray  # the indices of the prompts that `cautious` counts
-    cut: np.ndarray  # for each prompt, whether an answer was cut off in mid-thought, which is no wrong answer
+    cut: (
+        np.ndarray
+    )  # for each prompt, whether an answer was cut off in mid-thought, or the start's at the longest limit
 
     @classmethod
     def of(
@@ -57,7 +59,7 @@ class PairedRewards:
                 cautious += filled * known[0]
                 even += np.where(np.isnan(scores), weight / 2, filled) if judge.pairwise else filled * known.any(0)
                 scored |= known[0]
-        cut = np.array([any(map(is_cut_in_thought, both)) for both in pairs])
+        cut = np.array([any(map(is_cut_in_thought, both)) or is_cut_off(both[0], LONGEST_ANSWER) for both in pairs])
         totals = np.array(rewards.totals, np.float64).T
         return cls(totals, parts, cautious, even, np.flatnonzero(scored & ~cut), cut)
 

@@ -36,7 +36,7 @@ class Place:
 
     @property
     def remark(self) -> str:
-        verdict = self.run.verdict
+        verdict = self.run.worst_verdict
         if not self.score:
             failure = (self.run.history.record.get("error") or "").partition(". ")[0]
             return failure or verdict.headline.reason
@@ -113,19 +113,19 @@ def _score(run: StoredRun, measure: str, values: np.ndarray | None) -> dict[str,
 
 def _order(place: Place) -> tuple[float, ...]:
     """Equal scores, as when every pair is right, are ordered by the answers' style and by how far they moved apart."""
-    verdict, figures = place.run.verdict, _figures(place.run)
+    verdict, figures = place.run.worst_verdict, _figures(place.run)
     apart = figures.get("logps/chosen_change", 0) - figures.get("logps/rejected_change", 0)
     score, style = round(place.score["score"], 5), figures.get("samples/style", 0)
     return VERDICTS.index(verdict.outcome), verdict.answers_unchanged, -score, -style, -apart
 
 
 def _tied(first: Place, other: Place, values: dict[str, np.ndarray]) -> bool:
-    leader, follower = first.run.verdict, other.run.verdict
+    leader, follower = first.run.worst_verdict, other.run.worst_verdict
     if leader.outcome != follower.outcome and follower.is_flawed:
         return False
     if follower.answers_unchanged and not leader.answers_unchanged:
         return False
-    if leader.figures["prompts"] < FEWEST_PROMPTS:
+    if _figures(first.run)["prompts"] < FEWEST_PROMPTS:
         return True
     if not values:
         return bool(first.score["score_interval"][0] <= other.score["score_interval"][1])
@@ -135,8 +135,8 @@ def _tied(first: Place, other: Place, values: dict[str, np.ndarray]) -> bool:
 
 
 def _summary(first: Place, others: Sequence[Place]) -> str:
-    verdict, tied = first.run.verdict, [place.run.name for place in others if place.tied]
-    held_out = f"{verdict.figures['prompts']:,} held-out prompts"
+    verdict, tied = first.run.worst_verdict, [place.run.name for place in others if place.tied]
+    held_out = f"{_figures(first.run)['prompts']:,} held-out prompts"
     if not others:
         summary = f"Only {first.run.name} has held-out figures."
     elif tied:
@@ -154,8 +154,8 @@ def _summary(first: Place, others: Sequence[Place]) -> str:
 
 
 def _shortfall(place: Place, first: Place) -> str:
-    outcome = place.run.verdict.outcome
-    return "its own answers do not show it" if outcome == first.run.verdict.outcome else outcome
+    outcome = place.run.worst_verdict.outcome
+    return "its own answers do not show it" if outcome == first.run.worst_verdict.outcome else outcome
 
 
 def ranking_lines(ranking: Ranking) -> list[str]:

@@ -10,9 +10,10 @@ import numpy as np
 from preftune.evaluation.statistics import Metrics, mean_of
 from preftune.sampling.sample import Sample
 
-_PHRASE_TOKENS = 4
+_PHRASE_TOKENS, _LONGEST_PHRASE_TOKENS = 4, 16
 _LOOPING = 0.5  # of phrases repeated
 _OPENING_TOKENS = 32
+LONGEST_ANSWER = 2048  # tokens that an answer gets before it counts as one that does not end
 _RECENT_TOKENS, _LONG_PHRASE = 256, 48  # in which to look for a short loop; the tokens that show a long one
 
 
@@ -24,6 +25,7 @@ class Samples:
     after: Sequence[Sample]
     # Of each answer in `before`, where it was scored: the reference's log-probability less the policy's.
     log_ratios: Sequence[float] = ()
+    scored: Sequence[Sample] = ()  # the answers that those are of, if some in `before` have since been given more room
 
     def measures(self) -> dict[str, np.ndarray]:
         """Each as [before or after, prompt]."""
@@ -37,7 +39,7 @@ class Samples:
         return played | {
             "length": np.array([[len(sample.tokens) for sample in side] for side in sides]),
             "repetition": repetition,
-            "looping": repetition > _LOOPING,
+            "looping": np.array([[any(map(_mostly_repeats, one.tokens_by_turn)) for one in side] for side in sides]),
             "ended": np.array([[sample.ended for sample in side] for side in sides]),
             "empty": np.array([[_is_empty(sample) for sample in side] for side in sides]),
             "cut_in_thought": np.array([[is_cut_in_thought(sample) for sample in side] for side in sides]),
@@ -54,17 +56,27 @@ class Samples:
         found |= mean_of("samples/changed", changed, prompts, is_share=True)
         if not len(self.log_ratios):
             return found
-        lengths = measures["length"][0]
+        lengths = np.array([len(one.tokens) for one in self.scored or self.before])
         return found | mean_of("samples/kl", np.array(self.log_ratios) / lengths, prompts, lengths)
 
 
 def loops(sample: Sample) -> bool:
     """Return whether an answer is going round in circles at its end. A long thought may repeat itself earlier."""
     tokens = (sample.tokens_by_turn or [[]])[-1]
-    phrases = _phrases(tokens[-_RECENT_TOKENS:], _PHRASE_TOKENS)
-    if len(set(phrases)) < (1 - _LOOPING) * len(phrases):
+    if _mostly_repeats(tokens[-_RECENT_TOKENS:]):
         return True
     return len(tokens) > _RECENT_TOKENS and _phrases(tokens, _LONG_PHRASE).count(tuple(tokens[-_LONG_PHRASE:])) > 2
+
+
+def _mostly_repeats(tokens: Sequence[int]) -> bool:
+    """A longer text must repeat longer phrases, since sound reasoning words each of its steps alike."""
+    phrases = _phrases(tokens, min(max(len(tokens) // 8, _PHRASE_TOKENS), _LONGEST_PHRASE_TOKENS))
+    return len(set(phrases)) < (1 - _LOOPING) * len(phrases)
+
+
+def is_cut_off(sample: Sample, limit: int) -> bool:
+    """Return whether this limit on tokens ended a plain answer that was still getting somewhere."""
+    return not (sample.ended or sample.episode or loops(sample)) and len(sample.tokens) >= limit
 
 
 def is_cut_in_thought(sample: Sample) -> bool:

@@ -24,7 +24,7 @@ from preftune.core.run_folder import RunFolder, read_versioned
 from preftune.core.sweep_folder import SweepFolder, best_run
 from preftune.evaluation.health import training_findings
 from preftune.evaluation.history import EVALUATION, FORMAT_VERSION, OTHER_EVALUATIONS, REPORT, History, store, stored
-from preftune.evaluation.verdict import Verdict
+from preftune.evaluation.verdict import HARMFUL, VERDICTS, Verdict
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ class Evaluation:
 
     verdict: Verdict
     evidence: dict[str, Any] = field(default_factory=dict)  # what the report shows, as JSON values
-    weights: tuple[
-        str, ...
-    ] = ()  # their fingerprints, as a model folder and as a checkpoint. Earlier releases kept none
+    # Their fingerprints, as a model folder and as a checkpoint. Earlier releases kept none.
+    weights: tuple[str, ...] = ()
     file: str = EVALUATION  # within the run folder
 
     @property
@@ -121,6 +120,13 @@ class StoredRun:
     def verdict(self) -> Verdict:
         return self.evaluation.verdict.as_one_of(*self.chosen_among)
 
+    @property
+    def worst_verdict(self) -> Verdict:
+        """Its verdict or, where another evaluation of the final weights found more harm, that one's."""
+        has_others = (self.folder.path / OTHER_EVALUATIONS).is_dir()
+        harmful = [one.verdict for one in self.evaluations() if one.verdict.outcome in HARMFUL] if has_others else []
+        return max([self.verdict, *harmful], key=lambda verdict: VERDICTS.index(verdict.outcome))
+
     def verdicts(self, evaluations: Sequence[Evaluation]) -> list[Verdict]:
         """Return their verdicts. The run's own allows for the run's being chosen among others."""
         return [self.verdict if one.file == EVALUATION else one.verdict for one in evaluations]
@@ -142,7 +148,7 @@ class StoredRun:
         if not as_own:
             return self._store_beside(evaluation)
         if (own := self._read(EVALUATION)) and _digest(own.to_json()) != _digest(evaluation.to_json()):
-            self._store_beside(replace(own, weights=own.weights or self.final_weights))
+            self._set_aside(own)
         store(self.folder, EVALUATION, evaluation.to_json())
         vars(self).pop("evaluation", None)
         return replace(evaluation, file=EVALUATION)
@@ -150,17 +156,20 @@ class StoredRun:
     def reopen(self) -> None:
         """Tie all evidence to the present weights, and leave the run without a verdict, since training goes on."""
         for one in self._all():
-            tied = replace(one, weights=one.weights or self.final_weights)
             if one.file == EVALUATION:
-                kept = self._store_beside(tied)
-                with suppress(FileNotFoundError):
-                    (self.folder.path / REPORT).rename(self.folder.path / kept.report)
+                self._set_aside(one)
                 (self.folder.path / EVALUATION).unlink()
             elif not one.weights:
-                store(self.folder, one.file, tied.to_json())
+                store(self.folder, one.file, replace(one, weights=self.final_weights).to_json())
         (self.folder.path / REPORT).unlink(missing_ok=True)
         if self.folder.model.is_dir():
             self.folder.update_record(model_step=self.final_step)
+
+    def _set_aside(self, own: Evaluation) -> None:
+        """Keep the run's own evaluation and its report among the others."""
+        kept = self._store_beside(replace(own, weights=own.weights or self.final_weights))
+        with suppress(FileNotFoundError):
+            (self.folder.path / REPORT).rename(self.folder.path / kept.report)
 
     def _store_beside(self, evaluation: Evaluation) -> Evaluation:
         """Name the file by its content, so that it can replace nothing but itself."""

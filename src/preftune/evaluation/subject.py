@@ -33,9 +33,8 @@ TokenLogps = list[list[np.ndarray]]  # by example, then by answer
 MOST_TOKENS = 16384  # that an answer gets for its thought
 GROWTH = 4  # of a limit that was too low
 _BATCH_SIZE = 32
-_WORTH_SCORING = (
-    1 / 3
-)  # of drafts that prove right. Below that, scoring them costs more than the decoding that it saves
+# The share of drafts that must prove right. Below that, scoring them costs more than the decoding that it saves.
+_WORTH_SCORING = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,11 @@ class Subject:
         self, prompts: Sequence[Prompt], max_tokens: int, temperature: float = 0.0, continues: bool = False
     ) -> list[Sample]:
         """Give one plain answer to each prompt, whatever the filters and the environment of training."""
+        return self.sample(prompts, self.plain_sampling(max_tokens, temperature, continues))
+
+    def plain_sampling(self, max_tokens: int, temperature: float, continues: bool) -> Sampling:
         seed = self.get_sampler().settings.seed if temperature else 0
-        return self.sample(prompts, Sampling(max_tokens, temperature, seed, continues=continues))
+        return Sampling(max_tokens, temperature, seed, continues=continues)
 
     def sample(
         self,

@@ -30,7 +30,7 @@ from preftune.evaluation.report import write_report
 from preftune.evaluation.stored_run import Evaluation, StoredRun, weights_fingerprint
 from preftune.evaluation.subject import StartCache, Subject
 from preftune.evaluation.trained_prompts import trained_prompts
-from preftune.evaluation.verdict import Verdict
+from preftune.evaluation.verdict import HARMFUL, Verdict
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
@@ -159,8 +159,9 @@ def cache_for(asked: Config, config: Config) -> Path | None:
 
 
 def _keep(run: StoredRun, evaluation: Evaluation, weights: tuple[str, ...]) -> None:
-    """Store it beside the run's own verdict. It becomes that verdict only where the run has none on held-out data."""
-    as_own = weights == run.final_weights and "prompts" not in run.evaluation.verdict.figures
+    """Store it beside the run's own verdict. It replaces only one that had no held-out data and found no harm."""
+    own = run.evaluation.verdict
+    as_own = weights == run.final_weights and "prompts" not in own.figures and own.outcome not in HARMFUL
     try:
         kept = run.add(evaluation, weights, as_own)
     except OSError as error:

@@ -164,7 +164,7 @@ def _write(sweep: SweepFolder, runs: Runs) -> tuple[dict[str, Any], list[str]]:
     results = {
         place.run.name: {
             "status": place.run.history.record["status"],
-            "verdict": place.run.verdict.outcome,
+            "verdict": place.run.worst_verdict.outcome,
             **place.score,
             "ties_with_first": place.tied,
         }

@@ -49,6 +49,7 @@ from preftune.training.stopping import Interruption
 from preftune.training.weight_swap import Version, WeightSwap
 
 _CHECKS_IN_A_RUN = 50
+_JOURNAL = "verdict-{}.journal"  # by the fingerprint of the weights
 
 
 class Monitor:
@@ -213,10 +214,18 @@ class Monitor:
         evaluator = (
             replace(held_out, findings=findings) if held_out else NoData(Assessment({}, findings, self._notes, why_not))
         )
-        with self._timed("Evaluation"), self._comparing():
-            tuned = self._as_saved(step) if self._swap else self._start
+        with self._timed("Evaluation"), self._comparing(), self._verdict_journal() as journal:
+            tuned = replace(self._as_saved(step), journal=journal) if self._swap else self._start
             evaluation = compare(self._start, tuned, evaluator, self._inputs.checks, self._settings(held_out))
         world.on_main(partial(self._store, step, evaluation))
+
+    @contextmanager
+    def _verdict_journal(self) -> Iterator[Journal]:
+        """Keep the saved model's answers on disk, so that a verdict which takes several jobs gets on in each."""
+        weights = world.on_main(lambda: StoredRun.of(self._folder).final_weights[0])
+        with Journal(self._folder.path / _JOURNAL.format(weights[:12])) as journal:
+            journal.entries |= self._journal.entries
+            yield journal
 
     def _finished_history(self) -> History:
         history = History.read(self._folder)
@@ -228,6 +237,8 @@ class Monitor:
             sampled = {name: value for name, value in figures.items() if name.startswith("samples")}
             self._keep_samples(step, sampled, evaluation.evidence["samples"])
         StoredRun.of(self._folder).add(evaluation, as_own=True)
+        for journal in self._folder.path.glob(_JOURNAL.format("*")):
+            journal.unlink()
         log.info("\n".join(verdict_lines(evaluation.verdict.to_json())))
 
     def report(self, announced: bool) -> None:

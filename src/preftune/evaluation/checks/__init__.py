@@ -24,7 +24,6 @@ class Check(ABC):
 
     identity: Any  # JSON values: all that decides what the models are asked
     generates = True
-    is_required = True  # else a starting model that cannot take it is no reason to withhold `better`
 
     @abstractmethod
     def measure_start(self, start: Subject) -> None:

@@ -12,6 +12,7 @@ from preftune.data.prompts import Prompts
 from preftune.evaluation.checks import FEWEST_ITEMS, FixedCheck, Result, example, paired, without_figures, worst
 from preftune.evaluation.evidence import prompt_text
 from preftune.evaluation.judged import PairedRewards
+from preftune.evaluation.room import lengthened
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.subject import Subject
 from preftune.sampling.judges.rewards import Judges
@@ -25,13 +26,19 @@ class JudgedCheck(FixedCheck):
     max_tokens: int
     temperature: float
     tolerance: float | None  # a judge's scale is not known, so by default any clear fall counts
+    is_users_limit: bool = True  # else an answer that `max_tokens` cuts off gets room to end
 
     def __post_init__(self) -> None:
-        self.identity = "answers", self.prompts.corpus.prompt_keys.tolist(), self.max_tokens, self.temperature
+        sampling = self.max_tokens, self.is_users_limit, self.temperature
+        self.identity = "answers", self.prompts.corpus.prompt_keys.tolist(), *sampling
 
     def measure(self, model: Subject) -> Any:
         continues = "text" in self.prompts.corpus.audit.readings
-        return list(map(vars, model.answers(self.prompts, self.max_tokens, self.temperature, continues)))
+        sampling = model.plain_sampling(self.max_tokens, self.temperature, continues)
+        answers = model.sample(self.prompts, sampling)
+        if not self.is_users_limit:
+            answers = lengthened(answers, range(len(answers)), model, self.prompts, sampling)
+        return list(map(vars, answers))
 
     def compare(self, before: Any, after: Any) -> Result:
         samples = Samples([Sample(**one) for one in before], [Sample(**one) for one in after])

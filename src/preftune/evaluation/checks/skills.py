@@ -1,7 +1,7 @@
 """The built-in check: whether the tuned model can still do what its start could, at the start's own level.
 
-Both models answer a few items of each skill. Where a skill seems to drop, both get more, until the loss is clear or
-within the tolerance.
+Both models answer a few items of each skill. Where those do not settle it, both get more, until any loss is clear
+or within the tolerance.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ from preftune.evaluation.checks.tasks import SKILLS, Item
 from preftune.evaluation.samples import loops
 from preftune.evaluation.settings import Sampling
 from preftune.evaluation.subject import Subject
+from preftune.sampling.episodes.call_formats import CallFormat
 from preftune.sampling.journal import key_of
 from preftune.sampling.sample import Sample
 
 TOLERANCE = 0.1
 _PROBES = 6  # items with which a level is tried on the start
 _TO_TEST, _TO_CLIMB = 3, 4  # right answers among those, for the level to be tested, and for the next to be tried
-_STAGES = 12, 36, 96, tasks.MOST_ITEMS  # items of a skill, for as long as it is not settled
+_STAGES = 12, 24, 60, 144, 2 * tasks.MOST_ITEMS  # items of a skill, for as long as it is not settled
 # A wordy style is no loss, so a cut-off answer gets each of these limits in turn, where the result rests on it.
 _LIMITS = 96, 256, 1024
 _ENDLESS = 256  # tokens, after any thought, within which the answer to a short question must end
@@ -41,10 +42,12 @@ class Question(NamedTuple):
     skill: str
     item: Item
     prompt: Prompt
+    call_format: CallFormat | None = None  # in which the answer must call a tool
 
     @property
     def is_read_whole(self) -> bool:
-        return SKILLS[self.skill].kind in ("stopping", "not repeating")
+        is_of_form = SKILLS[self.skill].kind in ("stopping", "not repeating")
+        return is_of_form or bool(self.item.last_of or self.call_format)
 
     @property
     def key(self) -> int:
@@ -69,16 +72,31 @@ class Question(NamedTuple):
     def mark(self, answer: Sample, limit: int) -> bool | None:
         """Return whether the answer is right, or None if it was cut off before that showed."""
         kind, final = SKILLS[self.skill].kind, answer.split.final_answer
-        is_looping = loops(answer) or repeats_itself(final)
         if kind == "not repeating":
-            return not is_looping
+            return not (loops(answer) or repeats_itself(final))
+        is_looping = loops(answer)
         if kind == "stopping":
             is_endless = limit >= _ENDLESS and not answer.split.in_thought
-            return True if answer.ended else False if is_looping or is_endless else None
+            return True if answer.ended else False if is_looping or is_endless or repeats_itself(final) else None
+        if self.call_format is not None:
+            final = self._calls_in(answer, self.call_format)
+        if self.item.last_of:
+            if not answer.ended:
+                return False if is_looping else None
+            final = "".join(re.findall(self.item.last_of, final)[-1:])
         is_wrong = tasks.is_wrong(self.item, final)
         if tasks.right_at(self.item, final) is not None and not (kind == "helping" and is_wrong):
             return True
         return False if answer.ended or is_looping or is_wrong else None
+
+    def _calls_in(self, answer: Sample, call_format: CallFormat) -> str:
+        """Return the calls that a server could read after the thought, as text."""
+        if calls := answer.turns[-1].get("tool_calls"):  # a server has read them already
+            return repr(calls)
+        split = answer.split
+        text = "" if split.in_thought else answer.text.split(split.thought, 1)[-1] if split.thought else answer.text
+        calls = call_format.read(text, tasks.PARAMETERS)[1]
+        return " ".join(f"{call.name} {call.arguments}" for call in calls)
 
 
 class _Answers:
@@ -132,12 +150,15 @@ class _Answers:
 
 
 class Skills(Check):
-    is_required = False
     identity = "skills"
 
-    def __init__(self, render: Callable[[list[dict[str, Any]]], Sequence[Prompt]]) -> None:
+    def __init__(
+        self,
+        render: Callable[[list[dict[str, Any]]], Sequence[Prompt]],
+        call_format: Callable[[], CallFormat | None] = lambda: None,
+    ) -> None:
         """`render` puts rows through the model's chat template. It raises InputError for rows that do not fit it."""
-        self._render = render
+        self._render, self._call_format = render, call_format
         self._rendered: dict[tuple[str, int], list[Question]] = defaultdict(list)
         self._start: _Answers | None = None
         self._levels: dict[str, list[int]] = {}  # those to test, for each skill that the start has
@@ -185,7 +206,7 @@ class Skills(Check):
         for size in _STAGES:
             asked |= {skill: self._stage(skill, self._levels[skill], size) for skill in unsettled}
             if size != _STAGES[0]:
-                log.info(f"Asking up to {size} items of each skill that seems to drop: {', '.join(unsettled)}.")
+                log.info(f"Asking up to {size} items of each skill that is not settled: {', '.join(unsettled)}.")
             # Changing models can mean loading one, so the model that answered last goes first.
             for side in order:
                 sides[side].ask((one for skill in unsettled for one in asked[skill]), sides[1 - side])
@@ -219,7 +240,8 @@ class Skills(Check):
             except InputError:
                 return known
             if len(prompts) == len(new):  # else the tokenizer cannot tell some of them apart
-                known += [Question(skill, item, prompt) for item, prompt in zip(new, prompts, strict=True)]
+                form = self._call_format() if new[0].tools else None
+                known += [Question(skill, item, prompt, form) for item, prompt in zip(new, prompts, strict=True)]
         return known[:count]
 
 
@@ -243,7 +265,10 @@ def _part(questions: Sequence[Question], start: _Answers, tuned: _Answers, among
     is_harmed = high < -TOLERANCE
     # An answer that is still cut off is not wrong, but it is no evidence that the skill was kept.
     at_worst = lost + marks.count((True, None))
-    is_kept = at_worst <= gained or _interval(at_worst, gained, count + at_worst - lost, among)[0] >= -TOLERANCE
+    is_kept = _interval(at_worst, gained, count + at_worst - lost, among)[0] >= -TOLERANCE
+    # The first few items cannot give that bound. They are enough where tuning has left most answers as they were.
+    unchanged = sum(start.text(one) == tuned.text(one) for one in questions)
+    is_kept |= not at_worst and 2 * unchanged > len(questions)
     return {
         "measure": "share right",
         "higher_is_better": True,

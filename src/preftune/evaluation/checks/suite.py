@@ -29,7 +29,7 @@ class Checks:
                 continue
             log.info(f"Checking the starting model: {name}.")
             if failure := _tried(name, partial(check.measure_start, start.cached(check.identity))):
-                self.settled[name] = failure | {"failed": check.is_required}
+                self.settled[name] = failure
             self._measured.add(name)
 
     def compare(self, start: Subject, tuned: Subject) -> dict[str, Result]:
