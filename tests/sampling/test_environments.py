@@ -273,3 +273,32 @@ def test_the_tool_and_the_environment_in_the_docs_work():
                 "[('oak', 120), ('elm', 90)]",
                 [reward],
             )
+
+
+@pytest.mark.parametrize("slow", ["making", "reset"])
+def test_an_instance_that_is_busy_when_the_command_ends_is_closed_in_its_own_thread(slow):
+    made, closed, begun = [], [], threading.Event()
+
+    def pause(where):
+        if where == slow and len(made) == 2:
+            begun.set()
+            time.sleep(0.2)
+
+    class Shop:
+        def __init__(self):
+            made.append(threading.get_ident())
+            pause("making")
+
+        def reset(self, **row):
+            pause("reset")
+
+        def close(self):
+            closed.append(threading.get_ident())
+
+    with closing_environments():
+        environment = environment_for(tools=(), factory=Shop)
+        assert Episode(environment, PROMPT, 50, None).settle()
+        second = Episode(environment, PROMPT, 50, None)
+        while not begun.is_set():
+            second.settle(time.monotonic() + 0.01)
+    assert sorted(closed) == sorted(made)

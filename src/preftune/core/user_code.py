@@ -118,6 +118,11 @@ class Worker:
         job() if self._jobs is None else self._jobs.put(job)
         return future
 
+    def wait_until_idle(self, deadline: float) -> None:
+        """Wait for the thread to end its last call, but not past `deadline` on the monotonic clock."""
+        if self._jobs is not None:
+            self._idle.wait(max(deadline - time.monotonic(), 0))
+
 
 def _time_out(future: Future[Any], awaited: list[AsyncCall], limit: float) -> None:
     """Fail `future` once it has had `limit` seconds, not counting those in which another call blocks the event loop."""

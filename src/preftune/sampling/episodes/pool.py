@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
@@ -17,6 +18,7 @@ from preftune.core.user_code import Terminated, Worker, described, started
 from preftune.sampling.episodes.carried_state import State
 
 _CLOSERS = "close", "aclose"
+_GRACE_SECONDS = 5  # for the calls that are running when the command ends
 _FATAL_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _command: ContextVar[ExitStack | None] = ContextVar("command", default=None)
 
@@ -76,8 +78,14 @@ class Pool:
         _warn_of_failures(done)
 
     def close(self) -> None:
-        """Close every instance, whether idle or in an episode, and wait for that."""
+        """Close every instance, whether idle or in an episode, and wait for that.
+
+        A running call first gets time to end. It may be making the instance, or hold the only thread that can close it.
+        """
+        deadline = time.monotonic() + _GRACE_SECONDS
         for slot in list(self._all):
+            if slot.closing is None:
+                slot.worker.wait_until_idle(deadline)
             self.retire(slot)
         closing, self._all, self._idle = self._all, [], []
         _warn_of_failures(closing)
