@@ -145,3 +145,19 @@ def test_an_answer_that_is_cut_off_in_its_thought_is_not_wrong(thinkers):
     settings = {"judge": lambda final_answer: bool(final_answer), "eval": {"temperature": 0, "sample_tokens": 20}}
     found = preftune.evaluate(**thinkers, data=rows, **settings)
     assert (found["verdict"], checks(found) - {"drift", "length"}) == ("unclear", {"cut_off"})
+
+
+def test_all_attempts_at_a_task_count_as_one_prompt(speaker, tmp_path):
+    rows = [
+        {"task": number // 3, "success": number % 2, "messages": chat(row["prompt"], row["chosen"])}
+        for number, row in enumerate(tiny.pairs(120, 5))
+    ]
+    data = {"path": tiny.write_rows(tmp_path / "logs.jsonl", rows), "columns": {"group": "task", "reward": "success"}}
+    run = preftune.train(
+        model=speaker, data=data, out=tmp_path / "run", objective="kto", eval={"holdout": 0.25, "samples": 0}
+    )
+    assert 3 * result_of(run)["prompts"] == result_of(run)["examples"]
+
+
+def chat(prompt, answer):
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]

@@ -296,3 +296,18 @@ def test_a_check_that_fails_on_the_start_withholds_better():
 
     checks = Checks({"skills": Skills(lambda rows: list(map(prompt_of, rows)))})
     assert verdict_with(checks.compare(scripted(fail), scripted(right))["skills"]).outcome == "unclear"
+
+
+def test_one_rambling_answer_is_not_followed_to_its_end():
+    rambling = tasks.items("sums", 5)[0]
+    tuned = scripted(lambda prompt: filler(2000) if ITEMS[repr(prompt.form)][2] == rambling else right(prompt))
+    assert verdict_with(compared(tuned)).outcome == "better"
+    assert max(tuned.get_sampler().written) == 96
+
+
+def test_two_wordy_models_are_compared_on_all_their_items():
+    def wordy(words):
+        return lambda prompt: f"{filler(words)} {right(prompt)}"
+
+    result = compared(wordy(70), start=wordy(60))
+    assert (result["unsettled"], min(part["items"] for part in result["parts"].values()) >= 12) == (False, True)

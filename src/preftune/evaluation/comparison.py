@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -34,11 +34,13 @@ class Scored:
 class Comparison:
     """Answers lie example after example. Every example counts as 1, which its pairs share."""
 
-    def __init__(self, scored: Sequence[Scored], traits: Traits) -> None:
+    def __init__(self, scored: Sequence[Scored], traits: Traits, tasks: Mapping[int, int] | None = None) -> None:
+        """`tasks` gives each prompt's key that of its task, since a task's attempts are not independent evidence."""
         # In an order of their own, so that no figure depends on how the data was batched.
         self.scored = sorted(_pairs_rejoined(scored), key=_content)
         answers = [(item, place) for item in self.scored for place in range(len(item.example.answers))]
-        self.prompts = np.array([prompt_key(item.example.prompt) for item, _ in answers], np.uint64)
+        keys = [prompt_key(item.example.prompt) for item, _ in answers]
+        self.prompts = np.array([(tasks or {}).get(key, key) for key in keys], np.uint64)
         self.lengths = np.array([len(item.after[place]) for item, place in answers])
         self.before = np.array([item.before[place].sum(dtype=np.float64) for item, place in answers])
         self.after = np.array([item.after[place].sum(dtype=np.float64) for item, place in answers])

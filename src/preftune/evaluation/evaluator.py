@@ -163,7 +163,8 @@ class HeldOutEvaluator(Evaluator):
             return Assessment(findings=[broken], notes=self.notes, evidence=evidence)
 
         rows = zip(held_out.examples, *self._logps, strict=True)
-        comparison = Comparison([Scored(*row) for row in rows], traits) if held_out.examples else None
+        tasks = dict(zip(held_out.corpus.prompt_keys.tolist(), held_out.corpus.task_keys.tolist(), strict=True))
+        comparison = Comparison([Scored(*row) for row in rows], traits, tasks) if held_out.examples else None
         figures = comparison.metrics() if comparison else {"prompts": len(held_out.prompts)}
         evidence |= {"temperature": settings.sampling.temperature, "samples": []}
         if samples:

@@ -211,7 +211,7 @@ class Skills(Check):
             for side in order:
                 sides[side].ask((one for skill in unsettled for one in asked[skill]), sides[1 - side])
             order = order if size == _STAGES[0] else order[::-1]
-            parts = _parts_with_room(asked, *sides)
+            parts = _parts_with_room(asked, *sides, is_last=size == _STAGES[-1])
             # More items would not help where many answers have no end in sight, and would cost the most.
             unsettled = [
                 skill
@@ -245,14 +245,25 @@ class Skills(Check):
         return known[:count]
 
 
-def _parts_with_room(asked: dict[str, list[Question]], start: _Answers, tuned: _Answers) -> dict[str, Result]:
-    """Compare each skill, after giving more room to the answers that were cut off where the other model's is right."""
+def _parts_with_room(
+    asked: dict[str, list[Question]], start: _Answers, tuned: _Answers, is_last: bool
+) -> dict[str, Result]:
+    """Compare each skill, after giving more room to the cut-off answers that keep it from being settled.
+
+    More items cost less than a rambling answer or two, so the longest limits are kept for where many are cut off.
+    """
     while True:
         parts = {skill: _part(own, start, tuned, len(asked)) for skill, own in asked.items()}
         if any(part["harmed"] for part in parts.values()):
             return parts
-        questions = [one for skill, part in parts.items() if part["unsettled"] for one in asked[skill]]
-        if not tuned.lengthen(filter(start.mark, questions)) and not start.lengthen(filter(tuned.mark, questions)):
+        unsettled = [(asked[skill], part["cut_off"]) for skill, part in parts.items() if part["unsettled"]]
+        every = [one for own, _ in unsettled for one in own]
+        wordy = [one for own, cut in unsettled if is_last or cut > max(2, TOLERANCE / 2 * len(own)) for one in own]
+        if not (
+            tuned.lengthen(filter(start.mark, every), _LIMITS[0])
+            or tuned.lengthen(filter(start.mark, wordy))
+            or start.lengthen(every, _LIMITS[0])
+        ):
             return parts
 
 
