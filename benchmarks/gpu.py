@@ -84,10 +84,10 @@ class Done(Exception):
 
 def ours(workload: Workload, rows: Rows, setting: Setting, out: Path) -> Measured:
     ends, lines, reference_pass = [], [], []
-    build_reference = session.build_reference
+    build_sources = session.build_sources
 
     def timed_reference(*arguments: Any) -> Any:
-        started, reference = setting.now(), build_reference(*arguments)
+        started, reference = setting.now(), build_sources(*arguments)
         reference_pass.append(setting.now() - started)
         return reference
 
@@ -102,7 +102,7 @@ def ours(workload: Workload, rows: Rows, setting: Setting, out: Path) -> Measure
     settings = workload.settings(setting.steps)
     if setting.lean:
         model["weights"], settings["optim"]["name"] = "bf16", "adamw8bit"
-    with mock.patch.object(session, "build_reference", timed_reference), suppress(Done):
+    with mock.patch.object(session, "build_sources", timed_reference), suppress(Done):
         preftune.train(
             model=model,
             tokenizer=setting.tokenizer,

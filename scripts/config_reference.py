@@ -51,8 +51,9 @@ def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
 def page() -> str:
     parts = [INTRODUCTION, HEADER, *rows(Config, "")]
     for name, field in Config.model_fields.items():
+        is_named = get_origin(field.annotation) is dict
         for section in sections_in(field.annotation):
-            parts += [f"\n## {name}\n", HEADER, *rows(section, f"{name}.")]
+            parts += [f"\n## {name}\n", HEADER, *rows(section, f"{name}.{'NAME.' * is_named}")]
     return "\n".join(parts) + "\n"
 
 

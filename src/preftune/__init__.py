@@ -26,11 +26,15 @@ if TYPE_CHECKING:
         train,
     )
     from preftune.core.run_folder import Run
+    from preftune.sampling.rollout import Rollout
+    from preftune.trainer import Trainer
 
 __all__ = [
     "InputError",
+    "Rollout",
     "Run",
     "RunError",
+    "Trainer",
     "antislop",
     "check",
     "convert",
@@ -45,7 +49,7 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {"Run": "core.run_folder"}
+_HOMES = {"Rollout": "sampling.rollout", "Run": "core.run_folder", "Trainer": "trainer"}
 
 
 def __getattr__(name: str) -> Any:

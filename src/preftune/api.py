@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,11 +51,12 @@ def train(
     `data` is a path, a list of paths, rows (dicts, a Dataset or a DataFrame) or its section, likewise.
     `data` and `test_data` in the `eval` section may be rows too, and `lora` may be a peft LoraConfig.
     With a `judge`, as for `sample`, the data are prompts and the model learns from its own answers.
+    `teacher` is a path, a loaded model or its section. The `data` of a source in `mix` may be rows.
     Each callback gets every line of metrics, and may return True to end the run early.
     """
     started = time.monotonic()
     sections |= {"out": out, "judge": judge, "callbacks": callbacks}
-    return _train.train(*_parse(config, model, data, tokenizer, sections), resume, started)
+    return _train.train(*parse_arguments(config, model, data, tokenizer, sections), resume, started)
 
 
 def sweep(
@@ -95,7 +96,7 @@ def sample(
 
     `judge` is a function that scores an answer, a list of such, a reward model's path, or its section.
     """
-    return _sample.sample(*_parse(config, model, data, tokenizer, sections | {"judge": judge}), Path(out))
+    return _sample.sample(*parse_arguments(config, model, data, tokenizer, sections | {"judge": judge}), Path(out))
 
 
 def rounds(
@@ -115,7 +116,7 @@ def rounds(
     Returns the content of `rounds.json`. A loaded model stays as it is.
     """
     started, sections = time.monotonic(), sections | {"out": out, "judge": judge, "callbacks": callbacks}
-    return _rounds.rounds(*_parse(config, model, data, tokenizer, sections), resume, started)
+    return _rounds.rounds(*parse_arguments(config, model, data, tokenizer, sections), resume, started)
 
 
 def antislop(
@@ -134,7 +135,7 @@ def antislop(
     Returns the content of `antislop.json`. A loaded model stays as it is.
     """
     started, sections = time.monotonic(), sections | {"out": out, "callbacks": callbacks}
-    return _antislop.antislop(*_parse(config, model, data, tokenizer, sections), resume, started)
+    return _antislop.antislop(*parse_arguments(config, model, data, tokenizer, sections), resume, started)
 
 
 def score(
@@ -147,7 +148,7 @@ def score(
     **sections: Any,
 ) -> Path:
     """Write the examples to `out` with each answer's summed log-probability as `ref_logp`."""
-    return _score.score(*_parse(config, model, data, tokenizer, sections), Path(out))
+    return _score.score(*parse_arguments(config, model, data, tokenizer, sections), Path(out))
 
 
 def check(
@@ -160,7 +161,9 @@ def check(
     **sections: Any,
 ) -> dict[str, Any]:
     """How the data reads and what is wrong with it, as `preftune check --json` gives it. Loads no weights."""
-    return _check.check(*_parse(config, model, data, tokenizer, sections), None if dump is None else Path(dump))
+    return _check.check(
+        *parse_arguments(config, model, data, tokenizer, sections), None if dump is None else Path(dump)
+    )
 
 
 def plan(
@@ -175,7 +178,7 @@ def plan(
     **sections: Any,
 ) -> dict[str, Any]:
     """What a run will take, as `preftune plan --json` gives it. Loads no weights. A bare `gpu_memory` is in GB."""
-    return _plan.plan(*_parse(config, model, data, tokenizer, sections), gpu, gpu_memory, gpus)
+    return _plan.plan(*parse_arguments(config, model, data, tokenizer, sections), gpu, gpu_memory, gpus)
 
 
 def evaluate(
@@ -245,9 +248,10 @@ def _folder(run: PathLike | Run) -> Path:
     return run.path if isinstance(run, Run) else Path(run)
 
 
-def _parse(
+def parse_arguments(
     file: PathLike | None, model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]
 ) -> tuple[Config, InMemory]:
+    """Return the config that a call's arguments make, and the objects among them that stand in for paths."""
     settings, objects = _settings(model, data, tokenizer, sections)
     return load_config(_config_file(file), settings), objects
 
@@ -279,6 +283,10 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
         if not all(isinstance(one, str) for one in (function if isinstance(function, list | tuple) else [function])):
             objects.judge = judge.pop("function", None)
         sections = sections | {"judge": judge}
+    if "teacher" in sections:
+        sections["teacher"], objects.teacher = _split(sections["teacher"])
+    if type(mix := sections.get("mix")) is dict:
+        sections["mix"] = {name: _mix_section(name, entry, objects) for name, entry in mix.items()}
     if type(env := sections.get("env")) is dict:
         sections |= {"env": {key: _named(value, objects.env) for key, value in env.items()}}
     if type(held_out := sections.get("eval")) is dict:
@@ -290,6 +298,15 @@ def _settings(model: Any, data: Any, tokenizer: Any, sections: dict[str, Any]) -
         if type(checks := held_out.get("checks")) is dict:
             held_out["checks"] = {name: _check_section(name, one, objects) for name, one in checks.items()}
     return sections | {"model": model_section, "data": data_section}, objects
+
+
+def _mix_section(name: str, entry: Any, objects: InMemory) -> Any:
+    """Set a source's rows aside, if it has rows in place of a path."""
+    section, rows = _split(entry.get("data")) if type(entry) is dict else ({}, None)
+    if rows is None:
+        return entry
+    objects.mix_rows[name] = list(rows) if isinstance(rows, Iterator) else rows  # they are read more than once
+    return entry | {"data": section}
 
 
 def _check_section(name: str, check: Any, objects: InMemory) -> Any:

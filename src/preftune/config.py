@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import OURS
@@ -20,13 +21,13 @@ from preftune.data.config import DataConfig
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.parallel.config import ParallelConfig
 from preftune.sampling.antislop.config import AntislopConfig
-from preftune.sampling.config import EnvConfig, JudgeConfig, RoundsConfig, SampleConfig
+from preftune.sampling.config import EnvConfig, JudgeConfig, RoundsConfig, SampleConfig, TeacherConfig
 from preftune.scoring.config import ReferenceConfig
-from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, OptimConfig, TrainConfig
+from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, MixConfig, OptimConfig, TrainConfig
 
 CODE_OPT_INS = "imports", "trust_remote_code", "allow_pickle"  # keys of `model` that let it run code
 # A bare value in place of these sections sets this key.
-_SHORTHANDS = {"model": "path", "data": "path", "objective": "name"}
+_SHORTHANDS = {"model": "path", "data": "path", "teacher": "path", "objective": "name"}
 
 
 class Config(Section):
@@ -39,7 +40,12 @@ class Config(Section):
     reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
     data: DataConfig = Field(default_factory=DataConfig)
     objective: Any = Field(default_factory=dict)
-    """`name` (default `dpo`) and its parameters, or a list of such, each with a `weight`."""
+    """`name` and its parameters, or a list of such, each with a `weight`.
+
+    The default is `dpo`. With a judge it is `grpo`, with a teacher `distill`, and with both their sum.
+    """
+    teacher: TeacherConfig = Field(default_factory=TeacherConfig)
+    mix: dict[str, MixConfig] = Field(default_factory=dict)
     train: TrainConfig = Field(default_factory=TrainConfig)
     optim: OptimConfig = Field(default_factory=OptimConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
@@ -51,6 +57,14 @@ class Config(Section):
     env: EnvConfig = Field(default_factory=EnvConfig)
     rounds: RoundsConfig = Field(default_factory=RoundsConfig)
     antislop: AntislopConfig = Field(default_factory=AntislopConfig)
+
+    @field_validator("mix")
+    @classmethod
+    def _plain_names(cls, sources: dict[str, MixConfig]) -> dict[str, MixConfig]:
+        for name in sources:
+            if not re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+                raise ValueError(f"{name!r} cannot name a source. Use letters, digits, _ and -")
+        return sources
 
 
 def load_config(
@@ -155,6 +169,8 @@ def _apply(values: dict[str, Any], override: str) -> None:
     for depth, part in enumerate(parents):
         if isinstance(holder, dict) and holder.get(part) is None:
             holder[part] = {}
+        elif parents[0] == "mix" and depth == 2 and part in _SHORTHANDS and isinstance(holder, dict):
+            holder |= _expanded({part: holder[part]})
         holder = holder[_slot(holder, part, path[:depth])]
     holder[_slot(holder, last, parents)] = value
 

@@ -166,7 +166,7 @@ def test_success_rises_and_the_report_eval_and_sample_show_whole_episodes(episod
     assert (result["verdict"], result["prompts"], result["samples/turns"]) == ("better", 25, 3)
     assert result["samples/success"] > result["samples/success_before"]
     assert all(text in page for text in ("3 turns · 0 tool errors", "user: w3", "environment: w"))
-    with pytest.raises(InputError, match=r"repeat its env\.tools"):
+    with pytest.raises(InputError, match=r"only if you repeat it\. If you trust the run, add env\.factory=\S+:Game"):
         preftune.evaluate(run.path)
     again = preftune.evaluate(run.path, env={"factory": Game})
     assert again["samples/reward_change"] == pytest.approx(result["samples/reward_change"])

@@ -14,7 +14,7 @@ import preftune
 from preftune.commands.sweep.grid import grid_from_flags, points_of
 from preftune.core.yaml_text import read_yaml
 from preftune.data import preparing
-from preftune.training.step import Learner
+from preftune.training import loop
 
 SMALL = {"train": {"batch_size": 16}, "eval": {"holdout": 0.3, "samples": 0}}
 FLAGS = ["train.batch_size=16", "eval.holdout=0.3", "eval.samples=0"]
@@ -65,7 +65,7 @@ def test_seeds_and_objectives_share_one_holdout_and_a_loaded_model_stays(speaker
 
 
 def test_a_stopped_sweep_resumes_and_may_grow(speaker, rows, tmp_path, monkeypatch):
-    steps, step = [], Learner.train
+    steps, step = [], loop.train_step
 
     def counted(*arguments):
         steps.append(1)
@@ -77,7 +77,7 @@ def test_a_stopped_sweep_resumes_and_may_grow(speaker, rows, tmp_path, monkeypat
         result = preftune.sweep(model=speaker, data=rows, out=tmp_path / "s", over={"optim.lr": rates}, **SMALL, **more)
         return [run["status"] for run in result["runs"]]
 
-    monkeypatch.setattr(Learner, "train", counted)
+    monkeypatch.setattr(loop, "train_step", counted)
     assert statuses([1e-3, 2e-3, 3e-3]) == ["finished", "stopped", "waiting"]
     with pytest.raises(preftune.InputError, match=r"already holds a sweep.*--resume"):
         statuses([1e-3])

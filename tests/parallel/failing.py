@@ -76,17 +76,17 @@ def wrong_input_everywhere():
 def train_until_killed():
     """The command, on which rank 1 is killed once the first checkpoint is whole."""
     from preftune import cli
-    from preftune.training.step import Learner
+    from preftune.training import loop
 
-    train = Learner.train
+    train = loop.train_step
 
-    def train_or_die(learner, *arguments):
-        if learner.optimizer.updates == 1 and world.rank() == 1:
+    def train_or_die(trainer, *arguments):
+        if trainer.optimizer.updates == 1 and world.rank() == 1:
             print(f"failing at {time.time()}", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
-        return train(learner, *arguments)
+        return train(trainer, *arguments)
 
-    Learner.train = train_or_die
+    loop.train_step = train_or_die
     cli.main()
 
 

@@ -37,7 +37,9 @@ from preftune.scoring import blocks, compile_check, head
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import concatenate
 from preftune.scoring.scorer import Scorer
-from preftune.training import step, stopping
+from preftune.training import stopping
+from preftune.training.optimizer import LossScale
+from preftune.training.trainer import BaseTrainer
 
 
 def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=False):
@@ -55,7 +57,7 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
     with mock.patch.object(export, "FILE_BYTES", 60_000):
         built.save(Path(out), Rounding())
     with autocast(spec.device, spec.precision.compute):
-        frozen_logits = built.frozen_head()(scores.prompt_states.float())
+        frozen_logits = built.frozen_head().logits(scores.prompt_states.float())
     gradients = {name: weight.grad for name, weight in built.trainable().items()}
     return {
         "scores": scores._asdict(),
@@ -73,6 +75,19 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
 def train(**settings):
     preftune.train(**settings)
     return {}
+
+
+def own_loop(out, **sections):
+    from trainer.test_trainer import mixed_steps
+
+    with preftune.Trainer(**sections) as trainer:
+        steps = mixed_steps(trainer, 1)
+        trainer.save_state(f"{out} state")
+    with preftune.Trainer(**sections) as trainer:
+        trainer.load_state(f"{out} state")
+        steps += mixed_steps(trainer, 1)
+        trainer.save(out)
+    return {"steps": steps}
 
 
 def train_over_gloo(**settings):
@@ -105,27 +120,27 @@ def rounds_stopped_and_resumed(**settings):
 
     with mock.patch.object(local.LocalSampler, "sample", stopping_after(local.LocalSampler.sample, 1)):
         statuses.append(preftune.rounds(**settings)["status"])
-    with mock.patch.object(step.LossScale, "after_update", stopping_after(step.LossScale.after_update, 3)):
+    with mock.patch.object(LossScale, "after_update", stopping_after(LossScale.after_update, 3)):
         statuses.append(preftune.rounds(**settings, resume=True)["status"])
     return rounds(**settings, resume=True) | {"statuses": statuses}
 
 
 def train_until_sigterm(at_step, **settings):
     """Only the last rank is told to stop."""
-    after_update = step.LossScale.after_update
+    after_update = LossScale.after_update
 
     def signal_self(scale, updates):
         if updates == at_step and dist.get_rank() == dist.get_world_size() - 1:
             os.kill(os.getpid(), signal.SIGTERM)
         after_update(scale, updates)
 
-    with mock.patch.object(step.LossScale, "after_update", signal_self):
+    with mock.patch.object(LossScale, "after_update", signal_self):
         return train(**settings)
 
 
 def train_until_time_is_up(at_step, **settings):
     """Only the last rank's clock passes the limit."""
-    after_update, lead = step.LossScale.after_update, [0.0]
+    after_update, lead = LossScale.after_update, [0.0]
 
     def advance_clock(scale, updates):
         if updates == at_step and dist.get_rank() == dist.get_world_size() - 1:
@@ -134,7 +149,7 @@ def train_until_time_is_up(at_step, **settings):
 
     clock = mock.Mock(monotonic=lambda: time.monotonic() + lead[0])
     with (
-        mock.patch.object(step.LossScale, "after_update", advance_clock),
+        mock.patch.object(LossScale, "after_update", advance_clock),
         mock.patch.object(stopping, "time", clock),
     ):
         return train(**settings)
@@ -142,14 +157,14 @@ def train_until_time_is_up(at_step, **settings):
 
 def train_with_infinite_gradient(source, **settings):
     """On the one rank that gets the row named by `source`. Its loss stays finite."""
-    scaled_loss = step.Learner._scaled_loss
+    scaled_loss = BaseTrainer._scaled_loss
 
-    def poisoned(self, pack_loss, references, places, pack, policy, totals):
+    def poisoned(self, loss, factor, pack, policy, totals):
         if any(example.source.endswith(source) for example in pack.examples):
             policy.token_logps.register_hook(lambda gradient: gradient * math.inf)
-        return scaled_loss(self, pack_loss, references, places, pack, policy, totals)
+        return scaled_loss(self, loss, factor, pack, policy, totals)
 
-    with mock.patch.object(step.Learner, "_scaled_loss", poisoned):
+    with mock.patch.object(BaseTrainer, "_scaled_loss", poisoned):
         return train(**settings)
 
 

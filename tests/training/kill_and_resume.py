@@ -9,18 +9,18 @@ from pathlib import Path
 from fallbacks import Fallbacks
 
 import preftune
-import preftune.commands.train.session
+import preftune.commands.train.record
 from preftune.commands import model_folder
 from preftune.scoring import cache
-from preftune.training import checkpoints, step
+from preftune.training import checkpoints, loop
 
 VARIANTS = {"dpo": {}, "kto": {"objective": "kto", "lora": {"rank": 2}}}
 MOMENTS = {
     "in a save": (checkpoints, "file_digest"),
     "around a save": (checkpoints, "_transfer"),
     "around a commit": (checkpoints, "sync_folder"),
-    "in a step": (step.Learner, "train"),
-    "while starting": (preftune.commands.train.session, "save_base_files"),
+    "in a step": (loop, "train_step"),
+    "while starting": (preftune.commands.train.record, "save_base_files"),
     "while scoring the reference": (cache.ScoreCache, "put"),
     "while finishing": (model_folder, "write_card"),
 }

@@ -85,16 +85,16 @@ def test_a_signal_saves_and_stops(train, number):
 
 
 def test_the_time_limit_leaves_room_for_another_step(train, monkeypatch):
-    from preftune.training.step import Learner
+    from preftune.training import loop
 
-    ahead, clock, step = [0], time.monotonic, Learner.train
+    ahead, clock, step = [0], time.monotonic, loop.train_step
 
     def slow_step(*arguments):
         ahead[0] += 1000
         return step(*arguments)
 
     monkeypatch.setattr(stopping.time, "monotonic", lambda: clock() + ahead[0])
-    monkeypatch.setattr(Learner, "train", slow_step)
+    monkeypatch.setattr(loop, "train_step", slow_step)
     run = train(train={"epochs": 3, "max_time": "1h"}, checkpoint={"every": "25m"})
     assert (run.status, saved_steps(run.path), ahead) == ("stopped", [2, 3], [3000])
     assert weights_in(run.model_path)

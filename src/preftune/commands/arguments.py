@@ -21,7 +21,9 @@ class InMemory:
     model: Any = None
     tokenizer: Any = None
     processor: Any = None  # where one was passed as the tokenizer
+    teacher: Any = None
     rows: Any = None
+    mix_rows: dict[str, Any] = field(default_factory=dict)  # by the source's name
     validation_rows: Any = None
     test_rows: Any = None
     lora: Any = None  # a peft LoraConfig, which the `lora` section was made from
@@ -56,5 +58,5 @@ def with_defaults(config: S, **sections: dict[str, Any]) -> S:
     for name, defaults in sections.items():
         section = getattr(config, name)
         unset = {key: value for key, value in defaults.items() if key not in section.model_fields_set}
-        changed[name] = section.model_copy(update=unset)
+        changed[name] = section.with_values(**unset)
     return config.model_copy(update=changed)

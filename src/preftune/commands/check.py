@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from preftune import data
 from preftune.commands.arguments import InMemory
 from preftune.commands.attempts import with_attempts_for
-from preftune.commands.train.settings import is_online
+from preftune.commands.train.settings import (
+    check_sources,
+    distills,
+    has_teacher,
+    in_mix,
+    is_online,
+    mix_data,
+    named_for,
+    with_objective,
+)
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.objectives import build_objective
+from preftune.parallel.config import ParallelConfig
+from preftune.training.config import REHEARSAL
 
 
 def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any]:
-    tokenizer, context, vocab_size = objects.tokenizer, None, None
+    """Return the audit of the data, with that of each further source under `mix`."""
+    config, tokenizer, context, vocab_size = with_objective(config, objects), objects.tokenizer, None, None
+    if config.mix or distills(config.objective):
+        check_sources(config, objects, build_objective(config.objective))
     stop_tokens: list[int] = []
     processor = None
     if config.model.path or objects.model is not None:
@@ -25,22 +41,41 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
         context, vocab_size, stop_tokens = source.context, source.vocab_size, source.answer_stop_tokens
         processor = find_processor(source, tokenizer, config.data.processor)
+        if has_teacher(config, objects):
+            from preftune.commands.setup import engine_spec
+            from preftune.commands.teacher import find_teacher
+
+            find_teacher(
+                config.with_values(parallel=ParallelConfig()), objects, engine_spec(config, source), tokenizer, 1
+            )
     elif config.model.tokenizer:
         raise InputError("model.tokenizer has no effect without a model. Pass --model too; no weights are loaded.")
     settings = with_attempts_for(config.objective, config.data)
-    return data.check(
-        settings,
-        tokenizer,
+    audit = partial(
+        data.check,
+        tokenizer=tokenizer,
         context=context,
         vocab_size=vocab_size,
         stop_tokens=stop_tokens,
+        processor=processor,
+    )
+    result = audit(
+        settings,
         rows=objects.rows,
         validation=settings.held_out(config.eval.data) if config.eval.data else None,
         test=settings.held_out(config.eval.test_data) if config.eval.test_data else None,
         held_rows={"validation": objects.validation_rows, "test": objects.test_rows},
-        processor=processor,
         judged=is_online(config, objects),
         tasks=bool(config.env.factory),
         rewards=isinstance(config.objective, dict) and config.objective.get("name") == "reward_model",
         dump=None if dump is None else dump.expanduser(),
     )
+    own_prompts = [REHEARSAL] if isinstance(config.train.rehearse, str) else []
+    for name in [*(name for name in config.mix if name != REHEARSAL), *own_prompts]:
+        with named_for(name):
+            own = audit(mix_data(config, name), rows=objects.mix_rows.get(name), judged=name == REHEARSAL)
+        if own["prompts_alone"] and name != REHEARSAL:
+            own["errors"].append("it has prompts and no answers. To rehearse on them, name it as train.rehearse.")
+        result.setdefault("mix", {})[name] = own
+        result["errors"] += [in_mix(name, error) for error in own["errors"]]
+    return result | {"ok": not result["errors"]}

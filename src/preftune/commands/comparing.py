@@ -14,9 +14,11 @@ from preftune.core.paths import cache_root
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.settings import Sampling, Settings
 from preftune.objectives.traits import Traits
-from preftune.sampling.config import SampleConfig, as_list
+from preftune.sampling.config import as_list
 from preftune.sampling.sampler import Weights
 from preftune.scoring.engine import Engine, EngineSpec
+from preftune.training import rehearsal
+from preftune.training.config import REHEARSAL, MixConfig
 
 T = TypeVar("T")
 _NO_PROMPTS_TOKENS = 64
@@ -37,13 +39,19 @@ def comparison_settings(config: Config, held_out: HeldOut | None, traits: Traits
         continues=continues(held_out.corpus if held_out else None),
         plays=True,
     )
-    return Settings(sampling, traits, config.optim.lr)
+    return Settings(sampling, traits, config.optim.lr, rehearsal_weight=_rehearsal_weight(config))
 
 
-def job_settings(own: SampleConfig, is_text: bool, traits: Traits, lr: float | None) -> Settings:
+def job_settings(config: Config, is_text: bool, traits: Traits, lr: float | None) -> Settings:
     """Return the settings of a job's comparison, in which held-out prompts are answered as all others are."""
+    own = config.sample
     keys = own.model_dump(include={"max_tokens", "temperature", "seed", "top_p", "min_p"})
-    return Settings(Sampling(**keys, stop=tuple(as_list(own.stop)), continues=is_text), traits, lr, "sample.max_tokens")
+    sampling = Sampling(**keys, stop=tuple(as_list(own.stop)), continues=is_text)
+    return Settings(sampling, traits, lr, "sample.max_tokens", _rehearsal_weight(config))
+
+
+def _rehearsal_weight(config: Config) -> float | None:
+    return (config.mix.get(REHEARSAL, MixConfig()).weight or rehearsal.WEIGHT) if config.train.rehearse else None
 
 
 def answer_cache(config: Config) -> Path | None:

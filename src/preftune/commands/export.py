@@ -270,7 +270,7 @@ def _write(
     import torch
     from safetensors.torch import load, save_file
 
-    from preftune.commands.model_folder import rounding_of, write_model_folder
+    from preftune.commands.model_folder import rounding_of, write_run_model
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import DTYPES, dtype_name
     from preftune.models.saving import rounded_whole_weights, save_model
@@ -304,6 +304,6 @@ def _write(
                 {name: rounding(name, one) for name, one in load(file.read_bytes()).items()}, file, {"format": "pt"}
             )
 
-    write_model_folder(folder, out, step, save)
+    write_run_model(folder, out, step, save)
     log.info(f"Exported step {step}.")
     return model

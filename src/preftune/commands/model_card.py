@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,6 @@ def write_card(folder: RunFolder, out: Path, step: int, verdicts: Sequence[Verdi
     validation = [line for line in folder.metrics() if line["split"] == "val" and line["step"] == step]
     if validation:
         facts["validation"] = {key: value for key, value in validation[0].items() if "time" not in key}
-    # An indented block, which nothing in a user's names can end.
-    block = "".join(f"    {line}\n" for line in dump_yaml(json.loads(json.dumps(facts))).splitlines())
     kind = "reward " * record.get("reward_model", False) + ("adapter" if adapter else "model")
     verdict = "\n".join(map(_verdict, verdicts)) or "These weights have not been judged.\n"
     verdict += _as_exported(out / "rescoring.json")
@@ -46,8 +45,27 @@ def write_card(folder: RunFolder, out: Path, step: int, verdicts: Sequence[Verdi
         out / "README.md",
         f"---\n{dump_yaml(header)}---\n\n# A preference-tuned {kind}\n\n"
         f"Trained with preftune {record['versions']['preftune']}. The starting model's licence applies.\n\n"
-        f"## Verdict\n\n{verdict}\n## Training\n\n{block}",
+        f"## Verdict\n\n{verdict}\n## Training\n\n{_block(facts)}",
     )
+
+
+def write_trainer_card(out: Path, base_model: str | None, facts: dict[str, Any]) -> None:
+    """Write the card for weights that a user's own loop has trained. `base_model` is a hub name, if there is one."""
+    adapter = (out / "adapter_config.json").exists()
+    header: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "tags": ["preftune"]}
+    header |= {"pipeline_tag": "text-generation"} | ({"base_model": base_model} if base_model else {})
+    write_atomically(
+        out / "README.md",
+        f"---\n{dump_yaml(header)}---\n\n# A tuned {'adapter' if adapter else 'model'}\n\n"
+        f"Trained in a loop over the Trainer of preftune {version('preftune')}. "
+        "The starting model's licence applies.\n\n"
+        f"## Verdict\n\nThese weights have not been judged.\n\n## Training\n\n{_block(facts)}",
+    )
+
+
+def _block(facts: dict[str, Any]) -> str:
+    """Return the facts as an indented block, which nothing in a user's names can end."""
+    return "".join(f"    {line}\n" for line in dump_yaml(json.loads(json.dumps(facts))).splitlines())
 
 
 def _verdict(verdict: Verdict) -> str:

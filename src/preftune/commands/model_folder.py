@@ -40,14 +40,14 @@ def rounding_of(record: dict[str, Any], dtype: torch.dtype | None = None) -> Rou
 
 
 def save_base_files(
-    folder: RunFolder, model: Any, tokenizer: Any, source: ModelSource, template: str | None, stops: set[int]
+    base_files: Path, model: Any, tokenizer: Any, source: ModelSource, template: str | None, stops: set[int]
 ) -> None:
     """All but the weights, so that a checkpoint can be exported after its starting model has gone.
 
     The result lists `stops`, so that it stops where its answers were trained to end.
     """
     model = unwrapped(model)
-    draft = folder.base_files.with_name(".base.partial")
+    draft = base_files.with_name(".base.partial")
     tokenizer.save_pretrained(draft / "tokenizer")
     copy_processor_files(source, draft / "tokenizer", template)
     keep_extra_weights(source, draft)
@@ -61,7 +61,7 @@ def save_base_files(
             entries.pop("_from_model_config", None)
             (draft / "tokenizer" / _GENERATION).write_text(json.dumps(entries, indent=2))
     _share_like(draft / "config.json")
-    draft.rename(folder.base_files)
+    draft.rename(base_files)
 
 
 def _share_like(ordinary: Path) -> None:
@@ -71,25 +71,40 @@ def _share_like(ordinary: Path) -> None:
             shutil.copymode(ordinary, file)
 
 
-def write_model_folder(folder: RunFolder, out: Path, step: int, save_weights: Callable[[Path], None]) -> None:
-    """`out` appears whole or not at all. Every process calls this."""
+def write_run_model(folder: RunFolder, out: Path, step: int, save_weights: Callable[[Path], None]) -> None:
+    """Write a run's weights of that step as a model folder. Every process calls this."""
+
+    def describe(draft: Path) -> None:
+        if any(folder.record()["settings"].get("env", {}).get(key) for key in ("tools", "factory")):
+            add_response_template(draft)
+        write_card(folder, draft, step)
+
+    write_model_folder(folder.base_files, out, world.on_main(folder.record)["source_dtype"], save_weights, describe)
+
+
+def write_model_folder(
+    base_files: Path,
+    out: Path,
+    source_dtype: str,
+    save_weights: Callable[[Path], None],
+    describe: Callable[[Path], None],
+) -> None:
+    """Write a model folder, which appears whole or not at all and replaces `out`. `describe` writes its README.md."""
     draft, old = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "old"))
 
     def begin() -> None:
         for leftover in (draft, old):
             shutil.rmtree(leftover, ignore_errors=True)
-        shutil.copytree(folder.base_files / "tokenizer", draft)
+        shutil.copytree(base_files / "tokenizer", draft)
 
     def finish() -> None:
         adapter = (draft / "adapter_config.json").exists()
-        if (generation := folder.base_files / "tokenizer" / _GENERATION).exists():  # which saving has replaced
+        if (generation := base_files / "tokenizer" / _GENERATION).exists():  # which saving has replaced
             shutil.copyfile(generation, draft / _GENERATION)
         if not adapter:
-            add_extra_weights(folder.base_files, draft)
-            _note_source_dtype(draft, folder.record()["source_dtype"])
-        if any(folder.record()["settings"].get("env", {}).get(key) for key in ("tools", "factory")):
-            add_response_template(draft)
-        write_card(folder, draft, step)
+            add_extra_weights(base_files, draft)
+            _note_source_dtype(draft, source_dtype)
+        describe(draft)
         _share_like(draft / "README.md")
         if out.exists():
             out.rename(old)

@@ -69,8 +69,8 @@ def without(prompts: Prompts, held_out: Prompts, key: str) -> Prompts:
 
 def split_prompts(
     config: Config, objects: InMemory, source: ModelSource, tokenizer: Any, prompts: Prompts | None = None
-) -> tuple[Prompts, Prompts]:
-    """Those to train on, and those to hold out."""
+) -> tuple[Config, Prompts, Prompts]:
+    """Return the config with the share that is held out, the prompts to train on, and those to hold out."""
     settings, prompts = config.eval, prompts or find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if settings.data or objects.validation_rows is not None:
         if settings.holdout:
@@ -86,14 +86,14 @@ def split_prompts(
         prompts, held_out = map(
             prompts.within, data.split_holdout(prompts.corpus, share, settings.holdout_seed(config.train))
         )
-        config.eval = settings.model_copy(update={"holdout": share})
+        config = config.with_values(eval={"holdout": share})
         log.info(f"Holding out {len(held_out):,} prompts to measure the result on (eval.holdout).")
     if len(held_out) < FEWEST_PROMPTS:
         log.warning(
             f"There will be no verdict: it takes {FEWEST_PROMPTS} held-out prompts, and there are {len(held_out)}. "
             "Add prompts, or raise eval.holdout."
         )
-    return prompts, held_out
+    return config, prompts, held_out
 
 
 def stop_tokens(settings: DataConfig, source: ModelSource, tokenizer: Any) -> set[int]:

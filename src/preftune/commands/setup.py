@@ -50,7 +50,7 @@ def loaded_engine(spec: EngineSpec) -> Iterator[Engine]:
 
 
 def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool = False) -> tuple[EngineSpec, Any]:
-    """The model to load, as a reward model if asked, and its tokenizer."""
+    """Find the model to load, as a reward model if asked, and its tokenizer. The spec has the resolved `lora`."""
     source = find_model(config.model, objects.model, processor=objects.processor)
     tokenizer = load_tokenizer(source) if objects.tokenizer is None else objects.tokenizer
     if rewards:
@@ -61,7 +61,7 @@ def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool
             "or use it as judge.model."
         )
     if objects.lora is not None and config.lora.targets is None:
-        config.lora = config.lora.model_copy(update={"targets": peft_targets(source.config)})
+        config = config.with_values(lora={"targets": peft_targets(source.config)})
     check_lora(source, config.lora)
     check_dims(config.parallel, source, config.lora, processes)
     return engine_spec(config, source), tokenizer

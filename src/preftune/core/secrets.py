@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-_KEY_VARIABLES = "PREFTUNE_SAMPLE_KEY", "PREFTUNE_JUDGE_KEY", "OPENAI_API_KEY", "HF_TOKEN"
+_KEY_VARIABLES = "PREFTUNE_SAMPLE_KEY", "PREFTUNE_JUDGE_KEY", "PREFTUNE_TEACHER_KEY", "OPENAI_API_KEY", "HF_TOKEN"
 _SHORTEST_KEY = 6  # a placeholder such as EMPTY is no secret, and would match ordinary words
 _LOGIN = re.compile(r"(\w://?)(?:[^\s/:@]*:\S{0,512}|[^\s/@]+)@")  # as a path, an address has lost a slash
 _IN_QUERY = re.compile(r"([?&][\w-]*(?:key|token|password|secret)=)[^\s&'\"]+", re.IGNORECASE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
@@ -13,9 +13,16 @@ from preftune.core.foreign_keys import OURS, foreign_hint
 
 
 class Section(BaseModel):
-    """A group of settings. The docstring under each field is its entry in the config reference."""
+    """A frozen group of settings. The docstring under each field is its entry in the config reference."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, frozen=True)
+
+    def with_values(self, **values: Any) -> Self:
+        """Return a copy with these values, unchecked. A dict for a section changes only the keys that it names."""
+        for name, value in values.items():
+            if isinstance(section := getattr(self, name), Section) and isinstance(value, dict):
+                values[name] = section.with_values(**value)
+        return self.model_copy(update=values)
 
     @field_validator("*", mode="before")
     @classmethod

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -19,6 +19,15 @@ Tokens = NDArray[np.int32]
 def prompt_key(prompt: ArrayLike) -> int:
     """64 bits. Run folders store it: keep it stable."""
     return xxhash.xxh3_64_intdigest(np.asarray(prompt, "<i4").tobytes())
+
+
+@dataclass(frozen=True, eq=False)
+class TeacherOutput:
+    """A teacher's distribution at T scored tokens, in a form that is much smaller than its logits."""
+
+    values: Tensor  # [T, H] the inputs of its `head`, or else [T, K] the log-probabilities of `token_ids`
+    head: Callable[[Tensor], Tensor] | None = None  # from some of `values` to whole rows of logits
+    token_ids: Tensor | None = None  # [T, K] its likeliest tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,7 @@ class Answer:
     max_tokens: int = 0  # that it was allowed
     old_logps: NDArray[np.float32] | None = None  # under the weights that sampled it, where those have changed since
     server_logps: NDArray[np.float32] | None = None  # as the server that sampled it computed them
+    teacher: TeacherOutput | None = None
 
     def sequences(self, prompt: Tokens) -> Iterator[tuple[Tokens, slice]]:
         """For each branch, the whole sequence, and the part of `tokens` that it ends in."""
@@ -119,6 +129,14 @@ class Filters:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """KL(student || teacher) at a `beta` of 1, KL(teacher || student) at 0, and generalised Jensen-Shannon between."""
+
+    beta: float = 1.0
+    temperature: float = 1.0  # divides both models' logits
+
+
+@dataclass(frozen=True)
 class Needs:
     """What an objective asks of the scorer, beyond the policy's log-probabilities."""
 
@@ -128,6 +146,9 @@ class Needs:
     logits: bool = False  # the whole row that follows each prompt; with `reference`, the reference's too
     reward_head: bool = False  # an answer's last token then holds its score in place of a log-probability, the others 0
     filters: Filters = Filters()  # log-probabilities are those of the distribution that these give
+    states: bool = False  # the head's input at each scored token
+    divergence: Divergence | None = None  # at each scored token, from the teacher whose outputs the answers carry
+    logp_gradient: bool = True  # without it, a divergence and the log-probabilities share one pass through the head
 
 
 @dataclass(frozen=True)
@@ -148,6 +169,7 @@ class Scores:
     log_sum_sq: Tensor | None = None  # [T] log of the policy's summed squared probabilities, no gradient
     logits: Tensor | None = None  # [E, V]
     ref_logits: Tensor | None = None  # [E, V]
+    divergences: Tensor | None = None  # [T] from the teacher
 
 
 @dataclass

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from preftune.core.errors import did_you_mean
 from preftune.core.section import Section
+from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.formats.layouts import FIELDS, LAYOUTS
 from preftune.data.io.values import label_key, normalize_label
 
@@ -140,11 +141,11 @@ class DataConfig(Section):
     @classmethod
     def _known_fields(cls, columns: dict[str, str]) -> dict[str, str]:
         for field, column in columns.items():
-            if field in FIELDS:
+            if field in FIELDS or field == TEACHER_CONTEXT:
                 continue
-            if column in FIELDS:
+            if column in FIELDS or column == TEACHER_CONTEXT:
                 raise ValueError(f"preftune's name comes first and yours second: write {column}: {field}")
-            raise ValueError(f"no layout has a field {field!r}. {did_you_mean(field, FIELDS)}")
+            raise ValueError(f"no layout has a field {field!r}. {did_you_mean(field, FIELDS | {TEACHER_CONTEXT})}")
         return columns
 
     @model_validator(mode="before")

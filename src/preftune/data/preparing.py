@@ -54,12 +54,16 @@ def prepare(
     rows: Any = None,
     processor: Any = None,
     rewards: bool = False,
+    cache: Path | None = None,
 ) -> Corpus:
-    """The examples of `config.path`, or of `rows`. Several processes may ask at once; one does the work."""
+    """Return the examples of `config.path`, or of `rows`. Several processes may ask at once; one does the work.
+
+    `cache` is a folder to keep the tokens in, in place of the user's cache.
+    """
     sources = find_sources(config.path, config.split, config.subset, rows)
     encoder = TokenEncoder(tokenizer, config, stop_tokens, processor, rewards)
     settings = BuildSettings(sources, config, encoder, context, vocab_size, stop_early=True)
-    corpus = load_or_build(settings, cache_root())
+    corpus = load_or_build(settings, cache or cache_root())
     if errors := blocking_errors(corpus.audit, config):
         raise InputError(errors[0])
     return corpus

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ from preftune.data.audit.summary import log_audit
 from preftune.data.building import BuildSettings
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus
-from preftune.data.formats.columns import ColumnMapper
+from preftune.data.formats.columns import ColumnMapper, has_column
 from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_field, prompt_of
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.marks import without_mark
@@ -172,6 +174,28 @@ def read_prompts(
     return Prompts(corpus.select(firsts), columns, tokenizer)
 
 
+def prepare_each(
+    config: DataConfig,
+    tokenizer: Any,
+    *,
+    rows: Any,
+    context: int | None,
+    vocab_size: int | None = None,
+    stop_tokens: Sequence[int] = (),
+    processor: Any = None,
+    rewards: bool = False,
+) -> Corpus:
+    """Tokenise the prompt of each row, in order and with any repeats. Nothing is cached, logged or dropped."""
+    config = config.with_values(invalid="error", overlong="error")
+    sources, plain = as_answered(find_sources(None, None, None, rows), config, tokenizer)
+    encoder = TokenEncoder(tokenizer, config, stop_tokens, processor, rewards)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the corpus keeps its files mapped
+        corpus = load_or_build(BuildSettings(sources, plain, encoder, context, vocab_size, True), Path(scratch))
+    if errors := blocking_errors(corpus.audit, config):
+        raise InputError(errors[0])
+    return corpus
+
+
 def as_answered(
     sources: Sequence[Source], config: DataConfig, tokenizer: Any, tasks: bool = False
 ) -> tuple[list[Source], DataConfig]:
@@ -208,6 +232,12 @@ def holds_prompts_alone(config: DataConfig, rows: Any = None) -> bool:
                 if "chosen" in row or (layout and (layout.name == "verdict" or layout.read(row))):
                     return False
     return has_prompts and not config.format
+
+
+def has_column_named(config: DataConfig, rows: Any, column: str) -> bool:
+    """Return whether any of the first rows has this column."""
+    with _opened(find_sources(config.path, config.split, config.subset, rows)[0], config) as opened:
+        return any(has_column(raw, column) for _, raw in islice(opened.items, _SAMPLE_ROWS) if isinstance(raw, dict))
 
 
 def _renamed(rename: ColumnMapper, raw: Any) -> Row:

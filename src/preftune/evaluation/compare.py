@@ -71,5 +71,7 @@ def compare(start: Subject, tuned: Subject, data: Evaluator, checks: Checks, set
     start.release()
     tuned.release()
     found = data.assess(settings)
-    verdict = Verdict.decide(found.figures, found.findings, results, found.notes, found.why_not, settings.lr)
+    verdict = Verdict.decide(
+        found.figures, found.findings, results, found.notes, found.why_not, settings.lr, settings.rehearsal_weight
+    )
     return Evaluation(verdict, found.evidence | {"settings": settings.identity})

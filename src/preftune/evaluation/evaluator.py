@@ -11,8 +11,10 @@ import numpy as np
 
 from preftune.core.console import log
 from preftune.core.errors import first_line
+from preftune.core.types import Example, prompt_key
 from preftune.evaluation.compare import Assessment, Evaluator
 from preftune.evaluation.comparison import Comparison, Scored
+from preftune.evaluation.distilled import TeacherDivergence, divergence_metrics, divergence_outcomes
 from preftune.evaluation.evidence import answers_side_by_side, ranking_evidence
 from preftune.evaluation.health import SPOILT_SHARE, Finding, held_out_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
@@ -23,6 +25,7 @@ from preftune.evaluation.settings import Sampling, Settings
 from preftune.evaluation.statistics import Metrics
 from preftune.evaluation.style import style_metrics
 from preftune.evaluation.subject import Subject, TokenLogps
+from preftune.evaluation.verdict import gain_name
 from preftune.sampling.client import ServerError
 from preftune.sampling.generation import GenerationError
 from preftune.sampling.journal import Journal
@@ -43,6 +46,8 @@ class HeldOutEvaluator(Evaluator):
     must_generate: bool = True  # else a failure to generate is noted, and the scores alone decide
     journal: Journal = field(default_factory=Journal)  # of the judges' verdicts
     must_stop: Callable[[], object] = lambda: None
+    divergence: TeacherDivergence | None = None  # in distillation
+    _divergences: list[np.ndarray] = field(default_factory=list)  # as `_logps`, by example or else by prompt
     _logps: list[TokenLogps] = field(default_factory=list)  # the start's, and the tuned model's
     _samples: Samples | None = None
     _greedy: Samples | None = None
@@ -53,10 +58,17 @@ class HeldOutEvaluator(Evaluator):
         if self._answers_prompts:
             log.info(f"Sampling both models' answers to {len(self.held_out.prompts)} prompts (eval.samples).")
             self._sampling(partial(self._sample_start, start, settings))
+        if self.divergence is not None:
+            own = self.held_out.examples or self._answered(self.start_answers(start, settings.sampling))
+            self._divergences = [self.divergence.of(start, own)]
 
     def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
         self._logps[1:] = [tuned.held_out_logps(self.held_out.batches, "scoring the tuned model")]
         self._samples = self._greedy = None
+        if self.divergence is not None:
+            prompts = self.held_out.written_prompts
+            own = self.held_out.examples or self._answered(tuned.sample(prompts, settings.sampling, title=self._title))
+            self._divergences[1:] = [self.divergence.of(tuned, own)]
         if self._answers_prompts:
             self._sampling(partial(self._sample_tuned, start, tuned, settings))
             if self._failed:
@@ -105,7 +117,7 @@ class HeldOutEvaluator(Evaluator):
 
     @property
     def _title(self) -> str:
-        return "sampling" if self.judges else ""  # a handful of answers needs no bar
+        return "" if self.held_out.examples and not self.judges else "sampling"  # a handful of answers needs no bar
 
     def _cached(self, start: Subject, sampling: Sampling) -> Subject:
         """An episode depends on the environment's code too, and a job's own journal keeps all of its answers."""
@@ -122,11 +134,15 @@ class HeldOutEvaluator(Evaluator):
         """Return each answer's log-probability. A server is not asked, since it may be unable to say."""
         if model.weights.engine is None or not all(one.tokens for one in samples):
             return []
+        return [float(logps.sum(dtype=np.float64)) for (logps,) in model.logps(self._answered(samples))]
+
+    def _answered(self, samples: Sequence[Sample]) -> list[Example]:
+        """Return the held-out prompts with these answers."""
         batch = []
         for example, sample in zip(self.held_out.prompts, samples, strict=True):
             prompt, answer = sample.as_answer(example.prompt)
             batch.append(replace(example, prompt=prompt, answers=(answer,), final_token=False))
-        return [float(logps.sum(dtype=np.float64)) for (logps,) in model.logps(batch)]
+        return batch
 
     def _with_room(self, samples: Samples, start: Subject, tuned: Subject, sampling: Sampling) -> Samples:
         """Without a judge, answers need more tokens only where many that used to end are cut off."""
@@ -139,15 +155,21 @@ class HeldOutEvaluator(Evaluator):
         return replace(samples, after=lengthened(samples.after, ended, tuned, prompts, sampling))
 
     def validate(self, start: Subject, model: Subject, settings: Settings, step: tuple[int, int]) -> dict[str, float]:
-        """Return the judges' view of one answer to each prompt, as a line of validation."""
-        assert self.judges is not None
+        """Return what the judges and the teacher make of one answer to each prompt, as a line of validation."""
         prompts, sampling = self.held_out.written_prompts, settings.sampling
         answers = (model if step[0] else self._cached(start, sampling)).sample(prompts, sampling)
         groups = [Group(prompt, [answer]) for prompt, answer in zip(prompts, answers, strict=True)]
-        if not self.judges.judges[0].pairwise:
-            return reward_metrics(groups, self.judges.rewards(groups, self.journal, self.must_stop, step))
-        totals = self._rewards(Samples(self.start_answers(start, sampling), answers)).totals[1]
-        return reward_metrics(groups, Rewards([[None if np.isnan(one) else float(one)] for one in totals]))
+        if self.judges is None:
+            rewards = Rewards.unjudged(groups)
+        elif self.judges.judges[0].pairwise:
+            totals = self._rewards(Samples(self.start_answers(start, sampling), answers)).totals[1]
+            rewards = Rewards([[None if np.isnan(one) else float(one)] for one in totals])
+        else:
+            rewards = self.judges.rewards(groups, self.journal, self.must_stop, step)
+        metrics = reward_metrics(groups, rewards)
+        if self.divergence is not None:
+            metrics["divergence"] = float(self.divergence.of(model, self._answered(answers)).mean())
+        return metrics
 
     def _rewards(self, samples: Samples) -> PairedRewards:
         assert self.judges is not None
@@ -157,7 +179,7 @@ class HeldOutEvaluator(Evaluator):
         held_out, samples, traits = self.held_out, self._samples, settings.traits
         evidence: dict[str, Any] = {"data": held_out.name, "data_fingerprint": held_out.corpus.fingerprint}
         logps = [part for side in self._logps for answers in side for part in answers]
-        if not np.isfinite(np.concatenate([*logps, samples.log_ratios if samples else []])).all():
+        if not np.isfinite(np.concatenate([*logps, *self._divergences, samples.log_ratios if samples else []])).all():
             advice = traits.advice("lower optim.lr", "set {fp32}")
             broken = Finding("degenerate", "Some log-probabilities are NaN or infinite.", advice, "harm")
             return Assessment(findings=[broken], notes=self.notes, evidence=evidence)
@@ -177,9 +199,19 @@ class HeldOutEvaluator(Evaluator):
             evidence["outcomes"] = judged_outcomes(rewards, held_out.written_prompts)
             evidence["samples"] = answers_side_by_side(samples, held_out.written_prompts, rewards.shown)
             if not comparison:
-                evidence["judged_pairs"] = judged_pairs(rewards, held_out.written_prompts, samples)
+                evidence["judged_pairs"] = judged_pairs(rewards.leads, held_out.written_prompts, samples)
         if comparison:
             evidence |= ranking_evidence(comparison, held_out) | {"outcomes": comparison.outcomes()}
+        if self.divergence is not None:
+            keys = [tasks.get(key, key) for key in map(prompt_key, (one.prompt for one in held_out.examples))]
+            owners = np.unique(keys, return_inverse=True)[1].tolist() if keys else list(range(len(held_out.prompts)))
+            before, after = self._divergences
+            figures |= divergence_metrics(before, after, owners)
+            if gain_name(figures) == "divergence_change":
+                name = f"{held_out.corpus.fingerprint} {self.divergence.kind}"
+                evidence["outcomes"] = divergence_outcomes(before, after, owners, name)
+                if samples and not comparison:
+                    evidence["judged_pairs"] = judged_pairs(before - after, held_out.written_prompts, samples)
 
         notes = list(self.notes)
         if left_out := held_out.corpus.trained_prompts:

@@ -16,11 +16,16 @@ def names_with(checks: Results, flag: str) -> str:
     return ", ".join(name for name, check in checks.items() if check.get(flag))
 
 
-def check_findings(checks: Results, lr: float | None) -> Iterator[Finding]:
-    """Yield a finding for each loss that is clear or could not be ruled out. `lr` trained the model."""
-    gentler = (
+def check_findings(checks: Results, lr: float | None, rehearsal_weight: float | None = None) -> Iterator[Finding]:
+    """Yield a finding for each loss that is clear or could not be ruled out.
+
+    `lr` trained the model, with rehearsal at that weight or without any.
+    """
+    lower = (
         f"lower rates, as in `preftune sweep --over optim.lr={lr / 20:.2g},{lr / 4:.2g}`" if lr else "a lower optim.lr"
     )
+    keeping = f"mix.rehearse.weight={4 * rehearsal_weight:g}" if rehearsal_weight else "train.rehearse=true"
+    gentler = f"{keeping}, or with {lower}"
     for name, check in checks.items():
         if check["harmed"]:
             accept = "eval.skills=false" if name == "skills" else f"a higher eval.checks.{name}.tolerance"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from preftune.core.types import Example, prompt_key
-from preftune.data import Corpus
+from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts
 
 HOLDOUT_NAME = "the prompts held out of the training data"
@@ -26,6 +26,7 @@ class HeldOut:
         self.name, self.corpus, self.batches, self.tokenizer = name, corpus, list(batches), tokenizer
         self.examples = [example for batch in self.batches for example in batch]
         self.columns: dict[str, dict[str, Any]] = {}  # each row as the file has it, where a judge may ask for it
+        self.read_from: tuple[DataConfig, Any] = DataConfig(), None  # its settings, and any rows from Python
         batched = {example.source for example in self.examples}  # eval.limit may have left some out
         usable = [row for row, example in enumerate(corpus) if example.source in batched or not batched]
         # In the order of their hashes: a random choice, and the same however the data is batched.

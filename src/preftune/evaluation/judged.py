@@ -64,6 +64,11 @@ class PairedRewards:
         return cls(totals, parts, cautious, even, np.flatnonzero(scored & ~cut), cut)
 
     @property
+    def leads(self) -> np.ndarray:
+        """The tuned model's lead on each prompt. It is 0 or NaN where the two answers cannot be compared."""
+        return np.where(self.cut, 0, self.totals[1] - self.totals[0])
+
+    @property
     def shown(self) -> list[list[dict[str, Any]]]:
         """By prompt and then by model: the reward, and each judge's score if there are several."""
 
@@ -128,9 +133,9 @@ def judged_outcomes(rewards: PairedRewards, prompts: Prompts) -> dict[str, Any]:
     return {"key": key, "prompts": places, "partners": places, "shares": shares, "summed": values, "per_token": values}
 
 
-def judged_pairs(rewards: PairedRewards, prompts: Prompts, samples: Samples) -> list[dict[str, Any]]:
-    """Return the two answers to each prompt that the judge told apart, the better first. An export rescores them."""
-    pairs, leads = [], np.where(rewards.cut, 0, rewards.totals[1] - rewards.totals[0])
+def judged_pairs(leads: np.ndarray, prompts: Prompts, samples: Samples) -> list[dict[str, Any]]:
+    """Return the two answers to each prompt on which one model leads, the better first. An export rescores them."""
+    pairs = []
     for prompt, lead, *both in zip(prompts, leads, samples.before, samples.after, strict=True):
         if abs(lead) > 0 and not prompt.example.pictures and all(one.tokens for one in both):
             opening, answers = written_answers(both[::-1] if lead > 0 else both)

@@ -10,9 +10,9 @@ import numpy as np
 
 from preftune.evaluation.statistics import Metrics, mean_of, shown, widened
 from preftune.evaluation.stored_run import StoredRun
-from preftune.evaluation.verdict import FEWEST_PROMPTS, VERDICTS
+from preftune.evaluation.verdict import FEWEST_PROMPTS, VERDICTS, gain_name
 
-_ACCURACY = "rewards/accuracies"
+_ACCURACY, _DIVERGENCE = "rewards/accuracies", "divergence_change"
 # Each measure's name for people, and the sign that makes higher better. The first that the data allows is used.
 _MEASURES = {
     "nll_change": ("the fall in held-out loss per token", -1),
@@ -20,6 +20,7 @@ _MEASURES = {
     "logps/chosen_change": ("the held-out answers' gain in log-probability", 1),
     "logps/rejected_change": ("the held-out answers' loss of log-probability", -1),
     "samples/reward": ("the judge's held-out reward", 1),
+    _DIVERGENCE: ("the fall in held-out divergence from the teacher", -1),
 }
 _FEWEST_DIFFERING = 6  # prompts: fewer cannot pass a sign test at 5%, however they fall
 
@@ -71,6 +72,8 @@ def rank(runs: Sequence[StoredRun]) -> Ranking:
         return Ranking([Place(run, {}) for run in runs], None, summary)
 
     measure = next((name for name in _MEASURES if all(name in _figures(run) for run in judged)), None)
+    if all(gain_name(_figures(run)) == _DIVERGENCE for run in judged):
+        measure = _DIVERGENCE
     if measure is None:
         return Ranking([Place(run, {}) for run in runs], None, "These runs share no figure, so there is no ranking.")
     # One kind of reward for all: per token only where every objective takes it so.

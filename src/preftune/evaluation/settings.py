@@ -43,6 +43,7 @@ class Settings:
     traits: Traits = field(default_factory=Traits)  # the reward to report, and the settings that advice may name
     lr: float | None = None  # that trained the model, for advice
     length_key: str = "eval.sample_tokens"  # the setting that gives the answers more tokens
+    rehearsal_weight: float | None = None  # where the model was trained with rehearsal, for advice
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -22,6 +22,12 @@ def figure_lines(metrics: Metrics) -> list[str]:
     if "patterns" in metrics:
         return list(_pattern_lines(metrics))
     lines = []
+    if "divergence" in metrics:
+        answers = "the held-out answers" if "examples" in metrics else "its own answers"
+        lines.append(
+            f"On {answers}, the divergence from the teacher per token went from {metrics['divergence_before']:.3f} to "
+            f"{metrics['divergence']:.3f}, a change of {shown(metrics, 'divergence_change', '+.3f')}."
+        )
     if "nll" in metrics:
         lines.append(
             f"The held-out loss per token went from {metrics['nll_before']:.3f} to {metrics['nll']:.3f}, a change of "

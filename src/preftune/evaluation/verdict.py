@@ -25,6 +25,7 @@ _GAINS = {
     "logps/rejected_change": (-1, 0.0, 1e-3),
     "samples/reward_change": (1, 0.0, 0.0),  # prompts alone
     "cut": (1, 0.0, 0.0),  # antislop
+    "divergence_change": (-1, 0.0, 1e-5),  # from a teacher. It also comes before `nll_change`
 }
 
 
@@ -58,10 +59,11 @@ class Verdict:
         notes: Sequence[str] = (),
         why_not: str = "",
         lr: float | None = None,
+        rehearsal_weight: float | None = None,
     ) -> Verdict:
         """Weigh the figures, the findings and the checks.
 
-        `why_not` says what to do if there are no figures, or too few prompts. `lr` is the rate that trained the model.
+        `why_not` says what to do if there are no figures, or too few prompts. The last two are training's, for advice.
         """
         # That the answers show nothing of a gain is worth saying only if there is one.
         findings, checks = [one for one in findings if one.check != UNCHANGED or shows_gain(figures)], checks or {}
@@ -79,7 +81,7 @@ class Verdict:
                 headline = Headline("unclear", f"{headline.reason} But a loss in {unsettled} could not be ruled out.")
             elif all(check["change"] is None for check in checks.values()):
                 headline = Headline("better", f"{headline.reason} Nothing else was checked.")
-        return cls(headline, figures, (*check_findings(checks, lr), *findings), checks, tuple(notes))
+        return cls(headline, figures, (*check_findings(checks, lr, rehearsal_weight), *findings), checks, tuple(notes))
 
     @property
     def outcome(self) -> str:
@@ -186,7 +188,9 @@ def _prompts(metrics: Metrics) -> int:
 def _change(metrics: Metrics, findings: Sequence[Finding]) -> str:
     """Say how the gain's figure moved, in a sentence without its full stop."""
     lost, gained = "the model moved against your preferences", "the model moved towards your preferences"
-    if "nll" in metrics:
+    if gain_name(metrics) == "divergence_change":
+        lost, gained = "the model moved away from its teacher", "the model came closer to its teacher"
+    elif "nll" in metrics:
         lost, gained = "the loss rose", "the loss fell"
     elif "rewards/accuracies_change" in metrics:
         lost, gained = (f"the reward model ranks {share} pairs as you do" for share in ("fewer", "more"))
@@ -202,7 +206,8 @@ def _change(metrics: Metrics, findings: Sequence[Finding]) -> str:
 
 def gain_name(metrics: Metrics) -> str | None:
     """The figure that the verdict rests on."""
-    return next((name for name in _GAINS if f"{name}_interval" in metrics), None)
+    name = next((name for name in _GAINS if f"{name}_interval" in metrics), None)
+    return "divergence_change" if name == "nll_change" and "divergence_change" in metrics else name
 
 
 def shows_gain(metrics: Metrics) -> bool:

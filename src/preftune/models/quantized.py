@@ -63,9 +63,9 @@ def must_dequantize(config: Any, *, adapted: bool, key: str) -> bool:
     )
 
 
-def check_quantizer(lora: LoraConfig) -> None:
+def check_quantizer(lora: LoraConfig, key: str = "lora.quantize") -> None:
     if lora.quantize is not None and importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError("lora.quantize needs bitsandbytes: install preftune with its qlora extra.")
+        raise InputError(f"{key} needs bitsandbytes: install preftune with its qlora extra.")
 
 
 def loading_arguments(

@@ -1,6 +1,6 @@
 """Scores to losses and metrics. Importing a module of objectives is what registers their names."""
 
-from preftune.objectives import batchwise, dpo, final_token, ranked, reference_free, reward_model, sft  # noqa: F401
+from preftune.objectives import batchwise, distill, dpo, final_token, ranked, reference_free, reward_model, sft  # noqa: F401
 from preftune.objectives.answers import Answers
 from preftune.objectives.build import build_objective
 from preftune.objectives.objective import Objective

@@ -9,6 +9,7 @@ from preftune.core.errors import InputError, did_you_mean
 from preftune.core.foreign_keys import foreign_hint
 from preftune.core.section import Section, parse_section
 from preftune.objectives import custom
+from preftune.objectives.distill import Distill
 from preftune.objectives.objective import Entry, Objective
 from preftune.objectives.policy_gradient import PolicyGradient
 from preftune.objectives.term import BUILTINS, PRESETS, NonNegative, Term
@@ -33,8 +34,14 @@ def build_objective(spec: Any = None) -> Objective:
         raise InputError("objective: the list needs an entry with a weight above 0.")
     if len({entry.term.needs().reward_head for entry in entries}) > 1:
         raise InputError("objective: a reward model has no log-probabilities, so reward_model must stand alone.")
-    if any(isinstance(entry.term, PolicyGradient) for entry in entries):
-        raise InputError("objective: a policy gradient must stand alone. To add rewards up, use judge.weights.")
+    others = [entry.term for entry in entries if not isinstance(entry.term, Distill)]
+    if len(entries) - len(others) > 1:
+        raise InputError("objective: distill is listed twice. Keep one, whose beta can lie between the two.")
+    if any(isinstance(term, PolicyGradient) for term in others) and len(others) > 1:
+        raise InputError(
+            "objective: a policy gradient must stand alone, or beside distill. To add rewards up, use judge.weights. "
+            "To add a loss on other rows, use mix."
+        )
     return Objective(entries, listed=True)
 
 

@@ -11,6 +11,7 @@ from preftune.core.errors import InputError
 from preftune.core.tensors import Tensor, torch
 from preftune.core.types import DataProfile, Example, Needs, Scores, Totals
 from preftune.objectives.answers import answer_lengths, slice_scores
+from preftune.objectives.distill import Distill
 from preftune.objectives.metrics import finished
 from preftune.objectives.policy_gradient import PolicyGradient
 from preftune.objectives.term import BUILTINS, PackLoss, Probe, Term, rows_with
@@ -37,6 +38,8 @@ class Objective:
         terms = [entry.term for entry in entries]
         needs = [vars(term.needs()) for term in terms]
         asked: dict[str, Any] = {key: any(one[key] for one in needs) for key in needs[0].keys() - {"filters"}}
+        self.distill = next((term for term in terms if isinstance(term, Distill)), None)
+        asked["divergence"] = self.distill.needs().divergence if self.distill else None
         self.needs = Needs(**asked)
         self.policy_gradient = next((term for term in terms if isinstance(term, PolicyGradient)), None)
         mixes = any(term.default_shuffle == "examples" for term in terms)
@@ -44,6 +47,11 @@ class Objective:
         all_take_labels = all("labelled" in term.accepts for term in terms)
         self.splits_pairs = all_take_labels and any(term.splits_pairs for term in terms)
         self._probes = list(dict.fromkeys(probe for term in terms if (probe := term.probe())))
+
+    @property
+    def compares_answers(self) -> bool:
+        """Whether it learns from how a prompt's answers rank, as DPO does, and not from each answer alone."""
+        return not all(isinstance(entry.term, PolicyGradient | Distill) for entry in self._entries)
 
     def spec(self) -> dict[str, Any] | list[dict[str, Any]]:
         """The `objective` config that builds this objective again, with every default filled in."""
@@ -89,7 +97,7 @@ class Objective:
 
     def places_with_gradient(self, batch: Sequence[Example]) -> list[int]:
         """The others count in `begin`, and need no pass through the model."""
-        term = self.policy_gradient
+        term = None if self.distill else self.policy_gradient
         return [place for place, example in enumerate(batch) if term is None or term.has_gradient(example)]
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
@@ -154,7 +162,7 @@ class Objective:
 
 
 def _what_would_work(profile: DataProfile) -> str:
-    suited = [name for name, term in BUILTINS.items() if term().objection(profile) is None]
+    suited = [name for name, term in BUILTINS.items() if term().objection(profile) is None and term is not Distill]
     if not suited:
         return "No objective takes this mix of rows: keep one kind."
     first = ["dpo", "kto", "plackett_luce", "ftpo"]

@@ -38,7 +38,7 @@ class Term(Section):
     Messages from `objection`, `settings_objection` and `warnings` follow the entry's name.
     """
 
-    model_config = ConfigDict(defer_build=True)
+    model_config = ConfigDict(defer_build=True, frozen=False)  # a user's own class may keep state
 
     accepts: ClassVar[tuple[Trait, ...]]
     needs_reference: ClassVar[bool] = True

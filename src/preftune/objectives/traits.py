@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from preftune.objectives.distill import Distill
 from preftune.objectives.term import BUILTINS, Measure, Term
 
 # One update moves a layer's output in proportion to its width, so a narrower model takes a higher learning rate.
@@ -26,6 +27,7 @@ class Traits:
     default_lrs: tuple[float, float] = Term.default_lrs
     keys: Mapping[str, str] = field(default_factory=dict)  # the config key of each parameter that advice may name
     judged_by: Measure = "preferences"
+    distills: bool = False  # whether its aim is to come close to a teacher
 
     @classmethod
     def of(cls, spec: Any, uses_reference: bool = True) -> Traits:
@@ -48,6 +50,7 @@ class Traits:
             default_lrs=term.default_lrs,
             keys=keys,
             judged_by=term.judged_by,
+            distills=term is Distill,
         )
 
     def default_lr(self, width: int, *, lora: bool) -> float:

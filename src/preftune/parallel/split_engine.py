@@ -90,7 +90,7 @@ class SplitEngine(ReplicatedEngine):
                 probe = probe_examples(self.scorer.head.vocab_size)
                 self.scorer(Pack(probe, [1], share=self.scorer.shares, device=self.device), Needs())
 
-    def frozen_head(self) -> Callable[[Tensor], Tensor]:
+    def frozen_head(self) -> Head:
         if self.scorer.path == "forward":
             return super().frozen_head()
         head = Head.of(unwrapped(self._whole_model))
@@ -98,7 +98,7 @@ class SplitEngine(ReplicatedEngine):
         module, whole = copy.deepcopy(head.module), self._gatherer()
         values = {name: whole(self._names[f"{prefix}.{name}"]) for name, _ in module.named_parameters()}
         module.load_state_dict(values, strict=False, assign=True)
-        return replace(head, module=module.requires_grad_(False).eval()).logits
+        return replace(head, module=module.requires_grad_(False).eval())
 
     def whole_weights(self) -> tuple[Any, Callable[[str], Tensor]]:
         return self._whole_model, self._gatherer()

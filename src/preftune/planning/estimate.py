@@ -9,7 +9,7 @@ import torch
 from preftune.models.precision import Precision
 from preftune.parallel.dims import ParallelDims
 from preftune.planning.hardware import Hardware
-from preftune.planning.sizes import DataSize, ModelSize, SamplingSize
+from preftune.planning.sizes import DataSize, ModelSize, SamplingSize, TeacherSize
 from preftune.scoring.head import CHUNK_LOGITS, CHUNK_LOGITS_ON_GPU, KEPT_CHUNKS, KEPT_CHUNKS_ON_GPU
 from preftune.scoring.kernels.cpu.matmul import REORDERED_BYTES
 from preftune.scoring.packing import CPU_CACHE_BYTES, Budget
@@ -43,6 +43,8 @@ class Workload:
     hardware: Hardware
     quantized_experts: bool = False  # only a checkpoint's own quantisation reaches them
     sampling: SamplingSize | None = None
+    teacher: TeacherSize | None = None
+    sources: int = 1
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,10 @@ class Plan:
             "reference": share * trained * (workload.other_reference + workload.copies_itself * model.trained),
             "activations": self._activations(),
             "logits": self._logits(),
+            "teacher": self._teacher(share),
         }
+        if workload.sources > 1 and dims.processes > 1:  # one source's gradient waits while the next is summed
+            parts["gradients"] *= 2
         if self.precision.lean or workload.optimizer == "adamw8bit":
             parts["optimiser"] += 16 * min(model.embeddings, model.trained, 2**24)  # the slice that is updated in fp32
         if dims.shards_weights:  # two blocks and the embeddings are gathered whole, with their gradients
@@ -126,6 +131,21 @@ class Plan:
             parts["sampling"] = max(max(min(prompts * one, CPU_CACHE_BYTES), one) + gathered - freed, 0)
             parts["judge"] = sampling.judge_bytes
         return {name: size for name, size in parts.items() if size}
+
+    def _teacher(self, share: float) -> float:
+        """Its weights, a whole copy of its head where that is needed, and its logits with their temporaries."""
+        workload, half = self.workload, self.precision.compute.itemsize
+        if (teacher := workload.teacher) is None:
+            return 0
+        model = teacher.model or workload.model
+        head = model.dims.vocab_size * model.dims.width
+        logits = min(self._chunk_rows, self.pack_tokens) * model.dims.vocab_size * (4 if half == 4 else 8)
+        is_split = not workload.dims.keeps_model_whole
+        if teacher.model is None or teacher.is_start:
+            return logits + head * (self.precision.trained.itemsize if is_split or not workload.adapted else 0)
+        if teacher.quantize:
+            return logits + (model.weights - model.embeddings) * _QUANTIZED[teacher.quantize] + model.embeddings * half
+        return logits + half * (share * model.weights + head * is_split)
 
     def _activations(self) -> float:
         """What the blocks keep for backward. The factors count the tensors that a Llama block saves."""
@@ -162,7 +182,9 @@ class Plan:
             if workload.probes
             else 0
         )
-        return passes * forward_flops(workload.model, workload.data) + probes
+        teacher = workload.teacher and workload.teacher.model
+        teaching = forward_flops(teacher, workload.data) * workload.steps if teacher else 0
+        return passes * forward_flops(workload.model, workload.data) + probes + teaching
 
     @property
     def step_passes(self) -> int:

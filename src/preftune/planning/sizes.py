@@ -95,6 +95,13 @@ class DataSize:
 
 
 @dataclass(frozen=True)
+class TeacherSize:
+    model: ModelSize | None  # None where it does not run in these processes at each step
+    quantize: str | None = None
+    is_start: bool = False  # it then has the policy's frozen weights, and a copy of the trained ones
+
+
+@dataclass(frozen=True)
 class SamplingSize:
     """Of a step that samples its answers, with each at full length."""
 

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from preftune.core.console import log
 from preftune.core.errors import InputError, Interrupted, RunError, first_line
 from preftune.core.secrets import without_keys
-from preftune.sampling.config import JudgeConfig, SampleConfig
+from preftune.sampling.config import JudgeConfig, SampleConfig, TeacherConfig
 from preftune.sampling.sample import Sample
 
 T = TypeVar("T")
@@ -45,7 +45,7 @@ class ServerError(RunError):
 
 
 class Client:
-    def __init__(self, settings: SampleConfig | JudgeConfig, section: str) -> None:
+    def __init__(self, settings: SampleConfig | JudgeConfig | TeacherConfig, section: str) -> None:
         """`section` is the name of `settings` in the config."""
         import openai  # slow to import
 

@@ -1,4 +1,4 @@
-"""The `sample`, `judge`, `env` and `rounds` sections of the config."""
+"""The `sample`, `judge`, `teacher`, `env` and `rounds` sections of the config."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def _checked_url(url: str) -> str:
     parts = urlsplit("" if "@" in url else url)
     if "@" in url or parts.query or parts.fragment:  # the message leaves the address out, as it may hold a key
         raise ValueError(
-            "an address is stored with the results, so it cannot hold a key. Set PREFTUNE_SAMPLE_KEY or "
-            "PREFTUNE_JUDGE_KEY instead"
+            "an address is stored with the results, so it cannot hold a key. Set PREFTUNE_SAMPLE_KEY, "
+            "PREFTUNE_JUDGE_KEY or PREFTUNE_TEACHER_KEY instead"
         )
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"expected an address such as http://localhost:8000/v1 (got {url!r})")
@@ -34,14 +34,14 @@ def as_list(setting: str | list[str] | None) -> list[str]:
     return [setting] if isinstance(setting, str) else setting or []
 
 
-def _refuse_idle(section: SampleConfig | JudgeConfig, name: str, keys: set[str]) -> None:
+def _refuse_idle(section: SampleConfig | JudgeConfig | TeacherConfig, name: str, keys: set[str]) -> None:
     if section.server is None and (idle := section.model_dump(exclude_defaults=True, include=keys)):
         raise ValueError(f"{name}.{min(idle)} has no effect without a server: set {name}.server too")
 
 
 class SampleConfig(Section):
     count: int = Field(default=4, gt=0, le=256)
-    """Answers to each prompt. In `train`, the default is 8."""
+    """Answers to each prompt. In `train`, the default is 8 with a judge, and else 1."""
     temperature: float = Field(default=0.8, ge=0)
     """0 takes the likeliest token. In `train`, the default is 1."""
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -120,6 +120,36 @@ class JudgeConfig(Section):
         _refuse_idle(self, "judge", {"server_model", "rubric", "pairwise", "max_tokens", "timeout", "retries"})
         if self.server and not self.server_model:
             raise ValueError("set judge.server_model to the chat model's name on that server")
+        return self
+
+
+class TeacherConfig(Section):
+    path: str | None = None
+    """A model with the same tokenizer, to distil from. With no `server` either, the teacher is the starting model."""
+    revision: str | None = None
+    """Its branch, tag or commit on the Hub."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Hold its weights in so many bits. Needs the `qlora` extra."""
+    server: Url | None = None
+    """In place of `path`: a vLLM server that serves the teacher. Its key is `$PREFTUNE_TEACHER_KEY`."""
+    server_model: str | None = None
+    """The teacher's name on that server. Default: the only model that it serves."""
+    top_k: int = Field(default=20, gt=0)
+    """How many of the likeliest tokens to ask that server for, at each place. The others count as one token."""
+    concurrency: int = Field(default=16, gt=0)
+    """Requests to the server at a time."""
+    timeout: float = Field(default=300, gt=0)
+    """As `sample.timeout`."""
+    retries: int = Field(default=3, ge=0)
+    """As `sample.retries`."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if self.path and self.server:
+            raise ValueError("teacher.path and teacher.server each name a teacher: keep one")
+        if not self.path and (idle := self.model_dump(exclude_defaults=True, include={"revision", "quantize"})):
+            raise ValueError(f"teacher.{min(idle)} has no effect without teacher.path: set that too")
+        _refuse_idle(self, "teacher", {"server_model", "top_k", "concurrency", "timeout", "retries"})
         return self
 
 

@@ -23,6 +23,7 @@ from preftune.models.rounding import Rounding
 from preftune.models.saving import distinct_weights, save_model
 from preftune.scoring.blocks import Blocks
 from preftune.scoring.compile_check import compile_blocks
+from preftune.scoring.head import Head
 from preftune.scoring.kernels.choice import choose_kernels
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
@@ -148,8 +149,8 @@ class Engine:
         gradients = [weight.grad for weight in self.trainable().values() if weight.grad is not None]
         return float(total_norm(gradients))
 
-    def frozen_head(self) -> Callable[[Tensor], Tensor]:
-        """Prompt states on this device to whole logit rows, by the head as it is now."""
+    def frozen_head(self) -> Head:
+        """Return the whole head as it is now, on this device."""
         return self.scorer.head.frozen()
 
     def whole_weights(self) -> tuple[Any, Callable[[str], Tensor]]:

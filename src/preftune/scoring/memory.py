@@ -38,7 +38,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T]) -> T:
-    """Do work that changes no weight, and do it again with smaller packs for as long as memory runs out."""
+    """Do work that changes no weight, and do it again with smaller packs for as long as memory runs out.
+
+    Work that takes gradients must clear them first, since a failed try leaves a part of them behind.
+    """
     while True:
         try:
             return work()
@@ -62,5 +65,4 @@ def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T
             )
         log.warning(f"Out of memory. Going on with train.pack_tokens={tokens}, which does not change the result.")
         engine.budget = Budget(tokens, tokens)
-        engine.scorer.zero_grad()
         free_memory()

@@ -23,6 +23,8 @@ class ScorerOutput(NamedTuple):
     logits: Tensor | None = None  # [E, V]
     prompt_states: Tensor | None = None  # [E, H], from which the head made `logits`
     logps: Tensor | None = None  # [A], only where a data file gives sums and no tokens
+    token_states: Tensor | None = None  # [T, H]
+    divergences: Tensor | None = None  # [T]
 
     def to(self, device: torch.device) -> ScorerOutput:
         return ScorerOutput(*(None if value is None else on_device(value, device) for value in self))
@@ -33,7 +35,7 @@ class ScorerOutput(NamedTuple):
         answers = [len(example.answers) for example in examples]
         columns = [
             [None] * len(examples) if value is None else [part.clone() for part in value.split(sizes)]
-            for value, sizes in zip(self, (tokens, tokens, tokens, ones, ones, answers), strict=True)
+            for value, sizes in zip(self, (tokens, tokens, tokens, ones, ones, answers, tokens, tokens), strict=True)
         ]
         return [ScorerOutput(*row) for row in zip(*columns, strict=True)]
 
@@ -91,4 +93,5 @@ def make_scores(
         log_sum_sq=policy.log_sum_sq,
         logits=policy.logits,
         ref_logits=reference.logits,
+        divergences=policy.divergences,
     )

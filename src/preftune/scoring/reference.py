@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +20,9 @@ from preftune.core.types import Example, Needs
 from preftune.models.precision import autocast
 from preftune.scoring.cache import ScoreCache, content_key
 from preftune.scoring.engine import Engine
-from preftune.scoring.output import ScorerOutput
+from preftune.scoring.output import ScorerOutput, token_count
+
+SYNC_ALPHA = 0.6  # the default of `reference.sync_alpha`
 
 
 class Reference(ABC):
@@ -35,9 +38,6 @@ class Reference(ABC):
     def weights(self) -> dict[str, Tensor]:
         """What a checkpoint must hold, because the starting model does not give it."""
         return {}
-
-    def close(self) -> None:  # noqa: B027 (one from the data holds nothing)
-        """Let go of any files, and of a model of its own."""
 
 
 class DataReference(Reference):
@@ -61,16 +61,22 @@ class LiveReference(Reference):
         *,
         is_policy: bool,
         sync_every: int | None = None,
-        sync_alpha: float = 0.6,
+        sync_alpha: float = SYNC_ALPHA,
     ) -> None:
-        self.engine, self._needs = engine, Needs(logits=needs.logits, filters=needs.filters)
-        self._sync_every, self._sync_alpha, self._is_policy = sync_every, sync_alpha, is_policy
+        self.engine, self._needs = engine, _of_reference(needs)
+        self._sync_every, self._sync_alpha = sync_every, sync_alpha
         trainable = engine.trainable() if is_policy else {}
         self._frozen = {name: weight.detach().clone() for name, weight in trainable.items()}
 
     def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
-        with self._swapped_in() if self._frozen else nullcontext():
-            return self.engine.score(batch, self._needs)
+        with self.holding() as engine:
+            return engine.score(batch, self._needs)
+
+    def reading(self, needs: Needs) -> LiveReference:
+        """Return a reference on the same weights that reads other values. It takes no more memory."""
+        other = copy.copy(self)
+        other._needs = _of_reference(needs)
+        return other
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
@@ -81,22 +87,23 @@ class LiveReference(Reference):
     def weights(self) -> dict[str, Tensor]:
         return self._frozen if self._sync_every else {}
 
-    def close(self) -> None:
-        if not self._is_policy:
-            self.engine.release()
-
     @contextmanager
-    def _swapped_in(self) -> Iterator[None]:
-        pairs = [(weight, self._frozen[name]) for name, weight in self.engine.trainable().items()]
+    def holding(self) -> Iterator[Engine]:
+        """Give the engine with the reference's weights in it."""
+        pairs = [(weight, self._frozen[name]) for name, weight in self.engine.trainable().items() if self._frozen]
         swapped = 0
         try:
             for pair in pairs:
                 _swap(*pair)
                 swapped += 1
-            yield
+            yield self.engine
         finally:
             for pair in pairs[:swapped]:
                 _swap(*pair)
+
+
+def _of_reference(needs: Needs) -> Needs:
+    return Needs(logits=needs.logits, filters=needs.filters, states=needs.states)
 
 
 @torch.no_grad()
@@ -107,7 +114,10 @@ def _swap(first: Tensor, second: Tensor) -> None:
 
 
 class PrecomputedReference(Reference):
-    """Scored before training. For logit rows it keeps each prompt's last state and the starting head."""
+    """Scored before training. For logit rows it keeps each prompt's last state and the starting head.
+
+    With `needs.states`, it keeps each scored token's state in place of its log-probability.
+    """
 
     def __init__(self, engine: Engine, needs: Needs, fingerprint: str, folder: Path | None) -> None:
         spec = engine.spec
@@ -126,10 +136,12 @@ class PrecomputedReference(Reference):
             parts += (engine.blocks.activations,)
         if engine.scorer.rope:  # earlier releases cached scores that depended on the pack
             parts += ("rope by sequence",)
+        if needs.states:
+            parts += ("states",)
         model_key = xxhash.xxh3_128_hexdigest(repr(parts).encode())
         self._cache = world.on_main(lambda: ScoreCache(folder, model_key), share=False)
-        self._needs, self._device = Needs(logits=needs.logits), engine.device
-        self._head = engine.frozen_head() if needs.logits else None
+        self._needs, self._device = Needs(logits=needs.logits, states=needs.states), engine.device
+        self._head = engine.frozen_head().logits if needs.logits else None
         self._dtype = spec.precision.compute
 
     def fill(self, engine: Engine, batch: Sequence[Example]) -> bool:
@@ -149,8 +161,9 @@ class PrecomputedReference(Reference):
             return False
         values = {}
         for example, output in zip(lacking, engine.score(lacking, self._needs), strict=True):
-            assert output.token_logps is not None
-            parts = output.token_logps.split([answer.length for answer in example.answers])
+            by_token = output.token_states if self._needs.states else output.token_logps
+            assert by_token is not None
+            parts = by_token.float().split([answer.length for answer in example.answers])
             for answer, part in zip(example.answers, parts, strict=True):
                 values[content_key(example.prompt, answer)] = part.numpy()
             if output.prompt_states is not None:
@@ -163,10 +176,11 @@ class PrecomputedReference(Reference):
         known = self._fetch(batch)
         if not known.keys() >= set(self._keys(batch)):
             raise RunError("The reference cache was damaged while in use. Add --resume, which rebuilds it.")
-        outputs = [
-            ScorerOutput(torch.from_numpy(np.concatenate([known[content_key(e.prompt, a)] for a in e.answers])))
-            for e in batch
-        ]
+        values = [torch.from_numpy(np.concatenate([known[content_key(e.prompt, a)] for a in e.answers])) for e in batch]
+        if self._needs.states:
+            rows_of = (own.view(token_count(example), -1) for example, own in zip(batch, values, strict=True))
+            return [ScorerOutput(token_states=own.to(self._dtype)) for own in rows_of]
+        outputs = list(map(ScorerOutput, values))
         if self._head is None:
             return outputs
         states = torch.from_numpy(np.stack([known[content_key(example.prompt, None)] for example in batch]))

@@ -12,7 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from preftune.core.types import Example, Needs
+from preftune.core.tensors import on_device
+from preftune.core.types import Example, Needs, TeacherOutput
 from preftune.models.architecture import decoder, is_classifier, unwrapped
 from preftune.models.precision import autocast
 from preftune.models.private.transformers import attention_of, set_attention
@@ -151,12 +152,29 @@ class Scorer(nn.Module):
         return _first_tensor(output).flatten(0, 1)
 
     def read(self, states: Tensor, pack: Pack, needs: Needs) -> ScorerOutput:
+        """Pass the states through the head, for what `needs` asks."""
+        teacher = _teacher_output(pack) if needs.divergence else None
+        # Answers that share a token may differ in what their teacher saw, so these are by token and not by read.
+        by_token = states.index_select(0, pack.read_at[pack.read_of_token]) if teacher or needs.states else None
         with autocast(states.device, self.dtype):
-            reads = self.head.read(states.index_select(0, pack.read_at), pack.targets, needs)
-            logps, correct, squares = (values.index_select(0, pack.read_of_token) for values in reads)
+            divergences = None
+            if needs.divergence and teacher and by_token is not None:
+                targets = pack.targets[pack.read_of_token]
+                divergences, correct, logps = self.head.divergences(by_token, targets, teacher, needs.divergence)
+            if divergences is None or needs.logp_gradient:
+                reads = self.head.read(states.index_select(0, pack.read_at), pack.targets, needs)
+                logps, correct, squares = (values.index_select(0, pack.read_of_token) for values in reads)
             prompt_states = states.index_select(0, pack.prompt_ends) if needs.logits else None
             logits = None if prompt_states is None else self.head.logits(prompt_states)
-        return ScorerOutput(logps, correct, squares if needs.log_sum_sq else None, logits, prompt_states)
+        return ScorerOutput(
+            logps,
+            correct,
+            squares if needs.log_sum_sq else None,
+            logits,
+            prompt_states,
+            token_states=by_token.to(self.dtype) if needs.states and by_token is not None else None,
+            divergences=divergences,
+        )
 
     @contextmanager
     def own_attention(self) -> Iterator[Any]:
@@ -182,6 +200,16 @@ class Scorer(nn.Module):
         set_attention(config, name)
         for part, own in kept if config.get_text_config() is not config else ():
             set_attention(part, own)
+
+
+def _teacher_output(pack: Pack) -> TeacherOutput | None:
+    """Join the teacher's outputs for a pack's answers on its device, if they carry any."""
+    parts = [answer.teacher for example in pack.examples for answer in example.answers if answer.teacher]
+    if not parts:
+        return None
+    device, ids = pack.tokens.device, [part.token_ids for part in parts if part.token_ids is not None]
+    values = on_device(torch.cat([part.values for part in parts]), device)
+    return TeacherOutput(values, parts[0].head, on_device(torch.cat(ids), device) if ids else None)
 
 
 def _first_tensor(output: Any) -> Tensor:

@@ -12,6 +12,7 @@ from preftune.data.config import DataConfig
 from preftune.sampling.config import JudgeConfig
 
 HARMED = "checks/harmed"  # in a line of validation: how many checks show a clear loss
+REHEARSAL = "rehearse"  # the name of the `mix` entry that `train.rehearse` adds
 _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
@@ -68,6 +69,21 @@ class TrainConfig(Section):
     """`prompts` keeps a prompt's examples together, and is the default but for `kto`. `none` is file order."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Fixes the order, the holdout and a new adapter's starting values."""
+    rehearse: bool | str = False
+    """Keep the model near its start on general prompts. `true` takes the package's own; or name a file of prompts."""
+
+
+class MixConfig(Section):
+    data: str | list[str] | dict[str, Any] | None = None
+    """The source's file or files, or a group of the `data` keys."""
+    objective: Any = None
+    """As `objective`. Default: the run's own."""
+    weight: float | None = Field(default=None, gt=0)
+    """The factor on its loss. Default: 1, and for `rehearse` 4."""
+    batch_size: int | None = Field(default=None, gt=0)
+    """Its examples in each step. Default: `train.batch_size`, and for `rehearse` half of that."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """As `data.columns`."""
 
 
 class OptimConfig(Section):
@@ -105,7 +121,7 @@ class StopConfig(Section):
     patience: int | None = Field(default=None, gt=0)
     """Stop after so many validations, or steps, in a row without a new best."""
     goal: Literal["min", "max"] | None = None
-    """Default: `min` for losses, KL, penalties and errors, else `max`."""
+    """Default: `min` for losses, KL, divergences, penalties and errors, else `max`."""
     split: Literal["val", "train"] | None = None
     """Read it at each validation, or at each step. Default: `val` where there is validation data."""
 
@@ -215,7 +231,7 @@ class LogConfig(Section):
     every: int = Field(default=1, gt=0)
     """Steps between training lines. The last step is always logged."""
     samples: int | None = Field(default=None, ge=0)
-    """With a judge: steps between answers shown and kept in `samples.jsonl`; 0 for none. Default: a tenth of all."""
+    """Steps between sampled answers shown and kept in `samples.jsonl`; 0 for none. Default: a tenth of all."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     """Where else to send the metrics. Each needs the extra of its name."""
 
@@ -237,5 +253,5 @@ class LoopConfig(Protocol):
 
 def goal_sign(metric: str, goal: str | None) -> int:
     """1 where higher is better, and -1 where lower is."""
-    lower = goal == "min" if goal else bool(re.search(r"loss|(^|[/_])(kl|mse|penalty|error)", metric))
+    lower = goal == "min" if goal else bool(re.search(r"loss|(^|[/_])(kl|mse|penalty|error|divergence)", metric))
     return -1 if lower else 1

@@ -44,8 +44,11 @@ def weight_condition(engine: Engine, needs: Needs, sound_rows: Sequence[Example]
         totals.add("nll", loss.detach(), 1)
         return loss
 
-    engine.scorer.zero_grad()
-    loss = within_memory(engine, batch, lambda: engine.backward(batch, needs, nll)).means()["nll"]
+    def backward() -> Totals:
+        engine.scorer.zero_grad()
+        return engine.backward(batch, needs, nll)
+
+    loss = within_memory(engine, batch, backward).means()["nll"]
     norm = engine.gradient_norm()
     engine.scorer.zero_grad()
     if not math.isfinite(loss):

@@ -21,13 +21,14 @@ from preftune.core.tensors import to_local
 from preftune.core.types import Example
 from preftune.models.device import peak_memory
 from preftune.scoring.memory import OutOfMemory
-from preftune.training.batches import BatchSource, portion
+from preftune.training.batches import portion
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import LoopConfig, seconds
 from preftune.training.divergence import Condition, NotFinite, weight_condition
 from preftune.training.optimizer import lr_at
-from preftune.training.step import Learner
+from preftune.training.step import Source, train_step
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
+from preftune.training.trainer import BaseTrainer
 
 # Called on every process with each line of metrics. Returning True, on any process, ends the run early.
 Listener = Callable[[dict[str, Any]], bool | None]
@@ -56,8 +57,8 @@ class TrainerState:
 @dataclass
 class Loop:
     config: LoopConfig
-    learner: Learner
-    batches: BatchSource
+    trainer: BaseTrainer
+    sources: Sequence[Source]  # the main one first
     validation: Validation | None
     folder: RunFolder
     checkpoints: Checkpoints
@@ -68,12 +69,13 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.state = TrainerState()
+        self.batches, self._criterion = self.sources[0].batches, self.sources[0].criterion
         self._saved: TrainerState | None = None
         self._saved_at = time.monotonic()
         self._tried: tuple[int, Condition] | None = None  # the step of an update, and the weights that it left
         self._sound_batch: Sequence[Example] = []  # the latest that gave an update
         self._position = self.batches.state_dict()  # after the latest step that ended
-        guess = sum(to_local(tensor).nbytes for tensor in self.learner.tensors().values()) / _GUESSED_BYTES_PER_SECOND
+        guess = sum(to_local(tensor).nbytes for tensor in self._tensors().values()) / _GUESSED_BYTES_PER_SECOND
         if self.config.train.max_time is not None:
             guess = min(guess, seconds(self.config.train.max_time) * _MOST_GUESSED_SHARE)
         self._longest = {"step": 0.0, "validation": 0.0, "save": guess}
@@ -94,7 +96,7 @@ class Loop:
             return str(reason)
         except OutOfMemory:
             # The weights are whole. But a process of a split model that runs out of memory cannot ask the rest to save.
-            if self.learner.engine.can_retry:
+            if self.trainer.engine.can_retry:
                 if self._tried is None or self._tried[0] != self._last_update:
                     self._tried = self._last_update, "unknown"  # trying them would take memory too
                 self.save()
@@ -122,7 +124,10 @@ class Loop:
     def _condition(self) -> Condition:
         step = self._last_update
         if self._tried is None or self._tried[0] != step:
-            self._tried = step, weight_condition(self.learner.engine, self.learner.objective.needs, self._sound_batch)
+            self._tried = (
+                step,
+                weight_condition(self.trainer.engine, self._criterion.objective.needs, self._sound_batch),
+            )
         return self._tried[1]
 
     def _refuse_diverged(self) -> None:
@@ -145,7 +150,7 @@ class Loop:
         fix = "Correct those rows for a new run, or add --resume to go on past them."
         if self._last_update == 0:
             fix = "No step has worked yet, so the starting model or the objective may be at fault, and not those rows."
-        if self.learner.engine.spec.precision.compute == torch.float16:
+        if self.trainer.engine.spec.precision.compute == torch.float16:
             fix += " fp16 overflows easily: try model.precision=fp32 with --resume."
         raise NotFinite(
             f"The run stops: the loss or gradient was NaN or infinite for {self.state.skipped_in_a_row} steps in a "
@@ -157,24 +162,23 @@ class Loop:
         state, started = self.state, time.monotonic()
         step = state.step + 1
         with self.keeping_steps():
-            batch = self.batches.batch(step)
+            batches = [source.criterion.annotated(source.batches.batch(step)) for source in self.sources]
         # Seeded by the step, so that the random state needs no saving and is the same however the model is split.
         torch.manual_seed((self.config.train.seed * 2654435761 + step) % 2**32)
-        upcoming = partial(self.batches.upcoming, step + 1)
         lr = lr_at(self.config.optim, step, self.batches.steps)
-        output = self.learner.train(batch, lr, upcoming, lambda: self._condition() == "healthy")
+        losses = [(source, source.criterion.loss(own)) for source, own in zip(self.sources, batches, strict=True)]
+        output = train_step(self.trainer, losses, lr, partial(self._prepare, step + 1), self._is_healthy)
         if output.skipped and not output.faulty_rows:
             self._stop_diverged()
         state.step, state.validation, self._position = step, None, self.batches.state_dict()
-        self._sound_batch = self._sound_batch if output.skipped or not batch else batch
+        self._sound_batch = self._sound_batch if output.skipped or not batches[0] else batches[0]
         state.tokens += round(output.metrics.get("tokens", 0))
         state.skipped += output.skipped
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.skipped else 0
-        if self.learner.reference is not None:
-            self.learner.reference.after_step(step)
+        if self._criterion.reference is not None:
+            self._criterion.reference.after_step(step)
 
-        engine = self.learner.engine
-        own = time.monotonic() - started, peak_memory(engine.device), engine.tokens_computed
+        own = time.monotonic() - started, peak_memory(self.trainer.engine.device), output.tokens_computed
         times, peaks, computed = zip(*world.all_gather(own), strict=True)
         self._longest["step"] = max(self._longest["step"], *times)
         counters = {
@@ -199,6 +203,12 @@ class Loop:
         return (
             f"{summary(line)}  {speed:,.0f} tokens/s{'' if share is None else f', {share:.0%} of peak'}" if due else ""
         )
+
+    def _prepare(self, step: int) -> None:
+        self._criterion.prepare(self.batches.upcoming(step))
+
+    def _is_healthy(self) -> bool:
+        return self._condition() == "healthy"
 
     def _validate_if_due(self) -> None:
         state = self.state
@@ -265,7 +275,7 @@ class Loop:
         self._refuse_diverged()
         saved = asdict(self.state) | {
             "condition": self._condition(),
-            "learner": self.learner.state_dict(),
+            "learner": self.trainer.state_dict() | self._objective_states(),
             "position": self._position,
             "best": self.early.best,
             "stale": self.early.stale,
@@ -276,13 +286,21 @@ class Loop:
         if self._saved is not None and self._saved.step == self.state.step:
             self.checkpoints.amend(self.state.step, saved)
         else:
-            self.checkpoints.save(self.state.step, self.learner.tensors(), saved)
+            self.checkpoints.save(self.state.step, self._tensors(), saved)
             self._longest["save"] = time.monotonic() - started
         self._saved, self._saved_at = replace(self.state), time.monotonic()
 
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return self.trainer.tensors(self._criterion.reference)
+
+    def _objective_states(self) -> dict[str, Any]:
+        return {_state_key(source): source.criterion.objective.state_dict() for source in self.sources}
+
     def restore(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.load(self.learner.tensors())
-        self.learner.load_state_dict(saved["learner"])
+        saved = checkpoint.load(self._tensors())
+        self.trainer.load_state_dict(saved["learner"])
+        for source in self.sources:
+            source.criterion.objective.load_state_dict(saved["learner"][_state_key(source)])
         self.state = TrainerState(**{name: saved[name] for name in asdict(self.state)})
         self._saved, self._position = replace(self.state), saved.get("position", {})
         self.batches.load_state_dict(self._position, self.state.step)
@@ -296,6 +314,10 @@ class Loop:
             self.state.early_stop = None
 
 
+def _state_key(source: Source) -> str:
+    return f"mix/{source.name}" if source.name else "objective"
+
+
 def _is_true(value: Any) -> bool:
     """NumPy's and torch's booleans count. A listener's other results, such as a write's length, do not."""
     return value is True or (str(getattr(value, "dtype", "")).endswith("bool") and bool(value))
@@ -304,6 +326,7 @@ def _is_true(value: Any) -> bool:
 def summary(line: dict[str, Any]) -> str:
     shown = {
         "loss": "loss {:.4f}",
+        "divergence": "divergence {:.4f}",
         "reward": "reward {:.3f}",
         "entropy": "entropy {:.2f}",
         "completions/mean_length": "length {:.0f}",
@@ -314,4 +337,6 @@ def summary(line: dict[str, Any]) -> str:
     }
     parts = [(name.split("/")[1], value) for name, value in line.items() if re.fullmatch(r"rewards/[^/]+/mean", name)]
     said = [form.format(line[name]) for name, form in shown.items() if name in line]
-    return "  ".join(said + [f"{name} {value:.3f}" for name, value in parts if len(parts) > 1])
+    said += [f"{name} {value:.3f}" for name, value in parts if len(parts) > 1]
+    mixed = [(name.split("/")[1], value) for name, value in line.items() if re.fullmatch(r"mix/[^/]+/loss", name)]
+    return "  ".join(said + [f"{name} loss {value:.4f}" for name, value in mixed])

@@ -1,9 +1,9 @@
-"""The batch source that samples: each step's answers come from the model as it is, and a judge scores them."""
+"""The batch source that samples: each step's answers come from the model as it is, and any judge scores them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from dataclasses import replace
 from itertools import chain
 from typing import Any, Protocol
 
@@ -16,21 +16,28 @@ from preftune.sampling.cut_off import CutOffWarning
 from preftune.sampling.judges.consistency import judged_record
 from preftune.sampling.judges.metrics import is_tied, reward_metrics
 from preftune.sampling.judges.rewards import Group, Judges, Rewards
+from preftune.sampling.rollout import (
+    Rollout,
+    group_from_json,
+    group_to_json,
+    ranked_examples,
+    rollouts_of,
+    separate_examples,
+    with_rewards,
+)
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.sampling.server import ServerSampler
-from preftune.scoring.memory import within_memory
 from preftune.scoring.output import by_answer
 from preftune.training.batches import BatchSource
 from preftune.training.config import TrainConfig
-from preftune.training.rollouts import Row, examples_of, rows_of, without_old_logps
-from preftune.training.step import Learner
+from preftune.training.criterion import Criterion
 
 _PLANNED_BATCHES = 2
 
 
 class Watcher(Protocol):
-    def show(self, step: int, rows: list[Row]) -> None: ...
+    def show(self, step: int, groups: list[list[Rollout]]) -> None: ...
 
     def keep_scores(self, record: dict[str, Any]) -> None:
         """Some of the first step's, by which a resumed run can tell that it has the same judges."""
@@ -40,7 +47,7 @@ class SampledBatches(BatchSource):
     """Call `attach` before the first batch. Every process makes each call."""
 
     def __init__(
-        self, prompts: Prompts, config: TrainConfig, objective: Objective, sampler: Sampler, judges: Judges
+        self, prompts: Prompts, config: TrainConfig, objective: Objective, sampler: Sampler, judges: Judges | None
     ) -> None:
         self._term = objective.policy_gradient
         self._iterations = self._term.num_iterations if self._term else 1
@@ -48,24 +55,25 @@ class SampledBatches(BatchSource):
         self.prompts, self.sampler, self.judges, self._objective = prompts, sampler, judges, objective
         self._epoch = min(self.epoch_steps // self._iterations * config.batch_size, len(prompts))  # in prompts
         self._cursor = 0  # the prompts that have been sampled, over all epochs
-        self._rows: list[Row] = []
+        self._groups: list[list[Rollout]] = []  # by prompt
         self._step = 0
         self._cut_off = CutOffWarning(sampler.settings.max_tokens)
         self._ahead: Callable[[], list[list[Sample]]] | None = None  # waits for the next batch's answers
 
-    def attach(self, learner: Learner, weights: Callable[[int], Weights], watcher: Watcher) -> None:
+    def attach(self, criterion: Criterion, weights: Callable[[int], Weights], watcher: Watcher) -> None:
         """`weights` gives the model after so many steps."""
-        self._learner, self.weights, self._watcher = learner, weights, watcher
+        self._criterion, self.weights, self._watcher = criterion, weights, watcher
 
     def batch(self, step: int) -> list[Example]:
         if is_fresh := (step - 1) % self._iterations == 0:
-            self._rows = self._sample(step)
+            self._groups = self._sample(step)
         self._step = step
-        self._watcher.show(step, self._rows)
+        self._watcher.show(step, self._groups)
         # On fresh answers the ratio is exactly 1. The stored log-probabilities come from other packs, and in bf16
         # they may be further off than GSPO's clipping allows.
-        rows = list(map(without_old_logps, self._rows)) if is_fresh else self._rows
-        return examples_of(rows, self.prompts, self._objective, self.sampler.settings.max_tokens)
+        if is_fresh:
+            return self._examples([[replace(one, old_logps=None) for one in group] for group in self._groups])
+        return self._examples(self._groups)
 
     def examples_after(self, step: int) -> int:
         return self._cursor
@@ -79,15 +87,21 @@ class SampledBatches(BatchSource):
         return self._at_full_length([int(self.corpus.sizes.argmax())])[0]
 
     def state_dict(self) -> dict[str, Any]:
-        is_needed = self._step % self._iterations != 0
-        held = {"rows": self._rows, "metrics": self.metrics} if is_needed else {"rows": [], "metrics": {}}
-        return {"cursor": self._cursor} | held
+        if self._step % self._iterations == 0:
+            return {"cursor": self._cursor, "rows": [], "metrics": {}}
+        return {"cursor": self._cursor, "rows": list(map(group_to_json, self._groups)), "metrics": self.metrics}
 
     def load_state_dict(self, state: dict[str, Any], step: int) -> None:
-        self._cursor, self._rows, self.metrics, self._step = state["cursor"], state["rows"], state["metrics"], step
+        self._cursor, self.metrics, self._step = state["cursor"], state["metrics"], step
+        self._groups = [group_from_json(row, self.prompts.by_key(row["key"])) for row in state["rows"]]
 
-    def _sample(self, step: int) -> list[Row]:
-        """Tied groups are replaced by new prompts, `sample.refill` times at most."""
+    def _examples(self, groups: Sequence[Sequence[Rollout]]) -> list[Example]:
+        if self._objective.compares_answers:
+            return [example for group in groups for example in ranked_examples(group, self._objective.splits_pairs)]
+        return [example for group in groups for example in separate_examples(group, self.sampler.settings.max_tokens)]
+
+    def _sample(self, step: int) -> list[list[Rollout]]:
+        """Sample and judge a batch. Tied groups are replaced by new prompts, `sample.refill` times at most."""
         size, staleness = self._next_size, self._iterations if self._ahead else 0
         groups, rewards, lacking, at = list[Group](), Rewards(), size, (step - 1, self.steps)
         if self.sampler.environment:
@@ -95,7 +109,7 @@ class SampledBatches(BatchSource):
         for _ in range(1 + self.sampler.settings.refill):
             more = self._answers(range(self._cursor + len(groups), self._cursor + len(groups) + lacking), step)
             self._cut_off.add(answer for group in more for answer in group.answers)
-            judged = self.judges.rewards(more, must_stop=self.sampler.must_stop, step=at)
+            judged = self._rewards(more, at)
             places = range(len(groups)), range(len(groups), len(groups) + lacking)
             rewards = Rewards.joined([rewards, judged], places) if groups else judged
             groups += more
@@ -108,14 +122,17 @@ class SampledBatches(BatchSource):
             if step + self._iterations <= self.steps:
                 upcoming = self._requests(range(self._cursor, self._cursor + self._next_size))
                 self._ahead = self.sampler.ahead(self.weights(step - 1), upcoming)
-        if step == 1:
+        if step == 1 and self.judges:
             self._watcher.keep_scores(judged_record(self.judges, groups, rewards, at))
-        rows = rows_of(groups, rewards)
-        kept = sorted(range(len(rows)), key=lambda place: is_tied(rewards.totals[place]))[:size]
-        rows = [rows[place] for place in sorted(kept)]
-        if self._term is not None:
-            self._add_advantages(rows)
-        return rows
+        rollouts = with_rewards([rollouts_of(*group) for group in groups], rewards)
+        kept = sorted(range(len(groups)), key=lambda place: is_tied(rewards.totals[place]))[:size]
+        rollouts = [rollouts[place] for place in sorted(kept)]
+        return rollouts if self._term is None else self._with_advantages(rollouts)
+
+    def _rewards(self, groups: Sequence[Group], at: tuple[int, int]) -> Rewards:
+        if self.judges is None:
+            return Rewards.unjudged(groups)
+        return self.judges.rewards(groups, must_stop=self.sampler.must_stop, step=at)
 
     def _answers(self, places: Sequence[int], step: int) -> list[Group]:
         requests = self._requests(places)
@@ -137,29 +154,30 @@ class SampledBatches(BatchSource):
     def _next_size(self) -> int:
         return min(self._config.batch_size, self._epoch - self._cursor % self._epoch)
 
-    def _add_advantages(self, rows: list[Row]) -> None:
+    def _with_advantages(self, groups: list[list[Rollout]]) -> list[list[Rollout]]:
         assert self._term is not None
-        answers = [answer for row in rows for answer in row["answers"]]
-        rewards = np.array([answer["reward"] for answer in answers], np.float64)  # None becomes NaN
+        rollouts = [rollout for group in groups for rollout in group]
+        rewards = np.array([rollout.reward for rollout in rollouts], np.float64)  # None becomes NaN
         penalty = self._term.beta * self._term.kl_in_reward
         if self._iterations > 1 or penalty:
-            batch = examples_of(rows, self.prompts, self._objective, self.sampler.settings.max_tokens)
-            engine = self._learner.engine
-            scored = within_memory(engine, batch, partial(engine.score, batch, self._objective.needs))
-            old = list(chain(*by_answer(batch, scored)))
-            for answer, logps in zip(answers, old if self._iterations > 1 else [], strict=False):
-                answer["old_logps"] = logps.tolist()
+            batch = self._examples(groups)
+            old = list(chain(*by_answer(batch, self._criterion.policy_of(batch))))
+            if self._iterations > 1:
+                rollouts = [replace(one, old_logps=logps.tolist()) for one, logps in zip(rollouts, old, strict=True)]
             if penalty:
-                start = chain(*by_answer(batch, self._learner.reference_of(batch)))
+                start = chain(*by_answer(batch, self._criterion.reference_of(batch)))
                 rewards -= penalty * np.array([(own - other).sum() for own, other in zip(old, start, strict=True)])
-        for answer, advantage in zip(answers, self._term.advantages(rewards.reshape(len(rows), -1)).flat, strict=True):
-            answer["advantage"] = float(advantage)
+        advantages, remaining = self._term.advantages(rewards.reshape(len(groups), -1)), iter(rollouts)
+        return [[replace(next(remaining), advantage=float(advantage)) for advantage in own] for own in advantages]
 
     def _at_full_length(self, places: Iterable[int]) -> list[Example]:
-        """Made-up answers that share no token, for the plan."""
-        rows, settings = [], self.sampler.settings
+        """Make up answers that share no token, for the plan."""
+        groups = []
         for prompt in (self.prompts[int(place)] for place in places):
-            length = self.sampler.room(prompt)
-            answers = [{"token_ids": [n] * length, "reward": n, "ended": True} for n in range(settings.count)]
-            rows.append({"key": prompt.key, "answers": answers})
-        return examples_of(rows, self.prompts, self._objective, settings.max_tokens)
+            ids, length, numbers = (
+                prompt.example.prompt.tolist(),
+                self.sampler.room(prompt),
+                self.sampler.settings.count,
+            )
+            groups.append([Rollout(prompt, ids, "", True, [n] * length, reward=n) for n in range(numbers)])
+        return self._examples(groups)

@@ -33,7 +33,7 @@ def antislop(config: Config, objects: InMemory, resume: bool, started: float) ->
     config = with_defaults(config, sample={"count": 1}, train={"shuffle": "none"})
     if isinstance(config.objective, dict):
         is_ftpo = config.objective.get("name", "ftpo") == "ftpo"
-        config.objective = (_OBJECTIVE if is_ftpo else {}) | config.objective
+        config = config.with_values(objective=(_OBJECTIVE if is_ftpo else {}) | config.objective)
     profile = DataProfile(1, {"final_token": 1}, {"final_token": "antislop's rows"})
     build_objective(config.objective).check(profile, batch_size=config.train.batch_size, reference_from_data=False)
 

@@ -42,7 +42,7 @@ class Antislop(Job):
         width = getattr(self.start.config.get_text_config(), "hidden_size", 0)
         if config.optim.lr is None and width:
             rate = _RATES.default_lr(width, lora=self.start.trains_adapter(config.lora))
-            config.optim = config.optim.model_copy(update={"lr": rate})
+            config = config.with_values(optim={"lr": rate})
         return config
 
     def own_settings(self) -> dict[str, Any]:
@@ -66,7 +66,7 @@ def read_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> 
         )
     baseline = _baseline(settings.baseline, config.data.encoding) if settings.baseline else frequency_baseline(language)
     spec, tokenizer = find_policy(config, objects, 1)
-    prompts, held_out = split_prompts(config, objects, spec.source, tokenizer)
+    config, prompts, held_out = split_prompts(config.with_values(lora=spec.lora), objects, spec.source, tokenizer)
     if prompts.corpus.has_pictures or held_out.corpus.has_pictures:
         raise InputError("The prompts have pictures, which final-token rows cannot hold. Give antislop text prompts.")
     job = Antislop(config, objects, folder, spec.source, tokenizer, prompts, held_out, language, given, baseline)

@@ -119,7 +119,7 @@ class _Session(JobSession):
     def _measure(self, start: Subject, data: PatternEvaluator) -> None:
         job, folder, run = self.job, self.job.folder, StoredRun.of(self.job.folder.run)
         lr, tuned = load_config(folder.run.config_file).optim.lr, self.saved_model(job.run_config(), folder.run)
-        settings = job_settings(self.config.sample, self.sampler.continues, Traits(), lr)
+        settings = job_settings(self.config, self.sampler.continues, Traits(), lr)
         evaluation = run.add(compare(start, tuned, data, job.checks, settings), as_own=True)
         verdict, evidence = evaluation.verdict, evaluation.evidence
         folder.write_patterns(evidence["patterns"])

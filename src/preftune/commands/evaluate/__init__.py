@@ -16,7 +16,7 @@ from preftune.evaluation.stored_run import StoredRun
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
 
-_SECTIONS = "model", "data", "objective", "judge", "env"
+_SECTIONS = "model", "data", "objective", "judge", "teacher", "env"
 _EVAL_KEYS = "samples", "sample_tokens", "temperature", "skills", "checks"
 _KEYS = (*_SECTIONS, *(f"eval.{key}" for key in _EVAL_KEYS), "reference.cache", "train.pack_tokens")
 _EVERY_PROMPT = 2**31

@@ -72,7 +72,10 @@ def find_held_out(
     judged: bool = False,
     no_judge: str = "Add --judge.",
 ) -> tuple[HeldOut, int | None]:
-    """The data to compare on, and how many of its prompts the run trained on: none, all, or None if unknown."""
+    """Return the data to compare on, and how many of its prompts the run trained on: none, all, or None if unknown.
+
+    It is `judged` if a judge or a teacher can score answers, so that prompts alone will do.
+    """
     names_data = asked.data.path or rows is not None
     path = asked.data.path if names_data else config.eval.test_data or config.eval.data
     trained = None if history is None else trained_prompts(history.folder)
@@ -111,6 +114,7 @@ def find_held_out(
     held_out = HeldOut(name, corpus, batches, tokenizer, config.eval.samples)
     if judged:
         held_out.columns = columns_of(corpus, reading, rows)
+    held_out.read_from = reading, rows
     if trained is None:
         return held_out, 0 if history is None else None
     compared = corpus if has_answers else held_out.written_prompts.corpus

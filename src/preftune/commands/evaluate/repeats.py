@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from preftune.commands.arguments import InMemory
+from preftune.commands.train.settings import distills
 from preftune.config import CODE_OPT_INS, Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -28,6 +29,8 @@ def require_repeats(asked: Config, objects: InMemory, history: History, names_da
     needed = {f"model.{key}": getattr(stored.model, key) for key in CODE_OPT_INS if not getattr(asked.model, key)}
     if not asked.env.named:
         needed |= {"env.tools": stored.env.tools, "env.factory": stored.env.factory}
+    if not (asked.teacher.server or asked.teacher.path or objects.teacher is not None) and distills(stored.objective):
+        needed["teacher.server"] = stored.teacher.server  # which would be sent the data, and the user's key
     judge: dict[str, Any] = {}
     if history.record.get("online") and not (asked.judge.named or objects.judge is not None or stored.judge.model):
         judge = {f"judge.{key}": getattr(stored.judge, key) for key in ("function", "server", "server_model")}

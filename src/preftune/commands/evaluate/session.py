@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,18 @@ from preftune.commands.evaluate.served import ServedPair, is_served
 from preftune.commands.model_card import write_card
 from preftune.commands.sampling import find_environment, plain_sampler
 from preftune.commands.setup import engine_spec, with_pictures
+from preftune.commands.teacher import as_teacher, find_teacher
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.paths import cache_root
+from preftune.core.types import Divergence
 from preftune.data.prompts import holds_prompts_alone
 from preftune.evaluation.compare import compare
+from preftune.evaluation.distilled import TeacherDivergence
 from preftune.evaluation.evaluator import HeldOutEvaluator
 from preftune.evaluation.health import training_findings
+from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.report import write_report
 from preftune.evaluation.stored_run import Evaluation, StoredRun, weights_fingerprint
 from preftune.evaluation.subject import StartCache, Subject
@@ -34,7 +38,9 @@ from preftune.evaluation.verdict import HARMFUL, Verdict
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
+from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
+from preftune.parallel.config import ParallelConfig
 from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.journal import Journal, key_of
@@ -42,6 +48,7 @@ from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Judges
 from preftune.sampling.sampler import Sampler
 from preftune.scoring.cache import cache_folder
+from preftune.scoring.teacher import Teacher
 
 
 @closing_environments()
@@ -64,7 +71,9 @@ def run_evaluation(
             raise InputError("A reward model writes no answers to judge. Remove --judge and eval.samples.")
         config = config.model_copy(update={"eval": config.eval.model_copy(update={"samples": 0})})
         traits = replace(Traits.of({"name": "reward_model"}), keys=traits.keys)
-    held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows, judges is not None)
+    kind = _divergence_of(asked, config, run, traits) if pair is None else None
+    is_judged = judges is not None or kind is not None
+    held_out, seen = find_held_out(asked, config, history, [policy, start], tokenizer, objects.rows, is_judged)
     if judges is not None:
         if not held_out.prompts:
             raise InputError("--judge compares sampled answers. Set eval.samples above 0.")
@@ -90,7 +99,14 @@ def run_evaluation(
     job = start.fingerprint, policy.fingerprint, config.model.precision, config.lora.quantize, held_out.sampled_keys
     kept = cache_root() / "judging-v2" / f"{key_of(job)}.jsonl" if judges else None
     sampler = plain_sampler(config, policy, tokenizer, environment=environment)
-    with Journal(kept) as data.journal, _subjects(asked, config, start, policy, sampler, data.journal) as sides:
+    with (
+        ExitStack() as cleanup,
+        Journal(kept) as data.journal,
+        _subjects(asked, config, start, policy, sampler, data.journal) as sides,
+    ):
+        if kind is not None:
+            teacher = _load_teacher(asked, config, run, objects, start, tokenizer, held_out, cleanup)
+            data.divergence = TeacherDivergence(teacher, kind)
         if data.journal.entries:
             log.info("The answers of an evaluation that did not finish are used again.")
         evaluation = compare(*sides, data, checks, settings)
@@ -98,6 +114,39 @@ def run_evaluation(
     if run is not None and weights:
         _keep(run, evaluation, weights)
     return evaluation.verdict
+
+
+def _divergence_of(asked: Config, config: Config, run: StoredRun | None, traits: Traits) -> Divergence | None:
+    """Return the divergence that its verdict measured, if any. Other objectives may be code, so none is built."""
+    entries = config.objective if isinstance(config.objective, list) else [config.objective]
+    own = next((entry for entry in entries if isinstance(entry, dict) and entry.get("name") == "distill"), None)
+    if own is not None and (traits.distills or _is_online(run)):
+        return build_objective({key: value for key, value in own.items() if key != "weight"}).needs.divergence
+    if asked.teacher.model_fields_set:
+        raise InputError("teacher has no effect on this evaluation. Remove it, or set objective.name=distill.")
+    return None
+
+
+def _load_teacher(
+    asked: Config,
+    config: Config,
+    run: StoredRun | None,
+    objects: InMemory,
+    start: ModelSource,
+    tokenizer: Any,
+    held_out: HeldOut,
+    cleanup: ExitStack,
+) -> Teacher:
+    """Load the run's teacher, or the one that the user names. It stays in memory beside each of the two models."""
+    spec, config = engine_spec(config, start), config.with_values(parallel=ParallelConfig())
+    teacher = find_teacher(config, objects, spec, tokenizer, 1)
+    then = run.history.record["fingerprints"].get("teacher") if run else None
+    if not (asked.teacher.model_fields_set or objects.teacher is not None) and then not in (None, teacher.fingerprint):
+        raise InputError("The run's teacher has changed, or was passed from Python. Name one as teacher.path.")
+    if teacher.is_start:
+        teacher = replace(teacher, model=as_teacher(replace(spec, lora=LoraConfig(quantize=config.lora.quantize))))
+    teacher.add_context(held_out.corpus, *held_out.read_from, start, tokenizer)
+    return teacher.build(cleanup)
 
 
 def _is_online(run: StoredRun | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,10 @@ class Job:
             "objective": build_objective(config.objective).spec(),
             "lora": config.lora.model_dump(),
             "train": config.train.model_dump(include={"seed"}),
+        }
+        settings["mix"] = {
+            "sources": json.dumps(config.model_dump(mode="json")["mix"]),
+            "rehearse": config.train.rehearse,
         }
         data = {"prompts": self.prompts.corpus.fingerprint, "held_out": self.held_out.corpus.fingerprint}
         data |= {"columns": self.prompts.columns_digest + self.held_out.columns_digest}

@@ -35,6 +35,8 @@ from preftune.sampling.sampler import Weights
 from preftune.scoring.engine import Engine, EngineSpec
 from preftune.training.stopping import Interruption
 
+_FOR_EACH_RUN = "tokenizer", "processor", "callbacks", "mix_rows", "teacher"  # of the objects from Python
+
 
 class JobSession(ABC):
     """One engine samples and trains. It is loaded again only where it does not hold the weights that are wanted.
@@ -111,7 +113,7 @@ class JobSession(ABC):
             self.interruption.check()
             self.interruption.started = time.monotonic()  # for the run's own timings
             given = self.job.objects
-            objects = InMemory(tokenizer=given.tokenizer, processor=given.processor, callbacks=given.callbacks)
+            objects = InMemory(**{name: getattr(given, name) for name in _FOR_EACH_RUN})
             run_training(config, objects, True, self.interruption, self._engine_for)
             if world.on_main(run.record)["status"] != "finished":
                 raise Interrupted(self.interruption.reason() or "train.max_time is nearly up")

@@ -44,12 +44,11 @@ class Rounds(Job):
         config = self.config_of(run, run.path / SAMPLES)
         if number > 1:
             own = {"path": str(self.folder.run(number - 1).model_to_continue), "revision": None, "tokenizer": None}
-            config.model = config.model.model_copy(update=own)
-            config.lora = LoraConfig(quantize=config.lora.quantize)  # the same adapter goes on
+            config = config.with_values(model=own, lora=LoraConfig(quantize=config.lora.quantize))  # the same adapter
             if self.config.rounds.reference == "start":
                 # The folder of its files, since a reference has no revision of its own.
                 pinned = self.config.model.revision and (self.start.adapter_files or self.start.weight_files)[0].parent
-                config.reference = config.reference.model_copy(update={"path": str(pinned or self.start_path)})
+                config = config.with_values(reference={"path": str(pinned or self.start_path)})
         return config
 
     def own_settings(self) -> dict[str, Any]:
@@ -67,12 +66,12 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
     check_can_sample(config, world.size())
     judge = find_judges(config.judge, objects.judge, spec.device)
     assert judge is not None
-    prompts, held_out = split_prompts(config, objects, spec.source, tokenizer)
+    config, prompts, held_out = split_prompts(config.with_values(lora=spec.lora), objects, spec.source, tokenizer)
     if (config.rounds.prompts or config.rounds.count) > len(prompts):
         key = "rounds.prompts" if config.rounds.prompts else "rounds.count"
         raise InputError(f"{key} is more than the {len(prompts):,} prompts to train on. Lower it, or add prompts.")
     stored = folder.record().get("identity", {}).get("settings", {}).get("sample", {}).get("max_tokens")
-    config.sample = with_token_budget(config, spec.source, tokenizer, prompts, stored)
+    config = config.with_values(sample=with_token_budget(config, spec.source, tokenizer, prompts, stored))
     start = with_pictures(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
     job = Rounds(config, objects, folder, start, tokenizer, prompts, held_out, judge)
     job.check_unchanged()

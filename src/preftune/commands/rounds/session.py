@@ -98,7 +98,7 @@ class _Session(JobSession):
         if number:
             tuned, checks = self.saved_model(job.run_config(number), run), job.checks
             traits, lr = world.on_main(lambda: (History.read(run).traits, load_config(run.config_file).optim.lr))
-        settings = job_settings(self.config.sample, self.sampler.continues, traits, lr)
+        settings = job_settings(self.config, self.sampler.continues, traits, lr)
         evaluation = compare(start, tuned, self.data, checks, settings)
         if "samples/reward" not in evaluation.verdict.figures:
             raise job.judge.unreadable("the starting model's answer to any held-out prompt")

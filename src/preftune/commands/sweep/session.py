@@ -30,6 +30,7 @@ from preftune.evaluation.ranking import rank, ranking_lines
 from preftune.evaluation.report import write_report
 from preftune.evaluation.stored_run import StoredRun
 from preftune.models.device import choose_device, free_memory
+from preftune.objectives.traits import Traits
 from preftune.parallel.job import process_group
 from preftune.sampling.judges.consistency import check_same_judges
 from preftune.training.divergence import NotFinite
@@ -101,7 +102,7 @@ def _as_begun(point: Point, config: Config, stored: dict[str, Any]) -> Config:
 
 def _check(runs: Runs, objects: InMemory) -> None:
     """Read every run's inputs before the first trains. This is the one tokenisation."""
-    expected = None
+    expected, measured = None, None
     for point, config in runs:
         folder = RunFolder(Path(str(config.out)))
         record = world.on_main(folder.record_if_any)
@@ -120,6 +121,14 @@ def _check(runs: Runs, objects: InMemory) -> None:
                 "the runs could not be ranked. Keep the tokenizer and the reading of the data the same, and to vary "
                 "the training data, set eval.data."
             )
+        if Traits.of(inputs.config.objective).distills and not (inputs.online and inputs.online.judges):
+            own = inputs.objective.needs.divergence, inputs.teacher and inputs.teacher.fingerprint, inputs.contexts
+            if own != (measured := measured or own):
+                raise InputError(
+                    f"{' '.join(point.overrides)} measures another divergence than {' '.join(runs[0][0].overrides)}, "
+                    "so the runs could not be ranked. Rank them by a judge: add --judge, and write the objective as "
+                    "a list, as in 'objective=[distill]'."
+                )
     if warning := too_few_held_out(inputs):
         log.warning(f"{warning} Until then, the runs cannot be told apart.")
     if inputs.config.reference.mode == "precompute" and not config.reference.cache:
@@ -136,7 +145,7 @@ def _check_unchanged(folder: RunFolder, record: dict[str, Any], inputs: Inputs) 
     for one in (then, now):  # a check that is added is a change too
         one["settings"]["eval"]["check names"] = " ".join(sorted(one["settings"]["eval"]["checks"]))
     check_unchanged(folder, then, now)
-    if inputs.online and record["step"]:
+    if inputs.online and inputs.online.judges and record["step"]:
         check_same_judges(inputs.online.judges, inputs.online.prompts, folder.path)
 
 

@@ -23,8 +23,9 @@ Counts = dict[str, dict[str, int]]  # by split
 
 def read_corpora(
     config: Config, objects: InMemory, objective: Objective, source: ModelSource, tokenizer: Any, resumes: bool
-) -> tuple[dict[str, Corpus], Counts]:
-    config.data = with_attempts_for(objective, config.data)
+) -> tuple[Config, dict[str, Corpus], Counts]:
+    """Return the config with its reading and its holdout decided, the examples by split, and their counts."""
+    config = config.with_values(data=with_attempts_for(objective, config.data))
     corpora = {"train": read_corpus(config, source, tokenizer, "training data", rows=objects.rows)}
     for split, name, path, rows in (
         ("val", "validation", config.eval.data, objects.validation_rows),
@@ -38,7 +39,8 @@ def read_corpora(
     if "val" in corpora and config.eval.holdout:
         raise InputError("eval.data and eval.holdout both give validation data: keep one.")
     if "val" not in corpora:
-        corpora |= _held_out(config, corpora["train"], resumes)
+        config = config.with_values(eval={"holdout": _holdout(config, corpora["train"], resumes)})
+        corpora |= _held_out(config, corpora["train"])
     for split, name in (("val", "validation"), ("test", "test")):
         if split in corpora and (common := data.shared_prompts(corpora["train"], corpora[split])):
             if split == "test" or config.data.version > 1:  # an older run stops and keeps checkpoints as it would have
@@ -49,7 +51,7 @@ def read_corpora(
                 log.warning(f"{common} prompts of the {name} data are also trained on, so it is not held out.")
     if objective.splits_pairs:
         corpora = {split: corpus.unpaired() for split, corpus in corpora.items()}
-    return corpora, counts
+    return config, corpora, counts
 
 
 def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: bool) -> None:
@@ -69,7 +71,7 @@ def stored_config(config: Config) -> Config | None:
     return load_config(stored) if stored.exists() else None
 
 
-def _held_out(config: Config, corpus: Corpus, resumes: bool) -> dict[str, Corpus]:
+def _holdout(config: Config, corpus: Corpus, resumes: bool) -> float:
     fraction = config.eval.holdout
     if fraction is None:
         # A run keeps the split that it began with, whatever the default was then.
@@ -78,8 +80,11 @@ def _held_out(config: Config, corpus: Corpus, resumes: bool) -> dict[str, Corpus
             fraction = data.default_holdout(corpus, FEWEST_PROMPTS)
         if not fraction:
             log.info("Too little data to hold some out. For validation and a verdict, set eval.holdout or eval.data.")
-        config.eval = config.eval.model_copy(update={"holdout": fraction})
-    if not fraction:
+    return fraction
+
+
+def _held_out(config: Config, corpus: Corpus) -> dict[str, Corpus]:
+    if not (fraction := config.eval.holdout):
         return {}
     train, held_out = data.split_holdout(corpus, fraction, config.eval.holdout_seed(config.train))
     log.info(f"Holding out {len(held_out)} of {len(corpus)} examples for validation (eval.holdout).")

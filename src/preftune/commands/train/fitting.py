@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, cycle
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError
+from preftune.core.types import Example
 from preftune.models.architecture import unshared_layers
+from preftune.models.config import LoraConfig
 from preftune.models.device import available_memory, has_bf16
 from preftune.models.quantized import method_of, stored_bits
 from preftune.objectives import build_objective
@@ -24,10 +27,11 @@ from preftune.parallel.dims import ParallelDims
 from preftune.planning.choice import make_plan
 from preftune.planning.estimate import Plan, Workload
 from preftune.planning.hardware import GPUS, Hardware, known_gpu
-from preftune.planning.sizes import DataSize, ModelSize, SamplingSize
+from preftune.planning.sizes import DataSize, ModelSize, SamplingSize, TeacherSize
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.scoring.engine import EngineSpec
+from preftune.training.config import REHEARSAL
 
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
 _SURELY_TOO_LARGE = 1.1
@@ -53,7 +57,10 @@ class Planner:
         self.first_batch = some[0]
         lengths = [len(one.prompt) + max(len(a.tokens) for a in one.answers) for batch in some for one in batch]
         self._shortest_limit = float(np.percentile(lengths, _LEAST_KEPT))
-        self._data = DataSize.of(some, longest, share=self._shares)
+        others = inputs.mix_batches.values()
+        steps = [list(chain(*parts)) for parts in zip(some, *(cycle(own.typical()) for own in others), strict=False)]
+        longest = max([longest, *(own.longest() for own in others)], key=_size)
+        self._data = DataSize.of(steps, longest, share=self._shares)
         probes = [found for batch in some if (found := inputs.objective.probes(batch, batches.corpus.max_tokens))]
         self._probes = DataSize.of(probes, longest, share=self._shares) if probes else None
 
@@ -72,7 +79,7 @@ class Planner:
             steps=steps,
             reference_steps=reference_steps * (config.reference.mode in ("live", "precompute")),
             other_reference=ModelSize.of(other.source, other.lora).weights if (other := inputs.reference) else 0,
-            copies_itself=live and inputs.reference is None,
+            copies_itself=(live and inputs.reference is None) or bool(inputs.teacher and inputs.teacher.is_start),
             optimizer=config.optim.name,
             adapted=source.trains_adapter(config.lora),
             quantize=config.lora.quantize or stored,
@@ -80,15 +87,30 @@ class Planner:
             dims=ParallelDims.of(config.parallel, self._hardware.processes),
             hardware=self._hardware,
             sampling=self._sampling(),
+            teacher=self._teacher(),
+            sources=1 + len(inputs.mix),
         )
         may_be_lean = not config.reference.sync_every
         return make_plan(workload, config.model, config.train.pack_tokens, shares=self._shares, may_be_lean=may_be_lean)
+
+    def _teacher(self) -> TeacherSize | None:
+        inputs = self._inputs
+        if inputs.teacher is not None and (other := inputs.teacher.model) is not None:
+            quantize = other.lora.quantize or stored_bits(other.source.config)
+            return TeacherSize(ModelSize.of(other.source, LoraConfig()), quantize)
+        if inputs.teacher is not None and inputs.teacher.is_start:
+            return TeacherSize(ModelSize.of(inputs.policy.source, LoraConfig()), is_start=True)
+        return TeacherSize(None) if inputs.teacher or REHEARSAL in inputs.mix else None
 
     def _sampling(self) -> SamplingSize | None:
         if (online := self._inputs.online) is None:
             return None
         settings, prompts = online.sampler.settings, min(self._inputs.config.train.batch_size, len(online.prompts))
-        models = [judge.source for judge in online.judges.judges if isinstance(judge, RewardModelJudge)]
+        models = [
+            judge.source
+            for judge in (online.judges.judges if online.judges else ())
+            if isinstance(judge, RewardModelJudge)
+        ]
         judge_bytes = sum(file.stat().st_size for source in models for file in source.weight_files)
         prompt = online.prompts[int(online.corpus.sizes.argmax())]
         room = online.sampler.room(prompt)
@@ -161,6 +183,8 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
         inputs.policy, kept_chunks=plan.kept_chunks, examples=planner.first_batch, largest_pack=plan.pack_tokens
     )
     inputs.reference = inputs.reference and planned(inputs.reference)
+    if inputs.teacher and (model := inputs.teacher.model):
+        inputs.teacher = replace(inputs.teacher, model=replace(model, precision=plan.precision, budget=plan.budget))
     return plan
 
 
@@ -176,5 +200,9 @@ def dry_run(config: Config, objects: InMemory, record: dict[str, Any] | None = N
 def _changed(config: Config, changes: Settings) -> Config:
     for key, value in changes.items():
         section, name = key.split(".")
-        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+        config = config.with_values(**{section: {name: value}})
     return config
+
+
+def _size(example: Example) -> int:
+    return len(example.prompt) + sum(len(answer.tokens) for answer in example.answers)

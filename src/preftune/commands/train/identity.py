@@ -17,7 +17,7 @@ from preftune.sampling.config import CLIENT_KEYS
 def identify(inputs: Inputs) -> dict[str, Any]:
     config = inputs.config
     reference = inputs.reference and inputs.reference.source
-    fingerprints = {
+    fingerprints: dict[str, Any] = {
         "model": world.on_main(lambda: inputs.policy.source.fingerprint),
         "reference": world.on_main(lambda: reference.fingerprint) if reference else None,
         "data": inputs.batches.corpus.fingerprint,
@@ -32,6 +32,12 @@ def identify(inputs: Inputs) -> dict[str, Any]:
         "reference": config.reference.model_dump(include={"sync_every", "sync_alpha"})
         | {"from_data": config.reference.mode == "data"},
     }
+    if inputs.teacher is not None:
+        fingerprints |= {"teacher": inputs.teacher.fingerprint, "teacher_context": inputs.contexts}
+    if inputs.mix:
+        fingerprints["mix"] = {name: entry.corpus.fingerprint for name, entry in inputs.mix.items()}
+        own = {"objective", "weight", "batch_size"}
+        settings["mix"] = {name: entry.model_dump(include=own) for name, entry in config.mix.items()}
     if online := inputs.online:
         fingerprints["columns"] = world.on_main(lambda: online.prompts.columns_digest)
         settings["sample"] = config.sample.model_dump(exclude={"server", "overlap", *CLIENT_KEYS})
@@ -47,5 +53,5 @@ def identify(inputs: Inputs) -> dict[str, Any]:
 
 def check_same_run(folder: RunFolder, record: dict[str, Any], identity: dict[str, Any]) -> None:
     lora = LoraConfig().model_dump() | record["settings"]["lora"]  # a key that a run lacks had its default
-    then = record["fingerprints"] | {"settings": record["settings"] | {"lora": lora}}
+    then = {"mix": None} | record["fingerprints"] | {"settings": record["settings"] | {"lora": lora}}
     check_unchanged(folder, then, identity["fingerprints"] | {"settings": identity["settings"]})

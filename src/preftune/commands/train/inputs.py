@@ -7,10 +7,11 @@ import glob
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from preftune import data
@@ -19,16 +20,19 @@ from preftune.commands.checks import find_checks
 from preftune.commands.sampling import find_sampler
 from preftune.commands.setup import find_policy, with_pictures
 from preftune.commands.stored_runs import as_recorded
+from preftune.commands.teacher import TeacherSpec, find_teacher
 from preftune.commands.train.corpora import read_corpora, stored_config
+from preftune.commands.train.mix import MixInputs, read_mix
 from preftune.commands.train.online import online_metric_names, read_prompt_splits, sampled_batches
-from preftune.commands.train.settings import is_online
+from preftune.commands.train.settings import check_sources, is_online, named_for
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Example, Scores, Totals, prompt_key
 from preftune.core.yaml_text import read_yaml
-from preftune.data import path_and_split
+from preftune.data import Corpus, path_and_split
+from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.prompts import Prompts
 from preftune.evaluation.checks.suite import Checks
 from preftune.evaluation.verdict import FEWEST_PROMPTS
@@ -44,8 +48,10 @@ from preftune.scoring.config import ReferenceConfig
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
 from preftune.training.batches import BatchSource, CorpusBatches, EvalBatches
-from preftune.training.config import CheckpointConfig
+from preftune.training.config import REHEARSAL, CheckpointConfig, MixConfig
 from preftune.training.sampled import SampledBatches
+
+_LOGGED_STEPS = 10
 
 
 @dataclass
@@ -62,6 +68,15 @@ class Inputs:
     prompts: dict[str, Prompts]  # by split, where the answers are sampled
     checks: Checks
     server: Sampler | None  # the one that samples through `sample.server`
+    mix: dict[str, MixInputs]
+    mix_batches: dict[str, CorpusBatches]
+    teacher: TeacherSpec | None
+    contexts: dict[str, str] = field(default_factory=dict)  # a hash of each source's prompts as the teacher reads them
+
+    @property
+    def trained_prompts(self) -> np.ndarray:
+        """The keys of the prompts of all sources."""
+        return _prompt_keys(self.batches.corpus, self.mix)
 
     @property
     def online(self) -> SampledBatches | None:
@@ -82,45 +97,30 @@ def read_inputs(
     checked: bool = True,
 ) -> Inputs:
     """`resumed` is the record of the run to go on with. Without `checked`, the run has no checks of its own."""
-    config = config.model_copy(deep=False)
     policy, tokenizer = find_policy(config, objects, processes, objective.needs.reward_head)
     source = policy.source if resumed is None else as_recorded(policy.source, resumed)
+    config = _as_begun(config, resumed).with_values(lora=policy.lora)
+    check_sources(config, objects, objective)
     if source.rewards:
         if config.eval.samples or config.eval.sample_tokens:
             raise InputError("A reward model writes no answers. Remove eval.samples and eval.sample_tokens.")
-        config.eval = config.eval.model_copy(update={"samples": 0})
-    if resumed is not None and config.optim.lr is None and (began := stored_config(config)):
-        config.optim = config.optim.model_copy(update={"lr": began.optim.lr})  # whatever the default is by now
-    if resumed is not None and (file := RunFolder(Path(config.out or "").expanduser()).config_file).exists():
-        config.data = config.data.as_stored(read_yaml(file).get("data") or {})
-    config.reference = _resolved_reference(config.reference, objective, is_online(config, objects))
-    reference = None
-    if config.reference.path:
-        other = find_reference(config.reference.path, source, tokenizer)
-        if objective.needs.logits and other.vocab_size != source.vocab_size:
-            raise InputError(
-                f"reference.path: its logit rows have {other.vocab_size} entries and the model's {source.vocab_size}, "
-                "but this objective compares them whole. Name a model with the same vocab_size."
-            )
-        as_policy = LoraConfig(quantize=config.lora.quantize)
-        reference = replace(policy, source=other, lora=as_policy, trains=False, frozen_base=policy.adapted)
-        check_dims(config.parallel, other, reference.lora, processes)
-    if config.model.weights == "bf16" and config.reference.sync_every:
-        raise InputError(
-            "reference.sync_every: a reference in bf16 would lose its small moves. Set model.weights=fp32."
-        )
+        config = config.with_values(eval={"samples": 0})
+    config = config.with_values(reference=_resolved_reference(config.reference, objective, is_online(config, objects)))
+    reference = other_reference(config, objective, replace(policy, source=source), tokenizer, processes)
 
-    prompts, resumes = {}, resumed is not None
+    prompts, resumes = dict[str, Prompts](), resumed is not None
     if is_online(config, objects):
-        prompts = read_prompt_splits(config, objects, source, tokenizer)
+        config, prompts = read_prompt_splits(config, objects, source, tokenizer)
         corpora, counts = (
             {split: own.corpus for split, own in prompts.items()},
             {"train": prompts["train"].corpus.counts},
         )
     else:
-        corpora, counts = read_corpora(config, objects, objective, source, tokenizer, resumes)
+        config, corpora, counts = read_corpora(config, objects, objective, source, tokenizer, resumes)
     counts = {split: counts.get(split, {}) | {"examples": len(corpus)} for split, corpus in corpora.items()}
-    source = with_pictures(source, config.data, tokenizer, *corpora.values())
+    mix = read_mix(config, objects, source, tokenizer, [own for split, own in corpora.items() if split != "train"])
+    counts |= {f"mix/{name}": own.corpus.counts | {"examples": len(own.corpus)} for name, own in mix.items()}
+    source = with_pictures(source, config.data, tokenizer, *corpora.values(), *(own.corpus for own in mix.values()))
     policy = replace(policy, source=source)
     check_trainable(policy)
     check_dims(config.parallel, source, config.lora, processes)  # now that it is known whether there are pictures
@@ -129,14 +129,22 @@ def read_inputs(
             raise InputError("reference.path: the data has pictures, and that model reads none. Name one that does.")
         reference = replace(reference, source=replace(reference.source, processor=source.processor))
     mention_limits(source)
+    teacher, contexts = None, dict[str, str]()
+    if objective.distill or any(own.objective.distill for name, own in mix.items() if name != REHEARSAL):
+        teacher = find_teacher(config, objects, policy, tokenizer, processes)
+        contexts = _add_contexts(teacher, config, objects, corpora if objective.distill else {}, mix, source, tokenizer)
+    if REHEARSAL in mix and config.parallel.context > 1:
+        raise InputError("parallel.context: rehearsal does not split a pack's tokens. Use parallel.shard instead.")
 
     if template := data.custom_template(config.data):
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.chat_template = template  # the result must chat as it was trained to
-    _resolve_defaults(config, objective, source, "val" in corpora)
+    config = _resolved(config, objective, mix, source, "val" in corpora)
     batches: BatchSource = CorpusBatches(corpora["train"], config.train)
     if prompts:
         batches = sampled_batches(config, objects, objective, policy, tokenizer, prompts["train"], processes)
+        if config.log.samples is None:
+            config = config.with_values(log={"samples": max(batches.steps // _LOGGED_STEPS, 1)})
     if isinstance(config.optim.warmup, int) and config.optim.warmup > batches.steps:
         log.warning(f"optim.warmup is longer than the run's {batches.steps} steps, so optim.lr is never reached.")
     validation = EvalBatches(corpora["val"], config.train, config.eval.limit) if "val" in corpora else None
@@ -146,15 +154,95 @@ def read_inputs(
         if getattr(config.eval, key) and not (validation or test):
             raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
     generates = ParallelDims.of(config.parallel, processes).can_unshard or bool(config.sample.server)
-    trained = corpora["train"].prompt_keys
+    if REHEARSAL in mix and not generates:
+        raise InputError("train.rehearse: a model split this way cannot answer the prompts. Set sample.server.")
+    trained = _prompt_keys(corpora["train"], mix)
     checks = find_checks(config, objects, source, tokenizer, trained, generates) if checked else Checks()
     server = _find_server(config, source, tokenizer, batches) if config.sample.server else None
     inputs = Inputs(
-        config, objective, tokenizer, policy, reference, batches, validation, test, counts, prompts, checks, server
+        config=config,
+        objective=objective,
+        tokenizer=tokenizer,
+        policy=policy,
+        reference=reference,
+        batches=batches,
+        validation=validation,
+        test=test,
+        counts=counts,
+        prompts=prompts,
+        checks=checks,
+        server=server,
+        mix=mix,
+        mix_batches={name: own.batches(config.train, batches.steps) for name, own in mix.items()},
+        teacher=teacher,
+        contexts=contexts,
     )
     if not prompts and (warning := too_few_held_out(inputs)):
         log.warning(warning)
     return inputs
+
+
+def _as_begun(config: Config, resumed: dict[str, Any] | None) -> Config:
+    """Return the config with the defaults that a resumed run began with, whatever they are by now."""
+    if resumed is None or (began := stored_config(config)) is None:
+        return config
+    stored = read_yaml(RunFolder(Path(config.out or "").expanduser()).config_file).get("data") or {}
+    return config.with_values(optim={"lr": config.optim.lr or began.optim.lr}, data=config.data.as_stored(stored))
+
+
+def other_reference(
+    config: Config, objective: Objective, policy: EngineSpec, tokenizer: Any, processes: int
+) -> EngineSpec | None:
+    """Find the model of `reference.path`, if that is set."""
+    if config.model.weights == "bf16" and config.reference.sync_every:
+        raise InputError(
+            "reference.sync_every: a reference in bf16 would lose its small moves. Set model.weights=fp32."
+        )
+    if not config.reference.path:
+        return None
+    other = find_reference(config.reference.path, policy.source, tokenizer)
+    if objective.needs.logits and other.vocab_size != policy.source.vocab_size:
+        raise InputError(
+            f"reference.path: its logit rows have {other.vocab_size} entries and the model's "
+            f"{policy.source.vocab_size}, but this objective compares them whole. Name one with the same vocab_size."
+        )
+    lora = LoraConfig(quantize=config.lora.quantize)
+    check_dims(config.parallel, other, lora, processes)
+    return replace(policy, source=other, lora=lora, trains=False, frozen_base=policy.adapted)
+
+
+def _add_contexts(
+    teacher: TeacherSpec,
+    config: Config,
+    objects: InMemory,
+    corpora: dict[str, Corpus],
+    mix: dict[str, MixInputs],
+    source: ModelSource,
+    tokenizer: Any,
+) -> dict[str, str]:
+    """Give the teacher its prompts for each split and source, and return the hashes of those that are trained on."""
+    found, room = {}, config.sample.max_tokens if is_online(config, objects) else 0
+    files = {"val": (config.eval.data, objects.validation_rows), "test": (config.eval.test_data, objects.test_rows)}
+    for split, corpus in corpora.items():
+        path, rows = files.get(split, (None, None))
+        read_from = (
+            (config.data.held_out(path or []), rows) if path or rows is not None else (config.data, objects.rows)
+        )
+        digest = teacher.add_context(corpus, *read_from, source, tokenizer, room)
+        if split == "train":
+            found["data"] = digest
+            if TEACHER_CONTEXT in config.data.columns and digest is None:
+                column = config.data.columns[TEACHER_CONTEXT]
+                raise InputError(f"data.columns.{TEACHER_CONTEXT}: no row has any text in `{column}`. Check the name.")
+    for name, own in mix.items():
+        if own.objective.distill and name != REHEARSAL:
+            with named_for(name):
+                found[name] = teacher.add_context(own.corpus, own.data, objects.mix_rows.get(name), source, tokenizer)
+    return {name: digest for name, digest in found.items() if digest}
+
+
+def _prompt_keys(main: Corpus, mix: dict[str, MixInputs]) -> np.ndarray:
+    return np.concatenate([main.prompt_keys, *(own.corpus.prompt_keys for own in mix.values())])
 
 
 def _find_server(config: Config, source: ModelSource, tokenizer: Any, batches: BatchSource) -> Sampler:
@@ -201,36 +289,59 @@ def _resolved_reference(settings: ReferenceConfig, objective: Objective, online:
     return settings
 
 
-def _resolve_defaults(config: Config, objective: Objective, source: ModelSource, validates: bool) -> None:
-    def settle(section: str, **values: Any) -> None:
-        setattr(config, section, getattr(config, section).model_copy(update=values))
-
+def _resolved(
+    config: Config, objective: Objective, mix: dict[str, MixInputs], source: ModelSource, validates: bool
+) -> Config:
+    """Return the config with its defaults filled in and its paths absolute, so that it repeats the run anywhere."""
     width = getattr(source.config.get_text_config(), "hidden_size", 0)
     if config.optim.lr is None and not width:
         raise InputError("optim.lr: the default follows the model's hidden_size, which its config lacks. Set optim.lr.")
-    adapted = source.trains_adapter(config.lora)
-    settle("optim", lr=config.optim.lr or Traits.of(objective.spec()).default_lr(width, lora=adapted))
-    settle("train", shuffle=config.train.shuffle or objective.default_shuffle)
-    config.out = config.out and str(Path(config.out).expanduser().absolute())
-    model = config.model
-    settle("model", path=_anchored(model.path), tokenizer=_anchored(model.tokenizer))
-    settle("model", imports=_anchored(model.imports, is_name=lambda name: not name.endswith(".py")))
-    settle(
-        "data",
-        path=_anchored(config.data.path),
-        image_root=_anchored(config.data.image_root),
-        template=_anchored(
-            config.data.template, is_name=lambda name: name in ("auto", "chat", "none") or data.is_jinja(name)
-        ),
+    lr = config.optim.lr or Traits.of(objective.spec()).default_lr(width, lora=source.trains_adapter(config.lora))
+    shuffles = [own.default_shuffle for own in (objective, *(entry.objective for entry in mix.values()))]
+    model, held_out, stop = config.model, config.eval, config.eval.stop
+    return config.with_values(
+        out=config.out and str(Path(config.out).expanduser().absolute()),
+        objective=objective.spec(),
+        optim={"lr": lr},
+        train={
+            "shuffle": config.train.shuffle or ("examples" if "examples" in shuffles else "prompts"),
+            "rehearse": _anchored(config.train.rehearse),
+        },
+        model={
+            "path": _anchored(model.path),
+            "tokenizer": _anchored(model.tokenizer),
+            "imports": _anchored(model.imports, is_name=lambda name: not name.endswith(".py")),
+        },
+        data={
+            "path": _anchored(config.data.path),
+            "image_root": _anchored(config.data.image_root),
+            "template": _anchored(config.data.template, is_name=_is_no_template_file),
+        },
+        eval={
+            "data": _anchored(held_out.data),
+            "test_data": _anchored(held_out.test_data),
+            "checks": {name: one.with_values(data=_anchored(one.data)) for name, one in held_out.checks.items()},
+            "stop": stop and stop.with_values(split=stop.split or ("val" if validates else "train")),
+        },
+        judge={"model": _anchored(config.judge.model), "rubric": _anchored(config.judge.rubric, is_name=_is_no_file)},
+        reference={"path": _anchored(config.reference.path), "cache": _anchored(config.reference.cache)},
+        teacher={"path": _anchored(config.teacher.path)},
+        mix={name: _resolved_source(name, config.mix.get(name, MixConfig()), own) for name, own in mix.items()},
     )
-    settle("eval", data=_anchored(config.eval.data), test_data=_anchored(config.eval.test_data))
-    checks = config.eval.checks.items()
-    settle("eval", checks={name: one.model_copy(update={"data": _anchored(one.data)}) for name, one in checks})
-    settle("judge", model=_anchored(config.judge.model), rubric=_anchored(config.judge.rubric, is_name=_is_no_file))
-    settle("reference", path=_anchored(config.reference.path), cache=_anchored(config.reference.cache))
-    if stop := config.eval.stop:
-        settle("eval", stop=stop.model_copy(update={"split": stop.split or ("val" if validates else "train")}))
-    config.objective = objective.spec()
+
+
+def _resolved_source(name: str, entry: MixConfig, read: MixInputs) -> MixConfig:
+    entry = entry.with_values(weight=read.weight, batch_size=read.batch_size)
+    if name == REHEARSAL:
+        return entry
+    given = entry.data
+    if isinstance(given, dict):
+        given = given | {key: _anchored(given[key]) for key in ("path", "image_root") if key in given}
+    return entry.with_values(data=_anchored(given), objective=read.objective.spec())
+
+
+def _is_no_template_file(name: str) -> bool:
+    return name in ("auto", "chat", "none") or data.is_jinja(name)
 
 
 def _is_no_file(text: str) -> bool:
@@ -268,7 +379,7 @@ def _check_watched_metrics(
         for key, name in watched.items():
             by_step = key == "eval.stop.metric" and stop is not None and stop.split == "train"
             if isinstance(batches, SampledBatches):
-                known = online_metric_names(batches.judges) | (
+                known = online_metric_names(batches.judges, objective) | (
                     {"loss", "kl", "frac_reward_zero_std"} if by_step else set()
                 )
             else:
@@ -286,7 +397,7 @@ def _metric_names(objective: Objective, batches: BatchSource) -> set[str]:
         logps = -torch.ones(sum(map(token_count, examples)))
         width = max(int(answer.tokens.max()) for example in examples for answer in example.answers) + 2
         logits = torch.zeros(len(examples), width) if objective.needs.logits else None
-        output = ScorerOutput(logps, logps < 0, logps, logits)
+        output = ScorerOutput(logps, logps < 0, logps, logits, divergences=-logps)
         return make_scores(examples, range(len(examples)), output, output)
 
     state, totals = copy.deepcopy(objective.state_dict()), Totals()

@@ -22,6 +22,7 @@ from preftune.core.console import log
 from preftune.core.errors import InputError, Interrupted, RunError, first_line
 from preftune.core.run_folder import RunFolder
 from preftune.evaluation.compare import Assessment, NoData, compare
+from preftune.evaluation.distilled import TeacherDivergence
 from preftune.evaluation.evaluator import HeldOutEvaluator
 from preftune.evaluation.evidence import answers_side_by_side, audit_of
 from preftune.evaluation.harm import names_with
@@ -42,8 +43,9 @@ from preftune.sampling.journal import Journal
 from preftune.sampling.sampler import Sampler, Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
-from preftune.scoring.reference import PrecomputedReference, Reference
+from preftune.scoring.reference import PrecomputedReference
 from preftune.training.config import HARMED
+from preftune.training.criterion import Criterion
 from preftune.training.loop import Validation
 from preftune.training.stopping import Interruption
 from preftune.training.weight_swap import Version, WeightSwap
@@ -64,15 +66,21 @@ class Monitor:
         self._swap = WeightSwap(engine, folder.path) if inputs.judged or inputs.checks.named else None
         self._seconds_to_stop: Callable[[], float] = lambda: 0.0
         self._history: History | None = None
+        self._divergence: TeacherDivergence | None = None
         self._evaluators: dict[str, HeldOutEvaluator] = {}  # by split
         self._journal = Journal()  # so that validation and the verdict do not sample the same twice
         self._warned: set[str] = set()
         self._notes: list[str] = []
         self._bug: Exception | None = None
 
-    def begin(self, reference: Reference | None, seconds_to_stop: Callable[[], float]) -> None:
+    def begin(self, criterion: Criterion, seconds_to_stop: Callable[[], float]) -> None:
         """Prepare to watch the loop. Evaluation stops when `train.max_time` has only `seconds_to_stop()` left."""
         self._seconds_to_stop, settings = seconds_to_stop, self._config.reference
+        objective, reference = criterion.objective, criterion.reference
+        # Beside a loss on a file's answers, a teacher only holds the model back, and the verdict is about that loss.
+        is_the_aim = self._inputs.online or Traits.of(objective.spec()).distills
+        if criterion.teacher is not None and objective.needs.divergence and is_the_aim:
+            self._divergence = TeacherDivergence(criterion.teacher, objective.needs.divergence)
         # Gains count from the model as it starts, also where the objective's reference is another or none.
         own = reference if isinstance(reference, PrecomputedReference) and not settings.path else None
         folders = answer_cache(self._config), cache_folder(settings.cache)
@@ -129,6 +137,7 @@ class Monitor:
                 generates=ParallelDims.of(self._config.parallel, world.size()).can_unshard or bool(inputs.server),
                 must_generate=online is not None,
                 must_stop=self._must_stop,
+                divergence=self._divergence,
             )
             if held_out.prompts and not evaluator.generates:
                 fix = f"Set sample.server, or run {self._folder.command('eval')}."
@@ -255,7 +264,7 @@ class Monitor:
             raise self._bug
 
     def _open(self) -> None:
-        store_trained_prompts(self._folder, self._inputs.batches.corpus.prompt_keys)
+        store_trained_prompts(self._folder, self._inputs.trained_prompts)
         self._history = history = History.read(self._folder)
         kept = [line for line in history.observations.get("sampled", []) if line["step"] <= history.step]
         self._keep(audit=audit_of(self._inputs.batches.corpus), sampled=kept)

@@ -17,6 +17,7 @@ from preftune.commands.sampling import (
     without,
 )
 from preftune.commands.train.corpora import stored_config
+from preftune.commands.train.settings import distills
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import RunFolder
@@ -32,12 +33,17 @@ from preftune.sampling.server import ServerSampler
 from preftune.scoring.engine import EngineSpec
 from preftune.training.sampled import SampledBatches
 
-_LOGGED_STEPS = 10
 
-
-def read_prompt_splits(config: Config, objects: InMemory, source: ModelSource, tokenizer: Any) -> dict[str, Prompts]:
+def read_prompt_splits(
+    config: Config, objects: InMemory, source: ModelSource, tokenizer: Any
+) -> tuple[Config, dict[str, Prompts]]:
+    """Return the config with its holdout and the length of an answer decided, and the prompts by split."""
     settings, prompts = config.eval, find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
-    if objects.objective_is_default and {"chosen", "rejected"} <= prompts[0].columns.keys():
+    if (
+        objects.objective_is_default
+        and not distills(config.objective)
+        and {"chosen", "rejected"} <= prompts[0].columns.keys()
+    ):
         raise InputError(
             "The data holds pairs, and with a judge only their prompts are read. For that, set objective.name=grpo. "
             "To learn from the pairs, remove the judge: `preftune eval` takes it afterwards."
@@ -47,8 +53,10 @@ def read_prompt_splits(config: Config, objects: InMemory, source: ModelSource, t
         test = find_prompts(config, source, tokenizer, "test prompts", settings.test_data or [], objects.test_rows)
         prompts, splits["test"] = without(prompts, test, "eval.test_data"), test
     if settings.data or objects.validation_rows is not None or (settings.holdout != 0 and len(prompts) > 1):
-        prompts, splits["val"] = split_prompts(config, objects, source, tokenizer, prompts)
-    return {"train": prompts} | splits
+        config, prompts, splits["val"] = split_prompts(config, objects, source, tokenizer, prompts)
+    began = stored_config(config) if config.out else None
+    sample = with_token_budget(config, source, tokenizer, prompts, began.sample.max_tokens if began else None)
+    return config.with_values(sample=sample), {"train": prompts} | splits
 
 
 def sampled_batches(
@@ -60,9 +68,6 @@ def sampled_batches(
     prompts: Prompts,
     processes: int,
 ) -> SampledBatches:
-    began = stored_config(config) if config.out else None
-    stored = began.sample.max_tokens if began else None
-    config.sample = with_token_budget(config, policy.source, tokenizer, prompts, stored)
     dims, settings = ParallelDims.of(config.parallel, processes), config.sample
     check_can_sample(config, processes)
     if objective.policy_gradient:
@@ -70,9 +75,12 @@ def sampled_batches(
             raise InputError("parallel.tensor splits the logits, which sample.top_p and min_p need whole. Remove them.")
         objective.needs = replace(objective.needs, filters=settings.filters)
     environment = find_environment(config, objects, policy.source, tokenizer)
-    if (judges := find_judges(config.judge, objects.judge, policy.device, environment)) is None:
+    if judges := find_judges(config.judge, objects.judge, policy.device, environment):
+        judges.try_out(prompts, settings.count)
+    elif objective.policy_gradient or objective.compares_answers:
+        if environment is None:
+            raise InputError("Nothing scores the answers. Pass --judge, or set objective.name=distill.")
         raise InputError("Nothing scores the episodes. Pass --judge, or give env.factory's class a `get_reward`.")
-    judges.try_out(prompts, settings.count)
     served = RunFolder(Path(config.out or "")).served
     sampler = find_sampler(config, policy.source, tokenizer, prompts.corpus, served=served, environment=environment)
     sampler.try_out(prompts)
@@ -80,11 +88,10 @@ def sampled_batches(
         protocol, filters = sampler.protocol, settings.filters if objective.policy_gradient else Filters()
         if objection := protocol.objection(sampler.model, filters):
             raise InputError(f"{protocol.client.name} {objection}.")
-    batches = SampledBatches(prompts, config.train, objective, sampler, judges)
-    if config.log.samples is None:
-        config.log = config.log.model_copy(update={"samples": max(batches.steps // _LOGGED_STEPS, 1)})
-    return batches
+    return SampledBatches(prompts, config.train, objective, sampler, judges)
 
 
-def online_metric_names(judges: Judges) -> set[str]:
-    return {*NAMES, *(f"rewards/{label}/mean" for label in judges.labels)}
+def online_metric_names(judges: Judges | None, objective: Objective) -> set[str]:
+    names = {name for name in NAMES if judges or not name.startswith(("reward", "frac"))}
+    names |= {f"rewards/{label}/mean" for label in (judges.labels if judges else ())}
+    return names | ({"divergence"} if objective.distill else set())

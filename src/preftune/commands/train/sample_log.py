@@ -1,4 +1,4 @@
-"""A run's judged answers, for people: in samples.jsonl, the terminal and the trackers."""
+"""A run's sampled answers, for people: in samples.jsonl, the terminal and the trackers."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ from preftune.core.run_folder import RunFolder, explained_write
 from preftune.evaluation.evidence import prompt_text
 from preftune.sampling.judges.consistency import JUDGED, store_judged
 from preftune.sampling.judges.metrics import is_tied
+from preftune.sampling.rollout import Rollout, group_to_json
 from preftune.sampling.rows import json_line
-from preftune.sampling.sample import text_of
-from preftune.training.rollouts import Row, logged
 from preftune.training.trackers import Trackers
 
 _SHOWN_CHARACTERS = 160
+_NOT_LOGGED = "key", "old_logps", "server_logps"
 
 
 @dataclass
@@ -28,10 +28,10 @@ class SampleLog:
     trackers: Trackers | None
     _warned: bool = False
 
-    def show(self, step: int, rows: list[Row]) -> None:
-        self._warn_of_failing_tools([answer for row in rows for answer in row["answers"] if "episode" in answer])
+    def show(self, step: int, groups: list[list[Rollout]]) -> None:
+        self._warn_of_failing_tools([rollout for group in groups for rollout in group])
         if self.every and step % self.every == 0:
-            world.on_main(lambda: self._write(step, rows))
+            world.on_main(lambda: self._write(step, groups))
 
     def keep_scores(self, record: dict[str, Any]) -> None:
         def store() -> None:
@@ -40,36 +40,42 @@ class SampleLog:
 
         world.on_main(store)
 
-    def _warn_of_failing_tools(self, answers: list[Row]) -> None:
-        calls, errors = (sum(answer["episode"][key] for answer in answers) for key in ("calls", "errors"))
+    def _warn_of_failing_tools(self, rollouts: list[Rollout]) -> None:
+        calls, errors = (sum(one.episode[key] for one in rollouts if one.episode) for key in ("calls", "errors"))
         if 2 * errors > calls and not self._warned:
             self._warned = True
-            results = (turn["content"] for one in answers for turn in one["messages"] if turn["role"] == "tool")
+            results = (turn["content"] for one in rollouts for turn in one.messages or () if turn["role"] == "tool")
             said = Counter(text for text in results if text.startswith('{"error"')).most_common(1)
             log.warning(
                 f"{errors} of {calls} tool calls failed. Most often: {_short(said[0][0]) if said else 'too long'}"
             )
 
-    def _write(self, step: int, rows: list[Row]) -> None:
-        self.folder.add_samples(json_line(logged(step, row)) for row in rows)
-        row = min(rows, key=lambda row: is_tied([answer["reward"] for answer in row["answers"]]))
-        judged = sorted((one for one in row["answers"] if one["reward"] is not None), key=lambda one: -one["reward"])
-        lines = [f"  {one['reward']:7.3g}  {_short(text_of(one))}" for one in judged[:1] + judged[1:][-1:]]
-        log.info(
-            "\n".join([f"Step {step}, the best and worst answer to: {_short(prompt_text(row['prompt']))}", *lines])
-        )
+    def _write(self, step: int, groups: list[list[Rollout]]) -> None:
+        self.folder.add_samples(json_line(_logged(step, group)) for group in groups)
+        group = min(groups, key=lambda group: is_tied([rollout.reward for rollout in group]))
+        judged = sorted((one for one in group if one.reward is not None), key=lambda one: -(one.reward or 0))
+        lines = [f"  {one.reward:7.3g}  {_short(one.transcript)}" for one in judged[:1] + judged[1:][-1:]]
+        title = f"Step {step}, {'the best and worst' if judged else 'an'} answer to: {_short(_asked(group[0]))}"
+        log.info("\n".join([title, *(lines or [f"  {_short(group[0].transcript)}"])]))
         if self.trackers is not None:
             table = [
-                {
-                    "prompt": prompt_text(row["prompt"]),
-                    "text": text_of(one),
-                    "reward": one["reward"],
-                    "ended": one["ended"],
-                }
-                for row in rows
-                for one in row["answers"]
+                {"prompt": _asked(one), "text": one.transcript, "reward": one.reward, "ended": one.ended}
+                for group in groups
+                for one in group
             ]
             self.trackers.log_table(step, table)
+
+
+def _logged(step: int, group: list[Rollout]) -> dict[str, Any]:
+    def shown(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in _NOT_LOGGED}
+
+    row = group_to_json(group)
+    return {"step": step} | shown(row) | {"answers": list(map(shown, row["answers"]))}
+
+
+def _asked(rollout: Rollout) -> str:
+    return prompt_text(rollout.prompt.written)
 
 
 def _short(text: str) -> str:

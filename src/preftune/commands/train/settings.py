@@ -2,62 +2,127 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
 from preftune.commands.arguments import InMemory, require_model_and_data, set_keys, with_defaults
+from preftune.commands.attempts import with_attempts_for
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.section import parse_section
 from preftune.core.types import DataProfile, Trait
-from preftune.objectives import Objective, build_objective
+from preftune.data.config import DataConfig
+from preftune.data.formats.fields import TEACHER_CONTEXT
+from preftune.data.prompts import has_column_named, holds_prompts_alone
+from preftune.objectives import Objective, build_objective, custom
+from preftune.objectives.policy_gradient import PolicyGradient
+from preftune.objectives.term import BUILTINS
 from preftune.sampling.config import CLIENT_KEYS
+from preftune.training.config import REHEARSAL, MixConfig
 
 _BATCH_SIZE = 8  # prompts. Each has several answers
 _ANSWERS, _TEMPERATURE, _CONCURRENCY = 8, 1.0, 128
+# The `data` keys that are about the model and its limits, and so hold for the sources of `mix` too.
+_SHARED_DATA_KEYS = {"template", "processor", "max_pixels", "max_tokens", "overlong", "invalid", "version"}
 
 
 def is_online(config: Config, objects: InMemory) -> bool:
-    return bool(config.judge.named) or config.env.named or objects.judge is not None
+    """Return whether the run samples its answers. `with_objective` must have been applied."""
+    samples = any(entry.get("name") == "distill" and entry.get("on_policy") for entry in _entries(config.objective))
+    return _has_judge(config, objects) or config.env.named or samples
+
+
+def has_teacher(config: Config, objects: InMemory) -> bool:
+    """Return whether another model than the start is named as the teacher."""
+    return bool(config.teacher.path or config.teacher.server) or objects.teacher is not None
+
+
+def distills(objective: Any) -> bool:
+    """Return whether an `objective` config names `distill`."""
+    return any(entry.get("name") == "distill" for entry in _entries(objective))
+
+
+def with_objective(config: Config, objects: InMemory) -> Config:
+    """Return the config with the objective that a judge or a teacher brings, and with `on_policy` decided."""
+    spec, is_taught = config.objective, has_teacher(config, objects) or TEACHER_CONTEXT in config.data.columns
+    is_taught &= not any(distills(entry.objective) for entry in config.mix.values())
+    plays = _has_judge(config, objects) or config.env.named
+    if isinstance(spec, dict):
+        is_rewarded = plays and (_has_judge(config, objects) or _environment_rewards(config, objects))
+        if "name" not in spec and (is_taught or plays):
+            spec, objects.objective_is_default = {"name": "distill" if is_taught else "grpo"} | spec, True
+        name = spec.get("name")
+        if is_rewarded and name == "distill":
+            spec = [{"name": "grpo"}, spec]
+        elif is_taught and isinstance(name, str) and BUILTINS.get(name) is PolicyGradient:
+            spec = [spec, {"name": "distill"}]
+    if not distills(spec):
+        return config.with_values(objective=spec)
+
+    if isinstance(objects.rows, Iterator):  # they are read more than once
+        objects.rows = list(objects.rows)
+    entries = _entries(spec)
+    own = next(entry for entry in entries if entry.get("name") == "distill")
+    if plays and own.get("on_policy") is False:
+        raise InputError("objective.on_policy: with a judge or an environment, the model samples. Remove it.")
+    if "on_policy" not in own:
+        own["on_policy"] = bool(plays or holds_prompts_alone(config.data, objects.rows))
+    if TEACHER_CONTEXT not in config.data.columns and has_column_named(config.data, objects.rows, TEACHER_CONTEXT):
+        config = config.with_values(data={"columns": config.data.columns | {TEACHER_CONTEXT: TEACHER_CONTEXT}})
+    return config.with_values(objective=entries if isinstance(spec, list) else own)
 
 
 def checked_settings(config: Config, objects: InMemory) -> Config:
-    """With the defaults that a judge brings."""
+    """Return the config with the defaults that sampling brings, or refuse settings that do not go together."""
     require_model_and_data(config, objects)
     if idle := set_keys(config, "rounds", "antislop"):
         raise InputError(
             f"{idle[0]} has no effect on this command. Remove it, or use `preftune {idle[0].split('.')[0]}`."
         )
-    if not is_online(config, objects):
-        # A server answers the held-out prompts and the checks, which a split model cannot.
-        used = {f"sample.{key}" for key in ("server", "server_model", *CLIENT_KEYS)}
-        idle = [key for key in set_keys(config, "sample", "judge") if key not in used]
-        if idle := idle + ["log.samples"] * (config.log.samples is not None):
-            raise InputError(f"{idle[0]} has no effect on training from a file. Remove it, or add --judge.")
-        if build_objective(config.objective).policy_gradient:
-            raise InputError("This objective learns from the model's own answers. Pass --judge to score them.")
-        return config
+    config = with_objective(config, objects)
+    objective = build_objective(config.objective)
+    check_sources(config, objects, objective)
+    if is_online(config, objects):
+        return _with_sampling(config, objects, objective)
+    # A server answers the held-out prompts and the checks, which a split model cannot.
+    used = {f"sample.{key}" for key in ("server", "server_model", *CLIENT_KEYS)}
+    idle = [key for key in set_keys(config, "sample", "judge") if key not in used]
+    if idle := idle + ["log.samples"] * (config.log.samples is not None):
+        fix = "set objective.on_policy=true" if objective.distill else "add --judge"
+        raise InputError(f"{idle[0]} has no effect on training from a file. Remove it, or {fix}.")
+    if objective.policy_gradient:
+        raise InputError("This objective learns from the model's own answers. Pass --judge to score them.")
+    return config
+
+
+def _with_sampling(config: Config, objects: InMemory, objective: Objective) -> Config:
+    only_distills = not (objective.policy_gradient or objective.compares_answers)
+    metric = "divergence" if only_distills and not _has_judge(config, objects) else "reward"
     config = with_defaults(
         config,
-        sample={"count": _ANSWERS, "temperature": _TEMPERATURE, "seed": config.train.seed},
-        train={"batch_size": _BATCH_SIZE},
-        checkpoint={"metric": "reward"},
+        sample={"count": 1 if only_distills else _ANSWERS, "temperature": _TEMPERATURE, "seed": config.train.seed},
+        train={} if only_distills else {"batch_size": _BATCH_SIZE},
+        checkpoint={"metric": metric},
     )
     if config.sample.server:
         config = with_defaults(config, sample={"concurrency": _CONCURRENCY})
     if config.eval.stop:
-        config.eval = config.eval.model_copy(
-            update={"stop": with_defaults(config.eval, stop={"metric": "reward"}).stop}
-        )
-    if isinstance(config.objective, dict) and "name" not in config.objective:
-        config.objective, objects.objective_is_default = {"name": "grpo"} | config.objective, True
+        config = config.with_values(eval=with_defaults(config.eval, stop={"metric": metric}))
     if config.reference.mode in ("precompute", "data"):
         raise InputError("reference.mode: answers that are sampled at each step need a live reference. Remove it.")
     if config.eval.limit or config.eval.samples == 0:
         raise InputError(
-            "With a judge, eval.samples is the number of held-out prompts to answer, and eval.holdout=0 holds none "
-            "out. Remove eval.limit and eval.samples=0."
+            "Where the model samples its answers, eval.samples is the number of held-out prompts to answer, and "
+            "eval.holdout=0 holds none out. Remove eval.limit and eval.samples=0."
         )
-    objective = build_objective(config.objective)
-    if config.sample.overlap and not objective.policy_gradient:
+    if config.sample.overlap and objective.compares_answers:
         raise InputError("sample.overlap: only a policy gradient, such as grpo, corrects for stale answers. Remove it.")
-    check_learns_from_samples(config, objective, "sampled")
+    if not only_distills:
+        check_learns_from_samples(config, objective, "sampled")
+    elif config.sample.refill:
+        raise InputError("sample.refill: distill learns from answers that tie as well. Remove it.")
     return config
 
 
@@ -72,3 +137,95 @@ def check_learns_from_samples(config: Config, objective: Objective, *traits: Tra
     if kind == "ranked" and objective.splits_pairs:
         raise InputError("This objective takes a good and a bad answer to each prompt. Set sample.count=2.")
     objective.check(profile, batch_size=config.train.batch_size, reference_from_data=False)
+
+
+def check_sources(config: Config, objects: InMemory, objective: Objective) -> None:
+    """Refuse a `mix` entry that cannot be trained on, and a teacher that would teach nothing."""
+    sources = {"data": (objective, config.data)}
+    for name, entry in config.mix.items():
+        if name == REHEARSAL:
+            if not config.train.rehearse or entry.data or entry.objective or name in objects.mix_rows:
+                raise InputError(
+                    f"mix.{name} is the source that train.rehearse adds, and takes only its weight, batch_size and "
+                    "columns. Set train.rehearse, or give your own source another name."
+                )
+            continue
+        with named_for(name):
+            own, settings = sources[f"mix.{name}"] = mix_objective(config, name), mix_data(config, name)
+            if not settings.path and name not in objects.mix_rows:
+                raise InputError(f"it has no data. Set mix.{name}.data.")
+            if own.needs.reward_head != objective.needs.reward_head:
+                raise InputError("a reward model has no log-probabilities, so all sources or none must train one.")
+    for key, (own, settings) in sources.items():
+        has_context, is_alone = TEACHER_CONTEXT in settings.columns, isinstance(own.spec(), dict)
+        if has_context and (config.env.named and key == "data"):
+            raise InputError(
+                f"data.columns.{TEACHER_CONTEXT} does not work in episodes. Remove it, and name a teacher."
+            )
+        if has_context and not own.distill:
+            raise InputError(
+                f"{key}.columns.{TEACHER_CONTEXT}: only distill reads it. Remove it, or use that objective."
+            )
+        if own.distill and config.teacher.server and own.distill.temperature != 1:
+            raise InputError("objective.temperature: a server gives its top tokens at a temperature of 1. Remove it.")
+        if key == "data" and own.distill and is_alone and not (has_context or has_teacher(config, objects)):
+            raise InputError(
+                "The teacher would be the model itself, on the same prompts, so there is nothing to learn. "
+                f"Set teacher.path, teacher.server or data.columns.{TEACHER_CONTEXT}."
+            )
+    if has_teacher(config, objects) and not any(own.distill for own, _ in sources.values()):
+        raise InputError("teacher: only the objective distill uses one. Remove it, or add distill to the objective.")
+
+
+def mix_objective(config: Config, name: str) -> Objective:
+    """Build the objective of a `mix` entry, which is the run's own unless it names one."""
+    given = config.mix[name].objective
+    objective = build_objective(config.objective if given is None else given)
+    if objective.policy_gradient or (objective.distill and objective.distill.on_policy):
+        raise InputError(f"its answers come from its file, and are not sampled. Set mix.{name}.objective, such as sft.")
+    return objective
+
+
+def mix_data(config: Config, name: str) -> DataConfig:
+    """Return the settings by which a `mix` entry's data, or the prompts of rehearsal, are read."""
+    entry = config.mix.get(name, MixConfig())
+    given = config.train.rehearse if name == REHEARSAL and isinstance(config.train.rehearse, str) else entry.data
+    own: dict[str, Any] = dict(given) if isinstance(given, dict) else {"path": given}
+    own["columns"] = own.get("columns", {}) | entry.columns
+    settings = parse_section(DataConfig, config.data.model_dump(include=_SHARED_DATA_KEYS) | own, "data")
+    return settings if name == REHEARSAL else with_attempts_for(mix_objective(config, name), settings)
+
+
+@contextmanager
+def named_for(name: str) -> Iterator[None]:
+    """Make an error in a further source name that source, and that source's keys in place of the main one's."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(in_mix(name, str(error))) from None
+
+
+def in_mix(name: str, message: str) -> str:
+    """Return a message about the main source as one about `mix.NAME`."""
+    message = re.sub(r"(?<![\w./\\-])(data\.columns|objective(?=[.:][ \w]))", rf"mix.{name}.\1", message)
+    message = message.replace(f"mix.{name}.data.columns", f"mix.{name}.columns")
+    own_keys = "|".join(DataConfig.model_fields.keys() - _SHARED_DATA_KEYS)
+    message = re.sub(rf"(?<![\w./\\-])data\.({own_keys})\b", rf"mix.{name}.data.\1", message)
+    return message if message.startswith("mix.") else f"{'train.' if name == REHEARSAL else 'mix.'}{name}: {message}"
+
+
+def _entries(objective: Any) -> list[dict[str, Any]]:
+    """Return a copy of each entry of an `objective` config, as a dict."""
+    listed = objective if isinstance(objective, list | tuple) else [objective]
+    return [dict(entry) if isinstance(entry, Mapping) else {"name": entry} for entry in listed]
+
+
+def _has_judge(config: Config, objects: InMemory) -> bool:
+    return bool(config.judge.named) or objects.judge is not None
+
+
+def _environment_rewards(config: Config, objects: InMemory) -> bool:
+    factory = config.env.factory
+    paths = list(factory.values()) if isinstance(factory, dict) else [factory] if factory else []
+    found = (objects.env[path] if path in objects.env else custom.load(path, "env.factory") for path in paths)
+    return any(hasattr(getattr(one, "func", one), "get_reward") for one in found)

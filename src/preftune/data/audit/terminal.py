@@ -37,13 +37,17 @@ def _report(result: dict[str, Any]) -> Iterator[RenderableType]:
         if held := result.get(name):
             yield from _findings(f"{name.capitalize()} data: {count_line(held['counts'])}", held)
             yield _text(f"  prompts that are also in the training data: {held['shared_prompts']:,}")
+    for name, own in result.get("mix", {}).items():
+        yield _heading(f"mix.{name}")
+        yield from _sources(own)
+        yield from _findings(f"Findings in mix.{name}", own)
     yield _text()
     if dump := result.get("dump"):
         yield _text(f"Wrote {dump['examples']:,} examples to {dump['path']}")
     for error in result["errors"]:
         yield _text(("Training would stop. ", "bold red"), error)
     if result["ok"] and result["prompts_alone"]:
-        yield _text(("The prompts can be trained on, by `preftune train --judge`.", "bold green"))
+        yield _text(("The prompts can be trained on, by `preftune train` with a judge or a teacher.", "bold green"))
     elif result["ok"]:
         yield _text(("The data can be trained on.", "bold green"))
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from preftune.core.errors import InputError
 from preftune.data.formats.advice import NAME_THE_COLUMNS, PROMPT_LIKE, layout_advice
-from preftune.data.formats.fields import prompt_field
+from preftune.data.formats.fields import TEACHER_CONTEXT, prompt_field
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.text_layouts import VerdictReader
 from preftune.data.io.rows import PASS_A_JUDGE, PromptsAlone, Row
@@ -20,7 +20,7 @@ def detect_layout(
     name: str, rows: Sequence[Row], keys: Sequence[str], first: str, columns: Mapping[str, str], forced: str | None
 ) -> Layout:
     """The layout of `rows`, or the one that `data.format` forces. `name`, `keys` and `first` go into errors."""
-    named = set(columns)
+    named = set(columns) - {TEACHER_CONTEXT}
     if forced:
         layout = LAYOUTS[forced]
         rows = [_with_verdict(layout, row, named) for row in rows]

@@ -16,6 +16,7 @@ from preftune.data.io import values
 from preftune.data.io.rows import Row, RowError
 from preftune.data.io.values import as_dict, as_list, as_text, describe, optional_number, required
 
+TEACHER_CONTEXT = "teacher_context"  # text that only a teacher sees, in a row of any layout
 PROMPT_FIELDS = ("conversations", "messages", "prompt", "instruction", "question", "input", "context")
 ANSWER_FIELDS = ("completion", "response", "output")
 LABEL_FIELDS = ("kto_tag", "label", "preference")

@@ -22,6 +22,8 @@ _COLOURS = 6
 _MOST_PROMPTS, _MOST_ANSWERS = 4, 8
 _FIGURES = {
     "prompts": ("Held-out prompts", ",d"),
+    "divergence": ("Divergence from the teacher, per token", ".3f"),
+    "divergence_change": ("Change in that divergence", "+.3f"),
     "nll": ("Loss per token", ".3f"),
     "rewards/accuracies": ("Reward accuracy", ".2f"),
     "length/accuracies": ("Accuracy of always picking the longer answer", ".2f"),
@@ -49,6 +51,7 @@ _FIGURES = {
 }
 _CURVES = {
     "reward": "Reward",
+    "divergence": "Divergence from the teacher",
     "entropy": "Entropy",
     "episodes/turns": "Turns in an episode",
     "tools/failure_frequency": "Share of tool calls that fail",
@@ -172,7 +175,8 @@ def _curves(runs: Sequence[RunPage]) -> Iterator[Markup | None]:
     alone = len(runs) == 1
     logged = dict.fromkeys(name for run in runs for line in run.history.lines[:3] for name in line)
     parts = {name: f"Reward: {name.split('/')[1]}" for name in logged if re.fullmatch(r"rewards/[^/]+/mean", name)}
-    for name, title in (_CURVES | (parts if len(parts) > 1 else {})).items():
+    mixed = {name: f"Loss on {name.split('/')[1]}" for name in logged if re.fullmatch(r"mix/[^/]+/loss", name)}
+    for name, title in (_CURVES | (parts if len(parts) > 1 else {}) | mixed).items():
         every = []
         for number, run in enumerate(runs):
             colour = number % _COLOURS

@@ -10,7 +10,7 @@ from preftune.sampling.judges.rewards import Group, Rewards
 
 NAMES = "reward", "reward_std", "entropy", "frac_unjudged", "completions/mean_length", "completions/clipped_ratio"
 _LIMITS = "max_turns", "max_tokens", "max_output", "timeout"
-_TAKEN = {*NAMES, "step", "split", "epoch", "loss", "tokens", "examples", "lr", "time", "kl", "skipped"}
+_TAKEN = {*NAMES, "step", "split", "epoch", "loss", "tokens", "examples", "lr", "time", "kl", "divergence", "skipped"}
 
 
 def is_tied(rewards: Sequence[Score]) -> bool:
@@ -25,8 +25,9 @@ def reward_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float
     metrics |= {
         "completions/mean_length": fmean(len(sample.tokens) for sample in samples),
         "completions/clipped_ratio": fmean(not sample.ended for sample in samples),
-        "frac_unjudged": fmean(total is None for totals in rewards.totals for total in totals),
     }
+    if rewards.has_judge:
+        metrics["frac_unjudged"] = fmean(total is None for totals in rewards.totals for total in totals)
     if episodes := [sample.episode for sample in samples if sample.episode]:
         calls = sum(episode["calls"] for episode in episodes)
         metrics["episodes/turns"] = fmean(episode["turns"] for episode in episodes)
@@ -34,7 +35,7 @@ def reward_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float
         metrics |= {f"episodes/{why}": fmean(one["reason"] == why for one in episodes) for why in _LIMITS}
         metrics["tools/call_frequency"] = calls / len(episodes)
         metrics["tools/failure_frequency"] = sum(episode["errors"] for episode in episodes) / max(calls, 1)
-    if len(samples) > len(groups):
+    if len(samples) > len(groups) and rewards.has_judge:
         metrics["frac_reward_zero_std"] = fmean(map(is_tied, rewards.totals))
     if measured := [sample for sample in samples if sample.entropy is not None]:
         metrics["entropy"] = fmean([one.entropy or 0.0 for one in measured], [len(one.tokens) for one in measured])

@@ -34,6 +34,12 @@ class Rewards:
     parts: dict[str, list[list[Score]]] = field(default_factory=dict)  # each judge's, before its weight
     logged: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))  # by the judges themselves
     extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    has_judge: bool = True
+
+    @classmethod
+    def unjudged(cls, groups: Sequence[Group]) -> Rewards:
+        """Return the rewards where there is no judge."""
+        return cls([[None] * len(group.answers) for group in groups], has_judge=False)
 
     @classmethod
     def joined(cls, shares: Sequence[Rewards], places: Sequence[Sequence[int]]) -> Rewards:

@@ -1,0 +1,143 @@
+"""The teacher that a config names: found and checked before any weights load, and then built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from preftune.commands.arguments import InMemory
+from preftune.commands.setup import read_for, rendering_keys
+from preftune.config import Config
+from preftune.core import world
+from preftune.core.errors import InputError
+from preftune.core.types import Needs, Tokens
+from preftune.data import Corpus, DataConfig
+from preftune.data.formats.fields import TEACHER_CONTEXT
+from preftune.data.prompts import columns_of, prepare_each
+from preftune.data.teacher_context import teacher_prompts
+from preftune.models.config import LoraConfig
+from preftune.models.quantized import check_quantizer
+from preftune.models.source import ModelSource, find_model, load_tokenizer
+from preftune.parallel.build import build_engine
+from preftune.parallel.config import ParallelConfig
+from preftune.parallel.dims import check_dims
+from preftune.sampling.client import Client
+from preftune.sampling.journal import key_of
+from preftune.sampling.served_teacher import ServedTeacher, served_model
+from preftune.scoring.engine import EngineSpec
+from preftune.scoring.reference import LiveReference
+from preftune.scoring.teacher import LocalTeacher, Teacher
+
+
+@dataclass(frozen=True)
+class TeacherSpec:
+    """With neither a `model` nor a `client`, the teacher is the model as training starts."""
+
+    model: EngineSpec | None = None
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)  # of that model
+    client: Client | None = None
+    served_model: str = ""
+    top_k: int = 0
+    prompts: dict[tuple[str, int], Tokens] = field(default_factory=dict)  # `add_context` fills it
+
+    @property
+    def is_start(self) -> bool:
+        return self.model is None and self.client is None
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of all that decides what it teaches. Every process reads it."""
+        model = self.model
+        weights = model and (world.on_main(lambda: model.source.fingerprint), model.lora.quantize)
+        return key_of(weights, self.served_model, self.top_k)
+
+    def add_context(
+        self, corpus: Corpus, settings: DataConfig, rows: Any, source: ModelSource, tokenizer: Any, room: int = 0
+    ) -> str | None:
+        """Note the prompts that the teacher reads for a corpus, and return their hash if any has a context.
+
+        `settings` and `rows` are what the corpus was read from. `room` is the most tokens in a sampled answer.
+        """
+        found = {}
+        if column := settings.columns.get(TEACHER_CONTEXT):
+            rendering = DataConfig(**rendering_keys(settings))
+            prepare = partial(read_for, [source], prepare_each, rendering, tokenizer)
+            found = teacher_prompts(corpus, columns_of(corpus, settings, rows), column, lambda own: prepare(rows=own))
+        self.prompts.update(found)
+        limit = (self.model.source if self.model else source).context if self.client is None else None
+        if limit is not None and (found or limit < (source.context or 2**31)):
+            by_source = {name: len(tokens) for (name, _), tokens in found.items()}
+            for example in corpus:
+                longest = room or max(len(answer.tokens) for answer in example.answers)
+                if (length := by_source.get(example.source, len(example.prompt)) + longest) > limit:
+                    raise InputError(
+                        f"{example.source}: the teacher would read {length:,} tokens, and its limit is {limit:,}. "
+                        f"Shorten that row{', or lower sample.max_tokens' if room else ''}."
+                    )
+        return key_of([tokens.tolist() for tokens in found.values()]) if found else None
+
+    def build(self, cleanup: ExitStack, start: Callable[[], LiveReference] | None = None) -> Teacher:
+        """Load the teacher. Where that is the starting model, `start` gives it."""
+        if self.client is not None:
+            return ServedTeacher(self.client, self.served_model, self.top_k, self.prompts)
+        if self.model is None:
+            assert start is not None
+            return LocalTeacher.of(start(), self.prompts)
+        engine = build_engine(self.model, self.parallel)
+        cleanup.callback(engine.release)
+        return LocalTeacher.of(LiveReference(engine, Needs(), is_policy=False), self.prompts)
+
+
+def find_teacher(config: Config, objects: InMemory, policy: EngineSpec, tokenizer: Any, processes: int) -> TeacherSpec:
+    """Refuse a teacher that cannot teach this model, as one with another tokenizer cannot."""
+    settings = config.teacher
+    if config.parallel.context > 1:
+        raise InputError("parallel.context: distillation does not split a pack's tokens. Use parallel.shard instead.")
+    if objects.teacher is not None and (settings.path or settings.server):
+        raise InputError("teacher: a loaded model was passed, and the config names another teacher too. Keep one.")
+    if not (settings.path or settings.server or objects.teacher is not None):
+        return TeacherSpec()
+    if policy.source.processor:
+        raise InputError("The data has pictures, and only the starting model can teach on those. Remove the teacher.")
+    if settings.server:
+        client = Client(settings, "teacher")
+        name = world.on_main(lambda: served_model(client, settings.server_model, settings.top_k, tokenizer))
+        return TeacherSpec(client=client, served_model=name, top_k=settings.top_k)
+
+    if objects.teacher is not None and objects.teacher is policy.source.loaded:
+        raise InputError("teacher: this is the model that is tuned. Leave it out, and the teacher is its start.")
+    loading = policy.source.settings.with_values(
+        path=settings.path, revision=settings.revision, tokenizer=None, compile=False, recompute=False
+    )
+    source = find_model(loading, objects.teacher, key="teacher.path")
+    if source.is_reward_model:
+        raise InputError("teacher.path: this is a reward model, which predicts no tokens. Use it as judge.model.")
+    _check_same_tokenizer(source, policy.source, tokenizer)
+    lora = LoraConfig(quantize=settings.quantize)
+    check_quantizer(lora, "teacher.quantize")
+    # Quantised weights cannot be split, so each process then holds the whole teacher.
+    parallel = ParallelConfig(replicate=processes, shard=1) if settings.quantize else config.parallel
+    check_dims(parallel, source, lora, processes)
+    return TeacherSpec(as_teacher(replace(policy, source=source, lora=lora)), parallel)
+
+
+def as_teacher(spec: EngineSpec) -> EngineSpec:
+    """Return the spec of a model that is frozen, and held in the precision in which it computes."""
+    return replace(spec, trains=False, frozen_base=True)
+
+
+def _check_same_tokenizer(teacher: ModelSource, student: ModelSource, tokenizer: Any) -> None:
+    if teacher.loaded is not None:
+        is_same = teacher.vocab_size >= min(student.vocab_size, len(tokenizer))
+    else:
+        theirs, ours = load_tokenizer(teacher).get_vocab(), tokenizer.get_vocab()
+        is_same = theirs.items() >= ours.items() and teacher.vocab_size >= min(student.vocab_size, len(tokenizer))
+    if not is_same:
+        raise InputError(
+            f"teacher.path: {teacher.settings.path or 'the teacher'} has another tokenizer than the model, so their "
+            "tokens cannot be compared. Name a teacher of the same family, or train with objective.name=sft on its "
+            "answers, which `preftune sample` writes."
+        )

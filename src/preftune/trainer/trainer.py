@@ -1,0 +1,269 @@
+"""`preftune.Trainer`: a model that samples, scores, takes gradients, steps and saves."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial, wraps
+from numbers import Real
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from preftune.api import parse_arguments
+from preftune.commands.sampling import check_can_sample, continues, find_sampler, with_token_budget
+from preftune.commands.setup import find_policy
+from preftune.core import world
+from preftune.core.console import log
+from preftune.core.errors import InputError, RunError
+from preftune.core.types import Needs
+from preftune.models.device import choose_device
+from preftune.objectives import build_objective
+from preftune.objectives.traits import Traits
+from preftune.parallel.build import build_engine
+from preftune.parallel.job import process_group
+from preftune.sampling.rollout import Rollout, rollouts_of
+from preftune.sampling.sampler import Request, Sampler, Weights
+from preftune.sampling.server import ServerSampler
+from preftune.scoring.memory import is_out_of_memory, within_memory
+from preftune.scoring.output import by_answer
+from preftune.trainer.criteria import Criteria
+from preftune.trainer.inputs import Reader, check_sections, examples_of, sample_settings
+from preftune.trainer.own_loss import OwnLoss, own_loss
+from preftune.trainer.saving import Saver
+from preftune.training.criterion import BatchLoss
+from preftune.training.trainer import BaseTrainer
+
+PathLike = str | os.PathLike[str]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _while_open(method: Callable[Concatenate[Trainer, P], T]) -> Callable[Concatenate[Trainer, P], T]:
+    @wraps(method)
+    def checked(self: Trainer, /, *arguments: P.args, **keywords: P.kwargs) -> T:
+        if self._is_closed:
+            raise InputError(f"{method.__name__}: this Trainer is closed. Call it inside the `with` block.")
+        return method(self, *arguments, **keywords)
+
+    return checked
+
+
+class Trainer:
+    """A model for a training loop of your own. Use it in a `with` block, or call `close`.
+
+    It takes the sections `model`, `lora`, `optim`, `parallel`, `reference`, `teacher`, `sample` and `data` as
+    `preftune.train` does, and `train.pack_tokens` and `train.seed`. A loaded model is tuned in place, unless it is
+    split over processes. Under torchrun, every process makes the same calls with the same arguments, and gets the same
+    results.
+    """
+
+    def __init__(self, *, model: Any = None, tokenizer: Any = None, **sections: Any) -> None:
+        config, objects = parse_arguments(None, model, sections.pop("data", None), tokenizer, sections)
+        check_sections(config, objects)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(process_group(choose_device(config.model.device)))
+            spec, tokenizer = find_policy(config, objects, world.size())
+            self._reader = Reader(config, spec.source, tokenizer)
+            self._config, self._spec = config.with_values(lora=spec.lora), replace(spec, source=self._reader.source)
+            self._criteria = Criteria(self._config, objects, self._spec, self._reader)
+            self._fingerprint: str = world.on_main(lambda: spec.source.fingerprint)
+            self._engine = engine = build_engine(self._spec, config.parallel)
+            cleanup.callback(engine.release)
+            self._base = BaseTrainer(engine, config.optim)
+            self._criteria.attach(engine, cleanup.enter_context(ExitStack()))
+            self._scratch = Path(world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory())))
+            self._saver = Saver(self._config, self._base, self._criteria, tokenizer, self._fingerprint, self._scratch)
+            cleanup.callback(self._close_sampler)
+            self._cleanup = cleanup.pop_all()
+        self._is_closed = self._has_gradient = False
+        self._lr = config.optim.lr
+        self._first_objective: Any = None  # which the default learning rate follows
+        self._answered: Counter[int] = Counter()  # by the prompt's key
+        self._version = 0  # rises whenever the weights change, so that a server is given the new ones
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._is_closed = True
+        self._cleanup.__exit__(kind, error, traceback)
+
+    def close(self) -> None:
+        """Let go of the model, of any server and of the other processes. Nothing is saved."""
+        self.__exit__(None, None, None)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer."""
+        return self._reader.tokenizer
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far, with those of a loaded state."""
+        return self._base.optimizer.updates
+
+    @_while_open
+    def sample(self, prompts: Iterable[Any], **settings: Any) -> list[list[Rollout]]:
+        """Answer each prompt with the weights as they are, and return a list of rollouts for each.
+
+        A prompt is text, a list of messages, or a row of a prompts file. `settings` are keys of the `sample` section:
+        `count`, `max_tokens`, `temperature`, `top_p`, `min_p`, `stop` and `seed`. A prompt gets new random numbers
+        each time that it is sampled.
+        """
+        config = self._config.with_values(sample=sample_settings(self._config, settings))
+        read = self._reader.prompts(prompts)
+        own = with_token_budget(config, self._spec.source, self.tokenizer, read)
+        sampler, requests = replace(self._sampler, settings=own, continues=continues(read.corpus)), []
+        for prompt in read:
+            first = self._answered[prompt.key]
+            self._answered[prompt.key] += own.count
+            requests.append(Request(prompt, range(first, first + own.count)))
+        answers = sampler.answers(Weights.of(self._engine, (self._fingerprint, self._version)), requests, title="")
+        return [rollouts_of(request.prompt, samples) for request, samples in zip(requests, answers, strict=True)]
+
+    @_while_open
+    def forward_backward(
+        self, batch: Iterable[Any], *, objective: Any = None, loss: OwnLoss | None = None, weight: float = 1.0
+    ) -> dict[str, float]:
+        """Add the gradient of `weight` times the batch's loss, and return the metrics, which leave `weight` out.
+
+        With `objective`, as `preftune.train` takes it, the batch holds rows in any layout, or rollouts. With `loss`,
+        it holds rollouts: the function gets one and the log-probabilities of its tokens, and returns a scalar tensor.
+        The scalars are summed, so divide by the batch's size in the function.
+        """
+        if (objective is None) == (loss is None):
+            raise InputError("forward_backward: pass either objective=, such as 'dpo', or loss= with a function.")
+        if isinstance(weight, bool) or not isinstance(weight, Real) or not math.isfinite(weight):
+            raise InputError(f"forward_backward: weight must be a finite number, got {weight!r}.")
+        if loss is not None:
+            prepared = own_loss(self._reader.rollouts(batch, "forward_backward with loss="), loss)
+        else:
+            prepared = self._criteria.loss(objective, self._reader.listed(batch, "forward_backward"))
+        metrics = self._backward(prepared, float(weight))
+        self._first_objective = self._first_objective or build_objective(objective or "grpo").spec()
+        return metrics
+
+    @_while_open
+    def logprobs(self, rollouts: Iterable[Rollout]) -> list[Tensor]:
+        """Return the log-probability of each token of each rollout, on the CPU and without a gradient.
+
+        They are the model's own, whatever temperature the rollouts were sampled at.
+        """
+        listed = self._reader.rollouts(rollouts, "logprobs")
+        batch, owners = examples_of(listed)
+        outputs = within_memory(self._engine, batch, partial(self._engine.score, batch, Needs()))
+        parts = (torch.from_numpy(part) for own in by_answer(batch, outputs) for part in own)
+        by_rollout = dict(zip((rollout for own in owners for rollout in own), parts, strict=True))
+        return [by_rollout[rollout] for rollout in listed]
+
+    @_while_open
+    def optim_step(self, lr: float | None = None) -> dict[str, float]:
+        """Clip the gradient, update the weights and clear the gradient. Return `grad_norm`, `lr` and `skipped`.
+
+        `lr` is for this step alone. If the gradient is NaN or infinite, the weights stay, and `skipped` is 1.
+        """
+        if lr is not None and (isinstance(lr, bool) or not isinstance(lr, Real) or not 0 <= lr < math.inf):
+            raise InputError(f"optim_step: lr must be a number from 0 up, got {lr!r}.")
+        if not self._has_gradient:
+            raise InputError("optim_step: there is no gradient to step with. Call forward_backward first.")
+        lr, norm = self._default_lr() if lr is None else float(lr), self._base.gradient_norm()
+        if math.isfinite(norm):
+            self._criteria.before_update()
+            self._base.update(lr, norm)
+            self._criteria.after_update(self.step)
+            self._version += 1
+        elif self._base.loss_scale.shrink():
+            log.warning("A step is skipped, since its gradient overflowed in fp16. The loss scale is lowered.")
+        else:
+            log.warning("A step is skipped, since its gradient is NaN or infinite. The weights have not changed.")
+        self.zero_grad()
+        return {"grad_norm": norm, "lr": lr, "skipped": int(not math.isfinite(norm))}
+
+    @_while_open
+    def zero_grad(self) -> None:
+        """Discard the gradient that has been added since the last step."""
+        self._base.zero_grad()
+        self._has_gradient = False
+
+    @_while_open
+    def save(self, folder: PathLike) -> Path:
+        """Write the model or its adapter, with its tokenizer, as a run's `model/` holds them. Return the folder.
+
+        It replaces a folder that an earlier `save` wrote, and no other.
+        """
+        return self._saver.save_model(Path(folder).expanduser())
+
+    @_while_open
+    def save_state(self, folder: PathLike) -> Path:
+        """Write the exact weights, the optimiser and the sampler's position, for `load_state`. Return the folder.
+
+        An earlier state in the folder is deleted once the new one is whole.
+        """
+        if self._has_gradient:
+            raise InputError("save_state: a gradient is waiting, and it would not be saved. Call optim_step first.")
+        own = {"answered": list(self._answered.items()), "first_objective": self._first_objective}
+        return self._saver.save_state(Path(folder).expanduser(), own)
+
+    @_while_open
+    def load_state(self, folder: PathLike) -> None:
+        """Go on from what `save_state` wrote. This Trainer must have the same `model`, `lora` and `optim.name`."""
+        own = self._saver.load_state(Path(folder).expanduser())
+        self._answered, self._first_objective = Counter(dict(own["answered"])), own["first_objective"]
+        self._version += 1
+        self.zero_grad()
+
+    def _backward(self, loss: BatchLoss, weight: float) -> dict[str, float]:
+        """Add a gradient. One that fails halfway leaves a part behind, so then all of it is discarded."""
+
+        def from_nothing() -> dict[str, float]:
+            self._base.zero_grad()
+            return self._base.backward(loss, weight)
+
+        had_gradient = self._has_gradient
+        try:
+            if had_gradient:
+                metrics = self._base.backward(loss, weight)
+            else:
+                metrics = within_memory(self._engine, loss.computed, from_nothing)
+        except BaseException as error:
+            self.zero_grad()
+            lost = "The gradient of the earlier calls since the last step is discarded too."
+            if had_gradient and is_out_of_memory(error):
+                fix = f"Pass train={{'pack_tokens': {max(self._engine.budget.tokens // 2, 1)}}} to the Trainer."
+                raise RunError(f"Out of memory in forward_backward. {lost} {fix}") from error
+            if had_gradient:
+                log.warning(f"forward_backward failed. {lost}")
+            raise
+        self._has_gradient = True
+        return metrics
+
+    def _default_lr(self) -> float:
+        if self._lr is None:
+            if not (width := getattr(self._spec.source.config.get_text_config(), "hidden_size", 0)):
+                raise InputError("optim_step: this model has no default learning rate. Pass lr=.")
+            self._lr = Traits.of(self._first_objective).default_lr(width, lora=self._spec.adapted)
+            log.info(f"The learning rate is {self._lr:g}, the default for the first loss (optim.lr).")
+        return self._lr
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        check_can_sample(self._config, world.size())
+        sampler = find_sampler(self._config, self._spec.source, self.tokenizer, None, served=self._scratch / "served")
+        if isinstance(sampler, ServerSampler) and not sampler.protocol.gives_ids:
+            raise InputError(f"{sampler.protocol.client.name} gives no token ids to train on. Use vLLM or SGLang.")
+        return sampler
+
+    def _close_sampler(self) -> None:
+        if "_sampler" in vars(self):
+            self._sampler.close()

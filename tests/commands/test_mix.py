@@ -1,0 +1,221 @@
+"""Further sources beside the main one, and rehearsal."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from distilled import (
+    CHATS,
+    IN_ORDER,
+    as_sampled,
+    assert_follows,
+    batch_of,
+    distill_loss,
+    dpo_loss,
+    load,
+    prompt_ids,
+    sft_loss,
+    teacher_in,
+)
+from evaluation.cases import result_of
+from online import PROMPTS, graded, plain_loss, samples_of
+from runs import Crash, assert_identical, column, crash_at
+
+import preftune
+from preftune import InputError
+from preftune.evaluation.harm import check_findings
+from preftune.sampling.local import LocalSampler
+from preftune.scoring.scorer import Scorer
+from preftune.training import rehearsal
+
+PAIRS = tiny.pairs(12)
+GENERAL = [{"prompt": row["prompt"]} for row in tiny.pairs(5, 11)]
+
+
+@pytest.fixture
+def mixed(speaker, tmp_path):
+    def run(name="run", **settings):
+        usual = IN_ORDER | {"model": speaker, "data": PAIRS, "out": tmp_path / name}
+        train = {"batch_size": 4, "max_steps": 3, "shuffle": "none"} | settings.pop("train", {})
+        return preftune.train(**usual | settings, train=train)
+
+    return run
+
+
+@pytest.fixture
+def general(tmp_path):
+    return tiny.write_rows(tmp_path / "general.jsonl", GENERAL)
+
+
+@pytest.mark.parametrize("pack_tokens", [1, 4096])
+def test_sft_rows_beside_pairs_start_again_when_they_run_out(mixed, speaker, pack_tokens):
+    source = {"data": CHATS[:5], "objective": "sft", "weight": 0.3, "batch_size": 3}
+    run = mixed(mix={"chats": source}, train={"pack_tokens": pack_tokens})
+
+    def losses(model, start, step):
+        own = sft_loss(model, batch_of(CHATS[:5], step, 3))
+        return {"loss": (1, dpo_loss(model, start, batch_of(PAIRS, step, 4))), "mix/chats/loss": (0.3, own)}
+
+    assert_follows(run, speaker, losses)
+
+
+def test_pairs_and_a_teacher_beside_grpo(mixed, speaker, tmp_path):
+    sample, teacher = {"count": 4, "max_tokens": 12}, teacher_in(tmp_path / "teacher")
+    mix = {"pairs": {"data": PAIRS, "objective": "dpo", "weight": 2}, "taught": {"data": CHATS, "objective": "distill"}}
+    run = mixed(data=PROMPTS, judge=graded, sample=sample, mix=mix, teacher=teacher, log={"samples": 1})
+
+    def losses(model, start, step):
+        rows = [row for row in samples_of(run) if row["step"] == step]
+        return {
+            "loss": (1, plain_loss(model, model, start, rows, "grpo", sample)),
+            "mix/pairs/loss": (2, dpo_loss(model, start, batch_of(PAIRS, step, 4))),
+            "mix/taught/loss": (1, distill_loss(model, load(teacher), map(as_sampled, batch_of(CHATS, step, 4)))),
+        }
+
+    assert_follows(run, speaker, losses)
+
+
+def test_a_step_on_which_all_rewards_tie_still_learns_from_the_mix(mixed, speaker):
+    mix = {"chats": {"data": CHATS, "objective": "sft"}}
+    run = mixed(data=PROMPTS, judge=lambda prompt, answer: 1, sample={"max_tokens": 4}, mix=mix)
+    assert_follows(
+        run, speaker, lambda model, _, step: {"mix/chats/loss": (1, sft_loss(model, batch_of(CHATS, step, 4)))}
+    )
+
+
+def greedy_rows(folder):
+    model, rows = load(folder), []
+    for row in GENERAL:
+        ids = torch.tensor([prompt_ids(row["prompt"])])
+        answer = model.generate(ids, max_new_tokens=rehearsal.ANSWER_TOKENS, do_sample=False)[0, ids.shape[1] :]
+        rows.append({"prompt_ids": ids[0].tolist(), "answers": [{"token_ids": answer.tolist()}]})
+    return rows
+
+
+def test_rehearsal_is_the_forward_kl_from_the_start_on_its_own_answers(mixed, speaker, general):
+    run, rows = mixed(train={"rehearse": general, "max_steps": 4}), greedy_rows(speaker)
+
+    def losses(model, start, step):
+        kept = distill_loss(model, start, batch_of(rows, step, 2), beta=0)
+        return {
+            "loss": (1, dpo_loss(model, start, batch_of(PAIRS, step, 4))),
+            "mix/rehearse/loss": (rehearsal.WEIGHT, kept),
+        }
+
+    assert column(run, "mix/rehearse/loss")[-1] > 1e-5
+    assert_follows(run, speaker, losses)
+
+
+def test_a_second_run_takes_the_starts_answers_and_outputs_from_the_cache(mixed, general, monkeypatch, caplog):
+    first = mixed(train={"rehearse": general})
+    monkeypatch.setattr(LocalSampler, "sample", lambda *_: pytest.fail("the start answered again"))
+    assert_identical(mixed("second", train={"rehearse": general}), first)
+    assert "rehearsal: 0 batches computed, 3 read from the cache" in caplog.text
+
+
+def test_the_packages_own_prompts_and_the_stored_config_repeat_the_run(mixed, tmp_path):
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", PAIRS)
+    run = mixed(data=data, train={"rehearse": True}, mix={"rehearse": {"weight": 2, "batch_size": 3}})
+    assert json.loads((run.path / "run.json").read_text())["counts"]["mix/rehearse"]["read"] > 250
+    assert_identical(preftune.train(run.path / "config.yaml", out=tmp_path / "again"), run)
+
+
+def test_a_killed_run_resumes_to_the_same_weights_and_only_with_its_sources(mixed, general):
+    votes = [
+        tiny.labelled(row["prompt"], row[side], side == "chosen") for row in PAIRS for side in ("chosen", "rejected")
+    ]
+    mix = {"votes": {"data": votes, "objective": "kto"}}
+    settings = {
+        "mix": mix,
+        "train": {"rehearse": general, "max_steps": 4},
+        "optim": {"lr": 1e-3},
+        "checkpoint": {"every": 1},
+    }
+    with pytest.raises(Crash):
+        mixed(callbacks=[crash_at(3)], **settings)
+    for change, message in (
+        ({"mix": {}}, "the sources of mix"),
+        ({"train": {"max_steps": 4}}, "the sources of mix"),
+        ({"mix": {"votes": mix["votes"] | {"weight": 2}}}, r"mix\.votes\.weight was 1\.0"),
+    ):
+        with pytest.raises(InputError, match=message):
+            mixed(resume=True, **settings | change)
+    assert_identical(mixed(resume=True, **settings), mixed("whole", **settings))
+    mixed("plain")
+    with pytest.raises(InputError, match="the sources of mix"):
+        mixed("plain", resume=True, train={"rehearse": general})
+
+
+def test_running_out_of_memory_in_a_later_source_changes_nothing(mixed, monkeypatch, expect_fallback):
+    settings = {"data": CHATS[:6], "objective": "sft", "mix": {"more": {"data": CHATS[6:], "batch_size": 6}}}
+    settings["train"] = {"batch_size": 1, "pack_tokens": 4096}
+    whole, states = mixed("whole", **settings), Scorer.states
+
+    def limited(scorer, pack):
+        if torch.is_grad_enabled() and len(pack.examples) > 4:
+            raise torch.OutOfMemoryError
+        return states(scorer, pack)
+
+    monkeypatch.setattr(Scorer, "states", limited)
+    expect_fallback("smaller packs")
+    assert column(mixed(**settings), "grad_norm") == pytest.approx(column(whole, "grad_norm"), rel=1e-4)
+
+
+def test_the_verdict_is_about_the_main_source_whose_held_out_prompts_are_not_trained_on(speaker, tmp_path, caplog):
+    pairs = tiny.pairs(60)
+    chats = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in pairs]
+    mix = {"chats": {"data": chats, "objective": "sft"}}
+    run = preftune.train(
+        model=speaker, data=pairs, out=tmp_path / "run", mix=mix, eval={"holdout": 0.4}, optim={"lr": 1e-3}
+    )
+    assert "mix.chats: 24 examples have a held-out prompt" in caplog.text
+    assert (result_of(run)["prompts"], "nll" in result_of(run)) == (24, False)
+    assert "Loss on chats" in (run.path / "report.html").read_text()
+
+
+def test_from_the_command_line_with_columns_and_an_objectives_parameter(command, here):
+    tiny.write_rows(here / "chats.jsonl", [{"q": row["prompt"], "a": row["completion"]} for row in CHATS])
+    source = ["mix.c.data=chats.jsonl", "mix.c.objective=sft", "mix.c.objective.sft_reduction=sequence_mean"]
+    columns = ["mix.c.columns.prompt=q", "mix.c.columns.completion=a", "mix.c.data.limit=5"]
+    status, shown, _ = command("check", "--model", "m", "--data", "good.jsonl", *source, *columns)
+    assert (status, "mix.c" in shown, "5 rows read" in shown) == (0, True, True)
+    status, _, said = command("train", "--model", "m", "--data", "good.jsonl", "--out", "run", *source)
+    assert (status, "mix.c.columns" in said, "Traceback" in said) == (2, True, False)
+    status, _, said = command("train", "--model", "m", "--data", "good.jsonl", "--out", "run", *source, *columns)
+    assert (status, "mix.c: 5 rows read" in said, "c loss" in said) == (0, True, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mix": {"c": {"objective": "sft"}}}, r"mix\.c: it has no data\. Set mix\.c\.data"),
+        ({"mix": {"c": {"data": CHATS}}}, r"mix\.c: The objective dpo takes"),
+        ({"mix": {"c": {"data": CHATS, "objective": "grpo"}}}, r"Set mix\.c\.objective"),
+        ({"mix": {"c": {"data": CHATS, "objective": "stf"}}}, r"mix\.c\.objective\.name: unknown objective"),
+        ({"mix": {"c": {"data": CHATS, "objective": "reward_model"}}}, "all sources or none"),
+        ({"mix": {"c": {"data": CHATS, "wieght": 2}}}, r"mix\.c\.wieght: unknown key\. Did you mean"),
+        ({"mix": {"c": {"data": "absent.jsonl", "objective": "sft"}}}, r"mix\.c.*absent\.jsonl"),
+        ({"mix": {"a/b": {"data": CHATS}}}, "cannot name a source"),
+        ({"mix": {"rehearse": {"weight": 2}}}, r"Set train\.rehearse"),
+        ({"train": {"rehearse": "absent.txt"}}, r"train\.rehearse.*absent\.txt"),
+    ],
+)
+def test_wrong_settings_are_named(mixed, tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        mixed(**settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_advice_after_harm_names_rehearsal_and_then_more_of_it():
+    check = {"harmed": True, "measure": "share", "before": 1, "after": 0, "change": -1, "change_interval": [-1, -1]}
+    first, later = (next(check_findings({"skills": check | {"examples": []}}, 1e-4, own)) for own in (None, 4.0))
+    assert "Train again with train.rehearse=true" in first.advice
+    assert "Train again with mix.rehearse.weight=16" in later.advice
+
+
+def test_rounds_rehearse_too(speaker, tmp_path, general):
+    settings = {"rounds": {"count": 2}, "sample": {"max_tokens": 6}, "train": {"rehearse": general}}
+    preftune.rounds(model=speaker, data=PROMPTS, judge=graded, out=tmp_path / "r", **settings)
+    assert all(column(preftune.Run(run), "mix/rehearse/loss") for run in sorted((tmp_path / "r").glob("round-[12]")))
+    assert len(list((tmp_path / "r").glob("round-[12]"))) == 2
