@@ -7,7 +7,9 @@ from pathlib import Path
 
 import trl
 from trl.experimental.cpo import CPOConfig
+from trl.experimental.gkd import GKDConfig
 from trl.experimental.orpo import ORPOConfig
+from trl.experimental.server_distillation import ServerDistillationConfig
 
 from preftune.config import Config, load_config
 from preftune.core.section import sections_in
@@ -25,6 +27,9 @@ TRL_CLASSES = {
     "GRPO": [[trl.GRPOConfig]],
     "CPO": [[CPOConfig]],
     "ORPO": [[ORPOConfig]],
+    "Distillation": [[trl.DistillationConfig]],
+    "Server distillation": [[ServerDistillationConfig]],
+    "GKD": [[GKDConfig]],
 }
 
 

@@ -1,17 +1,18 @@
 """Other trainers' configs become ones that train, and no key vanishes on the way."""
 
-import contextlib
 import dataclasses
 import json
 
+import distilled
 import pytest
 import tiny
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from online import samples_of
 
 import preftune
-from preftune.commands.convert.trainers import TRL, TRL_ONLINE, TRL_RATES
+from preftune.commands.convert.trainers import TRL, TRL_DISTILLATION, TRL_ONLINE, TRL_RATES
 from preftune.config import Config, load_config
 from preftune.core.foreign_keys import OURS, REASONS
 from preftune.core.section import sections_in
@@ -22,6 +23,9 @@ TRL_FILE = BARE | {"loss_type": "sigmoid"}
 FACTORY = {"model_name_or_path": "m", "stage": "dpo"}
 GRPO = BARE | {"reward_funcs": ["my.rewards.right"]}
 ONLINE_DPO = BARE | {"reward_model_path": "r"}
+DISTILL = BARE | {"teacher_model_name_or_path": "t"}
+GKD = DISTILL | {"lmbda": 1}
+SERVED = BARE | {"teacher_model_server_url": "http://localhost:8000"}
 AXOLOTL = {"base_model": "m", "rl": "dpo", "datasets": [{"path": "good.jsonl"}]}
 SWIFT = {"model": "m", "rlhf_type": "dpo", "dataset": "good.jsonl"}
 
@@ -201,6 +205,43 @@ CASES = [
         "objective",
         {"name": "ipo", "length_average": False, "beta": 0.2},
     ),
+    (DISTILL, "objective", {"name": "distill", "beta": 1, "on_policy": True, "temperature": 1}),
+    (DISTILL, "sample", {"max_tokens": 512, "temperature": 1}),
+    (DISTILL, "data", {"path": "good.jsonl"}),
+    (DISTILL | {"gradient_accumulation_steps": 2}, "train", {"batch_size": 16, "epochs": 3}),
+    (DISTILL | {"use_peft": True}, "lora", {"rank": 16, "alpha": 32, "dropout": 0.05}),
+    (
+        DISTILL | {"temperature": 2, "beta": 0},
+        "objective",
+        {"name": "distill", "beta": 0, "on_policy": True, "temperature": 2},
+    ),
+    (DISTILL | {"temperature": 2, "top_p": 0.9}, "sample", {"max_tokens": 512, "temperature": 2, "top_p": 0.9}),
+    (DISTILL | {"teacher_model_revision": "v2"}, "teacher", {"path": "t", "revision": "v2"}),
+    (
+        DISTILL | {"teacher_model_revision": "v2", "teacher_model_init_kwargs": '{"revision": "v3"}'},
+        "teacher",
+        {"path": "t", "revision": "v3"},
+    ),
+    (
+        DISTILL | {"teacher_model_init_kwargs": {"quantization_config": {"load_in_4bit": True, "load_in_8bit": False}}},
+        "teacher",
+        {"path": "t", "quantize": "4bit"},
+    ),
+    (
+        SERVED | {"beta": 0, "loss_top_k": 20, "teacher_model_name_or_path": "t"},
+        "teacher",
+        {"server": "http://localhost:8000", "server_model": "t", "top_k": 20},
+    ),
+    (GKD | {"temperature": 2}, "objective", {"name": "distill", "beta": 0.5, "on_policy": True}),
+    (GKD | {"seq_kd": True}, "sample", {"max_tokens": 128, "temperature": 0.9}),
+    (GKD, "optim", {"lr": 2e-5, "schedule": "linear", "warmup": 0}),
+    (GKD | {"use_peft": True}, "lora", {"rank": 16, "alpha": 32}),
+    (GKD | {"lmbda": 0}, "objective", {"name": "distill", "beta": 0.5, "on_policy": False}),
+    (GKD | {"lmbda": 0}, "sample", None),
+    (GKD | {"lmbda": 0}, "data", {"path": "good.jsonl", "turns": "last", "max_tokens": 1024, "overlong": "truncate"}),
+    ({"beta": 0.2, "learning_rate": 1e-5}, "objective", {"name": "dpo", "beta": 0.2}),
+    ({"loss_type": "ipo"}, "objective", {"name": "ipo"}),
+    ({"teacher_model_name_or_path": "t"}, "teacher", {"path": "t"}),
     (TRL_FILE | {"dtype": "float32"}, "model", {"path": "m"}),
     (TRL_FILE | {"dtype": "float32", "bf16": False}, "model", {"path": "m", "precision": "fp32"}),
     (TRL_FILE | {"dtype": "bfloat16", "bf16": False}, "model", {"path": "m", "precision": "bf16"}),
@@ -288,6 +329,88 @@ def test_what_does_not_carry_over_is_named(convert, extra):
     assert convert(TRL_FILE | extra)[1] == set(extra)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        (DISTILL | {"teacher_model_init_kwargs": {"dtype": "float16"}}, {"teacher_model_init_kwargs.dtype"}),
+        (DISTILL | {"use_vllm": True, "vllm_mode": "server"}, {"use_vllm", "vllm_mode"}),
+        (DISTILL | {"output_dir": "out/gkd"}, {"lmbda"}),
+        (SERVED, {"loss_top_k"}),
+        (SERVED | {"beta": 0, "loss_add_tail": False}, {"loss_add_tail"}),
+        (DISTILL | {"max_completion_length": None}, {"max_completion_length"}),
+        (GKD | {"max_length": 99, "truncation_mode": "keep_start"}, {"max_length", "truncation_mode"}),
+        (GKD | {"shuffle_dataset": False}, {"shuffle_dataset"}),
+        (GKD | {"lmbda": 0.75, "seq_kd": True}, {"lmbda", "seq_kd"}),
+        (GKD | {"lmbda": 0, "temperature": 2, "max_new_tokens": 9}, {"temperature", "max_new_tokens"}),
+    ],
+)
+def test_what_distillation_does_not_carry_over_is_named(convert, theirs, expected):
+    assert convert(theirs)[1] == expected
+
+
+@pytest.mark.parametrize(
+    ("share", "asked", "samples"), [(0.5, {}, True), (0.25, {}, False), (0.5, {"on_policy": False}, False)]
+)
+def test_a_share_of_sampled_answers_becomes_all_or_none(tmp_path, share, asked, samples):
+    (file := tmp_path / "theirs.yaml").write_text(yaml.safe_dump(GKD | {"lmbda": share}))
+    text = preftune.convert(file, objective=asked)
+    assert f"lmbda: There the student writes {share:.0%} of the answers. Here it writes all or none" in text
+    ours = yaml.safe_load(text)
+    assert (ours["objective"]["on_policy"], "sample" in ours) == (samples, samples)
+
+
+def test_the_users_own_teacher_replaces_the_files(convert):
+    ours, left = convert(SERVED, teacher={"path": "mine"})
+    assert (ours["teacher"], left) == ({"path": "mine"}, {"teacher_model_server_url"})
+
+
+@pytest.mark.parametrize("every_field", [False, True])
+@pytest.mark.parametrize(
+    ("is_gkd", "own", "loss"),
+    [
+        (False, {"max_completion_length": 4, "temperature": 2.0}, {"beta": 1, "temperature": 2}),
+        (True, {"lmbda": 0.5, "max_new_tokens": 4, "temperature": 2.0}, {"beta": 0.5}),
+        (True, {"lmbda": 0, "max_length": 200, "beta": 0.0}, {"beta": 0}),
+    ],
+    ids=["distillation", "gkd-sampled", "gkd-from-the-file"],
+)
+def test_a_distillation_config_converts_and_trains(here, is_gkd, own, loss, every_field):
+    from trl import DistillationConfig
+    from trl.experimental.gkd import GKDConfig
+
+    chats = [{"prompt": f"w{number}", "completion": "w7 w8"} for number in range(4)]
+    turns = [[("user", chat["prompt"]), ("assistant", chat["completion"])] for chat in chats]
+    messages = [{"messages": [{"role": role, "content": text} for role, text in turn]} for turn in turns]
+    tiny.write_rows(here / "chats.jsonl", messages if is_gkd else chats)
+    teacher = distilled.teacher_in(here / "teacher")
+    theirs = {"teacher_model_name_or_path": "teacher", "output_dir": "run", "learning_rate": 0.01, "bf16": False}
+    theirs |= {"max_steps": 2, "per_device_train_batch_size": 4, "logging_steps": 1} | own
+    if every_field:
+        theirs = json.loads((GKDConfig if is_gkd else DistillationConfig)(**theirs, use_cpu=True).to_json_string())
+    (here / "trl.yaml").write_text(yaml.safe_dump(theirs | {"model_name_or_path": "m", "dataset_name": "chats.jsonl"}))
+    (here / "ours.yaml").write_text(preftune.convert("trl.yaml"))
+
+    samples = own.get("lmbda") != 0
+    run = preftune.train("ours.yaml", eval={"holdout": 0, "skills": False}, log={"samples": 1} if samples else {})
+    rows = [row for row in samples_of(run) if row["step"] == 1] if samples else list(map(distilled.as_sampled, chats))
+    rows = [{key: row[key] for key in ("prompt_ids", "answers")} for row in rows]
+    assert sorted((row["prompt_ids"], len(row["answers"])) for row in rows) == [
+        (distilled.prompt_ids(chat["prompt"]), 1) for chat in chats
+    ]
+    start, trained = (
+        distilled.distill_loss(distilled.load(student), distilled.load(teacher), rows, **loss).item()
+        for student in ("m", "run/model")
+    )
+    assert run.metrics[0]["loss"] == pytest.approx(start, rel=1e-4)
+    assert trained < start
+
+
+def test_a_distillation_config_can_take_the_files_answers(convert):
+    ours, left = convert(DISTILL | {"max_completion_length": 9, "temperature": 2}, objective={"on_policy": False})
+    assert ours["objective"] == {"name": "distill", "beta": 1, "on_policy": False, "temperature": 2}
+    assert ("sample" in ours, left) == (False, {"max_completion_length"})
+
+
 def test_a_key_cannot_break_out_of_its_comment(convert):
     assert convert(TRL_FILE | {"a\nout: b\u2028out: c": 1})[0] == convert(TRL_FILE)[0]
 
@@ -313,7 +436,17 @@ def test_a_key_cannot_break_out_of_its_comment(convert):
         (GRPO | {"chat_template_kwargs": {"enable_thinking": False}}, "in a column of the same name"),
         (SWIFT | {"system": "lost.txt"}, "system: lost.txt cannot be read"),
         (ONLINE_DPO | {"beta": [0.1, 0.2]}, "no beta for each epoch"),
-        (SFT | {"teacher_model_name_or_path": "t"}, "no distillation"),
+        (SWIFT | {"rlhf_type": "gkd", "teacher_model": "t"}, "only TRL's configs convert"),
+        (AXOLOTL | {"kd_trainer": True}, "only TRL's configs convert"),
+        (BARE | {"lmbda": 0.5}, "names no teacher. Add teacher.path"),
+        (DISTILL | {"teacher_model_name_or_path": {"maths": "a", "code": "b"}}, "one teacher"),
+        (DISTILL | {"top_k": 50}, "top_k: preftune has no such setting"),
+        (DISTILL | {"teacher_model_init_kwargs": "{"}, "should be a group of arguments"),
+        (DISTILL | {"rkl_advantage": True}, "MiniLLM do not convert"),
+        (GKD | {"use_uld_loss": True}, "GOLD do not convert"),
+        (GKD | {"max_completion_length": 9}, "GKDConfig's lmbda and DistillationConfig's max_completion_length"),
+        (GKD | {"lmbda": 2}, "lmbda should be from 0 to 1"),
+        (GKD | {"lmbda": 0, "seq_kd": True}, "seq_kd: .*data.path=FILE"),
         (SFT | {"loss_type": "dft"}, "no dft loss"),
         ({"base_model": "m", "process_reward_model": True}, "no process reward model"),
         ({"base_model": "m", "pretraining_dataset": "d"}, "no pre-training"),
@@ -345,16 +478,24 @@ def test_what_cannot_convert_is_refused(convert, theirs, message):
 VALUES = st.sampled_from([0, -1, 0.5, 3, 1e400, True, False, "auto", "lora", "simpo", "a,b", ["sft"], [1], {"a": 1}])
 
 
-@settings(max_examples=150)
-@given(
-    st.sampled_from([TRL_FILE, GRPO, ONLINE_DPO, FACTORY, AXOLOTL, SWIFT]),
-    st.dictionaries(st.sampled_from(sorted(OURS)), VALUES, max_size=4),
-)
-def test_any_values_give_a_valid_config_or_a_clear_error(convert, base, extra):
-    ours = {}
-    with contextlib.suppress(preftune.InputError):
-        ours = convert(base | extra)[0]
-    Config.model_validate(ours)
+BASES = [TRL_FILE, GRPO, ONLINE_DPO, DISTILL, GKD, SERVED, FACTORY, AXOLOTL, SWIFT]
+KEYS = sorted({*OURS, *GKD, *SERVED, "teacher_model_init_kwargs", "seq_kd", "loss_top_k", "temperature"})
+
+
+def test_any_values_give_a_valid_config_or_a_clear_error(convert):
+    converted, refusals = [], []
+
+    @settings(max_examples=200)
+    @given(st.sampled_from(BASES), st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=4))
+    def attempt(base, extra):
+        try:
+            converted.append(Config.model_validate(convert(base | extra)[0]))
+        except preftune.InputError as error:
+            refusals.append(str(error))
+
+    attempt()
+    assert [message for message in refusals if "theirs.yaml" not in message] == []
+    assert min(len(converted), len(refusals)) >= 20
 
 
 @pytest.mark.parametrize(
@@ -395,10 +536,15 @@ def test_every_hint_names_a_key_that_exists():
 
 def test_the_defaults_are_those_of_the_installed_trl():
     import trl
+    from trl.experimental.gkd import GKDConfig
     from trl.experimental.online_dpo import OnlineDPOConfig
+    from trl.experimental.server_distillation import ServerDistillationConfig
 
     fields = {field.name: field.default for c in (trl.DPOConfig, trl.ModelConfig) for field in dataclasses.fields(c)}
     assert {key: fields[key] for key in TRL.defaults} == TRL.defaults
     assert {"sft": trl.SFTConfig.learning_rate, "reward_model": trl.RewardConfig.learning_rate} == TRL_RATES
     for method, config in (("grpo", trl.GRPOConfig), ("rloo", trl.RLOOConfig), ("online_dpo", OnlineDPOConfig)):
         assert {key: getattr(config, key) for key in TRL_ONLINE[method]} == TRL_ONLINE[method]
+    configs = {"distillation": trl.DistillationConfig, "server": ServerDistillationConfig, "gkd": GKDConfig}
+    for method, defaults in TRL_DISTILLATION.items():
+        assert {key: getattr(configs[method], key) for key in defaults} == defaults

@@ -45,7 +45,7 @@ def translate(draft: Draft) -> None:
     _system_message(draft)
     if column := draft.word("dataset_prompt_column"):
         _column(draft, draft.key, "prompt", column)
-        if draft.online and not draft.get("data.system"):
+        if draft.online not in (None, "distill") and not draft.get("data.system"):
             draft.notes.append("With plain prompts, a reward function gets each completion as text, not as messages.")
 
 

@@ -12,7 +12,6 @@ from preftune.core.errors import InputError
 _LACKING = {
     "PPO, nor the RLOO of TRL's early releases": "num_ppo_epochs total_episodes rloo_k kl_coef",
     "Nash-MD or XPO": "mixture_coef",
-    "distillation": "teacher_model_name_or_path teacher_model teacher_model_server_url lmbda seq_kd kd_trainer",
     "process reward model": "process_reward_model step_separator train_on_last_step_only",
     "pre-training": "pretraining_dataset text_column",
     "loss on the prompt": "train_on_inputs train_on_prompt",
@@ -62,7 +61,7 @@ def find_method(draft: Draft, losses: list[str]) -> str:
         return "dpo"
     raise InputError(
         f"{draft.file} does not say which method it is for, since {draft.trainer.name} takes that from the command. "
-        "Add objective.name=sft, dpo, kto, orpo or reward_model after the file's name."
+        "Add objective.name=sft, dpo, kto, orpo, reward_model or distill after the file's name."
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.convert import online
+from preftune.commands.convert import distillation, online
 from preftune.commands.convert.draft import Draft
 from preftune.commands.convert.method import find_method, refuse_what_we_lack
 from preftune.commands.convert.trainers import LLAMA_FACTORY, SWIFT, TRL, TRL_RATES
@@ -21,6 +21,9 @@ _PARAMETERS = "label_smoothing ld_alpha wpo f_divergence f_alpha discopop_tau le
 
 def translate(draft: Draft) -> None:
     refuse_what_we_lack(draft)
+    if method := distillation.find_distillation(draft):
+        distillation.translate(draft, method)
+        return
     if method := online.find_online_method(draft):
         draft.online = method
         online.translate(draft, method)

@@ -86,19 +86,23 @@ def find_online_method(draft: Draft) -> str | None:
 def translate(draft: Draft, method: str) -> None:
     draft.defaults |= TRL_ONLINE[method]
     del draft.defaults["max_length"]
-    _refuse_other_jobs(draft)
+    refuse_other_jobs(draft)
     draft.set("objective", _online_dpo(draft) if method == "online_dpo" else _policy_gradient(draft, method))
     draft.set("sample.count", 2 if method == "online_dpo" else draft.number("num_generations"))
     draft.set(
         "sample.max_tokens", draft.number("max_new_tokens" if method == "online_dpo" else "max_completion_length")
     )
-    for key in ("temperature", "top_p", "min_p"):
-        draft.set(f"sample.{key}", draft.number(key))
+    translate_sampling(draft)
     if method != "online_dpo" and (draft.get("sample.top_p") not in (None, 1) or draft.get("sample.min_p")):
         draft.notes.append("The loss is over the tokens that top_p and min_p keep, as TRL's is with vLLM alone.")
+    _judges(draft)
+
+
+def translate_sampling(draft: Draft) -> None:
+    for key in ("temperature", "top_p", "min_p"):
+        draft.set(f"sample.{key}", draft.number(key))
     if draft.flag("use_vllm"):
         draft.leave("use_vllm", "Answers are sampled in the training process, unless sample.server names a server.")
-    _judges(draft)
 
 
 def prompts_in_a_step(draft: Draft, answers: int) -> int:
@@ -125,7 +129,8 @@ def prompts_in_a_step(draft: Draft, answers: int) -> int:
     return int(whole // count)
 
 
-def _refuse_other_jobs(draft: Draft) -> None:
+def refuse_other_jobs(draft: Draft) -> None:
+    """Refuse settings of sampling and of the loss that preftune lacks, unless they do nothing."""
     for key, neutral in _NEUTRAL.items():
         if key in draft.theirs and draft.take(key) not in neutral:
             raise InputError(f"{draft.file}: {key}: preftune has no such setting, so it cannot give the same job.")

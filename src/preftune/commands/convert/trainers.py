@@ -50,16 +50,28 @@ TRL = Trainer(
     "TRL",
     "model_name_or_path",
     "datasets dataset_name dataset_config dataset_train_split dataset_mixture dataset_mixer dataset_prompt_column "
-    "use_peft lora_task_type reward_model_name_or_path reward_model_path",
+    "use_peft lora_task_type reward_model_name_or_path reward_model_path teacher_model_name_or_path "
+    "teacher_model_server_url",
     _defaults(learning_rate=1e-6, per_device_train_batch_size=8, max_length=1024, lora_r=16, lora_alpha=32),
 )
-_OF_TRANSFORMERS = {"per_device_train_batch_size", "num_train_epochs", "lr_scheduler_type", "output_dir"}
+# Keys of TRL's config classes. Other trainers have many of them too, but their files also have a mark.
+_OF_TRL_CONFIGS = (
+    "per_device_train_batch_size num_train_epochs lr_scheduler_type output_dir beta loss_type max_length "
+    "max_completion_length num_generations reward_funcs desirable_weight undesirable_weight cpo_alpha simpo_gamma "
+    "center_rewards_coefficient assistant_only_loss completion_only_loss lmbda seq_kd"
+)
 TRL_RATES = {"sft": 2e-5, "reward_model": 1e-4}  # the defaults of SFTConfig and RewardConfig
 _SAMPLING = {"max_completion_length": 512, "temperature": 1.0}
 TRL_ONLINE: dict[str, dict[str, Any]] = {
     "grpo": _SAMPLING | {"num_generations": 8, "loss_type": "dapo"},
     "rloo": _SAMPLING | {"num_generations": 2, "beta": 0.05},
     "online_dpo": {"learning_rate": 5e-7, "max_new_tokens": 64, "temperature": 0.9},
+}
+TRL_DISTILLATION: dict[str, dict[str, Any]] = {
+    "distillation": _SAMPLING | {"beta": 1.0, "disable_dropout": False},
+    "server": {"loss_top_k": 1},
+    "gkd": {"learning_rate": 2e-5, "beta": 0.5, "lmbda": 0.5, "max_new_tokens": 128, "temperature": 0.9}
+    | {"disable_dropout": True},
 }
 
 
@@ -104,7 +116,8 @@ def trainer_of(theirs: Mapping[str, Any], file: Path) -> Trainer:
             raise InputError(f"{file} has keys that are {one}, and {other}. Remove those that its trainer ignores.")
         if ranked:
             return ranked[0]
-        if TRL.model_key in keys or (keys & _OF_TRANSFORMERS and keys.isdisjoint((AXOLOTL.model_key, SWIFT.model_key))):
+        names_anothers_model = not keys.isdisjoint((AXOLOTL.model_key, SWIFT.model_key))
+        if TRL.model_key in keys or (keys & set(_OF_TRL_CONFIGS.split()) and not names_anothers_model):
             return TRL
     raise InputError(
         f"{file} is not a config of {_CONVERTED}. Expected keys such as model_name_or_path, base_model with datasets, "
