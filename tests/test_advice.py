@@ -75,13 +75,15 @@ def test_every_setting_that_a_message_names_exists_and_takes_the_value_given():
     ]  # some keys need these
     for _, key, value in named:
         if value and not value.isupper():
-            build_objective(load_config(overrides=[*needed, f"{key}={value}"]).objective)
+            owner = ["objective.name=distill"] * (key == "objective.on_policy")
+            build_objective(load_config(overrides=[*needed, *owner, f"{key}={value}"]).objective)
 
 
 def test_every_command_and_flag_that_a_message_names_exists():
     program = typer.main.get_command(app)
     flags = {name: {flag for one in command.params for flag in one.opts} for name, command in program.commands.items()}
     of_others = {"--nproc-per-node", "--enable-lora", "--max-lora-rank", "--logprobs-mode", "--weight-transfer-config"}
+    of_others.add("--max-logprobs")
     every, uses = {"--help", "--version"}.union(of_others).union(*flags.values()), 0
     for name, text in sentences():
         assert set(re.findall(r"(?<![\w(:-])--[a-z][a-z-]+", text)) <= every or "<" in text, (name, text)
@@ -138,6 +140,8 @@ def test_a_run_that_follows_a_health_check_is_accepted_and_differs(name, tiny_mo
     settings = RUNS[name] | {section: values | RUNS[name].get(section, {}) for section, values in usual.items()}
     if name == "a validation file":
         settings["eval"]["data"] = data
+    if name == "distill":
+        settings["teacher"] = {"path": tiny_model}
 
     def inputs_of(config):
         return read_inputs(config, InMemory(tokenizer=tokenizer), build_objective(config.objective), 1)

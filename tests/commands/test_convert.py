@@ -348,6 +348,12 @@ def test_what_distillation_does_not_carry_over_is_named(convert, theirs, expecte
     assert convert(theirs)[1] == expected
 
 
+def test_shuffle_dataset_turns_shuffling_off_only_where_it_does_in_trl(convert):
+    assert convert(GRPO | {"shuffle_dataset": False})[0]["train"]["shuffle"] == "none"
+    ours, left = convert(BARE | {"shuffle_dataset": False, "completion_only_loss": True})
+    assert ("shuffle" in ours["train"], "shuffle_dataset" in left) == (False, True)
+
+
 @pytest.mark.parametrize(
     ("share", "asked", "samples"), [(0.5, {}, True), (0.25, {}, False), (0.5, {"on_policy": False}, False)]
 )

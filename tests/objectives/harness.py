@@ -113,6 +113,7 @@ class Batch:
             ref_logps=torch.stack([x.sum() for x in reference]) if needs.reference else None,
             ref_token_logps=torch.cat(reference) if needs.reference_tokens else None,
             log_sum_sq=self.tensor([x for r in replies for x in r.log_sum_sq]) if needs.log_sum_sq else None,
+            divergences=(torch.cat(policy) - torch.cat(reference)) ** 2 if needs.divergence else None,  # made up
             logits=torch.stack([self.leaves[place][0] for place in places]) if needs.logits else None,
             ref_logits=self.tensor([row.ref_logits for row in rows]) if needs.logits else None,
         )

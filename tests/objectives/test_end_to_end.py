@@ -19,9 +19,10 @@ from preftune.objectives.term import BUILTINS
 GOOD, BAD = tiny.VOCABULARY.index("good"), tiny.VOCABULARY.index("bad")
 BATCH, RATE, LORA = 3, 0.05, {"rank": 4}
 SHALLOW = {"num_hidden_layers": 1}  # an objective cannot tell, and it is quicker
-# A reward model is another class of model, and has tests of its own.
+# These have tests of their own: a reward model is another class of model, and distillation needs a teacher.
+APART = "reward_model", "distill"
 SPECS = {
-    name: {"name": name} for name, term in BUILTINS.items() if term.accepts and name not in ("sigmoid", "reward_model")
+    name: {"name": name} for name, term in BUILTINS.items() if term.accepts and name not in ("sigmoid", *APART)
 } | {
     "discopop": {"name": "discopop", "discopop_tau": 0.3},  # at 0.05 it starts on the far side of a bump
     "modifiers": {

@@ -14,6 +14,8 @@ from preftune.objectives import build_objective
 from preftune.objectives.term import BUILTINS
 
 ON_FILES = [name for name, term in BUILTINS.items() if term.accepts]  # the others: commands/test_online.py
+# The parameters of distill act in the scorer, and commands/test_distill.py tests them.
+ON_LOGPS = [name for name in ON_FILES if name != "distill"]
 
 # A value for each parameter that is no objective's default, and what else it needs to have an effect.
 CHANGES = {
@@ -40,6 +42,8 @@ CHANGES = {
     "lambda_mse": 0.2,
     "lambda_mse_target": 0.3,
     "tau_mse_target": 0.1,
+    "temperature": 2.0,
+    "on_policy": True,
 }
 ENABLERS = {"f_alpha": {"f_divergence": "alpha_divergence"}, "sft_reduction": {"sft_weight": 0.4}}
 ALWAYS_REFUSED = {("dpop", "beta"), ("dpo_final_token", "sft_reduction")}
@@ -113,13 +117,26 @@ def everything(name):
     return {key: value for key, value in spec.items() if key != "beta" or "beta_chosen" not in spec}
 
 
-@pytest.mark.parametrize(("name", "kind"), [(n, kind) for n, term in BUILTINS.items() for kind in term.accepts])
+@pytest.mark.parametrize(("name", "kind"), [(name, kind) for name in ON_LOGPS for kind in BUILTINS[name].accepts])
 def test_defaults_and_all_parameters_at_once_equal_the_plain_loss(name, kind):
     for spec in ({"name": name}, everything(name)):
         assert_plain(spec, rows_for(name, kind))
 
 
-@pytest.mark.parametrize("name", ON_FILES)
+@pytest.mark.parametrize("kind", BUILTINS["distill"].accepts)
+def test_distill_is_the_weighted_mean_over_every_answers_tokens(kind):
+    rows = random_rows(kind)
+    tokens = [
+        (row.weight, x - y) for row in rows for r in row.replies for x, y in zip(r.policy, r.reference, strict=True)
+    ]
+    weights, gaps = np.array(tokens).T
+    for packs in splits(len(rows)):
+        result = run("distill", rows, packs)
+        assert result.loss == pytest.approx(np.mean(weights * gaps**2), rel=1e-9)
+        assert result.grad == pytest.approx(2 * weights * gaps / len(gaps), rel=1e-8)
+
+
+@pytest.mark.parametrize("name", ON_LOGPS)
 def test_every_parameter_changes_the_gradient_as_it_should(name):
     rows = rows_for(name)
     assert list(variations(name))

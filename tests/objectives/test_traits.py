@@ -45,7 +45,7 @@ def test_advice_names_only_settings_that_the_objective_takes(spec, tmp_path):
     own = traits(spec)
     advice = own.advice(*health._GENTLER, *health._LENGTH_BLIND) + health._collapse(1, 1, own).advice
     keys = re.findall(r"objective[.\w]*\w", advice)
-    assert bool(keys) == (spec not in ("sft", "ftpo", "reward_model"))
+    assert bool(keys) == (spec not in ("sft", "ftpo", "reward_model", "distill"))
     for key in keys:
         setting = f"{key}={'true' if key.endswith('average') else 0.3}"
         before = build_objective(spec).spec()

@@ -1,5 +1,6 @@
 """The public Trainer: against the plain computation, against `train`, and used wrongly."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -140,6 +141,16 @@ def test_distilling_its_own_rollouts(speaker, tmp_path):
     rows = [{"prompt_ids": one.prompt_ids, "answers": [{"token_ids": one.token_ids}]} for one in rollouts]
     _, moves = sgd(speaker, 1, lambda model, *_: {"loss": (1, distill_loss(model, load(teacher), rows, beta=0.5))})
     assert_moved(tmp_path / "tuned", speaker, moves)
+
+
+def test_the_manuals_code_runs(speaker, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, defined = (EXAMPLE.parents[1] / "docs" / "trainer.md").read_text(encoding="utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(speaker)), defined)
+    assert (tmp_path / "tuned" / "adapter_model.safetensors").exists()
+    with Trainer(model=speaker) as trainer:
+        assert defined["step"](trainer, PAIRS, CHATS, TEXTS)["grad_norm"] > 0
 
 
 def test_a_loaded_model_is_tuned_in_place_and_its_start_is_never_guessed(speaker):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from preftune.core.console import log
 from preftune.data.prompts import Prompt
 from preftune.evaluation.samples import LONGEST_ANSWER, Samples, is_cut_off
 from preftune.evaluation.settings import Sampling
@@ -39,6 +40,7 @@ def lengthened(
         if not (places := [at for at in places if is_cut_off(answers[at], sampling.max_tokens)]):
             break
         sampling = replace(sampling, max_tokens=min(GROWTH * sampling.max_tokens, LONGEST_ANSWER))
+        log.info(f"Giving up to {sampling.max_tokens:,} tokens to the answers that were cut off ({len(places):,}).")
         for at, answer in zip(places, model.sample([prompts[at] for at in places], sampling), strict=True):
             answers[at] = answer
     return answers

@@ -203,7 +203,7 @@ def test_prompts_alone_lead_to_a_judge(command, here, name):
         status, shown, _ = command("check", "--data", name, *extra)
         assert status == 0
         assert "2 rows read, 2 kept" in shown
-        assert "by `preftune train --judge`" in shown
+        assert "by `preftune train` with a judge or a teacher" in shown
     status, _, error = command("train", "--model", "m", "--data", name, "--out", "run")
     assert status == 2
     assert "pass --judge" in " ".join(error.split())

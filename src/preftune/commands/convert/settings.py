@@ -175,6 +175,8 @@ def _batch(draft: Draft) -> None:
     if draft.asked("train.batch_size") is None:
         unit = ", in prompts" if draft.online else ""
         draft.notes.append(f"train.batch_size is the whole batch{unit}. If you ran on N GPUs, set it to N x {size}.")
+    if not draft.online and draft.theirs.pop("shuffle_dataset", None) is not None:
+        draft.leave("shuffle_dataset", "SFT shuffles each epoch whatever this says, as preftune does.")
     if draft.flag("disable_shuffling") or draft.flag("shuffle_dataset") is False:
         draft.set("train.shuffle", "none")
 
