@@ -179,6 +179,17 @@ def test_saving_deletes_none_of_the_users_files_and_loses_no_model(speaker, tmp_
     )
 
 
+def test_saving_a_state_deletes_no_folder_that_is_only_named_like_one(speaker, tmp_path):
+    with Trainer(model=speaker) as trainer:
+        saved = trainer.save(tmp_path / "step-100")
+        with pytest.raises(InputError, match="step-100 is no state"):
+            trainer.save_state(tmp_path)
+        for save in (trainer.save, trainer.save_state):
+            with pytest.raises(InputError, match="cannot make the folder"):
+                save(saved / "config.json" / "inside")
+    assert_same_weights(saved, Path(speaker))
+
+
 def test_a_runs_checkpoints_are_not_overwritten(train, speaker):
     run = train()
     with Trainer(model=speaker) as trainer, pytest.raises(InputError, match="holds a run's checkpoints"):

@@ -46,7 +46,7 @@ class Saver:
         asked = asked.resolve()
         out = world.on_main(lambda: asked if self._may_replace(asked) else unused_name(asked))
         world.on_main(partial(self._save_base_files, base_files))
-        world.on_main(lambda: out.parent.mkdir(parents=True, exist_ok=True))
+        world.on_main(partial(_make_folder, out.parent, "save"))
         rounding = Rounding.of(dtype, source=dtype, compute=spec.precision.compute, seed=self.fingerprint)
         write_model_folder(base_files, out, dtype_name(dtype), partial(engine.save, rounding=rounding), self._describe)
         if out != asked:
@@ -90,6 +90,9 @@ class Saver:
         earlier = world.on_main(checkpoints.all)
         if world.on_main(lambda: any(map(_is_a_runs, earlier))):
             raise InputError(f"save_state: {folder} holds a run's checkpoints, which it would delete. Name another.")
+        if other := world.on_main(lambda: next(filter(_is_no_checkpoint, earlier), None)):
+            raise InputError(f"save_state: {other.folder} is no state, and would be deleted. Name another folder.")
+        world.on_main(partial(_make_folder, folder, "save_state"))
         world.on_main(checkpoints.clear_leftovers)
         state: dict[str, Any] = {"condition": "healthy", "validation": None, "learner": self.trainer.state_dict()}
         state["trainer"] = own | {"identity": self._identity(), "objectives": self.criteria.state_dict()}
@@ -125,6 +128,18 @@ class Saver:
             "model.weights": "bf16" if self.trainer.engine.spec.precision.lean else "fp32",
             "parallel": {"shard": dims.shard * dims.context, "tensor": dims.tensor} if is_cut else {},
         }
+
+
+def _make_folder(folder: Path, call: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{call}: cannot make the folder {folder}: {error.strerror}. Name another.") from error
+
+
+def _is_no_checkpoint(checkpoint: Checkpoint) -> bool:
+    """Return whether it only has a checkpoint's name, as a model that was saved into `step-100` has."""
+    return not checkpoint.has_manifest()
 
 
 def _is_a_runs(checkpoint: Checkpoint) -> bool:

@@ -49,6 +49,10 @@ class Checkpoint:
             raise ValueError(f"it holds step {manifest['step']}")
         return manifest
 
+    def has_manifest(self) -> bool:
+        """Return whether it was written as a checkpoint, even if it has been damaged since."""
+        return (self.folder / _MANIFEST).is_file()
+
     def is_healthy(self) -> bool:
         """Whether its weights are known to work. The first release noted only the steps that it had just skipped."""
         try:
