@@ -186,6 +186,19 @@ def test_a_servers_top_tokens_with_the_rest_as_one(distill, speaker, teacher, be
     assert_follows(run, speaker, on_file(teacher, beta=beta, top_k=5))
 
 
+def test_rows_beyond_a_servers_context_are_refused_before_any_work(distill, teacher, tmp_path):
+    with served(teacher) as server:
+        server.pages["/v1/models"]["data"][0]["max_model_len"] = 40
+        with pytest.raises(InputError, match=r"row 13: .* limit is 39\. .* --max-model-len"):
+            distill(teacher={"server": server.url}, data=[*CHATS, {"prompt": "w1 " * 40, "completion": "w2"}])
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_long_prompt_without_a_context_is_no_longer_for_the_teacher(distill):
+    rows = [{"prompt": "w1", "teacher_context": "w2"}, {"prompt": "w3 " * 248}]
+    assert column(distill(teacher=None, objective="distill", data=rows, sample=SHORT), "loss")
+
+
 def test_a_server_that_fails_loses_no_step(distill, teacher):
     def break_it(line):
         if line["step"] == 2:
@@ -228,7 +241,7 @@ def test_another_tokenizer_is_refused_before_any_work(distill, speaker, teacher,
         ({"data": QUESTIONS, "sample": {"refill": 1}}, "sample.refill"),
         ({"data": {"path": CHATS, "columns": {"teacher_context": "hnit"}}}, "hnit"),
         ({"data": [row | {"teacher_context": ["a"]} for row in CHATS]}, "row 1: `teacher_context` must be text"),
-        ({"data": [row | {"teacher_context": "w1 " * 250} for row in CHATS]}, "row 1"),
+        ({"data": [*CHATS, CHATS[0] | {"teacher_context": "w1 " * 250}]}, "row 13: the teacher would read"),
         ({"data": PROMPTS, "judge": graded, "objective": {"on_policy": False}}, "objective.on_policy"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +13,7 @@ from preftune.commands.setup import read_for, rendering_keys
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.errors import InputError
-from preftune.core.types import Needs, Tokens
+from preftune.core.types import Example, Needs, Tokens, prompt_key
 from preftune.data import Corpus, DataConfig
 from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.prompts import columns_of, prepare_each
@@ -26,7 +26,7 @@ from preftune.parallel.config import ParallelConfig
 from preftune.parallel.dims import check_dims
 from preftune.sampling.client import Client
 from preftune.sampling.journal import key_of
-from preftune.sampling.served_teacher import ServedTeacher, served_model
+from preftune.sampling.served_teacher import ServedTeacher, served_context, served_model
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.reference import LiveReference
 from preftune.scoring.teacher import LocalTeacher, Teacher
@@ -40,6 +40,7 @@ class TeacherSpec:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)  # of that model
     client: Client | None = None
     served_model: str = ""
+    served_context: int | None = None  # the most tokens that the server scores, if it says
     top_k: int = 0
     prompts: dict[tuple[str, int], Tokens] = field(default_factory=dict)  # `add_context` fills it
 
@@ -64,20 +65,27 @@ class TeacherSpec:
         found = {}
         if column := settings.columns.get(TEACHER_CONTEXT):
             rendering = DataConfig(**rendering_keys(settings))
-            prepare = partial(read_for, [source], prepare_each, rendering, tokenizer)
+            prepare = partial(read_for, [source], _prepare_any_length, rendering, tokenizer)
             found = teacher_prompts(corpus, columns_of(corpus, settings, rows), column, lambda own: prepare(rows=own))
         self.prompts.update(found)
-        limit = (self.model.source if self.model else source).context if self.client is None else None
-        if limit is not None and (found or limit < (source.context or 2**31)):
-            by_source = {name: len(tokens) for (name, _), tokens in found.items()}
-            for example in corpus:
-                longest = room or max(len(answer.tokens) for answer in example.answers)
-                if (length := by_source.get(example.source, len(example.prompt)) + longest) > limit:
-                    raise InputError(
-                        f"{example.source}: the teacher would read {length:,} tokens, and its limit is {limit:,}. "
-                        f"Shorten that row{', or lower sample.max_tokens' if room else ''}."
-                    )
-        return key_of([tokens.tolist() for tokens in found.values()]) if found else None
+        self.check_lengths(corpus, source, room)
+        return key_of([prompt_key(tokens) for tokens in found.values()]) if found else None
+
+    def check_lengths(self, examples: Iterable[Example], student: ModelSource, room: int = 0) -> None:
+        """Refuse an example that is too long for the teacher. `room` is the most tokens in a sampled answer."""
+        limit = self.served_context if self.client else (self.model.source if self.model else student).context
+        context = student.context or 2**31
+        if limit is None or (limit >= context and not self.prompts):
+            return
+        for example in examples:
+            prompt = self.prompts.get((example.source, prompt_key(example.prompt)), example.prompt)
+            answer = min(room or max(len(one.tokens) for one in example.answers), context - len(example.prompt))
+            if (length := len(prompt) + answer) > limit:
+                raise InputError(
+                    f"{example.source}: the teacher would read {length:,} tokens, and its limit is {limit:,}. "
+                    f"Shorten that row{', or lower sample.max_tokens' if room else ''}"
+                    f"{', or start vLLM with a higher --max-model-len' if self.client else ''}."
+                )
 
     def build(self, cleanup: ExitStack, start: Callable[[], LiveReference] | None = None) -> Teacher:
         """Load the teacher. Where that is the starting model, `start` gives it."""
@@ -89,6 +97,12 @@ class TeacherSpec:
         engine = build_engine(self.model, self.parallel)
         cleanup.callback(engine.release)
         return LocalTeacher.of(LiveReference(engine, Needs(), is_policy=False), self.prompts)
+
+
+def _prepare_any_length(settings: DataConfig, tokenizer: Any, **options: Any) -> Corpus:
+    """The student's limit does not hold for the teacher's prompts. `check_lengths` applies the teacher's own."""
+    options["context"] = None
+    return prepare_each(settings, tokenizer, **options)
 
 
 def find_teacher(config: Config, objects: InMemory, policy: EngineSpec, tokenizer: Any, processes: int) -> TeacherSpec:
@@ -105,7 +119,8 @@ def find_teacher(config: Config, objects: InMemory, policy: EngineSpec, tokenize
     if settings.server:
         client = Client(settings, "teacher")
         name = world.on_main(lambda: served_model(client, settings.server_model, settings.top_k, tokenizer))
-        return TeacherSpec(client=client, served_model=name, top_k=settings.top_k)
+        context = world.on_main(lambda: served_context(client, name))
+        return TeacherSpec(client=client, served_model=name, served_context=context, top_k=settings.top_k)
 
     if objects.teacher is not None and objects.teacher is policy.source.loaded:
         raise InputError("teacher: this is the model that is tuned. Leave it out, and the teacher is its start.")

@@ -64,6 +64,14 @@ def top_tokens(client: Client, model: str, ids: list[int], places: list[int], co
     return rows
 
 
+def served_context(client: Client, model: str) -> int | None:
+    """Return the most tokens that the server scores in a sequence, or None if it does not say."""
+    for listed in client.optional("/models").get("data") or []:
+        if isinstance(listed, dict) and listed.get("id") == model and isinstance(listed.get("max_model_len"), int):
+            return int(listed["max_model_len"]) - 1  # each request also generates one token
+    return None
+
+
 def served_model(client: Client, asked: str | None, top_k: int, tokenizer: Any) -> str:
     """Return the teacher's name on the server, once that has shown the student's tokenizer and given top tokens."""
     if client.kind != "vllm":
