@@ -143,6 +143,18 @@ def test_distilling_its_own_rollouts(speaker, tmp_path):
     assert_moved(tmp_path / "tuned", speaker, moves)
 
 
+def test_a_batch_beyond_the_teachers_context_is_refused(speaker, tmp_path):
+    teacher = tiny.saved_model(tmp_path / "teacher", "gpt2", max_position_embeddings=32)
+    with Trainer(model=speaker, teacher=teacher) as trainer, pytest.raises(InputError, match=r"row 2: .* limit is 32"):
+        trainer.forward_backward([CHATS[0], {"prompt": "w1 " * 40, "completion": "w2"}], objective="distill")
+
+
+def test_text_is_a_prompt_also_where_the_rows_name_their_columns(speaker):
+    with Trainer(model=speaker, data={"columns": {"prompt": "question", "completion": "reply"}}) as trainer:
+        (text,), (row,) = trainer.sample(["w1 w2", {"question": "w1 w2"}], max_tokens=2)
+    assert text.prompt_ids == row.prompt_ids
+
+
 def test_the_manuals_code_runs(speaker, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page, defined = (EXAMPLE.parents[1] / "docs" / "trainer.md").read_text(encoding="utf-8"), {}
@@ -244,6 +256,10 @@ WRONG_CALLS = {
     ),
     "dpo takes pairs": lambda trainer, groups: trainer.forward_backward(CHATS, objective="dpo"),
     "pass loss=": lambda trainer, groups: trainer.forward_backward(groups[0], objective="grpo"),
+    "does not sample": lambda trainer, groups: trainer.forward_backward(
+        CHATS, objective={"name": "distill", "on_policy": True}
+    ),
+    "gradients are turned off": torch.no_grad()(lambda trainer, _: trainer.forward_backward(CHATS, objective="sft")),
     "finite number": lambda trainer, groups: trainer.forward_backward(CHATS, objective="sft", weight="1"),
     "Call forward_backward first": lambda trainer, groups: trainer.optim_step(),
     "lr must be": lambda trainer, groups: trainer.optim_step(lr=-1),

@@ -66,12 +66,16 @@ class Criteria:
             batch = [replace(example, answers=(answer,)) for example in batch for answer in example.answers]
             profile = DataProfile(len(batch), {"single": len(batch), "no_ref_logp": len(batch)}, {})
             rows = [rollout.prompt.columns for own in examples_of(items)[1] for rollout in own]
+        elif objective.distill and objective.distill.on_policy:
+            raise InputError("objective.on_policy: forward_backward does not sample. Pass it rollouts from sample.")
         else:
             corpus = self._reader.rows(items, objective)
             profile, criterion.max_tokens = corpus.profile, corpus.max_tokens
             batch, rows = list(corpus.unpaired() if objective.splits_pairs else corpus), items
         if objective.distill and (TEACHER_CONTEXT in self._config.data.columns or _has_context(rows)):
             raise InputError(f"A Trainer's teacher reads no {TEACHER_CONTEXT}. Remove it, or use preftune.train.")
+        if objective.distill and self._teacher_spec is not None:
+            self._teacher_spec.check_lengths(batch, self._policy.source)
         for warning in objective.check(profile, batch_size=len(batch), reference_from_data=from_data):
             if (first_words := " ".join(warning.split()[:4])) not in self._warned:  # the rest holds this batch's counts
                 self._warned.add(first_words)

@@ -102,7 +102,8 @@ class Reader:
         items = self.listed(given, "sample")
         if all(isinstance(item, Mapping) and "role" in item for item in items):
             raise InputError("sample: this is one prompt's messages. Pass a list of prompts, as in [messages].")
-        rows = [dict(item) if isinstance(item, Mapping) else {"prompt": item} for item in items]
+        column = self._settings.columns.get("prompt", "prompt")
+        rows = [dict(item) if isinstance(item, Mapping) else {column: item} for item in items]
         corpus = self._text_alone(read_for([self.source], prepare_each, self._settings, self.tokenizer, rows=rows))
         return Prompts(corpus, {one.source: row for one, row in zip(corpus, rows, strict=True)}, self.tokenizer)
 

@@ -146,6 +146,8 @@ class Trainer:
             raise InputError("forward_backward: pass either objective=, such as 'dpo', or loss= with a function.")
         if isinstance(weight, bool) or not isinstance(weight, Real) or not math.isfinite(weight):
             raise InputError(f"forward_backward: weight must be a finite number, got {weight!r}.")
+        if not torch.is_grad_enabled():
+            raise InputError("forward_backward: gradients are turned off. Call it outside torch.no_grad().")
         if loss is not None:
             prepared = own_loss(self._reader.rollouts(batch, "forward_backward with loss="), loss)
         else:
