@@ -17,6 +17,7 @@ import preftune
 from preftune import InputError, RunError
 from preftune.scoring import head
 from preftune.scoring.scorer import Scorer
+from preftune.scoring.teacher import LocalTeacher
 
 QUESTIONS = [{"prompt": row["prompt"]} for row in PROMPTS]
 SHORT = {"max_tokens": 12}
@@ -125,6 +126,37 @@ def test_with_a_context_the_start_is_its_own_teacher(distill, speaker, samples):
     run = distill(teacher=None, data={"path": rows, "columns": {"teacher_context": "hint"}}, **more if samples else {})
     plain = on_samples(run, None, contexts=contexts) if samples else on_file(None, contexts=contexts)
     assert_follows(run, speaker, plain)
+
+
+def test_a_context_is_found_wherever_in_the_data_it_first_comes(distill, speaker, teacher, tmp_path):
+    late = {"prompt": "w1 w2", "completion": "good w3", "teacher_context": "bad w4"}
+    files = [tiny.write_rows(tmp_path / "a.jsonl", CHATS[:3]), tiny.write_rows(tmp_path / "b.jsonl", [late])]
+    assert_follows(distill(data=files), speaker, on_file(teacher, [*CHATS[:3], late], contexts={"w1 w2": "bad w4"}))
+    run = distill("late", data=[*CHATS * 25, late], train={"max_steps": 1})
+    assert json.loads((run.path / "run.json").read_text())["fingerprints"]["teacher_context"]
+
+
+@pytest.mark.parametrize(("turns", "asked"), [("all", "w1 w9"), ("last", "w3 w9")])
+def test_in_a_conversation_the_context_comes_before_the_first_trained_answer(distill, monkeypatch, turns, asked):
+    seen, outputs = [], LocalTeacher.outputs
+    monkeypatch.setattr(LocalTeacher, "outputs", lambda self, batch: seen.extend(batch) or outputs(self, batch))
+    chat = [{"role": role, "content": f"w{n}"} for n, role in enumerate(["user", "assistant"] * 2, 1)]
+    distill(data={"path": [{"messages": chat, "teacher_context": "w9"}], "turns": turns})
+    assert tiny.tokenizer().decode(seen[0].prompt).endswith(f"{asked} </s> <assistant>")
+
+
+def test_held_out_data_without_the_context_gives_no_false_loss(distill):
+    own = {"teacher": None, "objective": "distill", "sample": SHORT}
+    own["data"] = [row | {"teacher_context": "bad w1"} for row in QUESTIONS[:12]]
+    with pytest.raises(InputError, match=r"eval\.data: no row has any text in `teacher_context`"):
+        distill(**own, eval={"data": QUESTIONS[12:], "skills": False})
+    with pytest.raises(InputError, match="any change would count as a loss"):
+        preftune.evaluate(distill(**own), data=QUESTIONS[12:])
+
+
+def test_check_refuses_a_context_column_that_no_row_has():
+    with pytest.raises(InputError, match=r"no row has any text in `nots`\. Did you mean notes"):
+        preftune.check(data={"path": [{"prompt": "w1", "notes": "w2"}], "columns": {"teacher_context": "nots"}})
 
 
 def test_with_lora_the_start_as_teacher_loads_no_second_model(distill, speaker, monkeypatch):

@@ -76,6 +76,14 @@ def test_pairs_and_a_teacher_beside_grpo(mixed, speaker, tmp_path):
     assert_follows(run, speaker, losses)
 
 
+def test_a_source_that_distils_reads_its_teacher_context(mixed, speaker):
+    rows = [row | {"teacher_context": "bad w1"} for row in CHATS[:4]]
+    run = mixed(mix={"facts": {"data": rows, "objective": "distill"}})
+    contexts = dict.fromkeys((row["prompt"] for row in rows), "bad w1")
+    expected = distill_loss(load(speaker), load(speaker), list(map(as_sampled, rows)), contexts).item()
+    assert column(run, "mix/facts/loss")[0] == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_step_on_which_all_rewards_tie_still_learns_from_the_mix(mixed, speaker):
     mix = {"chats": {"data": CHATS, "objective": "sft"}}
     run = mixed(data=PROMPTS, judge=lambda prompt, answer: 1, sample={"max_tokens": 4}, mix=mix)

@@ -71,6 +71,14 @@ class TeacherSpec:
         self.check_lengths(corpus, source, room)
         return key_of([prompt_key(tokens) for tokens in found.values()]) if found else None
 
+    def refuse_measuring_drift(self, settings: DataConfig, key: str) -> None:
+        """Call it for held-out data that has no context. A teacher that needs one would be the start itself there."""
+        if self.is_start and (column := settings.columns.get(TEACHER_CONTEXT)):
+            raise InputError(
+                f"{key}: no row has any text in `{column}`, so the teacher would be the starting model itself, and "
+                "any change would count as a loss. Add that column, or measure with a judge."
+            )
+
     def check_lengths(self, examples: Iterable[Example], student: ModelSource, room: int = 0) -> None:
         """Refuse an example that is too long for the teacher. `room` is the most tokens in a sampled answer."""
         limit = self.served_context if self.client else (self.model.source if self.model else student).context

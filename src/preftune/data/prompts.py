@@ -29,7 +29,7 @@ from preftune.data.audit.summary import log_audit
 from preftune.data.building import BuildSettings
 from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus
-from preftune.data.formats.columns import ColumnMapper, has_column
+from preftune.data.formats.columns import ColumnMapper
 from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_field, prompt_of
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.marks import without_mark
@@ -234,10 +234,11 @@ def holds_prompts_alone(config: DataConfig, rows: Any = None) -> bool:
     return has_prompts and not config.format
 
 
-def has_column_named(config: DataConfig, rows: Any, column: str) -> bool:
-    """Return whether any of the first rows has this column."""
-    with _opened(find_sources(config.path, config.split, config.subset, rows)[0], config) as opened:
-        return any(has_column(raw, column) for _, raw in islice(opened.items, _SAMPLE_ROWS) if isinstance(raw, dict))
+def raw_rows(config: DataConfig, rows: Any = None) -> Iterator[Row]:
+    """Yield the rows of every source as the files have them, without those that are no objects."""
+    for source in find_sources(config.path, config.split, config.subset, rows):
+        with _opened(source, config) as opened:
+            yield from (raw for _, raw in islice(opened.items, config.limit) if isinstance(raw, dict))
 
 
 def _renamed(rename: ColumnMapper, raw: Any) -> Row:

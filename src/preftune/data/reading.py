@@ -17,7 +17,14 @@ from preftune.data.formats.canonical import NEEDS_RANKS
 from preftune.data.formats.columns import ColumnMapper, has_column
 from preftune.data.formats.decimal_commas import DecimalCommas
 from preftune.data.formats.detect import detect_layout, with_verdicts
-from preftune.data.formats.fields import ANSWER_FIELDS, PROMPT_FIELDS, add_common_fields, first_field, prompt_field
+from preftune.data.formats.fields import (
+    ANSWER_FIELDS,
+    PROMPT_FIELDS,
+    TEACHER_CONTEXT,
+    add_common_fields,
+    first_field,
+    prompt_field,
+)
 from preftune.data.formats.labels import LabelReader, looks_like_labels
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.messages import holds_user_turn, parse_messages
@@ -165,6 +172,7 @@ def _layout(
     info, is_first = audit.sources[-1], len(audit.sources) == 1
     for field, column in config.columns.items():
         may_lack = config.format == "attempts" and len(sample) == 1  # one file of many, whose row is then malformed
+        may_lack |= field == TEACHER_CONTEXT  # a row needs none, and `check_context_column` looks at all of them
         if keys and not may_lack and not any(has_column(raw, column) for raw in sample.values()):
             raise InputError(
                 f"{name}: data.columns.{field} names the column `{column}`, which the rows lack. "

@@ -2,20 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from preftune.core.errors import InputError
+from preftune.core.errors import InputError, did_you_mean
 from preftune.core.types import Tokens, prompt_key
+from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus
 from preftune.data.formats.columns import has_column, lookup
+from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.io.rows import Row
 from preftune.data.io.values import describe
+from preftune.data.prompts import raw_rows
 
 _SEPARATOR = "\n\n"
 _TOKEN_FIELDS = "prompt_ids", "token_ids", "scored", "branches"
+
+
+def has_context_column(settings: DataConfig, rows: Any) -> bool:
+    """Return whether any row has text in a column that is named `teacher_context`."""
+    return any(_has_text(row, TEACHER_CONTEXT) for row in raw_rows(settings, rows))
+
+
+def check_context_column(settings: DataConfig, rows: Any) -> None:
+    """Refuse a column for the teacher that holds no text in any row."""
+    if (column := settings.columns.get(TEACHER_CONTEXT)) is None:
+        return
+    keys: list[str] = []
+    for row in raw_rows(settings, rows):
+        if _has_text(row, column):
+            return
+        keys = keys or list(map(str, row))
+    fix = "Fill it, or remove the setting." if column in keys else did_you_mean(column, keys[:100])
+    raise InputError(f"data.columns.{TEACHER_CONTEXT}: no row has any text in `{column}`. {fix}")
 
 
 def teacher_prompts(
@@ -46,10 +68,17 @@ def teacher_prompts(
     return found
 
 
-def _context(row: Row, column: str, source: str) -> str:
+def _has_text(row: Row, column: str) -> bool:
     value = lookup(row, column) if has_column(row, column) else None
-    if value is None or value != value:  # NaN, as an empty cell of a DataFrame is
+    if isinstance(value, float):
+        return not math.isnan(value)  # as an empty cell of a DataFrame is
+    return value is not None and bool(str(value).strip())
+
+
+def _context(row: Row, column: str, source: str) -> str:
+    if not _has_text(row, column):
         return ""
+    value = lookup(row, column)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise InputError(f"{source}: `{column}` must be text for the teacher, got {describe(value)}. Write it as text.")
     return str(value).strip()

@@ -29,7 +29,7 @@ from preftune.evaluation.compare import compare
 from preftune.evaluation.distilled import TeacherDivergence
 from preftune.evaluation.evaluator import HeldOutEvaluator
 from preftune.evaluation.health import training_findings
-from preftune.evaluation.held_out import HeldOut
+from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.report import write_report
 from preftune.evaluation.stored_run import Evaluation, StoredRun, weights_fingerprint
 from preftune.evaluation.subject import StartCache, Subject
@@ -105,7 +105,7 @@ def run_evaluation(
         _subjects(asked, config, start, policy, sampler, data.journal) as sides,
     ):
         if kind is not None:
-            teacher = _load_teacher(asked, config, run, objects, start, tokenizer, held_out, cleanup)
+            teacher = _load_teacher(asked, config, run, objects, start, tokenizer, held_out, cleanup, judges)
             data.divergence = TeacherDivergence(teacher, kind)
         if data.journal.entries:
             log.info("The answers of an evaluation that did not finish are used again.")
@@ -136,6 +136,7 @@ def _load_teacher(
     tokenizer: Any,
     held_out: HeldOut,
     cleanup: ExitStack,
+    judges: Judges | None,
 ) -> Teacher:
     """Load the run's teacher, or the one that the user names. It stays in memory beside each of the two models."""
     spec, config = engine_spec(config, start), config.with_values(parallel=ParallelConfig())
@@ -143,9 +144,11 @@ def _load_teacher(
     then = run.history.record["fingerprints"].get("teacher") if run else None
     if not (asked.teacher.model_fields_set or objects.teacher is not None) and then not in (None, teacher.fingerprint):
         raise InputError("The run's teacher has changed, or was passed from Python. Name one as teacher.path.")
+    has_context = teacher.add_context(held_out.corpus, *held_out.read_from, start, tokenizer) is not None
+    if not (has_context or judges is not None or held_out.name == HOLDOUT_NAME):
+        teacher.refuse_measuring_drift(config.data, held_out.name)
     if teacher.is_start:
         teacher = replace(teacher, model=as_teacher(replace(spec, lora=LoraConfig(quantize=config.lora.quantize))))
-    teacher.add_context(held_out.corpus, *held_out.read_from, start, tokenizer)
     return teacher.build(cleanup)
 
 

@@ -24,7 +24,7 @@ from preftune.commands.teacher import TeacherSpec, find_teacher
 from preftune.commands.train.corpora import read_corpora, stored_config
 from preftune.commands.train.mix import MixInputs, read_mix
 from preftune.commands.train.online import online_metric_names, read_prompt_splits, sampled_batches
-from preftune.commands.train.settings import check_sources, is_online, named_for
+from preftune.commands.train.settings import check_sources, has_judge, is_online, named_for
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
@@ -32,7 +32,6 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.types import Example, Scores, Totals, prompt_key
 from preftune.core.yaml_text import read_yaml
 from preftune.data import Corpus, path_and_split
-from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.prompts import Prompts
 from preftune.evaluation.checks.suite import Checks
 from preftune.evaluation.verdict import FEWEST_PROMPTS
@@ -231,9 +230,8 @@ def _add_contexts(
         digest = teacher.add_context(corpus, *read_from, source, tokenizer, room)
         if split == "train":
             found["data"] = digest
-            if TEACHER_CONTEXT in config.data.columns and digest is None:
-                column = config.data.columns[TEACHER_CONTEXT]
-                raise InputError(f"data.columns.{TEACHER_CONTEXT}: no row has any text in `{column}`. Check the name.")
+        elif digest is None and (path or rows is not None) and not has_judge(config, objects):
+            teacher.refuse_measuring_drift(config.data, "eval.data" if split == "val" else "eval.test_data")
     for name, own in mix.items():
         if own.objective.distill and name != REHEARSAL:
             with named_for(name):

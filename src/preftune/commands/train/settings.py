@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from preftune.commands.arguments import InMemory, require_model_and_data, set_keys, with_defaults
@@ -15,7 +15,8 @@ from preftune.core.section import parse_section
 from preftune.core.types import DataProfile, Trait
 from preftune.data.config import DataConfig
 from preftune.data.formats.fields import TEACHER_CONTEXT
-from preftune.data.prompts import has_column_named, holds_prompts_alone
+from preftune.data.prompts import holds_prompts_alone
+from preftune.data.teacher_context import check_context_column, has_context_column
 from preftune.objectives import Objective, build_objective, custom
 from preftune.objectives.policy_gradient import PolicyGradient
 from preftune.objectives.term import BUILTINS
@@ -31,7 +32,7 @@ _SHARED_DATA_KEYS = {"template", "processor", "max_pixels", "max_tokens", "overl
 def is_online(config: Config, objects: InMemory) -> bool:
     """Return whether the run samples its answers. `with_objective` must have been applied."""
     samples = any(entry.get("name") == "distill" and entry.get("on_policy") for entry in _entries(config.objective))
-    return _has_judge(config, objects) or config.env.named or samples
+    return has_judge(config, objects) or config.env.named or samples
 
 
 def has_teacher(config: Config, objects: InMemory) -> bool:
@@ -46,11 +47,15 @@ def distills(objective: Any) -> bool:
 
 def with_objective(config: Config, objects: InMemory) -> Config:
     """Return the config with the objective that a judge or a teacher brings, and with `on_policy` decided."""
+    return _with_mix_contexts(_with_main_objective(config, objects), objects)
+
+
+def _with_main_objective(config: Config, objects: InMemory) -> Config:
     spec, is_taught = config.objective, has_teacher(config, objects) or TEACHER_CONTEXT in config.data.columns
     is_taught &= not any(distills(entry.objective) for entry in config.mix.values())
-    plays = _has_judge(config, objects) or config.env.named
+    plays = has_judge(config, objects) or config.env.named
     if isinstance(spec, dict):
-        is_rewarded = plays and (_has_judge(config, objects) or _environment_rewards(config, objects))
+        is_rewarded = plays and (has_judge(config, objects) or _environment_rewards(config, objects))
         if "name" not in spec and (is_taught or plays):
             spec, objects.objective_is_default = {"name": "distill" if is_taught else "grpo"} | spec, True
         name = spec.get("name")
@@ -69,9 +74,22 @@ def with_objective(config: Config, objects: InMemory) -> Config:
         raise InputError("objective.on_policy: with a judge or an environment, the model samples. Remove it.")
     if "on_policy" not in own:
         own["on_policy"] = bool(plays or holds_prompts_alone(config.data, objects.rows))
-    if TEACHER_CONTEXT not in config.data.columns and has_column_named(config.data, objects.rows, TEACHER_CONTEXT):
+    if TEACHER_CONTEXT not in config.data.columns and has_context_column(config.data, objects.rows):
         config = config.with_values(data={"columns": config.data.columns | {TEACHER_CONTEXT: TEACHER_CONTEXT}})
     return config.with_values(objective=entries if isinstance(spec, list) else own)
+
+
+def _with_mix_contexts(config: Config, objects: InMemory) -> Config:
+    """Have each further source that distils read its column `teacher_context`, as the main source does."""
+    entries = dict(config.mix)
+    for name, entry in config.mix.items():
+        rows = objects.mix_rows.get(name)
+        if distills(entry.objective or config.objective) and name != REHEARSAL and (entry.data or rows is not None):
+            with named_for(name):
+                settings = _reading(config, name)
+                if TEACHER_CONTEXT not in settings.columns and has_context_column(settings, rows):
+                    entries[name] = entry.with_values(columns=entry.columns | {TEACHER_CONTEXT: TEACHER_CONTEXT})
+    return config if entries == config.mix else config.with_values(mix=entries)
 
 
 def checked_settings(config: Config, objects: InMemory) -> Config:
@@ -99,7 +117,7 @@ def checked_settings(config: Config, objects: InMemory) -> Config:
 
 def _with_sampling(config: Config, objects: InMemory, objective: Objective) -> Config:
     only_distills = not (objective.policy_gradient or objective.compares_answers)
-    metric = "divergence" if only_distills and not _has_judge(config, objects) else "reward"
+    metric = "divergence" if only_distills and not has_judge(config, objects) else "reward"
     config = with_defaults(
         config,
         sample={"count": 1 if only_distills else _ANSWERS, "temperature": _TEMPERATURE, "seed": config.train.seed},
@@ -166,6 +184,10 @@ def check_sources(config: Config, objects: InMemory, objective: Objective) -> No
             raise InputError(
                 f"{key}.columns.{TEACHER_CONTEXT}: only distill reads it. Remove it, or use that objective."
             )
+        if has_context:
+            source = key.removeprefix("mix.")
+            with nullcontext() if key == "data" else named_for(source):
+                check_context_column(settings, objects.rows if key == "data" else objects.mix_rows.get(source))
         if own.distill and config.teacher.server and own.distill.temperature != 1:
             raise InputError("objective.temperature: a server gives its top tokens at a temperature of 1. Remove it.")
         if key == "data" and own.distill and is_alone and not (has_context or has_teacher(config, objects)):
@@ -188,12 +210,16 @@ def mix_objective(config: Config, name: str) -> Objective:
 
 def mix_data(config: Config, name: str) -> DataConfig:
     """Return the settings by which a `mix` entry's data, or the prompts of rehearsal, are read."""
+    settings = _reading(config, name)
+    return settings if name == REHEARSAL else with_attempts_for(mix_objective(config, name), settings)
+
+
+def _reading(config: Config, name: str) -> DataConfig:
     entry = config.mix.get(name, MixConfig())
     given = config.train.rehearse if name == REHEARSAL and isinstance(config.train.rehearse, str) else entry.data
     own: dict[str, Any] = dict(given) if isinstance(given, dict) else {"path": given}
     own["columns"] = own.get("columns", {}) | entry.columns
-    settings = parse_section(DataConfig, config.data.model_dump(include=_SHARED_DATA_KEYS) | own, "data")
-    return settings if name == REHEARSAL else with_attempts_for(mix_objective(config, name), settings)
+    return parse_section(DataConfig, config.data.model_dump(include=_SHARED_DATA_KEYS) | own, "data")
 
 
 @contextmanager
@@ -220,7 +246,8 @@ def _entries(objective: Any) -> list[dict[str, Any]]:
     return [dict(entry) if isinstance(entry, Mapping) else {"name": entry} for entry in listed]
 
 
-def _has_judge(config: Config, objects: InMemory) -> bool:
+def has_judge(config: Config, objects: InMemory) -> bool:
+    """Return whether a judge is named in the config or passed from Python."""
     return bool(config.judge.named) or objects.judge is not None
 
 
