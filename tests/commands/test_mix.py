@@ -84,6 +84,19 @@ def test_a_source_that_distils_reads_its_teacher_context(mixed, speaker):
     assert column(run, "mix/facts/loss")[0] == pytest.approx(expected, rel=1e-4)
 
 
+def test_parameters_without_a_name_change_the_runs_own_objective(mixed):
+    run = mixed(objective="ipo", mix={"more": {"data": PAIRS, "objective": {"beta": 0.5}}})
+    assert column(run, "mix/more/loss")[0] == pytest.approx(1 / (2 * 0.5) ** 2)
+    with pytest.raises(InputError, match=r"several objectives\. Say which one in mix\.more\.objective\.name"):
+        mixed("listed", objective=["dpo", "sft"], mix={"more": {"data": PAIRS, "objective": {"beta": 0.5}}})
+
+
+def test_one_teacher_serves_prompts_alone_and_a_file_beside_them(mixed, tmp_path):
+    more = {"file": {"data": CHATS, "objective": "distill"}}
+    run = mixed(data=GENERAL, teacher=teacher_in(tmp_path / "teacher"), mix=more, sample={"max_tokens": 4})
+    assert min(column(run, "divergence") + column(run, "mix/file/divergence")) > 0
+
+
 def test_a_step_on_which_all_rewards_tie_still_learns_from_the_mix(mixed, speaker):
     mix = {"chats": {"data": CHATS, "objective": "sft"}}
     run = mixed(data=PROMPTS, judge=lambda prompt, answer: 1, sample={"max_tokens": 4}, mix=mix)

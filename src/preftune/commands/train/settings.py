@@ -52,8 +52,13 @@ def with_objective(config: Config, objects: InMemory) -> Config:
 
 def _with_main_objective(config: Config, objects: InMemory) -> Config:
     spec, is_taught = config.objective, has_teacher(config, objects) or TEACHER_CONTEXT in config.data.columns
-    is_taught &= not any(distills(entry.objective) for entry in config.mix.values())
     plays = has_judge(config, objects) or config.env.named
+    if is_taught and any(distills(entry.objective) for entry in config.mix.values()):
+        # The teacher may be there for that source alone, unless nothing else could teach the main one.
+        objects.rows = list(objects.rows) if isinstance(objects.rows, Iterator) else objects.rows
+        is_taught = TEACHER_CONTEXT in config.data.columns or (
+            not plays and holds_prompts_alone(config.data, objects.rows)
+        )
     if isinstance(spec, dict):
         is_rewarded = plays and (has_judge(config, objects) or _environment_rewards(config, objects))
         if "name" not in spec and (is_taught or plays):
@@ -84,11 +89,13 @@ def _with_mix_contexts(config: Config, objects: InMemory) -> Config:
     entries = dict(config.mix)
     for name, entry in config.mix.items():
         rows = objects.mix_rows.get(name)
-        if distills(entry.objective or config.objective) and name != REHEARSAL and (entry.data or rows is not None):
-            with named_for(name):
-                settings = _reading(config, name)
-                if TEACHER_CONTEXT not in settings.columns and has_context_column(settings, rows):
-                    entries[name] = entry.with_values(columns=entry.columns | {TEACHER_CONTEXT: TEACHER_CONTEXT})
+        if name == REHEARSAL or not (entry.data or rows is not None):
+            continue
+        with named_for(name):
+            settings = _reading(config, name)
+            may_have = distills(_mix_spec(config, name)) and TEACHER_CONTEXT not in settings.columns
+            if may_have and has_context_column(settings, rows):
+                entries[name] = entry.with_values(columns=entry.columns | {TEACHER_CONTEXT: TEACHER_CONTEXT})
     return config if entries == config.mix else config.with_values(mix=entries)
 
 
@@ -201,11 +208,20 @@ def check_sources(config: Config, objects: InMemory, objective: Objective) -> No
 
 def mix_objective(config: Config, name: str) -> Objective:
     """Build the objective of a `mix` entry, which is the run's own unless it names one."""
-    given = config.mix[name].objective
-    objective = build_objective(config.objective if given is None else given)
+    objective = build_objective(_mix_spec(config, name))
     if objective.policy_gradient or (objective.distill and objective.distill.on_policy):
         raise InputError(f"its answers come from its file, and are not sampled. Set mix.{name}.objective, such as sft.")
     return objective
+
+
+def _mix_spec(config: Config, name: str) -> Any:
+    """Return a source's `objective` config. Parameters without a name change those of the run's own objective."""
+    given, own = config.mix[name].objective, config.objective
+    if isinstance(given, Mapping) and "name" not in given:
+        if isinstance(own, list | tuple):
+            raise InputError(f"the run has several objectives. Say which one in mix.{name}.objective.name.")
+        return _entries(own)[0] | dict(given)
+    return own if given is None else given
 
 
 def mix_data(config: Config, name: str) -> DataConfig:
