@@ -252,6 +252,8 @@ def test_another_tokenizer_is_refused_before_any_work(distill, speaker, teacher,
         distill(teacher=other.parent)
     with pytest.raises(InputError, match="has another tokenizer"):
         preftune.check(model=speaker, data=CHATS, teacher=other.parent)
+    with pytest.raises(InputError, match="has another tokenizer"):
+        distill(teacher=load(other.parent))
     theirs = type(tiny.tokenizer()).from_pretrained(other.parent)
     with served(teacher, theirs) as server, pytest.raises(InputError, match="has another tokenizer"):
         distill(teacher={"server": server.url})

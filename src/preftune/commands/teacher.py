@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from preftune.commands.arguments import InMemory
 from preftune.commands.setup import read_for, rendering_keys
 from preftune.config import Config
 from preftune.core import world
+from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.types import Example, Needs, Tokens, prompt_key
 from preftune.data import Corpus, DataConfig
@@ -152,12 +153,21 @@ def as_teacher(spec: EngineSpec) -> EngineSpec:
     return replace(spec, trains=False, frozen_base=True)
 
 
+def _tokenizer_of(teacher: ModelSource) -> Any:
+    """Return its tokenizer. A loaded model's is the one where it was loaded from, or None if there is none."""
+    if teacher.loaded is None:
+        return load_tokenizer(teacher)
+    if origin := teacher.config.name_or_path:
+        with suppress(InputError):
+            return load_tokenizer(replace(teacher, settings=teacher.settings.with_values(tokenizer=origin)))
+    log.warning("teacher: its tokenizer was not found, so only the vocabularies' sizes are compared.")
+    return None
+
+
 def _check_same_tokenizer(teacher: ModelSource, student: ModelSource, tokenizer: Any) -> None:
-    if teacher.loaded is not None:
-        is_same = teacher.vocab_size >= min(student.vocab_size, len(tokenizer))
-    else:
-        theirs, ours = load_tokenizer(teacher).get_vocab(), tokenizer.get_vocab()
-        is_same = theirs.items() >= ours.items() and teacher.vocab_size >= min(student.vocab_size, len(tokenizer))
+    is_same = teacher.vocab_size >= min(student.vocab_size, len(tokenizer))
+    if (theirs := _tokenizer_of(teacher)) is not None:
+        is_same &= theirs.get_vocab().items() >= tokenizer.get_vocab().items()
     if not is_same:
         raise InputError(
             f"teacher.path: {teacher.settings.path or 'the teacher'} has another tokenizer than the model, so their "
