@@ -1,6 +1,8 @@
 """Further sources beside the main one, and rehearsal."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 import tiny
@@ -133,6 +135,20 @@ def test_a_second_run_takes_the_starts_answers_and_outputs_from_the_cache(mixed,
     monkeypatch.setattr(LocalSampler, "sample", lambda *_: pytest.fail("the start answered again"))
     assert_identical(mixed("second", train={"rehearse": general}), first)
     assert "rehearsal: 0 batches computed, 3 read from the cache" in caplog.text
+
+
+def test_in_bf16_the_starts_outputs_take_half_the_disk_and_lose_nothing(mixed, speaker, general, own_cache):
+    def run_in(precision):
+        before = set(own_cache.glob("reference/*.sqlite"))
+        model = {"path": speaker, "precision": precision}
+        run = mixed(precision, model=model, data=CHATS, objective="sft", train={"rehearse": general})
+        (file,) = set(own_cache.glob("reference/*.sqlite")) - before
+        with closing(sqlite3.connect(file)) as database:
+            (size,) = database.execute("SELECT SUM(LENGTH(value) - 8) FROM scores").fetchone()
+        assert column(run, "mix/rehearse/loss")[0] == 0
+        return size / sum(column(run, "mix/rehearse/tokens"))
+
+    assert (run_in("fp32"), run_in("bf16")) == (4 * tiny.COMMON["hidden_size"], 2 * tiny.COMMON["hidden_size"])
 
 
 def test_the_packages_own_prompts_and_the_stored_config_repeat_the_run(mixed, tmp_path):

@@ -136,8 +136,11 @@ class PrecomputedReference(Reference):
             parts += (engine.blocks.activations,)
         if engine.scorer.rope:  # earlier releases cached scores that depended on the pack
             parts += ("rope by sequence",)
+        # The cache holds 32-bit words. Two 16-bit entries of a state share one, which halves the file.
+        is_even = getattr(spec.source.config.get_text_config(), "hidden_size", 1) % 2 == 0
+        self._stored = spec.precision.compute if needs.states and is_even else torch.float32
         if needs.states:
-            parts += ("states",)
+            parts += ("states",) if self._stored == torch.float32 else ("states in 16 bits",)
         model_key = xxhash.xxh3_128_hexdigest(repr(parts).encode())
         self._cache = world.on_main(lambda: ScoreCache(folder, model_key), share=False)
         self._needs, self._device = Needs(logits=needs.logits, states=needs.states), engine.device
@@ -163,7 +166,8 @@ class PrecomputedReference(Reference):
         for example, output in zip(lacking, engine.score(lacking, self._needs), strict=True):
             by_token = output.token_states if self._needs.states else output.token_logps
             assert by_token is not None
-            parts = by_token.float().split([answer.length for answer in example.answers])
+            words = by_token.to(self._stored).contiguous().view(torch.float32)
+            parts = words.split([answer.length for answer in example.answers])
             for answer, part in zip(example.answers, parts, strict=True):
                 values[content_key(example.prompt, answer)] = part.numpy()
             if output.prompt_states is not None:
@@ -179,7 +183,7 @@ class PrecomputedReference(Reference):
         values = [torch.from_numpy(np.concatenate([known[content_key(e.prompt, a)] for a in e.answers])) for e in batch]
         if self._needs.states:
             rows_of = (own.view(token_count(example), -1) for example, own in zip(batch, values, strict=True))
-            return [ScorerOutput(token_states=own.to(self._dtype)) for own in rows_of]
+            return [ScorerOutput(token_states=own.view(self._stored).to(self._dtype)) for own in rows_of]
         outputs = list(map(ScorerOutput, values))
         if self._head is None:
             return outputs
