@@ -251,6 +251,13 @@ def test_the_advice_after_harm_names_rehearsal_and_then_more_of_it():
     assert "Train again with mix.rehearse.weight=16" in later.advice
 
 
+def test_in_rounds_a_source_reads_its_teacher_context_too(speaker, tmp_path):
+    mix = {"facts": {"data": [row | {"teacher_context": "bad w1"} for row in CHATS], "objective": "distill"}}
+    settings = {"rounds": {"count": 1}, "sample": {"max_tokens": 6}, "eval": {"holdout": 0.3, "skills": False}}
+    preftune.rounds(model=speaker, data=PROMPTS[:12], judge=graded, out=tmp_path / "job", mix=mix, **settings)
+    assert tiny.read_metrics(tmp_path / "job" / "round-1")[0]["mix/facts/loss"] > 1e-4
+
+
 def test_rounds_rehearse_too(speaker, tmp_path, general):
     settings = {"rounds": {"count": 2}, "sample": {"max_tokens": 6}, "train": {"rehearse": general}}
     preftune.rounds(model=speaker, data=PROMPTS, judge=graded, out=tmp_path / "r", **settings)

@@ -24,7 +24,7 @@ from preftune.commands.teacher import TeacherSpec, find_teacher
 from preftune.commands.train.corpora import read_corpora, stored_config
 from preftune.commands.train.mix import MixInputs, read_mix
 from preftune.commands.train.online import online_metric_names, read_prompt_splits, sampled_batches
-from preftune.commands.train.settings import check_sources, has_judge, is_online, named_for
+from preftune.commands.train.settings import check_sources, has_judge, is_online, named_for, with_mix_contexts
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
@@ -98,7 +98,7 @@ def read_inputs(
     """`resumed` is the record of the run to go on with. Without `checked`, the run has no checks of its own."""
     policy, tokenizer = find_policy(config, objects, processes, objective.needs.reward_head)
     source = policy.source if resumed is None else as_recorded(policy.source, resumed)
-    config = _as_begun(config, resumed).with_values(lora=policy.lora)
+    config = with_mix_contexts(_as_begun(config, resumed).with_values(lora=policy.lora), objects)
     check_sources(config, objects, objective)
     if source.rewards:
         if config.eval.samples or config.eval.sample_tokens:

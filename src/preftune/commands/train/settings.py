@@ -47,10 +47,6 @@ def distills(objective: Any) -> bool:
 
 def with_objective(config: Config, objects: InMemory) -> Config:
     """Return the config with the objective that a judge or a teacher brings, and with `on_policy` decided."""
-    return _with_mix_contexts(_with_main_objective(config, objects), objects)
-
-
-def _with_main_objective(config: Config, objects: InMemory) -> Config:
     spec, is_taught = config.objective, has_teacher(config, objects) or TEACHER_CONTEXT in config.data.columns
     plays = has_judge(config, objects) or config.env.named
     if is_taught and any(distills(entry.objective) for entry in config.mix.values()):
@@ -84,7 +80,7 @@ def _with_main_objective(config: Config, objects: InMemory) -> Config:
     return config.with_values(objective=entries if isinstance(spec, list) else own)
 
 
-def _with_mix_contexts(config: Config, objects: InMemory) -> Config:
+def with_mix_contexts(config: Config, objects: InMemory) -> Config:
     """Have each further source that distils read its column `teacher_context`, as the main source does."""
     entries = dict(config.mix)
     for name, entry in config.mix.items():
