@@ -83,7 +83,7 @@ def test_every_command_and_flag_that_a_message_names_exists():
     program = typer.main.get_command(app)
     flags = {name: {flag for one in command.params for flag in one.opts} for name, command in program.commands.items()}
     of_others = {"--nproc-per-node", "--enable-lora", "--max-lora-rank", "--logprobs-mode", "--weight-transfer-config"}
-    of_others.add("--max-logprobs")
+    of_others |= {"--max-logprobs", "--max-model-len"}
     every, uses = {"--help", "--version"}.union(of_others).union(*flags.values()), 0
     for name, text in sentences():
         assert set(re.findall(r"(?<![\w(:-])--[a-z][a-z-]+", text)) <= every or "<" in text, (name, text)
