@@ -167,7 +167,8 @@ def test_other_choices_and_sums_equal_the_plain_loss(spec):
 
 @pytest.mark.parametrize("name", ON_FILES)
 def test_a_spec_is_json_and_builds_the_same_objective(name):
-    for given in (name, everything(name), [name, everything(name) | {"weight": 0.5}]):
+    beside = "sft" if name == "distill" else name  # a sum takes one divergence
+    for given in (name, everything(name), [beside, everything(name) | {"weight": 0.5}]):
         spec = json.loads(json.dumps(build_objective(given).spec()))
         assert build_objective(spec).spec() == spec
         assert run(spec, rows_for(name)).metrics == run(given, rows_for(name)).metrics
