@@ -20,14 +20,14 @@ import torch
 from transformers import AutoModelForCausalLM
 from workloads import MODEL, WORKLOADS
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, loaded_engine
 from preftune.config import load_config
 from preftune.core.types import Example
 from preftune.data import DataConfig
 from preftune.data.prompts import read_prompts
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.generation import Generation, generate
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import find_policy, loaded_engine
 
 ANSWERS, TEMPERATURE = 4, 0.8
 

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import preftune
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, read_corpus
 from preftune.config import load_config
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import find_policy, read_corpus
 
 MODEL, BETA = "HuggingFaceTB/SmolLM2-135M-Instruct", 0.1
 WORKBOOK = Path(__file__).parents[1] / "examples/feedback.xlsx"

@@ -132,9 +132,9 @@ def drawn(seed: int, size: tuple[int, int]) -> tuple[Any, bool]:
 
 def count_picture_work(workload: Workload, folder: Path) -> Work:
     """The decoder's work, and one pass of each tile through the tower."""
-    from preftune.commands.arguments import InMemory
-    from preftune.commands.setup import find_policy, read_corpus
     from preftune.config import load_config
+    from preftune.setup.arguments import InMemory
+    from preftune.setup.policy import find_policy, read_corpus
 
     config = load_config(None, {"model": {"path": VISION_MODEL}, "data": {"path": str(folder / "preftune.jsonl")}})
     spec, tokenizer = find_policy(config, InMemory(), 1)

@@ -14,7 +14,7 @@ PLACES = {
     "older checkpoint": ("training/checkpoints.py", None),
     "rebuilt cache": ("scoring/cache.py", "_warn_of_damage"),
     "no tracker": ("training/trackers.py", None),
-    "no evaluation": ("commands/train/monitor.py", "_optional"),
+    "no evaluation": ("run/monitor.py", "_optional"),
     "no samples": ("evaluation/evaluator.py", None),
     "no report": ("commands/evaluate/session.py", None),
 }

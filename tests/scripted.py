@@ -6,7 +6,6 @@ import numpy as np
 from online import sequences
 from templates import stops_of, tokenizer_for
 
-from preftune.commands.sampling import stop_tokens
 from preftune.core.types import Example
 from preftune.data import DataConfig
 from preftune.data.prompts import Prompt
@@ -16,6 +15,7 @@ from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.episodes.episode import Episode
 from preftune.sampling.episodes.turn_format import TurnFormat
 from preftune.sampling.sample import written_answers
+from preftune.setup.sampling import stop_tokens
 
 CALL = '<tool_call>\n{"name": "%s", "arguments": %s}\n</tool_call>'
 PROMPT = Prompt(Example(np.zeros(1, np.int32), (), source="row 1"), 1, {"prompt": "Go."}, {"prompt": "Go."})

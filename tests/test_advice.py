@@ -12,14 +12,14 @@ from evaluation import cases
 
 import preftune
 from preftune.cli import app
-from preftune.commands.arguments import InMemory
-from preftune.commands.train.inputs import read_inputs
 from preftune.config import Config, load_config
 from preftune.core.run_folder import RunFolder
 from preftune.core.section import sections_in
 from preftune.evaluation.history import History
 from preftune.objectives import build_objective
 from preftune.objectives.term import BUILTINS
+from preftune.run.inputs import read_inputs
+from preftune.setup.arguments import InMemory
 
 SOURCE = Path(preftune.__file__).parent
 # The other trainers' keys stand in commands/convert.

@@ -17,7 +17,6 @@ from rich.console import Console
 
 from preftune.commands import help_text
 from preftune.commands.antislop import antislop as run_antislop
-from preftune.commands.arguments import InMemory
 from preftune.commands.check import check as run_check
 from preftune.commands.convert import convert as run_convert
 from preftune.commands.evaluate import evaluate as run_evaluate
@@ -38,6 +37,7 @@ from preftune.core.process import tune_process
 from preftune.data import render_check
 from preftune.evaluation.rounds import rounds_lines
 from preftune.evaluation.summary import verdict_lines
+from preftune.setup.arguments import InMemory
 
 _STARTED = time.monotonic()
 

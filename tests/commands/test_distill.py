@@ -160,7 +160,7 @@ def test_check_refuses_a_context_column_that_no_row_has():
 
 
 def test_with_lora_the_start_as_teacher_loads_no_second_model(distill, speaker, monkeypatch):
-    monkeypatch.setattr("preftune.commands.teacher.build_engine", lambda *_: pytest.fail("a second model was loaded"))
+    monkeypatch.setattr("preftune.setup.teacher.build_engine", lambda *_: pytest.fail("a second model was loaded"))
     monkeypatch.setattr("preftune.scoring.head.copy.deepcopy", _refusing_linears(head.copy.deepcopy))
     rows = [row | {"teacher_context": "bad w1"} for row in CHATS]
     run = distill(teacher=None, data=rows, objective="distill", lora={"rank": 4}, train={"batch_size": 12})

@@ -11,8 +11,8 @@ from parallel.launch import Launch
 from runs import Crash, assert_identical, crash_at
 
 import preftune
-from preftune.commands.train import monitor
 from preftune.evaluation import evaluator
+from preftune.run import monitor
 from preftune.sampling import generation, local
 from preftune.sampling.generation import GenerationError
 

@@ -11,7 +11,8 @@ import tiny
 from runs import assert_same_weights
 
 import preftune
-from preftune.commands import model_folder, score
+from preftune.commands import score
+from preftune.folders import model_folder
 
 SCORE = "score", "--model", "m", "--data", "good.jsonl", "--out"
 KILLED_EXPORT = """

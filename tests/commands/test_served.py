@@ -12,8 +12,8 @@ from evaluation import cases
 from transformers import AutoTokenizer
 
 import preftune
-from preftune.commands.gguf.modelfile import go_template, modelfile
-from preftune.commands.gguf.programs import Converter, find_server, serving
+from preftune.gguf.modelfile import go_template, modelfile
+from preftune.gguf.programs import Converter, find_server, serving
 
 UNSEEN = tiny.pairs(24, seed=7)
 

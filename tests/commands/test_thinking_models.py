@@ -11,7 +11,7 @@ from online import PROMPTS, samples_of
 from runs import SGD, Crash, crash_at
 
 import preftune
-from preftune.commands import sampling
+from preftune.setup import sampling
 
 OPENS = tiny.TEMPLATE.replace("<assistant>{% endif %}", "<assistant> <think>{% endif %}")
 CLOSES = OPENS.replace("<think>", "<think> </think>")

@@ -7,10 +7,10 @@ import pytest
 from data_helpers import assistant, jsonl, make_tokenizer, pair, user
 
 import preftune
-from preftune.commands.arguments import InMemory
 from preftune.commands.check import check
 from preftune.config import load_config
 from preftune.objectives import build_objective
+from preftune.setup.arguments import InMemory
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -13,11 +13,11 @@ from PIL import Image
 
 import preftune
 from preftune import InputError, data
-from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, read_corpus, with_pictures
 from preftune.config import load_config
 from preftune.core.pictures import PictureError, data_url, decode, encode, open_picture
 from preftune.scoring.cache import content_key
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import find_policy, read_corpus, with_pictures
 
 ANSWERS = {"chosen": "good", "rejected": "bad"}
 FIRST, SECOND = pictured.picture(0), pictured.picture(1, (16, 32))

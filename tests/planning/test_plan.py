@@ -7,8 +7,8 @@ import transformers
 from own_model import OwnConfig, OwnModel
 
 import preftune
-from preftune.commands.train import fitting
 from preftune.planning.hardware import Hardware, named_gpu
+from preftune.run import fitting
 
 LLAMA = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
 SHAPES = {

@@ -6,14 +6,14 @@ import scored
 import torch
 import transformers
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_policy, read_corpus, with_pictures
 from preftune.config import load_config
 from preftune.core.types import Needs
 from preftune.sampling import generation
 from preftune.sampling.config import SampleConfig
 from preftune.scoring import features, pictures
 from preftune.scoring.engine import whole_engine
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import find_policy, read_corpus, with_pictures
 
 
 @pytest.fixture(scope="module")

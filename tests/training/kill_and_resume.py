@@ -9,8 +9,8 @@ from pathlib import Path
 from fallbacks import Fallbacks
 
 import preftune
-import preftune.commands.train.record
-from preftune.commands import model_folder
+import preftune.run.record
+from preftune.folders import model_folder
 from preftune.scoring import cache
 from preftune.training import checkpoints, loop
 
@@ -20,7 +20,7 @@ MOMENTS = {
     "around a save": (checkpoints, "_transfer"),
     "around a commit": (checkpoints, "sync_folder"),
     "in a step": (loop, "train_step"),
-    "while starting": (preftune.commands.train.record, "save_base_files"),
+    "while starting": (preftune.run.record, "save_base_files"),
     "while scoring the reference": (cache.ScoreCache, "put"),
     "while finishing": (model_folder, "write_card"),
 }

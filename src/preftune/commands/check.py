@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.attempts import with_attempts_for
-from preftune.commands.train.settings import (
+from preftune.config import Config
+from preftune.core.errors import InputError
+from preftune.objectives import build_objective
+from preftune.parallel.config import ParallelConfig
+from preftune.run.settings import (
     check_sources,
     distills,
     has_teacher,
@@ -19,10 +21,8 @@ from preftune.commands.train.settings import (
     named_for,
     with_objective,
 )
-from preftune.config import Config
-from preftune.core.errors import InputError
-from preftune.objectives import build_objective
-from preftune.parallel.config import ParallelConfig
+from preftune.setup.arguments import InMemory
+from preftune.setup.attempts import with_attempts_for
 from preftune.training.config import REHEARSAL
 
 
@@ -42,8 +42,8 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         context, vocab_size, stop_tokens = source.context, source.vocab_size, source.answer_stop_tokens
         processor = find_processor(source, tokenizer, config.data.processor)
         if has_teacher(config, objects):
-            from preftune.commands.setup import engine_spec
-            from preftune.commands.teacher import find_teacher
+            from preftune.setup.policy import engine_spec
+            from preftune.setup.teacher import find_teacher
 
             find_teacher(
                 config.with_values(parallel=ParallelConfig()), objects, engine_spec(config, source), tokenizer, 1

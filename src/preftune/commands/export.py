@@ -10,8 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from preftune.commands.export_guard import refuse_harmed, say_evidence, weigh_evidence
-from preftune.commands.gguf.programs import Converter, find_server, gguf_type
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
@@ -19,6 +17,8 @@ from preftune.core.new_output import check_new_folder, new_folder
 from preftune.core.run_folder import RunFolder
 from preftune.data import DataConfig
 from preftune.evaluation.stored_run import StoredRun, weights_fingerprint
+from preftune.folders.export_guard import refuse_harmed, say_evidence, weigh_evidence
+from preftune.gguf.programs import Converter, find_server, gguf_type
 from preftune.models.config import LoraConfig
 
 if TYPE_CHECKING:
@@ -72,8 +72,8 @@ def export(
             "This run's base model was passed from Python, so it cannot be loaded again. "
             "Its adapter is in the run's model folder; for other checkpoints, train from a saved model."
         )
-    from preftune.commands.model_card import write_card
-    from preftune.commands.model_folder import WriteError
+    from preftune.folders.model_card import write_card
+    from preftune.folders.model_folder import WriteError
 
     chosen = _chosen(stored, config, str(checkpoint))
     evaluations = weigh_evidence(stored, chosen, force)
@@ -158,16 +158,16 @@ def _converter(kind: str, record: dict[str, Any]) -> Converter:
 def _staging_dtype(kind: str, record: dict[str, Any]) -> str:
     import torch
 
-    from preftune.commands.gguf.models import staging_dtype
+    from preftune.gguf.models import staging_dtype
 
     return staging_dtype(kind, getattr(torch, record["source_dtype"]))
 
 
 def _write_gguf(converter: Converter, config: Config, staged: Path, dtype: str, kind: str, out: Path) -> Path:
-    from preftune.commands.gguf.modelfile import modelfile
-    from preftune.commands.sampling import stop_tokens
     from preftune.data.prompts import end_of_turn
+    from preftune.gguf.modelfile import modelfile
     from preftune.models.source import find_model, load_tokenizer
+    from preftune.setup.sampling import stop_tokens
 
     source = find_model(config.model.model_copy(update={"path": str(staged), "revision": None, "tokenizer": None}))
     tokenizer = load_tokenizer(source)
@@ -188,10 +188,10 @@ def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource
     """The model at `path`, or else the one that the run started from, in the class that the run trained."""
     from transformers import AutoTokenizer
 
-    from preftune.commands.setup import find_moved_model
-    from preftune.commands.stored_runs import as_recorded
+    from preftune.folders.stored_runs import as_recorded
     from preftune.models.reward_head import as_reward_model
     from preftune.models.source import find_model
+    from preftune.setup.policy import find_moved_model
 
     record = folder.record()
     if path is None:
@@ -251,7 +251,7 @@ def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint, 
 def _from_result(folder: RunFolder, config: Config, merge: bool) -> Any:
     """A finished run's result, in fp32."""
 
-    from preftune.commands.model_folder import model_damage
+    from preftune.folders.model_folder import model_damage
     from preftune.models.loading import load_model
 
     if damage := model_damage(folder):
@@ -270,7 +270,7 @@ def _write(
     import torch
     from safetensors.torch import load, save_file
 
-    from preftune.commands.model_folder import rounding_of, write_run_model
+    from preftune.folders.model_folder import rounding_of, write_run_model
     from preftune.models.lora import merge_adapter
     from preftune.models.precision import DTYPES, dtype_name
     from preftune.models.saving import rounded_whole_weights, save_model

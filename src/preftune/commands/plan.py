@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.train.settings import checked_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.objectives import build_objective
 from preftune.planning.hardware import named_gpu
+from preftune.run.settings import checked_settings
 from preftune.sampling.episodes.pool import closing_environments
+from preftune.setup.arguments import InMemory
 
 FORMAT_VERSION = 1
 
@@ -26,8 +26,8 @@ def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float
         raise InputError("--gpus needs --gpu or --gpu-memory, to say what they are.")
     hardware = None if gpu is None and memory is None else named_gpu(gpu, memory, gpus)
 
-    from preftune.commands.train.fitting import Planner, local_hardware
-    from preftune.commands.train.inputs import read_inputs
+    from preftune.run.fitting import Planner, local_hardware
+    from preftune.run.inputs import read_inputs
 
     if hardware is not None:  # the device that the config names need not be here
         config = config.model_copy(update={"model": config.model.model_copy(update={"device": "cpu"})})

@@ -9,17 +9,9 @@ from typing import Any
 
 import torch
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.checks import find_checks
-from preftune.commands.comparing import OneAtATime
 from preftune.commands.evaluate.inputs import find_held_out, starting_model
 from preftune.commands.evaluate.served import served_subjects
 from preftune.commands.evaluate.session import cache_for
-from preftune.commands.export_guard import refuse
-from preftune.commands.gguf.models import converted
-from preftune.commands.gguf.programs import Converter
-from preftune.commands.sampling import plain_sampler
-from preftune.commands.setup import engine_spec, with_pictures
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -34,11 +26,19 @@ from preftune.evaluation.judged import examples_of
 from preftune.evaluation.settings import Sampling, Settings
 from preftune.evaluation.stored_run import StoredRun
 from preftune.evaluation.subject import StartCache, Subject, TokenLogps
+from preftune.folders.export_guard import refuse
+from preftune.gguf.models import converted
+from preftune.gguf.programs import Converter
 from preftune.models.config import LoraConfig
 from preftune.models.precision import DTYPES, Precision
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.objectives.traits import Traits
+from preftune.setup.arguments import InMemory
+from preftune.setup.checks import find_checks
+from preftune.setup.comparing import OneAtATime
+from preftune.setup.policy import engine_spec, with_pictures
+from preftune.setup.sampling import plain_sampler
 
 RESULT = "rescoring.json"
 _BATCH_SIZE = 32

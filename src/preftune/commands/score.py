@@ -11,13 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_model_and_data
 from preftune.config import Config
 from preftune.core.console import progress
 from preftune.core.errors import InputError, RunError
 from preftune.core.new_output import followed, place_new_file
 from preftune.core.paths import unused_name
 from preftune.core.types import Needs
+from preftune.setup.arguments import InMemory, require_model_and_data
 
 
 def score(config: Config, objects: InMemory, out: Path) -> Path:
@@ -28,13 +28,13 @@ def score(config: Config, objects: InMemory, out: Path) -> Path:
     if config.reference.path:
         raise InputError("reference.path is not used here: pass the model to score with as --model.")
 
-    from preftune.commands.setup import find_policy, read_corpus, with_pictures
     from preftune.core import world
     from preftune.models.device import choose_device
     from preftune.parallel.build import build_engine
     from preftune.parallel.job import process_group
     from preftune.scoring.memory import within_memory
     from preftune.scoring.output import concatenate, make_scores
+    from preftune.setup.policy import find_policy, read_corpus, with_pictures
 
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     with process_group(choose_device(config.model.device)), ExitStack() as cleanup:

@@ -8,9 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.teacher import find_teacher
-from preftune.commands.train.inputs import other_reference
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
@@ -20,10 +17,13 @@ from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.models.config import LoraConfig
 from preftune.objectives import Objective, build_objective
 from preftune.parallel.build import build_engine
+from preftune.run.inputs import other_reference
 from preftune.sampling.rollout import Rollout
 from preftune.scoring.engine import Engine, EngineSpec
 from preftune.scoring.reference import SYNC_ALPHA, DataReference, LiveReference, Reference
 from preftune.scoring.teacher import Teacher
+from preftune.setup.arguments import InMemory
+from preftune.setup.teacher import find_teacher
 from preftune.trainer.inputs import Reader, examples_of
 from preftune.training.criterion import BatchLoss, Criterion
 

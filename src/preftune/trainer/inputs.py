@@ -10,9 +10,6 @@ from typing import Any
 import torch
 
 from preftune import data
-from preftune.commands.arguments import InMemory, with_defaults
-from preftune.commands.attempts import with_attempts_for
-from preftune.commands.setup import read_for
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
@@ -25,6 +22,9 @@ from preftune.models.source import ModelSource
 from preftune.objectives import Objective
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.rollout import Rollout, separate_examples
+from preftune.setup.arguments import InMemory, with_defaults
+from preftune.setup.attempts import with_attempts_for
+from preftune.setup.policy import read_for
 from preftune.training.lean import check_8bit_kernel
 
 _SECTIONS = "model", "lora", "optim", "parallel", "reference", "teacher", "sample", "data"

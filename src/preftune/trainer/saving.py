@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.lifecycle import differences
-from preftune.commands.model_card import write_trainer_card
-from preftune.commands.model_folder import save_base_files, write_model_folder
-from preftune.commands.sampling import stop_tokens
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.core.paths import unused_name
 from preftune.data import custom_template
+from preftune.folders.lifecycle import differences
+from preftune.folders.model_card import write_trainer_card
+from preftune.folders.model_folder import save_base_files, write_model_folder
 from preftune.models.precision import dtype_name
 from preftune.models.rounding import Rounding
 from preftune.parallel.dims import ParallelDims
+from preftune.setup.sampling import stop_tokens
 from preftune.trainer.criteria import Criteria
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import CheckpointConfig
@@ -98,7 +98,7 @@ class Saver:
         state["trainer"] = own | {"identity": self._identity(), "objectives": self.criteria.state_dict()}
         # The highest number is the one that is kept, also where an earlier state was loaded meanwhile.
         number = max([self.trainer.optimizer.updates, *(checkpoint.step + 1 for checkpoint in earlier)])
-        checkpoints.save(number, self.trainer.tensors(self.criteria.moving), state)
+        checkpoints.save(number, self.trainer.tensors(self.criteria.moving), state, "call save_state again")
         return folder
 
     def load_state(self, folder: Path) -> dict[str, Any]:

@@ -18,9 +18,6 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import torch
 from torch import Tensor
 
-from preftune.api import parse_arguments
-from preftune.commands.sampling import check_can_sample, continues, find_sampler, with_token_budget
-from preftune.commands.setup import find_policy
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
@@ -35,6 +32,9 @@ from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.sampling.server import ServerSampler
 from preftune.scoring.memory import is_out_of_memory, within_memory
 from preftune.scoring.output import by_answer
+from preftune.setup.keywords import parse_arguments
+from preftune.setup.policy import find_policy
+from preftune.setup.sampling import check_can_sample, continues, find_sampler, with_token_budget
 from preftune.trainer.criteria import Criteria
 from preftune.trainer.inputs import Reader, check_sections, examples_of, sample_settings
 from preftune.trainer.own_loss import OwnLoss, own_loss

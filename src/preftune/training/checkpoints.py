@@ -176,7 +176,7 @@ class Checkpoints:
             return False
         return sum(other >= merit for other, _ in world.on_main(self.ranked)) < places
 
-    def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any]) -> None:
+    def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], way_on: str = "") -> None:
         """Older ones are deleted only once this one is whole, and a healthy one only for another that is healthy."""
         draft, final = self.folder / f".step-{step}.partial", self.folder / f"step-{step}"
         failure = f"Cannot write {final}"
@@ -200,7 +200,8 @@ class Checkpoints:
             if world.rank() == 0:
                 shutil.rmtree(draft, ignore_errors=True)
             cause = str(error) if isinstance(error, RunError) else f"{failure}: {error.strerror}."
-            raise RunError(f"{cause} Free some disk space, then add --resume, {self.restart_point()}.") from error
+            way_on = way_on or f"add --resume, {self.restart_point()}"
+            raise RunError(f"{cause} Free some disk space, then {way_on}.") from error
 
     def restart_point(self) -> str:
         """What `--resume` would do now, to follow that word in a message."""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_one_process, with_defaults
 from preftune.commands.jobs import check_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.types import DataProfile
 from preftune.objectives import build_objective
+from preftune.setup.arguments import InMemory, require_one_process, with_defaults
 
 # At ftpo's own 0.4, the other tokens drift enough to make the whole style plainer.
 _OBJECTIVE = {"name": "ftpo", "lambda_mse": 1.5}

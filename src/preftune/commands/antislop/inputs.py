@@ -8,10 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.inputs import Job, as_begun
-from preftune.commands.sampling import split_prompts
-from preftune.commands.setup import find_policy
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -23,6 +20,9 @@ from preftune.sampling.antislop.patterns import Pattern, compiled
 from preftune.sampling.antislop.profile import Baseline, frequency_baseline, text_baseline
 from preftune.sampling.antislop.words import Language, units_of, words_of
 from preftune.sampling.journal import key_of
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import find_policy
+from preftune.setup.sampling import split_prompts
 from preftune.training.trackers import check_trackers
 
 _FEWEST_BASELINE_WORDS = 1000

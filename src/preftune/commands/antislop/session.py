@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from preftune.commands.antislop.inputs import Antislop, read_antislop
-from preftune.commands.arguments import InMemory
-from preftune.commands.comparing import job_settings
 from preftune.commands.jobs.session import JobSession
-from preftune.commands.model_card import write_card
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import RunError
@@ -22,6 +19,7 @@ from preftune.evaluation.history import REPORT
 from preftune.evaluation.report import write_antislop_report
 from preftune.evaluation.stored_run import StoredRun
 from preftune.evaluation.subject import Subject
+from preftune.folders.model_card import write_card
 from preftune.objectives.traits import Traits
 from preftune.sampling.antislop.backtracking import Turn
 from preftune.sampling.antislop.patterns import Pattern
@@ -30,6 +28,8 @@ from preftune.sampling.antislop.rows import BacktrackingSampler, final_token_row
 from preftune.sampling.rows import write_rows
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Weights
+from preftune.setup.arguments import InMemory
+from preftune.setup.comparing import job_settings
 
 _KEPT_FOR_LATER = 0.25  # of `antislop.find`, for what takes the patterns' place in later passes
 

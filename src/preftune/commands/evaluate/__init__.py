@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_one_process
 from preftune.commands.evaluate.repeats import require_repeats
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.errors import InputError
@@ -15,6 +14,7 @@ from preftune.evaluation.history import History
 from preftune.evaluation.stored_run import StoredRun
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
+from preftune.setup.arguments import InMemory, require_one_process
 
 _SECTIONS = "model", "data", "objective", "judge", "teacher", "env"
 _EVAL_KEYS = "samples", "sample_tokens", "temperature", "skills", "checks"

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.setup import find_moved_model, read_for
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -24,6 +22,8 @@ from preftune.evaluation.trained_prompts import trained_prompts
 from preftune.models.config import ModelConfig
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, find_reference, load_tokenizer
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import find_moved_model, read_for
 from preftune.training.batches import EvalBatches
 from preftune.training.config import TrainConfig
 

@@ -7,13 +7,13 @@ import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.train.settings import distills
 from preftune.config import CODE_OPT_INS, Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.evaluation.history import History
 from preftune.evaluation.stored_run import StoredRun
+from preftune.run.settings import distills
+from preftune.setup.arguments import InMemory
 
 if TYPE_CHECKING:
     from preftune.evaluation.checks import Result

@@ -9,12 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.comparing import OneAtATime
 from preftune.commands.evaluate.inputs import starting_model
-from preftune.commands.gguf.models import context_for, converted, served
-from preftune.commands.gguf.programs import Converter, find_server
-from preftune.commands.sampling import THINKING_TOKENS, plain_sampler, thought_splitter
-from preftune.commands.stored_runs import as_recorded
 from preftune.config import Config, load_config
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
@@ -22,11 +17,16 @@ from preftune.core.types import Example
 from preftune.evaluation.held_out import HeldOut
 from preftune.evaluation.history import History
 from preftune.evaluation.subject import Subject
+from preftune.folders.stored_runs import as_recorded
+from preftune.gguf.models import context_for, converted, served
+from preftune.gguf.programs import Converter, find_server
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.sampler import Sampler, Weights
+from preftune.setup.comparing import OneAtATime
+from preftune.setup.sampling import THINKING_TOKENS, plain_sampler, thought_splitter
 
 Served = Path | dict[str, Any]  # a GGUF file, or the `sample` keys of a server
 

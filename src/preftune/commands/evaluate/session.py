@@ -9,16 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.checks import find_checks
-from preftune.commands.comparing import OneAtATime, answer_cache, comparison_settings
 from preftune.commands.evaluate.inputs import find_held_out, find_models
 from preftune.commands.evaluate.repeats import unrepeated_checks, with_run_weights
 from preftune.commands.evaluate.served import ServedPair, is_served
-from preftune.commands.model_card import write_card
-from preftune.commands.sampling import find_environment, plain_sampler
-from preftune.commands.setup import engine_spec, with_pictures
-from preftune.commands.teacher import as_teacher, find_teacher
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -35,6 +28,7 @@ from preftune.evaluation.stored_run import Evaluation, StoredRun, weights_finger
 from preftune.evaluation.subject import StartCache, Subject
 from preftune.evaluation.trained_prompts import trained_prompts
 from preftune.evaluation.verdict import HARMFUL, Verdict
+from preftune.folders.model_card import write_card
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
@@ -49,6 +43,12 @@ from preftune.sampling.judges.rewards import Judges
 from preftune.sampling.sampler import Sampler
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.teacher import Teacher
+from preftune.setup.arguments import InMemory
+from preftune.setup.checks import find_checks
+from preftune.setup.comparing import OneAtATime, answer_cache, comparison_settings
+from preftune.setup.policy import engine_spec, with_pictures
+from preftune.setup.sampling import find_environment, plain_sampler
+from preftune.setup.teacher import as_teacher, find_teacher
 
 
 @closing_environments()

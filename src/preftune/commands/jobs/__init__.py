@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from preftune.commands.arguments import InMemory, require_model_and_data, set_keys
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.setup.arguments import InMemory, require_model_and_data, set_keys
 
 _HELD_OUT_KEYS = {"data", "holdout", "seed", "stop", "skills", "checks"}
 _FOR_TRAIN = "sample.refill", "sample.overlap", "log.samples"

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import SAMPLING_SECTIONS, InMemory
-from preftune.commands.checks import find_checks
-from preftune.commands.lifecycle import check_unchanged
-from preftune.commands.setup import rendering_keys
-from preftune.commands.train.fitting import dry_run
 from preftune.config import Config
 from preftune.core.job_folders import JobFolder
 from preftune.core.run_folder import RunFolder
 from preftune.data import DataConfig
 from preftune.data.prompts import Prompts
 from preftune.evaluation.checks.suite import Checks
+from preftune.folders.lifecycle import check_unchanged
 from preftune.models.source import ModelSource
 from preftune.objectives import build_objective
+from preftune.run.fitting import dry_run
 from preftune.sampling.config import CLIENT_KEYS
 from preftune.scoring.engine import EngineSpec
+from preftune.setup.arguments import SAMPLING_SECTIONS, InMemory
+from preftune.setup.checks import find_checks
+from preftune.setup.policy import rendering_keys
 from preftune.training.config import EvalConfig
 
 

@@ -12,12 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.comparing import answer_cache
 from preftune.commands.jobs.inputs import Job
-from preftune.commands.lifecycle import claimed, failure_recorded
-from preftune.commands.sampling import find_sampler
-from preftune.commands.setup import find_moved_model
 from preftune.commands.train.session import run_training
 from preftune.config import Config, load_config
 from preftune.core import world
@@ -26,6 +21,7 @@ from preftune.core.errors import Interrupted
 from preftune.core.run_folder import RunFolder
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.subject import StartCache, Subject
+from preftune.folders.lifecycle import claimed, failure_recorded
 from preftune.models.config import LoraConfig
 from preftune.models.device import free_memory
 from preftune.models.source import ModelSource, find_model
@@ -33,6 +29,10 @@ from preftune.parallel.build import build_engine
 from preftune.sampling.journal import Journal
 from preftune.sampling.sampler import Weights
 from preftune.scoring.engine import Engine, EngineSpec
+from preftune.setup.arguments import InMemory
+from preftune.setup.comparing import answer_cache
+from preftune.setup.policy import find_moved_model
+from preftune.setup.sampling import find_sampler
 from preftune.training.stopping import Interruption
 
 _FOR_EACH_RUN = "tokenizer", "processor", "callbacks", "mix_rows", "teacher"  # of the objects from Python

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.arguments import InMemory, with_defaults
 from preftune.commands.jobs import check_settings
-from preftune.commands.train.settings import check_learns_from_samples
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.objectives import build_objective
+from preftune.run.settings import check_learns_from_samples
+from preftune.setup.arguments import InMemory, with_defaults
 
 _BATCH_SIZE = 8  # prompts. Each holds several pairs, and a round has few prompts to take steps with
 

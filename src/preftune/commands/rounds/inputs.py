@@ -8,10 +8,7 @@ from typing import Any
 import numpy as np
 
 from preftune import data
-from preftune.commands.arguments import InMemory
 from preftune.commands.jobs.inputs import Job, as_begun
-from preftune.commands.sampling import check_can_sample, split_prompts, with_token_budget
-from preftune.commands.setup import find_policy, with_pictures
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.errors import InputError
@@ -23,6 +20,9 @@ from preftune.sampling.config import CLIENT_KEYS
 from preftune.sampling.judges.consistency import check_same_judges
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Judges
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import find_policy, with_pictures
+from preftune.setup.sampling import check_can_sample, split_prompts, with_token_budget
 from preftune.training.trackers import check_trackers
 
 

@@ -6,10 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.comparing import job_settings
 from preftune.commands.jobs.session import JobSession
-from preftune.commands.model_card import write_card
 from preftune.commands.rounds.inputs import Rounds, read_rounds
 from preftune.config import Config, load_config
 from preftune.core import world
@@ -26,6 +23,7 @@ from preftune.evaluation.report import write_report, write_rounds_report
 from preftune.evaluation.rounds import round_line, summarize, table_row
 from preftune.evaluation.stored_run import Evaluation, StoredRun
 from preftune.evaluation.subject import Subject
+from preftune.folders.model_card import write_card
 from preftune.models.device import choose_device
 from preftune.objectives.traits import Traits
 from preftune.parallel.job import process_group
@@ -35,6 +33,8 @@ from preftune.sampling.judges.consistency import judged_record, store_judged
 from preftune.sampling.judges.rewards import Group, Rewards
 from preftune.sampling.rows import Row, judge_groups, scored_rows, write_rows
 from preftune.sampling.sampler import Request
+from preftune.setup.arguments import InMemory
+from preftune.setup.comparing import job_settings
 
 
 def run_rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from preftune.commands.arguments import InMemory, require_model_and_data
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
+from preftune.setup.arguments import InMemory, require_model_and_data
 
 _USED_SECTIONS = "model", "data", "sample", "judge", "env"
 _USED_KEYS = {"lora.quantize", "train.pack_tokens"}

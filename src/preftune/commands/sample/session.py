@@ -5,9 +5,6 @@ from __future__ import annotations
 from functools import partial
 from pathlib import Path
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.sampling import find_environment, find_prompts, find_sampler, saved_weights, with_token_budget
-from preftune.commands.setup import with_pictures
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
@@ -24,6 +21,9 @@ from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Group
 from preftune.sampling.rows import Row, judge_groups, scored_rows, unscored_rows, write_rows
 from preftune.sampling.sampler import Request, Weights
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import with_pictures
+from preftune.setup.sampling import find_environment, find_prompts, find_sampler, saved_weights, with_token_budget
 
 
 def run_sampling(config: Config, objects: InMemory, out: Path) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from preftune.commands.arguments import InMemory
 from preftune.commands.sweep.grid import Grid, points_of
-from preftune.commands.train.settings import checked_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.run.settings import checked_settings
+from preftune.setup.arguments import InMemory
 
 
 def sweep(

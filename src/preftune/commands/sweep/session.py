@@ -11,12 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.lifecycle import check_unchanged, claimed
 from preftune.commands.sweep.grid import Point
-from preftune.commands.train.fitting import dry_run
-from preftune.commands.train.identity import check_same_run, identify
-from preftune.commands.train.inputs import Inputs, too_few_held_out
 from preftune.commands.train.session import run_training
 from preftune.config import Config, load_config
 from preftune.core import world
@@ -29,10 +24,15 @@ from preftune.evaluation.history import REPORT
 from preftune.evaluation.ranking import rank, ranking_lines
 from preftune.evaluation.report import write_report
 from preftune.evaluation.stored_run import StoredRun
+from preftune.folders.lifecycle import check_unchanged, claimed
 from preftune.models.device import choose_device, free_memory
 from preftune.objectives.traits import Traits
 from preftune.parallel.job import process_group
+from preftune.run.fitting import dry_run
+from preftune.run.identity import check_same_run, identify
+from preftune.run.inputs import Inputs, too_few_held_out
 from preftune.sampling.judges.consistency import check_same_judges
+from preftune.setup.arguments import InMemory
 from preftune.training.divergence import NotFinite
 from preftune.training.stopping import Interruption
 

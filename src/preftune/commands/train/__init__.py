@@ -1,14 +1,14 @@
-"""`preftune train`. `inputs.py` reads and checks, `session.py` runs, and `monitor.py` evaluates the run."""
+"""`preftune train`. This file checks the settings, and `session.py` puts the parts of `preftune.run` together."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.train.settings import checked_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import Run
+from preftune.run.settings import checked_settings
+from preftune.setup.arguments import InMemory
 
 
 def train(config: Config, objects: InMemory, resume: bool, started: float) -> Run:

@@ -10,26 +10,19 @@ from pathlib import Path
 
 import torch
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.lifecycle import claimed, failure_recorded
-from preftune.commands.model_folder import (
-    WriteError,
-    model_files,
-    rounding_of,
-    write_run_model,
-)
-from preftune.commands.train.fitting import fit
-from preftune.commands.train.inputs import Inputs, read_inputs
-from preftune.commands.train.monitor import Monitor
-from preftune.commands.train.record import RunRecord
-from preftune.commands.train.sample_log import SampleLog
-from preftune.commands.train.sources import build_sources
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import RunError, first_line
 from preftune.core.run_folder import RunFolder
 from preftune.core.types import Totals
+from preftune.folders.lifecycle import claimed, failure_recorded
+from preftune.folders.model_folder import (
+    WriteError,
+    model_files,
+    rounding_of,
+    write_run_model,
+)
 from preftune.models.device import choose_device
 from preftune.models.precision import dtype_name
 from preftune.models.quantized import check_quantizer
@@ -37,12 +30,19 @@ from preftune.models.rounding import Rounding
 from preftune.objectives import build_objective
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
+from preftune.run.fitting import fit
+from preftune.run.inputs import Inputs, read_inputs
+from preftune.run.monitor import Monitor
+from preftune.run.record import RunRecord
+from preftune.run.sample_log import SampleLog
+from preftune.run.sources import build_sources
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.sampler import Weights
 from preftune.scoring.engine import Engine, EngineSpec
 from preftune.scoring.memory import advice, is_out_of_memory, within_memory
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
+from preftune.setup.arguments import InMemory
 from preftune.training.lean import check_8bit_kernel
 from preftune.training.loop import Listener, Loop, Validation
 from preftune.training.step import Source

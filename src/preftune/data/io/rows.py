@@ -59,7 +59,7 @@ class PromptsAlone(InputError):
     """The data has no answers to be found, and may be meant for a judge."""
 
 
-PASS_A_JUDGE = "To learn from prompts alone, pass --judge to `preftune train`."
+PASS_A_JUDGE = "To learn from prompts alone, pass --judge to `preftune train`, or use the objective distill."
 
 
 @dataclass

@@ -12,11 +12,6 @@ from typing import Any
 import torch
 
 from preftune import data
-from preftune.commands.comparing import answer_cache, comparison_settings
-from preftune.commands.model_card import write_card
-from preftune.commands.model_folder import rounding_of
-from preftune.commands.sampling import plain_sampler
-from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, Interrupted, RunError, first_line
@@ -35,8 +30,11 @@ from preftune.evaluation.stored_run import Evaluation, StoredRun
 from preftune.evaluation.subject import StartCache, Subject
 from preftune.evaluation.summary import samples_line, verdict_lines
 from preftune.evaluation.trained_prompts import store_trained_prompts
+from preftune.folders.model_card import write_card
+from preftune.folders.model_folder import rounding_of
 from preftune.objectives.traits import Traits
 from preftune.parallel.dims import ParallelDims
+from preftune.run.inputs import Inputs
 from preftune.sampling.client import ServerError
 from preftune.sampling.generation import GenerationError
 from preftune.sampling.journal import Journal
@@ -44,6 +42,8 @@ from preftune.sampling.sampler import Sampler, Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference
+from preftune.setup.comparing import answer_cache, comparison_settings
+from preftune.setup.sampling import plain_sampler
 from preftune.training.config import HARMED
 from preftune.training.criterion import Criterion
 from preftune.training.loop import Validation

@@ -13,11 +13,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers.dynamic_module_utils import custom_object_save
 
-from preftune.commands.model_card import write_card
 from preftune.core import world
 from preftune.core.errors import RunError, first_line
 from preftune.core.paths import file_digest, sync_folder
 from preftune.core.run_folder import RunFolder
+from preftune.folders.model_card import write_card
 from preftune.models.architecture import unwrapped
 from preftune.models.carried import add_extra_weights, copy_processor_files, keep_extra_weights
 from preftune.models.precision import DTYPES, dtype_name

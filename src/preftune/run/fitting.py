@@ -10,14 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.lifecycle import quiet
-from preftune.commands.train.inputs import Inputs, read_inputs
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.types import Example
+from preftune.folders.lifecycle import quiet
 from preftune.models.architecture import unshared_layers
 from preftune.models.config import LoraConfig
 from preftune.models.device import available_memory, has_bf16
@@ -28,9 +26,11 @@ from preftune.planning.choice import make_plan
 from preftune.planning.estimate import Plan, Workload
 from preftune.planning.hardware import GPUS, Hardware, known_gpu
 from preftune.planning.sizes import DataSize, ModelSize, SamplingSize, TeacherSize
+from preftune.run.inputs import Inputs, read_inputs
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.scoring.engine import EngineSpec
+from preftune.setup.arguments import InMemory
 from preftune.training.config import REHEARSAL
 
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.

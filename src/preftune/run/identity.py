@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from preftune.commands.lifecycle import check_unchanged
-from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.run_folder import RunFolder
+from preftune.folders.lifecycle import check_unchanged
 from preftune.models.config import LoraConfig
 from preftune.parallel.dims import ParallelDims
+from preftune.run.inputs import Inputs
 from preftune.sampling.config import CLIENT_KEYS
 
 

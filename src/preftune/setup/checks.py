@@ -12,10 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.lifecycle import quiet
-from preftune.commands.sampling import stop_tokens
-from preftune.commands.setup import read_for, rendering_keys
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -30,10 +26,14 @@ from preftune.evaluation.checks.judged import JudgedCheck
 from preftune.evaluation.checks.scored import ScoredCheck, text_examples
 from preftune.evaluation.checks.skills import Skills
 from preftune.evaluation.checks.suite import Checks
+from preftune.folders.lifecycle import quiet
 from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
 from preftune.sampling.episodes.turn_format import TurnFormat
 from preftune.sampling.judges.finding import find_judges
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import read_for, rendering_keys
+from preftune.setup.sampling import stop_tokens
 from preftune.training.config import CheckConfig
 
 _PROSE = ".txt", ".md", ".rst"

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from preftune.commands.arguments import InMemory, require_model_and_data, set_keys, with_defaults
-from preftune.commands.attempts import with_attempts_for
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
@@ -21,6 +19,8 @@ from preftune.objectives import Objective, build_objective, custom
 from preftune.objectives.policy_gradient import PolicyGradient
 from preftune.objectives.term import BUILTINS
 from preftune.sampling.config import CLIENT_KEYS
+from preftune.setup.arguments import InMemory, require_model_and_data, set_keys, with_defaults
+from preftune.setup.attempts import with_attempts_for
 from preftune.training.config import REHEARSAL, MixConfig
 
 _BATCH_SIZE = 8  # prompts. Each has several answers

@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from preftune.commands.sampling import continues
-from preftune.commands.setup import loaded_engine
 from preftune.config import Config
 from preftune.core.paths import cache_root
 from preftune.evaluation.held_out import HeldOut
@@ -17,6 +15,8 @@ from preftune.objectives.traits import Traits
 from preftune.sampling.config import as_list
 from preftune.sampling.sampler import Weights
 from preftune.scoring.engine import Engine, EngineSpec
+from preftune.setup.policy import loaded_engine
+from preftune.setup.sampling import continues
 from preftune.training import rehearsal
 from preftune.training.config import REHEARSAL, MixConfig
 

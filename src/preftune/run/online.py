@@ -6,18 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.sampling import (
-    check_can_sample,
-    find_environment,
-    find_prompts,
-    find_sampler,
-    split_prompts,
-    with_token_budget,
-    without,
-)
-from preftune.commands.train.corpora import stored_config
-from preftune.commands.train.settings import distills
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import RunFolder
@@ -26,11 +14,23 @@ from preftune.data.prompts import Prompts
 from preftune.models.source import ModelSource
 from preftune.objectives import Objective
 from preftune.parallel.dims import ParallelDims
+from preftune.run.corpora import stored_config
+from preftune.run.settings import distills
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.metrics import NAMES
 from preftune.sampling.judges.rewards import Judges
 from preftune.sampling.server import ServerSampler
 from preftune.scoring.engine import EngineSpec
+from preftune.setup.arguments import InMemory
+from preftune.setup.sampling import (
+    check_can_sample,
+    find_environment,
+    find_prompts,
+    find_sampler,
+    split_prompts,
+    with_token_budget,
+    without,
+)
 from preftune.training.sampled import SampledBatches
 
 

@@ -10,9 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.peft_config import peft_targets
-from preftune.commands.stored_runs import as_recorded
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.moved import moved_path
@@ -20,6 +17,7 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.yaml_text import read_yaml
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts
+from preftune.folders.stored_runs import as_recorded
 from preftune.models.config import ModelConfig
 from preftune.models.device import choose_device, free_memory, has_bf16
 from preftune.models.lora import check_lora
@@ -29,6 +27,8 @@ from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.parallel.dims import check_dims
 from preftune.scoring.engine import Engine, EngineSpec, whole_engine
+from preftune.setup.arguments import InMemory
+from preftune.setup.peft_config import peft_targets
 
 Read = TypeVar("Read", Corpus, Prompts)
 

@@ -6,9 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.attempts import with_attempts_for
-from preftune.commands.setup import read_corpus
 from preftune.config import Config, load_config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -17,6 +14,9 @@ from preftune.data import Corpus
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.models.source import ModelSource
 from preftune.objectives import Objective
+from preftune.setup.arguments import InMemory
+from preftune.setup.attempts import with_attempts_for
+from preftune.setup.policy import read_corpus
 
 Counts = dict[str, dict[str, int]]  # by split
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from preftune.commands.arguments import InMemory
-from preftune.commands.setup import read_for, rendering_keys
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
@@ -31,6 +29,8 @@ from preftune.sampling.served_teacher import ServedTeacher, served_context, serv
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.reference import LiveReference
 from preftune.scoring.teacher import LocalTeacher, Teacher
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import read_for, rendering_keys
 
 
 @dataclass(frozen=True)

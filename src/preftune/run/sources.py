@@ -8,21 +8,21 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 
-from preftune.commands.comparing import answer_cache
-from preftune.commands.sampling import continues, plain_sampler
-from preftune.commands.train.inputs import Inputs
 from preftune.core.console import log, progress
 from preftune.core.types import Example, Needs
 from preftune.evaluation.settings import Sampling
 from preftune.evaluation.subject import StartCache, Subject
 from preftune.objectives import Objective
 from preftune.parallel.build import build_engine
+from preftune.run.inputs import Inputs
 from preftune.sampling.sampler import Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
 from preftune.scoring.reference import SYNC_ALPHA, DataReference, LiveReference, PrecomputedReference, Reference
 from preftune.scoring.teacher import STATES, LocalTeacher, Teacher
+from preftune.setup.comparing import answer_cache
+from preftune.setup.sampling import continues, plain_sampler
 from preftune.training.batches import BatchSource
 from preftune.training.criterion import Criterion
 from preftune.training.rehearsal import RehearsalBatches

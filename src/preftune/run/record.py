@@ -7,15 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.lifecycle import differences
-from preftune.commands.model_folder import (
-    model_damage,
-    save_base_files,
-)
-from preftune.commands.sampling import stop_tokens
-from preftune.commands.stored_runs import record_entries
-from preftune.commands.train.identity import check_same_run, identify
-from preftune.commands.train.inputs import Inputs
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -24,10 +15,19 @@ from preftune.core.run_folder import SAMPLES, RunFolder
 from preftune.core.yaml_text import dump_yaml, read_yaml
 from preftune.data import custom_template
 from preftune.evaluation.stored_run import StoredRun
+from preftune.folders.lifecycle import differences
+from preftune.folders.model_folder import (
+    model_damage,
+    save_base_files,
+)
+from preftune.folders.stored_runs import record_entries
 from preftune.models.precision import dtype_name
 from preftune.planning.estimate import Plan
+from preftune.run.identity import check_same_run, identify
+from preftune.run.inputs import Inputs
 from preftune.sampling.judges.consistency import check_same_judges
 from preftune.scoring.engine import Engine
+from preftune.setup.sampling import stop_tokens
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.stopping import EarlyStop
 from preftune.training.trackers import Trackers, rewindable

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from preftune.commands.gguf.programs import FLOATS, SLOTS, Converter, serving
 from preftune.core.types import Example
+from preftune.gguf.programs import FLOATS, SLOTS, Converter, serving
 from preftune.models.config import LoraConfig
 from preftune.models.device import free_memory
 from preftune.models.loading import ModelSpec, load_model

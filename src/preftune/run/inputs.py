@@ -15,16 +15,6 @@ import numpy as np
 import torch
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.checks import find_checks
-from preftune.commands.sampling import find_sampler
-from preftune.commands.setup import find_policy, with_pictures
-from preftune.commands.stored_runs import as_recorded
-from preftune.commands.teacher import TeacherSpec, find_teacher
-from preftune.commands.train.corpora import read_corpora, stored_config
-from preftune.commands.train.mix import MixInputs, read_mix
-from preftune.commands.train.online import online_metric_names, read_prompt_splits, sampled_batches
-from preftune.commands.train.settings import check_sources, has_judge, is_online, named_for, with_mix_contexts
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean
@@ -35,6 +25,7 @@ from preftune.data import Corpus, path_and_split
 from preftune.data.prompts import Prompts
 from preftune.evaluation.checks.suite import Checks
 from preftune.evaluation.verdict import FEWEST_PROMPTS
+from preftune.folders.stored_runs import as_recorded
 from preftune.models.config import LoraConfig
 from preftune.models.loading import check_trainable, mention_limits
 from preftune.models.processor import find_processor
@@ -42,10 +33,19 @@ from preftune.models.source import ModelSource, find_reference
 from preftune.objectives import Objective
 from preftune.objectives.traits import Traits
 from preftune.parallel.dims import ParallelDims, check_dims
+from preftune.run.corpora import read_corpora, stored_config
+from preftune.run.mix import MixInputs, read_mix
+from preftune.run.online import online_metric_names, read_prompt_splits, sampled_batches
+from preftune.run.settings import check_sources, has_judge, is_online, named_for, with_mix_contexts
 from preftune.sampling.sampler import Sampler
 from preftune.scoring.config import ReferenceConfig
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
+from preftune.setup.arguments import InMemory
+from preftune.setup.checks import find_checks
+from preftune.setup.policy import find_policy, with_pictures
+from preftune.setup.sampling import find_sampler
+from preftune.setup.teacher import TeacherSpec, find_teacher
 from preftune.training.batches import BatchSource, CorpusBatches, EvalBatches
 from preftune.training.config import REHEARSAL, CheckpointConfig, MixConfig
 from preftune.training.sampled import SampledBatches

@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.setup import engine_spec, loaded_engine, read_for
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -37,6 +35,8 @@ from preftune.sampling.reloading import Reloader
 from preftune.sampling.sampler import Sampler, Weights
 from preftune.sampling.server import ServerSampler
 from preftune.sampling.thinking import ThoughtSplitter
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import engine_spec, loaded_engine, read_for
 
 _HOLDOUT, _MOST_HELD_OUT = 0.2, 500
 THINKING_TOKENS = 8192  # the default of sample.max_tokens for a thinking model

@@ -8,10 +8,6 @@ from typing import Any
 import numpy as np
 
 from preftune import data
-from preftune.commands.arguments import InMemory
-from preftune.commands.sampling import thought_splitter
-from preftune.commands.setup import read_for
-from preftune.commands.train.settings import mix_data, mix_objective, named_for
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -20,6 +16,10 @@ from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts, read_prompts
 from preftune.models.source import ModelSource
 from preftune.objectives import Objective, build_objective
+from preftune.run.settings import mix_data, mix_objective, named_for
+from preftune.setup.arguments import InMemory
+from preftune.setup.policy import read_for
+from preftune.setup.sampling import thought_splitter
 from preftune.training import rehearsal
 from preftune.training.batches import CorpusBatches
 from preftune.training.config import REHEARSAL, MixConfig, TrainConfig
