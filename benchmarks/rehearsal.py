@@ -13,18 +13,35 @@ import statistics
 import sys
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import forgetting
 
 import preftune
 from preftune.core.process import tune_process
-from preftune.training import rehearsal
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = Path(__file__).parents[1] / "examples" / "data" / "prompts.jsonl"
-LOSSES = {"forward": {"name": "distill", "beta": 0.0}, "reverse": {"name": "distill", "beta": 1.0}, "sft": "sft"}
-VARIANTS = "none", "sft-1", "sft-4", "reverse-4", "forward-1", "forward-4", "forward-16"  # a loss and its weight
+FORWARD = {"name": "distill", "beta": 0.0}
+LOSSES = {
+    "sft": "sft",
+    "forward": FORWARD,
+    "reverse": {"name": "distill", "beta": 1.0},
+    "cold": FORWARD | {"temperature": 0.4},
+    "both": [FORWARD, {"name": "sft", "weight": 0.25}],
+}
+# Each is a loss and its weight.
+VARIANTS = [
+    "none",
+    "sft-0.25",
+    "sft-1",
+    "sft-4",
+    "forward-1",
+    "forward-4",
+    "forward-16",
+    "reverse-4",
+    "cold-1",
+    "both-2",
+]
 
 
 def train(variant: str, out: Path) -> dict[str, Any]:
@@ -32,18 +49,17 @@ def train(variant: str, out: Path) -> dict[str, Any]:
     rows = map(json.loads, PROMPTS.read_text(encoding="utf-8").splitlines())
     loss, _, weight = variant.partition("-")
     if not (out / "model").exists():
-        with mock.patch.object(rehearsal, "OBJECTIVE", LOSSES.get(loss)):
-            preftune.train(
-                model=MODEL,
-                data=[{"prompt": row["prompt"], "completion": row["answer"]} for row in rows],
-                out=out,
-                objective="sft",
-                train={"batch_size": 8, "max_steps": 25, "rehearse": bool(weight)},
-                mix={"rehearse": {"weight": float(weight)}} if weight else {},
-                optim={"lr": 1e-4},
-                eval={"skills": False, "samples": 0},
-                checkpoint={"keep_last": 0},
-            )
+        preftune.train(
+            model=MODEL,
+            data=[{"prompt": row["prompt"], "completion": row["answer"]} for row in rows],
+            out=out,
+            objective="sft",
+            train={"batch_size": 8, "max_steps": 25, "rehearse": bool(weight)},
+            mix={"rehearse": {"objective": LOSSES[loss], "weight": float(weight)}} if weight else {},
+            optim={"lr": 1e-4},
+            eval={"skills": False, "samples": 0},
+            checkpoint={"keep_last": 0},
+        )
     lines = map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines())
     return [line for line in lines if line["split"] == "val"][-1]
 

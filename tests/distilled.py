@@ -75,6 +75,15 @@ def sft_loss(model, rows):
     return -torch.cat([answer_logps(model, row, "completion") for row in rows]).mean()
 
 
+def answers_nll(model, rows):
+    """The mean over the tokens of rows in the sampled form."""
+    answers = [(row, answer) for row in rows for answer in row["answers"]]
+    logits = torch.cat([logits_of(model, row, answer) for row, answer in answers])
+    return torch.nn.functional.cross_entropy(
+        logits, torch.tensor([id for _, one in answers for id in one["token_ids"]])
+    )
+
+
 def dpo_loss(model, start, rows):
     def ratio(row, side):
         return answer_logps(model, row, side).sum() - answer_logps(start, row, side).sum().detach()

@@ -10,6 +10,7 @@ import torch
 from distilled import (
     CHATS,
     IN_ORDER,
+    answers_nll,
     as_sampled,
     assert_follows,
     batch_of,
@@ -20,6 +21,7 @@ from distilled import (
     sft_loss,
     teacher_in,
 )
+from evaluation import cases
 from evaluation.cases import result_of
 from online import PROMPTS, graded, plain_loss, samples_of
 from runs import Crash, assert_identical, column, crash_at
@@ -33,6 +35,8 @@ from preftune.training import rehearsal
 
 PAIRS = tiny.pairs(12)
 GENERAL = [{"prompt": row["prompt"]} for row in tiny.pairs(5, 11)]
+BY_KL = {"rehearse": {"objective": {"name": "distill", "beta": 0}}}
+ADAM = {"name": "adamw", "lr": 1e-2}
 
 
 @pytest.fixture
@@ -116,24 +120,32 @@ def greedy_rows(folder):
     return rows
 
 
-def test_rehearsal_is_the_forward_kl_from_the_start_on_its_own_answers(mixed, speaker, general):
-    run, rows = mixed(train={"rehearse": general, "max_steps": 4}), greedy_rows(speaker)
+@pytest.mark.parametrize("mix", [{}, BY_KL], ids=["sft", "distill"])
+def test_rehearsal_learns_the_starts_own_answers_or_its_distribution_on_them(mixed, speaker, general, mix):
+    run, rows = mixed(train={"rehearse": general, "max_steps": 4}, mix=mix), greedy_rows(speaker)
 
     def losses(model, start, step):
-        kept = distill_loss(model, start, batch_of(rows, step, 2), beta=0)
-        return {
-            "loss": (1, dpo_loss(model, start, batch_of(PAIRS, step, 4))),
-            "mix/rehearse/loss": (rehearsal.WEIGHT, kept),
-        }
+        batch = batch_of(rows, step, 2)
+        kept = distill_loss(model, start, batch, beta=0) if mix else answers_nll(model, batch)
+        return {"loss": (1, dpo_loss(model, start, batch_of(PAIRS, step, 4))), "mix/rehearse/loss": (1, kept)}
 
     assert column(run, "mix/rehearse/loss")[-1] > 1e-5
     assert_follows(run, speaker, losses)
 
 
+def test_a_loop_in_the_starts_answer_is_not_rehearsed(mixed, speaker, general, tmp_path):
+    looping = mixed("looping", data=cases.looping(40), objective="sft", optim=ADAM, train={"max_steps": 30})
+    run = mixed(model=looping.model_path, train={"rehearse": general})
+    assert all(
+        len(row["answers"][0]["token_ids"]) == rehearsal.ANSWER_TOKENS for row in greedy_rows(looping.model_path)
+    )
+    assert column(run, "mix/rehearse/tokens")[:2] == [2 * rehearsal.OPENING_TOKENS] * 2
+
+
 def test_a_second_run_takes_the_starts_answers_and_outputs_from_the_cache(mixed, general, monkeypatch, caplog):
-    first = mixed(train={"rehearse": general})
+    first = mixed(train={"rehearse": general}, mix=BY_KL)
     monkeypatch.setattr(LocalSampler, "sample", lambda *_: pytest.fail("the start answered again"))
-    assert_identical(mixed("second", train={"rehearse": general}), first)
+    assert_identical(mixed("second", train={"rehearse": general}, mix=BY_KL), first)
     assert "rehearsal: 0 batches computed, 3 read from the cache" in caplog.text
 
 
@@ -141,7 +153,7 @@ def test_in_bf16_the_starts_outputs_take_half_the_disk_and_lose_nothing(mixed, s
     def run_in(precision):
         before = set(own_cache.glob("reference/*.sqlite"))
         model = {"path": speaker, "precision": precision}
-        run = mixed(precision, model=model, data=CHATS, objective="sft", train={"rehearse": general})
+        run = mixed(precision, model=model, data=CHATS, objective="sft", train={"rehearse": general}, mix=BY_KL)
         (file,) = set(own_cache.glob("reference/*.sqlite")) - before
         with closing(sqlite3.connect(file)) as database:
             (size,) = database.execute("SELECT SUM(LENGTH(value) - 8) FROM scores").fetchone()
@@ -235,6 +247,7 @@ def test_from_the_command_line_with_columns_and_an_objectives_parameter(command,
         ({"mix": {"c": {"data": "absent.jsonl", "objective": "sft"}}}, r"mix\.c.*absent\.jsonl"),
         ({"mix": {"a/b": {"data": CHATS}}}, "cannot name a source"),
         ({"mix": {"rehearse": {"weight": 2}}}, r"Set train\.rehearse"),
+        ({"train": {"rehearse": True}, "mix": {"rehearse": {"objective": "kto"}}}, r"rehearse\.objective: .* Use sft"),
         ({"train": {"rehearse": "absent.txt"}}, r"train\.rehearse.*absent\.txt"),
     ],
 )

@@ -3,14 +3,23 @@
 import pytest
 import tiny
 from commands.test_distill import QUESTIONS, on_file, on_samples
-from commands.test_mix import GENERAL, PAIRS, greedy_rows
-from distilled import CHATS, IN_ORDER, assert_follows, batch_of, distill_loss, dpo_loss, sft_loss, teacher_in
+from commands.test_mix import BY_KL, GENERAL, PAIRS, greedy_rows
+from distilled import (
+    CHATS,
+    IN_ORDER,
+    answers_nll,
+    assert_follows,
+    batch_of,
+    distill_loss,
+    dpo_loss,
+    sft_loss,
+    teacher_in,
+)
 from parallel.launch import Launch
 from runs import weights_in
 from trainer.test_trainer import PLAIN, assert_plain, mixed_steps
 
 import preftune
-from preftune.training import rehearsal
 
 LAYOUTS = "replicate", "shard", "tensor", "pipeline"
 BETAS = {"replicate": 1, "shard": 0, "tensor": 0.3, "pipeline": 0.6}
@@ -32,6 +41,7 @@ def launch(speaker, teacher, tmp_path_factory):
         jobs[f"file {layout}"] = own | {"teacher": teacher, "data": CHATS, "objective": {"beta": BETAS[layout]}}
         jobs[f"mix {layout}"] = own | {"data": PAIRS, "mix": {"c": {"data": CHATS, "objective": "sft", "weight": 0.3}}}
         jobs[f"mix {layout}"] |= rehearsing if layout in LAYOUTS[:2] else {}
+    jobs["mix shard"]["mix"] |= BY_KL
     sampled = {"data": QUESTIONS, "sample": {"max_tokens": 12}, "log": {"samples": 1}, "eval": {"holdout": 0.4}}
     jobs["sampled"] = common | sampled | {"teacher": teacher, "parallel": {"shard": 2}}
     jobs["context"] = jobs["file shard"] | {"parallel": {"context": 2}}
@@ -70,7 +80,9 @@ def test_a_mixture(launch, speaker, layout):
         own = {"loss": (1, dpo_loss(model, start, batch_of(PAIRS, step, 4)))}
         own["mix/c/loss"] = 0.3, sft_loss(model, batch_of(CHATS, step, 4))
         if layout in LAYOUTS[:2]:
-            own["mix/rehearse/loss"] = rehearsal.WEIGHT, distill_loss(model, start, batch_of(rows, step, 2), beta=0)
+            batch = batch_of(rows, step, 2)
+            kept = distill_loss(model, start, batch, beta=0) if layout == "shard" else answers_nll(model, batch)
+            own["mix/rehearse/loss"] = 1, kept
         return own
 
     assert_follows(finished(launch, f"mix {layout}"), speaker, losses)

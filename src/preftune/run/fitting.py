@@ -31,7 +31,6 @@ from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.scoring.engine import EngineSpec
 from preftune.setup.arguments import InMemory
-from preftune.training.config import REHEARSAL
 
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
 _SURELY_TOO_LARGE = 1.1
@@ -100,7 +99,8 @@ class Planner:
             return TeacherSize(ModelSize.of(other.source, LoraConfig()), quantize)
         if inputs.teacher is not None and inputs.teacher.is_start:
             return TeacherSize(ModelSize.of(inputs.policy.source, LoraConfig()), is_start=True)
-        return TeacherSize(None) if inputs.teacher or REHEARSAL in inputs.mix else None
+        distills = inputs.teacher or any(own.objective.distill for own in inputs.mix.values())
+        return TeacherSize(None) if distills else None
 
     def _sampling(self) -> SamplingSize | None:
         if (online := self._inputs.online) is None:

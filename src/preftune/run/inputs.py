@@ -132,8 +132,8 @@ def read_inputs(
     if objective.distill or any(own.objective.distill for name, own in mix.items() if name != REHEARSAL):
         teacher = find_teacher(config, objects, policy, tokenizer, processes)
         contexts = _add_contexts(teacher, config, objects, corpora if objective.distill else {}, mix, source, tokenizer)
-    if REHEARSAL in mix and config.parallel.context > 1:
-        raise InputError("parallel.context: rehearsal does not split a pack's tokens. Use parallel.shard instead.")
+    if REHEARSAL in mix and mix[REHEARSAL].objective.distill and config.parallel.context > 1:
+        raise InputError("parallel.context: distill does not split a pack's tokens. Remove mix.rehearse.objective.")
 
     if template := data.custom_template(config.data):
         tokenizer = copy.deepcopy(tokenizer)
@@ -329,13 +329,13 @@ def _resolved(
 
 
 def _resolved_source(name: str, entry: MixConfig, read: MixInputs) -> MixConfig:
-    entry = entry.with_values(weight=read.weight, batch_size=read.batch_size)
+    entry = entry.with_values(weight=read.weight, batch_size=read.batch_size, objective=read.objective.spec())
     if name == REHEARSAL:
         return entry
     given = entry.data
     if isinstance(given, dict):
         given = given | {key: _anchored(given[key]) for key in ("path", "image_root") if key in given}
-    return entry.with_values(data=_anchored(given), objective=read.objective.spec())
+    return entry.with_values(data=_anchored(given))
 
 
 def _is_no_template_file(name: str) -> bool:

@@ -83,6 +83,8 @@ def _read_rehearsal(config: Config, source: ModelSource, tokenizer: Any, held_ou
     if source.rewards:
         raise InputError("train.rehearse: a reward model writes no answers to keep. Remove it.")
     entry, settings = config.mix.get(REHEARSAL, MixConfig()), mix_data(config, REHEARSAL)
+    with named_for(REHEARSAL):
+        objective = _rehearsal_objective(entry.objective)
     if config.train.rehearse is True:  # some have a system message or several turns, which not every model takes
         settings = settings.with_values(path=str(rehearsal.PROMPTS), invalid="drop", overlong="drop")
     with named_for(REHEARSAL):
@@ -90,7 +92,7 @@ def _read_rehearsal(config: Config, source: ModelSource, tokenizer: Any, held_ou
         prompts = prompts.within(_without(prompts.corpus, held_out, "rehearsal prompts"))
     thinks = thought_splitter(config.data, source, tokenizer).expects_thought(prompts.corpus[0].prompt.tolist())
     return MixInputs(
-        build_objective(rehearsal.OBJECTIVE),
+        objective,
         prompts.corpus,
         entry.weight or rehearsal.WEIGHT,
         entry.batch_size or max(config.train.batch_size // 2, 1),
@@ -98,6 +100,17 @@ def _read_rehearsal(config: Config, source: ModelSource, tokenizer: Any, held_ou
         prompts,
         rehearsal.THINKING_TOKENS if thinks else rehearsal.ANSWER_TOKENS,
     )
+
+
+def _rehearsal_objective(given: Any) -> Objective:
+    if isinstance(given, dict):
+        given = {"name": rehearsal.OBJECTIVE} | given
+    objective = build_objective(given or rehearsal.OBJECTIVE)
+    spec = objective.spec()
+    names = {entry["name"] for entry in (spec if isinstance(spec, list) else [spec])}
+    if not names <= {"sft", "distill"} or (objective.distill and objective.distill.on_policy):
+        raise InputError("objective: rehearsal learns the start's own answers. Use sft, or distill without on_policy.")
+    return objective
 
 
 def _without(corpus: Corpus, held_out: np.ndarray, name: str) -> Corpus:

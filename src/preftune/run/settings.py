@@ -165,10 +165,10 @@ def check_sources(config: Config, objects: InMemory, objective: Objective) -> No
     sources = {"data": (objective, config.data)}
     for name, entry in config.mix.items():
         if name == REHEARSAL:
-            if not config.train.rehearse or entry.data or entry.objective or name in objects.mix_rows:
+            if not config.train.rehearse or entry.data or name in objects.mix_rows:
                 raise InputError(
-                    f"mix.{name} is the source that train.rehearse adds, and takes only its weight, batch_size and "
-                    "columns. Set train.rehearse, or give your own source another name."
+                    f"mix.{name} is the source that train.rehearse adds, and takes its prompts from there. "
+                    "Set train.rehearse, or give your own source another name."
                 )
             continue
         with named_for(name):

@@ -10,6 +10,7 @@ from itertools import chain
 
 from preftune.core.console import log, progress
 from preftune.core.types import Example, Needs
+from preftune.evaluation.samples import loops
 from preftune.evaluation.settings import Sampling
 from preftune.evaluation.subject import StartCache, Subject
 from preftune.objectives import Objective
@@ -25,7 +26,7 @@ from preftune.setup.comparing import answer_cache
 from preftune.setup.sampling import continues, plain_sampler
 from preftune.training.batches import BatchSource
 from preftune.training.criterion import Criterion
-from preftune.training.rehearsal import RehearsalBatches
+from preftune.training.rehearsal import OPENING_TOKENS, RehearsalBatches
 from preftune.training.step import Source
 from preftune.training.stopping import Interruption
 
@@ -40,7 +41,8 @@ def build_sources(
 
     def criterion(objective: Objective, batches: BatchSource, reference: Callable[[], Reference]) -> Criterion:
         if isinstance(batches, RehearsalBatches):
-            return Criterion(policy, objective, teacher=models.rehearsal_teacher(batches))
+            models.answer(batches)
+            return Criterion(policy, objective, teacher=models.start_on(batches) if objective.distill else None)
         own = reference() if objective.needs.reference else None
         return Criterion(
             policy, objective, own, models.teacher if objective.distill else None, batches.corpus.max_tokens
@@ -109,8 +111,8 @@ class _FrozenModels:
         title = "Reference log-probabilities"
         return self._filled(engine, objective.needs, fingerprint, source, list(held_out), with_probes, title)
 
-    def rehearsal_teacher(self, batches: RehearsalBatches) -> Teacher:
-        """Have the start answer the prompts, and keep its states on those answers, so that no copy of it is held."""
+    def answer(self, batches: RehearsalBatches) -> None:
+        """Have the start answer the prompts of rehearsal, or find its answers in the cache."""
         inputs, fingerprint, prompts = self.inputs, self.fingerprints["model"], batches.used
         through = inputs.online.sampler if inputs.online else inputs.server
         must_stop = self.interruption.own_reason
@@ -122,11 +124,21 @@ class _FrozenModels:
             answers = start.cached("rehearsal").sample(prompts, sampling, title="answering the rehearsal prompts")
         finally:
             start.save_cache()
-        batches.answers = {prompt.key: answer.tokens for prompt, answer in zip(prompts, answers, strict=True)}
+        kept = [answer.tokens[:OPENING_TOKENS] if loops(answer) else answer.tokens for answer in answers]
+        if looping := sum(map(loops, answers)):
+            log.info(
+                f"Of the start's answers, {looping:,} loop. Only their first {OPENING_TOKENS} tokens are rehearsed."
+            )
+        batches.answers = {prompt.key: tokens for prompt, tokens in zip(prompts, kept, strict=True)}
+
+    def start_on(self, batches: RehearsalBatches) -> Teacher:
+        """Return the start as a teacher. Its states on these batches are cached, so that no copy of it is held."""
         if self.policy.scorer.path == "forward":  # its states are whole rows of logits, too large to keep
             return LocalTeacher.of(self._start, {})
         title = "The start's outputs for rehearsal"
-        states = self._filled(self.policy, STATES, fingerprint, batches, [], lambda batch: [batch], title)
+        states = self._filled(
+            self.policy, STATES, self.fingerprints["model"], batches, [], lambda batch: [batch], title
+        )
         return LocalTeacher(states, self.policy, {})
 
     def _filled(

@@ -77,9 +77,9 @@ class MixConfig(Section):
     data: str | list[str] | dict[str, Any] | None = None
     """The source's file or files, or a group of the `data` keys."""
     objective: Any = None
-    """As `objective`. Default: the run's own."""
+    """As `objective`. Default: the run's own, and for `rehearse` `sft`."""
     weight: float | None = Field(default=None, gt=0)
-    """The factor on its loss. Default: 1, and for `rehearse` 4."""
+    """The factor on its loss. Default: 1."""
     batch_size: int | None = Field(default=None, gt=0)
     """Its examples in each step. Default: `train.batch_size`, and for `rehearse` half of that."""
     columns: dict[str, str] = Field(default_factory=dict)

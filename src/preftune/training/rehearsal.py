@@ -15,9 +15,9 @@ from preftune.training.config import TrainConfig
 
 # Model-written. A stored run resumes only on the prompts that it began with, so this file stays as it is.
 PROMPTS = Path(__file__).with_name("rehearsal_prompts.jsonl")
-OBJECTIVE = {"name": "distill", "beta": 0.0}  # KL(start || model), which punishes forgetting any answer of the start
-WEIGHT = 4.0  # docs/rehearsal.md has the experiment
+OBJECTIVE, WEIGHT = "sft", 1.0  # docs/rehearsal.md has the experiment that chose them
 ANSWER_TOKENS, THINKING_TOKENS = 64, 1024  # a cut answer does no harm, since nothing teaches the model to end there
+OPENING_TOKENS = 16  # that are kept of an answer that loops, or the model would learn to loop
 
 
 class RehearsalBatches(CorpusBatches):
