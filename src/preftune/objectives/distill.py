@@ -23,7 +23,7 @@ class Distill(Term):
     logs_rewards = False
     beta_restrains = False
     judged_by = "loss"
-    default_lrs = 5e-6, 5e-5
+    default_lrs = 1e-6, 1e-5  # the first is TRL's. Five times as much harmed SmolLM2-135M
 
     beta: float = Field(default=1.0, ge=0, le=1)
     temperature: Positive = 1.0
