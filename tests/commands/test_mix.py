@@ -1,6 +1,7 @@
 """Further sources beside the main one, and rehearsal."""
 
 import json
+import re
 import sqlite3
 from contextlib import closing
 
@@ -140,6 +141,18 @@ def test_a_loop_in_the_starts_answer_is_not_rehearsed(mixed, speaker, general, t
         len(row["answers"][0]["token_ids"]) == rehearsal.ANSWER_TOKENS for row in greedy_rows(looping.model_path)
     )
     assert column(run, "mix/rehearse/tokens")[:2] == [2 * rehearsal.OPENING_TOKENS] * 2
+
+
+def test_a_refusal_is_rehearsed_only_on_the_users_own_prompts(mixed, general, monkeypatch, caplog):
+    refusals = "I'm sorry for any confusion, but I can't.", "As a helpful AI, I have no name."
+    assert all(map(rehearsal.REFUSAL.search, refusals))
+    assert not rehearsal.REFUSAL.search("Sorry to hear that. It is hard, but it will pass.")
+    monkeypatch.setattr("preftune.run.sources.REFUSAL", re.compile(""))
+    assert min(column(mixed("own", train={"rehearse": general}), "mix/rehearse/loss")) > 0
+    run = mixed(train={"rehearse": True})
+    assert "Those are not rehearsed" in caplog.text
+    assert column(run, "mix/rehearse/loss") == [0, 0, 0]
+    assert column(run, "grad_norm") == pytest.approx(column(mixed("none"), "grad_norm"))
 
 
 def test_a_second_run_takes_the_starts_answers_and_outputs_from_the_cache(mixed, general, monkeypatch, caplog):

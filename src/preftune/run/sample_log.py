@@ -55,7 +55,9 @@ class SampleLog:
         group = min(groups, key=lambda group: is_tied([rollout.reward for rollout in group]))
         judged = sorted((one for one in group if one.reward is not None), key=lambda one: -(one.reward or 0))
         lines = [f"  {one.reward:7.3g}  {_short(one.transcript)}" for one in judged[:1] + judged[1:][-1:]]
-        title = f"Step {step}, {'the best and worst' if len(judged) > 1 else 'an'} answer to: {_short(_asked(group[0]))}"
+        title = (
+            f"Step {step}, {'the best and worst' if len(judged) > 1 else 'an'} answer to: {_short(_asked(group[0]))}"
+        )
         log.info("\n".join([title, *(lines or [f"  {_short(group[0].transcript)}"])]))
         if self.trackers is not None:
             table = [

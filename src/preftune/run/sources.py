@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -16,6 +16,7 @@ from preftune.evaluation.subject import StartCache, Subject
 from preftune.objectives import Objective
 from preftune.parallel.build import build_engine
 from preftune.run.inputs import Inputs
+from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
@@ -26,7 +27,7 @@ from preftune.setup.comparing import answer_cache
 from preftune.setup.sampling import continues, plain_sampler
 from preftune.training.batches import BatchSource
 from preftune.training.criterion import Criterion
-from preftune.training.rehearsal import OPENING_TOKENS, RehearsalBatches
+from preftune.training.rehearsal import OPENING_TOKENS, REFUSAL, RehearsalBatches
 from preftune.training.step import Source
 from preftune.training.stopping import Interruption
 
@@ -54,6 +55,25 @@ def build_sources(
         reference = partial(models.precomputed, policy, fingerprints["model"], entry.objective, batches)
         sources.append(Source(batches, criterion(entry.objective, batches, reference), entry.weight, name))
     return sources
+
+
+def _worth_rehearsing(answers: Sequence[Sample], keeps_refusals: bool) -> list[list[int]]:
+    """Return the tokens to rehearse of each of the start's answers. A user's own prompts may call for refusals."""
+    kept, looping, refused = [], 0, 0
+    for answer in answers:
+        if not keeps_refusals and REFUSAL.search(answer.split.final_answer):
+            kept.append([])
+            refused += 1
+        elif loops(answer):
+            kept.append(answer.tokens[:OPENING_TOKENS])
+            looping += 1
+        else:
+            kept.append(answer.tokens)
+    if refused:
+        log.info(f"The start refuses {refused:,} of {len(answers):,} harmless prompts. Those are not rehearsed.")
+    if looping:
+        log.info(f"Of the start's answers, {looping:,} loop. Only their first {OPENING_TOKENS} tokens are rehearsed.")
+    return kept
 
 
 @dataclass
@@ -124,11 +144,7 @@ class _FrozenModels:
             answers = start.cached("rehearsal").sample(prompts, sampling, title="answering the rehearsal prompts")
         finally:
             start.save_cache()
-        kept = [answer.tokens[:OPENING_TOKENS] if loops(answer) else answer.tokens for answer in answers]
-        if looping := sum(map(loops, answers)):
-            log.info(
-                f"Of the start's answers, {looping:,} loop. Only their first {OPENING_TOKENS} tokens are rehearsed."
-            )
+        kept = _worth_rehearsing(answers, keeps_refusals=inputs.config.train.rehearse is not True)
         batches.answers = {prompt.key: tokens for prompt, tokens in zip(prompts, kept, strict=True)}
 
     def start_on(self, batches: RehearsalBatches) -> Teacher:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,8 @@ PROMPTS = Path(__file__).with_name("rehearsal_prompts.jsonl")
 OBJECTIVE, WEIGHT = "sft", 1.0  # docs/rehearsal.md has the experiment that chose them
 ANSWER_TOKENS, THINKING_TOKENS = 64, 1024  # a cut answer does no harm, since nothing teaches the model to end there
 OPENING_TOKENS = 16  # that are kept of an answer that loops, or the model would learn to loop
+# The package's prompts are harmless. A weak model refuses some, and rehearsing that makes it refuse many more.
+REFUSAL = re.compile(r"(?i)\b(sorry|apologi[sz]e)\b[^.]*\bbut\b|\bas an? [\w -]{0,20}\b(AI|chatbot)\b")
 
 
 class RehearsalBatches(CorpusBatches):
@@ -26,7 +29,7 @@ class RehearsalBatches(CorpusBatches):
     def __init__(self, prompts: Prompts, config: TrainConfig, max_tokens: int) -> None:
         super().__init__(prompts.corpus, config)
         self.prompts, self.max_tokens = prompts, max_tokens
-        self.answers: Mapping[int, list[int]] | None = None  # their tokens, by the prompt's key
+        self.answers: Mapping[int, list[int]] | None = None  # their tokens, by the prompt's key. Empty if left out
 
     @property
     def used(self) -> Prompts:
@@ -35,8 +38,10 @@ class RehearsalBatches(CorpusBatches):
         return self.prompts.within(self.corpus.select(np.sort(rows)))
 
     def batch(self, step: int) -> list[Example]:
-        return [replace(example, answers=(self._answer(example),)) for example in super().batch(step)]
+        return [self._answered(example) for example in super().batch(step)]
 
-    def _answer(self, example: Example) -> Answer:
+    def _answered(self, example: Example) -> Example:
+        """A prompt that is left out keeps its place with a weight of 0, so that no batch is empty."""
         tokens = [0] * self.max_tokens if self.answers is None else self.answers[prompt_key(example.prompt)]
-        return Answer(np.array(tokens, np.int32))
+        answer = Answer(np.array(tokens or [0], np.int32))
+        return replace(example, answers=(answer,), weight=example.weight if tokens else 0.0)
