@@ -6,6 +6,8 @@ import shlex
 import pytest
 import tiny
 import torch
+from commands.test_distill import on_file
+from distilled import CHATS, IN_ORDER, assert_follows, teacher_in
 from evaluation.cases import result_of
 from runs import column
 from servers import running
@@ -49,6 +51,17 @@ def test_an_adapter_does_too_and_one_of_too_high_a_rank_is_refused(tmp_path):
         with pytest.raises((RunError, preftune.InputError), match="max-lora-rank"):
             trained(model, url, tmp_path / "wide", lora={"rank": 32}, sample={"retries": 0})
     assert result_of(run)["samples/reward_change_interval"][0] > 0
+
+
+def test_a_served_teacher_gives_the_plain_divergence_of_its_top_tokens(tmp_path):
+    model, teacher = tiny.saved_model(tmp_path / "m", **SHAPE), teacher_in(tmp_path / "teacher", **SHAPE)
+    train = {"batch_size": 4, "max_steps": 2, "shuffle": "none"}
+    with running([*COMMAND, teacher, "--max-model-len", "256"], tmp_path) as url:
+        settings = IN_ORDER | {"model": model, "teacher": {"server": url, "top_k": 5}, "train": train}
+        run = preftune.train(**settings, data=CHATS, out=tmp_path / "run")
+        with pytest.raises(preftune.InputError, match="its limit is 255"):
+            preftune.train(**settings, data=[CHATS[0] | {"prompt": "w1 " * 300}, *CHATS], out=tmp_path / "long")
+    assert_follows(run, model, on_file(teacher, top_k=5))
 
 
 @pytest.mark.gpu
