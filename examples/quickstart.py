@@ -24,12 +24,14 @@ def main() -> None:
     folders = (Path(f"runs/quickstart-{number}") for number in count(1))
     run = preftune.train(
         model=MODEL,
-        data=Path(__file__).parent / "data" / "pairs.jsonl",
+        data=Path(__file__).parent / "data" / "pirate.jsonl",
         out=next(folder for folder in folders if not folder.exists()),
         # DPO only widens a margin. The SFT term also makes the chosen style the likeliest one.
         objective={"name": "dpo", "sft_weight": 1.0},
-        train={"batch_size": 4},
-        optim={"lr": 5e-5},  # far above the default: there are only twelve steps
+        train={"batch_size": 4, "rehearse": True},  # rehearsal keeps most of what the model could do
+        mix={"rehearse": {"batch_size": 4}},
+        optim={"lr": 2.5e-5},  # far above the default: there are only 25 steps
+        eval={"holdout": 0.2},
         checkpoint={"keep_last": 0},
     )
     for prompt, before, after in zip(UNSEEN_PROMPTS, answers(MODEL), answers(run.model_path), strict=True):
