@@ -343,6 +343,16 @@ def test_a_sweep_ranks_by_the_divergence_where_that_is_one_measure(tiny_model, s
         preftune.sweep(out=tmp_path / "t", over={"objective.beta": [0.0, 1.0]}, **settings)
 
 
+@pytest.mark.parametrize("rows", [QUESTIONS, CHATS], ids=["prompts", "answers"])
+@pytest.mark.parametrize(
+    ("context", "error"), [("w1 w2", ""), (["w1"], "must be text"), ("w1 " * 9000, "its limit")], ids=len
+)
+def test_check_reads_each_context_as_the_teacher_would(speaker, rows, context, error):
+    rows = [rows[0] | {"teacher_context": "w3"}, rows[1] | {"teacher_context": context}]
+    errors = preftune.check(model=speaker, data=rows, objective="distill")["errors"]
+    assert ["row 2" in one and error in one for one in errors] == [True] * bool(error)
+
+
 def test_check_and_plan_cover_it(speaker, teacher):
     assert preftune.check(model=speaker, teacher=teacher, data=QUESTIONS)["prompts_alone"]
     exact, small = (

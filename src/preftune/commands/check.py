@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from preftune import data
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.data.formats.fields import TEACHER_CONTEXT
+from preftune.data.prompts import read_prompts
 from preftune.objectives import build_objective
 from preftune.parallel.config import ParallelConfig
 from preftune.run.settings import (
@@ -25,6 +27,10 @@ from preftune.setup.arguments import InMemory
 from preftune.setup.attempts import with_attempts_for
 from preftune.training.config import REHEARSAL
 
+if TYPE_CHECKING:
+    from preftune.models.source import ModelSource
+    from preftune.setup.teacher import TeacherSpec
+
 
 def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any]:
     """Return the audit of the data, with that of each further source under `mix`."""
@@ -32,7 +38,7 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
     if config.mix or distills(config.objective):
         check_sources(config, objects, build_objective(config.objective))
     stop_tokens: list[int] = []
-    processor = None
+    processor = teacher = None
     if config.model.path or objects.model is not None:
         from preftune.models.processor import find_processor
         from preftune.models.source import find_model, load_tokenizer
@@ -41,11 +47,11 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
         context, vocab_size, stop_tokens = source.context, source.vocab_size, source.answer_stop_tokens
         processor = find_processor(source, tokenizer, config.data.processor)
-        if has_teacher(config, objects):
+        if has_teacher(config, objects) or TEACHER_CONTEXT in config.data.columns:
             from preftune.setup.policy import engine_spec
             from preftune.setup.teacher import find_teacher
 
-            find_teacher(
+            teacher = find_teacher(
                 config.with_values(parallel=ParallelConfig()), objects, engine_spec(config, source), tokenizer, 1
             )
     elif config.model.tokenizer:
@@ -70,6 +76,8 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         rewards=isinstance(config.objective, dict) and config.objective.get("name") == "reward_model",
         dump=None if dump is None else dump.expanduser(),
     )
+    if teacher is not None and distills(config.objective) and not (result["errors"] or processor or config.env.named):
+        result["errors"] += _teacher_errors(teacher, config.with_values(data=settings), objects, source, tokenizer)
     own_prompts = [REHEARSAL] if isinstance(config.train.rehearse, str) else []
     for name in [*(name for name in config.mix if name != REHEARSAL), *own_prompts]:
         with named_for(name):
@@ -79,3 +87,21 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         result.setdefault("mix", {})[name] = own
         result["errors"] += [in_mix(name, error) for error in own["errors"]]
     return result | {"ok": not result["errors"]}
+
+
+def _teacher_errors(
+    teacher: TeacherSpec, config: Config, objects: InMemory, source: ModelSource, tokenizer: Any
+) -> list[str]:
+    """Return why the teacher cannot read the data, such as a context that is too long or is no text."""
+    from preftune.setup.policy import read_for
+
+    samples = is_online(config, objects)
+    try:
+        if samples:
+            corpus = read_for([source], read_prompts, config.data, tokenizer, rows=objects.rows).corpus
+        else:
+            corpus = read_for([source], data.prepare, config.data, tokenizer, rows=objects.rows)
+        teacher.add_context(corpus, config.data, objects.rows, source, tokenizer, room=int(samples))
+    except InputError as error:
+        return [str(error)]
+    return []

@@ -59,7 +59,7 @@ def build_sources(
 
 def _worth_rehearsing(answers: Sequence[Sample], keeps_refusals: bool) -> list[list[int]]:
     """Return the tokens to rehearse of each of the start's answers. A user's own prompts may call for refusals."""
-    kept, looping, refused = [], 0, 0
+    kept, looping, refused = list[list[int]](), 0, 0
     for answer in answers:
         if not keeps_refusals and REFUSAL.search(answer.split.final_answer):
             kept.append([])
