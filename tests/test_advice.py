@@ -53,6 +53,7 @@ def is_key(key):
     section, *rest = key.split(".")
     if section == "objective":
         return rest[-1] in {"name", "weight", *(field for term in BUILTINS.values() for field in term.model_fields)}
+    rest = rest[1:] if section == "mix" else rest  # after the source's name
     owner = Config
     for part in (section, *rest):
         if owner is None or part not in owner.model_fields:

@@ -5,7 +5,7 @@ Examples:
   preftune train --model HuggingFaceTB/SmolLM2-135M-Instruct \\
       --data pairs.jsonl --out runs/a
   preftune train --model MODEL --data votes.csv --out runs/b \\
-      objective.name=kto lora.rank=16
+      objective.name=kto lora.rank=16 train.rehearse=true
   preftune train --model MODEL --data prompts.jsonl --out runs/c \\
       --judge my_judges:correct sample.max_tokens=256
   preftune train --model MODEL --data prompts.jsonl --out runs/d \\
@@ -19,7 +19,6 @@ The most used settings (docs/config.md has all):
   optim.lr=1e-6          Learning rate. The default suits the model's size.
   train.epochs=1         Passes over the data.
   train.batch_size=32    Examples in a step. It does not change memory use.
-  train.rehearse=true    Keep what the model could do before.
   lora.rank=16           Train a LoRA adapter. Default: train all weights.
   data.max_tokens=2048   Longest prompt plus answer. Default: model's limit.
   data.overlong=drop     Or truncate. By default a longer row is an error.
