@@ -1,5 +1,7 @@
 """Runs with a known outcome, for the tests of evaluation and of the commands that use it."""
 
+import shutil
+
 import pytest
 import tiny
 from evaluation import cases
@@ -33,7 +35,9 @@ def healthy(speaker, folder):
 
 @pytest.fixture
 def copy(healthy, tmp_path):
-    return cases.copied(healthy, tmp_path / "copy")
+    run = cases.copied(healthy, tmp_path / "copy")
+    shutil.rmtree(run.path / "evaluations", ignore_errors=True)  # which earlier tests of the shared run have left
+    return run
 
 
 @pytest.fixture

@@ -104,15 +104,13 @@ def test_runs_are_compared(browser, healthy, tune, command, tmp_path, monkeypatc
 def test_a_planted_label_error_is_the_most_wrongly_ranked(copy, tmp_path):
     rows = tiny.pairs(24, seed=77)
     rows[6] |= {"chosen": rows[6]["rejected"], "rejected": rows[6]["chosen"]}
-    earlier = set(copy.path.glob("evaluations/*.json"))  # other tests evaluate the shared run too
     preftune.evaluate(copy, data=tiny.write_rows(tmp_path / "unseen.jsonl", rows), eval={"samples": 0})
-    (stored,) = set(copy.path.glob("evaluations/*.json")) - earlier
-    (wrong,) = json.loads(stored.read_text())["wrong"]
+    (wrong,) = json.loads(next((copy.path / "evaluations").glob("*.json")).read_text())["wrong"]
     assert (wrong["prompt"], wrong["source"][-6:]) == (rows[6]["prompt"], "line 7")
     chosen = wrong["answers"][0]
     assert min(chosen["tokens"], key=lambda token: token[1])[0] == "bad"
     assert 0.1 * sum(change for _, change in chosen["tokens"]) == pytest.approx(chosen["reward"], abs=1e-3)
-    assert "line 7" in stored.with_suffix(".html").read_text().partition("Most wrongly ranked")[2]
+    assert "line 7" in next((copy.path / "evaluations").glob("*.html")).read_text().partition("Most wrongly ranked")[2]
 
 
 def test_shading_keeps_characters_whole_and_unscored_tokens_blank():
