@@ -15,7 +15,7 @@ from preftune.data.corpus import Corpus
 from preftune.data.formats.columns import has_column, lookup
 from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.io.rows import Row
-from preftune.data.io.values import describe
+from preftune.data.io.values import common_prefix_length, describe
 from preftune.data.prompts import raw_rows
 
 _SEPARATOR = "\n\n"
@@ -100,6 +100,5 @@ def _with_context(prompt: Any, context: str, source: str) -> Any:
 
 def _spliced(own: Tokens, plain: Tokens, taught: Tokens) -> Tokens:
     """Return `taught` with the ending of `own`, which may differ from that of `plain` where an answer follows it."""
-    shared = next((at for at, (one, other) in enumerate(zip(own, plain, strict=False)) if one != other), None)
-    shared = min(len(own), len(plain)) if shared is None else shared
+    shared = common_prefix_length(own.tolist(), plain.tolist())
     return np.concatenate([taught[: len(taught) - (len(plain) - shared)], own[shared:]]).astype(np.int32)

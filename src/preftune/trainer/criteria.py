@@ -62,10 +62,10 @@ class Criteria:
         objective, from_data = criterion.objective, isinstance(criterion.reference, DataReference)
         batch: list[Example]
         if any(isinstance(item, Rollout) for item in items):
-            batch, _ = examples_of(self._reader.rollouts(items, "forward_backward"))
+            batch, owners = examples_of(self._reader.rollouts(items, "forward_backward"))
             batch = [replace(example, answers=(answer,)) for example in batch for answer in example.answers]
             profile = DataProfile(len(batch), {"single": len(batch), "no_ref_logp": len(batch)}, {})
-            rows = [rollout.prompt.columns for own in examples_of(items)[1] for rollout in own]
+            rows = [rollout.prompt.columns for own in owners for rollout in own]
         elif objective.distill and objective.distill.on_policy:
             raise InputError("objective.on_policy: forward_backward does not sample. Pass it rollouts from sample.")
         else:
