@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal, Self
+import shlex
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from preftune.core.section import Section
 from preftune.core.types import Filters
 
-# They change how a server is asked, and never what it answers.
-CLIENT_KEYS = {"concurrency", "timeout", "retries", "weight_transfer"}
+_REQUEST_KEYS = {"concurrency", "timeout", "retries", "weight_transfer"}
+# They change what samples and how it is asked, and never the distribution of answers. A resumed run may change them.
+CLIENT_KEYS = {*_REQUEST_KEYS, "engine", "vllm"}
+# vLLM queues the requests that it cannot hold, and a reply comes only when a long answer has ended.
+VLLM_DEFAULTS = {"concurrency": 256, "timeout": 3600.0}
+_OWN_VLLM_FLAGS = {
+    "--host": "the run alone may reach its server",
+    "--port": "the run alone may reach its server",
+    "--uds": "the run alone may reach its server",
+    "--api-key": "the run alone may reach its server",
+    "--model": "the server must hold the model that is trained",
+    "--served-model-name": "the run names the model",
+    "--logprobs-mode": "training needs the log-probabilities that tokens were sampled with",
+    "--data-parallel-size": "the run starts a server for each GPU",
+    "-dp": "the run starts a server for each GPU",
+}
 
 
 def _checked_url(url: str) -> str:
@@ -39,6 +54,62 @@ def _refuse_idle(section: SampleConfig | JudgeConfig | TeacherConfig, name: str,
         raise ValueError(f"{name}.{min(idle)} has no effect without a server: set {name}.server too")
 
 
+def _as_words(value: Any) -> Any:
+    """Split text as a shell would. YAML reads a flag's value in a list as a number, which becomes text again."""
+    if isinstance(value, list):
+        return [str(word) if type(word) in (int, float) else word for word in value]
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _as_indices(value: Any) -> Any:
+    """Read `2` and `2,3` as lists."""
+    return value.split(",") if isinstance(value, str) else [value] if type(value) is int else value
+
+
+Words = Annotated[list[str], BeforeValidator(_as_words)]
+
+
+class VllmConfig(Section):
+    """How a run starts its own vLLM servers."""
+
+    command: Words = Field(default_factory=list)
+    """What to run in place of `vllm serve`, such as a vLLM in another environment. The model and flags follow it."""
+    args: Words = Field(default_factory=list)
+    """More flags for vLLM, as text or a list. They take the place of the run's own choices."""
+    devices: Annotated[list[Annotated[int, Field(ge=0)]], BeforeValidator(_as_indices)] = Field(default_factory=list)
+    """The indices of GPUs that vLLM has to itself. Default: it shares the trainer's, and sleeps during each step."""
+
+    @property
+    def flags(self) -> dict[str, str]:
+        """Return the value of each flag in `args`, by the flag's name with hyphens."""
+        words = [part for word in self.args for part in (word.split("=", 1) if word.startswith("-") else [word])]
+        pairs = zip(words, [*words[1:], ""], strict=False)
+        return {word.replace("_", "-"): value for word, value in pairs if word.startswith("-")}
+
+    @property
+    def gpus_per_server(self) -> int:
+        """Return the number of GPUs over which `args` splits one copy of the model."""
+        flags, gpus = self.flags, 1
+        for name, short in (("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")):
+            if not (size := flags.get(name, flags.get(short, "1"))).isdecimal() or int(size) < 1:
+                raise ValueError(f"{name} in sample.vllm.args takes a whole number from 1 up (got {size!r})")
+            gpus *= int(size)
+        return gpus
+
+    @model_validator(mode="after")
+    def _can_start(self) -> Self:
+        if own := sorted(self.flags.keys() & _OWN_VLLM_FLAGS):
+            raise ValueError(f"remove {own[0]} from sample.vllm.args: {_OWN_VLLM_FLAGS[own[0]]}")
+        if len(set(self.devices)) < len(self.devices):
+            raise ValueError("sample.vllm.devices names a GPU twice: name each once")
+        if len(self.devices) % self.gpus_per_server:
+            raise ValueError(
+                f"sample.vllm.args splits the model over {self.gpus_per_server} GPUs: name a multiple of that in "
+                "sample.vllm.devices"
+            )
+        return self
+
+
 class SampleConfig(Section):
     count: int = Field(default=4, gt=0, le=256)
     """Answers to each prompt. In `train`, the default is 8 with a judge, and else 1."""
@@ -58,6 +129,9 @@ class SampleConfig(Section):
     """In `train`: how many times a step may sample new prompts in place of those whose answers all tie."""
     overlap: bool = False
     """In `train`, with a server: sample the next step while this one trains. Resuming is then not exact."""
+    engine: Literal["auto", "builtin", "vllm"] = "auto"
+    """`vllm` starts and stops a vLLM of the run's own. `auto` does so on CUDA, if vLLM can serve the model."""
+    vllm: VllmConfig = Field(default_factory=VllmConfig)
     server: Url | None = None
     """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`."""
     server_model: str | None = None
@@ -65,9 +139,9 @@ class SampleConfig(Section):
     weight_transfer: Literal["files", "nccl"] = "files"
     """How that server gets new weights."""
     concurrency: int = Field(default=16, gt=0)
-    """Requests to the server at a time. In `train`, the default is 128."""
+    """Requests to the server at a time. In `train`, the default is 128. For the run's own vLLM, it is 256 a server."""
     timeout: float = Field(default=300, gt=0)
-    """Seconds to wait for a reply."""
+    """Seconds to wait for a reply. For the run's own vLLM, the default is 3600."""
     retries: int = Field(default=3, ge=0)
     """Further tries after a timeout, a lost connection, or a status such as 429 or 503."""
 
@@ -75,9 +149,27 @@ class SampleConfig(Section):
     def filters(self) -> Filters:
         return Filters(self.temperature, self.top_p, self.min_p)
 
+    @property
+    def is_served(self) -> bool:
+        """Return whether a server is sure to sample: the user's, or the run's own vLLM."""
+        return bool(self.server) or self.engine == "vllm"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_vllm_defaults(cls, values: Any) -> Any:
+        return VLLM_DEFAULTS | values if isinstance(values, dict) and values.get("engine") == "vllm" else values
+
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:
-        _refuse_idle(self, "sample", {"server_model", "overlap", *CLIENT_KEYS})
+        if self.server and self.engine != "auto":
+            raise ValueError("sample.server and sample.engine each say what samples: keep one")
+        if (self.server or self.engine == "builtin") and (idle := self.vllm.model_dump(exclude_defaults=True)):
+            other = "sample.server" if self.server else "sample.engine=builtin"
+            raise ValueError(f"sample.vllm.{min(idle)} has no effect with {other}: remove one of them")
+        _refuse_idle(self, "sample", {"server_model", *(() if self.is_served else ("overlap", *_REQUEST_KEYS))})
+        if self.engine == "vllm" and not self.vllm.devices and (self.overlap or self.weight_transfer == "nccl"):
+            key = "sample.overlap" if self.overlap else "sample.weight_transfer=nccl"
+            raise ValueError(f"{key} needs vLLM on GPUs of its own: set sample.vllm.devices too")
         if self.temperature == 0 and self.count > 1:
             raise ValueError("at temperature 0 all answers to a prompt are the same: set sample.count=1")
         return self
