@@ -16,7 +16,7 @@ PLACES = {
     "no tracker": ("training/trackers.py", None),
     "no evaluation": ("run/monitor.py", "_optional"),
     "no samples": ("evaluation/evaluator.py", None),
-    "no report": ("commands/evaluate/session.py", None),
+    "no report": ("saved_eval/storing.py", None),
 }
 
 

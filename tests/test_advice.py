@@ -22,8 +22,8 @@ from preftune.run.inputs import read_inputs
 from preftune.setup.arguments import InMemory
 
 SOURCE = Path(preftune.__file__).parent
-# The other trainers' keys stand in commands/convert.
-FILES = [path for path in SOURCE.rglob("*.py") if "convert" not in path.parts]
+# The other trainers' keys stand in conversion/.
+FILES = [path for path in SOURCE.rglob("*.py") if "conversion" not in path.parts]
 SECTIONS = "|".join(name for name in Config.model_fields if name not in ("version", "out"))
 KEY = re.compile(
     rf"(?<![\w./`{{-])((?:{SECTIONS})(?:\.[a-z_0-9]*[a-z0-9])+)(?![\w({{]|\.?\{{)"  # not one that an f-string completes

@@ -21,11 +21,11 @@ from preftune.commands import sample as _sample
 from preftune.commands import score as _score
 from preftune.commands import sweep as _sweep
 from preftune.commands import train as _train
-from preftune.commands.sweep.grid import grid_from_python
 from preftune.config import load_config
 from preftune.core.errors import InputError
 from preftune.core.run_folder import Run
 from preftune.setup.keywords import config_file, parse_arguments, section_and_object, settings_of
+from preftune.sweeps.grid import grid_from_python
 
 PathLike = str | os.PathLike[str]
 Callbacks = Sequence[Callable[[dict[str, Any]], bool | None]]

@@ -28,7 +28,6 @@ from preftune.commands.rounds import rounds as run_rounds
 from preftune.commands.sample import sample as run_sample
 from preftune.commands.score import score as run_score
 from preftune.commands.sweep import sweep as run_sweep
-from preftune.commands.sweep.grid import grid_from_flags
 from preftune.commands.train import train as run_train
 from preftune.config import Config, load_config
 from preftune.core.console import is_main_process, printable
@@ -38,6 +37,7 @@ from preftune.data import render_check
 from preftune.evaluation.rounds import rounds_lines
 from preftune.evaluation.summary import verdict_lines
 from preftune.setup.arguments import InMemory
+from preftune.sweeps.grid import grid_from_flags
 
 _STARTED = time.monotonic()
 

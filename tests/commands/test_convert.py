@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from online import samples_of
 
 import preftune
-from preftune.commands.convert.trainers import TRL, TRL_DISTILLATION, TRL_ONLINE, TRL_RATES
 from preftune.config import Config, load_config
+from preftune.conversion.trainers import TRL, TRL_DISTILLATION, TRL_ONLINE, TRL_RATES
 from preftune.core.foreign_keys import OURS, REASONS
 from preftune.core.section import sections_in
 from preftune.objectives.term import BUILTINS

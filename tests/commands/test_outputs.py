@@ -17,7 +17,7 @@ from preftune.folders import model_folder
 SCORE = "score", "--model", "m", "--data", "good.jsonl", "--out"
 KILLED_EXPORT = """
 import os, sys, preftune
-from preftune.commands.rescoring import Rescoring
+from preftune.exporting.rescoring import Rescoring
 Rescoring.finish = lambda *_: os._exit(9)
 preftune.export(sys.argv[1], out=sys.argv[2], dtype="bf16")
 """

@@ -11,9 +11,9 @@ from runs import assert_identical, assert_same_weights
 from transformers import AutoModelForCausalLM
 
 import preftune
-from preftune.commands.sweep.grid import grid_from_flags, points_of
 from preftune.core.yaml_text import read_yaml
 from preftune.data import preparing
+from preftune.sweeps.grid import grid_from_flags, points_of
 from preftune.training import loop
 
 SMALL = {"train": {"batch_size": 16}, "eval": {"holdout": 0.3, "samples": 0}}

@@ -1,4 +1,4 @@
-"""`preftune eval`. This file reads the settings, `inputs.py` finds the models and data, and `session.py` runs."""
+"""`preftune eval`. This file reads the settings, and `program.py` compares the models."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.evaluate.repeats import require_repeats
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.errors import InputError
 from preftune.evaluation.history import History
 from preftune.evaluation.stored_run import StoredRun
 from preftune.objectives import build_objective
 from preftune.objectives.traits import Traits
+from preftune.saved_eval.repeats import require_repeats
 from preftune.setup.arguments import InMemory, require_one_process
 
 _SECTIONS = "model", "data", "objective", "judge", "teacher", "env"
@@ -27,7 +27,10 @@ _PRECOMPUTED = ("reference.mode=precompute", "reference.sync_every=null", "refer
 def evaluate(
     run: Path | None, settings: dict[str, Any], overrides: Sequence[str], objects: InMemory, reference: Any
 ) -> dict[str, Any]:
-    """`settings` and `overrides` are the user's own. A model or data in them replaces the run's."""
+    """Compare a tuned model with its start, and return the verdict.
+
+    `settings` and `overrides` are the user's own. A model or data in them replaces the run's.
+    """
     require_one_process("eval")
     if objects.validation_rows is not None or objects.test_rows is not None:
         raise InputError("eval.data and eval.test_data have no effect on an evaluation. Pass the rows as data=.")
@@ -52,7 +55,7 @@ def evaluate(
     config = config.model_copy(update={"eval": config.eval.model_copy(update=own)})
     traits = _traits(asked.objective, history)
 
-    from preftune.commands.evaluate.session import run_evaluation
+    from preftune.commands.evaluate.program import run_evaluation
 
     verdict = run_evaluation(asked, config, stored, traits, objects, reference)
     return (verdict if stored is None or names_data else verdict.as_one_of(*stored.chosen_among)).to_json()

@@ -1,4 +1,4 @@
-"""`preftune sample`. This file checks the settings, and `session.py` runs."""
+"""`preftune sample`. This file checks the settings, and `program.py` runs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def sample(config: Config, objects: InMemory, out: Path) -> Path:
         raise InputError(f"--out: the answers are written as plain JSONL, not {out.suffix}. End the name in .jsonl.")
     _warn_of_idle_keys(config)
 
-    from preftune.commands.sample.session import run_sampling
+    from preftune.commands.sample.program import run_sampling
 
     run_sampling(config, objects, out)
     return out

@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.trainers import LLAMA_FACTORY, SWIFT
+from preftune.conversion.draft import Draft
+from preftune.conversion.trainers import LLAMA_FACTORY, SWIFT
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import RELATED
 from preftune.data.formats.layouts import FIELDS
@@ -18,6 +18,7 @@ _WHOLE = "Datasets are read whole here, with no share or count of rows for each.
 
 
 def translate(draft: Draft) -> None:
+    """Fill in the `data` section, and the held-out data of `eval`."""
     paths = _mixture(draft) or _paths(draft, "dataset datasets dataset_name")
     _set_paths(draft, "data.path", paths)
     if len(paths) > 1 and "max_samples" in draft.theirs:

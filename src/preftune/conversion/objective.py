@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.convert import distillation, online
-from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.method import find_method, refuse_what_we_lack
-from preftune.commands.convert.trainers import LLAMA_FACTORY, SWIFT, TRL, TRL_RATES
+from preftune.conversion import distillation, online
+from preftune.conversion.draft import Draft
+from preftune.conversion.method import find_method, refuse_what_we_lack
+from preftune.conversion.trainers import LLAMA_FACTORY, SWIFT, TRL, TRL_RATES
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import RELATED
 from preftune.objectives import build_objective
@@ -20,6 +20,7 @@ _PARAMETERS = "label_smoothing ld_alpha wpo f_divergence f_alpha discopop_tau le
 
 
 def translate(draft: Draft) -> None:
+    """Fill in the `objective` section, and what its method needs, such as a judge or a teacher."""
     refuse_what_we_lack(draft)
     if method := distillation.find_distillation(draft):
         distillation.translate(draft, method)

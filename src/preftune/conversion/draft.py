@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.convert.trainers import Trainer
+from preftune.conversion.trainers import Trainer
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import OURS, REASONS
 
@@ -17,6 +17,8 @@ _COMMA = re.compile(r",(?!\d*\})")  # but not in a regular expression's {1,2}
 
 
 class Draft:
+    """Our config while it is being filled in, with a record of which of the file's keys have been read."""
+
     def __init__(self, file: Path, trainer: Trainer, theirs: dict[str, Any], asked: dict[str, Any]) -> None:
         """`asked` holds the user's own settings, which beat the file's."""
         self.file, self.trainer, self._asked = file, trainer, asked
@@ -32,7 +34,7 @@ class Draft:
         self._reasons: dict[str, str] = {}
 
     def take(self, names: str) -> Any:
-        """The value of the first of `names` that the file sets, else the trainer's default, else None."""
+        """Return the value of the first of `names` that the file sets, else the trainer's default, else None."""
         for key in names.split():
             if key in self.theirs:
                 self._read.add(key)
@@ -45,11 +47,12 @@ class Draft:
         return None
 
     def assume(self, key: str, value: Any) -> Any:
-        """Use, and list, a default of their trainer."""
+        """Return a default of their trainer, and list it among those used."""
         self.defaults_used.append(f"{key}: {value}")
         return value
 
     def number(self, names: str) -> Any:
+        """Take a value that must be a number."""
         value = self.take(names)
         if isinstance(value, str):  # other trainers' parsers take a quoted number
             with suppress(ValueError):
@@ -59,6 +62,7 @@ class Draft:
         return value
 
     def flag(self, names: str) -> bool | None:
+        """Take a value that must be true or false."""
         if (value := self.take(names)) is None:
             return None
         if str(value).lower() not in _WORDS:
@@ -66,13 +70,14 @@ class Draft:
         return _WORDS[str(value).lower()]
 
     def word(self, names: str) -> str | None:
+        """Take a single value, as text."""
         value = self.take(names)
         if isinstance(value, list | dict):
             raise self.wrong("one value")
         return None if value is None else str(value)
 
     def words(self, names: str) -> list[str]:
-        """From a list, or from text with commas."""
+        """Take several values, from a list or from text with commas."""
         value = self.take(names)
         items = [] if value is None else _COMMA.split(value) if isinstance(value, str) else value
         if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
@@ -80,15 +85,18 @@ class Draft:
         return [item.strip() for item in items]
 
     def choose(self, names: str, ours: str, choices: dict[str, Any]) -> None:
+        """Set our key to the entry of `choices` that their value names."""
         if (value := self.word(names)) in choices:
             self.set(ours, choices[value])
         elif value is not None:
             self.leave(self.key, f"There is no {value} here. See {ours}.")
 
     def wrong(self, expected: str) -> InputError:
+        """Return the error for the key that was taken last."""
         return InputError(f"{self.file}: {self.key} should be {expected} (got {self.theirs[self.key]!r}).")
 
     def set(self, key: str, value: Any) -> None:
+        """Set one of our dotted keys, unless the value is None."""
         if value is not None:
             *parents, last = key.split(".")
             holder = self.ours
@@ -97,26 +105,29 @@ class Draft:
             holder[last] = value
 
     def get(self, key: str) -> Any:
+        """Return the value that one of our dotted keys has been set to, if any."""
         section, _, last = key.partition(".")
         return self.ours.get(section, {}).get(last)
 
     def asked(self, key: str) -> Any:
+        """Return the user's own value for one of our dotted keys, if any."""
         section, _, last = key.partition(".")
         given = self._asked.get(section)
         return given.get(last) if isinstance(given, dict) else given
 
     def refuse_data(self, key: str, reason: str) -> None:
-        """Other rows would make it another job, unless the user has named the data anew."""
+        """Refuse a data setting that we lack, unless the user has named the data anew."""
         ours = "eval.data" if key.startswith(("eval_", "val_", "test_")) else "data.path"
         if self.asked(ours) is None:
             raise InputError(f"{self.file}: {key}: {reason} Save the rows to a file, and add {ours}=FILE.")
         self.leave(key, f"{ours} is given in its place.")
 
     def leave(self, key: str, reason: str = "") -> None:
+        """Note that one of their keys does not carry over."""
         self._reasons[key] = reason
 
     def left_out(self) -> dict[str, str]:
-        """Each key that did not carry over, and why. Never its value, which may be a secret."""
+        """Return each key that did not carry over, and why. Never its value, which may be a secret."""
         unread = {key: _usual_reason(key) for key in self.theirs if key not in self._read}
         return unread | self._reasons
 

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.evaluate.inputs import starting_model
 from preftune.config import Config, load_config
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
@@ -25,6 +24,7 @@ from preftune.sampling.client import Client
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.episodes.environment import Environment
 from preftune.sampling.sampler import Sampler, Weights
+from preftune.saved_eval.inputs import starting_model
 from preftune.setup.comparing import OneAtATime
 from preftune.setup.sampling import THINKING_TOKENS, plain_sampler, thought_splitter
 
@@ -32,6 +32,7 @@ Served = Path | dict[str, Any]  # a GGUF file, or the `sample` keys of a server
 
 
 def is_served(name: Any) -> bool:
+    """Return whether a model's name is a server's address or a GGUF file."""
     return isinstance(name, str) and (_is_address(name) or _gguf_file(name) is not None)
 
 
@@ -49,7 +50,10 @@ def _gguf_file(name: str) -> Path | None:
 
 
 class ServedPair:
-    """`source` stands for both models where the data is read, and its weights are never loaded."""
+    """The starting and the tuned model, each a server or a GGUF file.
+
+    `source` stands for both models where the data is read, and its weights are never loaded.
+    """
 
     def __init__(self, asked: Config, config: Config, history: History | None, reference: Any) -> None:
         name = asked.model.path or ""

@@ -8,10 +8,10 @@ from typing import Any
 
 from yaml.representer import RepresenterError
 
-from preftune.commands.convert import datasets, objective, settings
-from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.trainers import trainer_of
 from preftune.config import Config, with_settings
+from preftune.conversion import datasets, objective, settings
+from preftune.conversion.draft import Draft
+from preftune.conversion.trainers import trainer_of
 from preftune.core.console import log, printable
 from preftune.core.errors import InputError
 from preftune.core.section import parse_section
@@ -20,7 +20,7 @@ from preftune.objectives import build_objective
 
 
 def convert(file: Path, given: Mapping[str, Any], overrides: Sequence[str] = ()) -> str:
-    """The text of a YAML file. `given` and `overrides` beat what the file says, as they do in `train`."""
+    """Return our config as YAML text. `given` and `overrides` beat what the file says, as they do in `train`."""
     file = file.expanduser()
     theirs = {str(key): value for key, value in read_yaml(file).items()}
     if isinstance(theirs.get("trl"), dict):  # Axolotl's group of TRL settings, whose beta beats rl_beta

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.online import prompts_in_a_step
-from preftune.commands.convert.trainers import AXOLOTL, LLAMA_FACTORY, SWIFT, TRL
+from preftune.conversion.draft import Draft
+from preftune.conversion.online import prompts_in_a_step
+from preftune.conversion.trainers import AXOLOTL, LLAMA_FACTORY, SWIFT, TRL
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import RELATED, SAME
 from preftune.data import is_jinja
@@ -23,6 +23,7 @@ _TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 
 def translate(draft: Draft) -> None:
+    """Fill in the settings of the model, the adapter, the optimiser and the run."""
     for ours, theirs in SAME.items():
         draft.set(ours, draft.take(theirs))
     for step in (

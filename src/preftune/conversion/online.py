@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.method import named_methods
-from preftune.commands.convert.trainers import TRL, TRL_ONLINE
+from preftune.conversion.draft import Draft
+from preftune.conversion.method import named_methods
+from preftune.conversion.trainers import TRL, TRL_ONLINE
 from preftune.core.errors import InputError
 from preftune.objectives.term import PRESETS
 
@@ -47,7 +47,7 @@ _TRL_REWARDS = ("accuracy_reward", "reasoning_accuracy_reward", "think_format_re
 
 
 def find_online_method(draft: Draft) -> str | None:
-    """`grpo`, `rloo` or `online_dpo`, or None for a method that trains on a file's answers."""
+    """Return `grpo`, `rloo` or `online_dpo`, or None for a method that trains on a file's answers."""
     losses = draft.theirs.get("loss_type")
     present = {*(key.removeprefix("trl.") for key in draft.theirs), str(losses)}
     asked, named = str(draft.asked("objective.name")), named_methods(draft)
@@ -84,6 +84,7 @@ def find_online_method(draft: Draft) -> str | None:
 
 
 def translate(draft: Draft, method: str) -> None:
+    """Fill in the `objective`, `sample` and `judge` sections of an online method."""
     draft.defaults |= TRL_ONLINE[method]
     del draft.defaults["max_length"]
     refuse_other_jobs(draft)
@@ -99,6 +100,7 @@ def translate(draft: Draft, method: str) -> None:
 
 
 def translate_sampling(draft: Draft) -> None:
+    """Fill in the keys of `sample` that all methods which sample have in common."""
     for key in ("temperature", "top_p", "min_p"):
         draft.set(f"sample.{key}", draft.number(key))
     if draft.flag("use_vllm"):
@@ -106,7 +108,7 @@ def translate_sampling(draft: Draft) -> None:
 
 
 def prompts_in_a_step(draft: Draft, answers: int) -> int:
-    """TRL's GRPO and RLOO count answers, on each GPU."""
+    """Convert a step's number of answers to prompts. TRL's GRPO and RLOO count answers, on each GPU."""
     count, asked = draft.get("sample.count"), draft.asked("train.batch_size")
     if type(count) is not int or count < 2:
         raise InputError(f"{draft.file}: num_generations should be a whole number from 2 (got {count!r}).")

@@ -9,9 +9,6 @@ from typing import Any
 
 import torch
 
-from preftune.commands.evaluate.inputs import find_held_out, starting_model
-from preftune.commands.evaluate.served import served_subjects
-from preftune.commands.evaluate.session import cache_for
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
@@ -34,6 +31,9 @@ from preftune.models.precision import DTYPES, Precision
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
 from preftune.objectives.traits import Traits
+from preftune.saved_eval.inputs import find_held_out, starting_model
+from preftune.saved_eval.local import cache_for
+from preftune.saved_eval.served import served_subjects
 from preftune.setup.arguments import InMemory
 from preftune.setup.checks import find_checks
 from preftune.setup.comparing import OneAtATime
@@ -69,10 +69,13 @@ class _GainLeft(Evaluator):
 
 
 class Rescoring:
-    """Call `score_exact` with the tuned model in fp32, let go of that model, and call `finish` or `finish_gguf`."""
+    """Measures how much of a run's gain is left in the exported precision.
+
+    Call `score_exact` with the tuned model in fp32, let go of that model, and call `finish` or `finish_gguf`.
+    """
 
     def __init__(self, run: StoredRun, asked: Config, config: Config, rows: Any) -> None:
-        """Finds the starting model and the data, and loads no weights. It runs no code that the run names."""
+        """Read the starting model and the data, but load no weights. It runs no code that the run names."""
         self._history, self._config, self._cache = run.history, config, cache_for(asked, config)
         plain = {"compile": False, "recompute": False, "tokenizer": str(run.folder.base_files / "tokenizer")}
         self._settings = config.model.model_copy(update=plain)
@@ -104,7 +107,10 @@ class Rescoring:
         self._quantize: str | None = None  # of the base that an adapter was merged into
 
     def score_exact(self, model: Any, merged: bool) -> None:
-        """As the verdict did. In 16 bits, a merged adapter would be rounded away, which it was not in the run."""
+        """Score the exact weights as the verdict did.
+
+        In 16 bits, a merged adapter would be rounded away, which it was not in the run.
+        """
         compute = torch.float32 if merged else getattr(torch, self._history.record["precision"])
         self._precision, self._quantize = Precision(compute), self._config.lora.quantize if merged else None
         with OneAtATime() as memory:
@@ -112,7 +118,10 @@ class Rescoring:
             self._exact = tuned.held_out_logps(self._batches, "scoring the tuned model")
 
     def finish(self, out: Path, dtype: str) -> None:
-        """The start is rounded as the tuned model is, so that an update which vanishes shows no gain at all."""
+        """Score the exported folder, and write what is left of the gain.
+
+        The start is rounded as the tuned model is, so that an update which vanishes shows no gain at all.
+        """
         as_served = Precision(DTYPES[dtype], DTYPES[dtype])
         exported = find_model(self._settings.model_copy(update={"path": str(out), "revision": None}))
         if self._start.rewards:
@@ -124,7 +133,7 @@ class Rescoring:
             self._conclude(out, *sides, data, Checks(), fix)
 
     def finish_gguf(self, file: Path, kind: str, converter: Converter, force: bool) -> None:
-        """Both are run by llama.cpp, in the same type."""
+        """Score the exported GGUF file, and write what is left of the gain. llama.cpp runs both sides in one type."""
         skills_alone = self._config.model_copy(update={"eval": self._config.eval.model_copy(update={"checks": {}})})
         checks, data = find_checks(skills_alone, InMemory(), self._start, self._tokenizer), self._data(kind)
         fix = "To keep more, export with a wider type, such as q8_0 or gguf-bf16."

@@ -27,7 +27,10 @@ from preftune.setup.sampling import find_environment, find_prompts, find_sampler
 
 
 def run_sampling(config: Config, objects: InMemory, out: Path) -> None:
-    """Under torchrun, each process holds the whole model, and samples and judges its share."""
+    """Sample, judge and write the answers.
+
+    Under torchrun, each process holds the whole model, and samples and judges its share.
+    """
     with process_group(choose_device(config.model.device)), closing_environments():
         _sample(config, objects, out)
 

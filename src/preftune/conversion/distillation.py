@@ -6,10 +6,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from preftune.commands.convert import online
-from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.method import named_methods
-from preftune.commands.convert.trainers import TRL, TRL_DISTILLATION
+from preftune.conversion import online
+from preftune.conversion.draft import Draft
+from preftune.conversion.method import named_methods
+from preftune.conversion.trainers import TRL, TRL_DISTILLATION
 from preftune.core.errors import InputError
 
 _OF_ANY = (

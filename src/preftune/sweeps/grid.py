@@ -28,12 +28,15 @@ _MOST_RUNS, _LONGEST_NAME = 1000, 100
 
 @dataclass(frozen=True)
 class Point:
+    """One run of a sweep: its folder's name, and its values as overrides and as data."""
+
     name: str
     overrides: list[str]
     settings: dict[str, Any]
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
+        """Put this run's overrides before the message of an InputError."""
         try:
             yield
         except InputError as error:
@@ -41,6 +44,7 @@ class Point:
 
 
 def grid_from_flags(flags: Sequence[str]) -> Grid:
+    """Parse the `--over KEY=A,B` flags."""
     grid: Grid = {}
     for flag in flags:
         key, equals, text = flag.partition("=")
@@ -59,6 +63,7 @@ def grid_from_flags(flags: Sequence[str]) -> Grid:
 
 
 def grid_from_python(over: Any) -> Grid:
+    """Convert Python's `over=` to the text that flags would give."""
     if not isinstance(over, Mapping) or not all(isinstance(values, list | tuple | range) for values in over.values()):
         raise InputError('over: expected a list of values for each key, such as {"optim.lr": [1e-6, 5e-6]}.')
     try:
@@ -71,6 +76,7 @@ def grid_from_python(over: Any) -> Grid:
 
 
 def points_of(grid: Grid) -> list[Point]:
+    """Return a run for each combination of values, or refuse a key that cannot vary."""
     if not grid:
         raise InputError("Nothing to sweep was given. Add --over with a key and its values: optim.lr=1e-6,5e-6.")
     count = 1

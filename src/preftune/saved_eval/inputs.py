@@ -33,7 +33,7 @@ _BATCH_SIZE = 32
 def find_models(
     asked: Config, config: Config, history: History | None, objects: InMemory, reference: Any
 ) -> tuple[ModelSource, ModelSource, Any]:
-    """The tuned model, the one to compare it with, and their tokenizer."""
+    """Return the tuned model, the one to compare it with, and their tokenizer."""
     # A run's opt-ins to run code count only as the user has repeated them.
     own = asked.model.model_dump(include={"imports", "trust_remote_code", "allow_pickle", "compile", "revision"})
     loading = config.model.model_copy(update=own | {"recompute": False})
@@ -134,6 +134,7 @@ def _tuned_model(history: History, settings: ModelConfig) -> ModelSource:
 
 
 def starting_model(history: History, settings: ModelConfig) -> ModelSource:
+    """Return the model that a run started from, or refuse one that has changed since."""
     if settings.path is None:
         raise InputError("This run's model was passed from Python. Name the model that it started from as --reference.")
     source = find_moved_model(settings, history.folder)

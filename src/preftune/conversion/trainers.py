@@ -13,6 +13,8 @@ from preftune.core.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
+    """Another trainer: the keys that its configs are known by, and its defaults."""
+
     name: str
     model_key: str
     marks: str  # keys that at most one other trainer has

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from preftune.commands.convert.draft import Draft
-from preftune.commands.convert.trainers import AXOLOTL
+from preftune.conversion.draft import Draft
+from preftune.conversion.trainers import AXOLOTL
 from preftune.core.errors import InputError
 
 # What preftune lacks, and the keys that ask for it.
@@ -36,6 +36,7 @@ _NAMED = re.compile(r"(?<![a-z])(online.?dpo|xpo|sft|dpo|kto|orpo|cpo|simpo|rewa
 
 
 def find_method(draft: Draft, losses: list[str]) -> str:
+    """Return the name of the training method that the file describes."""
     if method := draft.word("stage rl rlhf_type"):
         return method
     if draft.trainer is AXOLOTL:
@@ -66,13 +67,14 @@ def find_method(draft: Draft, losses: list[str]) -> str:
 
 
 def named_methods(draft: Draft) -> set[str]:
-    """Those in the file's path and its output_dir."""
+    """Return the methods that the file's path and its output_dir mention."""
     places = (draft.file.stem, draft.file.absolute().parent.name, draft.theirs.get("output_dir", ""))
     found = _NAMED.findall(" ".join(map(str, places)).lower())
     return {"online_dpo" if name.startswith("online") else name for name in found}
 
 
 def refuse_what_we_lack(draft: Draft) -> None:
+    """Refuse a file that turns on a feature that preftune does not have."""
     for what, keys in _LACKING.items():
         for key in keys.split():
             if key in draft.theirs and str(draft.take(key)).lower() not in ("false", "no", "off"):

@@ -1,0 +1,1 @@
+"""Translate another trainer's config into ours. It imports no torch."""
