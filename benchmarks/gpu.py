@@ -32,7 +32,7 @@ from trl_side import build_trainer, logged_steps
 from workloads import MODEL, WORKLOADS, Rows, Workload, count_work
 
 import preftune
-from preftune.commands.train import session
+from preftune.commands.train import program
 from preftune.data import DataConfig, prepare
 
 TOLERANCE = {"cuda": 5e-2, "cpu": 1e-3}
@@ -84,7 +84,7 @@ class Done(Exception):
 
 def ours(workload: Workload, rows: Rows, setting: Setting, out: Path) -> Measured:
     ends, lines, reference_pass = [], [], []
-    build_sources = session.build_sources
+    build_sources = program.build_sources
 
     def timed_reference(*arguments: Any) -> Any:
         started, reference = setting.now(), build_sources(*arguments)
@@ -102,7 +102,7 @@ def ours(workload: Workload, rows: Rows, setting: Setting, out: Path) -> Measure
     settings = workload.settings(setting.steps)
     if setting.lean:
         model["weights"], settings["optim"]["name"] = "bf16", "adamw8bit"
-    with mock.patch.object(session, "build_sources", timed_reference), suppress(Done):
+    with mock.patch.object(program, "build_sources", timed_reference), suppress(Done):
         preftune.train(
             model=model,
             tokenizer=setting.tokenizer,

@@ -104,7 +104,7 @@ def warm_up(pictures: bool = False) -> None:
     """So that neither side waits for the network or compiles its libraries to bytecode."""
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     program = (
-        "import peft, preftune.commands.train.session, transformers as t; "
+        "import peft, preftune.commands.train.program, transformers as t; "
         "from trl import DPOTrainer, KTOTrainer, RewardTrainer; "
         f"t.AutoModelForCausalLM.from_pretrained({MODEL!r}); t.AutoTokenizer.from_pretrained({MODEL!r})"
     )

@@ -10,7 +10,7 @@ PLACES = {
     "uncompiled": ("scoring/compile_check.py", None),
     "plain path": ("scoring/selfcheck.py", None),
     "smaller packs": ("scoring/memory.py", None),
-    "skipped step": ("training/loop.py", None),
+    "skipped step": ("run/loop.py", None),
     "older checkpoint": ("training/checkpoints.py", None),
     "rebuilt cache": ("scoring/cache.py", "_warn_of_damage"),
     "no tracker": ("training/trackers.py", None),

@@ -25,7 +25,7 @@ PRELOADED = [
     "tiny",
     "peft",
     "peft.tuners.lora.bnb",
-    "preftune.commands.train.session",
+    "preftune.commands.train.program",
     "torch.distributed.checkpoint",
     "torch.distributed.run",
     "transformers.models.llama.modeling_llama",

@@ -11,10 +11,10 @@ from runs import assert_same_weights
 
 import preftune
 from preftune import InputError, RunError
-from preftune.commands.antislop.inputs import _given_patterns
+from preftune.jobs.antislop.inputs import _given_patterns
+from preftune.run.loop import Loop
 from preftune.sampling import local
 from preftune.sampling.antislop.config import AntislopConfig
-from preftune.training.loop import Loop
 
 PROMPTS = [{"prompt": row["prompt"]} for row in tiny.pairs(200, 3)]
 SETTINGS = {

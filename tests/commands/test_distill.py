@@ -245,7 +245,7 @@ def test_a_server_that_fails_loses_no_step(distill, teacher):
 
 
 def test_another_tokenizer_is_refused_before_any_work(distill, speaker, teacher, tmp_path, monkeypatch):
-    monkeypatch.setattr("preftune.commands.train.session.build_engine", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("preftune.trainer.trainer.build_engine", lambda *_: pytest.fail("weights were loaded"))
     other = shutil.copytree(teacher, tmp_path / "other") / "tokenizer.json"
     other.write_text(other.read_text().replace('"w7"', '"seven"'))
     with pytest.raises(InputError, match=r"teacher\.path: .* has another tokenizer"):

@@ -12,11 +12,11 @@ from servers import Mock, TinyVllm, transformers_serve
 
 import preftune
 from preftune import InputError, RunError
-from preftune.commands.rounds import session
+from preftune.commands.rounds import program
 from preftune.config import load_config
+from preftune.run.loop import Loop
 from preftune.sampling import local
 from preftune.scoring import engine
-from preftune.training.loop import Loop
 
 PROMPTS = [{"prompt": row["prompt"], "wanted": "good"} for row in tiny.pairs(120, 3)]
 SETTINGS = {"rounds": {"count": 2}, "train": {"batch_size": 8}, "optim": {"lr": 1e-3}, "eval": {"holdout": 0.34}}
@@ -116,14 +116,14 @@ def test_an_adapter_goes_on_from_round_to_round_and_a_loaded_model_stays(rounds,
 
 
 def test_the_best_round_is_kept_when_a_later_one_is_worse(rounds, tmp_path, monkeypatch):
-    real = session.write_rows
+    real = program.write_rows
 
     def reversed_in_round_2(path, rows):
         for answer in (answer for row in rows for answer in row["answers"] if "round-2" in str(path)):
             answer["reward"] *= -1
         real(path, rows)
 
-    monkeypatch.setattr(session, "write_rows", reversed_in_round_2)
+    monkeypatch.setattr(program, "write_rows", reversed_in_round_2)
     record = rounds()
     assert (record["best"], record["rounds"][2]["reward"] < record["rounds"][1]["reward"]) == (1, True)
     assert_same_weights(tmp_path / "r/model", tmp_path / "r/round-1/model")

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 import preftune
 from preftune.core.yaml_text import read_yaml
 from preftune.data import preparing
+from preftune.run import loop
 from preftune.sweeps.grid import grid_from_flags, points_of
-from preftune.training import loop
 
 SMALL = {"train": {"batch_size": 16}, "eval": {"holdout": 0.3, "samples": 0}}
 FLAGS = ["train.batch_size=16", "eval.holdout=0.3", "eval.samples=0"]

@@ -69,7 +69,7 @@ def test_wrong_input_gets_one_message_before_weights_load(here, command, monkeyp
     tiny.saved_model(here / "pickled")
     (here / "pickled/model.safetensors").unlink()
     torch.save({}, here / "pickled/pytorch_model.bin")
-    monkeypatch.setattr("preftune.commands.train.session.build_engine", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("preftune.trainer.trainer.build_engine", lambda *_: pytest.fail("weights were loaded"))
     before = sorted(here.rglob("*"))
 
     status, out, error = command("train", "--model", "m", "--data", "good.jsonl", "--out", "a", *arguments.split())

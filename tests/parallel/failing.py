@@ -76,7 +76,7 @@ def wrong_input_everywhere():
 def train_until_killed():
     """The command, on which rank 1 is killed once the first checkpoint is whole."""
     from preftune import cli
-    from preftune.training import loop
+    from preftune.run import loop
 
     train = loop.train_step
 

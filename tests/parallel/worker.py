@@ -37,9 +37,9 @@ from preftune.scoring import blocks, compile_check, head
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import concatenate
 from preftune.scoring.scorer import Scorer
+from preftune.trainer import Trainer
 from preftune.training import stopping
 from preftune.training.optimizer import LossScale
-from preftune.training.trainer import BaseTrainer
 
 
 def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=False):
@@ -157,14 +157,14 @@ def train_until_time_is_up(at_step, **settings):
 
 def train_with_infinite_gradient(source, **settings):
     """On the one rank that gets the row named by `source`. Its loss stays finite."""
-    scaled_loss = BaseTrainer._scaled_loss
+    scaled_loss = Trainer._scaled_loss
 
     def poisoned(self, loss, factor, pack, policy, totals):
         if any(example.source.endswith(source) for example in pack.examples):
             policy.token_logps.register_hook(lambda gradient: gradient * math.inf)
         return scaled_loss(self, loss, factor, pack, policy, totals)
 
-    with mock.patch.object(BaseTrainer, "_scaled_loss", poisoned):
+    with mock.patch.object(Trainer, "_scaled_loss", poisoned):
         return train(**settings)
 
 

@@ -11,8 +11,9 @@ from fallbacks import Fallbacks
 import preftune
 import preftune.run.record
 from preftune.folders import model_folder
+from preftune.run import loop
 from preftune.scoring import cache
-from preftune.training import checkpoints, loop
+from preftune.training import checkpoints
 
 VARIANTS = {"dpo": {}, "kto": {"objective": "kto", "lora": {"rank": 2}}}
 MOMENTS = {

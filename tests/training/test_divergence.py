@@ -10,7 +10,8 @@ from scored import engine_for
 
 import preftune
 from preftune.core.types import Needs
-from preftune.training import checkpoints, loop
+from preftune.run import loop
+from preftune.training import checkpoints
 from preftune.training.divergence import weight_condition
 
 

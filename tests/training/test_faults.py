@@ -102,7 +102,7 @@ def test_an_example_that_cannot_fit_is_named_and_the_steps_before_it_are_kept(
 
 def test_the_longest_example_is_tried_before_the_reference_pass(train, monkeypatch, expect_fallback):
     expect_fallback("smaller packs")
-    monkeypatch.setattr("preftune.commands.train.session._SWAPPING_DEVICES", set())
+    monkeypatch.setattr("preftune.run.starting._SWAPPING_DEVICES", set())
     monkeypatch.setattr(Engine, "score", lambda *_: pytest.fail("the reference pass began"))
     limit_memory(monkeypatch, 18)
     with pytest.raises(preftune.RunError, match="one example"):

@@ -85,7 +85,7 @@ def test_a_signal_saves_and_stops(train, number):
 
 
 def test_the_time_limit_leaves_room_for_another_step(train, monkeypatch):
-    from preftune.training import loop
+    from preftune.run import loop
 
     ahead, clock, step = [0], time.monotonic, loop.train_step
 

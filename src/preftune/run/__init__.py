@@ -1,1 +1,1 @@
-"""The parts of a training run around its loop: its inputs, its sources, its record and its own evaluation."""
+"""A training run around its Trainer: its inputs, its sources, the loop, its record and its own evaluation."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, cycle
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
-from preftune.core.errors import InputError
+from preftune.core.errors import InputError, RunError, first_line
 from preftune.core.types import Example
 from preftune.folders.lifecycle import quiet
 from preftune.models.architecture import unshared_layers
@@ -30,6 +31,7 @@ from preftune.run.inputs import Inputs, read_inputs
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.scoring.engine import EngineSpec
+from preftune.scoring.memory import advice, is_out_of_memory
 from preftune.setup.arguments import InMemory
 
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
@@ -186,6 +188,17 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
     if inputs.teacher and (model := inputs.teacher.model):
         inputs.teacher = replace(inputs.teacher, model=replace(model, precision=plan.precision, budget=plan.budget))
     return plan
+
+
+@contextmanager
+def memory_advice(policy: EngineSpec) -> Iterator[None]:
+    """Turn a lack of memory into a RunError that names the settings which would need less."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(f"Out of memory: {first_line(error)}. To fit the model, {advice(policy)}.") from error
 
 
 @closing_environments()

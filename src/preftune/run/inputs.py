@@ -26,10 +26,9 @@ from preftune.data.prompts import Prompts
 from preftune.evaluation.checks.suite import Checks
 from preftune.evaluation.verdict import FEWEST_PROMPTS
 from preftune.folders.stored_runs import as_recorded
-from preftune.models.config import LoraConfig
 from preftune.models.loading import check_trainable, mention_limits
 from preftune.models.processor import find_processor
-from preftune.models.source import ModelSource, find_reference
+from preftune.models.source import ModelSource
 from preftune.objectives import Objective
 from preftune.objectives.traits import Traits
 from preftune.parallel.dims import ParallelDims, check_dims
@@ -46,6 +45,7 @@ from preftune.setup.checks import find_checks
 from preftune.setup.policy import find_policy, with_pictures
 from preftune.setup.sampling import find_sampler
 from preftune.setup.teacher import TeacherSpec, find_teacher
+from preftune.trainer.spec import TrainerSpec, other_reference
 from preftune.training.batches import BatchSource, CorpusBatches, EvalBatches
 from preftune.training.config import REHEARSAL, CheckpointConfig, MixConfig
 from preftune.training.sampled import SampledBatches
@@ -80,6 +80,17 @@ class Inputs:
     @property
     def online(self) -> SampledBatches | None:
         return self.batches if isinstance(self.batches, SampledBatches) else None
+
+    @property
+    def sampler(self) -> Sampler | None:
+        """The run's own sampler, if it samples at each step or has a server."""
+        return self.online.sampler if self.online else self.server
+
+    def trainer_spec(self, fingerprint: str) -> TrainerSpec:
+        """Return what the run's Trainer is built from. `fingerprint` is that of the starting weights."""
+        return TrainerSpec(
+            self.config, self.policy, self.tokenizer, fingerprint, self.reference, self.teacher, self.sampler
+        )
 
     @property
     def judged(self) -> EvalBatches | None:
@@ -187,27 +198,6 @@ def _as_begun(config: Config, resumed: dict[str, Any] | None) -> Config:
         return config
     stored = read_yaml(RunFolder(Path(config.out or "").expanduser()).config_file).get("data") or {}
     return config.with_values(optim={"lr": config.optim.lr or began.optim.lr}, data=config.data.as_stored(stored))
-
-
-def other_reference(
-    config: Config, objective: Objective, policy: EngineSpec, tokenizer: Any, processes: int
-) -> EngineSpec | None:
-    """Find the model of `reference.path`, if that is set."""
-    if config.model.weights == "bf16" and config.reference.sync_every:
-        raise InputError(
-            "reference.sync_every: a reference in bf16 would lose its small moves. Set model.weights=fp32."
-        )
-    if not config.reference.path:
-        return None
-    other = find_reference(config.reference.path, policy.source, tokenizer)
-    if objective.needs.logits and other.vocab_size != policy.source.vocab_size:
-        raise InputError(
-            f"reference.path: its logit rows have {other.vocab_size} entries and the model's "
-            f"{policy.source.vocab_size}, but this objective compares them whole. Name one with the same vocab_size."
-        )
-    lora = LoraConfig(quantize=config.lora.quantize)
-    check_dims(config.parallel, other, lora, processes)
-    return replace(policy, source=other, lora=lora, trains=False, frozen_base=policy.adapted)
 
 
 def _add_contexts(

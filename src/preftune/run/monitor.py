@@ -35,18 +35,18 @@ from preftune.folders.model_folder import rounding_of
 from preftune.objectives.traits import Traits
 from preftune.parallel.dims import ParallelDims
 from preftune.run.inputs import Inputs
+from preftune.run.loop import Validation
 from preftune.sampling.client import ServerError
 from preftune.sampling.generation import GenerationError
 from preftune.sampling.journal import Journal
 from preftune.sampling.sampler import Sampler, Weights
 from preftune.scoring.cache import cache_folder
-from preftune.scoring.engine import Engine
 from preftune.scoring.reference import PrecomputedReference
 from preftune.setup.comparing import answer_cache, comparison_settings
 from preftune.setup.sampling import plain_sampler
+from preftune.trainer import Trainer
 from preftune.training.config import HARMED
 from preftune.training.criterion import Criterion
-from preftune.training.loop import Validation
 from preftune.training.stopping import Interruption
 from preftune.training.weight_swap import Version, WeightSwap
 
@@ -57,10 +57,9 @@ _JOURNAL = "verdict-{}.journal"  # by the fingerprint of the weights
 class Monitor:
     """Every process makes each call. The first alone reads and writes the folder."""
 
-    def __init__(
-        self, inputs: Inputs, engine: Engine, folder: RunFolder, interruption: Interruption, fingerprint: str
-    ) -> None:
-        """Build it while the engine still holds the starting weights, whose `fingerprint` this is."""
+    def __init__(self, trainer: Trainer, inputs: Inputs, folder: RunFolder, interruption: Interruption) -> None:
+        """Build it while the Trainer still holds the starting weights."""
+        engine, fingerprint = trainer.engine, trainer.spec.fingerprint
         self._inputs, self._config, self._engine = inputs, inputs.config, engine
         self._folder, self._interruption, self._fingerprint = folder, interruption, fingerprint
         self._swap = WeightSwap(engine, folder.path) if inputs.judged or inputs.checks.named else None
@@ -104,9 +103,8 @@ class Monitor:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        inputs = self._inputs
-        through = inputs.online.sampler if inputs.online else inputs.server
-        return plain_sampler(self._config, self._engine.spec.source, inputs.tokenizer, self._must_stop, through=through)
+        inputs, source = self._inputs, self._engine.spec.source
+        return plain_sampler(self._config, source, inputs.tokenizer, self._must_stop, through=inputs.sampler)
 
     def _must_stop(self) -> str | None:
         return self._interruption.own_reason(self._seconds_to_stop())

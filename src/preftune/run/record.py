@@ -25,6 +25,7 @@ from preftune.models.precision import dtype_name
 from preftune.planning.estimate import Plan
 from preftune.run.identity import check_same_run, identify
 from preftune.run.inputs import Inputs
+from preftune.run.loop import Loop
 from preftune.sampling.judges.consistency import check_same_judges
 from preftune.scoring.engine import Engine
 from preftune.setup.sampling import stop_tokens
@@ -39,7 +40,7 @@ class RunRecord:
     def __init__(self, inputs: Inputs, plan: Plan, folder: RunFolder, in_job: bool) -> None:
         """`in_job` is whether the run is one of `rounds` or `antislop`, and so trains on sampled answers."""
         self.inputs, self.config, self.plan, self.folder = inputs, inputs.config, plan, folder
-        self.identity, self._in_job = identify(inputs), in_job
+        self.identity, self.in_job = identify(inputs), in_job
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
         held_out = inputs.validation.corpus.fingerprint if inputs.validation else None
         self.early = EarlyStop(self.config.eval.stop, held_out)
@@ -106,7 +107,11 @@ class RunRecord:
         return checkpoint
 
     def open(self, engine: Engine) -> None:
-        """Write the folder's files, on the first process alone. The record comes first: it marks a run's folder."""
+        """Write the folder's files, and mark the run as running."""
+        world.on_main(lambda: self._write_files(engine))
+
+    def _write_files(self, engine: Engine) -> None:
+        """The record comes first, since it marks a run's folder."""
         inputs, source, checkpoint = self.inputs, self.inputs.policy.source, self.checkpoint
         tracking = {}
         if self.folder.holds_run:
@@ -145,7 +150,7 @@ class RunRecord:
             self.folder.keep_samples(checkpoint.step if checkpoint else 0)
         if not self.folder.base_files.exists():
             stops = stop_tokens(self.config.data, source, inputs.tokenizer)
-            if source.listed_stop_tokens and not (inputs.online or self._in_job):
+            if source.listed_stop_tokens and not (inputs.online or self.in_job):
                 stops = set(source.stop_tokens)  # the data's answers were given one of these
             save_base_files(
                 self.folder.base_files,
@@ -192,3 +197,22 @@ class RunRecord:
     def set_status(self, status: str, **entries: Any) -> None:
         self.status = status
         world.on_main(lambda: self.folder.update_record(status=status, **entries))
+
+    def finish(self, loop: Loop, interrupted: str | None) -> None:
+        """Record how the run ended. `interrupted` is why it was stopped, if it was."""
+        state = loop.state
+        if interrupted:
+            self.say_stopped(f"at step {state.step} of {loop.batches.steps}", interrupted)
+        self.set_status(
+            "stopped" if interrupted else "finished",
+            step=state.step,
+            early_stop=state.early_stop,
+            stop_rule=self.early.rule,
+            skipped_steps=state.skipped,
+            loss_scale_retries=loop.trainer.loss_scale_retries,
+        )
+
+    def say_stopped(self, where: str, reason: object) -> None:
+        """Tell the user how to go on, unless the run is one of a job, which says that itself."""
+        if not self.in_job:
+            log.info(f"Stopped {where}: {reason}. Add --resume to go on.")

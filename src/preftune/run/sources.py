@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 from preftune.core.console import log, progress
@@ -16,44 +16,46 @@ from preftune.evaluation.subject import StartCache, Subject
 from preftune.objectives import Objective
 from preftune.parallel.build import build_engine
 from preftune.run.inputs import Inputs
+from preftune.run.step import Source
 from preftune.sampling.sample import Sample
-from preftune.sampling.sampler import Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
-from preftune.scoring.reference import SYNC_ALPHA, DataReference, LiveReference, PrecomputedReference, Reference
+from preftune.scoring.reference import PrecomputedReference, Reference
 from preftune.scoring.teacher import STATES, LocalTeacher, Teacher
 from preftune.setup.comparing import answer_cache
 from preftune.setup.sampling import continues, plain_sampler
+from preftune.trainer import Trainer
 from preftune.training.batches import BatchSource
 from preftune.training.criterion import Criterion
 from preftune.training.rehearsal import OPENING_TOKENS, REFUSAL, RehearsalBatches
-from preftune.training.step import Source
 from preftune.training.stopping import Interruption
 
 Batch = list[Example]
 
 
 def build_sources(
-    inputs: Inputs, policy: Engine, fingerprints: dict[str, str], interruption: Interruption, cleanup: ExitStack
+    trainer: Trainer, inputs: Inputs, fingerprints: dict[str, str], interruption: Interruption, cleanup: ExitStack
 ) -> list[Source]:
-    """Return the main source, and then those of `mix`. The policy must hold its starting weights, also on resuming."""
-    models = _FrozenModels(inputs, policy, fingerprints, interruption, cleanup)
+    """Return the main source, then those of `mix`. The Trainer must hold its starting weights, also on resuming."""
+    passes = _FrozenPasses(trainer, inputs, fingerprints, interruption, cleanup)
 
-    def criterion(objective: Objective, batches: BatchSource, reference: Callable[[], Reference]) -> Criterion:
-        if isinstance(batches, RehearsalBatches):
-            models.answer(batches)
-            return Criterion(policy, objective, teacher=models.start_on(batches) if objective.distill else None)
-        own = reference() if objective.needs.reference else None
-        return Criterion(
-            policy, objective, own, models.teacher if objective.distill else None, batches.corpus.max_tokens
-        )
+    def source(criterion: Criterion, batches: BatchSource, weight: float = 1.0, name: str = "") -> Source:
+        return Source(batches, replace(criterion, max_tokens=batches.corpus.max_tokens), weight, name)
 
-    sources = [Source(inputs.batches, criterion(inputs.objective, inputs.batches, models.main_reference))]
+    sources = [source(trainer.criterion(inputs.objective, passes.main_reference()), inputs.batches)]
     for name, entry in inputs.mix.items():
-        batches = inputs.mix_batches[name]
-        reference = partial(models.precomputed, policy, fingerprints["model"], entry.objective, batches)
-        sources.append(Source(batches, criterion(entry.objective, batches, reference), entry.weight, name))
+        batches, objective = inputs.mix_batches[name], entry.objective
+        if isinstance(batches, RehearsalBatches):
+            passes.answer(batches)
+            teacher = passes.start_on(batches) if objective.distill else None
+            criterion = Criterion(trainer.engine, objective, teacher=teacher)
+        elif objective.needs.reference:
+            reference = passes.precomputed(trainer.engine, fingerprints["model"], objective, batches)
+            criterion = trainer.criterion(objective, reference)
+        else:
+            criterion = trainer.criterion(objective)
+        sources.append(source(criterion, batches, entry.weight, name))
     return sources
 
 
@@ -77,39 +79,26 @@ def _worth_rehearsing(answers: Sequence[Sample], keeps_refusals: bool) -> list[l
 
 
 @dataclass
-class _FrozenModels:
+class _FrozenPasses:
+    """Runs the frozen models over a run's data before training, and caches what they give."""
+
+    trainer: Trainer
     inputs: Inputs
-    policy: Engine
     fingerprints: dict[str, str]
     interruption: Interruption
     cleanup: ExitStack
 
-    @cached_property
-    def _start(self) -> LiveReference:
-        """One copy of the trainable weights, for all that need the starting model at each step."""
-        return LiveReference(self.policy, Needs(), is_policy=True)
-
-    @cached_property
-    def teacher(self) -> Teacher:
-        assert self.inputs.teacher is not None
-        return self.inputs.teacher.build(self.cleanup, lambda: self._start)
-
-    def main_reference(self) -> Reference:
-        inputs, settings, needs = self.inputs, self.inputs.config.reference, self.inputs.objective.needs
-        if settings.mode == "data":
-            return DataReference()
-        if settings.sync_every:
-            alpha = settings.sync_alpha or SYNC_ALPHA
-            return LiveReference(self.policy, needs, is_policy=True, sync_every=settings.sync_every, sync_alpha=alpha)
-        if inputs.reference is None and settings.mode == "live":
-            return self._start.reading(needs)
+    def main_reference(self) -> Reference | None:
+        """Return the main source's precomputed reference, or None where it has none or the Trainer's live one."""
+        inputs = self.inputs
+        if inputs.config.reference.mode != "precompute":
+            return None
         held_out = [batch for batches in (inputs.validation, inputs.test) if batches for batch in batches]
         if inputs.reference is None:
-            return self.precomputed(self.policy, self.fingerprints["model"], inputs.objective, inputs.batches, held_out)
+            return self.precomputed(
+                self.trainer.engine, self.fingerprints["model"], inputs.objective, inputs.batches, held_out
+            )
         other = build_engine(inputs.reference, inputs.config.parallel)
-        if settings.mode == "live":
-            self.cleanup.callback(other.release)
-            return LiveReference(other, needs, is_policy=False)
         try:
             return self.precomputed(other, self.fingerprints["reference"], inputs.objective, inputs.batches, held_out)
         finally:
@@ -134,11 +123,13 @@ class _FrozenModels:
     def answer(self, batches: RehearsalBatches) -> None:
         """Have the start answer the prompts of rehearsal, or find its answers in the cache."""
         inputs, fingerprint, prompts = self.inputs, self.fingerprints["model"], batches.used
-        through = inputs.online.sampler if inputs.online else inputs.server
+        through = inputs.sampler
         must_stop = self.interruption.own_reason
-        sampler = plain_sampler(inputs.config, self.policy.spec.source, inputs.tokenizer, must_stop, through=through)
-        cache = StartCache(fingerprint, self.policy.spec, answer_cache(inputs.config), None)
-        start = Subject(lambda: sampler, Weights.of(self.policy, (fingerprint, 0)), cache=cache)
+        sampler = plain_sampler(
+            inputs.config, self.trainer.engine.spec.source, inputs.tokenizer, must_stop, through=through
+        )
+        cache = StartCache(fingerprint, self.trainer.engine.spec, answer_cache(inputs.config), None)
+        start = Subject(lambda: sampler, self.trainer.weights(0), cache=cache)
         sampling = Sampling(batches.max_tokens, is_fixed=True, continues=continues(prompts.corpus))
         try:
             answers = start.cached("rehearsal").sample(prompts, sampling, title="answering the rehearsal prompts")
@@ -149,13 +140,13 @@ class _FrozenModels:
 
     def start_on(self, batches: RehearsalBatches) -> Teacher:
         """Return the start as a teacher. Its states on these batches are cached, so that no copy of it is held."""
-        if self.policy.scorer.path == "forward":  # its states are whole rows of logits, too large to keep
-            return LocalTeacher.of(self._start, {})
+        if self.trainer.engine.scorer.path == "forward":  # its states are whole rows of logits, too large to keep
+            return LocalTeacher.of(self.trainer.frozen.start(), {})
         title = "The start's outputs for rehearsal"
         states = self._filled(
-            self.policy, STATES, self.fingerprints["model"], batches, [], lambda batch: [batch], title
+            self.trainer.engine, STATES, self.fingerprints["model"], batches, [], lambda batch: [batch], title
         )
-        return LocalTeacher(states, self.policy, {})
+        return LocalTeacher(states, self.trainer.engine, {})
 
     def _filled(
         self,

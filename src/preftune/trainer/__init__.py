@@ -1,4 +1,4 @@
-"""The public `Trainer`, for a training loop of the user's own."""
+"""`Trainer`: a model that samples, scores, takes gradients, steps and saves, for a run's loop or a user's own."""
 
 from preftune.trainer.trainer import Trainer
 

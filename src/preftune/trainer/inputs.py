@@ -7,8 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from preftune import data
 from preftune.config import Config
 from preftune.core.errors import InputError
@@ -16,8 +14,6 @@ from preftune.core.section import parse_section
 from preftune.core.types import Example
 from preftune.data import Corpus
 from preftune.data.prompts import Prompts, prepare_each
-from preftune.models.device import choose_device
-from preftune.models.quantized import check_quantizer
 from preftune.models.source import ModelSource
 from preftune.objectives import Objective
 from preftune.sampling.config import SampleConfig
@@ -25,7 +21,6 @@ from preftune.sampling.rollout import Rollout, separate_examples
 from preftune.setup.arguments import InMemory, with_defaults
 from preftune.setup.attempts import with_attempts_for
 from preftune.setup.policy import read_for
-from preftune.training.lean import check_8bit_kernel
 
 _SECTIONS = "model", "lora", "optim", "parallel", "reference", "teacher", "sample", "data"
 _TRAIN_KEYS = {"pack_tokens", "seed"}
@@ -50,9 +45,6 @@ def check_sections(config: Config, objects: InMemory) -> None:
         raise InputError(f"{idle[0]} has no effect on a Trainer. {fix}")
     if config.reference.mode == "precompute":
         raise InputError("reference.mode: a Trainer has no data to precompute scores for. Remove it.")
-    check_quantizer(config.lora)
-    if config.optim.name == "adamw8bit":
-        check_8bit_kernel(torch.device("cpu") if config.parallel.offload else choose_device(config.model.device))
 
 
 def sample_settings(config: Config, asked: Mapping[str, Any]) -> SampleConfig:

@@ -7,9 +7,8 @@ import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from preftune.config import Config
 from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.core.paths import unused_name
@@ -24,30 +23,30 @@ from preftune.setup.sampling import stop_tokens
 from preftune.trainer.criteria import Criteria
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import CheckpointConfig
-from preftune.training.trainer import BaseTrainer
+
+if TYPE_CHECKING:
+    from preftune.trainer.trainer import Trainer
 
 _SAVED_FILES = "saved_files.json"
 
 
 @dataclass
 class Saver:
-    """Every process makes each call."""
+    """Writes and reads the folders that a user names. Every process makes each call."""
 
-    config: Config
-    trainer: BaseTrainer
+    trainer: Trainer
     criteria: Criteria
-    tokenizer: Any
-    fingerprint: str  # of the starting model
     scratch: Path
 
     def save_model(self, asked: Path) -> Path:
+        """Write the model or its adapter, and return the folder."""
         engine, spec = self.trainer.engine, self.trainer.engine.spec
         dtype, base_files = spec.source.result_dtype, self.scratch / "base"
         asked = asked.resolve()
         out = world.on_main(lambda: asked if self._may_replace(asked) else unused_name(asked))
         world.on_main(partial(self._save_base_files, base_files))
         world.on_main(partial(_make_folder, out.parent, "save"))
-        rounding = Rounding.of(dtype, source=dtype, compute=spec.precision.compute, seed=self.fingerprint)
+        rounding = Rounding.of(dtype, source=dtype, compute=spec.precision.compute, seed=self.trainer.spec.fingerprint)
         write_model_folder(base_files, out, dtype_name(dtype), partial(engine.save, rounding=rounding), self._describe)
         if out != asked:
             raise InputError(
@@ -72,20 +71,21 @@ class Saver:
     def _save_base_files(self, folder: Path) -> None:
         if folder.exists():
             return
-        source, template = self.trainer.engine.spec.source, custom_template(self.config.data)
-        tokenizer, stops = copy.deepcopy(self.tokenizer), stop_tokens(self.config.data, source, self.tokenizer)
+        spec = self.trainer.spec
+        source, template = spec.policy.source, custom_template(spec.config.data)
+        tokenizer, stops = copy.deepcopy(spec.tokenizer), stop_tokens(spec.config.data, source, spec.tokenizer)
         tokenizer.chat_template = template or tokenizer.chat_template  # the result must chat as it was trained to
         save_base_files(folder, self.trainer.engine.scorer.model, tokenizer, source, template, stops)
 
     def _describe(self, draft: Path) -> None:
         base = self.trainer.engine.spec.source.base
-        facts = {"steps": self.trainer.optimizer.updates, "lora": self.config.lora.model_dump(exclude_defaults=True)}
+        facts = {"steps": self.trainer.step, "lora": self.trainer.spec.config.lora.model_dump(exclude_defaults=True)}
         write_trainer_card(draft, None if base is None or Path(base).exists() else base, facts)
         names = sorted(path.name for path in draft.iterdir())
         (draft / _SAVED_FILES).write_text(json.dumps({"version": 1, "files": names}) + "\n")
 
     def save_state(self, folder: Path, own: dict[str, Any]) -> Path:
-        """`own` holds more JSON values, which `load_state` returns."""
+        """Write a checkpoint, and return the folder. `own` holds more JSON values, which `load_state` returns."""
         checkpoints = Checkpoints(folder, CheckpointConfig(keep_last=1))
         earlier = world.on_main(checkpoints.all)
         if world.on_main(lambda: any(map(_is_a_runs, earlier))):
@@ -97,11 +97,12 @@ class Saver:
         state: dict[str, Any] = {"condition": "healthy", "validation": None, "learner": self.trainer.state_dict()}
         state["trainer"] = own | {"identity": self._identity(), "objectives": self.criteria.state_dict()}
         # The highest number is the one that is kept, also where an earlier state was loaded meanwhile.
-        number = max([self.trainer.optimizer.updates, *(checkpoint.step + 1 for checkpoint in earlier)])
-        checkpoints.save(number, self.trainer.tensors(self.criteria.moving), state, "call save_state again")
+        number = max([self.trainer.step, *(checkpoint.step + 1 for checkpoint in earlier)])
+        checkpoints.save(number, self.trainer.tensors(), state, "call save_state again")
         return folder
 
     def load_state(self, folder: Path) -> dict[str, Any]:
+        """Load the newest checkpoint into the Trainer, and return the values that were saved as `own`."""
         checkpoint = Checkpoints(folder, CheckpointConfig()).newest_whole(set_aside=False)
         if checkpoint is None or _is_a_runs(checkpoint):
             raise InputError(f"load_state: {folder} holds no whole state. Name a folder that save_state has written.")
@@ -112,16 +113,16 @@ class Saver:
             raise InputError(
                 f"load_state: cannot load {folder}: {'; '.join(changes)}. Make the Trainer as it was made."
             )
-        self.criteria.before_update()
-        self.trainer.load_state_dict(checkpoint.load(self.trainer.tensors(self.criteria.moving))["learner"])
+        self.trainer.restore(checkpoint)
         self.criteria.load_state_dict(own["objectives"])
         return own
 
     def _identity(self) -> dict[str, Any]:
-        config, dims = self.config, ParallelDims.of(self.config.parallel, world.size())
+        config = self.trainer.spec.config
+        dims = ParallelDims.of(config.parallel, world.size())
         is_cut = config.optim.name == "adamw8bit"  # its scales belong to shards, so its state cannot be cut anew
         return {
-            "model": self.fingerprint,
+            "model": self.trainer.spec.fingerprint,
             "lora": config.lora.model_dump(),
             "optim": {"name": config.optim.name},
             "reference": config.reference.model_dump(include={"sync_every", "sync_alpha"}),

@@ -21,26 +21,33 @@ from torch import Tensor
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
-from preftune.core.types import Needs
+from preftune.core.types import Needs, Totals
 from preftune.models.device import choose_device
-from preftune.objectives import build_objective
+from preftune.models.lora import adapter_dropout
+from preftune.models.residuals import residual_of
+from preftune.objectives import Objective, build_objective
 from preftune.objectives.traits import Traits
 from preftune.parallel.build import build_engine
 from preftune.parallel.job import process_group
 from preftune.sampling.rollout import Rollout, rollouts_of
 from preftune.sampling.sampler import Request, Sampler, Weights
 from preftune.sampling.server import ServerSampler
+from preftune.scoring.engine import Engine, Work
 from preftune.scoring.memory import is_out_of_memory, within_memory
-from preftune.scoring.output import by_answer
+from preftune.scoring.output import ScorerOutput, by_answer
+from preftune.scoring.pack import Pack
+from preftune.scoring.reference import Reference
 from preftune.setup.keywords import parse_arguments
-from preftune.setup.policy import find_policy
 from preftune.setup.sampling import check_can_sample, continues, find_sampler, with_token_budget
 from preftune.trainer.criteria import Criteria
+from preftune.trainer.frozen import FrozenModels
 from preftune.trainer.inputs import Reader, check_sections, examples_of, sample_settings
 from preftune.trainer.own_loss import OwnLoss, own_loss
 from preftune.trainer.saving import Saver
-from preftune.training.criterion import BatchLoss
-from preftune.training.trainer import BaseTrainer
+from preftune.trainer.spec import TrainerSpec, read_trainer_spec
+from preftune.training.checkpoints import Checkpoint
+from preftune.training.criterion import BatchLoss, Criterion
+from preftune.training.optimizer import LossScale, Optimizer
 
 PathLike = str | os.PathLike[str]
 P = ParamSpec("P")
@@ -71,21 +78,43 @@ class Trainer:
         check_sections(config, objects)
         with ExitStack() as cleanup:
             cleanup.enter_context(process_group(choose_device(config.model.device)))
-            spec, tokenizer = find_policy(config, objects, world.size())
-            self._reader = Reader(config, spec.source, tokenizer)
-            self._config, self._spec = config.with_values(lora=spec.lora), replace(spec, source=self._reader.source)
-            self._criteria = Criteria(self._config, objects, self._spec, self._reader)
-            self._fingerprint: str = world.on_main(lambda: spec.source.fingerprint)
-            self._engine = engine = build_engine(self._spec, config.parallel)
-            cleanup.callback(engine.release)
-            self._base = BaseTrainer(engine, config.optim)
-            self._criteria.attach(engine, cleanup.enter_context(ExitStack()))
-            self._scratch = Path(world.on_main(lambda: cleanup.enter_context(tempfile.TemporaryDirectory())))
-            self._saver = Saver(self._config, self._base, self._criteria, tokenizer, self._fingerprint, self._scratch)
-            cleanup.callback(self._close_sampler)
+            spec = read_trainer_spec(config, objects)
+            self._open(spec, _load_engine(spec, cleanup), cleanup)
+            # An objective may first ask for the start after the weights have changed. An adapter's copy is small.
+            is_live = config.reference.mode == "live" and not (spec.reference or self.frozen.moving)
+            if spec.policy.adapted or is_live:
+                self.frozen.start()
             self._cleanup = cleanup.pop_all()
+
+    @classmethod
+    def from_spec(
+        cls, spec: TrainerSpec, engine: Engine | None = None, on_loaded: Callable[[Engine], None] = lambda _: None
+    ) -> Self:
+        """Build a Trainer from a resolved config, as the commands do. This is no part of the public interface.
+
+        `engine` already holds the starting weights, and outlives the Trainer. `on_loaded` is called before the
+        optimiser takes its memory.
+        """
+        self = cls.__new__(cls)
+        with ExitStack() as cleanup:
+            engine = engine or _load_engine(spec, cleanup)
+            on_loaded(engine)
+            self._open(spec, engine, cleanup)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def _open(self, spec: TrainerSpec, engine: Engine, cleanup: ExitStack) -> None:
+        self.spec, self.engine = spec, engine
+        self._built_later = cleanup.enter_context(ExitStack())
+        if spec.sampler is not None:
+            cleanup.callback(spec.sampler.close)
+        self.optimizer, self.loss_scale = Optimizer(engine, spec.config.optim), LossScale(engine.spec.precision.compute)
+        self.loss_scale_retries = 0
+        self.frozen = FrozenModels(spec, engine, self._built_later)
+        self._reader = Reader(spec.config, spec.policy.source, spec.tokenizer)
+        self._criteria = Criteria(spec, self._reader)
         self._is_closed = self._has_gradient = False
-        self._lr = config.optim.lr
+        self._lr = spec.config.optim.lr
         self._first_objective: Any = None  # which the default learning rate follows
         self._answered: Counter[int] = Counter()  # by the prompt's key
         self._version = 0  # rises whenever the weights change, so that a server is given the new ones
@@ -106,12 +135,12 @@ class Trainer:
     @property
     def tokenizer(self) -> Any:
         """The model's tokenizer."""
-        return self._reader.tokenizer
+        return self.spec.tokenizer
 
     @property
     def step(self) -> int:
         """The number of updates so far, with those of a loaded state."""
-        return self._base.optimizer.updates
+        return self.optimizer.updates
 
     @_while_open
     def sample(self, prompts: Iterable[Any], **settings: Any) -> list[list[Rollout]]:
@@ -121,15 +150,15 @@ class Trainer:
         `count`, `max_tokens`, `temperature`, `top_p`, `min_p`, `stop` and `seed`. A prompt gets new random numbers
         each time that it is sampled.
         """
-        config = self._config.with_values(sample=sample_settings(self._config, settings))
+        config = self.spec.config.with_values(sample=sample_settings(self.spec.config, settings))
         read = self._reader.prompts(prompts)
-        own = with_token_budget(config, self._spec.source, self.tokenizer, read)
-        sampler, requests = replace(self._sampler, settings=own, continues=continues(read.corpus)), []
+        own = with_token_budget(config, self.spec.policy.source, self.tokenizer, read)
+        sampler, requests = replace(self.sampler, settings=own, continues=continues(read.corpus)), []
         for prompt in read:
             first = self._answered[prompt.key]
             self._answered[prompt.key] += own.count
             requests.append(Request(prompt, range(first, first + own.count)))
-        answers = sampler.answers(Weights.of(self._engine, (self._fingerprint, self._version)), requests, title="")
+        answers = sampler.answers(self.weights(self._version), requests, title="")
         return [rollouts_of(request.prompt, samples) for request, samples in zip(requests, answers, strict=True)]
 
     @_while_open
@@ -151,8 +180,8 @@ class Trainer:
         if loss is not None:
             prepared = own_loss(self._reader.rollouts(batch, "forward_backward with loss="), loss)
         else:
-            prepared = self._criteria.loss(objective, self._reader.listed(batch, "forward_backward"))
-        metrics = self._backward(prepared, float(weight))
+            prepared = self._criteria.loss(objective, self._reader.listed(batch, "forward_backward"), self.criterion)
+        metrics = self._backward_or_discard(prepared, float(weight))
         self._first_objective = self._first_objective or build_objective(objective or "grpo").spec()
         return metrics
 
@@ -164,7 +193,7 @@ class Trainer:
         """
         listed = self._reader.rollouts(rollouts, "logprobs")
         batch, owners = examples_of(listed)
-        outputs = within_memory(self._engine, batch, partial(self._engine.score, batch, Needs()))
+        outputs = within_memory(self.engine, batch, partial(self.engine.score, batch, Needs()))
         parts = (torch.from_numpy(part) for own in by_answer(batch, outputs) for part in own)
         by_rollout = dict(zip((rollout for own in owners for rollout in own), parts, strict=True))
         return [by_rollout[rollout] for rollout in listed]
@@ -179,13 +208,11 @@ class Trainer:
             raise InputError(f"optim_step: lr must be a number from 0 up, got {lr!r}.")
         if not self._has_gradient:
             raise InputError("optim_step: there is no gradient to step with. Call forward_backward first.")
-        lr, norm = self._default_lr() if lr is None else float(lr), self._base.gradient_norm()
+        lr, norm = self._default_lr() if lr is None else float(lr), self.gradient_norm()
         if math.isfinite(norm):
-            self._criteria.before_update()
-            self._base.update(lr, norm)
-            self._criteria.after_update(self.step)
-            self._version += 1
-        elif self._base.loss_scale.shrink():
+            self.update(lr, norm)
+            self.frozen.after_step(self.step)
+        elif self.loss_scale.shrink():
             log.warning("A step is skipped, since its gradient overflowed in fp16. The loss scale is lowered.")
         else:
             log.warning("A step is skipped, since its gradient is NaN or infinite. The weights have not changed.")
@@ -195,7 +222,7 @@ class Trainer:
     @_while_open
     def zero_grad(self) -> None:
         """Discard the gradient that has been added since the last step."""
-        self._base.zero_grad()
+        self.engine.scorer.zero_grad()
         self._has_gradient = False
 
     @_while_open
@@ -222,27 +249,111 @@ class Trainer:
         """Go on from what `save_state` wrote. This Trainer must have the same `model`, `lora` and `optim.name`."""
         own = self._saver.load_state(Path(folder).expanduser())
         self._answered, self._first_objective = Counter(dict(own["answered"])), own["first_objective"]
-        self._version += 1
         self.zero_grad()
 
-    def _backward(self, loss: BatchLoss, weight: float) -> dict[str, float]:
+    # The methods above are built from those below, and so is a run's loop. They are no part of the public interface.
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """The sampler, in this process or through a server. It is closed with the Trainer."""
+        if self.spec.sampler is not None:
+            return self.spec.sampler
+        config, source = self.spec.config, self.spec.policy.source
+        check_can_sample(config, world.size())
+        sampler = find_sampler(config, source, self.tokenizer, None, served=self._scratch / "served")
+        if isinstance(sampler, ServerSampler) and not sampler.protocol.gives_ids:
+            raise InputError(f"{sampler.protocol.client.name} gives no token ids to train on. Use vLLM or SGLang.")
+        self._built_later.callback(sampler.close)
+        return sampler
+
+    def weights(self, version: int) -> Weights:
+        """Return the current weights for a sampler. `version` must differ whenever they do, as a run's step does."""
+        return Weights.of(self.engine, (self.spec.fingerprint, version))
+
+    def criterion(self, objective: Objective, reference: Reference | None = None) -> Criterion:
+        """Give an objective the reference and the teacher that it needs. `reference` replaces the live one."""
+        if objective.needs.reference:
+            reference = reference or self.frozen.reference(objective.needs)
+        return Criterion(self.engine, objective, reference, self.frozen.teacher if objective.distill else None)
+
+    def backward(self, loss: BatchLoss, weight: float = 1.0, meanwhile: Work = lambda: None) -> dict[str, float]:
+        """Add the gradient of `weight` times the loss to the weights, and return the loss's metrics.
+
+        `meanwhile` is called while the device works. If memory runs out, a part of the gradient is left behind.
+        """
+        if not loss.places:  # as where all rewards tie
+            meanwhile()
+            self.engine.tokens_computed = 0
+            return {"loss": 0.0, "tokens": 0}
+        scaled = partial(self._scaled_loss, loss, weight * self.loss_scale.value)
+        with adapter_dropout(self.engine.scorer.model):
+            return loss.report(self.engine.backward(loss.computed, loss.needs, scaled, meanwhile))
+
+    def _scaled_loss(self, loss: BatchLoss, factor: float, pack: Pack, policy: ScorerOutput, totals: Totals) -> Tensor:
+        return loss.of_pack(pack, policy, totals) * factor
+
+    def gradient_norm(self) -> float:
+        """Return the norm of the whole gradient, over all processes and without the loss scale."""
+        return self.engine.gradient_norm() / self.loss_scale.value
+
+    def update(self, lr: float, norm: float) -> None:
+        """Clip the gradient, whose finite `norm` this is, update the weights, and clear the gradient."""
+        assert math.isfinite(norm)
+        self._weights_change()
+        self.optimizer.update(lr, norm, self.loss_scale.value)
+        self.loss_scale.after_update(self.step)
+        self.zero_grad()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return all that a checkpoint saves, or overwrites in place, with the weights of a moving reference."""
+        trainable, moving = self.engine.trainable().items(), self.frozen.moving
+        parts = {
+            "weights": self.engine.weights(),
+            "residuals": {name: found for name, weight in trainable if (found := residual_of(weight)) is not None},
+            "optimizer": self.optimizer.tensors(),
+            "reference": {} if moving is None else moving.weights(),
+        }
+        return {f"{part}/{name}": tensor for part, tensors in parts.items() for name, tensor in tensors.items()}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the JSON values that a checkpoint saves beside `tensors`, under the key `learner`."""
+        return {
+            "updates": self.step,
+            "loss_scale": self.loss_scale.value,
+            "loss_scale_retries": self.loss_scale_retries,
+        }
+
+    def restore(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Load a checkpoint's tensors and the optimiser's counters, and return all of its JSON values."""
+        self._weights_change()
+        saved = checkpoint.load(self.tensors())
+        own = saved["learner"]
+        self.optimizer.restore(own["updates"])
+        self.loss_scale.value, self.loss_scale_retries = own["loss_scale"], own["loss_scale_retries"]
+        return saved
+
+    def _weights_change(self) -> None:
+        self.frozen.engine_holds_start = False
+        self._version += 1
+
+    def _backward_or_discard(self, loss: BatchLoss, weight: float) -> dict[str, float]:
         """Add a gradient. One that fails halfway leaves a part behind, so then all of it is discarded."""
 
         def from_nothing() -> dict[str, float]:
-            self._base.zero_grad()
-            return self._base.backward(loss, weight)
+            self.zero_grad()
+            return self.backward(loss, weight)
 
         had_gradient = self._has_gradient
         try:
             if had_gradient:
-                metrics = self._base.backward(loss, weight)
+                metrics = self.backward(loss, weight)
             else:
-                metrics = within_memory(self._engine, loss.computed, from_nothing)
+                metrics = within_memory(self.engine, loss.computed, from_nothing)
         except BaseException as error:
             self.zero_grad()
             lost = "The gradient of the earlier calls since the last step is discarded too."
             if had_gradient and is_out_of_memory(error):
-                fix = f"Pass train={{'pack_tokens': {max(self._engine.budget.tokens // 2, 1)}}} to the Trainer."
+                fix = f"Pass train={{'pack_tokens': {max(self.engine.budget.tokens // 2, 1)}}} to the Trainer."
                 raise RunError(f"Out of memory in forward_backward. {lost} {fix}") from error
             if had_gradient:
                 log.warning(f"forward_backward failed. {lost}")
@@ -252,20 +363,22 @@ class Trainer:
 
     def _default_lr(self) -> float:
         if self._lr is None:
-            if not (width := getattr(self._spec.source.config.get_text_config(), "hidden_size", 0)):
+            if not (width := getattr(self.spec.policy.source.config.get_text_config(), "hidden_size", 0)):
                 raise InputError("optim_step: this model has no default learning rate. Pass lr=.")
-            self._lr = Traits.of(self._first_objective).default_lr(width, lora=self._spec.adapted)
+            self._lr = Traits.of(self._first_objective).default_lr(width, lora=self.spec.policy.adapted)
             log.info(f"The learning rate is {self._lr:g}, the default for the first loss (optim.lr).")
         return self._lr
 
-    @cached_property
-    def _sampler(self) -> Sampler:
-        check_can_sample(self._config, world.size())
-        sampler = find_sampler(self._config, self._spec.source, self.tokenizer, None, served=self._scratch / "served")
-        if isinstance(sampler, ServerSampler) and not sampler.protocol.gives_ids:
-            raise InputError(f"{sampler.protocol.client.name} gives no token ids to train on. Use vLLM or SGLang.")
-        return sampler
+    @property
+    def _saver(self) -> Saver:
+        return Saver(self, self._criteria, self._scratch)
 
-    def _close_sampler(self) -> None:
-        if "_sampler" in vars(self):
-            self._sampler.close()
+    @cached_property
+    def _scratch(self) -> Path:
+        return Path(world.on_main(lambda: self._built_later.enter_context(tempfile.TemporaryDirectory())))
+
+
+def _load_engine(spec: TrainerSpec, cleanup: ExitStack) -> Engine:
+    engine = build_engine(spec.policy, spec.config.parallel)
+    cleanup.callback(engine.release)
+    return engine

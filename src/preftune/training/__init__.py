@@ -1,1 +1,1 @@
-"""The one loop, with its optimiser, validation, stopping rules, checkpoints and trackers."""
+"""What training is built from: batches, their losses, the optimiser, stopping rules, checkpoints and trackers."""

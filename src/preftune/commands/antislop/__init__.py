@@ -1,13 +1,13 @@
-"""`preftune antislop`. This file checks the settings, `inputs.py` reads what they name, and `session.py` runs it."""
+"""`preftune antislop`. This file checks the settings, and `program.py` runs the job."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.jobs import check_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.types import DataProfile
+from preftune.jobs.settings import check_settings
 from preftune.objectives import build_objective
 from preftune.setup.arguments import InMemory, require_one_process, with_defaults
 
@@ -16,7 +16,10 @@ _OBJECTIVE = {"name": "ftpo", "lambda_mse": 1.5}
 
 
 def antislop(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
-    """The content of antislop.json. `started` is when the time limit began, on the monotonic clock."""
+    """Train patterns out of a model, and return the content of antislop.json.
+
+    `started` is when the time limit began, on the monotonic clock.
+    """
     require_one_process("antislop")
     check_settings("antislop", config, objects, unused=("judge", "rounds"))
     if objects.judge is not None:
@@ -37,6 +40,6 @@ def antislop(config: Config, objects: InMemory, resume: bool, started: float) ->
     profile = DataProfile(1, {"final_token": 1}, {"final_token": "antislop's rows"})
     build_objective(config.objective).check(profile, batch_size=config.train.batch_size, reference_from_data=False)
 
-    from preftune.commands.antislop.session import run_antislop
+    from preftune.commands.antislop.program import run_antislop
 
     return run_antislop(config, objects, resume, started)

@@ -1,12 +1,12 @@
-"""`preftune rounds`. This file checks the settings, `inputs.py` plans the rounds, and `session.py` runs them."""
+"""`preftune rounds`. This file checks the settings, and `program.py` runs the rounds."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from preftune.commands.jobs import check_settings
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.jobs.settings import check_settings
 from preftune.objectives import build_objective
 from preftune.run.settings import check_learns_from_samples
 from preftune.setup.arguments import InMemory, with_defaults
@@ -15,7 +15,10 @@ _BATCH_SIZE = 8  # prompts. Each holds several pairs, and a round has few prompt
 
 
 def rounds(config: Config, objects: InMemory, resume: bool, started: float) -> dict[str, Any]:
-    """The content of rounds.json. `started` is when the time limit began, on the monotonic clock."""
+    """Run the rounds, and return the content of rounds.json.
+
+    `started` is when the time limit began, on the monotonic clock.
+    """
     check_settings("rounds", config, objects, unused=("antislop",))
     if not config.judge.named and objects.judge is None:
         raise InputError("Rounds need a judge. Pass --judge, or set judge.function, judge.model or judge.server.")
@@ -24,7 +27,7 @@ def rounds(config: Config, objects: InMemory, resume: bool, started: float) -> d
     config = with_defaults(config, train={"batch_size": _BATCH_SIZE})
     _check_objective(config)
 
-    from preftune.commands.rounds.session import run_rounds
+    from preftune.commands.rounds.program import run_rounds
 
     return run_rounds(config, objects, resume, started)
 

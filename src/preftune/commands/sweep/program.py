@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.train.session import run_training
+from preftune.commands.train.program import run_training
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log

@@ -1,4 +1,4 @@
-"""`preftune train`. This file checks the settings, and `session.py` puts the parts of `preftune.run` together."""
+"""`preftune train`. This file checks the settings, and `program.py` trains."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from preftune.setup.arguments import InMemory
 
 
 def train(config: Config, objects: InMemory, resume: bool, started: float) -> Run:
-    """`started` is when the time limit began, on the monotonic clock."""
+    """Train a model, and return its run. `started` is when the time limit began, on the monotonic clock."""
     config = checked_settings(config, objects)
     if not config.out:
         raise InputError("No run folder was given. Pass --out with a new folder.")
 
-    from preftune.commands.train.session import run_training
+    from preftune.commands.train.program import run_training
     from preftune.training.stopping import Interruption
 
     run_training(config, objects, resume, Interruption.of(config.train, started))

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from preftune.commands.jobs.inputs import Job, as_begun
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.job_folders import AntislopFolder
 from preftune.data.io.lines import text_lines
+from preftune.jobs.inputs import Job, as_begun
 from preftune.objectives.traits import Traits
 from preftune.sampling.antislop.config import AntislopConfig
 from preftune.sampling.antislop.patterns import Pattern, compiled
@@ -32,12 +32,15 @@ _RATES = Traits(default_lrs=(2e-6, 2e-5))
 
 @dataclass
 class Antislop(Job):
+    """An antislop job, with the user's patterns and the baseline to profile against."""
+
     folder: AntislopFolder
     language: Language
     given: list[Pattern]
     baseline: Baseline
 
     def run_config(self) -> Config:
+        """Return the config of the job's run, with a default learning rate for final-token rows."""
         config = self.config_of(self.folder.run, self.folder.first_rows)
         width = getattr(self.start.config.get_text_config(), "hidden_size", 0)
         if config.optim.lr is None and width:
@@ -46,7 +49,7 @@ class Antislop(Job):
         return config
 
     def own_settings(self) -> dict[str, Any]:
-        """Files count by what they hold, so they may move."""
+        """Return the `antislop` settings that must not change. Files count by what they hold, so they may move."""
         own = self.config.antislop.model_dump(include={"find", "passes", "language"})
         listed = {
             key: key_of([one.text for one in self.given if one.kind == kind])[:8]
@@ -56,6 +59,7 @@ class Antislop(Job):
 
 
 def read_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> Antislop:
+    """Read and check the patterns, the baseline, the model and the prompts, and plan the run."""
     config, settings = as_begun(config, folder), config.antislop
     check_trackers(config.log.trackers)
     given, language = _given_patterns(settings, config.data.encoding), Language(settings.language)

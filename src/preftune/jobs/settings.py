@@ -1,4 +1,4 @@
-"""What `rounds` and `antislop` share: each samples a model's answers, trains on them, and samples again."""
+"""The checks of settings that `rounds` and `antislop` share. It needs no torch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _FOR_TRAIN = "sample.refill", "sample.overlap", "log.samples"
 
 
 def check_settings(command: str, config: Config, objects: InMemory, unused: Collection[str]) -> None:
-    """`unused` are the sections that belong to other commands."""
+    """Refuse settings that a job cannot use. `unused` are the sections that belong to other commands."""
     require_model_and_data(config, objects)
     if not config.out:
         raise InputError("No folder was given. Pass --out with a new folder.")

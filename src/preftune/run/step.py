@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 
 from preftune.scoring.engine import Work
 from preftune.scoring.memory import within_memory
+from preftune.trainer import Trainer
 from preftune.training.batches import BatchSource
 from preftune.training.criterion import BatchLoss, Criterion
-from preftune.training.trainer import BaseTrainer
 
 _MOST_ROWS_NAMED = 5
 
-Row = tuple[int, int]  # a source's index, and a place in its batch
+Row = tuple[int, int]  # a source's index, and an index into its batch
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Source:
 
 @dataclass
 class StepOutput:
+    """What a step measured, over all sources."""
+
     metrics: dict[str, float] = field(default_factory=dict)
     tokens_computed: int = 0
     loss_is_finite: bool = True
@@ -41,11 +43,12 @@ class StepOutput:
 
     @property
     def skipped(self) -> bool:
+        """Whether the weights were left as they were, since the loss or the gradient is not finite."""
         return not math.isfinite(self.norm)
 
 
 def train_step(
-    trainer: BaseTrainer,
+    trainer: Trainer,
     losses: Sequence[tuple[Source, BatchLoss]],
     lr: float,
     meanwhile: Work = lambda: None,
@@ -55,11 +58,11 @@ def train_step(
 
     `meanwhile` is called while the device runs the last batch. `weights_work` is asked before any row is blamed.
     """
-    rows = [(number, place) for number, (_, loss) in enumerate(losses) for place in loss.places]
+    rows = [(number, position) for number, (_, loss) in enumerate(losses) for position in loss.places]
 
     def gradient(rows: Sequence[Row]) -> StepOutput:
         own = [
-            (source, replace(loss, places=[place for index, place in rows if index == number]))
+            (source, replace(loss, places=[position for index, position in rows if index == number]))
             for number, (source, loss) in enumerate(losses)
         ]
         examples = [example for _, loss in own for example in loss.computed]
@@ -84,13 +87,13 @@ def train_step(
         return output
     if weights_work():
         blamed = faulty(rows, _MOST_ROWS_NAMED) or rows[:_MOST_ROWS_NAMED]
-        output.faulty_rows = [losses[number][1].batch[place].source for number, place in blamed]
+        output.faulty_rows = [losses[number][1].batch[position].source for number, position in blamed]
     trainer.loss_scale.value = scale_before  # the scale was not at fault
     trainer.zero_grad()
     return output
 
 
-def _backward(trainer: BaseTrainer, losses: Sequence[tuple[Source, BatchLoss]], meanwhile: Work) -> StepOutput:
+def _backward(trainer: Trainer, losses: Sequence[tuple[Source, BatchLoss]], meanwhile: Work) -> StepOutput:
     output = StepOutput()
     trainer.zero_grad()
     for number, (source, loss) in enumerate(losses, 1):

@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from preftune import data
-from preftune.commands.jobs.inputs import Job, as_begun
 from preftune.config import Config
 from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.core.job_folders import RoundsFolder
 from preftune.core.run_folder import SAMPLES
 from preftune.data.prompts import Prompts
+from preftune.jobs.inputs import Job, as_begun
 from preftune.models.config import LoraConfig
 from preftune.sampling.config import CLIENT_KEYS
 from preftune.sampling.judges.consistency import check_same_judges
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Judges
+from preftune.sampling.sampler import Request
 from preftune.setup.arguments import InMemory
 from preftune.setup.policy import find_policy, with_pictures
 from preftune.setup.sampling import check_can_sample, split_prompts, with_token_budget
@@ -28,18 +29,29 @@ from preftune.training.trackers import check_trackers
 
 @dataclass
 class Rounds(Job):
+    """A job of rounds, with its judge. Rounds are numbered from 1."""
+
     folder: RoundsFolder
     judge: Judges
 
     def prompts_of(self, number: int) -> Prompts:
-        """The next in a shuffled order. With `rounds.prompts`, it starts over when it runs out."""
+        """Return a round's prompts, in a shuffled order. With `rounds.prompts`, that starts over when it runs out."""
         size, corpus = self.config.rounds.prompts, self.prompts.corpus
         order = data.epoch_order(corpus, "examples", self.config.train.seed, 0)
         if size is None:
             return self.prompts.within(corpus.select(np.array_split(order, self.config.rounds.count)[number - 1]))
         return self.prompts.within(corpus.select(order.take(range((number - 1) * size, number * size), mode="wrap")))
 
+    def requests_for(self, number: int) -> list[Request]:
+        """Return what to sample for a round: nothing if it has its answers already, or lies after the last."""
+        if number > self.config.rounds.count or world.on_main((self.folder.run(number).path / SAMPLES).exists):
+            return []
+        # New numbers each round, so that a prompt that comes again gets new random streams.
+        count = self.config.sample.count
+        return [Request(prompt, range((number - 1) * count, number * count)) for prompt in self.prompts_of(number)]
+
     def run_config(self, number: int) -> Config:
+        """Return the config of a round's run, which goes on from the round before."""
         run = self.folder.run(number)
         config = self.config_of(run, run.path / SAMPLES)
         if number > 1:
@@ -52,6 +64,7 @@ class Rounds(Job):
         return config
 
     def own_settings(self) -> dict[str, Any]:
+        """Return the settings of the judge and of the rounds that must not change."""
         config = self.config
         return {
             "judge": config.judge.model_dump(exclude={"server", "max_tokens", *CLIENT_KEYS}),
@@ -60,6 +73,7 @@ class Rounds(Job):
 
 
 def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Rounds:
+    """Read and check the model, the judge and the prompts, and plan the first round."""
     config = as_begun(config, folder)
     check_trackers(config.log.trackers)
     spec, tokenizer = find_policy(config, objects, world.size())
@@ -88,6 +102,6 @@ def _made_up_row(job: Rounds) -> dict[str, Any]:
     longest = next(prompt for prompt in by_size if prompt.example.pictures or not corpus.has_pictures)
     if corpus.has_pictures:  # token ids cannot hold them
         return longest.form | {"answers": [{"text": "a " * n + "a", "reward": n} for n in numbers]}
-    room = min(job.config.sample.max_tokens, (job.start.context or 2**31) - len(longest.example.prompt))
-    answers = [{"token_ids": [n % job.start.vocab_size] * room, "reward": n} for n in numbers]
+    budget = min(job.config.sample.max_tokens, (job.start.context or 2**31) - len(longest.example.prompt))
+    answers = [{"token_ids": [n % job.start.vocab_size] * budget, "reward": n} for n in numbers]
     return {"prompt_ids": longest.example.prompt.tolist(), "answers": answers}

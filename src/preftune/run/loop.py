@@ -20,15 +20,15 @@ from preftune.core.run_folder import RunFolder
 from preftune.core.tensors import to_local
 from preftune.core.types import Example
 from preftune.models.device import peak_memory
+from preftune.run.step import Source, train_step
 from preftune.scoring.memory import OutOfMemory
+from preftune.trainer import Trainer
 from preftune.training.batches import portion
 from preftune.training.checkpoints import Checkpoint, Checkpoints
 from preftune.training.config import LoopConfig, seconds
 from preftune.training.divergence import Condition, NotFinite, weight_condition
 from preftune.training.optimizer import lr_at
-from preftune.training.step import Source, train_step
 from preftune.training.stopping import EarlyStop, Interrupted, Interruption
-from preftune.training.trainer import BaseTrainer
 
 # Called on every process with each line of metrics. Returning True, on any process, ends the run early.
 Listener = Callable[[dict[str, Any]], bool | None]
@@ -43,7 +43,7 @@ _EXIT_SECONDS = 3.0
 
 
 @dataclass
-class TrainerState:
+class LoopState:
     """How far a run has come. A checkpoint holds it."""
 
     step: int = 0
@@ -56,8 +56,10 @@ class TrainerState:
 
 @dataclass
 class Loop:
+    """Steps a Trainer through a run's sources, with validation, logging, checkpoints and early stopping."""
+
     config: LoopConfig
-    trainer: BaseTrainer
+    trainer: Trainer
     sources: Sequence[Source]  # the main one first
     validation: Validation | None
     folder: RunFolder
@@ -68,14 +70,14 @@ class Loop:
     share_of_peak: Callable[[float], float | None]  # of the device's FLOP/s, at so many tokens a second
 
     def __post_init__(self) -> None:
-        self.state = TrainerState()
+        self.state = LoopState()
         self.batches, self._criterion = self.sources[0].batches, self.sources[0].criterion
-        self._saved: TrainerState | None = None
+        self._saved: LoopState | None = None
         self._saved_at = time.monotonic()
         self._tried: tuple[int, Condition] | None = None  # the step of an update, and the weights that it left
         self._sound_batch: Sequence[Example] = []  # the latest that gave an update
         self._position = self.batches.state_dict()  # after the latest step that ended
-        guess = sum(to_local(tensor).nbytes for tensor in self._tensors().values()) / _GUESSED_BYTES_PER_SECOND
+        guess = sum(to_local(tensor).nbytes for tensor in self.trainer.tensors().values()) / _GUESSED_BYTES_PER_SECOND
         if self.config.train.max_time is not None:
             guess = min(guess, seconds(self.config.train.max_time) * _MOST_GUESSED_SHARE)
         self._longest = {"step": 0.0, "validation": 0.0, "save": guess}
@@ -108,7 +110,10 @@ class Loop:
 
     @contextmanager
     def keeping_steps(self) -> Iterator[None]:
-        """For work that changes no weight, in which a judge, a server or an environment may fail on every process."""
+        """Save a checkpoint if the enclosed work fails. That work must change no weight.
+
+        A judge, a server or an environment may fail in it, on every process.
+        """
         try:
             yield
         except (InputError, RunError) as error:
@@ -158,7 +163,7 @@ class Loop:
         )
 
     def _train(self) -> str:
-        """One step. Returns the status to show where the step is logged."""
+        """Take one step, and return the status to show where it is logged."""
         state, started = self.state, time.monotonic()
         step = state.step + 1
         with self.keeping_steps():
@@ -175,8 +180,7 @@ class Loop:
         state.tokens += round(output.metrics.get("tokens", 0))
         state.skipped += output.skipped
         state.skipped_in_a_row = state.skipped_in_a_row + 1 if output.skipped else 0
-        if self._criterion.reference is not None:
-            self._criterion.reference.after_step(step)
+        self.trainer.frozen.after_step(step)
 
         own = time.monotonic() - started, peak_memory(self.trainer.engine.device), output.tokens_computed
         times, peaks, computed = zip(*world.all_gather(own), strict=True)
@@ -260,15 +264,17 @@ class Loop:
         return config.keep_last > 0 and (due or state.step == self.batches.steps or state.early_stop is not None)
 
     def seconds_to_save(self) -> float:
+        """Return the time to keep for a checkpoint, the model's files and exiting."""
         return 2 * self._longest["save"] + _EXIT_SECONDS
 
     def seconds_to_go_on(self) -> float:
-        """One more step and all that may follow it: a validation, a checkpoint and the model's files."""
+        """Return the time for one more step, and a validation, a checkpoint and the model's files after it."""
         longest = self._longest
         validation = longest["validation"] * self._validation_due(self.state.step + 1)
         return 1.25 * (longest["step"] + validation + 2 * longest["save"]) + _EXIT_SECONDS
 
     def save(self) -> None:
+        """Write a checkpoint of this step, unless there is one. Weights that have diverged raise NotFinite."""
         if self.state.step == 0 or self._saved == self.state:
             return
         started = time.monotonic()
@@ -286,22 +292,19 @@ class Loop:
         if self._saved is not None and self._saved.step == self.state.step:
             self.checkpoints.amend(self.state.step, saved)
         else:
-            self.checkpoints.save(self.state.step, self._tensors(), saved)
+            self.checkpoints.save(self.state.step, self.trainer.tensors(), saved)
             self._longest["save"] = time.monotonic() - started
         self._saved, self._saved_at = replace(self.state), time.monotonic()
-
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        return self.trainer.tensors(self._criterion.reference)
 
     def _objective_states(self) -> dict[str, Any]:
         return {_state_key(source): source.criterion.objective.state_dict() for source in self.sources}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.load(self._tensors())
-        self.trainer.load_state_dict(saved["learner"])
+        """Go on from a checkpoint: the Trainer, the objectives, the position in the data and early stopping."""
+        saved = self.trainer.restore(checkpoint)
         for source in self.sources:
             source.criterion.objective.load_state_dict(saved["learner"][_state_key(source)])
-        self.state = TrainerState(**{name: saved[name] for name in asdict(self.state)})
+        self.state = LoopState(**{name: saved[name] for name in asdict(self.state)})
         self._saved, self._position = replace(self.state), saved.get("position", {})
         self.batches.load_state_dict(self._position, self.state.step)
         if saved.get("condition", "unknown") != "unknown":
@@ -324,6 +327,7 @@ def _is_true(value: Any) -> bool:
 
 
 def summary(line: dict[str, Any]) -> str:
+    """Return the main metrics of a line, as the console shows them."""
     shown = {
         "loss": "loss {:.4f}",
         "divergence": "divergence {:.4f}",

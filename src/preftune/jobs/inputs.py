@@ -27,6 +27,8 @@ from preftune.training.config import EvalConfig
 
 @dataclass
 class Job:
+    """What a job starts from: its settings, its model, and the prompts to train on and to hold out."""
+
     config: Config
     objects: InMemory
     folder: JobFolder
@@ -38,12 +40,12 @@ class Job:
     checks: Checks = field(init=False)
 
     def own_settings(self) -> dict[str, Any]:
-        """What this kind of job adds to `identity`."""
+        """Return the settings that this kind of job adds to `identity`."""
         return {}
 
     @property
     def identity(self) -> dict[str, Any]:
-        """What must stay as it is for the job's parts to belong together."""
+        """The fingerprints and settings that must stay as they are for the job's parts to belong together."""
         config = self.config
         settings = self.own_settings() | {
             "sample": config.sample.model_dump(exclude={"server", "overlap", *CLIENT_KEYS}),
@@ -60,15 +62,17 @@ class Job:
         return {"model": self.start.fingerprint, **data, "data_version": config.data.version, "settings": settings}
 
     def check_unchanged(self) -> None:
+        """Refuse to resume a job that has written rows to train on, if its identity has changed since."""
         if (recorded := self.folder.record().get("identity")) and self.folder.first_rows.exists():
             check_unchanged(self.folder, recorded, self.identity)
 
     @property
     def start_path(self) -> str | None:
+        """The path of the starting model, which for a loaded one is its copy in the job's folder."""
         return str(self.folder.start) if self.start.loaded is not None else self.config.model.path
 
     def config_of(self, run: RunFolder, rows: Path) -> Config:
-        """An ordinary run from the starting model. It trains on all rows, since none is from a held-out prompt."""
+        """Return the config of a run from the starting model. It trains on all `rows`, since none is held out."""
         config = self.config
         return config.model_copy(
             update={"out": str(run.path), "model": config.model.model_copy(update={"path": self.start_path})}
@@ -88,7 +92,7 @@ class Job:
 
 
 def as_begun(config: Config, folder: JobFolder) -> Config:
-    """A copy that reads prompts by the rules that the job began with."""
+    """Return a copy of the config that reads prompts by the rules that the job began with."""
     identity = folder.record().get("identity")
     version = identity.get("data_version", 1) if identity else config.data.version
     return config.model_copy(update={"data": config.data.model_copy(update={"version": version})})
