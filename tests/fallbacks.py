@@ -7,6 +7,7 @@ from pathlib import Path
 PLACES = {
     "plain kernel": ("scoring/kernels/choice.py", None),
     "plain decoder": ("sampling/decoding/check.py", None),
+    "built-in decoder": ("sampling/vllm/sampler.py", None),
     "uncompiled": ("scoring/compile_check.py", None),
     "plain path": ("scoring/selfcheck.py", None),
     "smaller packs": ("scoring/memory.py", None),

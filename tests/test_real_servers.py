@@ -1,14 +1,20 @@
 """Against vLLM itself. PREFTUNE_TEST_VLLM is a command that takes what `vllm serve` takes."""
 
+import json
 import os
 import shlex
+import subprocess
+import sys
+import time
 
+import psutil
 import pytest
 import tiny
 import torch
 from commands.test_distill import on_file
 from distilled import CHATS, IN_ORDER, assert_follows, teacher_in
 from evaluation.cases import result_of
+from own_vllm import still_running
 from runs import column
 from servers import running
 
@@ -50,6 +56,43 @@ def test_an_adapter_does_too_and_one_of_too_high_a_rank_is_refused(tmp_path):
         run = trained(model, url, tmp_path / "run", lora={"rank": 8}, optim={"lr": 1e-2})
         with pytest.raises((RunError, preftune.InputError), match="max-lora-rank"):
             trained(model, url, tmp_path / "wide", lora={"rank": 32}, sample={"retries": 0})
+    assert result_of(run)["samples/reward_change_interval"][0] > 0
+
+
+def share_of_early_words(prompt, answer):
+    return sum(word in tiny.WORDS[:16] for word in answer.split()) / 4
+
+
+@pytest.mark.parametrize(("lora", "lr"), [({}, 1e-3), ({"rank": 24}, 1e-2)], ids=["full", "lora"])
+def test_a_run_with_its_own_vllm_survives_a_kill_raises_the_reward_and_leaves_no_process(tmp_path, lora, lr):
+    model, out = tiny.saved_model(tmp_path / "m", tie_word_embeddings=True, **SHAPE), tmp_path / "run"
+    data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in tiny.pairs(120, 3)])
+    settings = {"model": model, "data": str(data), "out": str(out), "judge": "test_real_servers:share_of_early_words"}
+    settings |= {"lora": lora, "optim": {"lr": lr}, "train": {"max_steps": 12}, "eval": {"holdout": 0.4}}
+    settings |= {"sample": {"engine": "vllm", "vllm": {"command": COMMAND}, "max_tokens": 4, "temperature": 0.9}}
+    settings |= {"checkpoint": {"every": 2}}
+    script = "import json, sys, preftune; preftune.train(**json.loads(sys.argv[1]))"
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-c", script, json.dumps(settings)], env=variables) as first:
+        while not (out / "checkpoints" / "step-4").exists():
+            assert first.poll() is None
+            time.sleep(0.05)
+        descendants = {process.pid for process in psutil.Process(first.pid).children(recursive=True)}
+        first.kill()
+    assert len(descendants) >= 3  # the supervisor, the API server and its engine
+    assert not still_running(descendants, seconds=60)
+    assert preftune.Run(out).status == "running"
+
+    before = set(psutil.Process().children(recursive=True))
+    run = preftune.train(
+        **settings,
+        resume=True,
+        callbacks=[lambda _: descendants.update(p.pid for p in set(psutil.Process().children(True)) - before)],
+    )
+    assert len(descendants) >= 6
+    assert not still_running(descendants)
+    assert column(run, "step") == list(range(1, 13))
+    assert 0 < max(line.get("sampling/logp_gap", 0) for line in run.metrics) < (0.05 if lora else 0.002)
     assert result_of(run)["samples/reward_change_interval"][0] > 0
 
 

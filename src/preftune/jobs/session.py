@@ -42,6 +42,7 @@ class JobSession:
         self.sampler = find_sampler(
             job.config, job.start, job.tokenizer, job.prompts.corpus, self.interruption.own_reason, job.folder.served
         )
+        self.sampler.expect_resident(0)  # no optimiser is there while a job samples
         self.engine = SharedEngine(job.config.parallel)
         self.record: dict[str, Any] = {}  # the folder's, as of the latest change of status
 

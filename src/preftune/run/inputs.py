@@ -37,6 +37,7 @@ from preftune.run.mix import MixInputs, read_mix
 from preftune.run.online import online_metric_names, read_prompt_splits, sampled_batches
 from preftune.run.settings import check_sources, has_judge, is_online, named_for, with_mix_contexts
 from preftune.sampling.sampler import Sampler
+from preftune.sampling.server import RemoteSampler
 from preftune.scoring.config import ReferenceConfig
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
@@ -66,7 +67,7 @@ class Inputs:
     counts: dict[str, dict[str, int]]
     prompts: dict[str, Prompts]  # by split, where the answers are sampled
     checks: Checks
-    server: Sampler | None  # the one that samples through `sample.server`
+    server: Sampler | None  # the one that samples through `sample.server`, or the run's own vLLM
     mix: dict[str, MixInputs]
     mix_batches: dict[str, CorpusBatches]
     teacher: TeacherSpec | None
@@ -163,12 +164,13 @@ def read_inputs(
     for key in ("samples", "sample_tokens"):
         if getattr(config.eval, key) and not (validation or test):
             raise InputError(f"eval.{key} needs held-out prompts. Set eval.data or eval.holdout, or remove it.")
-    generates = ParallelDims.of(config.parallel, processes).can_unshard or bool(config.sample.server)
+    generates = ParallelDims.of(config.parallel, processes).can_unshard or config.sample.is_served
     if REHEARSAL in mix and not generates:
         raise InputError("train.rehearse: a model split this way cannot answer the prompts. Set sample.server.")
     trained = _prompt_keys(corpora["train"], mix)
     checks = find_checks(config, objects, source, tokenizer, trained, generates) if checked else Checks()
-    server = _find_server(config, source, tokenizer, batches) if config.sample.server else None
+    is_served = config.sample.is_served or isinstance(getattr(batches, "sampler", None), RemoteSampler)
+    server = _find_server(config, source, tokenizer, batches) if is_served else None
     inputs = Inputs(
         config=config,
         objective=objective,
@@ -236,7 +238,7 @@ def _prompt_keys(main: Corpus, mix: dict[str, MixInputs]) -> np.ndarray:
 def _find_server(config: Config, source: ModelSource, tokenizer: Any, batches: BatchSource) -> Sampler:
     if source.rewards or source.processor:
         why = "a reward model writes no answers" if source.rewards else "pictures are not sent to a server"
-        raise InputError(f"sample.server: {why}. Remove it.")
+        raise InputError(f"sample.{'server' if config.sample.server else 'engine'}: {why}. Remove it.")
     if isinstance(batches, SampledBatches):
         return batches.sampler
     return find_sampler(config, source, tokenizer, None, served=RunFolder(Path(config.out or "")).served)

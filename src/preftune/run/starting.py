@@ -61,7 +61,8 @@ def try_out(trainer: Trainer, inputs: Inputs) -> None:
         trainer.zero_grad()
     if inputs.server:
         with trainer.sampler.using(trainer.weights(0)):  # it may refuse them, and they show how it rounds
-            log.info("The server has loaded the starting weights.")
+            if inputs.config.sample.server:
+                log.info("The server has loaded the starting weights.")
 
 
 def _any_loss(pack: Pack, output: ScorerOutput, totals: Totals) -> torch.Tensor:

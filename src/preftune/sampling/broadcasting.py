@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import partial
 from typing import Any
@@ -36,18 +36,12 @@ class Broadcaster:
         if _JOIN not in client.routes:
             raise InputError(f"{client.name} takes no weights over NCCL. {_WHAT_WORKS}")
 
-    def send(self, engine: Engine) -> None:
-        """Every process calls it."""
-        world.on_main(self._begin)
-        for block in blocks_of(engine):
-            world.on_main(partial(self._send, block))
-        world.on_main(partial(self._post, "/finish_weight_update", {}))
-
     def close(self) -> None:
         self._has_joined = False
         wait([_started(self._communicator.abort)], _SECONDS_TO_LEAVE)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
+        """Join the server's NCCL group if need be, and start an update."""
         if not self._has_joined:
             workers = self._client.optional(f"{self._client.root}/get_world_size").get("world_size")
             if not isinstance(workers, int):
@@ -59,7 +53,8 @@ class Broadcaster:
             self._has_joined = True
         self._post("/start_weight_update", {})
 
-    def _send(self, block: dict[str, Tensor]) -> None:
+    def send(self, block: dict[str, Tensor]) -> None:
+        """Send some of an update's weights, by name."""
         tensors = list(block.values())
         described = {
             "names": list(block),
@@ -67,6 +62,10 @@ class Broadcaster:
             "shapes": [list(tensor.shape) for tensor in tensors],
         }
         self._post("/update_weights", {"update_info": described}, partial(self._communicator.broadcast, tensors))
+
+    def finish(self) -> None:
+        """End the update, after which the server samples from the new weights."""
+        self._post("/finish_weight_update", {})
 
     def _post(self, route: str, body: dict[str, Any], meanwhile: Callable[[], None] = lambda: None) -> None:
         """The server answers only after our side of the collective, and either side can wait for ever."""
@@ -82,6 +81,18 @@ class Broadcaster:
                 f"Sending weights over NCCL failed at {route}: {why}. Start the server again, and add --resume.\n"
                 + _WHAT_WORKS
             )
+
+
+def broadcast(engine: Engine, broadcasters: Sequence[Broadcaster]) -> None:
+    """Send the engine's weights through the first process's broadcasters. Every process must call it."""
+
+    def call_each(method: Callable[..., object], *arguments: Any) -> None:
+        world.on_main(lambda: [method(broadcaster, *arguments) for broadcaster in broadcasters])
+
+    call_each(Broadcaster.begin)
+    for block in blocks_of(engine):
+        call_each(Broadcaster.send, block)
+    call_each(Broadcaster.finish)
 
 
 def _started(work: Callable[[], object]) -> Future[object]:

@@ -45,13 +45,14 @@ class ServerError(RunError):
 
 
 class Client:
-    def __init__(self, settings: SampleConfig | JudgeConfig | TeacherConfig, section: str) -> None:
-        """`section` is the name of `settings` in the config."""
+    def __init__(self, settings: SampleConfig | JudgeConfig | TeacherConfig, section: str, http: Any = None) -> None:
+        """`section` is the name of `settings` in the config. `http` is an HTTP client to use in place of a new one."""
         import openai  # slow to import
 
         assert settings.server
         self.settings, self.name = settings, f"{section}.server ({settings.server})"
         self._section, self._variable = section, f"PREFTUNE_{section.upper()}_KEY"
+        self.fix_for_refusal = f"Check the address and {section}.server_model."
         self._renamed: dict[str, str] = {}
         self._said: dict[str, object] = {}
         self.is_openai = bool(_OPENAI.fullmatch("://".join(urlsplit(settings.server)[:2])))
@@ -62,7 +63,11 @@ class Client:
         address += "" if urlsplit(address).path else "/v1"
         self.root = address.removesuffix("/v1")
         self._openai = openai.OpenAI(
-            base_url=address, api_key=key or "none", timeout=settings.timeout, max_retries=settings.retries
+            base_url=address,
+            api_key=key or "none",
+            timeout=settings.timeout,
+            max_retries=settings.retries,
+            http_client=http,
         )
         if not self.is_openai:  # the library reads these from the environment, and would send them to any server
             own = [
@@ -102,9 +107,14 @@ class Client:
         items: Iterable[T],
         done: Callable[[T], object] = lambda item: None,
         must_stop: Callable[[], object] = lambda: None,
+        concurrency: int | None = None,
     ) -> None:
-        """So many at a time. After a failure none starts, and those under way end, so `work` can keep its results."""
+        """Call `work` on each item, `concurrency` at a time, which by default is the section's.
+
+        After a failure no call starts, and those under way end, so `work` can keep its results.
+        """
         running: dict[Future[object], T] = {}
+        concurrency = concurrency or self.settings.concurrency
 
         def settle(most: int) -> None:
             while len(running) > most:
@@ -112,9 +122,9 @@ class Client:
                     future.result()
                     done(running.pop(future))
 
-        with ThreadPoolExecutor(self.settings.concurrency) as pool:
+        with ThreadPoolExecutor(concurrency) as pool:
             for item in items:
-                settle(self.settings.concurrency - 1)
+                settle(concurrency - 1)
                 if reason := must_stop():
                     raise Interrupted(reason)
                 running[pool.submit(work, item)] = item
@@ -177,7 +187,7 @@ class Client:
             if status >= 500 or status in (408, 409, 429):
                 fix = f"Lower {section}.concurrency, or raise {section}.retries." if status == 429 else "Check its log."
                 raise ServerError(f"{self.name} failed with status {status}: {said}. {fix}") from None
-            fix = f"Check the address and {section}.server_model."
+            fix = self.fix_for_refusal
             if status in (401, 403):
                 fix = f"Set {self._variable} to its key."
             raise InputError(f"{self.name} refused a request with status {status}: {said}. {fix}") from None

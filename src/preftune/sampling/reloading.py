@@ -5,18 +5,20 @@ from __future__ import annotations
 import secrets
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.core.types import Answer, Example, Needs
+from preftune.data.tokenization.tokenizer import BatchTokenizer
 from preftune.models.rounding import Rounding
-from preftune.sampling.broadcasting import Broadcaster
+from preftune.sampling.broadcasting import Broadcaster, broadcast
 from preftune.sampling.client import ServerError
 from preftune.sampling.protocols import Protocol
 from preftune.sampling.sampler import Weights
@@ -40,22 +42,62 @@ class _Loaded(NamedTuple):
     name: str  # under which the server has it
 
 
+class Export(NamedTuple):
+    """An engine's weights, ready for servers to load."""
+
+    folder: Path | None  # None where they went over NCCL
+    probe_logps: list[float]  # which a server must repeat
+    half_precision: bool
+
+
+def probe_ids(tokenizer: Any) -> list[int]:
+    """Return the tokens on which a server's log-probabilities are compared with the trainer's."""
+    batch = BatchTokenizer(tokenizer)
+    return batch.start + batch.encode([_PROBE])[0]
+
+
+def export_weights(engine: Engine, folder: Path | None, probe: list[int], needs_tied: Callable[[], bool]) -> Export:
+    """Save the engine's weights in `folder`, if there is one, and score the probe. Every process must call it.
+
+    The folder needs a new name each time, since servers cache by name and would not notice new weights under an old
+    one. `needs_tied` says whether the server must find a tied weight under each of its names.
+    """
+    dtype = engine.spec.precision.compute
+    if folder is not None:
+        try:
+            engine.save(folder, Rounding(dtype, forward=dtype))
+            if not engine.spec.adapted and tied_names(engine) and world.on_main(needs_tied):
+                add_tied_weights(engine, folder)
+        except OSError as error:
+            raise ServerError(f"Cannot write the server's weights to {folder}: {error}. Make room.") from None
+    ids = np.array(probe, np.int32)
+    (scored,) = engine.score([Example(ids[:1], (Answer(ids[1:]),))], Needs())
+    assert scored.token_logps is not None
+    return Export(folder, scored.token_logps.tolist(), dtype.itemsize < 4)
+
+
 class Reloader:
     def __init__(
-        self, protocol: Protocol, model: str, adapted: bool, own_folder: Path, broadcaster: Broadcaster | None
+        self,
+        protocol: Protocol,
+        model: str,
+        adapted: bool,
+        own_folder: Path,
+        broadcaster: Broadcaster | None,
+        advice: str = _WHAT_WORKS,
     ) -> None:
         """`model` is what the server was started with. It refuses one that would go on with stale weights.
 
         Without a `broadcaster`, weights go through `own_folder`, which the server must see under the same path.
         """
-        self._broadcaster = broadcaster
+        self._broadcaster, self._advice = broadcaster, advice
         self._protocol, self._client, self._model = protocol, protocol.client, model
         self._adapted, self._own_folder, routes = adapted, own_folder, protocol.client.routes
         takes_all = self._client.kind == "transformers" or not routes.isdisjoint((_VLLM_CALL, _SGLANG_CALL))
         if not broadcaster and not (_NEW_ADAPTER in routes if adapted else takes_all):
             what = "a new adapter" if adapted else "new weights"
-            raise InputError(f"{self._client.name} has no known way to load {what}. {_WHAT_WORKS}")
-        self._probe = protocol.batch.start + protocol.batch.encode([_PROBE])[0]
+            raise InputError(f"{self._client.name} has no known way to load {what}. {advice}")
+        self._probe = probe_ids(protocol.batch.tokenizer)
         self._loaded: _Loaded | None = None
         self._check: StalenessCheck | None = None  # in the main process, which alone asks the server
 
@@ -63,20 +105,23 @@ class Reloader:
         """The name under which the server now has `weights`. Every process calls it."""
         if self._loaded is not None and self._loaded.version == weights.version:
             return self._loaded.name
-        folder, last = None, self._loaded
+        folder = None
         assert weights.engine is not None
         with weights.engine() as engine:
             if self._broadcaster:
                 self._loaded = None
-                self._broadcaster.send(engine)
+                broadcast(engine, [self._broadcaster])
             else:
-                folder = self._save(engine)
-            ids = np.array(self._probe, np.int32)
-            (scored,) = engine.score([Example(ids[:1], (Answer(ids[1:]),))], Needs())
-            assert scored.token_logps is not None
-            ours, half_precision = scored.token_logps.tolist(), engine.spec.precision.compute.itemsize < 4
-        self._loaded = None
-        self._loaded = world.on_main(lambda: self._take_on(weights.version, folder, last, ours, half_precision))
+                folder = self._own_folder / world.on_main(lambda: secrets.token_hex(8))
+            export = export_weights(engine, folder, self._probe, lambda: self._copies_tied_head)
+        last, self._loaded = self._loaded, None
+        self._loaded = world.on_main(lambda: self._take_on(weights.version, export, last))
+        return self._loaded.name
+
+    def take_on(self, version: object, export: Export) -> str:
+        """Have the server load exported weights, check that it uses them, and return the name that it has for them."""
+        last, self._loaded = self._loaded, None
+        self._loaded = self._take_on(version, export, last)
         return self._loaded.name
 
     def holds(self) -> bool:
@@ -103,17 +148,6 @@ class Reloader:
         if self._broadcaster:
             self._broadcaster.close()
 
-    def _save(self, engine: Engine) -> Path:
-        # A new name each time, since servers cache by name and would not notice new weights under an old one.
-        folder, dtype = self._own_folder / world.on_main(lambda: secrets.token_hex(8)), engine.spec.precision.compute
-        try:
-            engine.save(folder, Rounding(dtype, forward=dtype))
-            if not self._adapted and tied_names(engine) and world.on_main(lambda: self._copies_tied_head):
-                add_tied_weights(engine, folder)
-        except OSError as error:
-            raise ServerError(f"Cannot write the server's weights to {folder}: {error}. Make room.") from None
-        return folder
-
     @cached_property
     def _copies_tied_head(self) -> bool:
         """On a CPU, vLLM multiplies by a packed copy of the head, which it renews only if the files name the head."""
@@ -129,12 +163,10 @@ class Reloader:
         try:
             return self._load(folder)
         except (InputError, ServerError) as error:
-            raise type(error)(f"{error}\nIt must be able to read {self._own_folder}. {_WHAT_WORKS}") from None
+            raise type(error)(f"{error}\nIt must be able to read {self._own_folder}. {self._advice}") from None
 
-    def _take_on(
-        self, version: object, folder: Path | None, last: _Loaded | None, ours: list[float], half_precision: bool
-    ) -> _Loaded:
-        name = self._model
+    def _take_on(self, version: object, export: Export, last: _Loaded | None) -> _Loaded:
+        name, (folder, ours, half_precision) = self._model, export
         if folder is None:
             self._flush_prefix_cache()
         else:

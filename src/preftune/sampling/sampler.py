@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from preftune.core import world
@@ -30,6 +31,18 @@ _LEAD_TOKENS = 8
 class Request(NamedTuple):
     prompt: Prompt
     numbers: Sequence[int] = (0,)  # of its answers. Each number has its own random stream
+
+
+def split_evenly(requests: Sequence[Request], parts: int) -> list[list[Request]]:
+    """Split requests into `parts` with equal numbers of answers. A prompt's answers part only at a border."""
+    total, taken = sum(len(one.numbers) for one in requests), 0
+    found: list[list[Request]] = [[] for _ in range(parts)]
+    # Neighbours go to different parts, since a file may be sorted by length or by difficulty.
+    for prompt, numbers in (one for first in range(parts) for one in requests[first::parts]):
+        for part, own in groupby(enumerate(numbers, taken), key=lambda pair: pair[0] * parts // total):
+            found[part].append(Request(prompt, [number for _, number in own]))
+        taken += len(numbers)
+    return found
 
 
 # Takes a request's place, an answer's number, and the answer.
@@ -59,6 +72,7 @@ class Sampler(ABC):
     splitter: ThoughtSplitter | None = field(default=None, kw_only=True)  # by default, for the tokenizer's template
     # Whether an unfinished answer already shows what is wanted of it. Only the sampler in this process stops for that.
     until: Callable[[Prompt, Sample], bool] | None = field(default=None, kw_only=True)
+    announce: Callable[[], object] = field(default=lambda: None, kw_only=True)  # called before anything is sampled
 
     def __post_init__(self) -> None:
         if self.splitter is None and self.tokenizer is not None:
@@ -79,9 +93,12 @@ class Sampler(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of what it holds outside this process."""
 
+    def expect_resident(self, size: int) -> None:  # noqa: B027
+        """Take note that the trainer will hold `size` bytes of its device between steps."""
+
     def share_of(self, requests: list[Request], share: slice) -> tuple[list[Request], int]:
         """This process's requests, and the number of processes that have some."""
-        return requests[share], share.step
+        return split_evenly(requests, share.step)[share.start], share.step
 
     def room(self, prompt: Prompt) -> int:
         """The most tokens in an answer to it."""
@@ -141,6 +158,7 @@ class Sampler(ABC):
             return found
 
         if lacking:
+            self.announce()
             # A batch's answers end together, so the first few say nothing of the time that is left.
             with self.using(weights) as model, progress(title, total, total - missing, estimates=False) as advance:
                 for found in world.on_each(partial(sample_share, model, advance)):

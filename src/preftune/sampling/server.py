@@ -26,7 +26,31 @@ Job = tuple[int, Prompt, int]  # a request's place, its prompt, and an answer's 
 
 
 @dataclass(kw_only=True)
-class ServerSampler(Sampler):
+class RemoteSampler(Sampler):
+    """A sampler whose model runs in other processes, so that it can sample while this one trains."""
+
+    _ahead: list[Future[Any]] = field(default_factory=list)
+
+    def ahead(self, weights: Weights, requests: Sequence[Request]) -> Callable[[], list[list[Sample]]]:
+        """Begin `answers`, and return what waits for them. Every process makes both calls."""
+        found: dict[tuple[int, int], Sample] = {}
+
+        def collect() -> list[list[Sample]]:
+            self._ahead.pop().result()
+            return [[found[place, number] for number in one.numbers] for place, one in enumerate(requests)]
+
+        with self.using(weights) as model:
+            if world.rank() == 0:
+                pool = ThreadPoolExecutor(1)
+                own = replace(self, must_stop=lambda: None)
+                deliver: Deliver = lambda place, number, sample: found.update({(place, number): sample})  # noqa: E731
+                self._ahead.append(pool.submit(own.sample, model, requests, deliver, lambda amount=1, status="": None))
+                pool.shutdown(wait=False)
+        return partial(world.on_main, collect)
+
+
+@dataclass(kw_only=True)
+class ServerSampler(RemoteSampler):
     """With a tokenizer, prompts go out as they are trained on. Without, the server applies its own chat template.
 
     Each answer is a seeded request of its own, since servers differ in what they make of `n`.
@@ -35,7 +59,6 @@ class ServerSampler(Sampler):
     protocol: Protocol
     model: str  # the name of the model that the server was started with
     reloader: Reloader | None = None  # without one, the server keeps its weights
-    _ahead: list[Future[Any]] = field(default_factory=list)
 
     def identity(self, weights: Weights) -> Any:
         """Not the address: a server that was started again may have another."""
@@ -62,23 +85,6 @@ class ServerSampler(Sampler):
         wait(self._ahead)
         if self.reloader and world.rank() == 0:
             self.reloader.close()
-
-    def ahead(self, weights: Weights, requests: Sequence[Request]) -> Callable[[], list[list[Sample]]]:
-        """Begin `answers`, and return what waits for them. Every process makes both calls."""
-        found: dict[tuple[int, int], Sample] = {}
-
-        def collect() -> list[list[Sample]]:
-            self._ahead.pop().result()
-            return [[found[place, number] for number in one.numbers] for place, one in enumerate(requests)]
-
-        with self.using(weights) as model:
-            if world.rank() == 0:
-                pool = ThreadPoolExecutor(1)
-                own = replace(self, must_stop=lambda: None)
-                deliver: Deliver = lambda place, number, sample: found.update({(place, number): sample})  # noqa: E731
-                self._ahead.append(pool.submit(own.sample, model, requests, deliver, lambda amount=1, status="": None))
-                pool.shutdown(wait=False)
-        return partial(world.on_main, collect)
 
     def sample(self, model: str, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
         jobs = [(place, one.prompt, number) for place, one in enumerate(requests) for number in one.numbers]
@@ -108,9 +114,13 @@ class ServerSampler(Sampler):
     def _ask(self, model: str, jobs: list[Job], deliver: Deliver, advance: Advance) -> None:
         def ask(job: Job) -> None:
             place, prompt, number = job
-            deliver(place, number, (self._played if self.environment else self._answer)(model, prompt, number))
+            deliver(place, number, self.answer(model, prompt, number))
 
         self.protocol.client.each(ask, jobs, lambda job: advance(), self.must_stop)
+
+    def answer(self, model: str, prompt: Prompt, number: int) -> Sample:
+        """Ask the server for one answer, or play one episode through it. Any thread may call it."""
+        return (self._played if self.environment else self._answer)(model, prompt, number)
 
     def _seed(self, prompt: Prompt, *numbers: int) -> int:
         return int(key_of(self.settings.seed, prompt.key, *numbers), 16) % 2**31

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,9 @@ from preftune.sampling.reloading import Reloader
 from preftune.sampling.sampler import Sampler, Weights
 from preftune.sampling.server import ServerSampler
 from preftune.sampling.thinking import ThoughtSplitter
+from preftune.sampling.vllm.sampler import VllmSampler
 from preftune.setup.arguments import InMemory
+from preftune.setup.engine_choice import choose_engine, vllm_servers
 from preftune.setup.policy import engine_spec, loaded_engine, read_for
 
 _HOLDOUT, _MOST_HELD_OUT = 0.2, 500
@@ -146,10 +148,10 @@ def find_environment(
 
 
 def check_can_sample(config: Config, processes: int) -> None:
-    if not (dims := ParallelDims.of(config.parallel, processes)).can_unshard and not config.sample.server:
+    if not (dims := ParallelDims.of(config.parallel, processes)).can_unshard and not config.sample.is_served:
         raise InputError(
-            f"With {dims}, no process holds a model that it could sample from. Set sample.server, or use only "
-            "parallel.shard and parallel.replicate."
+            f"With {dims}, no process holds a model that it could sample from. Set sample.server or "
+            "sample.engine=vllm, or use only parallel.shard and parallel.replicate."
         )
 
 
@@ -161,14 +163,27 @@ def find_sampler(
     must_stop: Callable[[], object] = lambda: None,
     served: Path | None = None,
     environment: Environment | None = None,
+    log_file: Path | None = None,
 ) -> Sampler:
-    """With `served`, a folder of our own to save them in, a server must take on new weights."""
+    """Build the sampler that `config.sample` asks for. The caller must close it. Every process must call this.
+
+    With `served`, a folder of our own to save them in, a server must take on new weights. The run's own vLLM writes
+    to `log_file`, which by default lies beside that folder.
+    """
     stops = stop_tokens(config.data, source, tokenizer) if source else set()
     context = source.context if source else None
     common = config.sample, tokenizer, stops, continues(corpus), context, must_stop, environment
     splitter = thought_splitter(config.data, source, tokenizer) if source else None
     if not config.sample.server:
-        return LocalSampler(*common, splitter=splitter)
+        assert source is not None
+        lora = config.lora if served else LoraConfig(quantize=config.lora.quantize)
+        model = config.sample, source, lora, choose_device(config.model.device)
+        is_vllm, reason = choose_engine(*model)
+        if not is_vllm:
+            announce = cache(lambda: log.info(f"Sampling with the built-in decoder, since {reason}."))
+            return LocalSampler(*common, splitter=splitter, announce=announce)
+        servers = vllm_servers(*model, tokenizer, stops, reason=reason, served=served, log_file=log_file)
+        return VllmSampler(*common, splitter=splitter, servers=servers, may_fall_back=config.sample.engine == "auto")
     protocol = protocol_of(Client(config.sample, "sample"), tokenizer, stops)
     name, reloader = str(config.sample.server_model or config.model.path), None
     if served and source:
@@ -208,5 +223,7 @@ def plain_sampler(
     seed = {"seed": config.eval.holdout_seed(config.train)}
     if through is not None:
         return replace(through, settings=through.settings.model_copy(update=seed), must_stop=must_stop)
-    config = config.model_copy(update={"sample": parse_section(SampleConfig, seed | own)})
-    return find_sampler(config, source, tokenizer, None, must_stop, environment=environment)
+    engine = {} if own.get("server") else {"engine": "builtin"}
+    config = config.model_copy(update={"sample": parse_section(SampleConfig, seed | engine | own)})
+    sampler = find_sampler(config, source, tokenizer, None, must_stop, environment=environment)
+    return replace(sampler, announce=lambda: None)  # no setting chooses a comparison's engine

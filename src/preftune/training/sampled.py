@@ -27,7 +27,7 @@ from preftune.sampling.rollout import (
 )
 from preftune.sampling.sample import Sample
 from preftune.sampling.sampler import Request, Sampler, Weights
-from preftune.sampling.server import ServerSampler
+from preftune.sampling.server import RemoteSampler
 from preftune.scoring.output import by_answer
 from preftune.training.batches import BatchSource
 from preftune.training.config import TrainConfig
@@ -117,7 +117,7 @@ class SampledBatches(BatchSource):
                 break
         self._cursor += len(groups)
         self.metrics = reward_metrics(groups, rewards)
-        if isinstance(self.sampler, ServerSampler) and self.sampler.settings.overlap:
+        if isinstance(self.sampler, RemoteSampler) and self.sampler.settings.overlap:
             self.metrics["sampling/staleness"] = staleness
             if step + self._iterations <= self.steps:
                 upcoming = self._requests(range(self._cursor, self._cursor + self._next_size))

@@ -24,8 +24,10 @@ def antislop(config: Config, objects: InMemory, resume: bool, started: float) ->
     check_settings("antislop", config, objects, unused=("judge", "rounds"))
     if objects.judge is not None:
         raise InputError("judge has no effect on antislop. Remove it.")
-    if config.sample.server:
-        raise InputError("sample.server: backtracking rewinds the model's cache, so it samples in process. Remove it.")
+    if config.sample.is_served or config.sample.vllm.model_dump(exclude_defaults=True):
+        key = "server" if config.sample.server else "engine" if config.sample.is_served else "vllm"
+        raise InputError(f"sample.{key}: backtracking rewinds the model's cache, so it samples in process. Remove it.")
+    config = config.with_values(sample={"engine": "builtin"})
     if config.reference.mode == "data":
         raise InputError("reference.mode: the rows that antislop makes hold no log-probabilities. Remove it.")
     if not (config.antislop.find or config.antislop.phrases or config.antislop.regexes):

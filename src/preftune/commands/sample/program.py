@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -47,14 +48,15 @@ def _sample(config: Config, objects: InMemory, out: Path) -> None:
         judge.try_out(prompts, settings.count)
     source = source and with_pictures(source, config.data, tokenizer, prompts.corpus)
     config = config.model_copy(update={"sample": with_token_budget(config, source, tokenizer, prompts)})
-    sampler = find_sampler(config, source, tokenizer, prompts.corpus, environment=environment)
+    log_file = followed(out).with_name(f"{out.name}.vllm.log")
+    sampler = find_sampler(config, source, tokenizer, prompts.corpus, environment=environment, log_file=log_file)
     sampler.try_out(prompts)
     weights = Weights(str(settings.server_model or config.model.path))
     if source is not None and not settings.server:
         weights = saved_weights(config, source)
 
     kept = followed(out).with_name(f"{out.name}.partial")
-    with Journal(kept) as journal:
+    with Journal(kept) as journal, closing(sampler):
         try:
             requests = [Request(prompt, range(settings.count)) for prompt in prompts]
             answers = sampler.answers(weights, requests, journal, cut_off=CutOffWarning(config.sample.max_tokens))

@@ -1,0 +1,1 @@
+"""A vLLM that the run starts and stops itself. It runs in other processes, and nothing here imports it."""
