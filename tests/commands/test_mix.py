@@ -30,6 +30,7 @@ from runs import Crash, assert_identical, column, crash_at
 import preftune
 from preftune import InputError
 from preftune.evaluation.harm import check_findings
+from preftune.run import sources
 from preftune.sampling.local import LocalSampler
 from preftune.scoring.scorer import Scorer
 from preftune.training import rehearsal
@@ -147,7 +148,7 @@ def test_a_refusal_is_rehearsed_only_on_the_users_own_prompts(mixed, general, mo
     refusals = "I'm sorry for any confusion, but I can't.", "As a helpful AI, I have no name."
     assert all(map(rehearsal.REFUSAL.search, refusals))
     assert not rehearsal.REFUSAL.search("Sorry to hear that. It is hard, but it will pass.")
-    monkeypatch.setattr("preftune.run.sources.REFUSAL", re.compile(""))
+    monkeypatch.setattr("preftune.run.rehearsing.REFUSAL", re.compile(""))
     assert min(column(mixed("own", train={"rehearse": general}), "mix/rehearse/loss")) > 0
     run = mixed(train={"rehearse": True})
     assert "Those are not rehearsed" in caplog.text
@@ -284,8 +285,52 @@ def test_in_rounds_a_source_reads_its_teacher_context_too(speaker, tmp_path):
     assert tiny.read_metrics(tmp_path / "job" / "round-1")[0]["mix/facts/loss"] > 1e-4
 
 
-def test_rounds_rehearse_too(speaker, tmp_path, general):
-    settings = {"rounds": {"count": 2}, "sample": {"max_tokens": 6}, "train": {"rehearse": general}}
+@pytest.mark.parametrize("cache", [True, False])
+def test_every_round_rehearses_the_first_models_answers(speaker, tmp_path, general, monkeypatch, cache):
+    rehearsed, answer = {}, sources.answer_prompts
+
+    def noted(inputs, batches, *others):
+        answer(inputs, batches, *others)
+        rehearsed[inputs.config.out] = batches.answers
+
+    monkeypatch.setattr(sources, "answer_prompts", noted)
+    settings = {"rounds": {"count": 2}, "sample": {"max_tokens": 6}, "optim": ADAM, "reference": {"cache": cache}}
+    settings |= {"train": {"rehearse": general, "max_steps": 5}, "mix": {"rehearse": {"weight": 1e-6}}}
     preftune.rounds(model=speaker, data=PROMPTS, judge=graded, out=tmp_path / "r", **settings)
-    assert all(column(preftune.Run(run), "mix/rehearse/loss") for run in sorted((tmp_path / "r").glob("round-[12]")))
-    assert len(list((tmp_path / "r").glob("round-[12]"))) == 2
+    runs = sorted((tmp_path / "r").glob("round-[12]"))
+    assert len(runs) == 2
+    assert all(column(preftune.Run(run), "mix/rehearse/loss") for run in runs)
+    first, second = (sorted(rehearsed[str(run)].values()) for run in runs)
+    start, tuned = (
+        sorted(row["answers"][0]["token_ids"] for row in greedy_rows(model)) for model in (speaker, runs[0] / "model")
+    )
+    assert first == second != tuned
+    assert start != tuned
+
+
+@pytest.mark.parametrize(("mix", "most_cached"), [({}, 0), (BY_KL, 2e9), (BY_KL, 0)], ids=["sft", "cached", "live"])
+def test_another_model_can_be_rehearsed(mixed, speaker, general, monkeypatch, mix, most_cached):
+    monkeypatch.setattr("preftune.run.rehearsing._MOST_CACHED_VALUES", most_cached)
+    tuned = mixed("tuned", data=CHATS, objective="sft", optim=ADAM).model_path
+    train = {"rehearse": general, "rehearse_model": str(speaker)}
+    run, rows, original = mixed(model=tuned, train=train, mix=mix), greedy_rows(speaker), load(speaker)
+
+    def losses(model, start, step):
+        batch = batch_of(rows, step, 2)
+        kept = distill_loss(model, original, batch, beta=0) if mix else answers_nll(model, batch)
+        return {"loss": (1, dpo_loss(model, start, batch_of(PAIRS, step, 4))), "mix/rehearse/loss": (1, kept)}
+
+    assert_follows(run, tuned, losses)
+    with pytest.raises(InputError, match="the model whose answers are rehearsed changed"):
+        mixed(model=tuned, train={"rehearse": general}, mix=mix, resume=True)
+    with pytest.raises(InputError, match="rehearse_model has no effect without"):
+        mixed("idle", train={"rehearse_model": str(speaker)})
+
+
+def test_too_many_states_for_the_cache_are_computed_at_each_step(mixed, general, monkeypatch, own_cache):
+    settings = {"data": CHATS, "objective": "sft", "train": {"rehearse": general}, "mix": BY_KL}
+    with monkeypatch.context() as patch:
+        patch.setattr("preftune.run.rehearsing._MOST_CACHED_VALUES", 0)
+        before, live = set(own_cache.glob("reference/*")), mixed("live", **settings)
+        assert set(own_cache.glob("reference/*")) == before
+    assert column(live, "mix/rehearse/loss") == pytest.approx(column(mixed(**settings), "mix/rehearse/loss"), abs=1e-6)

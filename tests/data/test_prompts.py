@@ -5,8 +5,9 @@ import pytest
 import tiny
 
 from preftune.core.errors import InputError
-from preftune.data import DataConfig, prepare
-from preftune.data.prompts import holds_prompts_alone, read_prompts
+from preftune.data import DataConfig, prepare, prompt_rows
+from preftune.data.prompt_rows import holds_prompts_alone
+from preftune.data.prompts import read_prompts
 
 ASKED = [{"role": "user", "content": "w1 w2"}]
 ANSWERED = [*ASKED, {"role": "assistant", "content": "good"}]
@@ -79,3 +80,18 @@ def test_repeats_and_dropped_rows_are_counted_and_columns_stay_with_their_prompt
 def test_a_bad_row_is_named(row, message):
     with pytest.raises(InputError, match=message):
         read([{"prompt": "w1"}, row])
+
+
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_file_is_read_once_whether_or_not_its_tokens_are_cached(tmp_path, monkeypatch, limit):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]}
+    rows = [
+        {"messages": [*ASKED, call, call], "note": str(tmp_path)},
+        {"prompt": [{"role": "user", "content": [{"type": "text", "text": "w3"}]}], "answer": {"a": [1]}},
+        {"conversations": [{"from": "human", "value": "w4"}, {"from": "gpt", "value": "good"}]},
+    ]
+    path, opened, times = tiny.write_rows(tmp_path / "prompts.jsonl", rows), prompt_rows._opened, []
+    monkeypatch.setattr(prompt_rows, "_opened", lambda *arguments: times.append(1) or opened(*arguments))
+    for reads in (1, 2):
+        assert [prompt.columns for prompt in read(path=path, limit=limit)] == rows[:limit]
+        assert len(times) == reads

@@ -9,23 +9,15 @@ from typing import TYPE_CHECKING, Any
 from preftune import data
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.data import Corpus
 from preftune.data.formats.fields import TEACHER_CONTEXT
-from preftune.data.prompts import read_prompts
 from preftune.objectives import build_objective
+from preftune.objectives.entries import distills
 from preftune.parallel.config import ParallelConfig
-from preftune.run.settings import (
-    check_sources,
-    distills,
-    has_teacher,
-    in_mix,
-    is_online,
-    mix_data,
-    named_for,
-    with_objective,
-)
+from preftune.run.mix_settings import in_mix, mix_sources, named_for
+from preftune.run.settings import check_sources, has_teacher, is_online, with_objective
 from preftune.setup.arguments import InMemory
 from preftune.setup.attempts import with_attempts_for
-from preftune.training.config import REHEARSAL
 
 if TYPE_CHECKING:
     from preftune.models.source import ModelSource
@@ -65,6 +57,9 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         stop_tokens=stop_tokens,
         processor=processor,
     )
+    teacher_errors = None
+    if teacher is not None and distills(config.objective) and not (processor or config.env.named):
+        teacher_errors = partial(_teacher_errors, teacher, config, objects, source, tokenizer)
     result = audit(
         settings,
         rows=objects.rows,
@@ -75,33 +70,35 @@ def check(config: Config, objects: InMemory, dump: Path | None) -> dict[str, Any
         tasks=bool(config.env.factory),
         rewards=isinstance(config.objective, dict) and config.objective.get("name") == "reward_model",
         dump=None if dump is None else dump.expanduser(),
+        further_errors=teacher_errors,
     )
-    if teacher is not None and distills(config.objective) and not (result["errors"] or processor or config.env.named):
-        result["errors"] += _teacher_errors(teacher, config.with_values(data=settings), objects, source, tokenizer)
-    own_prompts = [REHEARSAL] if isinstance(config.train.rehearse, str) else []
-    for name in [*(name for name in config.mix if name != REHEARSAL), *own_prompts]:
-        with named_for(name):
-            own = audit(mix_data(config, name), rows=objects.mix_rows.get(name), judged=name == REHEARSAL)
-        if own["prompts_alone"] and name != REHEARSAL:
+    for one in mix_sources(config, objects):
+        if one.is_rehearsal and config.train.rehearse is True:  # the package's own prompts
+            continue
+        with named_for(one.name):
+            own = audit(one.data, rows=one.rows, judged=one.is_rehearsal)
+        if own["prompts_alone"] and not one.is_rehearsal:
             own["errors"].append("it has prompts and no answers. To rehearse on them, name it as train.rehearse.")
-        result.setdefault("mix", {})[name] = own
-        result["errors"] += [in_mix(name, error) for error in own["errors"]]
+        result.setdefault("mix", {})[one.name] = own
+        result["errors"] += [in_mix(one.name, error) for error in own["errors"]]
     return result | {"ok": not result["errors"]}
 
 
 def _teacher_errors(
-    teacher: TeacherSpec, config: Config, objects: InMemory, source: ModelSource, tokenizer: Any
+    teacher: TeacherSpec,
+    config: Config,
+    objects: InMemory,
+    source: ModelSource,
+    tokenizer: Any,
+    corpus: Corpus,
+    prompt_rows: dict[str, Any] | None,
 ) -> list[str]:
     """Return why the teacher cannot read the data, such as a context that is too long or is no text."""
-    from preftune.setup.policy import read_for
-
     samples = is_online(config, objects)
+    if prompt_rows is not None and not samples:
+        return ["objective.on_policy: the data has no answers, so the model must sample them. Remove it."]
     try:
-        if samples:
-            corpus = read_for([source], read_prompts, config.data, tokenizer, rows=objects.rows).corpus
-        else:
-            corpus = read_for([source], data.prepare, config.data, tokenizer, rows=objects.rows)
-        teacher.add_context(corpus, config.data, objects.rows, source, tokenizer, room=int(samples))
+        teacher.add_context(corpus, config.data, objects.rows, source, tokenizer, int(samples), prompt_rows)
     except InputError as error:
         return [str(error)]
     return []

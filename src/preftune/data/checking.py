@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,11 @@ from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus, shared_prompts
 from preftune.data.formats.advice import NAME_THE_COLUMNS
 from preftune.data.formats.marks import is_scored
-from preftune.data.io.rows import PromptsAlone
+from preftune.data.io.rows import PromptsAlone, Row
 from preftune.data.io.sources import Source, find_sources
 from preftune.data.preparing import load_or_build
-from preftune.data.prompts import about_prompts, as_answered, columns_of, holds_prompts_alone
+from preftune.data.prompt_rows import PromptReader, holds_prompts_alone
+from preftune.data.prompts import about_prompts
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
 _SAMPLE_ANSWERS = 4
@@ -44,12 +45,14 @@ def check(
     rewards: bool = False,
     judged: bool = False,
     tasks: bool = False,
+    further_errors: Callable[[Corpus, dict[str, Row] | None], list[str]] | None = None,
 ) -> dict[str, Any]:
     """The audit, ready for JSON. `ok` is false when training would refuse the data.
 
     Without a tokenizer, lengths are in characters. A file that cannot be read at all raises InputError.
     `held_rows` has any rows that stand in for the paths of `validation` and `test`. Where the data is `judged`, or
-    has no answers, its prompts are read.
+    has no answers, its prompts are read. `further_errors` is given the examples if they have no errors, with the
+    rows of any prompts, and returns those that it finds.
     """
     rows = list(rows) if isinstance(rows, Iterator) else rows
     sources = find_sources(config.path, config.split, config.subset, rows)
@@ -65,32 +68,37 @@ def check(
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         root = Path(scratch) if tokenizer is None else cache_root()  # training has no use for cached characters
 
-        def read(found: list[Source], section: DataConfig) -> tuple[Corpus, dict[str, Any]]:
+        def read(found: list[Source], section: DataConfig) -> tuple[Corpus, dict[str, Any], PromptReader | None]:
             encoder = (
                 CharacterEncoder()
                 if tokenizer is None
                 else TokenEncoder(tokenizer, section, stop_tokens, processor, rewards)
             )
-            readable = as_answered(found, section, tokenizer, tasks) if judged else (found, section)
+            reader = PromptReader(found, section, tokenizer, tasks) if judged else None
+            readable = (reader.sources, reader.config) if reader else (found, section)
             corpus = load_or_build(BuildSettings(*readable, encoder, context, vocab_size, stop_early=False), root)
             if judged:
-                return corpus, _prompts_report(corpus, section)
-            return corpus, audit_report(corpus.audit, section, corpus.max_tokens)
+                return corpus, _prompts_report(corpus, section), reader
+            return corpus, audit_report(corpus.audit, section, corpus.max_tokens), None
 
         notes = []
         try:
-            corpus, result = read(sources, config)
+            corpus, result, prompts = read(sources, config)
         except PromptsAlone:
             if not holds_prompts_alone(config, rows):
                 raise
             judged, notes = True, [f"no answers were found. If the rows have some: {NAME_THE_COLUMNS}"]
-            corpus, result = read(sources, config)
+            corpus, result, prompts = read(sources, config)
         result["prompts_alone"], result["notes"] = judged, notes + result["notes"]
         result["sample"] = _sample(corpus, tokenizer, judged) if len(corpus) else None
-        if judged and len(corpus):
-            result["sample"]["columns"] = list(map(str, columns_of(corpus, config, rows)[corpus[0].source]))
+        columns = prompts.columns(corpus) if prompts and len(corpus) else None
+        if columns:
+            result["sample"]["columns"] = list(map(str, columns[corpus[0].source]))
         for name, (found, section) in held_out.items():
-            _add_held_out(result, name, corpus, *read(found, section))
+            _add_held_out(result, name, corpus, *read(found, section)[:2])
+        if further_errors and not result["errors"]:
+            result["errors"] += further_errors(corpus, columns)
+            result["ok"] = not result["errors"]
         if dump is not None:
             _dump(corpus, dump, judged)
             result["dump"] = {"path": str(dump), "examples": len(corpus)}

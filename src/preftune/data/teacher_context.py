@@ -16,7 +16,7 @@ from preftune.data.formats.columns import has_column, lookup
 from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.io.rows import Row
 from preftune.data.io.values import common_prefix_length, describe
-from preftune.data.prompts import raw_rows
+from preftune.data.prompt_rows import raw_rows
 
 _SEPARATOR = "\n\n"
 _TOKEN_FIELDS = "prompt_ids", "token_ids", "scored", "branches"

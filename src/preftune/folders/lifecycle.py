@@ -21,6 +21,7 @@ _FINGERPRINTED = {
     "teacher": "the teacher",
     "teacher_context": "the text that only the teacher sees",
     "mix": "the sources of mix and train.rehearse, or their examples,",
+    "rehearsed": "the model whose answers are rehearsed",
     "margins": "the data's margins",
     "prompts": "the prompts",
     "columns": "the data's other columns, which the judge reads,",

@@ -56,6 +56,7 @@ class Job:
         settings["mix"] = {
             "sources": json.dumps(config.model_dump(mode="json")["mix"]),
             "rehearse": config.train.rehearse,
+            "rehearse_model": config.train.rehearse_model,
         }
         data = {"prompts": self.prompts.corpus.fingerprint, "held_out": self.held_out.corpus.fingerprint}
         data |= {"columns": self.prompts.columns_digest + self.held_out.columns_digest}

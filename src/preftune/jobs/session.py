@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,16 +17,22 @@ from preftune.core.errors import Interrupted
 from preftune.core.run_folder import RunFolder
 from preftune.evaluation.history import REPORT
 from preftune.evaluation.subject import StartCache, Subject
-from preftune.folders.lifecycle import claimed, failure_recorded
+from preftune.folders.lifecycle import claimed, failure_recorded, quiet
 from preftune.jobs.inputs import Job
 from preftune.jobs.shared_engine import SharedEngine
 from preftune.models.config import LoraConfig
 from preftune.models.source import ModelSource, find_model
+from preftune.run.fitting import dry_run
+from preftune.run.rehearsing import answer_prompts
 from preftune.sampling.journal import Journal
 from preftune.sampling.sampler import Weights
+from preftune.scoring.engine import Engine
+from preftune.setup.arguments import InMemory
 from preftune.setup.comparing import answer_cache
-from preftune.setup.policy import find_moved_model
+from preftune.setup.policy import built_engine, find_moved_model
 from preftune.setup.sampling import find_sampler
+from preftune.training.config import REHEARSAL
+from preftune.training.rehearsal import RehearsalBatches
 from preftune.training.stopping import Interruption
 
 
@@ -100,6 +106,23 @@ class JobSession:
         """Return a run's result as its `model/` holds it, which is what a verdict is about."""
         weights = self._weights(self._source(config, run, run.model), LoraConfig(quantize=config.lora.quantize))
         return Subject(lambda: self.sampler, weights, self.journal)
+
+    def cache_rehearsal(self, config: Config, objects: InMemory, run: RunFolder) -> None:
+        """Cache the answers of `train.rehearse_model` before a run, which would load that model beside its own."""
+        if not (config.train.rehearse_model and config.reference.cache):
+            return
+        inputs = dry_run(config, objects, world.on_main(run.record_if_any))
+        spec, batches = inputs.rehearsed, inputs.mix_batches[REHEARSAL]
+        assert spec is not None
+        assert isinstance(batches, RehearsalBatches)
+
+        def alone() -> AbstractContextManager[Engine]:
+            self.engine.release()
+            return built_engine(spec, config.parallel)
+
+        fingerprint = world.on_main(lambda: spec.source.fingerprint)
+        with quiet():
+            answer_prompts(inputs, batches, Weights((fingerprint, 0), alone), fingerprint, self.interruption.own_reason)
 
     def exact_weights(self, config: Config, run: RunFolder, just_trained: bool) -> Weights:
         """Return a finished run's weights, unrounded. If it was `just_trained`, the engine holds them already."""

@@ -28,11 +28,13 @@ from preftune.planning.estimate import Plan, Workload
 from preftune.planning.hardware import GPUS, Hardware, known_gpu
 from preftune.planning.sizes import DataSize, ModelSize, SamplingSize, TeacherSize
 from preftune.run.inputs import Inputs, read_inputs
+from preftune.run.rehearsing import caches_states
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.memory import advice, is_out_of_memory
 from preftune.setup.arguments import InMemory
+from preftune.training.config import REHEARSAL
 
 # The estimate can be off, so a run is refused only where it needs this many times the memory that there is.
 _SURELY_TOO_LARGE = 1.1
@@ -73,6 +75,7 @@ class Planner:
             data = replace(data, longest=min(data.longest, limit * data.answers))
         reference_steps = steps if live or self._probes else min(steps, inputs.batches.epoch_steps)
         stored = None if replace(inputs.policy, lora=config.lora).dequantizes else stored_bits(source.config)
+        teacher = self._teacher()
         workload = Workload(
             model=ModelSize.of(source, config.lora),
             data=data,
@@ -80,7 +83,7 @@ class Planner:
             steps=steps,
             reference_steps=reference_steps * (config.reference.mode in ("live", "precompute")),
             other_reference=ModelSize.of(other.source, other.lora).weights if (other := inputs.reference) else 0,
-            copies_itself=(live and inputs.reference is None) or bool(inputs.teacher and inputs.teacher.is_start),
+            copies_itself=(live and inputs.reference is None) or bool(teacher and teacher.is_start),
             optimizer=config.optim.name,
             adapted=source.trains_adapter(config.lora),
             quantize=config.lora.quantize or stored,
@@ -88,7 +91,7 @@ class Planner:
             dims=ParallelDims.of(config.parallel, self._hardware.processes),
             hardware=self._hardware,
             sampling=self._sampling(),
-            teacher=self._teacher(),
+            teacher=teacher,
             sources=1 + len(inputs.mix),
         )
         may_be_lean = not config.reference.sync_every
@@ -101,6 +104,11 @@ class Planner:
             return TeacherSize(ModelSize.of(other.source, LoraConfig()), quantize)
         if inputs.teacher is not None and inputs.teacher.is_start:
             return TeacherSize(ModelSize.of(inputs.policy.source, LoraConfig()), is_start=True)
+        if (own := inputs.mix.get(REHEARSAL)) is not None and own.objective.distill:
+            if other := inputs.rehearsed:
+                return TeacherSize(ModelSize.of(other.source, LoraConfig()), other.lora.quantize)
+            if not caches_states(own, inputs.policy.source):
+                return TeacherSize(ModelSize.of(inputs.policy.source, LoraConfig()), is_start=True)
         distills = inputs.teacher or any(own.objective.distill for own in inputs.mix.values())
         return TeacherSize(None) if distills else None
 
@@ -185,6 +193,7 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
         inputs.policy, kept_chunks=plan.kept_chunks, examples=planner.first_batch, largest_pack=plan.pack_tokens
     )
     inputs.reference = inputs.reference and planned(inputs.reference)
+    inputs.rehearsed = inputs.rehearsed and planned(inputs.rehearsed)
     if inputs.teacher and (model := inputs.teacher.model):
         inputs.teacher = replace(inputs.teacher, model=replace(model, precision=plan.precision, budget=plan.budget))
     return plan

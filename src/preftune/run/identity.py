@@ -34,6 +34,8 @@ def identify(inputs: Inputs) -> dict[str, Any]:
     }
     if inputs.teacher is not None:
         fingerprints |= {"teacher": inputs.teacher.fingerprint, "teacher_context": inputs.contexts}
+    if rehearsed := inputs.rehearsed:
+        fingerprints["rehearsed"] = world.on_main(lambda: rehearsed.source.fingerprint)
     if inputs.mix:
         fingerprints["mix"] = {name: entry.corpus.fingerprint for name, entry in inputs.mix.items()}
         own = {"objective", "weight", "batch_size"}
@@ -53,5 +55,5 @@ def identify(inputs: Inputs) -> dict[str, Any]:
 
 def check_same_run(folder: RunFolder, record: dict[str, Any], identity: dict[str, Any]) -> None:
     lora = LoraConfig().model_dump() | record["settings"]["lora"]  # a key that a run lacks had its default
-    then = {"mix": None} | record["fingerprints"] | {"settings": record["settings"] | {"lora": lora}}
+    then = {"mix": None, "rehearsed": None} | record["fingerprints"] | {"settings": record["settings"] | {"lora": lora}}
     check_unchanged(folder, then, identity["fingerprints"] | {"settings": identity["settings"]})

@@ -34,8 +34,9 @@ from preftune.objectives.traits import Traits
 from preftune.parallel.dims import ParallelDims, check_dims
 from preftune.run.corpora import read_corpora, stored_config
 from preftune.run.mix import MixInputs, read_mix
+from preftune.run.mix_settings import named_for, with_mix_contexts
 from preftune.run.online import online_metric_names, read_prompt_splits, sampled_batches
-from preftune.run.settings import check_sources, has_judge, is_online, named_for, with_mix_contexts
+from preftune.run.settings import check_sources, has_judge, is_online
 from preftune.sampling.sampler import Sampler
 from preftune.sampling.server import RemoteSampler
 from preftune.scoring.config import ReferenceConfig
@@ -46,7 +47,7 @@ from preftune.setup.checks import find_checks
 from preftune.setup.policy import find_policy, with_pictures
 from preftune.setup.sampling import find_sampler
 from preftune.setup.teacher import TeacherSpec, find_teacher
-from preftune.trainer.spec import TrainerSpec, other_reference
+from preftune.trainer.spec import TrainerSpec, frozen_spec, other_reference
 from preftune.training.batches import BatchSource, CorpusBatches, EvalBatches
 from preftune.training.config import REHEARSAL, CheckpointConfig, MixConfig
 from preftune.training.sampled import SampledBatches
@@ -71,6 +72,7 @@ class Inputs:
     mix: dict[str, MixInputs]
     mix_batches: dict[str, CorpusBatches]
     teacher: TeacherSpec | None
+    rehearsed: EngineSpec | None  # the model of `train.rehearse_model`
     contexts: dict[str, str] = field(default_factory=dict)  # a hash of each source's prompts as the teacher reads them
 
     @property
@@ -141,9 +143,10 @@ def read_inputs(
         reference = replace(reference, source=replace(reference.source, processor=source.processor))
     mention_limits(source)
     teacher, contexts = None, dict[str, str]()
-    if objective.distill or any(own.objective.distill for name, own in mix.items() if name != REHEARSAL):
+    if objective.distill or any(own.uses_teacher for own in mix.values()):
         teacher = find_teacher(config, objects, policy, tokenizer, processes)
-        contexts = _add_contexts(teacher, config, objects, corpora if objective.distill else {}, mix, source, tokenizer)
+        taught = corpora if objective.distill else {}
+        contexts = _add_contexts(teacher, config, objects, taught, prompts, mix, source, tokenizer)
     if REHEARSAL in mix and mix[REHEARSAL].objective.distill and config.parallel.context > 1:
         raise InputError("parallel.context: distill does not split a pack's tokens. Remove mix.rehearse.objective.")
 
@@ -187,11 +190,21 @@ def read_inputs(
         mix=mix,
         mix_batches={name: own.batches(config.train, batches.steps) for name, own in mix.items()},
         teacher=teacher,
+        rehearsed=_rehearsed_model(config, policy, tokenizer, processes),
         contexts=contexts,
     )
     if not prompts and (warning := too_few_held_out(inputs)):
         log.warning(warning)
     return inputs
+
+
+def _rehearsed_model(config: Config, policy: EngineSpec, tokenizer: Any, processes: int) -> EngineSpec | None:
+    if not (path := config.train.rehearse_model):
+        return None
+    if not ParallelDims.of(config.parallel, processes).can_unshard:
+        raise InputError("train.rehearse_model: a model split this way cannot answer the prompts. Remove it.")
+    other = frozen_spec(config, "train.rehearse_model", path, policy, tokenizer, processes)
+    return replace(other, source=replace(other.source, processor=policy.source.processor))
 
 
 def _as_begun(config: Config, resumed: dict[str, Any] | None) -> Config:
@@ -207,27 +220,29 @@ def _add_contexts(
     config: Config,
     objects: InMemory,
     corpora: dict[str, Corpus],
+    prompts: dict[str, Prompts],
     mix: dict[str, MixInputs],
     source: ModelSource,
     tokenizer: Any,
 ) -> dict[str, str]:
     """Give the teacher its prompts for each split and source, and return the hashes of those that are trained on."""
-    found, room = {}, config.sample.max_tokens if is_online(config, objects) else 0
+    found, token_budget = {}, config.sample.max_tokens if is_online(config, objects) else 0
     files = {"val": (config.eval.data, objects.validation_rows), "test": (config.eval.test_data, objects.test_rows)}
     for split, corpus in corpora.items():
         path, rows = files.get(split, (None, None))
         read_from = (
             (config.data.held_out(path or []), rows) if path or rows is not None else (config.data, objects.rows)
         )
-        digest = teacher.add_context(corpus, *read_from, source, tokenizer, room)
+        columns = prompts[split].columns if prompts else None
+        digest = teacher.add_context(corpus, *read_from, source, tokenizer, token_budget, columns)
         if split == "train":
             found["data"] = digest
         elif digest is None and (path or rows is not None) and not has_judge(config, objects):
             teacher.refuse_measuring_drift(config.data, "eval.data" if split == "val" else "eval.test_data")
     for name, own in mix.items():
-        if own.objective.distill and name != REHEARSAL:
+        if own.uses_teacher:
             with named_for(name):
-                found[name] = teacher.add_context(own.corpus, own.data, objects.mix_rows.get(name), source, tokenizer)
+                found[name] = teacher.add_context(own.corpus, own.data, own.rows, source, tokenizer)
     return {name: digest for name, digest in found.items() if digest}
 
 
@@ -296,6 +311,7 @@ def _resolved(
         train={
             "shuffle": config.train.shuffle or ("examples" if "examples" in shuffles else "prompts"),
             "rehearse": _anchored(config.train.rehearse),
+            "rehearse_model": _anchored(config.train.rehearse_model),
         },
         model={
             "path": _anchored(model.path),

@@ -15,26 +15,21 @@ from preftune.core.types import prompt_key
 from preftune.data import Corpus, DataConfig
 from preftune.data.prompts import Prompts, read_prompts
 from preftune.models.source import ModelSource
-from preftune.objectives import Objective, build_objective
-from preftune.run.settings import mix_data, mix_objective, named_for
+from preftune.run.mix_settings import MixSource, mix_sources, named_for
 from preftune.setup.arguments import InMemory
 from preftune.setup.policy import read_for
 from preftune.setup.sampling import thought_splitter
 from preftune.training import rehearsal
 from preftune.training.batches import CorpusBatches
-from preftune.training.config import REHEARSAL, MixConfig, TrainConfig
+from preftune.training.config import TrainConfig
 from preftune.training.rehearsal import RehearsalBatches
 
 
 @dataclass(frozen=True)
-class MixInputs:
-    """One further source, with every default decided."""
+class MixInputs(MixSource):
+    """One further source, with its examples."""
 
-    objective: Objective
     corpus: Corpus
-    weight: float
-    batch_size: int
-    data: DataConfig
     prompts: Prompts | None = None  # rehearsal's, which the starting model is yet to answer
     answer_tokens: int = 0  # the most in such an answer
 
@@ -47,70 +42,39 @@ class MixInputs:
 
 
 def read_mix(
-    config: Config, objects: InMemory, source: ModelSource, tokenizer: Any, held_out: list[Corpus]
+    config: Config, objects: InMemory, model: ModelSource, tokenizer: Any, held_out: list[Corpus]
 ) -> dict[str, MixInputs]:
     """Read each source by its name. Prompts of `held_out` are left out, or the verdict would be on seen data."""
-    keys = (
-        [prompt_key(example.prompt) for corpus in held_out for example in corpus]
-        if config.mix or config.train.rehearse
-        else []
-    )
-    unseen, found = np.array(keys, np.uint64), {}
-    for name, entry in config.mix.items():
-        if name != REHEARSAL:
-            with named_for(name):
-                found[name] = _read_source(config, name, entry, objects.mix_rows.get(name), source, tokenizer, unseen)
-    if config.train.rehearse:
-        found[REHEARSAL] = _read_rehearsal(config, source, tokenizer, unseen)
+    if not (sources := mix_sources(config, objects)):
+        return {}
+    unseen, found = np.array([prompt_key(one.prompt) for corpus in held_out for one in corpus], np.uint64), {}
+    for source in sources:
+        with named_for(source.name):
+            if source.is_rehearsal:
+                found[source.name] = _read_prompts(source, config.data, model, tokenizer, unseen)
+            else:
+                found[source.name] = _read_examples(source, model, tokenizer, unseen)
     return found
 
 
-def _read_source(
-    config: Config, name: str, entry: MixConfig, rows: Any, source: ModelSource, tokenizer: Any, held_out: np.ndarray
+def _read_examples(source: MixSource, model: ModelSource, tokenizer: Any, held_out: np.ndarray) -> MixInputs:
+    name, objective = f"mix.{source.name}", source.objective
+    corpus = read_for([model], data.prepare, source.data, tokenizer, rows=source.rows)
+    data.announce(corpus, name)
+    for warning in objective.check(corpus.profile, batch_size=source.batch_size, reference_from_data=False):
+        log.warning(f"{name}: {warning}")
+    corpus = _without(corpus, held_out, name)
+    return MixInputs(**vars(source), corpus=corpus.unpaired() if objective.splits_pairs else corpus)
+
+
+def _read_prompts(
+    source: MixSource, main: DataConfig, model: ModelSource, tokenizer: Any, held_out: np.ndarray
 ) -> MixInputs:
-    objective, settings = mix_objective(config, name), mix_data(config, name)
-    corpus = read_for([source], data.prepare, settings, tokenizer, rows=rows)
-    data.announce(corpus, f"mix.{name}")
-    batch_size = entry.batch_size or config.train.batch_size
-    for warning in objective.check(corpus.profile, batch_size=batch_size, reference_from_data=False):
-        log.warning(f"mix.{name}: {warning}")
-    corpus = _without(corpus, held_out, f"mix.{name}")
-    corpus = corpus.unpaired() if objective.splits_pairs else corpus
-    return MixInputs(objective, corpus, entry.weight or 1.0, batch_size, settings)
-
-
-def _read_rehearsal(config: Config, source: ModelSource, tokenizer: Any, held_out: np.ndarray) -> MixInputs:
-    if source.rewards:
-        raise InputError("train.rehearse: a reward model writes no answers to keep. Remove it.")
-    entry, settings = config.mix.get(REHEARSAL, MixConfig()), mix_data(config, REHEARSAL)
-    with named_for(REHEARSAL):
-        objective = _rehearsal_objective(entry.objective)
-    if config.train.rehearse is True:  # some have a system message or several turns, which not every model takes
-        settings = settings.with_values(path=str(rehearsal.PROMPTS), invalid="drop", overlong="drop")
-    with named_for(REHEARSAL):
-        prompts = read_for([source], read_prompts, settings, tokenizer, name="rehearsal prompts")
-        prompts = prompts.within(_without(prompts.corpus, held_out, "rehearsal prompts"))
-    thinks = thought_splitter(config.data, source, tokenizer).expects_thought(prompts.corpus[0].prompt.tolist())
-    return MixInputs(
-        objective,
-        prompts.corpus,
-        entry.weight or rehearsal.WEIGHT,
-        entry.batch_size or max(config.train.batch_size // 2, 1),
-        settings,
-        prompts,
-        rehearsal.THINKING_TOKENS if thinks else rehearsal.ANSWER_TOKENS,
-    )
-
-
-def _rehearsal_objective(given: Any) -> Objective:
-    if isinstance(given, dict):
-        given = {"name": rehearsal.OBJECTIVE} | given
-    objective = build_objective(given or rehearsal.OBJECTIVE)
-    spec = objective.spec()
-    names = {entry["name"] for entry in (spec if isinstance(spec, list) else [spec])}
-    if not names <= {"sft", "distill"} or (objective.distill and objective.distill.on_policy):
-        raise InputError("objective: rehearsal learns the start's own answers. Use sft, or distill without on_policy.")
-    return objective
+    prompts = read_for([model], read_prompts, source.data, tokenizer, name="rehearsal prompts")
+    prompts = prompts.within(_without(prompts.corpus, held_out, "rehearsal prompts"))
+    thinks = thought_splitter(main, model, tokenizer).expects_thought(prompts.corpus[0].prompt.tolist())
+    tokens = rehearsal.THINKING_TOKENS if thinks else rehearsal.ANSWER_TOKENS
+    return MixInputs(**vars(source), corpus=prompts.corpus, prompts=prompts, answer_tokens=tokens)
 
 
 def _without(corpus: Corpus, held_out: np.ndarray, name: str) -> Corpus:

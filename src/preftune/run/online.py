@@ -13,9 +13,9 @@ from preftune.core.types import Filters
 from preftune.data.prompts import Prompts
 from preftune.models.source import ModelSource
 from preftune.objectives import Objective
+from preftune.objectives.entries import distills
 from preftune.parallel.dims import ParallelDims
 from preftune.run.corpora import stored_config
-from preftune.run.settings import distills
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.metrics import NAMES
 from preftune.sampling.judges.rewards import Judges

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import nullcontext
 
 from preftune.config import Config
 from preftune.core.errors import InputError
-from preftune.core.section import parse_section
 from preftune.core.types import DataProfile, Trait
-from preftune.data.config import DataConfig
 from preftune.data.formats.fields import TEACHER_CONTEXT
-from preftune.data.prompts import holds_prompts_alone
+from preftune.data.prompt_rows import holds_prompts_alone
 from preftune.data.teacher_context import check_context_column, has_context_column
 from preftune.objectives import Objective, build_objective, custom
+from preftune.objectives.entries import distill_entry, distills, entries_of
 from preftune.objectives.policy_gradient import PolicyGradient
 from preftune.objectives.term import BUILTINS
+from preftune.run.mix_settings import mix_sources, named_for
 from preftune.sampling.config import CLIENT_KEYS
 from preftune.setup.arguments import InMemory, require_model_and_data, set_keys, with_defaults
-from preftune.setup.attempts import with_attempts_for
-from preftune.training.config import REHEARSAL, MixConfig
+from preftune.training.config import REHEARSAL
 
 _BATCH_SIZE = 8  # prompts. Each has several answers
 _ANSWERS, _TEMPERATURE, _CONCURRENCY = 8, 1.0, 128
-# The `data` keys that are about the model and its limits, and so hold for the sources of `mix` too.
-_SHARED_DATA_KEYS = {"template", "processor", "max_pixels", "max_tokens", "overlong", "invalid", "version"}
 
 
 def is_online(config: Config, objects: InMemory) -> bool:
     """Return whether the run samples its answers. `with_objective` must have been applied."""
-    samples = any(entry.get("name") == "distill" and entry.get("on_policy") for entry in _entries(config.objective))
+    samples = bool((distill_entry(config.objective) or {}).get("on_policy"))
     return has_judge(config, objects) or config.env.named or samples
 
 
@@ -40,16 +35,11 @@ def has_teacher(config: Config, objects: InMemory) -> bool:
     return bool(config.teacher.path or config.teacher.server) or objects.teacher is not None
 
 
-def distills(objective: Any) -> bool:
-    """Return whether an `objective` config names `distill`."""
-    return any(entry.get("name") == "distill" for entry in _entries(objective))
-
-
 def with_objective(config: Config, objects: InMemory) -> Config:
     """Return the config with the objective that a judge or a teacher brings, and with `on_policy` decided."""
     spec, is_taught = config.objective, has_teacher(config, objects) or TEACHER_CONTEXT in config.data.columns
     plays = has_judge(config, objects) or config.env.named
-    if is_taught and any(distills(entry.objective) for entry in config.mix.values()):
+    if is_taught and any(distills(entry.objective) for name, entry in config.mix.items() if name != REHEARSAL):
         # The teacher may be there for that source alone, unless nothing else could teach the main one.
         objects.rows = list(objects.rows) if isinstance(objects.rows, Iterator) else objects.rows
         is_taught = TEACHER_CONTEXT in config.data.columns or (
@@ -69,7 +59,7 @@ def with_objective(config: Config, objects: InMemory) -> Config:
 
     if isinstance(objects.rows, Iterator):  # they are read more than once
         objects.rows = list(objects.rows)
-    entries = _entries(spec)
+    entries = entries_of(spec)
     own = next(entry for entry in entries if entry.get("name") == "distill")
     if plays and own.get("on_policy") is False:
         raise InputError("objective.on_policy: with a judge or an environment, the model samples. Remove it.")
@@ -78,21 +68,6 @@ def with_objective(config: Config, objects: InMemory) -> Config:
     if TEACHER_CONTEXT not in config.data.columns and has_context_column(config.data, objects.rows):
         config = config.with_values(data={"columns": config.data.columns | {TEACHER_CONTEXT: TEACHER_CONTEXT}})
     return config.with_values(objective=entries if isinstance(spec, list) else own)
-
-
-def with_mix_contexts(config: Config, objects: InMemory) -> Config:
-    """Have each further source that distils read its column `teacher_context`, as the main source does."""
-    entries = dict(config.mix)
-    for name, entry in config.mix.items():
-        rows = objects.mix_rows.get(name)
-        if name == REHEARSAL or not (entry.data or rows is not None):
-            continue
-        with named_for(name):
-            settings = _reading(config, name)
-            may_have = distills(_mix_spec(config, name)) and TEACHER_CONTEXT not in settings.columns
-            if may_have and has_context_column(settings, rows):
-                entries[name] = entry.with_values(columns=entry.columns | {TEACHER_CONTEXT: TEACHER_CONTEXT})
-    return config if entries == config.mix else config.with_values(mix=entries)
 
 
 def checked_settings(config: Config, objects: InMemory) -> Config:
@@ -163,20 +138,15 @@ def check_learns_from_samples(config: Config, objective: Objective, *traits: Tra
 def check_sources(config: Config, objects: InMemory, objective: Objective) -> None:
     """Refuse a `mix` entry that cannot be trained on, and a teacher that would teach nothing."""
     sources = {"data": (objective, config.data)}
-    for name, entry in config.mix.items():
-        if name == REHEARSAL:
-            if not config.train.rehearse or entry.data or name in objects.mix_rows:
+    for one in mix_sources(config, objects):
+        if one.objective.needs.reward_head != objective.needs.reward_head:
+            why = "has no log-probabilities, so all sources or none must train one"
+            with named_for(one.name):
                 raise InputError(
-                    f"mix.{name} is the source that train.rehearse adds, and takes its prompts from there. "
-                    "Set train.rehearse, or give your own source another name."
+                    f"a reward model {'writes no answers to keep. Remove it' if one.is_rehearsal else why}."
                 )
-            continue
-        with named_for(name):
-            own, settings = sources[f"mix.{name}"] = mix_objective(config, name), mix_data(config, name)
-            if not settings.path and name not in objects.mix_rows:
-                raise InputError(f"it has no data. Set mix.{name}.data.")
-            if own.needs.reward_head != objective.needs.reward_head:
-                raise InputError("a reward model has no log-probabilities, so all sources or none must train one.")
+        if not one.is_rehearsal:  # which has no part in the teacher
+            sources[f"mix.{one.name}"] = one.objective, one.data
     for key, (own, settings) in sources.items():
         has_context, is_alone = TEACHER_CONTEXT in settings.columns, isinstance(own.spec(), dict)
         if has_context and (config.env.named and key == "data"):
@@ -200,62 +170,6 @@ def check_sources(config: Config, objects: InMemory, objective: Objective) -> No
             )
     if has_teacher(config, objects) and not any(own.distill for own, _ in sources.values()):
         raise InputError("teacher: only the objective distill uses one. Remove it, or add distill to the objective.")
-
-
-def mix_objective(config: Config, name: str) -> Objective:
-    """Build the objective of a `mix` entry, which is the run's own unless it names one."""
-    objective = build_objective(_mix_spec(config, name))
-    if objective.policy_gradient or (objective.distill and objective.distill.on_policy):
-        raise InputError(f"its answers come from its file, and are not sampled. Set mix.{name}.objective, such as sft.")
-    return objective
-
-
-def _mix_spec(config: Config, name: str) -> Any:
-    """Return a source's `objective` config. Parameters without a name change those of the run's own objective."""
-    given, own = config.mix[name].objective, config.objective
-    if isinstance(given, Mapping) and "name" not in given:
-        if isinstance(own, list | tuple):
-            raise InputError(f"the run has several objectives. Say which one in mix.{name}.objective.name.")
-        return _entries(own)[0] | dict(given)
-    return own if given is None else given
-
-
-def mix_data(config: Config, name: str) -> DataConfig:
-    """Return the settings by which a `mix` entry's data, or the prompts of rehearsal, are read."""
-    settings = _reading(config, name)
-    return settings if name == REHEARSAL else with_attempts_for(mix_objective(config, name), settings)
-
-
-def _reading(config: Config, name: str) -> DataConfig:
-    entry = config.mix.get(name, MixConfig())
-    given = config.train.rehearse if name == REHEARSAL and isinstance(config.train.rehearse, str) else entry.data
-    own: dict[str, Any] = dict(given) if isinstance(given, dict) else {"path": given}
-    own["columns"] = own.get("columns", {}) | entry.columns
-    return parse_section(DataConfig, config.data.model_dump(include=_SHARED_DATA_KEYS) | own, "data")
-
-
-@contextmanager
-def named_for(name: str) -> Iterator[None]:
-    """Make an error in a further source name that source, and that source's keys in place of the main one's."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(in_mix(name, str(error))) from None
-
-
-def in_mix(name: str, message: str) -> str:
-    """Return a message about the main source as one about `mix.NAME`."""
-    message = re.sub(r"(?<![\w./\\-])(data\.columns|objective(?=[.:][ \w]))", rf"mix.{name}.\1", message)
-    message = message.replace(f"mix.{name}.data.columns", f"mix.{name}.columns")
-    own_keys = "|".join(DataConfig.model_fields.keys() - _SHARED_DATA_KEYS)
-    message = re.sub(rf"(?<![\w./\\-])data\.({own_keys})\b", rf"mix.{name}.data.\1", message)
-    return message if message.startswith("mix.") else f"{'train.' if name == REHEARSAL else 'mix.'}{name}: {message}"
-
-
-def _entries(objective: Any) -> list[dict[str, Any]]:
-    """Return a copy of each entry of an `objective` config, as a dict."""
-    listed = objective if isinstance(objective, list | tuple) else [objective]
-    return [dict(entry) if isinstance(entry, Mapping) else {"name": entry} for entry in listed]
 
 
 def has_judge(config: Config, objects: InMemory) -> bool:

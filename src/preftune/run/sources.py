@@ -2,33 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
 from preftune.core.console import log, progress
 from preftune.core.types import Example, Needs
-from preftune.evaluation.samples import loops
-from preftune.evaluation.settings import Sampling
-from preftune.evaluation.subject import StartCache, Subject
 from preftune.objectives import Objective
-from preftune.parallel.build import build_engine
 from preftune.run.inputs import Inputs
+from preftune.run.mix import MixInputs
+from preftune.run.rehearsing import answer_prompts, caches_states
 from preftune.run.step import Source
-from preftune.sampling.sample import Sample
+from preftune.sampling.sampler import Weights
 from preftune.scoring.cache import cache_folder
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import within_memory
 from preftune.scoring.reference import PrecomputedReference, Reference
 from preftune.scoring.teacher import STATES, LocalTeacher, Teacher
-from preftune.setup.comparing import answer_cache
-from preftune.setup.sampling import continues, plain_sampler
+from preftune.setup.policy import built_engine
 from preftune.trainer import Trainer
 from preftune.training.batches import BatchSource
 from preftune.training.criterion import Criterion
-from preftune.training.rehearsal import OPENING_TOKENS, REFUSAL, RehearsalBatches
+from preftune.training.rehearsal import RehearsalBatches
 from preftune.training.stopping import Interruption
 
 Batch = list[Example]
@@ -48,7 +45,7 @@ def build_sources(
         batches, objective = inputs.mix_batches[name], entry.objective
         if isinstance(batches, RehearsalBatches):
             passes.answer(batches)
-            teacher = passes.start_on(batches) if objective.distill else None
+            teacher = passes.rehearsal_teacher(entry, batches) if objective.distill else None
             criterion = Criterion(trainer.engine, objective, teacher=teacher)
         elif objective.needs.reference:
             reference = passes.precomputed(trainer.engine, fingerprints["model"], objective, batches)
@@ -57,25 +54,6 @@ def build_sources(
             criterion = trainer.criterion(objective)
         sources.append(source(criterion, batches, entry.weight, name))
     return sources
-
-
-def _worth_rehearsing(answers: Sequence[Sample], keeps_refusals: bool) -> list[list[int]]:
-    """Return the tokens to rehearse of each of the start's answers. A user's own prompts may call for refusals."""
-    kept, looping, refused = list[list[int]](), 0, 0
-    for answer in answers:
-        if not keeps_refusals and REFUSAL.search(answer.split.final_answer):
-            kept.append([])
-            refused += 1
-        elif loops(answer):
-            kept.append(answer.tokens[:OPENING_TOKENS])
-            looping += 1
-        else:
-            kept.append(answer.tokens)
-    if refused:
-        log.info(f"The start refuses {refused:,} of {len(answers):,} harmless prompts. Those are not rehearsed.")
-    if looping:
-        log.info(f"Of the start's answers, {looping:,} loop. Only their first {OPENING_TOKENS} tokens are rehearsed.")
-    return kept
 
 
 @dataclass
@@ -98,11 +76,8 @@ class _FrozenPasses:
             return self.precomputed(
                 self.trainer.engine, self.fingerprints["model"], inputs.objective, inputs.batches, held_out
             )
-        other = build_engine(inputs.reference, inputs.config.parallel)
-        try:
+        with built_engine(inputs.reference, inputs.config.parallel) as other:
             return self.precomputed(other, self.fingerprints["reference"], inputs.objective, inputs.batches, held_out)
-        finally:
-            other.release()  # its hooks would keep its weights alive
 
     def precomputed(
         self,
@@ -121,32 +96,32 @@ class _FrozenPasses:
         return self._filled(engine, objective.needs, fingerprint, source, list(held_out), with_probes, title)
 
     def answer(self, batches: RehearsalBatches) -> None:
-        """Have the start answer the prompts of rehearsal, or find its answers in the cache."""
-        inputs, fingerprint, prompts = self.inputs, self.fingerprints["model"], batches.used
-        through = inputs.sampler
-        must_stop = self.interruption.own_reason
-        sampler = plain_sampler(
-            inputs.config, self.trainer.engine.spec.source, inputs.tokenizer, must_stop, through=through
-        )
-        cache = StartCache(fingerprint, self.trainer.engine.spec, answer_cache(inputs.config), None)
-        start = Subject(lambda: sampler, self.trainer.weights(0), cache=cache)
-        sampling = Sampling(batches.max_tokens, is_fixed=True, continues=continues(prompts.corpus))
-        try:
-            answers = start.cached("rehearsal").sample(prompts, sampling, title="answering the rehearsal prompts")
-        finally:
-            start.save_cache()
-        kept = _worth_rehearsing(answers, keeps_refusals=inputs.config.train.rehearse is not True)
-        batches.answers = {prompt.key: tokens for prompt, tokens in zip(prompts, kept, strict=True)}
+        """Have the rehearsed model answer the prompts, or read its answers from the cache."""
+        weights = Weights((self._rehearsed_fingerprint, 0), self._rehearsed_engine)
+        answer_prompts(self.inputs, batches, weights, self._rehearsed_fingerprint, self.interruption.own_reason)
 
-    def start_on(self, batches: RehearsalBatches) -> Teacher:
-        """Return the start as a teacher. Its states on these batches are cached, so that no copy of it is held."""
-        if self.trainer.engine.scorer.path == "forward":  # its states are whole rows of logits, too large to keep
-            return LocalTeacher.of(self.trainer.frozen.start(), {})
-        title = "The start's outputs for rehearsal"
-        states = self._filled(
-            self.trainer.engine, STATES, self.fingerprints["model"], batches, [], lambda batch: [batch], title
+    def rehearsal_teacher(self, source: MixInputs, batches: RehearsalBatches) -> Teacher:
+        """Return the rehearsed model as a teacher. Where its states can be cached, no copy of it is held."""
+        other, frozen = self.inputs.rehearsed, self.trainer.frozen
+        # On the plain path, the states are whole rows of logits.
+        if self.trainer.engine.scorer.path == "forward" or not caches_states(source, self.inputs.policy.source):
+            return LocalTeacher.of(frozen.start() if other is None else frozen.load(other), {})
+        # Each set of prompts gets a file of its own, so that none grows without limit and old ones can be evicted.
+        key, title = (
+            f"{self._rehearsed_fingerprint} on {source.corpus.fingerprint}",
+            "The start's outputs for rehearsal",
         )
-        return LocalTeacher(states, self.trainer.engine, {})
+        with self._rehearsed_engine() as engine:
+            return LocalTeacher(self._filled(engine, STATES, key, batches, [], lambda one: [one], title), engine, {})
+
+    @property
+    def _rehearsed_fingerprint(self) -> str:
+        return self.fingerprints["rehearsed" if self.inputs.rehearsed else "model"]
+
+    def _rehearsed_engine(self) -> AbstractContextManager[Engine]:
+        if self.inputs.rehearsed is None:
+            return nullcontext(self.trainer.engine)
+        return built_engine(self.inputs.rehearsed, self.inputs.config.parallel)
 
     def _filled(
         self,

@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 from preftune.core.types import Answer, Tokens
-from preftune.data.prompts import NO_PROMPT
+from preftune.data.prompt_rows import NO_PROMPT
 from preftune.sampling.thinking import SplitAnswer, split_without_prompt
 
 _SHOWN = "observation", "turns", "calls", "errors", "reason"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,8 @@ from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.yaml_text import read_yaml
 from preftune.data import Corpus, DataConfig
-from preftune.data.prompts import columns_of, holds_prompts_alone, read_prompts
+from preftune.data.prompt_rows import columns_of, holds_prompts_alone
+from preftune.data.prompts import Prompts, read_prompts
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.history import History
 from preftune.evaluation.trained_prompts import trained_prompts
@@ -85,7 +85,7 @@ def find_held_out(
     if trained is None and split is not None:
         trained = split[0].prompt_keys
     online = history is not None and bool(history.record.get("online"))
-    reading, has_answers = config.data, not online
+    reading, has_answers, columns = config.data, not online, None
     if path or names_data:
         reading = config.data.model_copy(update={"path": path, "limit": asked.data.limit})
         rows = list(rows) if isinstance(rows, Iterator) else rows
@@ -93,7 +93,8 @@ def find_held_out(
             corpus = _read_examples(reading, models, tokenizer, rows)
             data.announce(corpus, "held-out data")
         elif judged:
-            corpus = _read_prompts(config, reading, models, tokenizer, rows)
+            prompts = _read_prompts(config, reading, models, tokenizer, rows)
+            corpus, columns = prompts.corpus, prompts.columns
         else:
             raise InputError(
                 f"The data holds prompts and no answers, so it takes a judge to compare on it. {no_judge} If it does "
@@ -113,7 +114,7 @@ def find_held_out(
     batches = EvalBatches(corpus, TrainConfig(batch_size=_BATCH_SIZE, shuffle="prompts")) if has_answers else ()
     held_out = HeldOut(name, corpus, batches, tokenizer, config.eval.samples)
     if judged:
-        held_out.columns = columns_of(corpus, reading, rows)
+        held_out.columns = columns or columns_of(corpus, reading, rows)
     held_out.read_from = reading, rows
     if trained is None:
         return held_out, 0 if history is None else None
@@ -164,8 +165,8 @@ def _read_examples(settings: DataConfig, models: list[ModelSource], tokenizer: A
 
 def _read_prompts(
     config: Config, settings: DataConfig, models: list[ModelSource], tokenizer: Any, rows: Any = None
-) -> Corpus:
-    return read_for(models, read_prompts, settings, tokenizer, rows=rows, tasks=bool(config.env.factory)).corpus
+) -> Prompts:
+    return read_for(models, read_prompts, settings, tokenizer, rows=rows, tasks=bool(config.env.factory))
 
 
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:
@@ -176,8 +177,10 @@ def _training_split(history: History, models: list[ModelSource], tokenizer: Any)
         log.info("The training data was passed from Python, so its prompts are not known here.")
         return None
     try:
-        read = partial(_read_prompts, config) if history.record.get("online") else _read_examples
-        whole = read(settings, models, tokenizer)
+        if history.record.get("online"):
+            whole = _read_prompts(config, settings, models, tokenizer).corpus
+        else:
+            whole = _read_examples(settings, models, tokenizer)
     except InputError as error:
         log.warning(f"The training data cannot be read again, so its prompts are not known here. {error}")
         return None

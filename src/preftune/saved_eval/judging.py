@@ -9,13 +9,14 @@ from typing import Any
 from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.types import Divergence
-from preftune.data.prompts import holds_prompts_alone
+from preftune.data.prompt_rows import holds_prompts_alone
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.stored_run import StoredRun
 from preftune.models.config import LoraConfig
 from preftune.models.device import choose_device
 from preftune.models.source import ModelSource
 from preftune.objectives import build_objective
+from preftune.objectives.entries import distill_entry
 from preftune.objectives.traits import Traits
 from preftune.parallel.config import ParallelConfig
 from preftune.sampling.episodes.environment import Environment
@@ -30,8 +31,7 @@ from preftune.setup.teacher import as_teacher, find_teacher
 
 def divergence_of(asked: Config, config: Config, run: StoredRun | None, traits: Traits) -> Divergence | None:
     """Return the divergence that its verdict measured, if any. Other objectives may be code, so none is built."""
-    entries = config.objective if isinstance(config.objective, list) else [config.objective]
-    own = next((entry for entry in entries if isinstance(entry, dict) and entry.get("name") == "distill"), None)
+    own = distill_entry(config.objective)
     if own is not None and (traits.distills or is_online_run(run)):
         return build_objective({key: value for key, value in own.items() if key != "weight"}).needs.divergence
     if asked.teacher.model_fields_set:
@@ -56,8 +56,8 @@ def load_teacher(
     then = run.history.record["fingerprints"].get("teacher") if run else None
     if not (asked.teacher.model_fields_set or objects.teacher is not None) and then not in (None, teacher.fingerprint):
         raise InputError("The run's teacher has changed, or was passed from Python. Name one as teacher.path.")
-    has_context = teacher.add_context(held_out.corpus, *held_out.read_from, start, tokenizer) is not None
-    if not (has_context or judges is not None or held_out.name == HOLDOUT_NAME):
+    digest = teacher.add_context(held_out.corpus, *held_out.read_from, start, tokenizer, columns=held_out.columns)
+    if not (digest is not None or judges is not None or held_out.name == HOLDOUT_NAME):
         teacher.refuse_measuring_drift(config.data, held_out.name)
     if teacher.is_start:
         teacher = replace(teacher, model=as_teacher(replace(spec, lora=LoraConfig(quantize=config.lora.quantize))))

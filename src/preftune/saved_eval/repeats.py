@@ -12,7 +12,7 @@ from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.evaluation.history import History
 from preftune.evaluation.stored_run import StoredRun
-from preftune.run.settings import distills
+from preftune.objectives.entries import distills
 from preftune.setup.arguments import InMemory
 
 if TYPE_CHECKING:

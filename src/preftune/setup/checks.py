@@ -18,7 +18,8 @@ from preftune.core.errors import InputError
 from preftune.data import Corpus, DataConfig
 from preftune.data.io.files import inner_suffix
 from preftune.data.io.lines import whole_text
-from preftune.data.prompts import Prompt, holds_prompts_alone, read_prompts
+from preftune.data.prompt_rows import holds_prompts_alone
+from preftune.data.prompts import Prompt, read_prompts
 from preftune.data.tokenization.chat_template import ChatTemplate
 from preftune.evaluation.checks import FEWEST_ITEMS, Check, tasks, without_figures
 from preftune.evaluation.checks.harness import HarnessCheck

@@ -25,6 +25,8 @@ from preftune.models.precision import Precision
 from preftune.models.processor import find_processor
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, find_model, load_tokenizer
+from preftune.parallel.build import build_engine
+from preftune.parallel.config import ParallelConfig
 from preftune.parallel.dims import check_dims
 from preftune.scoring.engine import Engine, EngineSpec, whole_engine
 from preftune.setup.arguments import InMemory
@@ -47,6 +49,16 @@ def loaded_engine(spec: EngineSpec) -> Iterator[Engine]:
         yield engine
     finally:
         engine.release()
+
+
+@contextmanager
+def built_engine(spec: EngineSpec, parallel: ParallelConfig) -> Iterator[Engine]:
+    """Load a model, split over the processes as `parallel` says, for the length of a `with` block."""
+    engine = build_engine(spec, parallel)
+    try:
+        yield engine
+    finally:
+        engine.release()  # its hooks would keep its weights alive
 
 
 def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool = False) -> tuple[EngineSpec, Any]:

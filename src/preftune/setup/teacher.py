@@ -15,7 +15,9 @@ from preftune.core.errors import InputError
 from preftune.core.types import Example, Needs, Tokens, prompt_key
 from preftune.data import Corpus, DataConfig
 from preftune.data.formats.fields import TEACHER_CONTEXT
-from preftune.data.prompts import columns_of, prepare_each
+from preftune.data.io.rows import Row
+from preftune.data.prompt_rows import columns_of
+from preftune.data.prompts import prepare_each
 from preftune.data.teacher_context import teacher_prompts
 from preftune.models.config import LoraConfig
 from preftune.models.quantized import check_quantizer
@@ -57,19 +59,29 @@ class TeacherSpec:
         return key_of(weights, self.served_model, self.top_k)
 
     def add_context(
-        self, corpus: Corpus, settings: DataConfig, rows: Any, source: ModelSource, tokenizer: Any, room: int = 0
+        self,
+        corpus: Corpus,
+        settings: DataConfig,
+        rows: Any,
+        source: ModelSource,
+        tokenizer: Any,
+        token_budget: int = 0,
+        columns: dict[str, Row] | None = None,
     ) -> str | None:
         """Note the prompts that the teacher reads for a corpus, and return their hash if any has a context.
 
-        `settings` and `rows` are what the corpus was read from. `room` is the most tokens in a sampled answer.
+        `settings` and `rows` are what the corpus was read from. `token_budget` is that of a sampled answer.
+        `columns` are the corpus's rows by `Example.source`, if they have been read already.
         """
         found = {}
         if column := settings.columns.get(TEACHER_CONTEXT):
             rendering = DataConfig(**rendering_keys(settings))
             prepare = partial(read_for, [source], _prepare_any_length, rendering, tokenizer)
-            found = teacher_prompts(corpus, columns_of(corpus, settings, rows), column, lambda own: prepare(rows=own))
+            found = teacher_prompts(
+                corpus, columns or columns_of(corpus, settings, rows), column, lambda own: prepare(rows=own)
+            )
         self.prompts.update(found)
-        self.check_lengths(corpus, source, room)
+        self.check_lengths(corpus, source, token_budget)
         return key_of([prompt_key(tokens) for tokens in found.values()]) if found else None
 
     def refuse_measuring_drift(self, settings: DataConfig, key: str) -> None:
@@ -80,19 +92,19 @@ class TeacherSpec:
                 "any change would count as a loss. Add that column, or measure with a judge."
             )
 
-    def check_lengths(self, examples: Iterable[Example], student: ModelSource, room: int = 0) -> None:
-        """Refuse an example that is too long for the teacher. `room` is the most tokens in a sampled answer."""
+    def check_lengths(self, examples: Iterable[Example], student: ModelSource, token_budget: int = 0) -> None:
+        """Refuse an example that is too long for the teacher. `token_budget` is that of a sampled answer."""
         limit = self.served_context if self.client else (self.model.source if self.model else student).context
         context = student.context or 2**31
         if limit is None or (limit >= context and not self.prompts):
             return
         for example in examples:
             prompt = self.prompts.get((example.source, prompt_key(example.prompt)), example.prompt)
-            answer = min(room or max(len(one.tokens) for one in example.answers), context - len(example.prompt))
+            answer = min(token_budget or max(len(one.tokens) for one in example.answers), context - len(example.prompt))
             if (length := len(prompt) + answer) > limit:
                 raise InputError(
                     f"{example.source}: the teacher would read {length:,} tokens, and its limit is {limit:,}. "
-                    f"Shorten that row{', or lower sample.max_tokens' if room else ''}"
+                    f"Shorten that row{', or lower sample.max_tokens' if token_budget else ''}"
                     f"{', or start vLLM with a higher --max-model-len' if self.client else ''}."
                 )
 

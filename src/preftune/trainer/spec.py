@@ -65,12 +65,17 @@ def other_reference(
         )
     if not config.reference.path:
         return None
-    other = find_reference(config.reference.path, policy.source, tokenizer)
-    if objective.needs.logits and other.vocab_size != policy.source.vocab_size:
+    other = frozen_spec(config, "reference.path", config.reference.path, policy, tokenizer, processes)
+    if objective.needs.logits and other.source.vocab_size != policy.source.vocab_size:
         raise InputError(
-            f"reference.path: its logit rows have {other.vocab_size} entries and the model's "
+            f"reference.path: its logit rows have {other.source.vocab_size} entries and the model's "
             f"{policy.source.vocab_size}, but this objective compares them whole. Name one with the same vocab_size."
         )
-    lora = LoraConfig(quantize=config.lora.quantize)
+    return other
+
+
+def frozen_spec(config: Config, key: str, path: str, policy: EngineSpec, tokenizer: Any, processes: int) -> EngineSpec:
+    """Return the spec of another model with the policy's tokenizer, held as the policy is. `key` names its `path`."""
+    other, lora = find_reference(path, policy.source, tokenizer, key), LoraConfig(quantize=config.lora.quantize)
     check_dims(config.parallel, other, lora, processes)
     return replace(policy, source=other, lora=lora, trains=False, frozen_base=policy.adapted)

@@ -71,6 +71,14 @@ class TrainConfig(Section):
     """Fixes the order, the holdout and a new adapter's starting values."""
     rehearse: bool | str = False
     """Keep the model near its start on general prompts. `true` takes the package's own; or name a file of prompts."""
+    rehearse_model: str | None = None
+    """The model whose answers are rehearsed. Default: the model as training starts, and in `rounds` the first one."""
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        if self.rehearse_model and not self.rehearse:
+            raise ValueError("train.rehearse_model has no effect without train.rehearse: set that too")
+        return self
 
 
 class MixConfig(Section):

@@ -26,6 +26,7 @@ def train_in_job(session: JobSession, config: Config, run: RunFolder) -> Weights
     interruption.check()
     interruption.started = time.monotonic()  # for the run's own timings
     objects = InMemory(**{name: getattr(session.job.objects, name) for name in _FOR_EACH_RUN})
+    session.cache_rehearsal(config, objects, run)
     run_training(config, objects, True, interruption, session.engine.get)
     if world.on_main(run.record)["status"] != "finished":
         raise Interrupted(interruption.reason() or "train.max_time is nearly up")

@@ -57,10 +57,13 @@ class Rounds(Job):
         if number > 1:
             own = {"path": str(self.folder.run(number - 1).model_to_continue), "revision": None, "tokenizer": None}
             config = config.with_values(model=own, lora=LoraConfig(quantize=config.lora.quantize))  # the same adapter
+            # The folder of its files, since neither key has a revision of its own.
+            pinned = self.config.model.revision and (self.start.adapter_files or self.start.weight_files)[0].parent
+            first = str(pinned or self.start_path)
             if self.config.rounds.reference == "start":
-                # The folder of its files, since a reference has no revision of its own.
-                pinned = self.config.model.revision and (self.start.adapter_files or self.start.weight_files)[0].parent
-                config = config.with_values(reference={"path": str(pinned or self.start_path)})
+                config = config.with_values(reference={"path": first})
+            if config.train.rehearse:  # or each round would keep what the one before had already lost
+                config = config.with_values(train={"rehearse_model": config.train.rehearse_model or first})
         return config
 
     def own_settings(self) -> dict[str, Any]:
