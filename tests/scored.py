@@ -1,5 +1,6 @@
 """One batch's loss and gradients, by an engine and by the plain computation."""
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -19,6 +20,17 @@ BATCH = [
     tiny.example([*SYSTEM, 40], [41], [0]),
     tiny.example([50], [1, 2, 3, 4, 5, 6, 7, 8], [9, 8, 7], [9, 8, 7]),
 ]
+
+
+def nested_batch(system=30):
+    """A long system prompt over two questions. The first goes on for three turns, each after the last chosen answer."""
+    system, rng = [60 - index % 30 for index in range(system)], np.random.default_rng(0)
+    batch, prompt = [], [*system, 1, 2, 3, 4, 5]
+    for _ in range(3):
+        chosen, rejected, other, reply = rng.integers(0, 60, (4, 6)).tolist()
+        batch += [tiny.example(prompt, chosen, rejected), tiny.example(prompt, chosen, [*chosen[:2], *other])]
+        prompt = [*prompt, *chosen, *reply[:2]]
+    return [*batch, tiny.example([*system, 9, 8], [7, 6, 5], [4]), tiny.example(system[:12], [3, 3], [2, 2, 2]), *BATCH]
 
 
 def engine_for(model, pack_tokens="auto", dtype=torch.float32, lora=None, device="cpu", **settings):

@@ -2,6 +2,7 @@
 
 import tiny
 import torch
+from scored import nested_batch
 
 from preftune.scoring.output import make_scores
 
@@ -13,8 +14,11 @@ BATCH = [
     tiny.example([50], [1, 2, 3, 63, 5, 6, 7, 8], [9, 8, 7], [9, 8, 7]),
     tiny.example([60, 33, 34, 35], [61, 36, 37, 38, 39, 40], [62, 1, 2]),
 ]
-# Two passes without an update between. The second leaves every data rank but one with nothing to do.
-PASSES = [BATCH[:4], BATCH[4:]]
+
+
+def passes(nested):
+    """Batches without an update between. The last leaves every data rank but one with nothing to do."""
+    return [nested_batch() if nested else BATCH[:4], BATCH[4:]]
 
 
 class Experts(torch.nn.Module):
@@ -52,10 +56,10 @@ def pack_loss(pack, readout, totals):
     return loss
 
 
-def plain(model):
+def plain(model, batch):
     """The model's own forward on one unpadded sequence at a time."""
     loss, columns = 0, {"token_logps": [], "token_correct": [], "log_sum_sq": [], "logits": []}
-    for example in BATCH:
+    for example in batch:
         sums = []
         for answer in example.answers:
             ids = torch.tensor([[*example.prompt, *answer.tokens]])

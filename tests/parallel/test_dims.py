@@ -1,7 +1,9 @@
 """Layouts that cannot work are refused from the config alone, and packs are dealt evenly."""
 
 import re
+from functools import partial
 
+import numpy as np
 import pytest
 import tiny
 import transformers
@@ -14,10 +16,11 @@ from preftune.core.errors import InputError
 from preftune.core.section import parse_section
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.models.source import ModelSource
-from preftune.parallel.balance import deal_packs
+from preftune.parallel.balance import deal_packs, deal_walks
 from preftune.parallel.config import ParallelConfig
 from preftune.parallel.dims import ParallelDims, check_dims
-from preftune.scoring.packing import Budget
+from preftune.scoring.packing import Budget, PackGroup
+from preftune.scoring.walk import plan_walk
 
 
 def source(architecture="llama", share_prefixes="auto", **settings):
@@ -107,3 +110,29 @@ def test_every_example_is_dealt_once_and_every_rank_gets_as_many_packs(lengths, 
 def test_ranks_are_balanced_by_tokens_and_not_by_examples():
     hands = deal_packs(batch_of([90, *[10] * 9]), Budget(1000, 1000), share=True, ranks=2)
     assert [[group.tokens for group in hand] for hand in hands] == [[90], [90]]
+
+
+def calls_of(hand):
+    """How many backward passes follow each forward pass."""
+    return [sum(index + group.waits == turn for index, group in enumerate(hand)) for turn in range(len(hand))]
+
+
+@given(seed=st.integers(0, 10**6), ranks=st.integers(2, 4), pack_tokens=st.integers(1, 30))
+def test_sharded_ranks_go_forward_and_backward_together_and_prefixes_outlast_their_readers(seed, ranks, pack_tokens):
+    rng = np.random.default_rng(seed)
+    batch = [tiny.example(np.repeat([9, *rng.integers(0, 2, 4)], 20), [index, 1], [2]) for index in range(20)]
+    slow = [[PackGroup(True, tokens=10**6)]] * ranks
+    hands = deal_walks(batch, partial(plan_walk, batch, pack_tokens=pack_tokens), slow, in_step=True)
+    assert sorted(position for hand in hands for group in hand for position in group.positions) == list(range(20))
+    assert [calls_of(hand) for hand in hands] == [calls_of(hands[0])] * ranks
+    assert sum(calls_of(hands[0])) == len(hands[0])
+    for hand in hands:
+        ends = {group.subtree: index + group.waits for index, group in enumerate(hand) if group.subtree}
+        assert all(ends[prefix] >= end for reader, end in ends.items() for prefix, _ in reader.carried)
+
+
+def test_each_rank_computes_a_long_prefix_once():
+    batch = [tiny.example([*[9] * 1000, index], [1] * 50, [2] * 50) for index in range(16)]
+    packed = deal_packs(batch, Budget(200, 200), share=True, ranks=2)
+    hands = deal_walks(batch, partial(plan_walk, batch, pack_tokens=200), packed, in_step=True)
+    assert [sum(group.tokens for group in hand) for hand in hands] == [1000 + 8 * 99] * 2

@@ -23,6 +23,7 @@ ALL_EXPERTS = {"num_experts_per_tok": 4}  # so that rounding cannot change a tok
 FIRST_RANKS_EXPERTS = {"n_shared_experts": 2}  # build_model keeps the router from the other rank's
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 12, "factor": 4.0}
 LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [2.0, 4.0, 8.0, 16.0]}
+NESTED = {"nested": True}  # prefixes that are longer than a pack, and that each rank carries in its own order
 INTERLEAVED = {"pipeline": 2, "virtual_stages": 2}
 
 
@@ -42,6 +43,16 @@ class Case:
 
 
 CASES = {
+    "replicate-prefixes": Case({"replicate": 2}, "mistral", options=NESTED, most_held=1),
+    "shard-prefixes": Case({"shard": 2}, "gemma2", TIED, options=NESTED),
+    "shard-prefixes-recompute": Case({"shard": 2}, "gemma4", settings={"recompute": True}, options=NESTED),
+    "shard-prefixes-compiled-adapter": Case(
+        {"shard": 2}, adapter=LINEARS, settings={"compile": True, "recompute": True}, options=NESTED
+    ),
+    "shard-prefixes-bf16": Case({"shard": 2}, options=NESTED | BF16),
+    "shard-prefixes-experts": Case({"shard": 2}, "qwen3_moe", options=NESTED),
+    "sequence-prefixes": Case(SEQUENCE, config={"rope_parameters": LONG_ROPE}, options=NESTED),
+    "hybrid-prefixes": Case({"replicate": 2, "shard": 2}, options=NESTED, processes=4),
     "replicate-experts": Case({"replicate": 2}, "mixtral", most_held=1),
     "replicate-plain": Case({"replicate": 2}, "bloom", path="rows", most_held=1),
     "shard-tied-recompute": Case({}, config=TIED | ODD_VOCABULARY, settings={"recompute": True}),
@@ -164,7 +175,9 @@ def split(request, tmp_path_factory):
 def test_a_split_model_equals_the_plain_computation(case, split):
     results, source, saved = split(case)
     model = load(source)
-    loss, gradients, scores = probe.plain(model)
+    nested = "nested" in CASES[case].options
+    batch = [example for part in probe.passes(nested) for example in part]
+    loss, gradients, scores = probe.plain(model, batch)
     exact = "dtype" not in CASES[case].options
     tolerance = 1e-4 if exact else 0.15
 
@@ -172,7 +185,7 @@ def test_a_split_model_equals_the_plain_computation(case, split):
         assert "refusal" not in result, result["refusal"]
         assert result["path"] == CASES[case].path
         assert result["compiled"] == CASES[case].settings.get("compile", False)
-        assert result["examples"] == len(probe.BATCH)
+        assert result["examples"] == len(batch)
         assert result["loss"] == pytest.approx(loss, rel=tolerance)
         assert result["norm"] == pytest.approx(float(torch.nn.utils.get_total_norm(gradients.values())), rel=tolerance)
         assert (result["loss"], result["norm"]) == (results[0]["loss"], results[0]["norm"])
@@ -185,6 +198,8 @@ def test_a_split_model_equals_the_plain_computation(case, split):
             assert torch.equal(result["scores"]["token_correct"], scores["token_correct"])
             torch.testing.assert_close(result["frozen_logits"], scores["logits"], atol=1e-4, rtol=1e-4)
     assert {name for result in results for name in result["gradients"]} == gradients.keys()
+    if nested:  # each process computes its own prefixes once, where packs alone would feed 600 tokens
+        assert sum(result["tokens_computed"] for result in results) < 200 + 30 * len(results)
 
     size = sum(weight.numel() for weight in model.parameters())
     assert max(result["held"] for result in results) <= CASES[case].most_held * size

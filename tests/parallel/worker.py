@@ -42,18 +42,23 @@ from preftune.training import stopping
 from preftune.training.optimizer import LossScale
 
 
-def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=False):
+def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=False, nested=False):
     """Scores, gradients and a saved copy of an untrained model."""
     given = AutoModelForCausalLM.from_pretrained(model["path"]) if loaded else None
     source = find_model(ModelConfig(**model), given)
-    spec = EngineSpec(source, LoraConfig(), torch.device("cpu"), Precision(getattr(torch, dtype)), pack_tokens=20)
+    spec = EngineSpec(
+        source, LoraConfig(), torch.device("cpu"), Precision(getattr(torch, dtype)), pack_tokens=8 if nested else 20
+    )
     head_of = mock.Mock(side_effect=NotImplementedError("it is opaque")) if opaque_head else head.Head.of
     with mock.patch.object(head.Head, "of", head_of):
         built = build_engine(spec, ParallelConfig(**parallel))
     needs = Needs(logits=True, log_sum_sq=True)
     with mock.patch.dict(head.CHUNK_LOGITS, cpu=3 * source.vocab_size):
-        scores = concatenate(built.score(probe.BATCH, needs))
-        totals = [built.backward(batch, needs, probe.pack_loss).entries["loss"] for batch in probe.PASSES]
+        scores = concatenate(built.score([*itertools.chain(*probe.passes(nested))], needs))
+        totals, computed = [], []
+        for batch in probe.passes(nested):
+            totals.append(built.backward(batch, needs, probe.pack_loss).entries["loss"])
+            computed.append(built.tokens_computed)
     with mock.patch.object(export, "FILE_BYTES", 60_000):
         built.save(Path(out), Rounding())
     with autocast(spec.device, spec.precision.compute):
@@ -64,6 +69,7 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
         "frozen_logits": frozen_logits,
         "loss": sum(total for total, _ in totals),
         "examples": sum(count for _, count in totals),
+        "tokens_computed": computed[0],
         "norm": built.gradient_norm(),
         "gradients": {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in gradients.items()},
         "held": sum(to_local(weight).numel() for weight in built.scorer.parameters()),

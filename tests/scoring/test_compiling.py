@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from scored import BATCH, assert_same, engine_for, fast, plain
+from scored import BATCH, assert_same, engine_for, fast, nested_batch, plain
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
@@ -15,6 +15,7 @@ from preftune.core.types import Needs
 from preftune.models.config import LoraConfig
 from preftune.scoring import compile_check
 from preftune.scoring.kernels import choice
+from preftune.scoring.packing import Budget
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 
@@ -73,6 +74,19 @@ def test_a_block_is_one_graph_for_twenty_pack_lengths(as_on_cuda, architecture):
     assert (len(as_on_cuda.graphs), dict(counters["graph_break"])) == (graphs, {})
 
 
+@pytest.mark.parametrize(("architecture", "recompute"), [("llama", False), ("gemma3_text", True)])
+def test_the_same_graph_serves_prefixes_and_the_packs_that_read_them(as_on_cuda, architecture, recompute):
+    model = model_of(architecture, num_attention_heads=2, num_key_value_heads=1)
+    engine = engine_for(copy.deepcopy(model), 20, compile=True, recompute=recompute)
+    graphs, batch = len(as_on_cuda.graphs), nested_batch(system=300)
+    assert_same(fast(engine, batch), plain(model, batch))
+    assert max(pack.tree.carried_count for pack in engine._packs(batch)) > 300
+    found = torch.cat([output.token_logps for output in engine.score(batch, Needs())])
+    expected = [tiny.plain_token_logps(model, one.prompt, answer.tokens) for one in batch for answer in one.answers]
+    torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=1e-4)
+    assert (len(as_on_cuda.graphs), dict(counters["graph_break"])) == (graphs, {})
+
+
 def test_an_adapter_with_recomputation_in_bf16(as_on_cuda):
     settings = {"dtype": torch.bfloat16, "lora": LoraConfig(rank=2), "recompute": True}
     engine = engine_for(model_of("llama").bfloat16(), 4096, compile=True, **settings)
@@ -98,7 +112,8 @@ def test_on_a_cpu_attention_is_inside_the_graph_too(backend, architecture):
     model = model_of(architecture)
     engine = engine_for(copy.deepcopy(model), 4096, compile=True)
     graphs = len(backend.graphs)
-    for batch in (BATCH, batch_of(32), batch_of(200)):
+    for batch, tokens in ((BATCH, 4096), (batch_of(32), 4096), (batch_of(200), 4096), (nested_batch(), 20)):
+        engine.budget = Budget(tokens, tokens)
         assert_same(fast(engine, batch), plain(model, batch))
     assert (len(backend.graphs), dict(counters["graph_break"])) == (graphs, {})
     assert graphs - (1 if architecture == "llama" else 2) in (0, 1)
@@ -158,4 +173,6 @@ def test_on_a_gpu_nothing_compiles_after_the_check(device, architecture):
         found = fast(engine, batch := batch_of(128 * blocks - 100, blocks))
         if blocks in (2, 5):
             assert_same(found, plain(model, batch), 0.2)
+    engine.budget, batch = Budget(20, 20), nested_batch(system=1000)
+    assert_same(fast(engine, batch), plain(model, batch), 0.2)
     assert counters["stats"]["unique_graphs"] == graphs

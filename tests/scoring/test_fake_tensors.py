@@ -95,7 +95,7 @@ def test_a_chat_step_does_little_more_than_its_distinct_tokens_need(monkeypatch,
     def attend(query, key, value, tree, **_):
         """FlexAttention computes whole blocks, which its tables count."""
         tables = flex.mask_tables(tree, None)
-        visited.append(int(tables[2].sum() + tables[4].sum()) * flex.BLOCK**2)
+        visited.append(int(tables[3].sum() + tables[5].sum()) * flex.BLOCK**2)
         return (query + key.sum() + value.sum()).transpose(1, 2)
 
     with torch.device("meta"):

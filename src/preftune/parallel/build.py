@@ -18,6 +18,7 @@ from preftune.models.architecture import unwrapped
 from preftune.models.device import free_memory
 from preftune.models.meta import MetaModel
 from preftune.parallel.allocator import return_large_blocks
+from preftune.parallel.balance import can_carry_prefixes
 from preftune.parallel.config import ParallelConfig
 from preftune.parallel.context import attend_across
 from preftune.parallel.dims import ParallelDims, check_dims, tp_plan
@@ -25,7 +26,7 @@ from preftune.parallel.engine import ReplicatedEngine
 from preftune.parallel.expert import dispatch, split_experts
 from preftune.parallel.mesh import Mesh, make_mesh
 from preftune.parallel.pipeline import PipelineScorer
-from preftune.parallel.sharding import is_sharded, shard
+from preftune.parallel.sharding import is_sharded, reshard, shard
 from preftune.parallel.split_engine import SplitEngine
 from preftune.parallel.tensor import split_block, split_sequence
 from preftune.parallel.vocabulary import SplitHead, split_vocabulary
@@ -34,7 +35,7 @@ from preftune.scoring.engine import Engine, EngineSpec, whole_engine
 from preftune.scoring.kernels.choice import choose_kernels
 from preftune.scoring.output import concatenate
 from preftune.scoring.scorer import Scorer, ScoringPath
-from preftune.scoring.selfcheck import choose_path, disagreement, probe_examples
+from preftune.scoring.selfcheck import check_carrying, choose_path, disagreement, probe_examples
 
 
 def build_engine(spec: EngineSpec, config: ParallelConfig) -> Engine:
@@ -62,6 +63,9 @@ def build_engine(spec: EngineSpec, config: ParallelConfig) -> Engine:
     engine = SplitEngine(scorer, spec, mesh, meta, regions)
     if fault := _split_fault(engine, expected):
         raise _refusal(meta, dims, fault)
+    if can_carry_prefixes(dims):
+        check_carrying(scorer, expected, spec.device)
+        reshard(scorer)
     choose_kernels(scorer, source.settings, spec.device, whole=False)
     if source.settings.compile is True:
         compile_blocks(engine)

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from preftune.core import world
 from preftune.core.errors import RunError, first_line
 from preftune.core.types import Example, Needs, Totals
 from preftune.models.rounding import Rounding
 from preftune.models.saving import save_model
-from preftune.parallel.balance import deal_packs
+from preftune.parallel.balance import deal_packs, deal_walks
 from preftune.parallel.gradients import Sum, summed
 from preftune.parallel.mesh import Mesh
-from preftune.scoring.engine import Engine, EngineSpec, Loss, Work
+from preftune.scoring.engine import Consumer, Engine, EngineSpec, Loss, Work
 from preftune.scoring.memory import advice, is_out_of_memory
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import Budget, PackGroup
 from preftune.scoring.scorer import Scorer
-
-# Takes a pack's whole output, and gives the loss to run backward from, if any.
-Consumer = Callable[[Pack, ScorerOutput], Tensor | None]
 
 
 class _ShortOfMemory(MemoryError):
@@ -76,16 +73,16 @@ class ReplicatedEngine(Engine):
         if not batch:
             return []
         hands = deal_packs(batch, self.budget, share=self.scorer.shares, ranks=dims.data, multiple=dims.pipeline)
+        if self.carries(batch):
+            walk = partial(self.walk, batch, pack_tokens=self.budget.tokens)
+            hands = deal_walks(batch, walk, hands, in_step=not dims.keeps_model_whole)
         return hands[self.mesh.data_rank]
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
         """No pack waits for another process, so all can learn that one has failed, and retry or stop together."""
         failure: Exception | None = None
         try:
-            for pack in self._packs(batch):
-                loss = consume(pack, self.scorer(pack, needs)) if pack.examples else None
-                if loss is not None:
-                    loss.backward()
+            super()._run(batch, needs, consume)
         except Exception as error:
             failure = _ShortOfMemory() if is_out_of_memory(error) else error  # without the failed pass's tensors
         told = failure if failure is None or isinstance(failure, _ShortOfMemory) else first_line(failure)

@@ -25,18 +25,20 @@ from preftune.models.meta import MetaModel
 from preftune.models.residuals import in_fp32
 from preftune.models.rounding import Rounding
 from preftune.parallel.context import PackShard
-from preftune.parallel.engine import Consumer, ReplicatedEngine
+from preftune.parallel.engine import ReplicatedEngine
 from preftune.parallel.export import save_gathered
 from preftune.parallel.gradients import Sum
 from preftune.parallel.mesh import Mesh
 from preftune.parallel.pipeline import PipelineScorer
 from preftune.parallel.sharding import gathered, is_sharded, reshard
 from preftune.parallel.tensor import is_split
-from preftune.scoring.engine import EngineSpec
+from preftune.scoring.engine import Consumer, EngineSpec
 from preftune.scoring.head import Head
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import PackGroup
+from preftune.scoring.passes import run_passes
+from preftune.scoring.prefix_cache import PrefixCache
 from preftune.scoring.scorer import Scorer
 from preftune.scoring.selfcheck import probe_examples
 
@@ -146,14 +148,15 @@ class SplitEngine(ReplicatedEngine):
         return sums
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
-        """An empty pack runs too, since the other ranks need this one's part in every collective."""
-        microbatches = (_Microbatch(pack, self.mesh, consume) for pack in self._packs(batch))
+        """Run every pack, even an empty one, since the other ranks need this one's part in every collective."""
+
+        def forward(pack: Pack, cache: PrefixCache) -> Tensor:
+            microbatch = _Microbatch(pack, self.mesh, consume)
+            return microbatch.finish(self.scorer(microbatch.fed, needs, cache))
+
         if not isinstance(self.scorer, PipelineScorer):
-            for microbatch in microbatches:
-                loss = microbatch.finish(self.scorer(microbatch.fed, needs))
-                if torch.is_grad_enabled():
-                    loss.backward()
-        elif queue := list(microbatches):
+            run_passes(self.scorer, self._packs(batch), forward)
+        elif queue := [_Microbatch(pack, self.mesh, consume) for pack in self._packs(batch)]:
             self.scorer.run(
                 [microbatch.fed for microbatch in queue], needs, lambda index, own: queue[index].finish(own)
             )

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from preftune.core.errors import first_line
 from preftune.models import architecture
 from preftune.models.private.torch import compile_error, mark_dynamic, pytree
+from preftune.scoring.kernels.attention import with_carried_keys
 from preftune.scoring.kernels.compiling import compile_function
 
 Forward = Callable[..., Any]
@@ -52,9 +53,8 @@ class Blocks:
     def _run(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if block in self._compiled and not self.paused:
             try:
-                return self._call(
-                    partial(_with_any_length, self._compiled[block], self.activations, self._trains), args, kwargs
-                )
+                forward = partial(_with_any_length, self._compiled[block], self.activations, self._trains)
+                return self._call(partial(with_carried_keys, block, self._trains, forward), args, kwargs)
             except compile_error() as error:
                 self.stop_compiling()
                 self.on_failure(first_line(getattr(error, "inner_exception", error)))
@@ -77,7 +77,7 @@ def _with_any_length(
         args = states, *args[1:]
     else:
         kwargs["hidden_states"] = states
-    for value in pytree.tree_leaves((args, kwargs)):
+    for value in pytree.tree_leaves((args, kwargs | {"preftune_carried": None})):
         for dim, size in enumerate(value.shape[:2] if isinstance(value, Tensor) else ()):
             if size == states.shape[1] > 1:
                 mark_dynamic(value, dim)

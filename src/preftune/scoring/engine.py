@@ -28,12 +28,17 @@ from preftune.scoring.kernels.choice import choose_kernels
 from preftune.scoring.output import ScorerOutput, by_position
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import DEFAULT_BUDGETS, Budget, PackGroup, group_into_packs
+from preftune.scoring.passes import run_passes
+from preftune.scoring.prefix_cache import PrefixCache
 from preftune.scoring.scorer import Scorer
-from preftune.scoring.selfcheck import choose_path
+from preftune.scoring.selfcheck import check_carrying, choose_path
+from preftune.scoring.walk import plan_walk
 
 # A pack's share of the batch's loss. It adds its metrics to the totals.
 Loss = Callable[[Pack, ScorerOutput, Totals], Tensor]
 Work = Callable[[], None]
+# Takes a pack's whole output, and gives the loss to run backward from, if any.
+Consumer = Callable[[Pack, ScorerOutput], Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,10 @@ class Engine:
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[ScorerOutput]:
-        """Each example's output, on the CPU and without gradient."""
-        outputs = by_position([(pack, self.scorer(pack, needs)) for pack in self._packs(batch)])
+        """Return each example's output, on the CPU and without gradient."""
+        scored: list[tuple[Pack, ScorerOutput]] = []
+        self._run(batch, needs, lambda pack, output: scored.append((pack, output)))
+        outputs = by_position(scored)
         return [outputs[position] for position in range(len(batch))]
 
     def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss, meanwhile: Work = lambda: None) -> Totals:
@@ -82,14 +89,33 @@ class Engine:
         `meanwhile` is called when all packs are queued on the device, before the host waits for them.
         """
         totals = Totals()
-        for pack in self._packs(batch):
-            loss(pack, self.scorer(pack, needs), totals).backward()
+        self._run(batch, needs, lambda pack, output: loss(pack, output, totals))
         meanwhile()
         return totals.floats()
 
     def prepare(self, batch: Sequence[Example]) -> None:
         """Build a batch's packs ahead of its `backward`."""
         self._prepared = batch, self.budget, [self._pack(batch, group) for group in self._own_groups(batch)]
+
+    def carries(self, batch: Sequence[Example]) -> bool:
+        """Return whether this batch's shared prefixes are carried across packs."""
+        return self.scorer.carries and self.budget.carries and not any(example.pictures for example in batch)
+
+    def walk(self, batch: Sequence[Example], positions: Sequence[int], pack_tokens: int) -> list[PackGroup]:
+        """Plan the forward passes for some of a batch's examples, with shared prefixes carried across packs."""
+        scorer = self.scorer
+        return plan_walk(batch, positions, pack_tokens, rewards=scorer.rewards, rope_length=scorer.rope.length_for)
+
+    def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
+        """Score this process's packs, and run each backward from the loss that `consume` gives."""
+
+        def forward(pack: Pack, cache: PrefixCache) -> Tensor | None:
+            if not pack.examples and pack.subtree is None:  # a filler, which only a split model needs
+                return None
+            output = self.scorer(pack, needs, cache)
+            return consume(pack, output) if pack.examples else None
+
+        run_passes(self.scorer, self._packs(batch), forward)
 
     def _packs(self, batch: Sequence[Example]) -> Iterator[Pack]:
         packs: Iterable[Pack] = (self._pack(batch, group) for group in self._own_groups(batch))
@@ -99,13 +125,16 @@ class Engine:
             packs = self._prepared[2]
         counted = 0
         for pack in packs:
-            counted += pack.tokens.numel()
+            counted += pack.tokens.numel() if pack.examples or pack.subtree else 0
             yield pack
         if torch.is_grad_enabled():
             self.tokens_computed = counted * self.reports
 
     def _own_groups(self, batch: Sequence[Example]) -> list[PackGroup]:
-        """The largest first: if memory runs out, it does so at once, and later packs reuse its blocks."""
+        """Plan this process's forward passes."""
+        if self.carries(batch):
+            return self.walk(batch, range(len(batch)), self.budget.tokens)
+        # The largest first: if memory runs out, it does so at once, and later packs reuse its blocks.
         return sorted(group_into_packs(batch, self.budget, share=self.scorer.shares), key=lambda group: -group.tokens)
 
     def _pack(self, batch: Sequence[Example], group: PackGroup) -> Pack:
@@ -178,8 +207,9 @@ def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] 
             on_failure.callback(restore_fp32, spec.source.loaded)
         scorer = Scorer(load_model(spec), spec.precision.compute, "forward", processor=spec.source.processor)
         on_failure.callback(scorer.release)
-        choose_path(scorer, spec.source.settings.share_prefixes, spec.device)
+        expected = choose_path(scorer, spec.source.settings.share_prefixes, spec.device)
         scorer.use_path(world.on_main(lambda: scorer.path))
+        check_carrying(scorer, expected, spec.device)
         choose_kernels(scorer, spec.source.settings, spec.device, whole=True)
         engine = make(scorer, spec)
         on_failure.callback(engine.blocks.undo)

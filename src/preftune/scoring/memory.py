@@ -13,6 +13,7 @@ from preftune.core.types import Example
 from preftune.models.device import free_memory
 from preftune.scoring.engine import Engine, EngineSpec
 from preftune.scoring.packing import Budget, group_into_packs
+from preftune.scoring.walk import most_held
 
 T = TypeVar("T")
 
@@ -49,20 +50,40 @@ def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T
             if not is_out_of_memory(error):
                 raise
         # Outside the handler, where the traceback no longer holds the failed pass's tensors.
-        largest = max(
-            group_into_packs(batch, engine.budget, share=engine.scorer.shares), key=lambda group: group.tokens
-        )
-        if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2:
-            source = batch[largest.positions[0]].source
+        smaller = _smaller_walk(engine, batch) if engine.carries(batch) else None
+        smaller = smaller or _smaller_packs(engine, batch)
+        if not engine.can_retry or smaller == engine.budget:
             raise OutOfMemory(
-                f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {advice(engine.spec)}."
-            )
-        tokens = max(largest.tokens // 2, 1)
-        if not engine.can_retry or Budget(tokens, tokens) == engine.budget:
-            raise OutOfMemory(
-                f"Out of memory. Set train.pack_tokens={tokens} and add --resume. "
+                f"Out of memory. Set train.pack_tokens={smaller.tokens} and add --resume. "
                 f"If that is not enough, {advice(engine.spec)}."
             )
-        log.warning(f"Out of memory. Going on with train.pack_tokens={tokens}, which does not change the result.")
-        engine.budget = Budget(tokens, tokens)
+        again = " and computing shared prefixes again in each pack" if smaller.carries < engine.carries(batch) else ""
+        log.warning(
+            f"Out of memory. Going on with train.pack_tokens={smaller.tokens}{again}, which does not change the result."
+        )
+        engine.budget = smaller
         free_memory()
+
+
+def _smaller_walk(engine: Engine, batch: Sequence[Example]) -> Budget | None:
+    """Halve the packs until fewer tokens wait for backward at once. Return None if no size achieves that."""
+    positions = range(len(batch))
+    now = engine.walk(batch, positions, engine.budget.tokens)
+    tokens = min(engine.budget.tokens, most_held(now)[0])
+    while tokens := tokens // 2:
+        if most_held(engine.walk(batch, positions, tokens))[0] < most_held(now)[0]:
+            return Budget(tokens, tokens)
+    return None
+
+
+def _smaller_packs(engine: Engine, batch: Sequence[Example]) -> Budget:
+    """Return half the largest of the packs that carry no prefix, or raise `OutOfMemory` if one example is too large."""
+    largest = max(group_into_packs(batch, engine.budget, share=engine.scorer.shares), key=lambda group: group.tokens)
+    held = most_held(engine.walk(batch, range(len(batch)), engine.budget.tokens))[0] if engine.carries(batch) else 0
+    if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2 and held <= largest.tokens:
+        source = batch[largest.positions[0]].source
+        raise OutOfMemory(
+            f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {advice(engine.spec)}."
+        )
+    tokens = max(largest.tokens // 2, 1)
+    return Budget(tokens, tokens, carries=engine.budget.carries and not held)

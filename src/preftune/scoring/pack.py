@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,38 @@ from preftune.scoring.tree import Indices, Tree
 
 
 def fed_sequences(example: Example, whole: bool = False) -> list[Tokens]:
-    """Prompt plus answer, for each branch of each answer. The last token predicts nothing, so is not fed."""
+    """Return prompt plus answer, for each branch of each answer. The last token is left out unless `whole`."""
     sequences = (sequence for answer in example.answers for sequence, _ in answer.sequences(example.prompt))
     return [sequence if whole else sequence[:-1] for sequence in sequences]
 
 
+def rope_kinds(sequences: Sequence[Tokens], whole: bool, rope_length: Callable[[int], int]) -> list[int]:
+    """Return the length that decides the position encoding of each of the `fed_sequences`."""
+    return [rope_length(len(sequence) + (not whole)) for sequence in sequences]
+
+
+@dataclass(frozen=True, eq=False)
+class Subtree:
+    """The part of a batch's tree that one forward pass covers. All indices are of tokens in that tree."""
+
+    tree: Tree
+    own: Indices  # the tokens that this pass computes
+    carried: Sequence[tuple[Subtree, Indices]]  # their other ancestors, with the prefixes that compute them
+    paths: Sequence[Indices]  # of its examples' sequences
+
+    def build(self, min_length: int) -> Tree:
+        """Return the tree for this pass's attention."""
+        carried = np.concatenate([np.empty(0, np.int64), *(tokens for _, tokens in self.carried)])
+        return self.tree.subtree(self.own, carried, self.paths, min_length)
+
+
 class Pack:
-    """With `share`, one row that holds a tree. Without, one sequence a row, padded on the right.
+    """The input of one forward pass: with `share`, one row that holds a tree, and else a padded row for each sequence.
 
     A pack of no examples is a filler: it runs the whole model and scores nothing.
     For `rewards`, each answer is fed whole and read at its last token.
     `rope_length` gives the length that decides a sequence's position encoding: see `SwitchingRope`.
+    With a `subtree`, it feeds those tokens alone, and reads its other tokens' keys and states from earlier passes.
     """
 
     def __init__(
@@ -38,16 +60,30 @@ class Pack:
         min_length: int = 1,
         rewards: bool = False,
         rope_length: Callable[[int], int] = lambda length: 0,
+        subtree: Subtree | None = None,
     ) -> None:
         self.positions = list(positions)
         self.examples = [batch[position] for position in positions]
-        sequences = [sequence for example in self.examples for sequence in fed_sequences(example, rewards)]
-        kinds = [rope_length(len(sequence) + (not rewards)) for sequence in sequences]
-        self.tree = Tree(sequences, min_length, kinds) if share else None
+        self.subtree, self.tree = subtree, None
+        self.is_prefix, self.waits = False, 0  # as in its `PackGroup`
+        if subtree is None:
+            sequences = [sequence for example in self.examples for sequence in fed_sequences(example, rewards)]
+            kinds = rope_kinds(sequences, rewards, rope_length)
+            self.tree = Tree(sequences, min_length, kinds) if share else None
+        else:
+            self.tree = subtree.build(min_length)
         if self.tree is None:
             tokens, paths = _rows(sequences, min_length)
+            lengths = np.full(tokens.shape, -1, np.int64)
+            for path, kind in zip(paths, kinds, strict=True):
+                lengths.flat[path] = kind
         else:
-            tokens, paths = self.tree.tokens[None], self.tree.paths
+            tokens, paths, lengths = self.tree.tokens[None], self.tree.paths, self.tree.kinds[None]
+        # Each prefix that it reads from, with the indices in that prefix's row.
+        self.carried = [
+            (prefix, on_device(np.searchsorted(prefix.own, tokens), device))
+            for prefix, tokens in (subtree.carried if subtree else ())
+        ]
         reads, prompt_ends = _reads(self.examples, paths, rewards)
         distinct, read_of_token = np.unique(reads, return_inverse=True)
 
@@ -58,13 +94,10 @@ class Pack:
 
         self.tokens = on_device(tokens, device)  # [rows, length]
         self.position_ids = None if self.tree is None else on_device(self.tree.positions[None], device)
-        self.rope_lengths, self.distinct_rope_lengths = None, sorted(set(kinds))
-        if any(kinds):
-            lengths = np.full(tokens.shape, -1, np.int64)
-            for path, kind in zip(paths, kinds, strict=True):
-                lengths.flat[path] = kind
-            self.rope_lengths = on_device(lengths, device)  # [rows, length], and -1 for padding
-        self.read_at = on_device(distinct >> 32, device)  # [R] places in the flattened rows
+        self.distinct_rope_lengths: list[int] = np.unique(lengths[lengths >= 0]).tolist()
+        # [rows, length], and -1 for padding
+        self.rope_lengths = on_device(lengths, device) if any(self.distinct_rope_lengths) else None
+        self.read_at = on_device(distinct >> 32, device)  # [R] indices in the flattened rows, after any carried tokens
         self.targets = on_device(distinct & 0xFFFFFFFF, device)  # [R] the token that each read scores
         self.read_of_token = on_device(read_of_token, device)  # [T] one read may serve many answers
         self.prompt_ends = on_device(prompt_ends, device)  # [E]

@@ -8,16 +8,20 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from preftune.core.types import Example, Tokens
-from preftune.scoring.pack import fed_sequences
+from preftune.scoring.pack import Subtree, fed_sequences
 from preftune.scoring.tree import common_prefix, sort_key
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Packs fill up to `tokens`. One may grow to `limit` to keep a prompt's examples together."""
+    """The size of packs. They fill up to `tokens`.
+
+    Where prefixes are not carried across packs, one may grow to `limit` to keep a prompt's examples together.
+    """
 
     tokens: int
     limit: int
+    carries: bool = True  # False as a last resort, where even the shared tokens do not fit into memory together
 
 
 CPU_CACHE_BYTES = 2 * 2**30  # for the sampler's keys and values, where the system's free memory says little
@@ -27,15 +31,19 @@ DEFAULT_BUDGETS = {"cuda": Budget(8192, 8192), "cpu": Budget(768, 1536), "mps": 
 
 @dataclass
 class PackGroup:
-    """The places in the batch of one pack's examples, and the tokens that it will feed."""
+    """The plan for one forward pass: the positions of its examples in the batch, and how many tokens it feeds."""
 
     share: bool
     positions: list[int] = field(default_factory=list)
     tokens: int = 0
     _sequences: list[Tokens] = field(default_factory=list, repr=False)
     _keys: list[bytes] = field(default_factory=list, repr=False)
+    subtree: Subtree | None = field(default=None, repr=False)  # where the pass is part of a walk over the batch
+    is_prefix: bool = False  # it then has no examples, and later passes read its keys and values
+    waits: int = 0  # the number of later forward passes that run before its backward pass
 
     def plus(self, batch: Sequence[Example], positions: Iterable[int]) -> PackGroup:
+        """Return a copy that also holds the examples at `positions`."""
         grown = PackGroup(self.share, [*self.positions], self.tokens, [*self._sequences], [*self._keys])
         for position in positions:
             grown.positions.append(position)
@@ -56,7 +64,7 @@ class PackGroup:
 
 
 def group_into_packs(batch: Sequence[Example], budget: Budget, *, share: bool) -> list[PackGroup]:
-    """Whole examples, similar prompts side by side. An example over the budget gets a pack of its own."""
+    """Split a batch into packs that share nothing with each other. An example over the budget gets its own pack."""
     groups: list[PackGroup] = []
     for positions in _units(batch, budget, share):
         grown = groups[-1].plus(batch, positions) if groups else None
@@ -68,7 +76,7 @@ def group_into_packs(batch: Sequence[Example], budget: Budget, *, share: bool) -
 
 
 def _units(batch: Sequence[Example], budget: Budget, share: bool) -> Iterable[list[int]]:
-    """The sets of examples that should not be parted, in the order in which to pack them."""
+    """Yield the sets of examples that should stay together, in the order in which to pack them."""
     if not share:
         lengths = [max(map(len, fed_sequences(example))) for example in batch]
         yield from ([position] for position in sorted(range(len(batch)), key=lengths.__getitem__))

@@ -26,6 +26,7 @@ from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import PackGroup
 from preftune.scoring.pictures import PictureFeed
+from preftune.scoring.prefix_cache import EmptyKeys, PrefixCache
 from preftune.scoring.rope import SwitchingRope
 from preftune.scoring.tree import Tree
 
@@ -49,7 +50,9 @@ class Scorer(nn.Module):
         self.model = model.eval()
         self.dtype, self.rewards = dtype, is_classifier(model)
         self.tolerance = 0.0  # how far rounding may move a score at this precision; the self-check measures it
+        self.carries = False  # whether a prefix can be carried across packs; the self-check decides it
         self.attention = TreeAttention()
+        self.empty_keys: EmptyKeys = {}
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
         self.scans, self.rope = TreeScans(), SwitchingRope(model)
         self.pictures = None if processor is None else PictureFeed(model, processor)
@@ -78,40 +81,55 @@ class Scorer(nn.Module):
         return self.path == "shared"
 
     def pack(self, batch: Sequence[Example], group: PackGroup, device: torch.device, multiple: int = 1) -> Pack:
-        """All that the host must do before `forward`. The row is padded to a multiple of `multiple` tokens."""
+        """Build a group's pack on the device, with its row padded to a multiple of `multiple` tokens."""
         build = partial(
-            Pack, batch, group.positions, share=self.shares, rewards=self.rewards, rope_length=self.rope.length_for
+            Pack,
+            batch,
+            group.positions,
+            share=self.shares,
+            rewards=self.rewards,
+            rope_length=self.rope.length_for,
+            subtree=group.subtree,
         )
-        tokens = group.tokens + self.rewards * sum(len(batch[position].answers) for position in group.positions)
-        if self.rope and self.shares:  # sequences that are encoded differently share less than the group counted on
+        tokens = group.tokens
+        if group.subtree is None and self.rope and self.shares:
+            # Sequences that are encoded differently share less than the group counted on.
             tokens = build(device=torch.device("cpu")).tokens.numel()
+        elif group.subtree is None and self.rewards:
+            tokens += sum(len(batch[position].answers) for position in group.positions)
         length = math.ceil(max(tokens, 1) / multiple) * multiple if multiple > 1 else 1
         if self.attention.in_graph and self.attention.kernel == "flex":
             step = math.lcm(multiple, flex.BLOCK)  # once for the pack, so that no layer pads its own inputs
             length = math.ceil(flex.padded_length(tokens) / step) * step
         pack = build(device=device, min_length=length)
+        pack.is_prefix, pack.waits = group.is_prefix, group.waits
         if pack.tree is not None:
             self.attention.graph_masks(pack.tree, device)  # the tree keeps them
         if self.pictures and pack.pictures:
             self.pictures.decode_ahead(pack)
         return pack
 
-    def forward(self, pack: Pack, needs: Needs) -> ScorerOutput:
-        return self.read(self.states(pack), pack, needs)
+    def forward(self, pack: Pack, needs: Needs, cache: PrefixCache | None = None) -> ScorerOutput:
+        """Score a pack. A prefix, or a pack that reads from one, needs its `cache`."""
+        states = self.states(pack, cache=cache)
+        return self.read(states if cache is None else cache.joined("states", states), pack, needs)
 
-    def states(self, pack: Pack, attend: Callable[..., Tensor] | None = None) -> Tensor:
-        """[rows x length, width]: the head's input at every place of the pack."""
+    def states(
+        self, pack: Pack, attend: Callable[..., Tensor] | None = None, cache: PrefixCache | None = None
+    ) -> Tensor:
+        """Return the head's input for every token of the pack, as [rows x length, width]."""
         if pack.tree is not None:
             assert pack.position_ids is not None
             masks = None if attend else self.attention.graph_masks(pack.tree, pack.tokens.device)
             attend = attend or self.attend
             shown: dict[str, Any] = {}
+            cache = cache or PrefixCache(self.empty_keys)
             if pack.pictures:
                 assert self.pictures is not None
                 with autocast(pack.tokens.device, self.dtype):
                     attend, shown = self.pictures.attention(attend, pack), self.pictures.tree_inputs(pack)
             with self.rope.encoding(pack):
-                return self.states_of(pack.tokens, pack.position_ids, attend, pack.tree, masks, **shown)
+                return self.states_of(pack.tokens, pack.position_ids, attend, pack.tree, masks, cache, **shown)
         model: Any = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
         # Padding lies on the right, where a causal model never looks, so nothing need be masked.
         inputs = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
@@ -134,9 +152,10 @@ class Scorer(nn.Module):
         attend: Callable[..., Tensor],
         tree: Tree | None = None,
         masks: GraphMasks | None = None,
+        cache: PrefixCache | None = None,
         **shown: Any,  # the inputs for pictures
     ) -> Tensor:
-        """The same for one row of tokens at these depths, whose attention `attend` computes."""
+        """Return the head's input for one row of tokens at these depths, with attention computed by `attend`."""
         with autocast(tokens.device, self.dtype):
             output = decoder(self.model)(
                 tokens,
@@ -147,6 +166,7 @@ class Scorer(nn.Module):
                 preftune_attend=attend,
                 preftune_scans=self.scans,
                 preftune_masks=masks,
+                preftune_cache=cache,
                 **{"position_ids": depths} | shown,
             )
         return _first_tensor(output).flatten(0, 1)

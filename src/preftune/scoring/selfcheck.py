@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.core.types import Answer, Example, Needs
@@ -18,8 +19,11 @@ from preftune.models.architecture import unshared_layers, unwrapped
 from preftune.models.precision import autocast
 from preftune.models.source import explained
 from preftune.scoring.pack import Pack
+from preftune.scoring.passes import run_passes
 from preftune.scoring.picture_check import picture_scores
+from preftune.scoring.prefix_cache import PrefixCache
 from preftune.scoring.scorer import Scorer, ScoringPath
+from preftune.scoring.walk import plan_walk
 
 # A tolerance is this many times the model's own rounding error, within bounds for fp32 and for narrower arithmetic.
 MARGIN = 4
@@ -81,6 +85,38 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
             f"The output layer of {name} cannot be run in chunks, so full logits are kept, which takes more memory."
         )
     return expected
+
+
+@torch.no_grad()
+def check_carrying(scorer: Scorer, expected: Tensor, device: torch.device) -> None:
+    """Let the scorer carry prefixes across packs, if it then repeats the `expected` scores that `choose_path` gave.
+
+    Every process calls this. Recurrent and convolutional layers cannot take up a state from another pass.
+    """
+    if not scorer.shares or scorer.scans.used:
+        return
+    prompt, answers = (example := probe_examples(scorer.head.vocab_size)[0]).prompt, example.answers
+    batch, found = [Example(prompt, answers[:2]), Example(prompt, answers[2:])], {}
+
+    def forward(pack: Pack, cache: PrefixCache) -> None:
+        found[tuple(pack.positions)] = scorer(pack, Needs(), cache).token_logps
+
+    try:
+        groups = plan_walk(batch, [0, 1], 1, rewards=scorer.rewards, rope_length=scorer.rope.length_for)
+        run_passes(scorer, (scorer.pack(batch, group, device) for group in groups), forward)
+        logps = torch.cat([found[0,], found[1,]]).cpu()
+        fault = disagreement(logps, expected[: len(logps)].cpu(), scorer.tolerance)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model that was not written for this can fail in any way
+        _forget_failed_pass(scorer)
+        fault = first_line(error)
+    if fault := next(filter(None, world.all_gather(fault)), None):
+        name = type(unwrapped(scorer.model)).__name__
+        log.warning(
+            f"{name} cannot carry a prefix across packs: {fault}. Each pack computes it again, which is slower."
+        )
+    scorer.carries = not fault
 
 
 def disagreement(found: Tensor, expected: Tensor, tolerance: float) -> str | None:

@@ -14,7 +14,7 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scored import BATCH, assert_same, engine_for, fast, plain
+from scored import BATCH, assert_same, engine_for, fast, nested_batch, plain
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.nn.attention import flex_attention
@@ -92,16 +92,25 @@ def dense_mask(tree, window):
 @given(
     sequences=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=24), min_size=1, max_size=6),
     window=st.none() | st.builds(Window, st.integers(1, 14), st.booleans()),
+    carried_depths=st.lists(st.integers(0, 12), max_size=3),
 )
-def test_the_mask_and_its_block_tables_equal_the_dense_mask(sequences, window):
-    tree, size = Tree([np.array(sequence) for sequence in sequences]), 4
+def test_the_mask_and_its_block_tables_equal_the_dense_mask(sequences, window, carried_depths):
+    whole, size = Tree([np.array(sequence) for sequence in sequences]), 4
+    is_carried = np.zeros(len(whole), bool)
+    for path, depth in zip(whole.paths, carried_depths, strict=False):
+        is_carried[path[: min(depth, len(path) - 1)]] = True
+    own, carried = np.flatnonzero(~is_carried), np.flatnonzero(is_carried)
+    tree = whole.subtree(own, carried, []) if carried_depths else whole
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flex, "BLOCK", size)
-        firsts, ends, *tables = flex.mask_tables(tree, window)
-    expected = np.eye(len(ends), dtype=bool)
-    expected[: len(tree), : len(tree)] = dense_mask(tree, window)
+        firsts, starts, ends, *tables = flex.mask_tables(tree, window)
+    before = len(ends) - len(firsts)
+    expected = np.eye(len(firsts), len(ends), before, dtype=bool)
+    expected[: len(own), before - len(carried) : before + len(own)] = dense_mask(whole, window)[own][
+        :, [*carried, *own]
+    ]
     q, k = np.indices(expected.shape)
-    assert np.array_equal((firsts[q] <= k) & (k <= q) & (q < ends[k]), expected)
+    assert np.array_equal((firsts[q] <= k) & (starts[k] <= q) & (q < ends[k]), expected)
 
     def listed(counts, columns):
         blocks = np.zeros(columns.shape[2:], bool)
@@ -110,14 +119,21 @@ def test_the_mask_and_its_block_tables_equal_the_dense_mask(sequences, window):
         return blocks
 
     masked, full, masked_by_key, full_by_key = map(listed, tables[::2], tables[1::2])
-    tiles = expected.reshape(len(masked), size, len(masked), size)
+    tiles = expected.reshape(len(masked), size, -1, size)
     assert np.array_equal(masked, masked_by_key.T)
     assert np.array_equal(full, full_by_key.T)
     assert np.array_equal(full, tiles.all((1, 3)))
     assert not (masked & full).any()
     assert not (tiles.any((1, 3)) & ~masked & ~full).any()
-    if window is None:
+    if window is None and not len(carried):
         assert np.array_equal(masked | full, tiles.any((1, 3)))
+
+
+def test_flex_attention_reads_a_carried_prefix(device):
+    model, batch = model_for_flex("gemma2"), nested_batch(system=200)
+    engine = flex_engine(model, device)
+    engine.budget = Budget(20, 20)
+    assert_same(fast(engine, batch), plain(model, batch), 1e-3)
 
 
 @NEEDS_COMPILER
@@ -130,8 +146,12 @@ def test_the_fused_forward_kernels_on_a_cpu():
         expected = torch.nn.functional.scaled_dot_product_attention(
             query, key, value, torch.from_numpy(dense_mask(tree, window)), scale=0.3, enable_gqa=True
         )
-        found = flex.attend_by_flex(query, key, value, tree, attention.AttentionOptions(0.3, window))
-        torch.testing.assert_close(found, expected.transpose(1, 2), atol=1e-4, rtol=1e-4)
+        for carried in (0, prompt + 10):
+            part = tree.subtree(np.arange(carried, len(tree)), np.arange(carried), [])
+            found = flex.attend_by_flex(
+                query[:, :, carried:], key, value, part, attention.AttentionOptions(0.3, window)
+            )
+            torch.testing.assert_close(found, expected[:, :, carried:].transpose(1, 2), atol=1e-4, rtol=1e-4)
     assert logits.compiled_fault(48, 1000, torch.bfloat16, torch.device("cpu")) is None
 
 

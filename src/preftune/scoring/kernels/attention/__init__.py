@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from preftune.models.precision import compute_dtype
+from preftune.models.private.torch import mark_dynamic
 from preftune.scoring.kernels.attention.blocks import attend_by_blocks
-from preftune.scoring.kernels.attention.flex import attend_by_flex, flex_with_tables, tables_on_device
+from preftune.scoring.kernels.attention.flex import attend_by_flex, flex_with_tables, padded_carried, tables_on_device
 from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 from preftune.scoring.kernels.attention.segments import attend_by_segments, attend_densely
+from preftune.scoring.prefix_cache import PrefixCache
 from preftune.scoring.tree import Tree
 
 TREE_ATTENTION = "preftune_tree"
@@ -121,6 +124,9 @@ def _attention_interface(
     preftune_attend: Any = None,
     preftune_masks: GraphMasks | None = None,
     preftune_depths: Any = None,
+    preftune_cache: PrefixCache | None = None,
+    preftune_carried: Any = None,
+    preftune_kept: Any = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
@@ -133,10 +139,44 @@ def _attention_interface(
         query = _tempered_by_depth(module, query, preftune_depths)
     if preftune_masks is None or not torch.compiler.is_compiling():
         named = {"scale": scaling, "window": window, "softcap": softcap, "sinks": s_aux}
-        return _outside_the_graph(preftune_attend, query, key, value, preftune_tree, **named), None
+        return _outside_the_graph(
+            preftune_attend, preftune_cache, module, query, key, value, preftune_tree, **named
+        ), None
     options = AttentionOptions(query.shape[-1] ** -0.5 if scaling is None else scaling, window, softcap, s_aux)
     attend, dtype = flex_with_tables if preftune_masks.flex else attend_densely, compute_dtype(query)
-    return attend(query.to(dtype), key.to(dtype), value.to(dtype), preftune_masks.tables[window], options), None
+    key, value = key.to(dtype), value.to(dtype)
+    carried_key, carried_value = preftune_carried[len(preftune_kept)]
+    preftune_kept.append((key, value))
+    key, value = torch.cat([carried_key, key], 2), torch.cat([carried_value, value], 2)
+    return attend(query.to(dtype), key, value, preftune_masks.tables[window], options), None
+
+
+def with_carried_keys(block: nn.Module, trains: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a compiled block with the carried keys and values as inputs of its graph, and keep those that it computes.
+
+    A pack that carries nothing is given padding in their place, so that one graph serves every pass.
+    """
+    if (masks := kwargs.get("preftune_masks")) is None:
+        return forward(*args, **kwargs)
+    cache: PrefixCache = kwargs["preftune_cache"]
+    modules = [module for module in block.modules() if module in cache.empty_keys]
+    device = next(iter(masks.tables.values()))[0].device
+
+    def carried(module: nn.Module, which: int) -> Tensor:
+        parts, empty = cache.carried((module, which)), cache.empty_keys[module][which].to(device)
+        tokens = sum(part.shape[2] for part in parts)
+        shape = 1, empty.shape[1], padded_carried(tokens) - tokens, empty.shape[3]
+        whole = torch.cat([empty.new_zeros(shape, dtype=compute_dtype(empty)), *parts], 2)
+        mark_dynamic(whole, 2)
+        return whole.requires_grad_() if trains else whole
+
+    kept: list[tuple[Tensor, Tensor]] = []
+    inputs = [(carried(module, 0), carried(module, 1)) for module in modules]
+    output = forward(*args, **kwargs, preftune_carried=inputs, preftune_kept=kept)
+    for module, pair in zip(modules, kept, strict=False):  # a graph that the compiler skipped has used the cache itself
+        for which, tensor in enumerate(pair):
+            cache.keep((module, which), tensor)
+    return output
 
 
 def _tempered_by_depth(module: Any, query: Tensor, depths: Tensor) -> Tensor:
@@ -147,8 +187,19 @@ def _tempered_by_depth(module: Any, query: Tensor, depths: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _outside_the_graph(attend: Any, *arguments: Any, **options: Any) -> Tensor:
-    return attend(*arguments, **options)
+def _outside_the_graph(
+    attend: Any,
+    cache: PrefixCache | None,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Tree | None,
+    **options: Any,
+) -> Tensor:
+    if cache is not None:
+        key, value = cache.keys_and_values(module, key.to(compute_dtype(query)), value.to(compute_dtype(query)))
+    return attend(query, key, value, tree, **options)
 
 
 def _mask_interface(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> WindowMask:

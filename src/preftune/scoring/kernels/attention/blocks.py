@@ -27,6 +27,7 @@ class Block(NamedTuple):
     keys: slice
     causal: bool = False
     mask: Tensor | None = None
+    diagonal: bool = False
 
 
 def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float) -> Tensor:
@@ -46,17 +47,22 @@ def split_into_blocks(tree: Tree, dtype: torch.dtype) -> list[Block]:
         size = segment.stop - segment.start
         pieces = -(-size // CAUSAL_TOKENS)
         borders += [segment.start + size * piece // pieces for piece in range(1, pieces)]
-    tiles, rectangles = [], []
+    tiles, rectangles, before = [], [], tree.carried_count
     for start, stop in pairwise([*borders, len(tree)]):
-        ends, tile = tree.ends[start:stop], slice(start, stop)
+        ends, rows, keys = tree.ends[start:stop], slice(start, stop), slice(before + start, before + stop)
         if ends.min() >= stop:
-            tiles.append(Block(tile, tile, causal=True))
+            tiles.append(Block(rows, keys, causal=True, diagonal=True))
         else:
             mask = torch.from_numpy(np.where(tree.visible(start, stop), 0.0, -np.inf)).to(dtype)
-            tiles.append(Block(tile, tile, mask=mask))
+            tiles.append(Block(rows, keys, mask=mask, diagonal=True))
         for first, last in pairwise([0, *(np.flatnonzero(np.diff(ends)) + 1).tolist(), len(ends)]):
             if ends[first] > stop:
-                rectangles.append(Block(slice(stop, int(ends[first])), slice(start + first, start + last)))
+                rectangles.append(Block(slice(stop, int(ends[first])), slice(keys.start + first, keys.start + last)))
+    changes = np.flatnonzero(np.diff(tree.carried).any(0)) + 1
+    for first, last in pairwise([0, *changes.tolist(), before] if before else []):
+        start, stop = tree.carried[:, first].tolist()
+        if start < stop:
+            rectangles.append(Block(slice(start, stop), slice(first, last)))
     return tiles + rectangles
 
 
@@ -67,12 +73,12 @@ class _BlockAttention(torch.autograd.Function):
         wide = torch.promote_types(query.dtype, torch.float32)
         output = query.new_empty((1, tokens, heads, width), dtype=wide)
         lse = query.new_empty((1, tokens, heads), dtype=wide)
-        for rows, keys, causal, mask in blocks:
+        for rows, keys, causal, mask, diagonal in blocks:
             inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
             part, part_lse = (
                 x.transpose(1, 2) for x in cpu_attention(*inputs, 0.0, causal, attn_mask=mask, scale=scale)
             )
-            if rows == keys:
+            if diagonal:
                 output[:, rows], lse[:, rows] = part, part_lse
             else:
                 output[:, rows].lerp_(part.to(wide), torch.sigmoid(part_lse - lse[:, rows])[..., None])
@@ -88,7 +94,7 @@ class _BlockAttention(torch.autograd.Function):
         query, key, value, output, lse = ctx.saved_tensors
         grad, output, lse = grad.contiguous().transpose(1, 2), output.transpose(1, 2), lse.transpose(1, 2)
         totals = [torch.zeros_like(x, dtype=lse.dtype) for x in (query, key, value)]
-        for rows, keys, causal, mask in ctx.blocks:
+        for rows, keys, causal, mask, _ in ctx.blocks:
             inputs = query[:, :, rows], key[:, :, keys], value[:, :, keys]
             merged = output[:, :, rows], lse[:, :, rows]
             parts = cpu_attention_backward(

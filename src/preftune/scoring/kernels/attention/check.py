@@ -12,8 +12,9 @@ from preftune.scoring.kernels.attention import AttentionSpec, Kernel, attend_wit
 from preftune.scoring.kernels.attention.options import AttentionOptions
 from preftune.scoring.tree import Tree
 
-# A prompt's length and its answers'. Both trees span blocks, and a compiled kernel must serve both lengths.
-_SHAPES = (140, (130, 30, 1)), (20, (9, 120))
+# A prompt's length, its answers', and how many tokens are carried. Both trees span blocks, and a compiled kernel must
+# serve both lengths.
+_SHAPES = (140, (130, 30, 1), 0), (150, (9, 120), 135)
 _WIDEST_WINDOW = 150
 _TOLERANCES = {torch.bfloat16: 5e-2, torch.float16: 1e-2}
 _TOLERANCE = 5e-3  # TF32 passes it
@@ -29,12 +30,14 @@ def attention_fault(kernel: Kernel, variant: AttentionSpec, dtype: torch.dtype, 
 
     ways: list[tuple[Kernel, torch.dtype]] = [("sdpa", torch.float32), (kernel, dtype)]
     window = variant.window and variant.window._replace(size=min(variant.window.size, _WIDEST_WINDOW))
-    for prompt, answers in _SHAPES:
+    for prompt, answers, carried in _SHAPES:
         sequences = [np.repeat([0, 1 + number], [prompt, length]) for number, length in enumerate(answers)]
         tree = Tree([*sequences, np.full(5, 9)])
+        keys = len(tree)
+        tree = tree.subtree(np.arange(carried, keys), np.arange(carried), [])
         # Queries are sized so that scores are near 1, whatever the model's scale.
         query = random(1, variant.heads, len(tree), variant.width) / (variant.scale * variant.width**0.5)
-        key, value = (random(1, variant.key_heads, len(tree), width) for width in (variant.width, variant.value_width))
+        key, value = (random(1, variant.key_heads, keys, width) for width in (variant.width, variant.value_width))
         sinks = random(variant.heads) if variant.sinks else None
         direction = random(1, len(tree), variant.heads, variant.value_width)
         options = AttentionOptions(variant.scale, window, variant.softcap, sinks)

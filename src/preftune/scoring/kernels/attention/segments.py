@@ -42,11 +42,11 @@ def attend_by_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, op
 def attend_densely(
     query: Tensor, key: Tensor, value: Tensor, tables: list[Tensor], options: AttentionOptions
 ) -> Tensor:
-    """Under one [tokens, tokens] mask, for compiled blocks on a CPU, where FlexAttention has no backward."""
+    """Attend under one dense mask. Compiled blocks use this on a CPU, where FlexAttention has no backward."""
     scale, _, softcap, sinks = options
-    places = torch.arange(query.shape[2], device=query.device)
-    firsts, ends, rows = tables[0][places][:, None], tables[1][places], places[:, None]
-    mask = (firsts <= places) & (places <= rows) & (rows < ends)
+    queries, keys = (torch.arange(x.shape[2], device=query.device) for x in (query, key))
+    firsts, starts, ends, rows = tables[0][queries][:, None], tables[1][keys], tables[2][keys], queries[:, None]
+    mask = (firsts <= keys) & (starts <= rows) & (rows < ends)
     return attend_with_mask(query, key, value, mask, scale, softcap, sinks)
 
 
