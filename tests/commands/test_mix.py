@@ -215,10 +215,10 @@ def test_running_out_of_memory_in_a_later_source_changes_nothing(mixed, monkeypa
     settings["train"] = {"batch_size": 1, "pack_tokens": 4096}
     whole, states = mixed("whole", **settings), Scorer.states
 
-    def limited(scorer, pack):
+    def limited(scorer, pack, **options):
         if torch.is_grad_enabled() and len(pack.examples) > 4:
             raise torch.OutOfMemoryError
-        return states(scorer, pack)
+        return states(scorer, pack, **options)
 
     monkeypatch.setattr(Scorer, "states", limited)
     expect_fallback("smaller packs")

@@ -178,8 +178,8 @@ def train_short_of_memory(most_tokens, **settings):
     """On the last rank, a larger pack fails in backward, after part of its gradient has been added."""
     states = Scorer.states
 
-    def limited(scorer, pack):
-        result = states(scorer, pack)
+    def limited(scorer, pack, **options):
+        result = states(scorer, pack, **options)
         if dist.get_rank() == dist.get_world_size() - 1 and pack.tokens.numel() > most_tokens and result.requires_grad:
             result.register_hook(lambda gradient: torch.empty(2**60, dtype=torch.uint8))
         return result

@@ -218,10 +218,10 @@ def test_a_gradient_that_is_not_finite_changes_no_weight(speaker, tmp_path):
 def test_out_of_memory_is_retried_unless_that_would_lose_a_gradient(speaker, monkeypatch, expect_fallback):
     most, states = [100], Scorer.states
 
-    def limited(scorer, pack):
+    def limited(scorer, pack, **options):
         if torch.is_grad_enabled() and len(pack.examples) > most[0]:
             raise torch.OutOfMemoryError
-        return states(scorer, pack)
+        return states(scorer, pack, **options)
 
     monkeypatch.setattr(Scorer, "states", limited)
     expect_fallback("smaller packs")

@@ -18,8 +18,8 @@ def poison(monkeypatch, where):
     """A pack that holds the poison token gets an infinite gradient, or a loss that is no number."""
     forward = Scorer.forward
 
-    def poisoned(self, pack, needs):
-        readout = forward(self, pack, needs)
+    def poisoned(self, pack, *arguments):
+        readout = forward(self, pack, *arguments)
         if not (readout.token_logps.requires_grad and (pack.tokens == POISON).any()):
             return readout
         if where == "loss":
@@ -74,8 +74,8 @@ def limit_memory(monkeypatch, tokens):
     """Larger packs make a real allocation fail in backward, after part of their gradient has been added."""
     states = Scorer.states
 
-    def limited(self, pack):
-        result = states(self, pack)
+    def limited(self, pack, **options):
+        result = states(self, pack, **options)
         if pack.tokens.numel() > tokens and result.requires_grad:
             result.register_hook(lambda gradient: torch.empty(2**60, dtype=torch.uint8))
         return result

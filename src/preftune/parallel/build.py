@@ -64,7 +64,7 @@ def build_engine(spec: EngineSpec, config: ParallelConfig) -> Engine:
     if fault := _split_fault(engine, expected):
         raise _refusal(meta, dims, fault)
     if can_carry_prefixes(dims):
-        check_carrying(scorer, expected, spec.device)
+        check_carrying(scorer, expected, spec.device, dims.tensor)
         reshard(scorer)
     choose_kernels(scorer, source.settings, spec.device, whole=False)
     if source.settings.compile is True:

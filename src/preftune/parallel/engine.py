@@ -37,7 +37,7 @@ class ReplicatedEngine(Engine):
     def follow_plan(self, spec: EngineSpec) -> None:
         super().follow_plan(spec)
         if spec.pack_tokens == "auto":
-            self.budget = Budget(*(self.mesh.dims.context * size for size in (self.budget.tokens, self.budget.limit)))
+            self.budget = Budget(self.budget.tokens * (ranks := self.mesh.dims.context), self.budget.limit * ranks)
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[ScorerOutput]:

@@ -66,7 +66,7 @@ class PrefixCache:
             if tensor.requires_grad and name in self._gradients:
                 roots.append((tensor, self._gradients.pop(name).to(tensor.dtype)))
         if roots:
-            torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])  # type: ignore[misc]
+            torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
         self._tensors.clear()
         self._gradients.clear()
 

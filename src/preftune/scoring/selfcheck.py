@@ -88,10 +88,11 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
 
 
 @torch.no_grad()
-def check_carrying(scorer: Scorer, expected: Tensor, device: torch.device) -> None:
+def check_carrying(scorer: Scorer, expected: Tensor, device: torch.device, multiple: int = 1) -> None:
     """Let the scorer carry prefixes across packs, if it then repeats the `expected` scores that `choose_path` gave.
 
-    Every process calls this. Recurrent and convolutional layers cannot take up a state from another pass.
+    Every process calls this. Rows are padded to a `multiple`. Recurrent and convolutional layers take no state from
+    another pass, so a model with those carries nothing.
     """
     if not scorer.shares or scorer.scans.used:
         return
@@ -103,7 +104,7 @@ def check_carrying(scorer: Scorer, expected: Tensor, device: torch.device) -> No
 
     try:
         groups = plan_walk(batch, [0, 1], 1, rewards=scorer.rewards, rope_length=scorer.rope.length_for)
-        run_passes(scorer, (scorer.pack(batch, group, device) for group in groups), forward)
+        run_passes(scorer, (scorer.pack(batch, group, device, multiple) for group in groups), forward)
         logps = torch.cat([found[0,], found[1,]]).cpu()
         fault = disagreement(logps, expected[: len(logps)].cpu(), scorer.tolerance)
     except torch.OutOfMemoryError:
