@@ -77,6 +77,7 @@ def test_every_setting_that_a_message_names_exists_and_takes_the_value_given():
     for _, key, value in named:
         if value and not value.isupper():
             owner = ["objective.name=distill"] * (key == "objective.on_policy")
+            owner += ["sample.server=null"] * (key == "sample.engine")
             build_objective(load_config(overrides=[*needed, *owner, f"{key}={value}"]).objective)
 
 
@@ -86,7 +87,17 @@ def test_every_command_and_flag_that_a_message_names_exists():
     of_others = {"--nproc-per-node", "--enable-lora", "--max-lora-rank", "--logprobs-mode", "--weight-transfer-config"}
     of_others |= {"--max-logprobs", "--max-model-len"}
     every, uses = {"--help", "--version"}.union(of_others).union(*flags.values()), 0
+    of_vllm = {"--host", "--port", "--uds", "--api-key", "--served-model-name", "--tokenizer", "--dtype", "--revision"}
+    of_vllm |= {"--data-parallel-size", "--tensor-parallel-size", "--pipeline-parallel-size", "--generation-config"}
+    of_vllm |= {
+        "--trust-remote-code",
+        "--disable-uvicorn-access-log",
+        "--enable-sleep-mode",
+        "--gpu-memory-utilization",
+    }
     for name, text in sentences():
+        if text in of_vllm:  # a word of vLLM's command line, and no message
+            continue
         assert set(re.findall(r"(?<![\w(:-])--[a-z][a-z-]+", text)) <= every or "<" in text, (name, text)
         for command, rest in re.findall(r"(?:`|\(|^ +)preftune (\w+)([^`)\n]*)", text, re.MULTILINE):
             if command not in flags and not text.count("`preftune"):
