@@ -10,6 +10,7 @@ from typing import get_origin
 from pydantic import BaseModel
 
 from preftune.config import Config
+from preftune.core.key_usage import Command, Resuming, TakenBy, mark_of
 from preftune.core.section import sections_in
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
@@ -32,8 +33,61 @@ preftune train base.yaml --out runs/a optim.lr=1e-6 objective.beta=0.05 'lora.ta
   their parameters.
 - Token and reference caches live in `$PREFTUNE_CACHE`, by default `~/.cache/preftune`. They are safe to delete
   between runs.
+
+**Taken by** lists the commands on which a key has an effect. The others refuse it, except that `sample` only warns.
+
+| Name | Stands for |
+|---|---|
+| offline, online | `train` on a file's answers, and on the model's own |
+| runs | `train`, `rounds` and `antislop` |
+| tuning | Those, and [`preftune.Trainer`](trainer.md) |
+
+`plan` and `sweep` take the keys of `train`. `check` and `score` accept a training config, and read what they need.
+
+**On resuming** says what `--resume` requires. A key with nothing there may change.
+
+| It says | The key |
+|---|---|
+| fixed | Must have the value that the run began with |
+| same content | May change if it leads to the same weights, tokens or scores. So a file may move |
+
+`reference.mode` cannot change to or from `data`. With `optim.name=adamw8bit`, the sharding cannot change either.
 """
-HEADER = "| Key | Default | Meaning |\n|---|---|---|"
+HEADER = "| Key | Default | Meaning | Taken by | On resuming |\n|---|---|---|---|---|"
+# The widest first, so that each takes the place of its parts.
+NAMES = {
+    Command.ALL: "all",
+    Command.TUNING: "tuning",
+    Command.RUNS: "runs",
+    Command.TRAIN: "`train`",
+    Command.OFFLINE: "offline",
+    Command.ONLINE: "online",
+    Command.ROUNDS: "`rounds`",
+    Command.ANTISLOP: "`antislop`",
+    Command.SAMPLE: "`sample`",
+    Command.EVAL: "`eval`",
+    Command.EXPORT: "`export`",
+    Command.TRAINER: "`Trainer`",
+}
+
+
+def named(commands: Command) -> str:
+    """Return a set of commands in the page's words."""
+    words = []
+    for group, name in NAMES.items():
+        if group in commands:
+            words.append(name)
+            commands &= ~group
+    return ", ".join(words)
+
+
+def on_resuming(key: str) -> str:
+    """Return what resuming requires of a key. What `train` fixes is also fixed in each run of a job."""
+    mark, takers = mark_of(Config, key, Resuming), mark_of(Config, key, TakenBy).commands
+    fixed_in = mark.fixed_in & takers
+    if mark.by_content:
+        return f"same content; fixed in {named(fixed_in)}" if fixed_in else "same content"
+    return "fixed" if fixed_in else ""
 
 
 def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
@@ -43,7 +97,9 @@ def rows(section: type[BaseModel], prefix: str) -> Iterator[str]:
             default = None if field.is_required() else field.get_default(call_default_factory=True)
             shown = "" if default in (None, [], {}) else f"`{json.dumps(default).strip(chr(34))}`"
             meaning = " ".join(field.description.split()).replace("|", "\\|")
-            yield f"| `{prefix}{name}` | {shown} | {meaning} |"
+            key = prefix + name
+            takers = named(mark_of(Config, key, TakenBy).commands)
+            yield f"| `{key}` | {shown} | {meaning} | {takers} | {on_resuming(key)} |"
         elif prefix:
             yield from rows(inner, f"{prefix}{name}.{'NAME.' * (get_origin(field.annotation) is dict)}")
 

@@ -8,12 +8,13 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import Field, field_validator
 
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import OURS
+from preftune.core.key_usage import FIXED, SAME_CONTENT, Command, Resuming, TakenBy
 from preftune.core.moved import follow_move
 from preftune.core.section import Section, parse_section, sections_in, types_in
 from preftune.core.yaml_text import parse_yaml, read_yaml
@@ -28,35 +29,43 @@ from preftune.training.config import CheckpointConfig, EvalConfig, LogConfig, Mi
 CODE_OPT_INS = "imports", "trust_remote_code", "allow_pickle"  # keys of `model` that let it run code
 # A bare value in place of these sections sets this key.
 _SHORTHANDS = {"model": "path", "data": "path", "teacher": "path", "objective": "name"}
+_SAMPLING = TakenBy(Command.ONLINE | Command.JOBS | Command.SAMPLE | Command.TRAINER)
+_JUDGING = TakenBy(Command.ONLINE | Command.ROUNDS | Command.SAMPLE | Command.EVAL)
 
 
 class Config(Section):
     version: Literal[1] = 1
     """The version of this format."""
-    out: str | None = None
+    out: Annotated[str | None, TakenBy(Command.RUNS | Command.SAMPLE)] = None
     """The run folder."""
     model: ModelConfig = Field(default_factory=ModelConfig)
-    lora: LoraConfig = Field(default_factory=LoraConfig)
-    reference: ReferenceConfig = Field(default_factory=ReferenceConfig)
-    data: DataConfig = Field(default_factory=DataConfig)
-    objective: Any = Field(default_factory=dict)
+    lora: Annotated[LoraConfig, TakenBy(Command.TUNING), Resuming(Command.TUNING)] = Field(default_factory=LoraConfig)
+    reference: Annotated[ReferenceConfig, TakenBy(Command.TUNING)] = Field(default_factory=ReferenceConfig)
+    data: Annotated[DataConfig, SAME_CONTENT] = Field(default_factory=DataConfig)
+    objective: Annotated[Any, TakenBy(Command.RUNS | Command.EVAL), FIXED] = Field(default_factory=dict)
     """`name` and its parameters, or a list of such, each with a `weight`.
 
     The default is `dpo`. With a judge it is `grpo`, with a teacher `distill`, and with both their sum.
     """
-    teacher: TeacherConfig = Field(default_factory=TeacherConfig)
-    mix: dict[str, MixConfig] = Field(default_factory=dict)
-    train: TrainConfig = Field(default_factory=TrainConfig)
-    optim: OptimConfig = Field(default_factory=OptimConfig)
-    eval: EvalConfig = Field(default_factory=EvalConfig)
-    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
-    parallel: ParallelConfig = Field(default_factory=ParallelConfig)
-    log: LogConfig = Field(default_factory=LogConfig)
-    sample: SampleConfig = Field(default_factory=SampleConfig)
-    judge: JudgeConfig = Field(default_factory=JudgeConfig)
-    env: EnvConfig = Field(default_factory=EnvConfig)
-    rounds: RoundsConfig = Field(default_factory=RoundsConfig)
-    antislop: AntislopConfig = Field(default_factory=AntislopConfig)
+    teacher: Annotated[TeacherConfig, TakenBy(Command.TUNING | Command.EVAL), SAME_CONTENT] = Field(
+        default_factory=TeacherConfig
+    )
+    mix: Annotated[dict[str, MixConfig], TakenBy(Command.RUNS), Resuming(Command.TRAIN)] = Field(default_factory=dict)
+    train: Annotated[TrainConfig, TakenBy(Command.RUNS)] = Field(default_factory=TrainConfig)
+    optim: Annotated[OptimConfig, TakenBy(Command.TUNING)] = Field(default_factory=OptimConfig)
+    eval: Annotated[EvalConfig, TakenBy(Command.TRAIN)] = Field(default_factory=EvalConfig)
+    checkpoint: Annotated[CheckpointConfig, TakenBy(Command.RUNS)] = Field(default_factory=CheckpointConfig)
+    parallel: Annotated[ParallelConfig, TakenBy(Command.TUNING)] = Field(default_factory=ParallelConfig)
+    log: Annotated[LogConfig, TakenBy(Command.RUNS)] = Field(default_factory=LogConfig)
+    sample: Annotated[SampleConfig, _SAMPLING, FIXED] = Field(default_factory=SampleConfig)
+    judge: Annotated[JudgeConfig, _JUDGING, Resuming(Command.ROUNDS, by_content=True)] = Field(
+        default_factory=JudgeConfig
+    )
+    env: Annotated[EnvConfig, TakenBy(Command.ONLINE | Command.SAMPLE | Command.EVAL), FIXED] = Field(
+        default_factory=EnvConfig
+    )
+    rounds: Annotated[RoundsConfig, TakenBy(Command.ROUNDS), FIXED] = Field(default_factory=RoundsConfig)
+    antislop: Annotated[AntislopConfig, TakenBy(Command.ANTISLOP), FIXED] = Field(default_factory=AntislopConfig)
 
     @field_validator("mix")
     @classmethod

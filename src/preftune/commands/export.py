@@ -10,6 +10,7 @@ from typing import Any
 from preftune.config import load_config, load_run_config
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
+from preftune.core.key_usage import Command, idle_keys
 from preftune.core.new_output import check_new_folder, new_folder
 from preftune.evaluation.stored_run import StoredRun, weights_fingerprint
 from preftune.exporting.choices import checked_converter, needs_merging
@@ -41,9 +42,9 @@ def export(
 
     With `dtype`, the run's held-out data is scored again in it, or else the data in `settings` or `rows`.
     """
-    if other := [key for key in overrides if not key.startswith(("model.", "data."))]:
-        raise InputError(f"{other[0]}: an export takes only model and data settings, such as model.path.")
     asked = load_config(None, settings, overrides)
+    if idle := idle_keys(asked, Command.EXPORT, even_defaults=True):
+        raise InputError(f"{idle[0]}: an export takes only model and data settings, such as model.path.")
     names_data = rows is not None or any(asked.data.model_dump(exclude_defaults=True))
     if dtype is None and names_data:
         raise InputError("An export reads data only to score it in another precision. Add --dtype, or leave it out.")

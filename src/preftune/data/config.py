@@ -11,12 +11,14 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from preftune.core.errors import did_you_mean
+from preftune.core.key_usage import Command, TakenBy
 from preftune.core.section import Section
 from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.formats.layouts import FIELDS, LAYOUTS
 from preftune.data.io.values import label_key, normalize_label
 
 T = TypeVar("T")
+_READS_FILES = TakenBy(~Command.TRAINER)
 PathText = Annotated[str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)]
 ListedValues = Annotated[
     list[bool | int | float | str], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
@@ -75,7 +77,7 @@ def _meanings(lists: dict[str, tuple[T, list[Any]]], spelling: Callable[[Any], s
 class DataConfig(Section):
     """Where the examples are, and how they become tokens."""
 
-    path: PathText | list[PathText] | None = None
+    path: Annotated[PathText | list[PathText] | None, _READS_FILES] = None
     """A file, folder, glob or hub dataset (`owner/name`), or a list of them. `PATH:SPLIT` picks a split."""
     split: str | None = None
     """The split of a hub dataset or folder, or the value of a `split` column, for paths that name none."""
@@ -115,7 +117,7 @@ class DataConfig(Section):
     """What to do with a row over `max_tokens`. `truncate` cuts the ends of answers, never the prompt."""
     invalid: Literal["error", "drop"] = "error"
     """What to do with a malformed row."""
-    limit: int | None = Field(default=None, ge=1)
+    limit: Annotated[int | None, _READS_FILES] = Field(default=None, ge=1)
     """Read only this many rows, from the start."""
     version: Literal[1, 2, 3] = 3
     """The rules by which rows become tokens. A run keeps those that it began with; the first releases had 1."""

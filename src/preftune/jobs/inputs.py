@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from preftune.config import Config
 from preftune.core.job_folders import JobFolder
+from preftune.core.key_usage import Command, fixed_settings, takes
 from preftune.core.run_folder import RunFolder
 from preftune.data import DataConfig
 from preftune.data.prompts import Prompts
@@ -17,9 +18,8 @@ from preftune.folders.lifecycle import check_unchanged
 from preftune.models.source import ModelSource
 from preftune.objectives import build_objective
 from preftune.run.fitting import dry_run
-from preftune.sampling.config import CLIENT_KEYS
 from preftune.scoring.engine import EngineSpec
-from preftune.setup.arguments import SAMPLING_SECTIONS, InMemory
+from preftune.setup.arguments import InMemory
 from preftune.setup.checks import find_checks
 from preftune.setup.policy import rendering_keys
 from preftune.training.config import EvalConfig
@@ -29,6 +29,7 @@ from preftune.training.config import EvalConfig
 class Job:
     """What a job starts from: its settings, its model, and the prompts to train on and to hold out."""
 
+    command: ClassVar[Command]
     config: Config
     objects: InMemory
     folder: JobFolder
@@ -39,28 +40,21 @@ class Job:
     policy: EngineSpec = field(init=False)
     checks: Checks = field(init=False)
 
-    def own_settings(self) -> dict[str, Any]:
-        """Return the settings that this kind of job adds to `identity`."""
-        return {}
+    def fixed_settings(self) -> dict[str, Any]:
+        """Return the settings that must not change when the job is resumed."""
+        config = self.config
+        settings = fixed_settings(config, self.command)
+        settings["objective"] = build_objective(config.objective).spec()
+        sources = json.dumps(config.model_dump(mode="json")["mix"])  # as text, so that an added one is a change too
+        return settings | {"mix": {"sources": sources, "rehearse": settings["train"].pop("rehearse")}}
 
     @property
     def identity(self) -> dict[str, Any]:
         """The fingerprints and settings that must stay as they are for the job's parts to belong together."""
-        config = self.config
-        settings = self.own_settings() | {
-            "sample": config.sample.model_dump(exclude={"server", "overlap", *CLIENT_KEYS}),
-            "objective": build_objective(config.objective).spec(),
-            "lora": config.lora.model_dump(),
-            "train": config.train.model_dump(include={"seed"}),
-        }
-        settings["mix"] = {
-            "sources": json.dumps(config.model_dump(mode="json")["mix"]),
-            "rehearse": config.train.rehearse,
-            "rehearse_model": config.train.rehearse_model,
-        }
         data = {"prompts": self.prompts.corpus.fingerprint, "held_out": self.held_out.corpus.fingerprint}
         data |= {"columns": self.prompts.columns_digest + self.held_out.columns_digest}
-        return {"model": self.start.fingerprint, **data, "data_version": config.data.version, "settings": settings}
+        data |= {"model": self.start.fingerprint}
+        return data | {"data_version": self.config.data.version, "settings": self.fixed_settings()}
 
     def check_unchanged(self) -> None:
         """Refuse to resume a job that has written rows to train on, if its identity has changed since."""
@@ -80,7 +74,7 @@ class Job:
             # From a server that gives no ids, an answer that filled the context may come back a token longer.
             | {"data": DataConfig(path=str(rows), overlong="drop", **rendering_keys(config.data))}
             | {"eval": EvalConfig(holdout=0, stop=config.eval.stop, skills=config.eval.skills)}
-            | {name: type(getattr(config, name))() for name in SAMPLING_SECTIONS}
+            | {name: value for name, value in Config() if not takes(Config, name, Command.OFFLINE)}
         )
 
     def plan_with(self, config: Config, row: dict[str, Any]) -> None:

@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from preftune.config import Config
 from preftune.core.errors import InputError
-from preftune.setup.arguments import InMemory, require_model_and_data, set_keys
-
-_HELD_OUT_KEYS = {"data", "holdout", "seed", "stop", "skills", "checks"}
-_FOR_TRAIN = "sample.refill", "sample.overlap", "log.samples"
+from preftune.core.key_usage import Command, idle_keys
+from preftune.setup.arguments import InMemory, require_model_and_data
 
 
-def check_settings(command: str, config: Config, objects: InMemory, unused: Collection[str]) -> None:
-    """Refuse settings that a job cannot use. `unused` are the sections that belong to other commands."""
+def check_settings(command: Command, config: Config, objects: InMemory) -> None:
+    """Refuse settings that a job cannot use."""
     require_model_and_data(config, objects)
+    name = str(command.name).lower()
     if not config.out:
         raise InputError("No folder was given. Pass --out with a new folder.")
     if config.env.named:
-        raise InputError(f"{command} plays no episodes. Use `preftune train`, with objective.name=dpo if you like.")
-    others = set_keys(config, *unused) + [key for key in set_keys(config, "sample", "log") if key in _FOR_TRAIN]
-    if others:
-        raise InputError(f"{others[0]} has no effect on {command}. Remove it.")
-    idle = [f"eval.{key}" for key in config.eval.model_dump(exclude_defaults=True, exclude=_HELD_OUT_KEYS)]
-    if idle := idle + ["eval.test_data"] * (objects.test_rows is not None):
+        raise InputError(f"{name} plays no episodes. Use `preftune train`, with objective.name=dpo if you like.")
+    if config.checkpoint.keep_best or (config.eval.stop and config.eval.stop.split == "val"):
+        raise InputError(f"There are no validation pairs in {name}. Remove checkpoint.keep_best and eval.stop.split.")
+    idle = idle_keys(config, command) + ["eval.test_data"] * (objects.test_rows is not None)
+    if idle and idle[0].startswith("eval."):
         raise InputError(
-            f"{idle[0]} has no effect on {command}, where every held-out prompt is answered under the `sample` "
+            f"{idle[0]} has no effect on {name}, where every held-out prompt is answered under the `sample` "
             "settings. Remove it. For other prompts, run `preftune eval` on the result."
         )
-    if config.checkpoint.keep_best or (config.eval.stop and config.eval.stop.split == "val"):
-        raise InputError(
-            f"There are no validation pairs in {command}. Remove checkpoint.keep_best and eval.stop.split."
-        )
+    if idle:
+        raise InputError(f"{idle[0]} has no effect on {name}. Remove it.")

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from preftune.core.key_usage import SAME_CONTENT, Command, Resuming, TakenBy
 from preftune.core.section import Section
 
 
 class ModelConfig(Section):
-    path: str | None = None
+    path: Annotated[str | None, SAME_CONTENT] = None
     """A model folder, a hub name or a PEFT adapter."""
-    revision: str | None = None
+    revision: Annotated[str | None, SAME_CONTENT] = None
     """The hub branch, tag or commit."""
-    tokenizer: str | None = None
+    tokenizer: Annotated[str | None, SAME_CONTENT] = None
     """A folder or hub name, where the tokenizer is not beside the model."""
     imports: str | list[str] = Field(default_factory=list)
     """Modules or `.py` files to run first, which register a model class with the Auto classes."""
@@ -24,7 +25,7 @@ class ModelConfig(Section):
     """Load `.bin` weights, which are pickles, where there are no safetensors."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The precision of matrix products. `auto`: bf16 on GPUs that have it."""
-    weights: Literal["auto", "fp32", "bf16"] = "auto"
+    weights: Annotated[Literal["auto", "fp32", "bf16"], SAME_CONTENT] = "auto"
     """How trained weights and gradients are held. `bf16` loses no update. `auto`: fp32 where that fits."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes the fastest one present."""
@@ -34,7 +35,7 @@ class ModelConfig(Section):
     """`auto` takes the device's fast kernels where the self-check allows. `plain` takes torch's ordinary ones."""
     recompute: Literal["auto"] | bool = "auto"
     """Activation checkpointing: less memory for a second forward pass. `auto`: when memory needs it."""
-    tune_vision: Literal["none", "projector", "all"] = "none"
+    tune_vision: Annotated[Literal["none", "projector", "all"], Resuming(Command.TRAIN)] = "none"
     """What pictures train beside the decoder: nothing, the projector, or the projector and the vision tower."""
     share_prefixes: Literal["auto"] | bool = "auto"
     """`auto` shares where the self-check allows, `true` insists, and `false` takes the plain path."""
@@ -61,7 +62,7 @@ class LoraConfig(Section):
     """Modules to train whole and save with the adapter, as peft's `modules_to_save`."""
     experts: bool = False
     """Also adapt the stacked experts of a mixture of experts. Their router stays frozen."""
-    quantize: Literal["4bit", "8bit"] | None = None
+    quantize: Annotated[Literal["4bit", "8bit"] | None, TakenBy(Command.TUNING | Command.SAMPLE)] = None
     """Hold the frozen base in 4 or 8 bits (QLoRA). Needs the `qlora` extra."""
 
     @model_validator(mode="after")

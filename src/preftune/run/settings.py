@@ -7,6 +7,7 @@ from contextlib import nullcontext
 
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.key_usage import Command, idle_keys
 from preftune.core.types import DataProfile, Trait
 from preftune.data.formats.fields import TEACHER_CONTEXT
 from preftune.data.prompt_rows import holds_prompts_alone
@@ -16,8 +17,7 @@ from preftune.objectives.entries import distill_entry, distills, entries_of
 from preftune.objectives.policy_gradient import PolicyGradient
 from preftune.objectives.term import BUILTINS
 from preftune.run.mix_settings import mix_sources, named_for
-from preftune.sampling.config import CLIENT_KEYS
-from preftune.setup.arguments import InMemory, require_model_and_data, set_keys, with_defaults
+from preftune.setup.arguments import InMemory, require_model_and_data, with_defaults
 from preftune.training.config import REHEARSAL
 
 _BATCH_SIZE = 8  # prompts. Each has several answers
@@ -73,7 +73,7 @@ def with_objective(config: Config, objects: InMemory) -> Config:
 def checked_settings(config: Config, objects: InMemory) -> Config:
     """Return the config with the defaults that sampling brings, or refuse settings that do not go together."""
     require_model_and_data(config, objects)
-    if idle := set_keys(config, "rounds", "antislop"):
+    if idle := idle_keys(config, Command.TRAIN):
         raise InputError(
             f"{idle[0]} has no effect on this command. Remove it, or use `preftune {idle[0].split('.')[0]}`."
         )
@@ -82,10 +82,7 @@ def checked_settings(config: Config, objects: InMemory) -> Config:
     check_sources(config, objects, objective)
     if is_online(config, objects):
         return _with_sampling(config, objects, objective)
-    # A server answers the held-out prompts and the checks, which a split model cannot.
-    used = {f"sample.{key}" for key in ("server", "server_model", *CLIENT_KEYS)}
-    idle = [key for key in set_keys(config, "sample", "judge") if key not in used]
-    if idle := idle + ["log.samples"] * (config.log.samples is not None):
+    if idle := idle_keys(config, Command.OFFLINE):
         fix = "set objective.on_policy=true" if objective.distill else "add --judge"
         raise InputError(f"{idle[0]} has no effect on training from a file. Remove it, or {fix}.")
     if objective.policy_gradient:

@@ -8,12 +8,13 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from preftune.core.key_usage import FIXED, MAY_CHANGE, SAME_CONTENT, Command, TakenBy
 from preftune.core.section import Section
 from preftune.core.types import Filters
 
+# On a file's answers, a server answers the held-out prompts and the checks, which a split model cannot.
+_SERVING = TakenBy(Command.TRAIN | Command.ROUNDS | Command.SAMPLE | Command.TRAINER)
 _REQUEST_KEYS = {"concurrency", "timeout", "retries", "weight_transfer"}
-# They change what samples and how it is asked, and never the distribution of answers. A resumed run may change them.
-CLIENT_KEYS = {*_REQUEST_KEYS, "engine", "vllm"}
 # vLLM queues the requests that it cannot hold, and a reply comes only when a long answer has ended.
 VLLM_DEFAULTS = {"concurrency": 256, "timeout": 3600.0}
 _OWN_VLLM_FLAGS = {
@@ -125,24 +126,24 @@ class SampleConfig(Section):
     """Texts that end an answer, or a turn of an episode. The answer includes the text, and counts as ended."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """In process, it fixes each answer, however the prompts are batched. In `train`, the default is `train.seed`."""
-    refill: int = Field(default=0, ge=0, le=100)
+    refill: Annotated[int, TakenBy(Command.ONLINE)] = Field(default=0, ge=0, le=100)
     """In `train`: how many times a step may sample new prompts in place of those whose answers all tie."""
-    overlap: bool = False
+    overlap: Annotated[bool, TakenBy(Command.ONLINE), MAY_CHANGE] = False
     """In `train`, with a server: sample the next step while this one trains. Resuming is then not exact."""
-    engine: Literal["auto", "builtin", "vllm"] = "auto"
+    engine: Annotated[Literal["auto", "builtin", "vllm"], TakenBy(Command.TUNING | Command.SAMPLE), MAY_CHANGE] = "auto"
     """`vllm` starts and stops a vLLM of the run's own. `auto` does so on CUDA, if vLLM can serve the model."""
-    vllm: VllmConfig = Field(default_factory=VllmConfig)
-    server: Url | None = None
+    vllm: Annotated[VllmConfig, _SERVING, MAY_CHANGE] = Field(default_factory=VllmConfig)
+    server: Annotated[Url | None, _SERVING, MAY_CHANGE] = None
     """An OpenAI-compatible server to sample through. Its key is `$PREFTUNE_SAMPLE_KEY`."""
-    server_model: str | None = None
+    server_model: Annotated[str | None, _SERVING] = None
     """The model's name on that server. Default: `model.path`."""
-    weight_transfer: Literal["files", "nccl"] = "files"
+    weight_transfer: Annotated[Literal["files", "nccl"], _SERVING, MAY_CHANGE] = "files"
     """How that server gets new weights."""
-    concurrency: int = Field(default=16, gt=0)
+    concurrency: Annotated[int, _SERVING, MAY_CHANGE] = Field(default=16, gt=0)
     """Requests to the server at a time. In `train`, the default is 128. For the run's own vLLM, it is 256 a server."""
-    timeout: float = Field(default=300, gt=0)
+    timeout: Annotated[float, _SERVING, MAY_CHANGE] = Field(default=300, gt=0)
     """Seconds to wait for a reply. For the run's own vLLM, the default is 3600."""
-    retries: int = Field(default=3, ge=0)
+    retries: Annotated[int, _SERVING, MAY_CHANGE] = Field(default=3, ge=0)
     """Further tries after a timeout, a lost connection, or a status such as 429 or 503."""
 
     @property
@@ -178,11 +179,11 @@ class SampleConfig(Section):
 class JudgeConfig(Section):
     function: str | list[str] | None = None
     """A function that scores an answer, as `my_module:my_judge`, or a list of them. In Python, the function itself."""
-    weights: list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None = None
+    weights: Annotated[list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None, FIXED] = None
     """Each function's weight in the reward. Default: 1."""
     model: str | None = None
     """A reward model's folder or hub name: a sequence classifier with one output."""
-    server: Url | None = None
+    server: Annotated[Url | None, SAME_CONTENT] = None
     """An OpenAI-compatible server with a chat model. Its key is `$PREFTUNE_JUDGE_KEY`."""
     server_model: str | None = None
     """The chat model's name on that server."""
@@ -190,15 +191,15 @@ class JudgeConfig(Section):
     """What the chat model is to look for, as text or a file. Default: a helpful, correct and clear answer."""
     pairwise: bool = False
     """Have the chat model compare every two answers, in both orders, and not score each from 1 to 10."""
-    max_tokens: int = Field(default=1024, gt=0)
+    max_tokens: Annotated[int, MAY_CHANGE] = Field(default=1024, gt=0)
     """The most tokens in the chat model's reply."""
-    length_penalty: float = Field(default=0.0, ge=-1e6, le=1e6)
+    length_penalty: Annotated[float, FIXED] = Field(default=0.0, ge=-1e6, le=1e6)
     """Taken off an answer's score for each of its tokens."""
-    concurrency: int = Field(default=16, gt=0)
+    concurrency: Annotated[int, MAY_CHANGE] = Field(default=16, gt=0)
     """Requests to the server, or calls of an async function, at a time."""
-    timeout: float = Field(default=300, gt=0)
+    timeout: Annotated[float, MAY_CHANGE] = Field(default=300, gt=0)
     """As `sample.timeout`."""
-    retries: int = Field(default=3, ge=0)
+    retries: Annotated[int, MAY_CHANGE] = Field(default=3, ge=0)
     """As `sample.retries`."""
 
     @property
@@ -228,11 +229,11 @@ class TeacherConfig(Section):
     """The teacher's name on that server. Default: the only model that it serves."""
     top_k: int = Field(default=20, gt=0)
     """How many of the likeliest tokens to ask that server for, at each place. The others count as one token."""
-    concurrency: int = Field(default=16, gt=0)
+    concurrency: Annotated[int, MAY_CHANGE] = Field(default=16, gt=0)
     """Requests to the server at a time."""
-    timeout: float = Field(default=300, gt=0)
+    timeout: Annotated[float, MAY_CHANGE] = Field(default=300, gt=0)
     """As `sample.timeout`."""
-    retries: int = Field(default=3, ge=0)
+    retries: Annotated[int, MAY_CHANGE] = Field(default=3, ge=0)
     """As `sample.retries`."""
 
     @model_validator(mode="after")
@@ -256,9 +257,9 @@ class EnvConfig(Section):
     """The most turns of the model in an episode. `sample.max_tokens` bounds all of its tokens, the tools' too."""
     max_output: int = Field(default=100_000, gt=0)
     """The most characters in a tool's result or a reply. More ends the episode."""
-    timeout: float = Field(default=60, gt=0, le=1e6)
+    timeout: Annotated[float, MAY_CHANGE] = Field(default=60, gt=0, le=1e6)
     """Seconds to wait for a tool, or any other method of the environment."""
-    threads: bool = True
+    threads: Annotated[bool, MAY_CHANGE] = True
     """Run plain functions beside the sampler. With false they run in its thread, as signals need, with no timeout."""
 
     @property
@@ -274,7 +275,7 @@ class EnvConfig(Section):
 
 class RoundsConfig(Section):
     count: int = Field(default=3, gt=0)
-    """Rounds of sampling, judging and training."""
+    """Rounds of sampling, judging and training. With `prompts`, a resumed job may have more."""
     prompts: int | None = Field(default=None, gt=0)
     """Prompts in each round. Default: an equal share, so that none is used twice."""
     reference: Literal["previous", "start"] = "previous"

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from preftune.core.key_usage import SAME_CONTENT, Command, Resuming, TakenBy
 from preftune.core.section import Section
 
 
 class ReferenceConfig(Section):
     mode: Literal["auto", "precompute", "live", "data"] = "auto"
     """`precompute` scores before training, `live` at each step, and `data` reads `ref_logp` from the rows."""
-    path: str | None = None
+    path: Annotated[str | None, TakenBy(Command.TRAIN | Command.ANTISLOP | Command.TRAINER), SAME_CONTENT] = None
     """Another model with the same tokenizer. Default: the model as training starts."""
-    cache: str | bool = True
+    cache: Annotated[str | bool, TakenBy(Command.TUNING | Command.EVAL)] = True
     """The folder for precomputed scores; `true` is the user's cache folder, and `false` keeps none."""
-    sync_every: int | None = Field(default=None, gt=0)
+    sync_every: Annotated[int | None, Resuming(Command.TRAIN | Command.TRAINER)] = Field(default=None, gt=0)
     """Move the reference towards the policy after every so many steps. It is then live."""
-    sync_alpha: float | None = Field(default=None, gt=0, le=1)
+    sync_alpha: Annotated[float | None, Resuming(Command.TRAIN | Command.TRAINER)] = Field(default=None, gt=0, le=1)
     """The policy's share in each move. Default: 0.6."""
 
     @model_validator(mode="after")

@@ -11,8 +11,6 @@ from preftune.config import Config
 from preftune.core.errors import InputError
 from preftune.core.section import S
 
-SAMPLING_SECTIONS = "sample", "judge", "env", "rounds", "antislop"
-
 
 @dataclass
 class InMemory:
@@ -44,12 +42,6 @@ def require_model_and_data(config: Config, objects: InMemory) -> None:
 def require_one_process(command: str) -> None:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError(f"preftune {command} runs in one process. Start it without torchrun.")
-
-
-def set_keys(config: Config, *sections: str) -> list[str]:
-    """Those that differ from their defaults."""
-    named = config.model_dump(include=set(sections), exclude_defaults=True)
-    return [f"{section}.{key}" for section, values in named.items() for key in values]
 
 
 def with_defaults(config: S, **sections: dict[str, Any]) -> S:

@@ -10,6 +10,7 @@ from typing import Any
 from preftune import data
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.key_usage import Command, idle_keys
 from preftune.core.section import parse_section
 from preftune.core.types import Example
 from preftune.data import Corpus
@@ -22,9 +23,6 @@ from preftune.setup.arguments import InMemory, with_defaults
 from preftune.setup.attempts import with_attempts_for
 from preftune.setup.policy import read_for
 
-_SECTIONS = "model", "lora", "optim", "parallel", "reference", "teacher", "sample", "data"
-_TRAIN_KEYS = {"pack_tokens", "seed"}
-_FOR_A_RUN = {"optim": {"schedule", "warmup"}, "sample": {"refill", "overlap"}, "data": {"path", "limit"}}
 _CALL_KEYS = "count", "max_tokens", "temperature", "top_p", "min_p", "stop", "seed"
 
 
@@ -32,11 +30,8 @@ def check_sections(config: Config, objects: InMemory) -> None:
     """Refuse what only a run can use, since the user's own loop decides it."""
     if not config.model.path and objects.model is None:
         raise InputError("Trainer: no model was given. Pass model= with a folder, a hub name or a loaded model.")
-    given = config.model_dump(exclude_defaults=True)
-    idle = [name for name in given if name not in (*_SECTIONS, "train")]
-    idle += [f"train.{key}" for key in given.get("train", {}) if key not in _TRAIN_KEYS]
-    idle += [f"{name}.{key}" for name, keys in _FOR_A_RUN.items() for key in keys & set(given.get(name, {}))]
-    idle += ["optim.schedule"] * ("schedule" in config.optim.model_fields_set and "optim.schedule" not in idle)
+    idle = idle_keys(config, Command.TRAINER)
+    idle += ["optim.schedule"] * ("schedule" in config.optim.model_fields_set)  # its default is not constant
     passed = {"data.path": objects.rows, "judge": objects.judge, "callbacks": objects.callbacks or None}
     idle += [key for key, value in passed.items() if value is not None]
     if idle := [key for key in idle if (key, config.optim.schedule) != ("optim.schedule", "constant")]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from preftune.core import world
 from preftune.core.errors import InputError
+from preftune.core.key_usage import Command, fixed_settings
 from preftune.core.paths import unused_name
 from preftune.data import custom_template
 from preftune.folders.lifecycle import differences
@@ -121,11 +122,8 @@ class Saver:
         config = self.trainer.spec.config
         dims = ParallelDims.of(config.parallel, world.size())
         is_cut = config.optim.name == "adamw8bit"  # its scales belong to shards, so its state cannot be cut anew
-        return {
+        return fixed_settings(config, Command.TRAINER) | {
             "model": self.trainer.spec.fingerprint,
-            "lora": config.lora.model_dump(),
-            "optim": {"name": config.optim.name},
-            "reference": config.reference.model_dump(include={"sync_every", "sync_alpha"}),
             "model.weights": "bf16" if self.trainer.engine.spec.precision.lean else "fp32",
             "parallel": {"shard": dims.shard * dims.context, "tensor": dims.tensor} if is_cut else {},
         }

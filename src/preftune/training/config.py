@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
+from preftune.core.key_usage import FIXED, SAME_CONTENT, Command, Resuming, TakenBy
 from preftune.core.section import Section, parse_section
 from preftune.data.config import DataConfig
 from preftune.sampling.config import JudgeConfig
@@ -53,25 +54,25 @@ Duration = Annotated[str | float, AfterValidator(_checked_duration)]
 
 
 class TrainConfig(Section):
-    batch_size: int = Field(default=32, gt=0)
+    batch_size: Annotated[int, Resuming(Command.TRAIN)] = Field(default=32, gt=0)
     """Examples in one optimiser step, over all processes. With a judge it counts prompts, and the default is 8."""
-    pack_tokens: Literal["auto"] | Annotated[int, Field(gt=0)] = "auto"
+    pack_tokens: Annotated[Literal["auto"] | Annotated[int, Field(gt=0)], TakenBy(~Command.EXPORT)] = "auto"
     """Tokens in one forward pass. It changes speed and memory, never the result."""
     epochs: float | None = Field(default=None, gt=0)
     """Passes over the data. Default: one, or as many as `max_steps` takes."""
     max_steps: int | None = Field(default=None, gt=0)
     """End after this many steps."""
-    limit: Amount | None = None
+    limit: Annotated[Amount | None, Resuming(Command.TRAIN)] = None
     """Train on only so many steps, or such a fraction, of each epoch."""
     max_time: Duration | None = None
     """Save and exit within this time of starting, such as `3h50m`."""
-    shuffle: Literal["prompts", "examples", "none"] | None = None
+    shuffle: Annotated[Literal["prompts", "examples", "none"] | None, Resuming(Command.TRAIN)] = None
     """`prompts` keeps a prompt's examples together, and is the default but for `kto`. `none` is file order."""
-    seed: int = Field(default=0, ge=0, lt=2**32)
+    seed: Annotated[int, TakenBy(Command.TUNING), FIXED] = Field(default=0, ge=0, lt=2**32)
     """Fixes the order, the holdout and a new adapter's starting values."""
-    rehearse: bool | str = False
+    rehearse: Annotated[bool | str, Resuming(Command.JOBS, by_content=True)] = False
     """Keep the model near its start on general prompts. `true` takes the package's own; or name a file of prompts."""
-    rehearse_model: str | None = None
+    rehearse_model: Annotated[str | None, Resuming(Command.JOBS, by_content=True)] = None
     """The model whose answers are rehearsed. Default: the model as training starts, and in `rounds` the first one."""
 
     @model_validator(mode="after")
@@ -82,7 +83,7 @@ class TrainConfig(Section):
 
 
 class MixConfig(Section):
-    data: str | list[str] | dict[str, Any] | None = None
+    data: Annotated[str | list[str] | dict[str, Any] | None, SAME_CONTENT] = None
     """The source's file or files, or a group of the `data` keys."""
     objective: Any = None
     """As `objective`. Default: the run's own, and for `rehearse` `sft`."""
@@ -90,18 +91,20 @@ class MixConfig(Section):
     """The factor on its loss. Default: 1."""
     batch_size: int | None = Field(default=None, gt=0)
     """Its examples in each step. Default: `train.batch_size`, and for `rehearse` half of that."""
-    columns: dict[str, str] = Field(default_factory=dict)
+    columns: Annotated[dict[str, str], SAME_CONTENT] = Field(default_factory=dict)
     """As `data.columns`."""
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "adamw8bit", "sgd"] = "adamw"
+    name: Annotated[Literal["adamw", "adamw8bit", "sgd"], Resuming(Command.TRAIN | Command.TRAINER)] = "adamw"
     """The optimiser. `adamw8bit` keeps its state in 2 bytes a weight, not 8, and needs the `lean` extra."""
     lr: float | None = Field(default=None, gt=0)
     """The peak learning rate. Default, for AdamW: one for full or LoRA tuning, scaled by the model's width."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    schedule: Annotated[Literal["cosine", "linear", "constant"], TakenBy(Command.RUNS)] = "cosine"
     """How the learning rate falls towards 0 after the warm-up."""
-    warmup: Annotated[int | float, BeforeValidator(_count_or_fraction), Field(ge=0)] | None = None
+    warmup: Annotated[
+        Annotated[int | float, BeforeValidator(_count_or_fraction), Field(ge=0)] | None, TakenBy(Command.RUNS)
+    ] = None
     """Steps, or a fraction of the run. Default: 0.1, and none for a constant schedule."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Applied to matrices, and not to norms or biases."""
@@ -174,29 +177,29 @@ class CheckConfig(Section):
 
 
 class EvalConfig(Section):
-    data: str | list[str] | None = None
+    data: Annotated[str | list[str] | None, TakenBy(Command.RUNS)] = None
     """Validation data, read with the `data` settings."""
-    holdout: float | None = Field(default=None, ge=0, lt=1)
+    holdout: Annotated[float | None, TakenBy(Command.RUNS), SAME_CONTENT] = Field(default=None, ge=0, lt=1)
     """Else the fraction to hold out, by prompt; 0 for none. Default: 0.05 or 20 prompts, from 100 examples up."""
-    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    seed: Annotated[int | None, TakenBy(Command.RUNS), SAME_CONTENT] = Field(default=None, ge=0, lt=2**32)
     """Fixes which prompts are held out, and the answers to them. Default: `train.seed`."""
     test_data: str | list[str] | None = None
     """Data to score once, at the end."""
     every: Amount | None = None
     """Steps, or a fraction of an epoch, between validations. Default: a quarter epoch, 10 steps at least."""
-    limit: Amount | None = None
+    limit: Annotated[Amount | None, TakenBy(Command.OFFLINE)] = None
     """Validate on only so many batches, or such a fraction of them."""
-    samples: int | None = Field(default=None, ge=0)
+    samples: Annotated[int | None, TakenBy(Command.TRAIN | Command.EVAL)] = Field(default=None, ge=0)
     """Held-out prompts to generate on, at each validation and at the end; 0 for none. Default: 16, at the end only."""
-    sample_tokens: int | None = Field(default=None, gt=0)
+    sample_tokens: Annotated[int | None, TakenBy(Command.TRAIN | Command.EVAL)] = Field(default=None, gt=0)
     """The most tokens in a sampled answer. Default: twice a long held-out one, from 64 to 512, after any thought."""
-    temperature: float | None = Field(default=None, ge=0)
+    temperature: Annotated[float | None, TakenBy(Command.TRAIN | Command.EVAL)] = Field(default=None, ge=0)
     """For those answers, and those of checks with a judge. Default: 1, or an online run's own; in checks, 0."""
-    stop: StopConfig | None = None
+    stop: Annotated[StopConfig | None, TakenBy(Command.RUNS)] = None
     """Early stopping."""
-    skills: bool = True
+    skills: Annotated[bool, TakenBy(Command.RUNS | Command.EVAL)] = True
     """Run the built-in check of skills."""
-    checks: dict[str, CheckConfig] = Field(default_factory=dict)
+    checks: Annotated[dict[str, CheckConfig], TakenBy(Command.RUNS | Command.EVAL)] = Field(default_factory=dict)
     """Your own checks on what else changed, by name."""
 
     @field_validator("checks")
@@ -222,7 +225,7 @@ class CheckpointConfig(Section):
     """Steps, a fraction of an epoch, or a time. One is also written when the run ends or is stopped."""
     keep_last: int = Field(default=2, ge=0)
     """How many of the newest to keep. With 0, only a run that is stopped writes one."""
-    keep_best: int = Field(default=0, ge=0)
+    keep_best: Annotated[int, TakenBy(Command.TRAIN)] = Field(default=0, ge=0)
     """How many to keep with the best validation `metric`. Checks then run at each validation, and harm ranks last."""
     metric: str = "loss"
     """What makes a checkpoint the best."""
@@ -238,7 +241,7 @@ class CheckpointConfig(Section):
 class LogConfig(Section):
     every: int = Field(default=1, gt=0)
     """Steps between training lines. The last step is always logged."""
-    samples: int | None = Field(default=None, ge=0)
+    samples: Annotated[int | None, TakenBy(Command.ONLINE)] = Field(default=None, ge=0)
     """Steps between sampled answers shown and kept in `samples.jsonl`; 0 for none. Default: a tenth of all."""
     trackers: list[Literal["tensorboard", "wandb", "mlflow"]] = Field(default_factory=list)
     """Where else to send the metrics. Each needs the extra of its name."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.key_usage import Command
 from preftune.core.types import DataProfile
 from preftune.jobs.settings import check_settings
 from preftune.objectives import build_objective
@@ -21,12 +22,12 @@ def antislop(config: Config, objects: InMemory, resume: bool, started: float) ->
     `started` is when the time limit began, on the monotonic clock.
     """
     require_one_process("antislop")
-    check_settings("antislop", config, objects, unused=("judge", "rounds"))
     if objects.judge is not None:
         raise InputError("judge has no effect on antislop. Remove it.")
     if config.sample.is_served or config.sample.vllm.model_dump(exclude_defaults=True):
         key = "server" if config.sample.server else "engine" if config.sample.is_served else "vllm"
         raise InputError(f"sample.{key}: backtracking rewinds the model's cache, so it samples in process. Remove it.")
+    check_settings(Command.ANTISLOP, config, objects)
     config = config.with_values(sample={"engine": "builtin"})
     if config.reference.mode == "data":
         raise InputError("reference.mode: the rows that antislop makes hold no log-probabilities. Remove it.")

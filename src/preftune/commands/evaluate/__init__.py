@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from preftune.config import Config, load_config, load_run_config
 from preftune.core.errors import InputError
+from preftune.core.key_usage import Command, idle_keys, taken_keys
 from preftune.evaluation.history import History
 from preftune.evaluation.stored_run import StoredRun
 from preftune.objectives import build_objective
@@ -16,9 +17,6 @@ from preftune.objectives.traits import Traits
 from preftune.saved_eval.repeats import require_repeats
 from preftune.setup.arguments import InMemory, require_one_process
 
-_SECTIONS = "model", "data", "objective", "judge", "teacher", "env"
-_EVAL_KEYS = "samples", "sample_tokens", "temperature", "skills", "checks"
-_KEYS = (*_SECTIONS, *(f"eval.{key}" for key in _EVAL_KEYS), "reference.cache", "train.pack_tokens")
 _EVERY_PROMPT = 2**31
 # However the run held its reference, here it is scored once and may be cached.
 _PRECOMPUTED = ("reference.mode=precompute", "reference.sync_every=null", "reference.sync_alpha=null")
@@ -62,9 +60,9 @@ def evaluate(
 
 
 def _check_keys(asked: Config, names_model: bool) -> None:
-    for key in _dotted(asked.model_dump(exclude_unset=True)):
-        if not any(f"{key}.".startswith(f"{known}.") for known in _KEYS):
-            raise InputError(f"{key} has no effect on an evaluation. It takes: {', '.join(_KEYS)}.")
+    if idle := idle_keys(asked, Command.EVAL, even_defaults=True):
+        taken = ", ".join(key for key in taken_keys(Config, Command.EVAL) if key != "version")
+        raise InputError(f"{idle[0]} has no effect on an evaluation. It takes: {taken}.")
     if asked.model.recompute is True:
         raise InputError("model.recompute has no effect on an evaluation, which takes no gradients. Remove it.")
     for key in ("revision", "tokenizer"):
@@ -82,8 +80,3 @@ def _traits(objective: Any, history: History | None) -> Traits:
         raise InputError(f"objective.{min(idle)} has no effect on an evaluation. It takes: name, {', '.join(fields)}.")
     asked = Traits.of(build_objective(objective).spec())
     return replace(history.traits, **{fields[key]: getattr(asked, fields[key]) for key in objective})
-
-
-def _dotted(sections: Mapping[str, Any]) -> Iterator[str]:
-    for name, section in sections.items():
-        yield from (f"{name}.{key}" for key in section) if isinstance(section, dict) else [name]

@@ -6,6 +6,7 @@ from typing import Any
 
 from preftune.config import Config
 from preftune.core.errors import InputError
+from preftune.core.key_usage import Command
 from preftune.jobs.settings import check_settings
 from preftune.objectives import build_objective
 from preftune.run.settings import check_learns_from_samples
@@ -19,11 +20,11 @@ def rounds(config: Config, objects: InMemory, resume: bool, started: float) -> d
 
     `started` is when the time limit began, on the monotonic clock.
     """
-    check_settings("rounds", config, objects, unused=("antislop",))
-    if not config.judge.named and objects.judge is None:
-        raise InputError("Rounds need a judge. Pass --judge, or set judge.function, judge.model or judge.server.")
     if config.reference.path or config.reference.mode == "data":
         raise InputError("In rounds, rounds.reference picks the reference. Remove reference.path and reference.mode.")
+    check_settings(Command.ROUNDS, config, objects)
+    if not config.judge.named and objects.judge is None:
+        raise InputError("Rounds need a judge. Pass --judge, or set judge.function, judge.model or judge.server.")
     config = with_defaults(config, train={"batch_size": _BATCH_SIZE})
     _check_objective(config)
 

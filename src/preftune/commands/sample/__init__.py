@@ -7,14 +7,14 @@ from pathlib import Path
 from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
+from preftune.core.key_usage import Command, idle_keys
 from preftune.setup.arguments import InMemory, require_model_and_data
 
-_USED_SECTIONS = "model", "data", "sample", "judge", "env"
-_USED_KEYS = {"lora.quantize", "train.pack_tokens"}
 _OTHER_FORMATS = {".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".bz2", ".xz", ".zst"}
 
 
 def sample(config: Config, objects: InMemory, out: Path) -> Path:
+    """Sample answers to the prompts, judge them if there is a judge, and return the file that holds them."""
     has_model = config.model.path or objects.model is not None
     if config.sample.server and not config.sample.server_model and not config.model.path:
         raise InputError("Set sample.server_model to the model's name on that server.")
@@ -29,21 +29,10 @@ def sample(config: Config, objects: InMemory, out: Path) -> Path:
         raise InputError(f"{out} already exists. Name a new file with --out.")
     if out.suffix.lower() in _OTHER_FORMATS:
         raise InputError(f"--out: the answers are written as plain JSONL, not {out.suffix}. End the name in .jsonl.")
-    _warn_of_idle_keys(config)
+    if idle := idle_keys(config, Command.SAMPLE):  # no error, so that one config serves `sample` and `rounds`
+        log.warning(f"These have no effect on `preftune sample`: {', '.join(idle)}.")
 
     from preftune.commands.sample.program import run_sampling
 
     run_sampling(config, objects, out)
     return out
-
-
-def _warn_of_idle_keys(config: Config) -> None:
-    """Not an error, so that one config serves `sample` and `rounds`."""
-    changed = config.model_dump(exclude_defaults=True, exclude={*_USED_SECTIONS, "out"})
-    keys = [
-        key
-        for name, section in changed.items()
-        for key in ([f"{name}.{key}" for key in section] if isinstance(section, dict) else [name])
-    ]
-    if idle := [key for key in keys if key not in _USED_KEYS]:
-        log.warning(f"These have no effect on `preftune sample`: {', '.join(idle)}.")

@@ -12,6 +12,7 @@ from preftune.config import Config
 from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.job_folders import AntislopFolder
+from preftune.core.key_usage import Command
 from preftune.data.io.lines import text_lines
 from preftune.jobs.inputs import Job, as_begun
 from preftune.objectives.traits import Traits
@@ -34,6 +35,7 @@ _RATES = Traits(default_lrs=(2e-6, 2e-5))
 class Antislop(Job):
     """An antislop job, with the user's patterns and the baseline to profile against."""
 
+    command = Command.ANTISLOP
     folder: AntislopFolder
     language: Language
     given: list[Pattern]
@@ -48,14 +50,14 @@ class Antislop(Job):
             config = config.with_values(optim={"lr": rate})
         return config
 
-    def own_settings(self) -> dict[str, Any]:
-        """Return the `antislop` settings that must not change. Files count by what they hold, so they may move."""
-        own = self.config.antislop.model_dump(include={"find", "passes", "language"})
+    def fixed_settings(self) -> dict[str, Any]:
+        """Return the settings that must not change. Files count by what they hold, so they may move."""
+        settings = super().fixed_settings()
         listed = {
             key: key_of([one.text for one in self.given if one.kind == kind])[:8]
             for key, kind in (("phrases", "phrase"), ("regexes", "regex"))
         }
-        return {"antislop": own | listed | {"baseline": self.baseline.digest}}
+        return settings | {"antislop": settings["antislop"] | listed | {"baseline": self.baseline.digest}}
 
 
 def read_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> Antislop:

@@ -12,11 +12,11 @@ from preftune.config import Config
 from preftune.core import world
 from preftune.core.errors import InputError
 from preftune.core.job_folders import RoundsFolder
+from preftune.core.key_usage import Command
 from preftune.core.run_folder import SAMPLES
 from preftune.data.prompts import Prompts
 from preftune.jobs.inputs import Job, as_begun
 from preftune.models.config import LoraConfig
-from preftune.sampling.config import CLIENT_KEYS
 from preftune.sampling.judges.consistency import check_same_judges
 from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Judges
@@ -31,6 +31,7 @@ from preftune.training.trackers import check_trackers
 class Rounds(Job):
     """A job of rounds, with its judge. Rounds are numbered from 1."""
 
+    command = Command.ROUNDS
     folder: RoundsFolder
     judge: Judges
 
@@ -66,13 +67,12 @@ class Rounds(Job):
                 config = config.with_values(train={"rehearse_model": config.train.rehearse_model or first})
         return config
 
-    def own_settings(self) -> dict[str, Any]:
-        """Return the settings of the judge and of the rounds that must not change."""
-        config = self.config
-        return {
-            "judge": config.judge.model_dump(exclude={"server", "max_tokens", *CLIENT_KEYS}),
-            "rounds": config.rounds.model_dump(exclude={"count"} if config.rounds.prompts else set()),
-        }
+    def fixed_settings(self) -> dict[str, Any]:
+        """Return the settings that must not change. Rounds of a given size do not depend on how many there are."""
+        settings = super().fixed_settings()
+        if self.config.rounds.prompts:
+            del settings["rounds"]["count"]
+        return settings
 
 
 def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Rounds:
