@@ -16,6 +16,7 @@ from preftune.sampling import local
 ROUNDS = {
     "replicated": ("rounds", {"replicate": 2}, {"lora": {"rank": 4}, "rounds": {"count": 2, "reference": "start"}}),
     "sharded": ("rounds_stopped_and_resumed", {"shard": 2}, {}),
+    "rehearsing": ("rounds", {"shard": 2}, {"mix": {"rehearse": {"objective": "distill"}}}),
     "served": ("rounds", {"tensor": 2}, {"rounds": {"count": 1}}),
 }
 
@@ -37,6 +38,8 @@ def launched(speaker, tmp_path_factory):
         name: sampled | trained | {"rounds": {"count": 2}, "eval": held_out} | own
         for name, (_, _, own) in ROUNDS.items()
     }
+    general = tiny.write_rows(folder / "general.jsonl", PROMPTS[40:44])
+    settings["rehearsing"] |= {"train": trained["train"] | {"rehearse": str(general)}, "reference": {"cache": True}}
     settings["pairs"] = trained | {"model": speaker, "data": tiny.pairs(16), "eval": held_out | {"sample_tokens": 4}}
     settings["sample"] = sampled
     with TinyVllm(speaker) as server:

@@ -20,6 +20,7 @@ from preftune.evaluation.stored_run import StoredRun
 
 
 def report(runs: Sequence[Path], out: Path | None) -> Path:
+    """Write the page about these runs, and return its path."""
     if not runs:
         raise InputError("No run was given. Name the --out of a run, or several to compare.")
     for job in (RoundsFolder(runs[0].expanduser()), AntislopFolder(runs[0].expanduser())):

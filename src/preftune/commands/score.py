@@ -21,6 +21,7 @@ from preftune.setup.arguments import InMemory, require_model_and_data
 
 
 def score(config: Config, objects: InMemory, out: Path) -> Path:
+    """Write the data with the model's log-probability of each answer, and return that file."""
     require_model_and_data(config, objects)
     out, target = out.expanduser(), followed(out)
     if os.path.lexists(target):

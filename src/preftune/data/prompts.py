@@ -54,6 +54,7 @@ class Prompt:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
+        """The prompt as a chat, in which plain text is one user turn."""
         return [{"role": "user", "content": self.written}] if isinstance(self.written, str) else self.written
 
     def with_answers(self, answers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -86,6 +87,7 @@ class Prompts(Sequence[Prompt]):
         )
 
     def by_key(self, key: int) -> Prompt:
+        """Return the prompt whose `Prompt.key` this is."""
         return self[self._indices[key]]
 
     @cached_property

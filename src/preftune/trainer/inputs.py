@@ -77,6 +77,7 @@ class Reader:
         return items
 
     def rollouts(self, batch: Any, call: str) -> list[Rollout]:
+        """Return the items of a batch, or refuse one that is no rollout."""
         items = self.listed(batch, call)
         for index, item in enumerate(items):
             if not isinstance(item, Rollout):
@@ -95,6 +96,7 @@ class Reader:
         return Prompts(corpus, {one.source: row for one, row in zip(corpus, rows, strict=True)}, self.tokenizer)
 
     def rows(self, rows: list[Any], objective: Objective) -> Corpus:
+        """Tokenise rows of any layout, as the objective takes them."""
         settings = with_attempts_for(objective, self._settings)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the corpus keeps its files mapped
             corpus = read_for([self.source], data.prepare, settings, self.tokenizer, rows=rows, cache=Path(scratch))
