@@ -55,7 +55,7 @@ def test_batching_equals_whole_passes_on_each_sequence(architecture, monkeypatch
     assert len({len(tokens) for tokens in expected.values()}) > 1
     assert drafts_of(engine, prompts=prompts) == expected
     # So few rows that prompts join while others are half answered.
-    monkeypatch.setitem(continuous._MOST_ROWS, "cpu", 7)
+    monkeypatch.setitem(continuous.MOST_ROWS, "cpu", 7)
     assert drafts_of(engine, prompts=prompts) == expected
     assert torch.equal(torch.get_rng_state(), state)
     assert drafts_of(engine, prompts=prompts, seed=1) != expected

@@ -42,8 +42,8 @@ def test_replayed_steps_give_the_plain_answers_as_rows_come_and_go(architecture,
         return lambda: replays.append(1) or replay()
 
     monkeypatch.setattr(graphs, "capture", counted)
-    monkeypatch.setattr(continuous, "_GRAPH_GROWTH", 8)
-    monkeypatch.setattr(continuous, "_MOST_ROWS", {"cpu": most_rows, "cuda": most_rows})
+    monkeypatch.setattr(continuous, "_BLOCK_TOKENS", {"cpu": 4, "cuda": 4})
+    monkeypatch.setattr(continuous, "MOST_ROWS", {"cpu": most_rows, "cuda": most_rows})
     found, expected = both_ways(architecture, device, monkeypatch)
     assert found == expected
     assert len({len(tokens) for tokens in found.values()}) > 2

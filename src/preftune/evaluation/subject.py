@@ -104,15 +104,17 @@ class Subject:
         drafts: Sequence[Sample | None] = (),
         title: str = "",
     ) -> list[Sample]:
-        """Give one answer to each prompt. One whose thought is cut off is sampled again with more tokens.
+        """Give one answer to each prompt. One whose thought is cut off goes on to a higher limit.
 
         `number` picks the random stream. `drafts` are another model's greedy answers, which this one may share.
         """
         found = self._unchanged(prompts, drafts) if sampling.temperature == 0 else {}
         lacking = [place for place in range(len(prompts)) if place not in found]
         count, limit = len(lacking), sampling.max_tokens if sampling.is_fixed else self._first_limit(prompts, sampling)
+        unfinished: dict[tuple[int, int], Any] = {}
         while lacking:
-            sampler, requests = self.sampler_for(sampling, limit), [Request(prompts[at], (number,)) for at in lacking]
+            sampler = replace(self.sampler_for(sampling, limit), unfinished=unfinished)
+            requests = [Request(prompts[at], (number,)) for at in lacking]
             for place, (answer,) in zip(
                 lacking, sampler.answers(self.weights, requests, self.journal, title), strict=True
             ):
@@ -121,6 +123,10 @@ class Subject:
                 break
             lacking = [at for at in lacking if _thought_took_its_room(found[at], sampler, sampling.max_tokens)]
             limit = min(GROWTH * limit, MOST_TOKENS)
+            for others in world.all_gather(unfinished) if lacking else ():  # another process may go on with one
+                unfinished |= {
+                    key: one for key, one in others.items() if len(one.tokens) >= sampler.settings.max_tokens
+                }
             if sampling.temperature == 0 and 2 * len(lacking) > count:
                 self._thinking_limits[sampling.max_tokens] = limit
         return [found[place] for place in range(len(prompts))]

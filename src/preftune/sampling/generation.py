@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from preftune.core.user_code import described
 from preftune.data.io.values import common_prefix_length
 from preftune.models.architecture import unwrapped
 from preftune.models.precision import autocast
+from preftune.models.private.torch import without_fsdp_hooks
 from preftune.sampling.choosing import choose_tokens
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.decoding import Decoder, Row
@@ -33,6 +35,7 @@ from preftune.sampling.episodes.episode import Episode
 from preftune.sampling.stop_texts import StopTexts
 from preftune.scoring.engine import Engine
 from preftune.scoring.kernels.cpu.matmul import reordered_weights
+from preftune.scoring.kernels.experts import experts_cast_once
 from preftune.scoring.memory import is_out_of_memory
 
 # New prompts wait until this share of the rows has left, since each admission is a pass of its own.
@@ -96,14 +99,17 @@ def generate(
     play: Callable[[int], Episode] | None = None,
     stop_texts: StopTexts = StopTexts(),  # noqa: B008
     until: Callable[[Generation], bool] | None = None,
+    begun: Mapping[tuple[int, int], Generation] | None = None,
 ) -> None:
-    """A request is a prompt and the numbers of its answers. `deliver` gets each as it ends, under autocast.
+    """Sample answers to requests, each a prompt and the numbers of its answers. A sharded engine must be gathered.
 
-    With `play`, which begins an episode for a request's place, each answer is an episode.
-    `until` sees an answer after each token, and cuts it off there by returning True.
+    `deliver` gets each answer as it ends, under autocast. With `play`, which begins an episode for a request's index,
+    each answer is an episode. `until` sees an answer after each token, and cuts it off there by returning True.
+    `begun` has answers that a lower limit cut off, by request and number. They go on from where they stopped.
     """
-    with _decoder(engine) as decoder, reordered_weights():
-        scheduler = _Scheduler(engine, decoder, requests, settings, play)
+    model = engine.scorer
+    with without_fsdp_hooks(model), experts_cast_once(model), _decoder(engine) as decoder, reordered_weights():
+        scheduler = _Scheduler(engine, decoder, requests, settings, play, begun or {})
         while scheduler.has_work:
             if reason := must_stop():
                 raise Interrupted(reason)
@@ -130,11 +136,16 @@ class _Scheduler:
         requests: Sequence[tuple[Example, Sequence[int]]],
         settings: SampleConfig,
         play: Callable[[int], Episode] | None,
+        cut_off: Mapping[tuple[int, int], Generation],
     ) -> None:
+        self._cut_off = cut_off
         self._engine, self._decoder, self._requests, self._settings = engine, decoder, requests, settings
         self._play, self._peak_rows, self._most_rows = play, 0, sys.maxsize
+        if not play:  # an episode's context is known only once its environment has started
+            decoder.expect([example for example, _ in requests])
+        self._expects_contexts = bool(play)
         # The longest first: neighbours then need little padding, and a lack of memory shows at once.
-        self._places = deque(sorted(range(len(requests)), key=lambda place: -len(requests[place][0].prompt)))
+        self._places = deque(sorted(range(len(requests)), key=lambda place: decoder.prefixes.order(requests[place][0])))
         self._begun: deque[list[Generation]] = deque()  # by request. Their environments start side by side
         self._waiting: deque[list[_Decoding]] = deque()
         self._paused: list[_Decoding] = []
@@ -148,8 +159,10 @@ class _Scheduler:
         """One pass of the model, and the rows that are to choose a token after it."""
         decoder, peak = self._decoder, self._peak_rows
         groups = self._next_groups() if len(decoder.rows) <= (1 - _REFILL_AFTER) * peak or peak < 2 else []
+        if not groups:
+            self._set_aside_overflow()
         rows: list[Any] = [row for group in groups for row in group] or list(decoder.rows)
-        choosing = [n for n, row in enumerate(rows) if not (row.lead if groups else row in self._paused)]
+        choosing = [n for n, row in enumerate(rows) if not (row.tokens if groups else row in self._paused)]
         if not groups and not choosing:
             pending = [row.generation.episode.waiting for row in self._paused if row.generation.episode]
             wait(list(filter(None, pending)), _POLL_SECONDS, FIRST_COMPLETED)
@@ -171,6 +184,15 @@ class _Scheduler:
         if len(choosing) < len(rows):
             rows, logits = [rows[n] for n in choosing], logits[choosing]
         return (rows, logits) if rows else None
+
+    def _set_aside_overflow(self) -> None:
+        """Take rows out of a full cache. They join again before any new prompt, and their tokens are fed anew."""
+        rows: list[Any]
+        while rows := self._decoder.overflow():
+            self._decoder.drop(rows)
+            prompt = replace(rows[0].prompt)  # a copy, since other rows may still follow the one that is held
+            if writing := [replace(row, prompt=prompt, fed=0) for row in rows if row not in self._paused]:
+                self._waiting.appendleft(writing)
 
     def _start_again(self, rows: list[_Decoding]) -> None:
         """With half as many rows at a time. No answer loses a token."""
@@ -220,7 +242,8 @@ class _Scheduler:
                 kept = common_prefix_length(cached, episode.context[:-1])
                 row.skipped += max(row.shared - kept, 0)
                 row.fed = kept - row.shared
-                row.tokens = row.lead = episode.context[row.shared :]
+                row.lead = episode.context[row.shared :]
+                row.tokens = list(row.lead)
             else:
                 self._waiting.append(self._restarted(row))
         return ended
@@ -248,6 +271,8 @@ class _Scheduler:
     def _groups_of_next_request(self) -> list[list[_Decoding]]:
         while self._places and sum(map(len, self._begun)) < (_EPISODES_AHEAD if self._play else 1):
             self._begun.append(self._begin(self._places.popleft()))
+        if self._expects_contexts:
+            self._expect_contexts()
         generations = self._begun.popleft()
         example = self._requests[generations[0].request][0]
         contexts = []
@@ -258,7 +283,9 @@ class _Scheduler:
                 contexts.append(episode.context)
         if not contexts:
             own = replace(example)  # a copy, since decoders tell prompts apart by identity
-            return [[_Decoding(own, generation=generation) for generation in generations]]
+            rows = [_Decoding(own, generation=generation) for generation in generations]
+            fresh = [row for row in rows if not row.generation.tokens]
+            return [*filter(None, [fresh]), *(self._restarted(row) for row in rows if row.generation.tokens)]
         shared = min(common_prefix_length(contexts[0], context) for context in contexts)
         joins = shared and self._decoder.extends and not self._engine.scorer.rope
         groups: dict[tuple[int, ...], list[_Decoding]] = {}
@@ -268,11 +295,23 @@ class _Scheduler:
             group.append(_Decoding(prompt, context[len(ids) :], generation=generation, lead=context[len(ids) :]))
         return list(groups.values())
 
+    def _expect_contexts(self) -> None:
+        """Tell the decoder how the first episodes begin, which shows the system prompt and tools that all share."""
+        self._expects_contexts, contexts = False, []
+        for first, *_ in self._begun:
+            assert first.episode is not None
+            first.episode.settle()
+            contexts.append(replace(self._requests[first.request][0], prompt=np.array(first.episode.context, np.int32)))
+        self._decoder.expect(contexts)
+
     def _begin(self, place: int) -> list[Generation]:
         (example, numbers), context = self._requests[place], self._engine.spec.source.context
         room = min(self._settings.max_tokens, (context or 2**62) - len(example.prompt))
         generations = []
         for number in numbers:
+            if (earlier := self._cut_off.get((place, number))) and len(earlier.tokens) < room:
+                generations.append(replace(deepcopy(earlier), request=place, room=room))
+                continue
             episode = self._play(place) if self._play else None
             seed = _seed(episode.key if episode else prompt_key(example.prompt), number, self._settings.seed)
             generations.append(Generation(place, number, room, np.random.default_rng(seed % 2**64), episode=episode))
@@ -306,6 +345,7 @@ def _extend(rows: list[_Decoding], logits: Tensor, filters: Filters, guide: Guid
         raise GenerationError("The model cannot generate: its logits are not finite.")
     chosen = choose_tokens(logits, [row.generation.stream for row in rows], filters)
     for row, token, entropy in zip(rows, *chosen, strict=True):
+        row.tokens.append(token)
         row.generation.tokens.append(token)
         row.generation.entropy += entropy
     revised = []
@@ -317,9 +357,8 @@ def _extend(rows: list[_Decoding], logits: Tensor, filters: Filters, guide: Guid
             while (revision := guide.revise(generation)) is not None:
                 generation.tokens[revision[0] :] = [revision[1]]
                 del generation.candidates[len(generation.tokens) :]
+                row.tokens = row.lead + generation.tokens[row.kept :]
             revised += [row] * (len(generation.tokens) < length)
-    for row in rows:
-        row.tokens = row.lead + row.generation.tokens[row.kept :]
     return revised
 
 

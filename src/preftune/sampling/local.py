@@ -30,6 +30,8 @@ class LocalSampler(Sampler):
             sample = sample or self.decoded(requests[one.request].prompt, one.tokens)
             deliver(one.request, one.number, replace(sample, entropy=one.entropy / len(sample.tokens)))
             advance()
+            if self.unfinished is not None and not sample.ended and not one.episode:
+                self.unfinished[requests[one.request].prompt.key, one.number] = one
 
         def is_enough(one: Generation) -> bool:
             """Look at a long answer less often, since each look decodes all of it."""
@@ -39,4 +41,10 @@ class LocalSampler(Sampler):
         prompts = [(prompt.example, numbers) for prompt, numbers in requests]
         play = (lambda place: self.episode(requests[place].prompt)) if self.environment else None
         rules = self.guide, self.must_stop, play, self.stop_texts, is_enough if self.until else None
-        generate(model, prompts, finish, self.settings, self.stops, *rules)
+        begun = {
+            (index, number): earlier
+            for index, (prompt, numbers) in enumerate(requests)
+            for number in numbers
+            if (earlier := (self.unfinished or {}).get((prompt.key, number)))
+        }
+        generate(model, prompts, finish, self.settings, self.stops, *rules, begun)

@@ -72,6 +72,9 @@ class Sampler(ABC):
     splitter: ThoughtSplitter | None = field(default=None, kw_only=True)  # by default, for the tokenizer's template
     # Whether an unfinished answer already shows what is wanted of it. Only the sampler in this process stops for that.
     until: Callable[[Prompt, Sample], bool] | None = field(default=None, kw_only=True)
+    # Where the built-in decoder keeps answers that `max_tokens` cut off, by their prompt's key and their number. A copy
+    # of this sampler with a higher limit, and otherwise the same settings and weights, goes on with them.
+    unfinished: dict[tuple[int, int], Any] | None = field(default=None, kw_only=True)
     announce: Callable[[], object] = field(default=lambda: None, kw_only=True)  # called before anything is sampled
 
     def __post_init__(self) -> None:

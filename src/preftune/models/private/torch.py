@@ -52,6 +52,29 @@ def has_hooks(part: nn.Module | Tensor) -> bool:
     return any((part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks))
 
 
+@contextmanager
+def without_fsdp_hooks(root: nn.Module) -> Iterator[None]:
+    """Take FSDP2's forward hooks off a model whose weights are gathered, for passes without gradient.
+
+    They then have nothing to do, yet they wait on streams of their own, which a CUDA graph cannot capture.
+    """
+    tables = [table for module in root.modules() for table in (module._forward_pre_hooks, module._forward_hooks)]
+    before = [(table, table.copy()) for table in tables if any(map(_is_fsdp_hook, table.values()))]
+    for table, hooks in before:
+        for key in (key for key, hook in hooks.items() if _is_fsdp_hook(hook)):
+            del table[key]
+    try:
+        yield
+    finally:
+        for table, hooks in before:  # in their old order
+            table.clear()
+            table.update(hooks)
+
+
+def _is_fsdp_hook(hook: Any) -> bool:
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp")
+
+
 def local_slices(sharded: Any) -> tuple[slice, ...]:
     """Where this process's part of a DTensor lies, as torch's checkpoints find it."""
     (chunk,) = sharded.__create_chunk_list__()

@@ -9,6 +9,10 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from preftune.core.types import Example
+from preftune.sampling.decoding.prefixes import Prefixes
+
+MOST_ROWS = {"cuda": 256, "cpu": 128}  # in one step
+GPU_CACHE_SHARE = 0.7  # of the memory that is free when sampling begins
 
 
 @dataclass(eq=False)
@@ -34,6 +38,14 @@ class Decoder(ABC):
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
+        self.prefixes = Prefixes()
+
+    def expect(self, prompts: Sequence[Example]) -> None:  # noqa: B027
+        """Take note of the prompts to come. A decoder that can hold a shared prefix once then sets `prefixes`."""
+
+    def overflow(self) -> list[Row]:
+        """Return rows of one prompt that must leave before the next step. Only a decoder that `extends` has any."""
+        return []
 
     @abstractmethod
     def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
@@ -52,4 +64,6 @@ class Decoder(ABC):
         self.rows = []
 
     def drop(self, rows: Sequence[Row]) -> None:
-        self.rows = [row for row in self.rows if row not in rows]
+        """Let go of these rows."""
+        gone = set(rows)
+        self.rows = [row for row in self.rows if row not in gone]

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from preftune.core.pictures import model_ids
 from preftune.core.types import Example
-from preftune.sampling.decoding import Decoder, Row
+from preftune.models.architecture import dimensions
+from preftune.sampling.decoding import MOST_ROWS, Decoder, Row
+from preftune.sampling.decoding.cache import cache_budget
 from preftune.scoring.engine import Engine
 
-_MOST_ROWS, _MOST_CACHED_TOKENS = 32, 32768
+_MOST_ROWS, _MOST_CACHED_TOKENS = 32, 32768  # where the free memory is not known
+_MOST_PROMPT_TOKENS = 32768  # in the one pass that computes all prompts
 _CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
@@ -30,14 +33,23 @@ class _Batched(Decoder):
     def __init__(self, model: Any, engine: Engine) -> None:
         super().__init__()
         self._model, self._device, self._pictures = model, engine.device, engine.scorer.pictures
+        self._most_rows, self._most_tokens = _MOST_ROWS, _MOST_CACHED_TOKENS
+        if self._device.type == "cuda":
+            # Every layer counts as attention. In a hybrid, that leaves most of the budget to the recurrent states.
+            size = dimensions(engine.spec.source.config)
+            for_a_token = 2 * size.layers * size.key_width * engine.scorer.dtype.itemsize
+            self._most_rows = MOST_ROWS["cuda"]
+            self._most_tokens = max(cache_budget(engine) // for_a_token, _MOST_CACHED_TOKENS)
 
     def _shown(self, prompts: Sequence[Example], ids: Tensor) -> dict[str, Any]:
         pictures = [picture for example in prompts for picture in example.pictures]
         return self._pictures.plain_inputs(pictures, ids) if self._pictures and pictures else {}
 
     def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
-        longest = max(len(group[0].prompt.prompt) for group in groups) + most_tokens
-        return not self.rows and sum(map(len, groups)) <= min(_MOST_ROWS, _MOST_CACHED_TOKENS // longest)
+        longest = max(len(group[0].prompt.prompt) for group in groups)
+        if self.rows or len(groups) * longest > _MOST_PROMPT_TOKENS:
+            return False
+        return sum(map(len, groups)) <= min(self._most_rows, self._most_tokens // (longest + most_tokens))
 
 
 class CachedDecoder(_Batched):

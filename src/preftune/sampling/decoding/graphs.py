@@ -51,11 +51,15 @@ class StepGraph:
                 return expected
         except Exception as error:  # of any kind, and a lack of memory too: the plain step has just worked
             fault = first_line(error)
-        _failed.add(self._model)
         torch.clear_autocast_cache()  # a cast that was only captured holds no values
-        fault = fault or "their logits differ from the plain ones"
-        log.info(f"Sampling without CUDA graphs, which is slower: {fault}.")
+        self.give_up(fault or "their logits differ from the plain ones")
         return expected
+
+    def give_up(self, reason: str) -> None:
+        """Use no graph for this model from now on, and say so once."""
+        if self.works:
+            _failed.add(self._model)
+            log.info(f"Sampling without CUDA graphs, which is slower: {reason}.")
 
 
 def _repeats(replay: Work, expected: Tensor) -> bool:

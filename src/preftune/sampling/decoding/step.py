@@ -1,168 +1,153 @@
-"""One step of the continuous decoder: its layout, which the host makes, and its attention over the cache."""
+"""The device's side of a decoding step: attention over the cache, without gathering its keys into one tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from preftune.core.types import Example
-from preftune.sampling.decoding import Row
-from preftune.scoring.kernels.attention.options import Window
+from preftune.sampling.decoding.cache import Layer
+from preftune.sampling.decoding.layout import COLUMNS, Run, Sizes
+from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 
 _MOST_QUERIES = 256  # of one row, in one product
-
-
-class Store:
-    """One layer's keys and values, each as [slots, heads, tokens, width]."""
-
-    def __init__(self, key: Tensor, value: Tensor) -> None:
-        self.parts = [x.new_zeros((0, x.shape[1], 0, x.shape[3])) for x in (key, value)]
-
-    def reserve(self, slots: int, tokens: int) -> None:
-        held, _, length, _ = self.parts[0].shape
-        if slots > held or tokens > length:
-            more = 0, 0, 0, max(tokens - length, 0), 0, 0, 0, max(slots - held, 0)
-            self.parts = [F.pad(part, more) for part in self.parts]
-
-    def move(self, source: int, target: int, tokens: int) -> None:
-        for part in self.parts:
-            part[target, :, :tokens] = part[source, :, :tokens]
-
-
-class Run(NamedTuple):
-    """Tokens of one row that go in together."""
-
-    row: int
-    slot: int  # of its prompt
-    shared: int
-    own: slice  # among the row's tokens
-    among: slice  # the step's
-
-
-class Sizes(NamedTuple):
-    rows: int
-    prompts: int
-    seats: int  # rows of one prompt
-    longest_prompt: int
-    longest_answer: int
-
-
-class Layout:
-    """Each row's last token, and then any others that the cache lacks, such as a tool's result.
-
-    The last tokens of a prompt's rows sit side by side, and read its keys in one product.
-    """
-
-    def __init__(self, rows: Sequence[Row], prompts: Sequence[Example], offsets: Mapping[Example, int]) -> None:
-        slot_of, seats_taken = {example: slot for slot, example in enumerate(prompts)}, [0] * len(prompts)
-        entries = []
-        for row in rows:
-            slot, offset = slot_of[row.prompt], offsets.get(row.prompt, 0)
-            entries.append((row.tokens[-1], offset, row.shared, len(row.tokens) - 1, slot, seats_taken[slot]))
-            seats_taken[slot] += 1
-        longest = max(row.shared for row in rows), max(len(row.tokens) for row in rows)
-        self.sizes = Sizes(len(rows), len(prompts), max(seats_taken), *longest)
-        self.runs: list[Run] = []
-        for number, row in enumerate(rows):
-            for start in range(row.fed, len(row.tokens) - 1, _MOST_QUERIES):
-                stop = min(start + _MOST_QUERIES, len(row.tokens) - 1)
-                among = slice(len(entries), len(entries) + stop - start)
-                self.runs.append(Run(number, slot_of[row.prompt], row.shared, slice(start, stop), among))
-                entries += [(row.tokens[at], entries[number][1], row.shared, at, 0, 0) for at in range(start, stop)]
-        # For each token: its id, its position less its depth, its prompt's length, its place after that, slot and seat.
-        self.table = np.array(entries, np.int64).T
-
-    def pad_to(self, sizes: Sizes) -> None:
-        """Idle rows take one more seat, and write to slots of the cache that no row has."""
-        idle = np.zeros((len(self.table), sizes.rows - self.sizes.rows), np.int64)
-        idle[-1] = sizes.seats
-        self.table, self.sizes = np.hstack([self.table, idle]), sizes._replace(seats=sizes.seats + 1)
 
 
 class Step:
     """A layout on the device. It reads no value back, so that a CUDA graph can replay it on another table."""
 
-    def __init__(self, table: Tensor, sizes: Sizes, runs: Sequence[Run]) -> None:
-        self.tokens, self.all_depths = table[0], table[2] + table[3]
-        self.positions, self.depths = self.all_depths + table[1], self.all_depths[: sizes.rows]
-        self._prompt_lengths, self._places, self._slots, self._seats = table[2:, : sizes.rows]
-        self._rows, self._runs = torch.arange(sizes.rows, device=table.device), runs
-        self._grid = sizes.prompts, sizes.seats
-        self._longest_prompt, self._longest_answer = sizes.longest_prompt, sizes.longest_answer
+    def __init__(self, table: Tensor, sizes: Sizes, runs: Sequence[Run], block_tokens: int) -> None:
+        first = sizes.rows * sizes.row_blocks
+        of_row, of_block, columns = table.tensor_split([first, first + 2 * sizes.blocks])
+        self._blocks_of_row, columns = of_row.view(sizes.rows, -1), columns.view(COLUMNS, -1)
+        self._row_of_block, self._index_of_block = of_block.view(2, -1)
+        self.tokens, self.all_depths = columns[0], columns[2:5].sum(0)
+        self.positions = self.all_depths + columns[1]
+        self._written = columns[5], columns[4] % block_tokens
+        self._in_prefix, self._in_prompt = columns[2:4, : sizes.rows, None]
+        self._sizes, self._runs = sizes, runs
+        self._widths = [sizes.longest_prefix, sizes.longest_prompt, sizes.row_blocks * block_tokens]
+        self._seatings = [
+            _Seating(*columns[6:8, : sizes.rows], sizes.prefixes, sizes.prefix_seats),
+            _Seating(*columns[8:10, : sizes.rows], sizes.prompts, sizes.prompt_seats),
+        ]
         self._hidden = cache(self._mask)
 
     def _mask(self, window: Window | None) -> Tensor:
-        """[rows, 1, 1, the longest prompt and then the longest answer]: the keys that a row does not see."""
-        lengths, depths = self._prompt_lengths[:, None], self.depths[:, None]
-        in_prompt, in_answer = (
-            torch.arange(n, device=depths.device) for n in (self._longest_prompt, self._longest_answer)
-        )
-        keys = torch.cat([in_prompt.where(in_prompt < lengths, depths + 1), lengths + in_answer], 1)
-        return ((keys > depths) | (keys < (0 if window is None else window.first_seen(depths))))[:, None, None]
+        """Return the keys that each row does not see, as [rows, 1, 1, keys of prefix, prompt and answer]."""
+        depths = self.all_depths[: self._sizes.rows, None]
+        prefix, prompt, answer = (torch.arange(width, device=depths.device) for width in self._widths)
+        key_depths = [
+            prefix.where(prefix < self._in_prefix, depths + 1),
+            (self._in_prefix + prompt).where(prompt < self._in_prompt, depths + 1),
+            self._in_prefix + self._in_prompt + answer,
+        ]
+        return _unseen(torch.cat(key_depths, 1), depths, window)
 
     def attend(
-        self,
-        layers: Iterator[tuple[Store, Store]],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        _: object,
-        *,
-        scale: float | None,
-        window: Window | None,
-        softcap: float | None,
-        sinks: Tensor | None,
+        self, layers: Iterator[Layer], query: Tensor, key: Tensor, value: Tensor, _: object, **given: Any
     ) -> Tensor:
-        """As `TreeAttention`."""
-        (prompts, answers), count = next(layers), len(self._rows)
-        for part, given in zip(answers.parts, (key, value), strict=True):
-            part[self._rows, :, self._places] = given[0, :, :count].transpose(0, 1).to(part.dtype)
-            for run in self._runs:
-                part[run.row, :, run.own] = given[0, :, run.among]
-        shared = [part[: self._grid[0], :, : self._longest_prompt] for part in prompts.parts]
-        own = [part[:count, :, : self._longest_answer] for part in answers.parts]
-        queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1)).to(own[0].dtype)
-
-        def weights_of(scores: Tensor, hidden: Tensor) -> Tensor:
-            """Both as [queries, key heads, queries a key head, keys]."""
-            scores = scores * (queries.shape[-1] ** -0.5 if scale is None else scale)
-            if softcap is not None:
-                scores = softcap * torch.tanh(scores / softcap)
-            weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
-            if sinks is not None:
-                weights *= torch.sigmoid(scores.logsumexp(-1) - sinks.float().view(scores.shape[1:3]))[..., None]
-            return weights.to(queries.dtype)
-
-        last = queries[:count]
-        scores = self._by_prompt(last, shared[0].mT, matmul_in_fp32), matmul_in_fp32(last, own[0].mT)
-        weights = weights_of(torch.cat(scores, -1), self._hidden(window))
-        on_prompt, on_answer = weights.split([self._longest_prompt, self._longest_answer], -1)
-        outputs = [self._by_prompt(on_prompt, shared[1], torch.matmul) + on_answer @ own[1]]
+        """Write the step's keys and values into the next layer's cache, and attend as `TreeAttention` does."""
+        layer, (blocks, indices) = next(layers), self._written
+        for part, new in zip(layer.answers.parts, (key, value), strict=True):
+            part[blocks, :, indices] = new[0].transpose(0, 1).to(part.dtype)
+        queries, options = grouped_queries(query, layer), attention_options(query, given)
+        outputs = [self._attend_last(queries[: self._sizes.rows], layer, options)]
         for run in self._runs:
+            in_prefix, own = min(run.slots.prefix_length, run.shared), self._blocks_of_row[run.row]
             keys, values = (
-                torch.cat([first[run.slot, :, : run.shared], second[run.row, :, : run.own.stop]], 1)
-                for first, second in zip(shared, own, strict=True)
+                torch.cat(
+                    [
+                        *([prefixes[run.slots.prefix, :, :in_prefix]] if in_prefix else []),
+                        prompts[run.slots.prompt, :, : run.shared - in_prefix],
+                        answers[own].transpose(0, 1).flatten(1, 2)[:, : run.length],
+                    ],
+                    1,
+                )
+                for prefixes, prompts, answers in zip(*(store.parts for store in layer), strict=True)
             )
-            depths, seen = self.all_depths[run.among, None], torch.arange(keys.shape[1], device=keys.device)
-            hidden = (seen > depths) | (seen < (0 if window is None else window.first_seen(depths)))
-            by_head = queries[run.among].transpose(0, 1)
-            run_scores = matmul_in_fp32(by_head.flatten(1, 2), keys.mT).unflatten(1, by_head.shape[1:3])
-            weights = weights_of(run_scores.transpose(0, 1), hidden[:, None, None])
-            outputs.append(torch.einsum("qhgk,hkw->qhgw", weights, values))
+            outputs.append(attend_in_order(queries[run.among], keys, values, options))
         return torch.cat(outputs).flatten(1, 2)[None]
 
-    def _by_prompt(self, rows: Tensor, matrices: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """[rows, key heads, queries a key head, n], each times its prompt's [key heads, n, m]."""
-        (prompts, seats), (_, heads, group, width) = self._grid, rows.shape
-        grid = rows.new_zeros((prompts, heads, seats, group, width))
-        grid[self._slots, :, self._seats] = rows
-        return matmul(grid.flatten(2, 3), matrices).unflatten(2, (seats, group))[self._slots, :, self._seats]
+    def _attend_last(self, queries: Tensor, layer: Layer, options: AttentionOptions) -> Tensor:
+        """Attend from each row's last token. Each slot and each block of the cache is read once, where it lies."""
+        shared = [
+            (seating, *(part[: seating.slots, :, :width] for part in store.parts))
+            for seating, store, width in zip(self._seatings, layer, self._widths, strict=False)
+            if width
+        ]
+        own_keys, own_values = (part[: self._sizes.blocks] for part in layer.answers.parts)
+        by_block = matmul_in_fp32(queries[self._row_of_block], own_keys.mT)
+        scores = [seating.times(queries, keys.mT, matmul_in_fp32) for seating, keys, _ in shared]
+        scores.append(by_block[self._blocks_of_row].permute(0, 2, 3, 1, 4).flatten(3))
+        weights = _weights(torch.cat(scores, -1), self._hidden(options.window), options).to(queries.dtype)
+        *on_shared, on_own = weights.split([width for width in self._widths if width], -1)
+        on_blocks = on_own.unflatten(3, (self._sizes.row_blocks, -1))[self._row_of_block, :, :, self._index_of_block]
+        on_blocks[0].zero_()  # so that the padding in a row's table adds nothing
+        # Gathered and summed, since adding into each row with atomics would round differently each time.
+        output = (on_blocks @ own_values)[self._blocks_of_row].sum(1)
+        for (seating, _, values), on_slot in zip(shared, on_shared, strict=True):
+            output = output + seating.times(on_slot, values, torch.matmul)
+        return output.to(queries.dtype)
+
+
+class _Seating:
+    """The rows that read one slot sit side by side, so that they read it in one product."""
+
+    def __init__(self, slot_of_row: Tensor, seat_of_row: Tensor, slots: int, seats: int) -> None:
+        self._slot_of_row, self._seat_of_row, self.slots, self._seats = slot_of_row, seat_of_row, slots, seats
+
+    def times(self, rows: Tensor, matrices: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        """Multiply [rows, key heads, queries a key head, n], each by its slot's [key heads, n, m]."""
+        _, heads, group, width = rows.shape
+        grid = rows.new_zeros((self.slots, heads, self._seats, group, width))
+        grid[self._slot_of_row, :, self._seat_of_row] = rows
+        products = matmul(grid.flatten(2, 3), matrices).unflatten(2, (self._seats, group))
+        return products[self._slot_of_row, :, self._seat_of_row]
+
+
+def attention_options(query: Tensor, given: dict[str, Any]) -> AttentionOptions:
+    """Return the options that a layer passes to its attention function, with the default scale filled in."""
+    scale = query.shape[-1] ** -0.5 if given["scale"] is None else given["scale"]
+    return AttentionOptions(**given | {"scale": scale})
+
+
+def grouped_queries(query: Tensor, layer: Layer) -> Tensor:
+    """Return [1, heads, tokens, width] as [tokens, key heads, queries a key head, width], in the cache's dtype."""
+    keys = layer.answers.parts[0]
+    return query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
+
+
+def attend_in_order(queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+    """Attend causally from the last tokens of one sequence, whose keys and values are [heads, tokens, width]."""
+    outputs, arange = [], partial(torch.arange, device=keys.device)
+    for start in range(0, len(queries), _MOST_QUERIES):
+        by_head = queries[start : start + _MOST_QUERIES].transpose(0, 1)
+        first = keys.shape[1] - len(queries) + start
+        stop = first + by_head.shape[1]
+        scores = matmul_in_fp32(by_head.flatten(1, 2), keys[:, :stop].mT).unflatten(1, by_head.shape[1:3])
+        hidden = _unseen(arange(stop), arange(first, stop)[:, None], options.window)
+        weights = _weights(scores.transpose(0, 1), hidden, options).to(values.dtype)
+        outputs.append(torch.einsum("qhgk,hkw->qhgw", weights, values[:, :stop]))
+    return torch.cat(outputs)
+
+
+def _unseen(key_depths: Tensor, depths: Tensor, window: Window | None) -> Tensor:
+    return ((key_depths > depths) | (key_depths < (0 if window is None else window.first_seen(depths))))[:, None, None]
+
+
+def _weights(scores: Tensor, hidden: Tensor, options: AttentionOptions) -> Tensor:
+    """Turn scores into weights, overwriting them. Both are [queries, key heads, queries a key head, keys]."""
+    scores = scores.mul_(options.scale)
+    if options.softcap is not None:
+        scores = options.softcap * torch.tanh(scores / options.softcap)
+    weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+    if options.sinks is not None:
+        weights *= torch.sigmoid(scores.logsumexp(-1) - options.sinks.float().view(scores.shape[1:3]))[..., None]
+    return weights
 
 
 def matmul_in_fp32(left: Tensor, right: Tensor) -> Tensor:

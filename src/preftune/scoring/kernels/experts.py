@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -40,6 +41,19 @@ def group_experts(model: nn.Module, dispatch: Dispatch | None = None) -> Callabl
     return replace_inner_forwards(forwards)
 
 
+@contextmanager
+def experts_cast_once(model: nn.Module) -> Iterator[None]:
+    """Keep each stack's cast to the compute dtype, for passes without gradient between which no weight changes."""
+    stacks = [module for module in model.modules() if hasattr(module, "num_experts")]
+    for experts in stacks:
+        vars(experts)["preftune_casts"] = {}
+    try:
+        yield
+    finally:
+        for experts in stacks:
+            del vars(experts)["preftune_casts"]
+
+
 def _pass_on(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
     return wrapper.base_layer(*args, **kwargs)
 
@@ -54,12 +68,15 @@ def _forward(
 ) -> Tensor:
     dtype, own = compute_dtype(hidden_states), slice(None)
     weights: dict[str, Any] = {}
+    casts: dict[str, Tensor] = getattr(experts, "preftune_casts", {})
     for name in own_parameters(experts):
         weight = getattr(experts, name)
         if isinstance(weight, DTensor):
             rank, weight = weight.device_mesh.get_local_rank(), weight.to_local()
             own = slice(rank * len(weight), (rank + 1) * len(weight))
-        weights[name] = None if weight is None else weight.to(dtype)
+        if weight is not None and name not in casts:
+            casts[name] = weight.to(dtype)
+        weights[name] = casts.get(name)
     factors: dict[str, list[Factors]] = {}
     for wrapper in adapters:
         for name in () if wrapper.disable_adapters or wrapper.merged else wrapper.active_adapters:
