@@ -53,7 +53,7 @@ def small_run(**settings):
 
 
 def a_shard_out_of_memory():
-    worker.train_short_of_memory(32, **small_run())
+    worker.train_short_of_memory(32, **small_run(parallel={"shard": 2}))
 
 
 def slow_tokenising_in_the_callers_group():

@@ -25,7 +25,7 @@ def on_two(tmp_path_factory):
     jobs = {name: ("train", lean | {"out": root / name, "parallel": split}) for name, split in LEAN.items()}
     jobs["stopped"] = "train_until_sigterm", lean | {"out": root / "resumed", "at_step": 1}
     jobs["resumed"] = "train", lean | {"out": root / "resumed", "resume": True}
-    jobs["experts"] = "train_loaded_experts", common | {"out": root / "experts"}
+    jobs["experts"] = "train_loaded_experts", common | {"out": root / "experts", "parallel": {"shard": 2}}
     whole = common | {"parallel": {"replicate": 2}}
     jobs["retry"] = "train_short_of_memory", whole | {"out": root / "retry", "most_tokens": 32}
     jobs["uncompiled"] = (

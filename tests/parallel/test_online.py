@@ -41,6 +41,7 @@ def launched(speaker, folder):
         jobs["tensor"] = settings["tensor"] | {"parallel": {"tensor": 2}}
         settings["broadcast"] = settings["tensor"]
         jobs["broadcast"] = settings["tensor"] | {"sample": settings["tensor"]["sample"] | {"weight_transfer": "nccl"}}
+        jobs["broadcast"] |= {"parallel": {"shard": 2}}
         calls = {"broadcast": "train_over_gloo"}
         jobs = {name: (calls.get(name, "train"), job | {"out": folder / name}) for name, job in jobs.items()}
         yield Launch(2, jobs, folder / "l"), settings

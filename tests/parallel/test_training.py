@@ -18,7 +18,7 @@ import preftune
 
 LAYOUTS = {
     "replicate": (2, {"replicate": 2}),
-    "shard": (2, {}),
+    "shard": (2, {"shard": 2}),
     "offload": (2, {"offload": True}),
     "tensor": (2, {"tensor": 2}),
     "sequence": (2, {"tensor": 2, "sequence": True}),

@@ -7,6 +7,7 @@ import transformers
 from own_model import OwnConfig, OwnModel
 
 import preftune
+from preftune.commands.plan import plan_lines
 from preftune.planning.hardware import Hardware, named_gpu
 from preftune.run import fitting
 
@@ -179,3 +180,54 @@ def test_train_takes_the_settings_that_were_planned(train, tiny_model, monkeypat
     assert (record["weights"], record["recompute"], record["compiled"]) == ("bf16", True, False)
     assert record["planned_memory"] < tight
     assert "held in bf16" in caplog.text
+
+
+def test_a_model_that_fits_is_replicated_unless_the_user_or_the_optimiser_says_otherwise(plan):
+    def layout(*arguments):
+        decided = plan(*arguments, "--gpu", "H100", "--gpus", "8")["decided"]
+        return {key: value for key, value in decided.items() if key.startswith("parallel")}
+
+    assert layout("8B", "lora.rank=16") == {"parallel.replicate": 8}
+    assert layout("8B") == layout("1B", "optim.name=adamw8bit") == {"parallel.shard": 8}
+    assert layout("1B", "parallel.shard=8") == {}
+
+
+@pytest.fixture
+def online_plan(folder):
+    """Prompts that share 3,000 tokens of instructions, and 8B with LoRA."""
+    rng = np.random.default_rng(0)
+    system = " ".join(rng.choice(tiny.WORDS, 3000))
+    rows = [{"prompt": f"{system} {' '.join(rng.choice(tiny.WORDS, 20))}"} for _ in range(64)]
+
+    def run(prompts, count, gpus=1, tokens=1000, **sample):
+        settings = {"model": str(folder / "8B"), "data": rows, "lora": {"rank": 16}, "eval": {"holdout": 0}}
+        settings |= {"train": {"batch_size": prompts, "max_steps": 100}, "judge": lambda prompt, answer: 0}
+        return preftune.plan(**settings, sample={"count": count, "max_tokens": tokens} | sample, gpu="H100", gpus=gpus)
+
+    return run
+
+
+def test_a_plan_counts_the_cache_and_the_waves_of_decoding(online_plan):
+    small, large = online_plan(8, 8), online_plan(64, 16)
+    token_bytes = 2 * 32 * 1024 * 2  # keys and values, in each layer, in bf16
+    assert (small["sampling"]["rows"], small["sampling"]["waves"], small["idle"]) == (64, 1, None)
+    assert small["sampling"]["cache_bytes"] == pytest.approx((3000 + 8 * 20 + 64 * 1000) * token_bytes, rel=0.01)
+    assert (large["sampling"]["rows"], large["sampling"]["waves"]) == (256, 4)
+    assert large["sampling"]["cache_bytes"] + 16e9 <= large["memory_bytes"] <= large["device"]["usable_bytes"]
+    assert "256 at a time, in 4 waves, with a cache of 34.0 GB" in next(
+        line for line in plan_lines(large) if line.startswith("Sampling")
+    )
+
+
+def test_vllm_needs_memory_for_its_own_weights_on_a_shared_gpu(online_plan):
+    shared, apart = (online_plan(16, 16, tokens=4000, engine="vllm", vllm={"devices": own}) for own in ([], [1]))
+    assert shared["sampling"]["engine"] == "vllm"
+    assert apart["sampling"]["cache_bytes"] - shared["sampling"]["cache_bytes"] == pytest.approx(18.7e9, rel=0.05)
+    assert ("vllm" in shared["memory_parts"], "vllm" in apart["memory_parts"]) == (True, False)
+
+
+def test_a_plan_says_when_a_batch_leaves_gpus_idle(online_plan, plan):
+    assert "leave 4 of the GPUs idle" in online_plan(1, 4, gpus=8)["idle"]
+    assert "only 8 answers at a time. Set train.batch_size=32" in online_plan(8, 8, gpus=8)["idle"]
+    assert online_plan(32, 8, gpus=8)["idle"] is None
+    assert "leaves 6 of the GPUs idle" in plan("1B", "--gpu", "H100", "--gpus", "8", "train.batch_size=2")["idle"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
 from preftune.config import Config
 from preftune.core.errors import InputError
@@ -11,6 +12,9 @@ from preftune.planning.hardware import named_gpu
 from preftune.run.settings import checked_settings
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.setup.arguments import InMemory
+
+if TYPE_CHECKING:
+    from preftune.planning.estimate import Plan
 
 FORMAT_VERSION = 1
 
@@ -31,6 +35,8 @@ def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float
 
     if hardware is not None:  # the device that the config names need not be here
         config = config.model_copy(update={"model": config.model.model_copy(update={"device": "cpu"})})
+        if config.sample.engine == "vllm":  # nor need vLLM, which a plan does not start
+            config = config.with_values(sample={"vllm": {"command": [sys.executable]}})
     inputs = read_inputs(config, objects, objective, gpus)
     hardware = hardware or local_hardware(inputs.policy.device)
     planner = Planner(inputs, hardware)
@@ -55,8 +61,41 @@ def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float
             "model.compile": found.compile,
             "model.recompute": found.recompute,
             "train.pack_tokens": found.budget.tokens,
+            **_layout(config, found),
         },
+        "sampling": _sampling(found),
+        "idle": _idle(found, inputs.config.train.batch_size),
     }
+
+
+def _layout(config: Config, found: Plan) -> dict[str, int]:
+    dims = found.workload.dims
+    if dims.processes == 1 or not config.parallel.is_open:
+        return {}
+    return {"parallel.replicate" if dims.keeps_model_whole else "parallel.shard": dims.processes}
+
+
+def _sampling(found: Plan) -> dict[str, Any] | None:
+    if (decoding := found.decoding) is None:
+        return None
+    return {name: getattr(decoding, name) for name in ("engine", "copies", "answers", "rows", "waves", "cache_bytes")}
+
+
+def _idle(found: Plan, batch_size: int) -> str | None:
+    """Return a sentence on GPUs that the batch leaves with no work or too little, if there are any."""
+    workload, decoding = found.workload, found.decoding
+    if workload.hardware.kind != "cuda":
+        return None
+    if workload.sampling is None and batch_size < (groups := workload.dims.data):
+        idle = (groups - batch_size) * workload.dims.processes // groups
+        return f"A batch of {batch_size} leaves {idle} of the GPUs idle. Set train.batch_size={groups} or more."
+    if workload.sampling is None or decoding is None or 2 * decoding.answers > decoding.answers_to_fill:
+        return None
+    fix = f"train.batch_size={-(-decoding.answers_to_fill // workload.sampling.answers)}"
+    if decoding.idle_copies:
+        idle = decoding.idle_copies * workload.sampling.gpus_per_server
+        return f"A step's {decoding.answers} answers leave {idle} of the GPUs idle while it samples. Set {fix}."
+    return f"Each GPU is mostly idle while it decodes only {decoding.rows} answers at a time. Set {fix} to use it."
 
 
 def plan_lines(result: dict[str, Any]) -> list[str]:
@@ -68,6 +107,7 @@ def plan_lines(result: dict[str, Any]) -> list[str]:
         f"where {_gb(device['usable_bytes'])} is safe to use",
         *(f"  {name:<12}{_gb(size):>9}" for name, size in result["memory_parts"].items()),
         f"Work: {result['steps']:,} step{'s' * (result['steps'] > 1)}, {result['tokens']:,} tokens",
+        *_sampling_lines(result),
         "Time: " + (" to ".join(map(_duration, result["seconds"])) if result["seconds"] else "name a --gpu to see it"),
         ("Planned with: " if result["fits"] else "That is with: ")
         + " ".join(f"{key}={str(value).lower()}" for key, value in result["decided"].items()),
@@ -77,6 +117,18 @@ def plan_lines(result: dict[str, Any]) -> list[str]:
     elif not result["fits"]:
         lines.append("No setting makes it fit: it needs more memory, more GPUs or a smaller model.")
     return lines
+
+
+def _sampling_lines(result: dict[str, Any]) -> list[str]:
+    lines = []
+    if sampling := result["sampling"]:
+        engine, waves = "vLLM" if sampling["engine"] == "vllm" else "the built-in decoder", sampling["waves"]
+        lines.append(
+            f"Sampling: {sampling['answers']:,} answers a step with {engine}, {sampling['rows']:,} at a time"
+            f"{' on each copy of the model' * (sampling['copies'] > 1)}, in {waves:,} wave{'s' * (waves > 1)}, "
+            f"with a cache of {_gb(sampling['cache_bytes'])} if all reach their limit"
+        )
+    return lines + ([result["idle"]] if result["idle"] else [])
 
 
 def _gb(size: float) -> str:

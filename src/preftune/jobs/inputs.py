@@ -80,7 +80,8 @@ class Job:
     def plan_with(self, config: Config, row: dict[str, Any]) -> None:
         """Plan the first run on a made-up row. The job's model is then loaded as that run will want it."""
         config = config.model_copy(update={"model": self.config.model})
-        self.policy = dry_run(config, replace(self.objects, rows=[row], validation_rows=None, judge=None)).policy
+        planned = dry_run(config, replace(self.objects, rows=[row], validation_rows=None, judge=None))
+        self.policy, self.config = planned.policy, self.config.with_values(parallel=planned.config.parallel)
         self.checks = find_checks(
             self.config, self.objects, self.start, self.tokenizer, self.prompts.corpus.prompt_keys
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from preftune.core.section import Section
 
@@ -13,7 +13,10 @@ class ParallelConfig(Section):
     replicate: int = Field(default=1, gt=0)
     """Copies of the model that each take their own examples. With `shard` above 1, hybrid sharding."""
     shard: int | None = Field(default=None, gt=0)
-    """Processes that each take their own examples and a shard of the weights. Default: all left over."""
+    """Processes that each take their own examples and a shard of the weights. Default: all left over.
+
+    With no `parallel` key set, a run replicates instead if the model fits.
+    """
     tensor: int = Field(default=1, gt=0)
     """Processes that split each layer's heads and MLP, and the vocabulary."""
     sequence: bool = False
@@ -28,6 +31,27 @@ class ParallelConfig(Section):
     """Of the `shard` processes, groups this large split each layer's experts and send tokens to them."""
     offload: bool = False
     """Keep sharded weights, gradients and optimiser state in CPU memory, and step there."""
+
+    # What a plan has made of a section with no key set. It is not stored, so a run resumes on any number of processes.
+    _replicates: bool | None = PrivateAttr(default=None)
+
+    @property
+    def is_open(self) -> bool:
+        """Return whether a plan may still choose between replicating and sharding."""
+        return self._replicates is None and not self.model_dump(exclude_defaults=True)
+
+    @property
+    def replicates(self) -> bool:
+        """Return whether a plan has chosen a whole copy of the model for each process."""
+        return bool(self._replicates)
+
+    def decided(self, replicates: bool) -> Self:
+        """Return a copy that holds a plan's choice, or this section if it was not open."""
+        if not self.is_open:
+            return self
+        copy = self.model_copy()
+        copy._replicates = replicates
+        return copy
 
     @model_validator(mode="after")
     def _no_idle_keys(self) -> Self:

@@ -42,6 +42,9 @@ class ParallelDims:
 
     @classmethod
     def of(cls, config: ParallelConfig, processes: int) -> ParallelDims:
+        """Return the arrangement of so many processes. Those that no key accounts for shard the weights."""
+        if config.replicates:
+            return cls(replicate=processes)
         others = config.replicate * config.tensor * config.context * config.pipeline
         shard = config.shard or max(processes // others, config.expert)
         if shard * others * config.expert == processes:  # `shard` was counted apart from `expert`

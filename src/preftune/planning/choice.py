@@ -10,6 +10,7 @@ import torch
 
 from preftune.models.config import ModelConfig
 from preftune.models.precision import Precision
+from preftune.parallel.dims import ParallelDims
 from preftune.planning.estimate import Plan, Workload
 from preftune.scoring.packing import DEFAULT_BUDGETS, Budget
 
@@ -22,7 +23,37 @@ _UNKNOWN_GPU_FLOPS = 150e12
 
 
 def make_plan(
-    workload: Workload, settings: ModelConfig, pack_tokens: int | Literal["auto"], *, shares: bool, may_be_lean: bool
+    workload: Workload,
+    settings: ModelConfig,
+    pack_tokens: int | Literal["auto"],
+    *,
+    shares: bool,
+    may_be_lean: bool,
+    may_replicate: bool = False,
+) -> Plan:
+    """Return the workload with every `auto` setting decided.
+
+    With `may_replicate`, each process gets a whole copy of the model if that fits in the same precision. A copy waits
+    for no weights in a pass, and needs none gathered to sample.
+    """
+    plan = _plan_for(workload, settings, pack_tokens, shares, may_be_lean)
+    # The scales of 8-bit AdamW belong to shards, so its layout must not depend on the memory that is free today.
+    if may_replicate and workload.dims.processes > 1 and workload.optimizer != "adamw8bit":
+        whole = replace(workload, dims=ParallelDims(replicate=workload.dims.processes))
+        replicated = _plan_for(whole, settings, pack_tokens, shares, may_be_lean)
+        if replicated.fits and replicated.precision == plan.precision and _samples_as_well(replicated, plan):
+            return replicated
+    return plan
+
+
+def _samples_as_well(plan: Plan, other: Plan) -> bool:
+    """Return whether `plan` keeps the sampling engine of `other`, and leaves it enough memory for as few waves."""
+    ours, theirs = plan.decoding, other.decoding
+    return ours is None or theirs is None or (ours.engine == theirs.engine and ours.waves <= theirs.waves)
+
+
+def _plan_for(
+    workload: Workload, settings: ModelConfig, pack_tokens: int | Literal["auto"], shares: bool, may_be_lean: bool
 ) -> Plan:
     plans = list(_best_first(workload, settings, pack_tokens, shares, may_be_lean))
     enough = 1.01 * min(plan.memory_bytes for plan in plans)

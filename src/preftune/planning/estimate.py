@@ -8,8 +8,10 @@ import torch
 
 from preftune.models.precision import Precision
 from preftune.parallel.dims import ParallelDims
+from preftune.planning.decoding import Decoding
 from preftune.planning.hardware import Hardware
 from preftune.planning.sizes import DataSize, ModelSize, SamplingSize, TeacherSize
+from preftune.sampling.decoding import GPU_CACHE_SHARE, MOST_ROWS
 from preftune.scoring.head import CHUNK_LOGITS, CHUNK_LOGITS_ON_GPU, KEPT_CHUNKS, KEPT_CHUNKS_ON_GPU
 from preftune.scoring.kernels.cpu.matmul import REORDERED_BYTES
 from preftune.scoring.packing import CPU_CACHE_BYTES, Budget
@@ -23,6 +25,9 @@ _LIBRARIES, _COMPILER, _CPU_GAPS = 0.62e9, 0.4e9, 1.35
 _EFFICIENCY = {False: (0.15, 0.35), True: (0.22, 0.5)}
 _START_SECONDS, _COMPILE_SECONDS = (30, 120), (45, 240)
 _DECODING_SECONDS = 3e-4, 2e-3  # for one token in one block, most of it spent in starting kernels
+# Assumed for vLLM on a GPU: what stays while it sleeps, what a step needs beside the cache, and the requests at a time.
+_VLLM_ASLEEP, _VLLM_ACTIVATIONS, _VLLM_ROWS = 2e9, 3e9, 256
+_OF_A_STEP = "activations", "gradients", "logits", "copies"  # the parts that are free between the steps
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,53 @@ class Plan:
         return self.memory_bytes <= self.workload.hardware.usable
 
     def memory(self) -> dict[str, float]:
-        """Bytes on each device at the peak, by what they hold."""
+        """Return the bytes on each device at the peak, by what they hold."""
+        parts = self._training_memory()
+        freed = sum(parts[name] for name in _OF_A_STEP)
+        if (decoding := self.decoding) and not (self.workload.sampling and self.workload.sampling.own_gpus):
+            parts["sampling"] = max(self._beside_cache(decoding.engine) + decoding.cache_bytes - freed, 0)
+            parts["vllm"] = _VLLM_ASLEEP * (decoding.engine == "vllm" and self.workload.hardware.kind == "cuda")
+        parts["weights"] += parts.pop("copies")
+        return {name: size for name, size in parts.items() if size}
+
+    @property
+    def resident_bytes(self) -> int:
+        """Return the bytes that each device holds between the steps, when answers are sampled."""
+        return int(sum(size for name, size in self._training_memory().items() if name not in _OF_A_STEP))
+
+    @property
+    def decoding(self) -> Decoding | None:
+        """Return how a step's answers are decoded, unless none are, or the user's server does it."""
+        sampling = self.workload.sampling
+        if sampling is None or sampling.engine == "server":
+            return None
+        found = self._decoding_by(sampling, sampling.engine)
+        return self._decoding_by(sampling, "builtin") if sampling.may_fall_back and not found.fits else found
+
+    def _decoding_by(self, sampling: SamplingSize, engine: str) -> Decoding:
+        hardware, size = self.workload.hardware, self.workload.model.dims
+        token_bytes = 2 * size.key_width * size.layers * self.precision.compute.itemsize
+        free = hardware.usable - self._beside_cache(engine)
+        if engine == "vllm":
+            split, gpus = sampling.gpus_per_server, sampling.own_gpus or hardware.processes
+            free -= 0 if sampling.own_gpus else self.resident_bytes + _VLLM_ASLEEP
+            return Decoding.of(sampling, engine, max(gpus // split, 1), token_bytes / split, free, _VLLM_ROWS)
+        budget = GPU_CACHE_SHARE * (free - self.resident_bytes) if hardware.kind == "cuda" else CPU_CACHE_BYTES
+        return Decoding.of(sampling, engine, hardware.processes, token_bytes, budget, MOST_ROWS.get(hardware.kind, 32))
+
+    def _beside_cache(self, engine: str) -> float:
+        """Return the bytes that sampling takes on a device apart from its cache, mostly for copies of the weights."""
+        workload, model, dims = self.workload, self.workload.model, self.workload.dims
+        half, trained = self.precision.compute.itemsize, self.precision.trained.itemsize
+        if engine == "vllm" and workload.sampling:
+            return half * model.weights / workload.sampling.gpus_per_server + _VLLM_ACTIVATIONS
+        if dims.shards_weights:  # which are gathered whole
+            return model.weights * (half if workload.adapted else trained)
+        if workload.hardware.kind == "cpu" and half == 4:
+            return min(4 * model.weights, REORDERED_BYTES)
+        return half * model.trained * (half < trained)  # autocast's copies
+
+    def _training_memory(self) -> dict[str, float]:
         workload, model, dims = self.workload, self.workload.model, self.workload.dims
         half, trained = self.precision.compute.itemsize, self.precision.trained.itemsize
         in_blocks, stage = model.weights - model.embeddings, dims.tensor * dims.pipeline
@@ -102,6 +153,7 @@ class Plan:
             "activations": self._activations(),
             "logits": self._logits(),
             "teacher": self._teacher(share),
+            "copies": 0,  # of weights, while a pack runs
         }
         if workload.sources > 1 and dims.processes > 1:  # one source's gradient waits while the next is summed
             parts["gradients"] *= 2
@@ -111,26 +163,17 @@ class Plan:
             gathered = (
                 2 * (in_blocks - model.experts * (1 - 1 / dims.expert)) / model.dims.layers + model.embeddings
             ) / dims.tensor
-            parts["weights"] += gathered * (half if workload.adapted else 2 * trained)
+            parts["copies"] += gathered * (half if workload.adapted else 2 * trained)
         elif not workload.adapted and half < trained and not (self.compile and self.recompute):
-            parts["weights"] += half * in_blocks / stage  # autocast's copies
+            parts["copies"] += half * in_blocks / stage  # autocast's copies
         if workload.hardware.kind != "cuda":
             parts["activations"] *= _CPU_GAPS
             parts["libraries"] = _LIBRARIES + self.compile * _COMPILER
         # A step's first pack is its largest, and has no gradients beside it yet.
         second = min(max(workload.data.largest_batch / dims.data / dims.context / self.pack_tokens - 1, 0), 1)
         parts["activations"] = max(parts["activations"] - parts["gradients"], second * parts["activations"])
-        if sampling := workload.sampling:
-            # The cache is there between the steps, when these are not. A GPU's takes more only of what is free.
-            prompts = 1 if workload.hardware.kind == "cuda" else -(-sampling.prompts // dims.processes)
-            one = sampling.cached * 2 * model.dims.key_width * model.dims.layers * half
-            gathered = model.weights * (half if workload.adapted else trained) * bool(dims.shards_weights and one)
-            if workload.hardware.kind == "cpu" and half == 4 and dims.keeps_model_whole and one:
-                gathered += min(4 * model.weights, REORDERED_BYTES)
-            freed = parts["activations"] + parts["gradients"] + parts["logits"]
-            parts["sampling"] = max(max(min(prompts * one, CPU_CACHE_BYTES), one) + gathered - freed, 0)
-            parts["judge"] = sampling.judge_bytes
-        return {name: size for name, size in parts.items() if size}
+        parts["judge"] = workload.sampling.judge_bytes if workload.sampling else 0
+        return parts
 
     def _teacher(self, share: float) -> float:
         """Its weights, a whole copy of its head where that is needed, and its logits with their temporaries."""
@@ -211,7 +254,8 @@ class Plan:
         ideal = self.flops() / peak / hardware.processes
         low, high = (start + self.compile * more for start, more in zip(_START_SECONDS, _COMPILE_SECONDS, strict=True))
         sampling = self.workload.sampling
-        passes = sampling.tokens * self.workload.steps * self.workload.model.dims.layers if sampling else 0
+        tokens = (sampling.tokens if sampling else 0) * (decoding.waves if (decoding := self.decoding) else 1)
+        passes = tokens * self.workload.steps * self.workload.model.dims.layers
         least, most = (passes * each for each in _DECODING_SECONDS)
         return round(low + least + ideal / fastest), round(high + most + ideal / slowest)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -103,10 +103,15 @@ class TeacherSize:
 
 @dataclass(frozen=True)
 class SamplingSize:
-    """Of a step that samples its answers, with each at full length."""
+    """The size of a step that samples its answers, with each at full length."""
 
     prompts: int
     answers: int  # to each
     tokens: int  # in each
-    cached: int  # the tokens of one prompt with its answers, whose keys and values this process holds
+    prompt_tokens: int  # of the longest prompt
+    shared: int  # the tokens that all prompts begin with, which a cache holds once
     judge_bytes: int  # of a reward model
+    engine: Literal["builtin", "vllm", "server"] = "builtin"
+    may_fall_back: bool = False  # whether the built-in decoder takes over from a vLLM that does not fit
+    own_gpus: int = 0  # of vLLM. With none, it shares the trainer's
+    gpus_per_server: int = 1

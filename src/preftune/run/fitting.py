@@ -31,8 +31,10 @@ from preftune.run.inputs import Inputs, read_inputs
 from preftune.run.rehearsing import caches_states
 from preftune.sampling.episodes.pool import closing_environments
 from preftune.sampling.judges.reward_model import RewardModelJudge
+from preftune.sampling.vllm.sampler import VllmSampler
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.memory import advice, is_out_of_memory
+from preftune.scoring.tree import common_prefix
 from preftune.setup.arguments import InMemory
 from preftune.training.config import REHEARSAL
 
@@ -94,8 +96,8 @@ class Planner:
             teacher=teacher,
             sources=1 + len(inputs.mix),
         )
-        may_be_lean = not config.reference.sync_every
-        return make_plan(workload, config.model, config.train.pack_tokens, shares=self._shares, may_be_lean=may_be_lean)
+        allowed = {"may_be_lean": not config.reference.sync_every, "may_replicate": config.parallel.is_open}
+        return make_plan(workload, config.model, config.train.pack_tokens, shares=self._shares, **allowed)
 
     def _teacher(self) -> TeacherSize | None:
         inputs = self._inputs
@@ -124,8 +126,15 @@ class Planner:
         judge_bytes = sum(file.stat().st_size for source in models for file in source.weight_files)
         prompt = online.prompts[int(online.corpus.sizes.argmax())]
         room = online.sampler.room(prompt)
-        cached = 0 if settings.server else len(prompt.example.prompt) + settings.count * room
-        return SamplingSize(prompts, settings.count, room, cached, judge_bytes)
+        ids = prompt.example.prompt
+        shared = min(common_prefix(ids, example.prompt) for example in self.first_batch) * (prompts > 1)
+        size = SamplingSize(prompts, settings.count, room, len(ids), shared * self._shares, judge_bytes)
+        if isinstance(sampler := online.sampler, VllmSampler):
+            own_gpus, split = len(settings.vllm.devices), settings.vllm.gpus_per_server
+            return replace(
+                size, engine="vllm", may_fall_back=sampler.may_fall_back, own_gpus=own_gpus, gpus_per_server=split
+            )
+        return replace(size, engine="server") if settings.server else size
 
     def settings_that_fit(self) -> list[str]:
         """The overrides that change the run least. Empty where none is enough."""
@@ -193,6 +202,12 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
         inputs.policy, kept_chunks=plan.kept_chunks, examples=planner.first_batch, largest_pack=plan.pack_tokens
     )
     inputs.reference = inputs.reference and planned(inputs.reference)
+    replicates = plan.workload.dims.keeps_model_whole
+    inputs.config = inputs.config.with_values(parallel=inputs.config.parallel.decided(replicates))
+    if inputs.teacher:
+        inputs.teacher = replace(inputs.teacher, parallel=inputs.teacher.parallel.decided(replicates))
+    if inputs.sampler:
+        inputs.sampler.expect_resident(plan.resident_bytes)
     inputs.rehearsed = inputs.rehearsed and planned(inputs.rehearsed)
     if inputs.teacher and (model := inputs.teacher.model):
         inputs.teacher = replace(inputs.teacher, model=replace(model, precision=plan.precision, budget=plan.budget))

@@ -10,7 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -187,8 +187,7 @@ class _Scheduler:
 
     def _set_aside_overflow(self) -> None:
         """Take rows out of a full cache. They join again before any new prompt, and their tokens are fed anew."""
-        rows: list[Any]
-        while rows := self._decoder.overflow():
+        while rows := cast(list[_Decoding], self._decoder.overflow()):
             self._decoder.drop(rows)
             prompt = replace(rows[0].prompt)  # a copy, since other rows may still follow the one that is held
             if writing := [replace(row, prompt=prompt, fed=0) for row in rows if row not in self._paused]:

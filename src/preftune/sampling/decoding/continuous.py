@@ -47,6 +47,7 @@ class ContinuousDecoder(Decoder):
         self._most_rows, self._bytes = MOST_ROWS.get(self._device.type, 32), cache_budget(engine)
         self._heads = max(layer_sizes(engine.spec.source.config.get_text_config(), "num_attention_heads"), default=1)
         replays = graphs and self._device.type in GRAPHED and engine.spec.source.settings.kernels != "plain"
+        self._sizes: Sizes | None = None  # that the graph was captured with
         self._graph = StepGraph(self._scorer) if replays else None
         if self._graph and self._scorer.rope:  # which keeps state on the host
             self._graph.give_up("this model's position encoding changes with the length")
@@ -219,7 +220,7 @@ class ContinuousDecoder(Decoder):
         return held
 
     def _forget_graph(self) -> None:
-        self._sizes: Sizes | None = None
+        self._sizes = None
         if self._graph:
             self._graph.clear()
 

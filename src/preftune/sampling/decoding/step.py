@@ -31,8 +31,8 @@ class Step:
         self._sizes, self._runs = sizes, runs
         self._widths = [sizes.longest_prefix, sizes.longest_prompt, sizes.row_blocks * block_tokens]
         self._seatings = [
-            _Seating(*columns[6:8, : sizes.rows], sizes.prefixes, sizes.prefix_seats),
-            _Seating(*columns[8:10, : sizes.rows], sizes.prompts, sizes.prompt_seats),
+            _Seating(columns[6:8, : sizes.rows], sizes.prefixes, sizes.prefix_seats),
+            _Seating(columns[8:10, : sizes.rows], sizes.prompts, sizes.prompt_seats),
         ]
         self._hidden = cache(self._mask)
 
@@ -75,13 +75,13 @@ class Step:
     def _attend_last(self, queries: Tensor, layer: Layer, options: AttentionOptions) -> Tensor:
         """Attend from each row's last token. Each slot and each block of the cache is read once, where it lies."""
         shared = [
-            (seating, *(part[: seating.slots, :, :width] for part in store.parts))
+            (seating, [part[: seating.slots, :, :width] for part in store.parts])
             for seating, store, width in zip(self._seatings, layer, self._widths, strict=False)
             if width
         ]
         own_keys, own_values = (part[: self._sizes.blocks] for part in layer.answers.parts)
         by_block = matmul_in_fp32(queries[self._row_of_block], own_keys.mT)
-        scores = [seating.times(queries, keys.mT, matmul_in_fp32) for seating, keys, _ in shared]
+        scores = [seating.times(queries, keys.mT, matmul_in_fp32) for seating, (keys, _) in shared]
         scores.append(by_block[self._blocks_of_row].permute(0, 2, 3, 1, 4).flatten(3))
         weights = _weights(torch.cat(scores, -1), self._hidden(options.window), options).to(queries.dtype)
         *on_shared, on_own = weights.split([width for width in self._widths if width], -1)
@@ -89,7 +89,7 @@ class Step:
         on_blocks[0].zero_()  # so that the padding in a row's table adds nothing
         # Gathered and summed, since adding into each row with atomics would round differently each time.
         output = (on_blocks @ own_values)[self._blocks_of_row].sum(1)
-        for (seating, _, values), on_slot in zip(shared, on_shared, strict=True):
+        for (seating, (_, values)), on_slot in zip(shared, on_shared, strict=True):
             output = output + seating.times(on_slot, values, torch.matmul)
         return output.to(queries.dtype)
 
@@ -97,8 +97,9 @@ class Step:
 class _Seating:
     """The rows that read one slot sit side by side, so that they read it in one product."""
 
-    def __init__(self, slot_of_row: Tensor, seat_of_row: Tensor, slots: int, seats: int) -> None:
-        self._slot_of_row, self._seat_of_row, self.slots, self._seats = slot_of_row, seat_of_row, slots, seats
+    def __init__(self, of_rows: Tensor, slots: int, seats: int) -> None:
+        """`of_rows` has each row's slot, and then each row's seat."""
+        (self._slot_of_row, self._seat_of_row), self.slots, self._seats = of_rows, slots, seats
 
     def times(self, rows: Tensor, matrices: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         """Multiply [rows, key heads, queries a key head, n], each by its slot's [key heads, n, m]."""
