@@ -8,6 +8,7 @@ from forks import Fork, finish, stop
 from parallel.launch import free_port, selected, start_ranks
 
 import preftune
+from preftune.config import load_config
 
 
 def seconds_to_last_word(logs):
@@ -42,8 +43,9 @@ def test_two_torchrun_nodes_end_when_one_is_killed_and_resume(tmp_path):
     model, data = tiny.saved_model(tmp_path / "model"), tiny.write_rows(tmp_path / "pairs.jsonl", tiny.pairs(9))
     command = ["train", "--model", model, "--data", data, "--out", tmp_path / "two", "--resume"]
     command += ["train.batch_size=3", "optim.name=sgd", "optim.lr=0.05", "checkpoint.every=1"]
+    killed = ["-m", "parallel.failing", "train_until_killed", *command, "parallel.shard=2"]
 
-    statuses, logs = on_two_nodes(["-m", "parallel.failing", "train_until_killed", *command], tmp_path / "first")
+    statuses, logs = on_two_nodes(killed, tmp_path / "first")
     assert 0 not in statuses
     assert any("Process 0 lost contact with another" in log.read_text() for log in logs)
     assert seconds_to_last_word(logs) < 60
@@ -51,6 +53,9 @@ def test_two_torchrun_nodes_end_when_one_is_killed_and_resume(tmp_path):
     statuses, logs = on_two_nodes(["-m", "preftune", *command], tmp_path / "second")
     assert statuses == [0, 0], [log.read_text() for log in logs]
     assert sum("Resuming from" in log.read_text() for log in logs) == 1
+    # A run that began sharded goes on replicated, which is the default for a model that fits, and is not stored.
+    assert any("2 processes: parallel.replicate=2" in log.read_text() for log in logs)
+    assert load_config(tmp_path / "two" / "config.yaml").parallel.replicate == 1
 
     preftune.train(
         model=model, data=data, out=tmp_path / "one", train={"batch_size": 3}, optim={"name": "sgd", "lr": 0.05}

@@ -39,7 +39,7 @@ def on_two_processes(tiny_model, tmp_path_factory):
     """A function from a case's name to its settings and its run."""
     root = tmp_path_factory.mktemp("two")
     settings = two_process_settings(root, tiny_model)
-    jobs = {name: ("train", case | {"out": root / name}) for name, case in settings.items()}
+    jobs = {name: ("train", case | {"out": root / name, "parallel": {"shard": 2}}) for name, case in settings.items()}
     launch = Launch(2, jobs, root / "launch")
 
     def result(name):

@@ -6,17 +6,27 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import torch.distributed as dist
 from sampling.test_generation import CONTINUOUS, PROMPTS, by_whole_passes, drafts_of
 from sampling.test_graphs import device  # noqa: F401
 from scored import engine_for
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from preftune.core.types import Example
+from preftune.core.types import Example, Needs
+from preftune.data import DataConfig
+from preftune.data.prompts import read_prompts
+from preftune.evaluation import subject
+from preftune.parallel.sharding import gathered
 from preftune.sampling import generation
 from preftune.sampling.config import SampleConfig
 from preftune.sampling.decoding import batched, cache, continuous, graphs, step
 from preftune.sampling.decoding.continuous import ContinuousDecoder
 from preftune.sampling.decoding.prefixes import Prefixes
+from preftune.sampling.local import LocalSampler
+from preftune.sampling.sampler import Weights
 from preftune.scoring.packing import Budget
 
 RANDOM = np.random.default_rng(0)
@@ -192,3 +202,32 @@ def test_an_answer_that_a_limit_cut_off_goes_on_as_if_it_had_not(architecture):
     assert len(fed) <= 2 + 3  # passes for the prompts, and steps
     for key, one in expected.items():
         assert (found[key].tokens, found[key].entropy) == (one.tokens, pytest.approx(one.entropy, rel=1e-4))
+
+
+def test_a_held_out_answer_goes_on_to_the_higher_limit_without_decoding_a_token_twice(steps, monkeypatch):
+    engine, tokenizer = checked_engine(), tiny.tokenizer()
+    prompts = list(read_prompts(DataConfig(), tokenizer, context=None, rows=[{"prompt": "w1 w2"}], name="prompts"))
+    sampler = LocalSampler(SampleConfig(), tokenizer, ())
+    model = subject.Subject(lambda: sampler, Weights.of(engine, 0))
+    monkeypatch.setattr(subject, "_thought_took_its_room", lambda answer, *_: len(answer.tokens) == 5)
+    steps.clear()
+    (answer,) = model.answers(prompts, 5, temperature=1.0)
+    assert len(steps) == len(answer.tokens) - 2 == 5 * subject.GROWTH - 2  # each limit's first token needs no step
+    assert answer.tokens == model.answers(prompts, len(answer.tokens), temperature=1.0)[0].tokens
+
+
+def test_fsdps_hooks_do_not_run_while_a_gathered_model_decodes(tmp_path, monkeypatch):
+    engine, calls = checked_engine(), []
+    expected, pre_forward = drafts_of(engine), FSDPState._pre_forward
+    monkeypatch.setattr(FSDPState, "_pre_forward", lambda *given: calls.append(1) or pre_forward(*given))
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    try:
+        for module in (*engine.scorer.model.model.layers, engine.scorer):
+            fully_shard(module, mesh=init_device_mesh("cpu", (1,)))
+        with gathered(engine.scorer):
+            assert drafts_of(engine) == expected
+        assert not calls
+        engine.score([tiny.example(PROMPTS[0], [3, 4])], Needs())
+        assert len(calls) == 1 + len(engine.scorer.model.model.layers)
+    finally:
+        dist.destroy_process_group()

@@ -289,7 +289,7 @@ def test_settings_that_cannot_work_are_refused(keys, said):
 
 def test_a_missing_program_or_an_unservable_adapter_is_refused_before_the_run(vllm, online, tmp_path, monkeypatch):
     monkeypatch.setattr("preftune.sampling.vllm.command._search_path", lambda: "/nowhere")
-    with pytest.raises(InputError, match=r"pip install 'preftune\[vllm\]'"):
+    with pytest.raises(InputError, match="pip install vllm"):
         online({"engine": "vllm"})
     with pytest.raises(InputError, match=r"sample.vllm.command: there is no program 'vlm'"):
         online({"vllm": {"command": "vlm serve"}})

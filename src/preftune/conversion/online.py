@@ -104,7 +104,7 @@ def translate_sampling(draft: Draft) -> None:
     for key in ("temperature", "top_p", "min_p"):
         draft.set(f"sample.{key}", draft.number(key))
     if draft.flag("use_vllm"):
-        draft.leave("use_vllm", "Answers are sampled in the training process, unless sample.server names a server.")
+        draft.leave("use_vllm", "On CUDA, a run starts vLLM by itself if it is installed. See sample.engine.")
 
 
 def prompts_in_a_step(draft: Draft, answers: int) -> int:

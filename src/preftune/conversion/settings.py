@@ -65,7 +65,7 @@ def _model(draft: Draft) -> None:
     elif (disabled := draft.flag("disable_gradient_checkpointing")) is not None:
         draft.set("model.recompute", not disabled)
     for key in draft.theirs.keys() & set(RELATED["parallel.shard"].split()):
-        draft.leave(key, "Under torchrun, processes shard the model by default. See the parallel section.")
+        draft.leave(key, "Under torchrun, processes shard a model that is too large for one. See the parallel section.")
 
 
 def _pictures(draft: Draft) -> None:

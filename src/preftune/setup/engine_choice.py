@@ -40,7 +40,7 @@ def choose_engine(settings: SampleConfig, source: ModelSource, lora: LoraConfig,
             raise InputError(f"sample.engine=vllm: {problem}. Change that, or set sample.engine=builtin.")
         if not is_installed:
             raise InputError(
-                "sample.engine=vllm: vLLM is not installed. Run `pip install 'preftune[vllm]'`, or name one in another "
+                "sample.engine=vllm: vLLM is not installed. Run `pip install vllm`, or name one in another "
                 "environment with sample.vllm.command."
             )
         if adapted and settings.weight_transfer == "nccl":
@@ -52,7 +52,7 @@ def choose_engine(settings: SampleConfig, source: ModelSource, lora: LoraConfig,
     if not problem and served_dtype(compute, device, adapted) != compute:
         problem = "vLLM takes no adapter in fp32"
     if not problem and not is_installed:
-        problem = "vLLM is not installed. It is usually faster: pip install 'preftune[vllm]'"
+        problem = "vLLM is not installed. For long answers, try `pip install vllm`"
     return EngineChoice(not problem, problem or "it is installed and the model is on CUDA (sample.engine=auto)")
 
 
