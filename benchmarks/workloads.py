@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import random
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import agent_logs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 STEPS = 2
 CUTS = 4  # of each answer, in the final-token workload
 LOG_COLUMNS = {"group": "task", "reward": "success"}
@@ -30,6 +32,8 @@ class Workload:
     final_token: bool = False
     pictures: bool = False
     logs: bool = False
+    system_tokens: int = 0  # of a system prompt that every row is given
+    model: str = MODEL
 
     @property
     def compared_steps(self) -> int:
@@ -56,9 +60,11 @@ WORKLOADS = {
     "ranked": Workload("finegrained-qa-pairs.jsonl.gz", batch=6, micro_batch=1, limit=768),
     "short": Workload("polite-pairs.json", batch=32, micro_batch=2, lora_rank=16),
     "unpaired": Workload("sharegpt-kto.json", batch=8, micro_batch=2, objective="kto"),
+    "policy": Workload("polite-pairs.json", batch=8, micro_batch=1, system_tokens=1600),
+    "large": Workload("polite-pairs.json", batch=8, micro_batch=2, lora_rank=16, model=LARGE_MODEL),
     "final-token": Workload("sharegpt-dpo.json", batch=8, micro_batch=1, final_token=True),
     "reward": Workload("hh-harmless-test.jsonl.gz", batch=16, micro_batch=1, objective="reward_model"),
-    "vision": Workload("polite-pairs.json", batch=2, micro_batch=1, pictures=True),
+    "vision": Workload("polite-pairs.json", batch=2, micro_batch=1, pictures=True, model=VISION_MODEL),
     # With this objective TRL runs each attempt once: DPO would repeat them in pairs, and KTO adds a pass for its KL.
     "agent": Workload("", batch=agent_logs.ATTEMPTS, micro_batch=1, objective="apo_zero_unpaired", logs=True),
 }
@@ -69,6 +75,7 @@ class Work:
     unshared: int  # tokens, each sequence on its own
     distinct: int  # tokens, each prefix of a batch once
     flops: float  # in the products that the distinct tokens need, for policy and reference
+    last_step: float = 0.0  # the policy's products with weights in the last step, which leaves out attention
 
 
 def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
@@ -83,6 +90,9 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
     config = DataConfig(path=str(source / workload.file), max_tokens=workload.limit, overlong="drop", invalid="drop")
     corpus = prepare(config, tokenizer, context=None)
     ours = theirs = [as_messages(corpus.canonical(place)) for place in places]
+    if workload.system_tokens:
+        system = {"role": "system", "content": policy_text(workload.system_tokens, tokenizer)}
+        ours = theirs = [row | {"prompt": [system, *row["prompt"]]} for row in ours]
     if workload.final_token:
         theirs = [row for place in places[: len(places) // CUTS] for row in _cuts(corpus[place], tokenizer)]
         ours = list(map(as_final_token, theirs))
@@ -95,7 +105,13 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
     if workload.pictures:
         return count_picture_work(workload, folder)
     corpus = prepare(DataConfig(path=str(folder / "preftune.jsonl")), tokenizer, context=None)
-    return count_work(workload, [corpus[place] for place in places], AutoConfig.from_pretrained(MODEL))
+    return count_work(workload, [corpus[place] for place in places], AutoConfig.from_pretrained(workload.model))
+
+
+def policy_text(tokens: int, tokenizer: Any) -> str:
+    """Return a system prompt of numbered rules, cut to so many tokens."""
+    rules = (f"Rule {number}: for orders of class {number * 7 % 31}, answer politely." for number in range(1, tokens))
+    return tokenizer.decode(tokenizer.encode(" ".join(islice(rules, tokens // 10)))[:tokens])
 
 
 def write_logs(folder: Path, tokenizer: Any) -> list[Any]:
@@ -168,12 +184,13 @@ def count_work(workload: Workload, examples: list[Any], model: Any) -> Work:
 
     heads = model.num_attention_heads + model.num_key_value_heads
     in_blocks = model.num_hidden_layers * model.hidden_size * (2 * heads * model.head_dim + 3 * model.intermediate_size)
-    distinct, flops = 0, 0.0
+    distinct, flops, last_step = 0, 0.0, 0.0
     for start in range(0, len(examples), workload.batch):
         batch = examples[start : start + workload.batch]
         probes = build_objective(workload.objective).probes(batch, None)
         # In forward passes: the reference, the policy, and a backward pass for inputs and one for trained weights.
         rewards = workload.objective == "reward_model"  # which has no reference and no vocabulary to score
+        last_step = 0.0
         for part, passes, attention_passes in (
             (batch, 4 - bool(workload.lora_rank) - rewards, 4 - rewards),
             (probes, 2, 2),
@@ -181,12 +198,13 @@ def count_work(workload: Workload, examples: list[Any], model: Any) -> Work:
             if part:
                 pack = Pack(part, range(len(part)), share=True, device=torch.device("cpu"))
                 tokens, scored = pack.tokens.numel(), 0 if rewards else len(pack.read_at.unique())
-                flops += 2 * passes * (tokens * in_blocks + scored * model.vocab_size * model.hidden_size)
+                forward = 2 * (tokens * in_blocks + scored * model.vocab_size * model.hidden_size)
+                flops, last_step = flops + passes * forward, last_step + (passes - (not rewards)) * forward
                 visible = int((pack.position_ids + 1).sum()) * model.num_hidden_layers
                 flops += 4 * attention_passes * visible * model.num_attention_heads * model.head_dim
                 distinct += tokens if part is batch else 0
     unshared = sum(len(example.prompt) + len(answer.tokens) for example in examples for answer in example.answers)
-    return Work(unshared, distinct, flops)
+    return Work(unshared, distinct, flops, last_step)
 
 
 def as_final_token(pair: dict[str, Any]) -> dict[str, Any]:
