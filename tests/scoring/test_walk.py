@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from preftune.core.types import Answer, Example, Needs
 from preftune.models.config import LoraConfig
+from preftune.scoring.kernels import attention
+from preftune.scoring.kernels.attention import blocks, chunks
 from preftune.scoring.memory import OutOfMemory, within_memory
 from preftune.scoring.output import concatenate
 from preftune.scoring.pack import fed_sequences
@@ -126,6 +128,25 @@ def test_random_trees(architecture, batch, pack_tokens):
     engine.budget = Budget(pack_tokens, pack_tokens)
     batch = [*batch, tiny.example([0, 1], [1, 0, 1], [2])]  # so that the gradient is never zero
     assert_same(fast(engine, batch), plain(model, batch))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+@settings(max_examples=30)
+@given(
+    batch=batches(7, 6),
+    pack_tokens=st.sampled_from([4, 100]),
+    tile_tokens=st.sampled_from([1, 5]),
+    least_scores=st.sampled_from([0, 20]),
+)
+def test_attention_from_onednns_products(batch, pack_tokens, tile_tokens, least_scores):
+    model, engine = model_and_engine("llama")
+    engine.budget, batch = Budget(pack_tokens, pack_tokens), [*batch, tiny.example([0, 1], [1, 0, 1], [2])]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(attention, "suits_chunks", lambda *_: True)
+        patch.setattr(blocks, "TILE_TOKENS", tile_tokens)
+        patch.setattr(chunks, "CHUNK_TOKENS", tile_tokens + 1)
+        patch.setattr(chunks, "LEAST_SCORES", least_scores)
+        assert_same(fast(engine, batch), plain(model, batch))
 
 
 @given(batch=batches(30, 12), pack_tokens=st.integers(1, 200))

@@ -7,9 +7,18 @@ import gc
 import os
 from pathlib import Path
 
+_tuned = False
+
+
+def is_tuned() -> bool:
+    """Return whether `tune_process` has run, which means that the process belongs to the command."""
+    return _tuned
+
 
 def tune_process() -> None:
-    """Call it before torch is imported."""
+    """Set up the garbage collector and torch's caches for a run. Call it before torch is imported."""
+    global _tuned
+    _tuned = True
     # Imports make millions of lasting objects, which the collector would walk again and again, and once more at exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from preftune.core import world
+from preftune.core.allocator import return_large_blocks
 from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.core.types import Needs
@@ -17,7 +18,6 @@ from preftune.models import architecture
 from preftune.models.architecture import unwrapped
 from preftune.models.device import free_memory
 from preftune.models.meta import MetaModel
-from preftune.parallel.allocator import return_large_blocks
 from preftune.parallel.balance import can_carry_prefixes
 from preftune.parallel.config import ParallelConfig
 from preftune.parallel.context import attend_across

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from preftune.core import world
+from preftune.core.allocator import keep_freed_memory
 from preftune.core.tensors import total_norm
 from preftune.core.types import Example, Needs, Totals
 from preftune.models.architecture import unwrapped
@@ -207,6 +208,8 @@ def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] 
             on_failure.callback(restore_fp32, spec.source.loaded)
         scorer = Scorer(load_model(spec), spec.precision.compute, "forward", processor=spec.source.processor)
         on_failure.callback(scorer.release)
+        if spec.device.type == "cpu":  # after loading, whose copies are not needed again
+            keep_freed_memory()
         expected = choose_path(scorer, spec.source.settings.share_prefixes, spec.device)
         scorer.use_path(world.on_main(lambda: scorer.path))
         check_carrying(scorer, expected, spec.device)

@@ -36,6 +36,11 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
 
 
+def softmax_backward_(grad: Tensor, probabilities: Tensor) -> Tensor:
+    """Turn the gradient of a softmax over the last dimension into that of its input, in place."""
+    return torch.ops.aten._softmax_backward_data.out(grad, probabilities, -1, grad.dtype, grad_input=grad)
+
+
 def onednn_reordered(weight: Tensor, rows: int) -> Tensor:
     """A copy that only `onednn_linear` can read."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)

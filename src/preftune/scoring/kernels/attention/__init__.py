@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from preftune.models.precision import compute_dtype
 from preftune.models.private.torch import mark_dynamic
 from preftune.scoring.kernels.attention.blocks import attend_by_blocks
+from preftune.scoring.kernels.attention.chunks import attend_by_chunks, suits_chunks
 from preftune.scoring.kernels.attention.flex import attend_by_flex, flex_with_tables, padded_carried, tables_on_device
 from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 from preftune.scoring.kernels.attention.segments import attend_by_segments, attend_densely
@@ -106,7 +107,8 @@ def attend_with(
         and value.shape[-1] == query.shape[-1]
     )
     if kernel == "blocks" and ordinary:
-        return attend_by_blocks(query, key, value, tree, options.scale)
+        attend = attend_by_chunks if suits_chunks(query, tree) else attend_by_blocks
+        return attend(query, key, value, tree, options.scale)
     if torch.is_grad_enabled() and sum(len(segment.path) for segment in tree.segments) > 2 * len(tree):
         # Each segment copies its path's keys. Many on one prefix must not all wait for backward, in every layer.
         return checkpoint(attend_by_segments, *arguments, use_reentrant=False)

@@ -38,17 +38,22 @@ def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, tree: Tree, scal
     return _BlockAttention.apply(query, key, value, tree.cache["blocks", query.dtype], scale)
 
 
-def split_into_blocks(tree: Tree, dtype: torch.dtype) -> list[Block]:
-    """Blocks that cover each visible pair once: first the diagonal's tiles, then the rectangles."""
+def tile_borders(tree: Tree, longest: int) -> list[int]:
+    """Return where to cut the row into tiles: short segments together, and long ones in pieces of at most `longest`."""
     borders = [0]
     for segment in tree.segments:
         if segment.start > borders[-1] and segment.stop - borders[-1] > TILE_TOKENS:
             borders.append(segment.start)
         size = segment.stop - segment.start
-        pieces = -(-size // CAUSAL_TOKENS)
+        pieces = -(-size // longest)
         borders += [segment.start + size * piece // pieces for piece in range(1, pieces)]
+    return [*borders, len(tree)]
+
+
+def split_into_blocks(tree: Tree, dtype: torch.dtype) -> list[Block]:
+    """Return blocks that cover each visible pair once: first the diagonal's tiles, then the rectangles."""
     tiles, rectangles, before = [], [], tree.carried_count
-    for start, stop in pairwise([*borders, len(tree)]):
+    for start, stop in pairwise(tile_borders(tree, CAUSAL_TOKENS)):
         ends, rows, keys = tree.ends[start:stop], slice(start, stop), slice(before + start, before + stop)
         if ends.min() >= stop:
             tiles.append(Block(rows, keys, causal=True, diagonal=True))
