@@ -10,6 +10,7 @@ TRL's DistillationTrainer samples one answer a row, so it is given each prompt o
 --micro-batch 2 4 8 runs TRL with each, and compares with the fastest. --repeats 3 alternates the sides three times,
 and gives each ratio's median and range. --prompts, --answers, --tokens and --steps make a shorter run. With one step,
 the peak memory is too low on both sides, since AdamW's state does not exist yet during the backward pass.
+--release CHECKOUT takes a checkout of an earlier release as the peer, in TRL's place.
 
 TRL samples as it always does, and is timed so. Its answers are then replaced by ours, so that both update on the
 same tokens. The script fails if their losses or gradient norms then differ. Run nothing else meanwhile.
@@ -200,8 +201,9 @@ def trl_side(job_as_json: str, micro_batch: str, rows: str, ours: str, out: str)
     Path(out, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in timed))
 
 
-def measure(side: str, arguments: list[Any], out: Path, untimed: int) -> Measured:
+def measure(side: str, arguments: list[Any], out: Path, untimed: int, release: Path | None = None) -> Measured:
     cold = {"PREFTUNE_CACHE": f"{out}-cache", "HF_DATASETS_CACHE": f"{out}-datasets"}
+    cold |= {"PYTHONPATH": str(release.resolve() / "src")} if release else {}
     with tempfile.TemporaryFile("w+") as log:
         started, command = time.perf_counter(), [sys.executable, *map(str, arguments)]
         child = subprocess.Popen(command, env=os.environ | cold, stdout=log, stderr=log, cwd=Path(__file__).parent)
@@ -225,8 +227,8 @@ def largest_gap(job: Job, own: Measured, peer: Measured) -> float:
     return max(gaps) if all(map(math.isfinite, gaps)) else math.inf
 
 
-def compare(name: str, folder: Path, job: Job) -> Result:
-    """Run preftune and then TRL, each in a process of its own."""
+def compare(name: str, folder: Path, job: Job, release: Path | None = None) -> Result:
+    """Run preftune and then TRL or the release, each in a process of its own."""
     on_gpu = job.device == "cuda"
     with tempfile.TemporaryDirectory() as scratch:
         rows, ours = Path(scratch, "prompts.jsonl"), Path(scratch, "ours")
@@ -241,8 +243,12 @@ def compare(name: str, folder: Path, job: Job) -> Result:
             "eval.skills=false checkpoint.keep_last=0 log.samples=1"
         )
         method = f"teacher.path={job.teacher}" if job.teacher else "judge.function=online:seldom_tied"
-        given = ["--model", job.model, "--data", rows, "--out", ours, method, *settings.split()]
-        own = measure(f"{name}, preftune", ["-m", "preftune", "train", *given], ours, on_gpu)
+        command = ["-m", "preftune", "train", "--model", job.model, "--data", rows, method, *settings.split()]
+        own = measure(f"{name}, preftune", [*command, "--out", ours], ours, on_gpu)
+        if release:
+            theirs = Path(scratch, "release")
+            peer = measure(f"{name}, the release", [*command, "--out", theirs], theirs, on_gpu, release)
+            return Result(own, peer, 0, largest_gap(job, own, peer))
         peers = {}
         for size in job.micro_batches:
             theirs = Path(scratch, f"theirs-{size}")
@@ -304,6 +310,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", default=["online-short", "online-long"])
     parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--micro-batch", type=int, nargs="+", metavar="N", help="TRL's, in answers; the fastest counts")
+    parser.add_argument("--release", type=Path, metavar="CHECKOUT", help="the peer, in TRL's place")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--prompts", type=int, help="in a step; default: 4 short ones or 2 long ones")
@@ -321,14 +328,15 @@ def main() -> None:
         program = "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
         program += "; t.AutoTokenizer.from_pretrained(sys.argv[1])"
         subprocess.run([sys.executable, "-c", program, options.teacher], check=True)
-    warm_up()
+    warm_up(release=options.release)
     titles = "Workload", "A step: ours, TRL's", "TRL's micro-batch", "Speed-up", "Of the process", "Memory, of TRL's"
+    titles = tuple(title.replace("TRL's", "the release's") for title in titles) if options.release else titles
     print(f"| {' | '.join(titles)} | Largest gap | Of GRPO's lead |\n{'|---' * (len(titles) + 2)}|")
     results: dict[str, list[Result]] = {name: [] for name in jobs}
     on_cpu = options.device == "cpu"
     for repeat in range(1, options.repeats + 1):
         for name, job in jobs.items():
-            results[name].append(compare(name, options.data.resolve(), job))
+            results[name].append(compare(name, options.data.resolve(), job, options.release))
             if repeat == options.repeats:
                 print(table_row(name, results, on_cpu), flush=True)
     unequal = [name for name, runs in results.items() if on_cpu and any(run.gap > LARGEST_GAP for run in runs)]

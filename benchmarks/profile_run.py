@@ -24,7 +24,7 @@ from preftune.core.process import tune_process
 
 KINDS = {
     "Matrix products": ("aten::mm", "aten::addmm", "mkldnn::"),
-    "Attention": ("aten::_scaled_dot_product", "_BlockAttention"),
+    "Attention": ("aten::_scaled_dot_product", "_BlockAttention", "_ChunkAttention"),
     "Other tensor work": ("",),
 }
 
@@ -39,7 +39,9 @@ def main() -> None:
         with ProcessPoolExecutor(1) as pool:
             work = pool.submit(write_workload, WORKLOADS[options.workload], options.data, folder).result()
         os.environ["PREFTUNE_CACHE"] = str(folder / "cache")
-        sys.argv = our_command(options.workload, folder / "preftune.jsonl", folder / "out")[1:]
+        sys.argv = our_command(
+            options.workload, folder / "preftune.jsonl", folder / "out", WORKLOADS[options.workload].model
+        )[1:]
         tune_process()
         started = time.perf_counter()
         import torch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,19 @@ COLUMNS = (
     "Largest gap",
 )
 HEADER = f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|"
+PARTS = (
+    "Workload",
+    "Tokens saved",
+    "Start-up",
+    "Steady step",
+    "Its share of the matmul rate",
+    "Its speed-up over TRL's",
+    "Beside the release: speed-up",
+    "Of the step",
+    "Start-up, of the release's",
+    "Memory, of the release's",
+)
+PARTS_HEADER = f"| {' | '.join(PARTS)} |\n{'|---' * len(PARTS)}|"
 
 
 @dataclass(frozen=True)
@@ -29,6 +43,8 @@ class Measured:
     seconds: float
     gigabytes: float
     curve: list[tuple[float, float]]  # each step's loss and gradient norm
+    step: float = 0.0  # the last step's seconds
+    start_up: float = 0.0  # the seconds outside the steps and the reference pass
 
 
 def table_row(
@@ -55,6 +71,40 @@ def table_row(
     ]
     cells += ratios if gap <= tolerance else ["void: the results differ"] * len(ratios)
     return f"| {' | '.join(cells)} | {gap:.0e}{', step 1' * (workload.compared_steps == 1)} |"
+
+
+def parts_row(
+    workload: Workload,
+    name: str,
+    ours: list[Measured],
+    released: list[Measured],
+    trl: list[Measured],
+    work: Work,
+    rate: float,
+    tolerance: float,
+) -> str:
+    """Format start-up and the steady step, with their ratios to those peers that ran."""
+
+    def ratio(peers: list[Measured], of: Callable[[Measured, Measured], float]) -> str:
+        pairs = list(zip(ours, peers, strict=False))
+        if any(largest_gap(workload, *pair) > tolerance for pair in pairs):
+            return "void: the results differ"
+        return spread([of(*pair) for pair in pairs]) if pairs else ""
+
+    step = statistics.median(run.step for run in ours)
+    cells = (
+        name,
+        f"{1 - work.distinct / work.unshared:.0%}",
+        f"{statistics.median(run.start_up for run in ours):.1f} s",
+        f"{step:.1f} s",
+        f"{work.last_step / step / rate:.0%} of {rate / 1e9:.0f} GFLOP/s",
+        ratio(trl, lambda own, peer: peer.step / own.step),
+        ratio(released, lambda own, peer: peer.seconds / own.seconds),
+        ratio(released, lambda own, peer: peer.step / own.step),
+        ratio(released, lambda own, peer: own.start_up / peer.start_up),
+        ratio(released, lambda own, peer: own.gigabytes / peer.gigabytes),
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 def matmul_rate(rows: int, width: int, outputs: int, dtype: str = "float32", device: str = "cpu") -> float:

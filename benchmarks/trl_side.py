@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     AutoProcessor,
     AutoTokenizer,
+    TrainerCallback,
 )
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 from trl.trainer.kto_trainer import DataCollatorForUnpairedPreference
@@ -41,6 +43,19 @@ class WithoutToolResults(DataCollatorForUnpairedPreference):
 class TrainerOfTokens(trl.KTOTrainer):
     def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
         return dataset
+
+
+class StepTimes(TrainerCallback):
+    """Records the seconds of each optimiser step, with all of its micro-batches."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(time.perf_counter() - self._started)
 
 
 def build_trainer(
@@ -122,9 +137,11 @@ def main(name: str, rows: str, out: str, micro_batch: str, model: str, precomput
         bf16=False,
         **({} if rewards else {"precompute_ref_log_probs": bool(precompute)}),
     )
+    trainer.add_callback(times := StepTimes())
     trainer.train()
     trainer.save_model(out)
-    Path(out, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in logged_steps(trainer)))
+    lines = [line | {"step_time": took} for line, took in zip(logged_steps(trainer), times.seconds, strict=True)]
+    Path(out, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 if __name__ == "__main__":

@@ -21,6 +21,13 @@ def prompt_key(prompt: ArrayLike) -> int:
     return xxhash.xxh3_64_intdigest(np.asarray(prompt, "<i4").tobytes())
 
 
+def common_prefix(first: Tokens, second: Tokens) -> int:
+    """Return the number of leading tokens that two sequences share."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
 @dataclass(frozen=True, eq=False)
 class TeacherOutput:
     """A teacher's distribution at T scored tokens, in a form that is much smaller than its logits."""

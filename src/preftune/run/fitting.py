@@ -15,7 +15,7 @@ from preftune.config import Config
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
-from preftune.core.types import Example
+from preftune.core.types import Example, common_prefix
 from preftune.folders.lifecycle import quiet
 from preftune.models.architecture import unshared_layers
 from preftune.models.config import LoraConfig
@@ -34,7 +34,6 @@ from preftune.sampling.judges.reward_model import RewardModelJudge
 from preftune.sampling.vllm.sampler import VllmSampler
 from preftune.scoring.engine import EngineSpec
 from preftune.scoring.memory import advice, is_out_of_memory
-from preftune.scoring.tree import common_prefix
 from preftune.setup.arguments import InMemory
 from preftune.training.config import REHEARSAL
 

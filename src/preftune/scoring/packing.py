@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from preftune.core.types import Example, Tokens
+from preftune.core.types import Example, Tokens, common_prefix
 from preftune.scoring.pack import Subtree, fed_sequences
-from preftune.scoring.tree import common_prefix, sort_key
+from preftune.scoring.tree import sort_key
 
 
 @dataclass(frozen=True)

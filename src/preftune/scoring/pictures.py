@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from preftune.core.pictures import model_ids, open_picture
-from preftune.core.types import Example, Picture
+from preftune.core.types import Example, Picture, common_prefix
 from preftune.models import architecture
 from preftune.models.processor import TOKEN_TYPES, PictureProcessor
 from preftune.scoring.features import FeatureCache
 from preftune.scoring.kernels.attention.two_way import attend_both_ways
 from preftune.scoring.pack import Pack, fed_sequences
-from preftune.scoring.tree import common_prefix
 
 _DECODING_THREADS = 4
 _GRID = "image_grid_thw"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from preftune.core.types import Tokens
+from preftune.core.types import Tokens, common_prefix
 
 Indices = NDArray[np.int64]
 
@@ -109,10 +109,3 @@ class Tree:
 def sort_key(sequence: Tokens) -> bytes:
     """Return a key that sorts each sequence beside the one with which it shares the longest prefix."""
     return sequence.astype(">i4").tobytes()
-
-
-def common_prefix(first: Tokens, second: Tokens) -> int:
-    """Return the number of leading tokens that two sequences share."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length

@@ -97,6 +97,12 @@ def test_tokens_that_sharing_saves():
     assert (sharing["separate"], sharing["shared"]) == (230, 128)
 
 
+def test_a_system_prompt_that_the_rows_share_is_reported():
+    rows = [id_pair([*range(50), 60 + row, 1], [1], [2]) for row in range(9)] + [id_pair([7, 7], [1], [2])]
+    assert checked(rows)["sharing"]["prefix"] == 50
+    assert checked(rows[:1])["sharing"]["prefix"] == 0
+
+
 def test_validation_data_is_checked_too(tmp_path):
     path = jsonl(tmp_path / "val.jsonl", [pair("new"), pair("a", " x"), pair(chosen=None)])
     result = checked([pair("a"), pair("b")], validation=DataConfig(path=path))

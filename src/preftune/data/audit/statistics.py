@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+from statistics import median_low
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from preftune.core.types import common_prefix
 from preftune.data.audit.findings import MAX_LISTED, Audit
 from preftune.data.tokenization.store import TokenStore
 
 Keys = NDArray[np.uint64]
 Indices = NDArray[np.int64]
+_SAMPLED_PROMPTS = 1000
 
 
 def add_statistics(store: TokenStore, audit: Audit) -> None:
@@ -73,6 +77,17 @@ def add_statistics(store: TokenStore, audit: Audit) -> None:
     fed = np.maximum(answers["length"][_firsts(hashes)] - 1, 0)
     shared = int(examples["length"][_firsts(prompts)].sum(dtype=np.int64) + fed.sum(dtype=np.int64))
     found["sharing"] = {"separate": separate, "shared": shared, "saved_share": 1 - shared / max(separate, 1)}
+    found["sharing"]["prefix"] = _usual_prefix(store, _firsts(prompts))
+
+
+def _usual_prefix(store: TokenStore, distinct: Indices) -> int:
+    """Return how many leading tokens two different prompts share, as the median over a sample of pairs.
+
+    `distinct` is sorted by the prompts' hashes, so its neighbours are a random sample.
+    """
+    spans = store.examples[distinct[:_SAMPLED_PROMPTS]][["start", "length"]].tolist()
+    prompts = [store.tokens[start : start + length] for start, length in spans]
+    return median_low([common_prefix(one, other) for one, other in pairwise(prompts)] or [0])
 
 
 def _mix(one: Keys, other: Keys) -> Keys:

@@ -140,6 +140,10 @@ def _statistics(result: dict[str, Any]) -> Iterator[RenderableType]:
         f"  each prompt goes through the model once for all its answers: {sharing['shared']:,} {result['unit']} "
         f"instead of {sharing['separate']:,} ({sharing['saved_share']:.0%} fewer)"
     )
+    if prefix := sharing.get("prefix"):
+        yield _text(
+            f"  different prompts usually share their first {prefix:,} {result['unit']}, which a step computes once"
+        )
 
 
 def _findings(title: str, result: dict[str, Any]) -> Iterator[Text]:

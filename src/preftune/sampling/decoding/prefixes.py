@@ -9,8 +9,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from preftune.core.types import Example, Tokens
-from preftune.scoring.tree import common_prefix, sort_key
+from preftune.core.types import Example, Tokens, common_prefix
+from preftune.scoring.tree import sort_key
 
 # A prefix costs each step more kernels, and the rest of its prompts is computed without the fused attention kernel.
 _LEAST_TOKENS, _LEAST_SHARE = 32, 1 / 8
