@@ -70,7 +70,7 @@ def measure(
 
 
 def reference_seconds(log: list[tuple[float, str]]) -> float:
-    """Return the time between the lines that preftune prints before and after its reference pass. TRL prints neither."""
+    """Return the time between the lines that preftune prints before and after its reference pass, or else 0."""
     before, after = ([at for at, line in log if line.startswith(start)] for start in ("Training a", "Reference log-"))
     return after[0] - before[0] if after else 0.0
 

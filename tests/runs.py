@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 SGD = {"name": "sgd", "lr": 0.05, "schedule": "constant", "clip": 0}
-MEASURED = ("step_time", "time", "peak_memory")
+MEASURED = ("step_time", "time", "peak_memory", "tokens_computed")
 
 
 def column(run, name, split="train"):

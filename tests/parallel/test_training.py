@@ -70,7 +70,7 @@ FAULTY = ["faulty-shard"]
 # Adam would hide a gradient of the wrong size. Its epsilon is raised so that it does not magnify rounding.
 SGD = {"name": "sgd", "lr": 0.05, "schedule": "constant", "clip": 0}
 ADAMW = {"lr": 1e-3, "eps": 1e-4, "schedule": "constant", "weight_decay": 0.1, "clip": 0.5}
-MEASURED = ("step_time", "time", "peak_memory")
+MEASURED = ("step_time", "time", "peak_memory", "tokens_computed")
 
 
 def recipes(root):

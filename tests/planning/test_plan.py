@@ -59,6 +59,34 @@ def test_8b_fits_an_80_gb_card_only_when_lean(plan):
     assert (sharded["fits"], sharded["decided"]["model.weights"]) == (True, "fp32")
 
 
+def test_a_long_system_prompt_is_held_beside_a_pack_and_its_cost_is_named_where_it_is_repeated(command, folder):
+    rows = [json.loads(line) for line in (folder / "chat.jsonl").read_text().splitlines()]
+    system = " ".join(np.random.default_rng(1).choice(tiny.WORDS, 6000))
+    data = tiny.write_rows(folder / "policy.jsonl", [row | {"prompt": f"{system} {row['prompt']}"} for row in rows])
+
+    def plan(*settings):
+        usual = "--gpu", "H100", "lora.rank=16", "train.batch_size=32", "train.pack_tokens=8192", "data.max_tokens=8192"
+        status, out, error = command("plan", "--model", folder / "1B", "--data", data, "--json", *usual, *settings)
+        assert status == 0, error
+        return json.loads(out)
+
+    one, two, staged = plan(), plan("--gpus", "2"), plan("--gpus", "2", "parallel.pipeline=2")
+    prefix, distinct = one["sharing"]["prefix"], one["sharing"]["distinct"]
+    assert 6000 <= prefix < 6010
+    assert (one["sharing"]["computed"], two["sharing"]["computed"]) == (
+        distinct,
+        pytest.approx(distinct + prefix, abs=9),
+    )
+    assert f"prefix of {prefix:,} tokens is computed once." in "\n".join(plan_lines(one))
+    assert staged["sharing"]["computed"] > 2.5 * distinct
+    assert "again, because the model is split as parallel.pipeline=2" in "\n".join(plan_lines(staged))
+    without = plan(
+        "model.share_prefixes=false", "model.recompute=false", "model.compile=false", "train.pack_tokens=16384"
+    )
+    held = plan("model.recompute=false", "model.compile=false")
+    assert held["memory_parts"]["activations"] > 0.85 * without["memory_parts"]["activations"]
+
+
 def test_8b_fits_a_12_gb_card_only_when_quantised(plan):
     lora = plan("8B", "--gpu-memory", "12GB", "lora.rank=16")
     assert (lora["fits"], lora["settings"], lora["seconds"]) == (False, ["lora.quantize=4bit"], None)

@@ -198,6 +198,17 @@ def test_bf16_training_keeps_scores_cache_and_optimiser_state_in_fp32(train, tmp
     assert set(saved.values()) == {torch.float32}
 
 
+def test_a_system_prompt_is_computed_once_in_training_and_validation_whatever_the_packs(train, tmp_path):
+    system = " ".join(tiny.WORDS[:40])
+    rows = [row | {"prompt": f"{system} {row['prompt']}"} for row in tiny.pairs(12)]
+    settings = {"data": tiny.write_rows(tmp_path / "policy.jsonl", rows), "reference": {"cache": False}}
+    settings["eval"] = {"holdout": 0.3, "skills": False, "samples": 0}
+    whole, walked = (train(str(size), train={"pack_tokens": size}, **settings) for size in (4096, 8))
+    assert_same_curve(walked, whole)
+    for found, distinct in zip(column(walked, "tokens_computed"), column(whole, "tokens_computed"), strict=True):
+        assert 40 < distinct <= found <= 1.05 * distinct
+
+
 def test_kto_in_file_order_reports_shared_prompts_whatever_the_packs(train):
     rows = [
         tiny.labelled(prompt, f"w{index} good", index % 2 == 0) for index, prompt in enumerate(["w1", "w1", "w2", "w2"])

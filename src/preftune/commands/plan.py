@@ -63,6 +63,7 @@ def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float
             "train.pack_tokens": found.budget.tokens,
             **_layout(config, found),
         },
+        "sharing": _sharing(found),
         "sampling": _sampling(found),
         "idle": _idle(found, inputs.config.train.batch_size),
     }
@@ -73,6 +74,18 @@ def _layout(config: Config, found: Plan) -> dict[str, int]:
     if dims.processes == 1 or not config.parallel.is_open:
         return {}
     return {"parallel.replicate" if dims.keeps_model_whole else "parallel.shard": dims.processes}
+
+
+def _sharing(found: Plan) -> dict[str, Any]:
+    sharing = found.workload.sharing
+    assert sharing is not None
+    return {
+        "separate": sharing.unshared,
+        "distinct": sharing.distinct,
+        "computed": round(found.repeats * sharing.distinct),
+        "prefix": sharing.prefix(found.budget.tokens),
+        "cannot_carry": found.cannot_carry,
+    }
 
 
 def _sampling(found: Plan) -> dict[str, Any] | None:
@@ -107,6 +120,7 @@ def plan_lines(result: dict[str, Any]) -> list[str]:
         f"where {_gb(device['usable_bytes'])} is safe to use",
         *(f"  {name:<12}{_gb(size):>9}" for name, size in result["memory_parts"].items()),
         f"Work: {result['steps']:,} step{'s' * (result['steps'] > 1)}, {result['tokens']:,} tokens",
+        *_sharing_lines(result["sharing"], device["count"]),
         *_sampling_lines(result),
         "Time: " + (" to ".join(map(_duration, result["seconds"])) if result["seconds"] else "name a --gpu to see it"),
         ("Planned with: " if result["fits"] else "That is with: ")
@@ -117,6 +131,19 @@ def plan_lines(result: dict[str, Any]) -> list[str]:
     elif not result["fits"]:
         lines.append("No setting makes it fit: it needs more memory, more GPUs or a smaller model.")
     return lines
+
+
+def _sharing_lines(sharing: dict[str, Any], processes: int) -> list[str]:
+    computed, separate, prefix = sharing["computed"], sharing["separate"], sharing["prefix"]
+    line = f"Sharing: a typical step computes {computed:,} tokens, where its sequences hold {separate:,}."
+    if prefix and not sharing["cannot_carry"]:
+        line += f" A shared prefix of {prefix:,} tokens is computed once{' in each process' * (processes > 1)}."
+    elif prefix and computed > 1.1 * sharing["distinct"]:
+        line += (
+            f" Each pack computes a shared prefix of {prefix:,} tokens again, because {sharing['cannot_carry']}."
+            f" That is {computed / sharing['distinct']:.1f} times the work; a larger train.pack_tokens would lessen it."
+        )
+    return [line]
 
 
 def _sampling_lines(result: dict[str, Any]) -> list[str]:

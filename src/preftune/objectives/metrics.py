@@ -19,7 +19,7 @@ Losses = Tensor | tuple[Tensor, Mapping[str, Tensor]]
 _MEAN_SQUARE = "rewards/mean_square"
 # An objective's own metric under one of these names would be averaged into the standard one, or lost.
 _RESERVED = {
-    *("loss", "tokens", "step", "split", "epoch", "examples", "lr", "grad_norm", "step_time"),
+    *("loss", "tokens", "step", "split", "epoch", "examples", "lr", "grad_norm", "step_time", "tokens_computed"),
     *("token_accuracy", "preference_loss", "sft_loss", _MEAN_SQUARE),
     *(f"rewards/{name}" for name in ("chosen", "rejected", "margins", "accuracies", "mean", "std")),
     *(f"logps/{name}" for name in ("chosen", "rejected", "accuracies")),

@@ -44,6 +44,12 @@ def deal_packs(
     return hands
 
 
+def deal_subtrees(batch: Sequence[Example], ranks: int) -> list[PackGroup]:
+    """Split a batch into at most `ranks` groups of like size, and keep examples that share a prefix together."""
+    whole = group_into_packs(batch, Budget(_UNLIMITED, _UNLIMITED), share=True)
+    return _evened(batch, whole, ranks, _UNLIMITED, True) if ranks > 1 else whole
+
+
 def deal_walks(
     batch: Sequence[Example],
     walk: Callable[[Sequence[int]], list[PackGroup]],
@@ -56,9 +62,8 @@ def deal_walks(
     `packed` is what `deal_packs` gave, and is returned where it is no slower. With `in_step`, as under FSDP2, every
     rank makes the same sequence of forward and backward calls.
     """
-    ranks, whole = len(packed), group_into_packs(batch, Budget(_UNLIMITED, _UNLIMITED), share=True)
-    shares = _evened(batch, whole, ranks, _UNLIMITED, True) if ranks > 1 else whole
-    hands = [walk(share.positions) for share in shares] + [[] for _ in range(ranks - len(shares))]
+    shares = deal_subtrees(batch, len(packed))
+    hands = [walk(share.positions) for share in shares] + [[] for _ in range(len(packed) - len(shares))]
     if in_step:
         hands = _in_step(hands)
     return hands if _duration(hands, in_step) < _duration(packed, in_step) else packed

@@ -7,14 +7,17 @@ from dataclasses import dataclass
 import torch
 
 from preftune.models.precision import Precision
+from preftune.parallel.balance import can_carry_prefixes
 from preftune.parallel.dims import ParallelDims
 from preftune.planning.decoding import Decoding
 from preftune.planning.hardware import Hardware
+from preftune.planning.sharing import Sharing
 from preftune.planning.sizes import DataSize, ModelSize, SamplingSize, TeacherSize
 from preftune.sampling.decoding import GPU_CACHE_SHARE, MOST_ROWS
 from preftune.scoring.head import CHUNK_LOGITS, CHUNK_LOGITS_ON_GPU, KEPT_CHUNKS, KEPT_CHUNKS_ON_GPU
 from preftune.scoring.kernels.cpu.matmul import REORDERED_BYTES
 from preftune.scoring.packing import CPU_CACHE_BYTES, Budget
+from preftune.scoring.walk import LEAST_SAVING
 
 # Bytes for each weight.
 _OPTIMIZER = {"adamw": 8.0, "adamw8bit": 2 + 8 / 256, "sgd": 0.0}
@@ -50,6 +53,8 @@ class Workload:
     sampling: SamplingSize | None = None
     teacher: TeacherSize | None = None
     sources: int = 1
+    sharing: Sharing | None = None
+    cannot_carry: str | None = None  # why the model or the data keeps a prefix from being carried across packs
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,33 @@ class Plan:
     keep_logits: bool = False  # all of a pack's, so that backward computes none again
 
     @property
+    def cannot_carry(self) -> str | None:
+        """Return why a shared prefix is computed again in each pack, or None if it is carried across them."""
+        split = None if can_carry_prefixes(self.workload.dims) else f"the model is split as {self.workload.dims}"
+        return self.workload.cannot_carry or split
+
+    @property
+    def prefix_tokens(self) -> int:
+        """Return the length of the carried prefix that a process holds beside a pack."""
+        sharing = self.workload.sharing
+        return sharing.prefix(self.budget.tokens) if sharing and not self.cannot_carry else 0
+
+    @property
     def pack_tokens(self) -> int:
-        """The most tokens that one process feeds at once."""
-        data, context = self.workload.data, self.workload.dims.context
-        filled = min(self.budget.tokens, -(-data.largest_batch // self.workload.dims.data // context))
-        return max(data.longest // context, min(data.largest_prompt // context, self.budget.limit), filled)
+        """Return the most tokens whose activations one process holds at once: a pack, and the prefix that it reads."""
+        data, dims, prefix = self.workload.data, self.workload.dims, self.prefix_tokens
+        filled = min(self.budget.tokens, -(-(data.largest_batch - prefix) // dims.data // dims.context))
+        together = min(data.largest_prompt // dims.context, self.budget.limit) if self.cannot_carry else 0
+        return max(data.longest // dims.context, together, prefix + filled)
+
+    @property
+    def repeats(self) -> float:
+        """Return the tokens that a step feeds over its distinct tokens. Each process computes its own prefixes."""
+        if (sharing := self.workload.sharing) is None:
+            return 1.0
+        budget = Budget(self.budget.tokens * (context := self.workload.dims.context), self.budget.limit * context)
+        carries = not self.cannot_carry
+        return sharing.fed(Budget(0, 0) if carries else budget, self.workload.dims.data, carries) / sharing.distinct
 
     @property
     def kept_chunks(self) -> int:
@@ -165,7 +192,8 @@ class Plan:
             ) / dims.tensor
             parts["copies"] += gathered * (half if workload.adapted else 2 * trained)
         elif not workload.adapted and half < trained and not (self.compile and self.recompute):
-            parts["copies"] += half * in_blocks / stage  # autocast's copies
+            # Autocast's copies. A prefix that has a pass of its own holds a second set.
+            parts["copies"] += half * in_blocks / stage * (1 + (self.prefix_tokens > LEAST_SAVING * self.budget.tokens))
         if workload.hardware.kind != "cuda":
             parts["activations"] *= _CPU_GAPS
             parts["libraries"] = _LIBRARIES + self.compile * _COMPILER
@@ -205,7 +233,9 @@ class Plan:
         between = (half if self.compile or self.workload.adapted or self.precision.lean else 4) * size.width
         # A pipeline's first stage holds as many packs as there are stages, so as much as all layers of one.
         kept = size.layers * between + 1.5 * block if self.recompute else size.layers * block
-        return self.pack_tokens * kept / (dims.tensor if dims.sequence else dims.tensor**0.7)
+        # A prefix's keys and values are held once more, beside the sum of their gradients in fp32.
+        carried = self.prefix_tokens * size.layers * 2 * size.key_width * (half + 4) / dims.tensor
+        return self.pack_tokens * kept / (dims.tensor if dims.sequence else dims.tensor**0.7) + carried
 
     def _logits(self) -> float:
         size, half = self.workload.model.dims, self.precision.compute.itemsize
@@ -227,7 +257,7 @@ class Plan:
         )
         teacher = workload.teacher and workload.teacher.model
         teaching = forward_flops(teacher, workload.data) * workload.steps if teacher else 0
-        return passes * forward_flops(workload.model, workload.data) + probes + teaching
+        return self.repeats * (passes * forward_flops(workload.model, workload.data) + probes + teaching)
 
     @property
     def step_passes(self) -> int:

@@ -17,7 +17,7 @@ from preftune.core.console import log
 from preftune.core.errors import InputError, RunError, first_line
 from preftune.core.types import Example, common_prefix
 from preftune.folders.lifecycle import quiet
-from preftune.models.architecture import unshared_layers
+from preftune.models.architecture import stateful_layers, unshared_layers
 from preftune.models.config import LoraConfig
 from preftune.models.device import available_memory, has_bf16
 from preftune.models.quantized import method_of, stored_bits
@@ -26,6 +26,7 @@ from preftune.parallel.dims import ParallelDims
 from preftune.planning.choice import make_plan
 from preftune.planning.estimate import Plan, Workload
 from preftune.planning.hardware import GPUS, Hardware, known_gpu
+from preftune.planning.sharing import Sharing
 from preftune.planning.sizes import DataSize, ModelSize, SamplingSize, TeacherSize
 from preftune.run.inputs import Inputs, read_inputs
 from preftune.run.rehearsing import caches_states
@@ -65,6 +66,7 @@ class Planner:
         steps = [list(chain(*parts)) for parts in zip(some, *(cycle(own.typical()) for own in others), strict=False)]
         longest = max([longest, *(own.longest() for own in others)], key=_size)
         self._data = DataSize.of(steps, longest, share=self._shares)
+        self._sharing = Sharing(self.first_batch, share=self._shares)
         probes = [found for batch in some if (found := inputs.objective.probes(batch, batches.corpus.max_tokens))]
         self._probes = DataSize.of(probes, longest, share=self._shares) if probes else None
 
@@ -94,9 +96,18 @@ class Planner:
             sampling=self._sampling(),
             teacher=teacher,
             sources=1 + len(inputs.mix),
+            sharing=self._sharing,
+            cannot_carry=self._cannot_carry(),
         )
         allowed = {"may_be_lean": not config.reference.sync_every, "may_replicate": config.parallel.is_open}
         return make_plan(workload, config.model, config.train.pack_tokens, shares=self._shares, **allowed)
+
+    def _cannot_carry(self) -> str | None:
+        if not self._shares:
+            return "the model shares no prefixes"
+        if stateful_layers(self._inputs.policy.source.config):
+            return "the model has recurrent or convolutional layers"
+        return "the data has pictures" if any(example.pictures for example in self.first_batch) else None
 
     def _teacher(self) -> TeacherSize | None:
         inputs = self._inputs

@@ -188,6 +188,7 @@ class Loop:
         counters = {
             "examples": self.batches.examples_after(step),
             "total_tokens": state.tokens,
+            "tokens_computed": sum(computed),
             "step_time": max(times),
         }
         if peaks[0] is not None:

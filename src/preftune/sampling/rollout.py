@@ -84,11 +84,14 @@ def group_from_json(row: dict[str, Any], prompt: Prompt) -> list[Rollout]:
     return [Rollout(prompt, row["prompt_ids"], **answer) for answer in row["answers"]]
 
 
-def separate_examples(group: Sequence[Rollout], max_tokens: int = 0) -> list[Example]:
-    """Return one prompt's rollouts as examples, in their order, for a loss that is a sum over answers."""
+def separate_examples(group: Sequence[Rollout], max_tokens: int = 0, *, carried: bool = False) -> list[Example]:
+    """Return one prompt's rollouts as examples, in their order, for a loss that is a sum over answers.
+
+    Where the prompt is `carried` across packs, each answer is an example, so that packs can be as small as one answer.
+    """
     prompt, answers = _prompt_of(group), [rollout.as_answer(max_tokens) for rollout in group]
-    # Packs join them again where they fit. Apart, the prompt costs no more than the answers beside it.
-    size = max(len(prompt.prompt) // max(len(answer.tokens) for answer in answers), 1)
+    # Otherwise each example may get a pack of its own, so it takes as many answers as make its prompt worth computing.
+    size = 1 if carried else max(len(prompt.prompt) // max(len(answer.tokens) for answer in answers), 1)
     return [replace(prompt, answers=tuple(answers[at : at + size])) for at in range(0, len(answers), size)]
 
 

@@ -20,7 +20,7 @@ from preftune.scoring.tree import Indices, Tree, sort_key
 
 # A forward pass has a fixed cost, so a few shared tokens are cheaper to compute again in each pack. That is done for
 # a prefix that saves less than the first share of a pack, and for at most the second share of the batch's tokens.
-_LEAST_SAVING, _MOST_REPEATED = 1 / 16, 0.03
+LEAST_SAVING, _MOST_REPEATED = 1 / 16, 0.03
 
 
 def plan_walk(
@@ -180,7 +180,7 @@ def _worth_carrying(tree: Tree, keys: Indices, repeats: Indices, pack_tokens: in
     order = np.argsort(saved, kind="stable")
     repeated = np.empty(len(starts), bool)
     repeated[order] = np.cumsum(saved_alone[order]) <= _MOST_REPEATED * len(tree)
-    repeated &= saved <= _LEAST_SAVING * pack_tokens
+    repeated &= saved <= LEAST_SAVING * pack_tokens
     return np.repeat(~repeated, stops - starts) & (repeats > 0)
 
 

@@ -57,12 +57,14 @@ class SampledBatches(BatchSource):
         self._cursor = 0  # the prompts that have been sampled, over all epochs
         self._groups: list[list[Rollout]] = []  # by prompt
         self._step = 0
+        self._carries: Callable[[Sequence[Example]], bool] = lambda batch: False  # a plan is made without an engine
         self._cut_off = CutOffWarning(sampler.settings.max_tokens)
         self._ahead: Callable[[], list[list[Sample]]] | None = None  # waits for the next batch's answers
 
     def attach(self, criterion: Criterion, weights: Callable[[int], Weights], watcher: Watcher) -> None:
         """`weights` gives the model after so many steps."""
         self._criterion, self.weights, self._watcher = criterion, weights, watcher
+        self._carries = criterion.engine.carries
 
     def batch(self, step: int) -> list[Example]:
         if is_fresh := (step - 1) % self._iterations == 0:
@@ -98,7 +100,9 @@ class SampledBatches(BatchSource):
     def _examples(self, groups: Sequence[Sequence[Rollout]]) -> list[Example]:
         if self._objective.compares_answers:
             return [example for group in groups for example in ranked_examples(group, self._objective.splits_pairs)]
-        return [example for group in groups for example in separate_examples(group, self.sampler.settings.max_tokens)]
+        carried = self._carries([group[0].prompt.example for group in groups])
+        limit = self.sampler.settings.max_tokens
+        return [example for group in groups for example in separate_examples(group, limit, carried=carried)]
 
     def _sample(self, step: int) -> list[list[Rollout]]:
         """Sample and judge a batch. Tied groups are replaced by new prompts, `sample.refill` times at most."""
