@@ -97,7 +97,7 @@ def build_trainer(
     if workload.logs:
         tuning["data_collator"] = WithoutToolResults(pad_token_id=tokenizer.pad_token_id)
     model, dataset = load(), Dataset.from_list(rows)
-    if workload.pictures:
+    if workload.images:
         dataset = dataset.cast_column("images", List(Image()))
     if workload.objective == "kto":  # it shuffles the rows once; this order comes out of that as the file's
         order = Dataset.from_dict({"place": range(len(rows))}).shuffle(seed=config.seed)["place"]
@@ -117,7 +117,7 @@ def main(name: str, rows: str, out: str, micro_batch: str, model: str, precomput
     rewards = workload.objective == "reward_model"
 
     def load() -> Any:
-        if not workload.pictures:
+        if not workload.images:
             auto = AutoModelForSequenceClassification if rewards else AutoModelForCausalLM
             return auto.from_pretrained(model, dtype="float32")
         loaded = AutoModelForImageTextToText.from_pretrained(model, dtype="float32")
@@ -129,7 +129,7 @@ def main(name: str, rows: str, out: str, micro_batch: str, model: str, precomput
         workload,
         [json.loads(line) for line in Path(rows).read_text().splitlines()],
         load,
-        (AutoProcessor if workload.pictures else AutoTokenizer).from_pretrained(model),
+        (AutoProcessor if workload.images else AutoTokenizer).from_pretrained(model),
         int(micro_batch),
         output_dir=out,
         max_steps=STEPS,

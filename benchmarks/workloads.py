@@ -30,7 +30,7 @@ class Workload:
     objective: str = "dpo"
     lora_rank: int | None = None
     final_token: bool = False
-    pictures: bool = False
+    images: bool = False
     logs: bool = False
     system_tokens: int = 0  # of a system prompt that every row is given
     model: str = MODEL
@@ -64,7 +64,7 @@ WORKLOADS = {
     "large": Workload("polite-pairs.json", batch=8, micro_batch=2, lora_rank=16, model=LARGE_MODEL),
     "final-token": Workload("sharegpt-dpo.json", batch=8, micro_batch=1, final_token=True),
     "reward": Workload("hh-harmless-test.jsonl.gz", batch=16, micro_batch=1, objective="reward_model"),
-    "vision": Workload("polite-pairs.json", batch=2, micro_batch=1, pictures=True, model=VISION_MODEL),
+    "vision": Workload("polite-pairs.json", batch=2, micro_batch=1, images=True, model=VISION_MODEL),
     # With this objective TRL runs each attempt once: DPO would repeat them in pairs, and KTO adds a pass for its KL.
     "agent": Workload("", batch=agent_logs.ATTEMPTS, micro_batch=1, objective="apo_zero_unpaired", logs=True),
 }
@@ -96,14 +96,14 @@ def write_workload(workload: Workload, source: Path, folder: Path) -> Work:
     if workload.final_token:
         theirs = [row for place in places[: len(places) // CUTS] for row in _cuts(corpus[place], tokenizer)]
         ours = list(map(as_final_token, theirs))
-    if workload.pictures:
+    if workload.images:
         for number, row in enumerate(ours):
             drawn(number, (640, 480))[0].save(path := folder / f"{number}.png")
             row["images"] = [str(path)]
     for side, rows in (("preftune", ours), ("TRL", theirs)):
         (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    if workload.pictures:
-        return count_picture_work(workload, folder)
+    if workload.images:
+        return count_image_work(workload, folder)
     corpus = prepare(DataConfig(path=str(folder / "preftune.jsonl")), tokenizer, context=None)
     return count_work(workload, [corpus[place] for place in places], AutoConfig.from_pretrained(workload.model))
 
@@ -146,7 +146,7 @@ def drawn(seed: int, size: tuple[int, int]) -> tuple[Any, bool]:
     return image, is_circle
 
 
-def count_picture_work(workload: Workload, folder: Path) -> Work:
+def count_image_work(workload: Workload, folder: Path) -> Work:
     """The decoder's work, and one pass of each tile through the tower."""
     from preftune.config import load_config
     from preftune.setup.arguments import InMemory
@@ -156,7 +156,7 @@ def count_picture_work(workload: Workload, folder: Path) -> Work:
     spec, tokenizer = find_policy(config, InMemory(), 1)
     examples, model = list(read_corpus(config, spec.source, tokenizer, "rows")), spec.source.config
     work, tower = count_work(workload, examples, model.text_config), model.vision_config
-    patches = sum(picture.slots for example in examples for picture in example.pictures) * model.scale_factor**2
+    patches = sum(image.slots for example in examples for image in example.images) * model.scale_factor**2
     for_a_patch = 4 * tower.hidden_size + 2 * tower.intermediate_size + 2 * (tower.image_size // tower.patch_size) ** 2
     return replace(work, flops=work.flops + 2 * patches * tower.num_hidden_layers * tower.hidden_size * for_a_patch)
 

@@ -4,12 +4,12 @@ import json
 import os
 import signal
 
-import pictured
 import pytest
 import scored
 import tiny
 import torch
 import transformers
+import vision_models
 from data_helpers import assistant, plain, prepared, user
 from runs import column
 
@@ -82,20 +82,23 @@ def test_loss_and_gradients_equal_one_sequence_a_turn(template, settings):
 
 @pytest.mark.parametrize("shares", [True, False])
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "gemma3"])
-def test_so_they_do_with_pictures_in_later_turns(tmp_path, family, shares):
-    from scoring.test_pictures import built
+def test_so_they_do_with_images_in_later_turns(tmp_path, family, shares):
+    from scoring.test_images import built
 
-    pictures, path = [pictured.picture(0), pictured.picture(1, (16, 32))], pictured.saved_model(tmp_path, family)
+    images, path = (
+        [vision_models.image(0), vision_models.image(1, (16, 32))],
+        vision_models.saved_model(tmp_path, family),
+    )
     asked = [user([{"type": "image"}, {"type": "text", "text": f" w{number}"}]) for number in (1, 2)]
     chat = [user("w3"), assistant("w4"), asked[0], assistant("good w5"), asked[1], assistant("bad"), *CHATS[3]]
     engine, batch = built(
-        path, [{"messages": chat, "images": pictures}], model={"share_prefixes": "auto" if shares else False}
+        path, [{"messages": chat, "images": images}], model={"share_prefixes": "auto" if shares else False}
     )
-    processor = engine.scorer.pictures.processor._processor
+    processor = engine.scorer.images.processor._processor
 
     def encode(history, said):
         opening = processor.tokenizer.apply_chat_template(history, tokenize=False, add_generation_prompt=True)
-        shown = pictures[: sum(turn in asked for turn in history)]
+        shown = images[: sum(turn in asked for turn in history)]
         return processor(text=[opening + said], images=[shown] if shown else None, return_tensors="pt")
 
     model = transformers.AutoModelForImageTextToText.from_pretrained(path, attn_implementation="eager")

@@ -5,10 +5,10 @@ import json
 import random
 from pathlib import Path
 
-import pictured
 import pytest
 import tiny
 import torch
+import vision_models
 import yaml
 from parallel.launch import Launch, selected
 from runs import assert_same_weights
@@ -47,9 +47,9 @@ RUNS = [
     "adapted_experts-expert",
     "dora-shard",
     *(f"also_train-{layout}" for layout in ("shard", "tensor", "pipeline")),
-    "pictures-shard",
-    "pictures-replicate",
-    "tuned_pictures-shard",
+    "images-shard",
+    "images-replicate",
+    "tuned_images-shard",
     "reward-shard",
     "reward-context",
     "adapted_reward-shard",
@@ -106,12 +106,12 @@ def recipes(root):
     }
     moving = {"optim": ADAMW, "reference": {"sync_every": 1}, "checkpoint": {}}
     mixture = tiny.saved_model(root / "mixture", "mixtral")
-    # The last two steps have one picture and none, so some rank goes without.
+    # The last two steps have one image and none, so some rank goes without.
     for number in (0, 1, 2, 5):
-        pictured.picture(number).save(root / f"{number}.png")
+        vision_models.image(number).save(root / f"{number}.png")
     shown = [row | {"image": f"{n}.png" if n in (0, 1, 2, 5) else None} for n, row in enumerate(pairs)]
     shown = {
-        "model": pictured.saved_model(root / "vlm", "qwen3_vl"),
+        "model": vision_models.saved_model(root / "vlm", "qwen3_vl"),
         "data": tiny.write_rows(root / "shown.jsonl", shown),
     }
     batchwise = [{"name": "aot"}, {"name": "bco_pair", "reward_shift": True}, {"name": "dpo", "wpo": True}]
@@ -128,8 +128,8 @@ def recipes(root):
             "optim": ADAMW,
         },
         "half": {"model": tiny.saved_model(root / "half", dtype=torch.bfloat16, **shape), "checkpoint": {}},
-        "pictures": shown,
-        "tuned_pictures": shown
+        "images": shown,
+        "tuned_images": shown
         | {"model": {"path": shown["model"], "tune_vision": "all"}, "lora": {"rank": 3}, "optim": ADAMW},
         "reward": {"objective": {"name": "reward_model", "center": 0.1}},
         "adapted_reward": {"objective": "reward_model", "lora": {"rank": 3}, "optim": ADAMW},

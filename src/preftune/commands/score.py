@@ -35,7 +35,7 @@ def score(config: Config, objects: InMemory, out: Path) -> Path:
     from preftune.parallel.job import process_group
     from preftune.scoring.memory import within_memory
     from preftune.scoring.output import concatenate, make_scores
-    from preftune.setup.policy import find_policy, read_corpus, with_pictures
+    from preftune.setup.policy import find_policy, read_corpus, with_images
 
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}.partial")
     with process_group(choose_device(config.model.device)), ExitStack() as cleanup:
@@ -48,7 +48,7 @@ def score(config: Config, objects: InMemory, out: Path) -> Path:
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from None
         engine = build_engine(
-            replace(spec, source=with_pictures(spec.source, config.data, tokenizer, corpus), trains=False),
+            replace(spec, source=with_images(spec.source, config.data, tokenizer, corpus), trains=False),
             config.parallel,
         )
         cleanup.callback(engine.release)

@@ -28,7 +28,7 @@ def translate(draft: Draft) -> None:
         draft.set(ours, draft.take(theirs))
     for step in (
         _model,
-        _pictures,
+        _images,
         _adapter,
         _tokens,
         _batch,
@@ -68,13 +68,13 @@ def _model(draft: Draft) -> None:
         draft.leave(key, "Under torchrun, processes shard a model that is too large for one. See the parallel section.")
 
 
-def _pictures(draft: Draft) -> None:
+def _images(draft: Draft) -> None:
     draft.set("data.image_root", draft.word("media_dir"))
     tower = draft.flag("freeze_vision_tower freeze_vit") is False
     projector = draft.flag("freeze_multi_modal_projector freeze_aligner") is False
     if tower or projector:
         draft.set("model.tune_vision", "all" if tower else "projector")
-        draft.notes.append("model.tune_vision needs data with pictures. Remove it for text alone.")
+        draft.notes.append("model.tune_vision needs data with images. Remove it for text alone.")
     if tower and not projector:
         draft.notes.append("The projector is tuned with the vision tower here.")
 

@@ -73,7 +73,7 @@ class Answer:
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class PromptImage:
     key: int  # a hash of its pixels
     name: str
     content: str | bytes | NDArray[np.uint8]  # a path, or a file's bytes
@@ -94,7 +94,7 @@ class Example:
     final_token: bool = False
     source: str = ""  # such as "pairs.jsonl, line 12"
     margin: float = 0.0  # by which a reward model should score the better answer higher
-    pictures: tuple[Picture, ...] = ()  # in order, they fill the prompt's negative ids
+    images: tuple[PromptImage, ...] = ()  # in order, they fill the prompt's negative ids
 
 
 Trait = Literal[

@@ -24,7 +24,7 @@ from preftune.data.reading import read_records
 from preftune.data.system_message import with_system_message
 from preftune.data.templated import mark_templated
 from preftune.data.tokenization.encoder import CharacterEncoder, Encoded, Ids, Rendered, TokenEncoder
-from preftune.data.tokenization.pictures import PictureReader, picture_roots
+from preftune.data.tokenization.images import ImageReader, image_roots
 from preftune.data.tokenization.store import StoreWriter, TokenStore, write_manifest
 
 _BATCH_ROWS = 256
@@ -54,35 +54,35 @@ class BuildSettings:
 def build(settings: BuildSettings, folder: Path) -> None:
     audit = Audit(settings.encoder.unit, names=[source.name for source in settings.sources])
     encoder = settings.encoder
-    pictures = PictureReader(settings.sources, settings.config, encoder.processor, encoder.unit == "tokens")
+    images = ImageReader(settings.sources, settings.config, encoder.processor, encoder.unit == "tokens")
     with ExitStack() as stack:
         writer = StoreWriter(folder, stack)
         advance = stack.enter_context(progress("Preparing rows", settings.config.limit))
         pool = stack.enter_context(ThreadPoolExecutor(1))
         started = (
-            (batch, pool.submit(encoder.encode, texts)) for batch, texts in _batches(settings, audit, pictures, folder)
+            (batch, pool.submit(encoder.encode, texts)) for batch, texts in _batches(settings, audit, images, folder)
         )
         # `pairwise` stays one batch ahead, so the tokenizer works on one batch while the next is rendered.
         for (batch, future), _ in pairwise(chain(started, [([], Future())])):
-            _store_batch(batch, iter(future.result()), settings, audit, writer, pictures)
+            _store_batch(batch, iter(future.result()), settings, audit, writer, images)
             advance(len(batch))
         writer.flush()
-    if pictures.stamps:
-        audit.picture_roots, audit.picture_stamps = picture_roots(settings.sources, settings.config), pictures.stamps
+    if images.stamps:
+        audit.image_roots, audit.image_stamps = image_roots(settings.sources, settings.config), images.stamps
     add_statistics(TokenStore.open(folder), audit)
     write_manifest(folder, audit.stored())
 
 
 def _batches(
-    settings: BuildSettings, audit: Audit, pictures: PictureReader, folder: Path
+    settings: BuildSettings, audit: Audit, images: ImageReader, folder: Path
 ) -> Iterator[tuple[Batch, list[str]]]:
     """Rendered rows, with all their texts to tokenize."""
     batch: Batch = []
     texts: list[str] = []
     size = 0
     encoder, version = settings.encoder, settings.config.version
-    finds_pictures = version > 1 and (encoder.processor is not None or encoder.unit != "tokens")
-    records = read_records(settings.sources, settings.config, audit, finds_pictures)
+    finds_images = version > 1 and (encoder.processor is not None or encoder.unit != "tokens")
+    records = read_records(settings.sources, settings.config, audit, finds_images)
     records = mark_templated(records, encoder.has_markers, audit, by_row=version == 1)
     if settings.config.system:
         records = with_system_message(records, settings.config.system)
@@ -90,13 +90,13 @@ def _batches(
         records = group_attempts(records, settings.config, folder)
     for first, record in records:
         try:
-            rows = _rendered(first, record, encoder, pictures)
+            rows = _rendered(first, record, encoder, images)
         except InputError as error:
             raise InputError(f"{audit.where(*first)}: {error}") from None
         batch += rows
         for kept, as_json, rendered in (row for _, row in rows if not isinstance(row, RowError)):
             texts += rendered.texts
-            size += len(as_json) + sum(len(picture.content) for picture in kept.pictures)
+            size += len(as_json) + sum(len(image.content) for image in kept.images)
         if len(batch) >= _BATCH_ROWS or size > _BATCH_BYTES:
             yield batch, texts
             batch, texts, size = [], [], 0
@@ -104,7 +104,7 @@ def _batches(
 
 
 def _rendered(
-    location: Location, record: Record | RowError, encoder: TokenEncoder | CharacterEncoder, pictures: PictureReader
+    location: Location, record: Record | RowError, encoder: TokenEncoder | CharacterEncoder, images: ImageReader
 ) -> Batch:
     """A task's attempts are tried one by one where they fail together, so that only the faulty rows are named."""
     if isinstance(record, RowError):
@@ -118,8 +118,8 @@ def _rendered(
             return [(row, error.copy()) for row in rows]
 
     try:
-        if record.pictures:
-            pictures.read(record, location[0])
+        if record.images:
+            images.read(record, location[0])
     except RowError as error:
         return [(row, error.copy()) for row in record.rows or [location]]
     if len(together := rendered(record)) == 1:
@@ -136,7 +136,7 @@ def _store_batch(
     settings: BuildSettings,
     audit: Audit,
     writer: StoreWriter,
-    pictures: PictureReader,
+    images: ImageReader,
 ) -> None:
     """Record each row's findings, and store the row unless one of them drops it."""
     policy = {"malformed": settings.config.invalid, "overlong": settings.config.overlong}
@@ -155,8 +155,8 @@ def _store_batch(
             record, as_json, rendered = row
             rows = record.rows or rows
             encoded = rendered.finish(list(islice(ids, len(rendered.texts))))
-            if record.pictures:
-                pictures.place(record, encoded.prompt, encoded.answers)
+            if record.images:
+                images.place(record, encoded.prompt, encoded.answers)
             found = dict.fromkeys((*record.findings, *rendered.findings), "")
             limit = None if rendered.mode == "no_tokenizer" else settings.max_tokens
             if rendered.mode != "no_tokenizer":

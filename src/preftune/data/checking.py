@@ -133,7 +133,7 @@ def _sample(corpus: Corpus, tokenizer: Any, prompt_alone: bool) -> dict[str, Any
     """The first example, as the model will see it."""
     example, record = corpus[0], corpus.canonical(0)
 
-    has_tokens = bool(example.pictures) and tokenizer is not None
+    has_tokens = bool(example.images) and tokenizer is not None
 
     def written(tokens: Any) -> str:
         if tokenizer is not None and max(tokens) < len(tokenizer):
@@ -164,7 +164,7 @@ def _sample(corpus: Corpus, tokenizer: Any, prompt_alone: bool) -> dict[str, Any
     prompt = written(example.prompt) if "prompt_ids" in record else record["prompt"]
     if has_tokens:
         runs = np.split(example.prompt, np.flatnonzero(np.diff(example.prompt < 0)) + 1)
-        prompt = "".join(f"[{len(run)} picture tokens]" if run[0] < 0 else written(run) for run in runs)
+        prompt = "".join(f"[{len(run)} image tokens]" if run[0] < 0 else written(run) for run in runs)
     if isinstance(prompt, list):
         prompt = "\n".join(f"{turn['role']}: {turn['content']}" for turn in prompt)
     if prompt_alone:

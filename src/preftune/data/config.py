@@ -106,9 +106,9 @@ class DataConfig(Section):
     template: PathText = "auto"
     """`auto`, `chat` (the tokenizer's chat template, always), `none` (text as it is), a Jinja file, or Jinja itself."""
     image_root: PathText | None = None
-    """The folder in which pictures' relative paths start. Default: the data file's."""
+    """The folder in which images' relative paths start. Default: the data file's."""
     max_pixels: int = Field(default=64_000_000, ge=1)
-    """A picture with more pixels makes its row malformed. The model's processor scales down the others."""
+    """An image with more pixels makes its row malformed. The model's processor scales down the others."""
     processor: dict[str, Any] = Field(default_factory=dict)
     """Settings of the model's image processor to change, as in `{do_image_splitting: false}`. The result keeps them."""
     max_tokens: int | None = Field(default=None, ge=2)

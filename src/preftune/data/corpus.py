@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from preftune.core.pictures import as_text
-from preftune.core.types import Answer, DataProfile, Example, Picture, Trait
+from preftune.core.images import as_text
+from preftune.core.types import Answer, DataProfile, Example, PromptImage, Trait
 from preftune.data.audit.findings import Audit
 from preftune.data.tokenization.store import TokenStore
 
@@ -43,28 +43,28 @@ class Corpus(Sequence[Example]):
             return self.select(np.arange(len(self))[index])
         store = self._store
         fields = store.examples[index].item()
-        start, length, _, first, count, weight, final_token, source, row, *_, margin, first_picture, shown, _ = fields
+        start, length, _, first, count, weight, final_token, source, row, *_, margin, first_image, shown, _ = fields
         answers = tuple(map(self._answer, store.answers[first : first + count].tolist()))
         prompt, where = store.tokens[start : start + length], self.audit.where(source, row)
-        pictures = store.pictures[first_picture : first_picture + shown].tolist() if shown else ()
+        images = store.images[first_image : first_image + shown].tolist() if shown else ()
         return Example(
-            prompt, answers, weight, final_token, where, margin, tuple(self._picture(p, where) for p in pictures)
+            prompt, answers, weight, final_token, where, margin, tuple(self._image(p, where) for p in images)
         )
 
-    def _picture(self, fields: tuple[Any, ...], where: str) -> Picture:
+    def _image(self, fields: tuple[Any, ...], where: str) -> PromptImage:
         key, start, length, is_path, slots, token = fields
         content = self._store.files[start : start + length]
         if is_path:
-            return Picture(key, path := os.fsdecode(content.tobytes()), path, slots, token)
-        return Picture(key, f"A picture of {where}", content, slots, token)
+            return PromptImage(key, path := os.fsdecode(content.tobytes()), path, slots, token)
+        return PromptImage(key, f"An image of {where}", content, slots, token)
 
     def is_templated(self, index: int) -> bool:
         """Whether the prompts of this example's file had already been through a chat template."""
         return self.audit.sources[self._store.examples[index]["source"]].templated
 
     @property
-    def has_pictures(self) -> bool:
-        return bool(self._store.examples["pictures"].any())
+    def has_images(self) -> bool:
+        return bool(self._store.examples["images"].any())
 
     @property
     def margins_fingerprint(self) -> str:
@@ -202,9 +202,9 @@ class Corpus(Sequence[Example]):
         stored, example = self._store.examples[index], self[index]
         start, first = int(stored["text_start"]), int(stored["first_answer"])
         record = json.loads(self._store.texts[start : start + int(stored["text_length"])].tobytes())
-        has_ids = (self.audit.unit == "tokens" or "prompt_ids" in record) and not example.pictures
-        if example.pictures:
-            record["images"] = list(map(as_text, example.pictures))
+        has_ids = (self.audit.unit == "tokens" or "prompt_ids" in record) and not example.images
+        if example.images:
+            record["images"] = list(map(as_text, example.images))
         slots = self._store.answers["slot"][first : first + len(example.answers)]
         record["answers"] = [record["answers"][slot] for slot in slots]
         for form, answer in zip(record["answers"], example.answers, strict=True):

@@ -57,7 +57,7 @@ def group_attempts(records: Records, config: DataConfig, folder: Path) -> Record
                 continue
             prompt = _prompt_hash(record)
             record.task = record.task or prompt
-            setting = _setting_hash(record) if config.version > 2 and not record.pictures else prompt
+            setting = _setting_hash(record) if config.version > 2 and not record.images else prompt
             tasks[record.task].append(Attempt(location, file.tell(), setting, record.answers[0].reward or 0.0))
             pickle.dump(record, file)
         rewards = {attempt.reward for attempts in tasks.values() for attempt in attempts}
@@ -91,7 +91,7 @@ def _words(record: Record) -> object:
 
 
 def _prompt_hash(record: Record) -> int:
-    shared = _words(record), record.tools, record.template_kwargs, [picture.content for picture in record.pictures]
+    shared = _words(record), record.tools, record.template_kwargs, [image.content for image in record.images]
     return xxhash.xxh3_64_intdigest(ascii(shared).encode())
 
 
@@ -147,7 +147,7 @@ def _after_shared_turns(records: Iterator[Record], copies: Iterator[Record]) -> 
 
 def _ranked(attempts: list[Attempt], records: Iterator[Record], alone: bool) -> Records:
     if len(attempts) == 1:
-        why = "" if alone else "its task's other attempts have other system messages, tools or pictures. "
+        why = "" if alone else "its task's other attempts have other system messages, tools or images. "
         yield attempts[0].location, OneAttempt(f"{why}kto and sft learn from such attempts")
         return
     kept: list[Record] = []

@@ -23,7 +23,7 @@ from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus
 from preftune.data.io.sources import find_sources
 from preftune.data.tokenization.encoder import TokenEncoder
-from preftune.data.tokenization.pictures import file_stamp, picture_roots
+from preftune.data.tokenization.images import file_stamp, image_roots
 from preftune.data.tokenization.store import TokenStore, read_manifest
 
 _PACKAGE = Path(__file__).parent
@@ -103,12 +103,12 @@ def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
 
 
 def _is_current(folder: Path, settings: BuildSettings) -> bool:
-    """The key covers the data's own bytes, and not the pictures that its paths lead to."""
+    """The key covers the data's own bytes, and not the images that its paths lead to."""
     stored = read_manifest(folder)
-    if stored is None or not stored["picture_stamps"]:
+    if stored is None or not stored["image_stamps"]:
         return stored is not None
-    same_roots = stored["picture_roots"] == picture_roots(settings.sources, settings.config)
-    return same_roots and all(file_stamp(path) == stamp for path, stamp in stored["picture_stamps"].items())
+    same_roots = stored["image_roots"] == image_roots(settings.sources, settings.config)
+    return same_roots and all(file_stamp(path) == stamp for path, stamp in stored["image_stamps"].items())
 
 
 def _build_atomically(settings: BuildSettings, folder: Path) -> None:

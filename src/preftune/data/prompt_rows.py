@@ -17,9 +17,9 @@ from preftune.data.config import DataConfig
 from preftune.data.corpus import Corpus
 from preftune.data.formats.columns import ColumnMapper
 from preftune.data.formats.fields import MEDIA_FIELDS, PROMPT_FIELDS, prompt_field, prompt_of
+from preftune.data.formats.images import OTHER_IMAGE_FIELDS, refuse_unread_images
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.marks import without_mark
-from preftune.data.formats.pictures import OTHER_PICTURE_FIELDS, refuse_unread_pictures
 from preftune.data.formats.records import Record
 from preftune.data.io.files import inner_suffix
 from preftune.data.io.lines import text_lines
@@ -28,10 +28,10 @@ from preftune.data.io.sources import Source, find_sources
 from preftune.data.io.text_encoding import as_utf8
 from preftune.data.io.values import as_json, as_token_ids
 
-PICTURE_FIELDS = *MEDIA_FIELDS, *OTHER_PICTURE_FIELDS
+IMAGE_FIELDS = *MEDIA_FIELDS, *OTHER_IMAGE_FIELDS
 NO_PROMPT = "(from the environment)"  # stands in a row that has none, and the model never reads it
 _SAMPLE_ROWS = 200
-_BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *PICTURE_FIELDS)
+_BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *IMAGE_FIELDS)
 # Their readers need an answer or a verdict that a prompt can do without.
 _NEED_MORE = ("single", "labelled", "verdict", "token-ids")
 
@@ -138,8 +138,8 @@ def _mapper(source: Source, config: DataConfig, rows: Rows) -> ColumnMapper:
 
 def _answered(row: Row, forced: Layout | None, end: int, version: int) -> Row:
     record = _record(row, forced, prefills=version > 1)
-    if not record.pictures and row.keys().isdisjoint(PICTURE_FIELDS):
-        refuse_unread_pictures(record, row)
+    if not record.images and row.keys().isdisjoint(IMAGE_FIELDS):
+        refuse_unread_images(record, row)
     kept = {field: row[field] for field in _BESIDE_A_PROMPT if field in row} | record.canonical()
     kept.pop("final_token", None)
     if isinstance(record.prompt, list):

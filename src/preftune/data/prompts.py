@@ -28,13 +28,13 @@ from preftune.data.formats.layouts import LAYOUTS
 from preftune.data.io.rows import Row, field_name
 from preftune.data.io.sources import find_sources
 from preftune.data.preparing import load_or_build
-from preftune.data.prompt_rows import PICTURE_FIELDS, PromptReader
+from preftune.data.prompt_rows import IMAGE_FIELDS, PromptReader
 from preftune.data.tokenization.chat_template import ChatTemplate, custom_template
 from preftune.data.tokenization.encoder import CharacterEncoder, TokenEncoder
 
 _FEW_KINDS = 10
 # What would change the reading of a written row.
-_RESERVED = LAYOUTS["canonical"].fields.union(PICTURE_FIELDS)
+_RESERVED = LAYOUTS["canonical"].fields.union(IMAGE_FIELDS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ class Prompts(Sequence[Prompt]):
 
 def _as_bytes(row: Row) -> bytes:
     """The same in every process: an object's address is left out."""
-    own = sorted((str(key), value) for key, value in row.items() if field_name(str(key)) not in PICTURE_FIELDS)
+    own = sorted((str(key), value) for key, value in row.items() if field_name(str(key)) not in IMAGE_FIELDS)
     return re.sub(r" at 0x\w+", "", json.dumps(own, default=str)).encode()
 
 

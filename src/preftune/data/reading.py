@@ -25,10 +25,10 @@ from preftune.data.formats.fields import (
     first_field,
     prompt_field,
 )
+from preftune.data.formats.images import OTHER_IMAGE_FIELDS, gather_images
 from preftune.data.formats.labels import LabelReader, looks_like_labels
 from preftune.data.formats.layouts import FIELDS, LAYOUTS, Layout
 from preftune.data.formats.messages import holds_user_turn, parse_messages
-from preftune.data.formats.pictures import OTHER_PICTURE_FIELDS, gather_pictures
 from preftune.data.formats.records import MAX_ANSWERS, Record, rank_by_reward
 from preftune.data.formats.turns import with_every_turn
 from preftune.data.io.rows import (
@@ -51,11 +51,11 @@ _HELD_OUT = ("test", "val", "dev", "eval")
 
 
 def read_records(
-    sources: Sequence[Source], config: DataConfig, audit: Audit, finds_pictures: bool = False
+    sources: Sequence[Source], config: DataConfig, audit: Audit, finds_images: bool = False
 ) -> Iterator[tuple[Location, Record | RowError]]:
     """Every row, good or bad. Each source's layout and the row counts go into `audit`.
 
-    `finds_pictures` also looks in the rarer places, which for a model of text alone hold only notes about a row.
+    `finds_images` also looks in the rarer places, which for a model of text alone hold only notes about a row.
     """
     for index, source in enumerate(sources):
         if audit.read == config.limit:
@@ -70,12 +70,12 @@ def read_records(
             if not FIELDS.isdisjoint(source.columns):
                 info.notes.append("column names come from dataset_info.json")
             rename = ColumnMapper(columns, source.tags, rows.all_text, config.version)
-            for number, record in _records(source, rows, rename, config, audit, finds_pictures):
+            for number, record in _records(source, rows, rename, config, audit, finds_images):
                 yield (index, number), record
 
 
 def _records(
-    source: Source, rows: Rows, rename: ColumnMapper, config: DataConfig, audit: Audit, finds_pictures: bool
+    source: Source, rows: Rows, rename: ColumnMapper, config: DataConfig, audit: Audit, finds_images: bool
 ) -> Iterator[tuple[int, Record | RowError]]:
     info, sample = audit.sources[-1], list(islice(rows.items, _SAMPLE_ROWS))
     if not sample:
@@ -101,10 +101,10 @@ def _records(
                 if source.split not in (None, split):
                     audit.other_split += 1
                     continue
-            if finds_pictures:
-                given, row = row, gather_pictures(row)
+            if finds_images:
+                given, row = row, gather_images(row)
                 if "images" in row and "images" not in given:
-                    info.unused = [key for key in info.unused if field_name(key) not in OTHER_PICTURE_FIELDS]
+                    info.unused = [key for key in info.unused if field_name(key) not in OTHER_IMAGE_FIELDS]
             if rows.decimal_commas:
                 row = with_points(row, number)
             if layout.has_label(row):
@@ -123,7 +123,7 @@ def _records(
                     raise RowError(NEEDS_RANKS, "answers")
                 audit.further_answers += len(record.answers) - 1
                 for answer in record.answers:  # unjudged, so each is an example for SFT
-                    yield number, replace(record, answers=[answer], pictures=list(map(replace, record.pictures)))
+                    yield number, replace(record, answers=[answer], images=list(map(replace, record.images)))
             else:
                 yield number, record
         except Unvoted:

@@ -51,10 +51,10 @@ def teacher_prompts(
     for index, example in enumerate(corpus):
         if context := _context(rows.get(example.source, {}), column, example.source):
             form = {key: value for key, value in corpus.canonical(index).items() if key not in _TOKEN_FIELDS}
-            if "prompt" not in form or example.pictures or corpus.is_templated(index):
+            if "prompt" not in form or example.images or corpus.is_templated(index):
                 raise InputError(
                     f"{example.source}: a teacher's context can only be added to a prompt of text or messages, with "
-                    "no pictures and no chat template yet. Give the prompt that way."
+                    "no images and no chat template yet. Give the prompt that way."
                 )
             form["answers"] = [{"text": "", "token_ids": [0]}]
             examples.append(example)

@@ -20,8 +20,8 @@ def mark_templated(records: Records, has_markers: Callable[[str, bool], bool], a
         """None where the prompt is not plain text."""
         if isinstance(record, RowError) or record.final_token or record.prompt_ids is not None:
             return None
-        text = record.plain_prompt if record.pictures and not by_row else record.prompt
-        return has_markers(text, bool(record.pictures)) if isinstance(text, str) else None
+        text = record.plain_prompt if record.images and not by_row else record.prompt
+        return has_markers(text, bool(record.images)) if isinstance(text, str) else None
 
     for source, rows in groupby(records, lambda row: row[0][0]):
         sample = list(islice(rows, _SAMPLE_ROWS))

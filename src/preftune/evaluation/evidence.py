@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from preftune.core.pictures import data_url, encode, open_picture
+from preftune.core.images import data_url, encode, open_image
 from preftune.core.types import Answer, Example
 from preftune.data import Corpus, audit_lines
 from preftune.data.prompts import Prompts
@@ -18,7 +18,7 @@ from preftune.sampling.sample import Sample, text_of, written_answers
 
 _BINS, _MOST_POINTS = 24, 400
 _MOST_WRONG, _MOST_RIGHT, _MOST_SAMPLES = 5, 3, 16
-_MOST_PICTURES, _THUMBNAIL = 8, 160  # of a prompt; pixels a side
+_MOST_IMAGES, _THUMBNAIL = 8, 160  # of a prompt; pixels a side
 _MOST_TOKENS, _MOST_PROMPT_CHARACTERS = 400, 1200
 
 
@@ -107,10 +107,10 @@ def _shaded_tokens(tokenizer: Any, answer: Answer, changes: np.ndarray) -> list[
 
 
 def _thumbnails(example: Example) -> list[str]:
-    images = [open_picture(picture) for picture in example.pictures[:_MOST_PICTURES]]
-    for image in images:
+    opened = [open_image(image) for image in example.images[:_MOST_IMAGES]]
+    for image in opened:
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    return [data_url(encode(image, "JPEG"), "image/jpeg") for image in images]
+    return [data_url(encode(image, "JPEG"), "image/jpeg") for image in opened]
 
 
 def prompt_text(written: str | list[dict[str, Any]]) -> str:

@@ -137,7 +137,7 @@ def judged_pairs(leads: np.ndarray, prompts: Prompts, samples: Samples) -> list[
     """Return the two answers to each prompt on which one model leads, the better first. An export rescores them."""
     pairs = []
     for prompt, lead, *both in zip(prompts, leads, samples.before, samples.after, strict=True):
-        if abs(lead) > 0 and not prompt.example.pictures and all(one.tokens for one in both):
+        if abs(lead) > 0 and not prompt.example.images and all(one.tokens for one in both):
             opening, answers = written_answers(both[::-1] if lead > 0 else both)
             kept = [{key: one[key] for key in ("token_ids", "scored", "branches") if key in one} for one in answers]
             pairs.append({"prompt_ids": opening or prompt.example.prompt.tolist(), "answers": kept})

@@ -248,8 +248,8 @@ def _served_logps(sampler: ServerSampler, examples: Sequence[Example]) -> TokenL
 
     def score(place: int) -> None:
         example, own = examples[place], []
-        if example.pictures:
-            raise InputError(f"{example.source}: pictures are not sent to a server. Evaluate the model's folder.")
+        if example.images:
+            raise InputError(f"{example.source}: images are not sent to a server. Evaluate the model's folder.")
         for answer in example.answers:
             scored, logps = np.ones(len(answer.tokens), bool) if answer.scored is None else answer.scored, []
             for sequence, part in answer.sequences(example.prompt):

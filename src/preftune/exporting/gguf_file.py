@@ -25,7 +25,7 @@ def write_gguf(converter: Converter, config: Config, staged: Path, dtype: str, k
     tokenizer = load_tokenizer(source)
     stops = stop_tokens(DataConfig(), source, tokenizer)  # the folder's template is that of training
     if source.config.get_text_config() is not source.config:
-        log.warning("The GGUF file holds the language model alone, and reads no pictures.")
+        log.warning("The GGUF file holds the language model alone, and reads no images.")
     out.mkdir()
     file, ending = out / f"model-{kind}.gguf", end_of_turn(DataConfig(), tokenizer)
     converter.convert(

@@ -37,7 +37,7 @@ from preftune.saved_eval.served import served_subjects
 from preftune.setup.arguments import InMemory
 from preftune.setup.checks import find_checks
 from preftune.setup.comparing import OneAtATime
-from preftune.setup.policy import engine_spec, with_pictures
+from preftune.setup.policy import engine_spec, with_images
 from preftune.setup.sampling import plain_sampler
 
 RESULT = "rescoring.json"
@@ -97,7 +97,7 @@ class Rescoring:
             held_out, seen = find_held_out(
                 asked, without_code, self._history, [self._start], self._tokenizer, rows, no_judge="Give it pairs."
             )
-            self._start = with_pictures(self._start, config.data, self._tokenizer, held_out.corpus)
+            self._start = with_images(self._start, config.data, self._tokenizer, held_out.corpus)
             self._batches = held_out.batches
             if seen:
                 log.warning(f"{seen:,} of the prompts to score were also trained on, which inflates the gain.")

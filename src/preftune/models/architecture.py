@@ -111,7 +111,7 @@ def vision_parts(model: Any, which: str) -> list[nn.Module]:
 
 
 def two_way_layers(config: Any) -> Literal["all", "sliding"] | None:
-    """The layers in which a picture's tokens see each other both ways. The self-check says whether that is all."""
+    """The layers in which an image's tokens see each other both ways. The self-check says whether that is all."""
     if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision":
         return "sliding"
     return "all" if config.model_type == "gemma3" else None

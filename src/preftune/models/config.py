@@ -36,7 +36,7 @@ class ModelConfig(Section):
     recompute: Literal["auto"] | bool = "auto"
     """Activation checkpointing: less memory for a second forward pass. `auto`: when memory needs it."""
     tune_vision: Annotated[Literal["none", "projector", "all"], Resuming(Command.TRAIN)] = "none"
-    """What pictures train beside the decoder: nothing, the projector, or the projector and the vision tower."""
+    """What images train beside the decoder: nothing, the projector, or the projector and the vision tower."""
     share_prefixes: Literal["auto"] | bool = "auto"
     """`auto` shares where the self-check allows, `true` insists, and `false` takes the plain path."""
 

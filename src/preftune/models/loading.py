@@ -175,7 +175,7 @@ def check_trainable(spec: ModelSpec) -> None:
         log.info(f"The model's {quantized.method_of(source.config)} weights are dequantised, so that they can train.")
     if source.settings.tune_vision != "none":
         if source.processor is None:
-            raise InputError("model.tune_vision: the data has no pictures to tune on. Remove it.")
+            raise InputError("model.tune_vision: the data has no images to tune on. Remove it.")
         if source.adapter and not any(
             key.removeprefix("base_model.model.").startswith(f"{name}.")
             for name in vision_names(source.on_meta(), source.settings.tune_vision)

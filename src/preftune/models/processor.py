@@ -1,4 +1,4 @@
-"""A multimodal model's own processor: the tokens that a picture takes, and the tensors that its tower reads."""
+"""A multimodal model's own processor: the tokens that an image takes, and the tensors that its tower reads."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ import transformers
 import xxhash
 
 from preftune.core.errors import InputError, did_you_mean
+from preftune.core.images import pillow
 from preftune.core.paths import file_digest
-from preftune.core.pictures import pillow
 from preftune.models.hub import find_file
 from preftune.models.source import ModelSource, explained
 
@@ -31,21 +31,21 @@ def _bounds_pixels(images: Any) -> bool:
     return "max_pixels" in getattr(getattr(images, "valid_kwargs", None), "__annotations__", ())
 
 
-def find_processor(source: ModelSource, tokenizer: Any, settings: dict[str, Any]) -> PictureProcessor | None:
-    """None for a model that reads no pictures. Nothing is loaded until a row has one."""
+def find_processor(source: ModelSource, tokenizer: Any, settings: dict[str, Any]) -> ImageProcessor | None:
+    """None for a model that reads no images. Nothing is loaded until a row has one."""
     if getattr(source.config, "image_token_id", None) is not None and not source.text_only:
         if source.loaded_processor is not None:
-            return PictureProcessor(source, tokenizer, settings, None)
+            return ImageProcessor(source, tokenizer, settings, None)
         base = source.base or source.config._name_or_path
         for name, revision in ((source.adapter, source.settings.revision), (base, source.base_revision)):
             if name and any(find_file(name, file, revision) for file in _FILES):
-                return PictureProcessor(source, tokenizer, settings, (name, revision))
+                return ImageProcessor(source, tokenizer, settings, (name, revision))
     if settings:
         raise InputError("data.processor: the model has no image processor. Remove it.")
     return None
 
 
-class PictureProcessor:
+class ImageProcessor:
     def __init__(
         self, source: ModelSource, tokenizer: Any, settings: dict[str, Any], place: tuple[str, str | None] | None
     ) -> None:
@@ -67,7 +67,7 @@ class PictureProcessor:
 
     @property
     def cache_key(self) -> list[Any]:
-        """With what else decides a picture's tokens."""
+        """With what else decides an image's tokens."""
         if self._place is None:
             return [self.digest, self._source.loaded_processor.chat_template]
         files = (find_file(self._place[0], name, self._place[1]) for name in (_FILES[0], "chat_template.json"))
@@ -118,7 +118,7 @@ class PictureProcessor:
 
     @property
     def placeholder(self) -> str:
-        """What the chat template writes for a picture."""
+        """What the chat template writes for an image."""
         return str(self._processor.image_token)
 
     @property
@@ -130,14 +130,14 @@ class PictureProcessor:
         return str(self._tokenizer.convert_ids_to_tokens(self.token))
 
     def expansion(self, image: Any) -> str:
-        """The text that takes the placeholder's place. It follows from the picture's size."""
+        """The text that takes the placeholder's place. It follows from the image's size."""
         if image.size not in self._expansions:
             found = self._processor(images=[[image]], text=[self.placeholder], return_text_replacement_offsets=True)
             self._expansions[image.size] = found["text_replacement_offsets"][0][0]["replacement"]
         return self._expansions[image.size]
 
     def tensors(self, images: Sequence[Any], with_ids: bool = False) -> dict[str, Any]:
-        """The model's inputs for these pictures. Any token types are those of the pictures alone."""
+        """The model's inputs for these images. Any token types are those of the images alone."""
         found = self._processor(images=[list(images)], text=[self.placeholder * len(images)], return_tensors="pt")
         return {key: value for key, value in found.items() if with_ids or key not in _OF_TEXT}
 
@@ -152,7 +152,7 @@ class PictureProcessor:
             images.do_image_splitting = before
 
     def save(self, folder: Path) -> None:
-        """Beside the copied files, so that the result prepares pictures as training did."""
+        """Beside the copied files, so that the result prepares images as training did."""
         if self._place is None:
             with TemporaryDirectory() as scratch:  # the tokenizer's files are already there, and may have been changed
                 self._processor.save_pretrained(scratch)

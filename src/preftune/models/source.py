@@ -48,7 +48,7 @@ class ModelSource:
     stored_dtype: torch.dtype = torch.float32  # as it was found: loading widens a loaded model in place
     rewards: bool = False  # whether it loads as a reward model
     loaded_processor: Any = None  # that a Python caller passed
-    processor: Any = None  # a PictureProcessor, where some of the data has pictures
+    processor: Any = None  # a ImageProcessor, where some of the data has images
     # What a run keeps from its start.
     own_class: bool = True  # False loads a multimodal checkpoint's decoder alone
     lora_modules: list[str] | None = None  # peft's `target_modules`, in place of those that `lora.targets` gives

@@ -121,7 +121,7 @@ def _model_faults(dims: ParallelDims, source: ModelSource, lora: LoraConfig) -> 
         key = "lora.quantize" if lora.quantize else source.key
         yield f"{key}: quantised weights cannot be split, so each process needs a whole copy."
     if source.processor and dims.tensor * dims.pipeline * dims.context > 1:
-        yield "Pictures go with parallel.shard, parallel.replicate and parallel.expert, and with no other split."
+        yield "Images go with parallel.shard, parallel.replicate and parallel.expert, and with no other split."
     if source.rewards and dims.tensor * dims.pipeline > 1:
         yield "A reward model's head cannot be split by parallel.tensor or parallel.pipeline."
     heads = math.gcd(*layer_sizes(config, "num_attention_heads")) or 1

@@ -43,7 +43,7 @@ def shard(
         for experts in stacked_experts(scorer.model).values():
             fully_shard(experts, mesh=meshes.expert_shard, mp_policy=cast, offload_policy=place, ignored_params=small)
     for tower in towers(scorer.model):  # or the root would gather them for every pack of text
-        if scorer.pictures:  # a rank may have no picture, or have encoded it before, so the tower must need no other
+        if scorer.images:  # a rank may have no image, or have encoded it before, so the tower must need no other
             small.update(tower.parameters())
         elif not isinstance(tower, nn.ModuleList | nn.ModuleDict):
             fully_shard(tower, mesh=mesh, offload_policy=place, ignored_params=small)

@@ -107,7 +107,7 @@ class Planner:
             return "the model shares no prefixes"
         if stateful_layers(self._inputs.policy.source.config):
             return "the model has recurrent or convolutional layers"
-        return "the data has pictures" if any(example.pictures for example in self.first_batch) else None
+        return "the data has images" if any(example.images for example in self.first_batch) else None
 
     def _teacher(self) -> TeacherSize | None:
         inputs = self._inputs

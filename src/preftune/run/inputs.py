@@ -44,7 +44,7 @@ from preftune.scoring.engine import EngineSpec
 from preftune.scoring.output import ScorerOutput, make_scores, token_count
 from preftune.setup.arguments import InMemory
 from preftune.setup.checks import find_checks
-from preftune.setup.policy import find_policy, with_pictures
+from preftune.setup.policy import find_policy, with_images
 from preftune.setup.sampling import find_sampler
 from preftune.setup.teacher import TeacherSpec, find_teacher
 from preftune.trainer.spec import TrainerSpec, frozen_spec, other_reference
@@ -133,13 +133,13 @@ def read_inputs(
     counts = {split: counts.get(split, {}) | {"examples": len(corpus)} for split, corpus in corpora.items()}
     mix = read_mix(config, objects, source, tokenizer, [own for split, own in corpora.items() if split != "train"])
     counts |= {f"mix/{name}": own.corpus.counts | {"examples": len(own.corpus)} for name, own in mix.items()}
-    source = with_pictures(source, config.data, tokenizer, *corpora.values(), *(own.corpus for own in mix.values()))
+    source = with_images(source, config.data, tokenizer, *corpora.values(), *(own.corpus for own in mix.values()))
     policy = replace(policy, source=source)
     check_trainable(policy)
-    check_dims(config.parallel, source, config.lora, processes)  # now that it is known whether there are pictures
+    check_dims(config.parallel, source, config.lora, processes)  # now that it is known whether there are images
     if source.processor and reference is not None:
         if find_processor(reference.source, tokenizer, {}) is None:
-            raise InputError("reference.path: the data has pictures, and that model reads none. Name one that does.")
+            raise InputError("reference.path: the data has images, and that model reads none. Name one that does.")
         reference = replace(reference, source=replace(reference.source, processor=source.processor))
     mention_limits(source)
     teacher, contexts = None, dict[str, str]()
@@ -252,7 +252,7 @@ def _prompt_keys(main: Corpus, mix: dict[str, MixInputs]) -> np.ndarray:
 
 def _find_server(config: Config, source: ModelSource, tokenizer: Any, batches: BatchSource) -> Sampler:
     if source.rewards or source.processor:
-        why = "a reward model writes no answers" if source.rewards else "pictures are not sent to a server"
+        why = "a reward model writes no answers" if source.rewards else "images are not sent to a server"
         raise InputError(f"sample.{'server' if config.sample.server else 'engine'}: {why}. Remove it.")
     if isinstance(batches, SampledBatches):
         return batches.sampler

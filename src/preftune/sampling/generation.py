@@ -116,8 +116,8 @@ def generate(
             ended = scheduler.resume()
             if found := scheduler.next_logits():
                 rows, logits = found
-                if pictures := engine.scorer.pictures:  # no answer could be scored with a picture's token in it
-                    logits[:, pictures.processor.token : pictures.processor.token + 1] = -torch.inf
+                if images := engine.scorer.images:  # no answer could be scored with an image's token in it
+                    logits[:, images.processor.token : images.processor.token + 1] = -torch.inf
                 revised = _extend(rows, logits, settings.filters, guide)
                 for generation in (row.generation for row in rows if until and until(row.generation)):
                     generation.room = len(generation.tokens)

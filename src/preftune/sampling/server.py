@@ -128,7 +128,7 @@ class ServerSampler(RemoteSampler):
     def _answer(self, model: str, prompt: Prompt, number: int) -> Sample:
         seed, filters = self._seed(prompt, number), self.settings.filters
         if not prompt.form.keys().isdisjoint(("images", "image")):
-            raise InputError(f"{prompt.example.source}: pictures are not sent to a server. Remove sample.server.")
+            raise InputError(f"{prompt.example.source}: images are not sent to a server. Remove sample.server.")
         if self.tokenizer is None:
             form = {key: prompt.form[key] for key in ("tools", "chat_template_kwargs") if key in prompt.form}
             said = self.protocol.chat(

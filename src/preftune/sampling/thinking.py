@@ -117,7 +117,7 @@ class ThoughtSplitter:
         return bool(self._own_tags) and not tail.endswith(tuple(self.tags.values()))
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode([int(token) for token in ids if token >= 0]))  # the others are pictures
+        return str(self._tokenizer.decode([int(token) for token in ids if token >= 0]))  # the others are images
 
     def _learn_from(self, chat: ChatTemplate) -> None:
         def after_question(*turns: Message) -> str:

@@ -47,7 +47,7 @@ def compile_blocks(engine: Engine) -> None:
 
     # Under context parallelism, attention exchanges tokens with other processes and so stays outside the graph.
     fits_graph = scorer.shares and scorer.attend is attention and (kernel == "flex" or engine.device.type == "cpu")
-    fits_graph &= not (scorer.pictures and scorer.pictures.two_way)  # so does attention within pictures
+    fits_graph &= not (scorer.images and scorer.images.two_way)  # so does attention within images
     activations = engine.spec.precision.compiled_activations
     for options in OPTIONS.get(engine.device.type, [{}]):
         faults: list[str | None] = []

@@ -100,7 +100,7 @@ class Engine:
 
     def carries(self, batch: Sequence[Example]) -> bool:
         """Return whether this batch's shared prefixes are carried across packs."""
-        return self.scorer.carries and self.budget.carries and not any(example.pictures for example in batch)
+        return self.scorer.carries and self.budget.carries and not any(example.images for example in batch)
 
     def walk(self, batch: Sequence[Example], positions: Sequence[int], pack_tokens: int) -> list[PackGroup]:
         """Plan the forward passes for some of a batch's examples, with shared prefixes carried across packs."""
@@ -120,7 +120,7 @@ class Engine:
 
     def _packs(self, batch: Sequence[Example]) -> Iterator[Pack]:
         packs: Iterable[Pack] = (self._pack(batch, group) for group in self._own_groups(batch))
-        if self.scorer.pictures:  # which are then decoded while the pack before them runs
+        if self.scorer.images:  # which are then decoded while the pack before them runs
             packs = (pack for pack, _ in pairwise(chain(packs, [None])) if pack)
         if self._prepared is not None and self._prepared[:2] == (batch, self.budget):  # examples compare by identity
             packs = self._prepared[2]

@@ -1,4 +1,4 @@
-"""A frozen tower's output for each picture, kept in a temporary file: reference, policy and every epoch share it."""
+"""A frozen tower's output for each image, kept in a temporary file: reference, policy and every epoch share it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_BYTES, _SHARE_OF_FREE_DISK = 64 * 2**30, 0.25
 
 
 class FeatureCache:
-    """The first to come stay. Training passes over all pictures in turn, so evicting the oldest would keep none."""
+    """The first to come stay. Training passes over all images in turn, so evicting the oldest would keep none."""
 
     def __init__(self) -> None:
         self._places: dict[int, tuple[int, int]] = {}
@@ -49,7 +49,7 @@ class FeatureCache:
             self._file.flush()
         except OSError as error:
             self._full = True
-            log.info(f"No more encoded pictures are kept ({error}). The others pass through the tower at each use.")
+            log.info(f"No more encoded images are kept ({error}). The others pass through the tower at each use.")
             return
         self._places[key] = self._size, len(content)
         self._size += len(content)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from preftune.core.tensors import on_device
-from preftune.core.types import Example, Picture, Tokens
+from preftune.core.types import Example, PromptImage, Tokens
 from preftune.scoring.tree import Indices, Tree
 
 
@@ -87,10 +87,10 @@ class Pack:
         reads, prompt_ends = _reads(self.examples, paths, rewards)
         distinct, read_of_token = np.unique(reads, return_inverse=True)
 
-        self.pictures = _pictures(self.examples, paths)  # in the order of the rows, each with its places there
+        self.images = _images(self.examples, paths)  # in the order of the rows, each with its places there
         self.pixels: dict[int, Future[dict[str, Any]]] = {}  # those that are being decoded ahead
-        if self.pictures:
-            tokens = np.where(tokens < 0, self.pictures[0][0].token, tokens)
+        if self.images:
+            tokens = np.where(tokens < 0, self.images[0][0].token, tokens)
 
         self.tokens = on_device(tokens, device)  # [rows, length]
         self.position_ids = None if self.tree is None else on_device(self.tree.positions[None], device)
@@ -112,15 +112,15 @@ def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[I
     return tokens, [row * width + np.arange(len(sequence)) for row, sequence in enumerate(sequences)]
 
 
-def _pictures(examples: Sequence[Example], paths: Sequence[Indices]) -> list[tuple[Picture, Indices]]:
-    """Sequences that share a picture in a tree give it once."""
-    found: dict[int, tuple[Picture, Indices]] = {}
+def _images(examples: Sequence[Example], paths: Sequence[Indices]) -> list[tuple[PromptImage, Indices]]:
+    """Sequences that share an image in a tree give it once."""
+    found: dict[int, tuple[PromptImage, Indices]] = {}
     owners = ((example, sequence) for example in examples for sequence in fed_sequences(example))
     for (example, sequence), path in zip(owners, paths, strict=True):
-        if example.pictures:
-            edges = np.cumsum([picture.slots for picture in example.pictures[:-1]], dtype=np.int64)
+        if example.images:
+            edges = np.cumsum([image.slots for image in example.images[:-1]], dtype=np.int64)
             slots = np.split(path[np.flatnonzero(sequence < 0)], edges)  # an early turn's branch lacks the later ones
-            found |= {own[0]: (one, own) for one, own in zip(example.pictures, slots, strict=True) if len(own)}
+            found |= {own[0]: (one, own) for one, own in zip(example.images, slots, strict=True) if len(own)}
     return [found[first] for first in sorted(found)]
 
 

@@ -17,15 +17,15 @@ from preftune.core.types import Example, Needs, TeacherOutput
 from preftune.models.architecture import decoder, is_classifier, unwrapped
 from preftune.models.precision import autocast
 from preftune.models.private.transformers import attention_of, set_attention
-from preftune.models.processor import PictureProcessor
+from preftune.models.processor import ImageProcessor
 from preftune.scoring.head import Head, RewardHead
+from preftune.scoring.images import ImageFeed
 from preftune.scoring.kernels.attention import TREE_ATTENTION, GraphMasks, TreeAttention, flex
 from preftune.scoring.kernels.experts import Dispatch, group_experts
 from preftune.scoring.kernels.recurrent import TreeScans, wrap_scans
 from preftune.scoring.output import ScorerOutput
 from preftune.scoring.pack import Pack
 from preftune.scoring.packing import PackGroup
-from preftune.scoring.pictures import PictureFeed
 from preftune.scoring.prefix_cache import EmptyKeys, PrefixCache
 from preftune.scoring.rope import SwitchingRope
 from preftune.scoring.tree import Tree
@@ -44,7 +44,7 @@ class Scorer(nn.Module):
         dtype: torch.dtype = torch.float32,
         path: ScoringPath = "shared",
         dispatch: Dispatch | None = None,
-        processor: PictureProcessor | None = None,
+        processor: ImageProcessor | None = None,
     ) -> None:
         super().__init__()
         self.model = model.eval()
@@ -55,7 +55,7 @@ class Scorer(nn.Module):
         self.empty_keys: EmptyKeys = {}
         self.attend: Callable[..., Tensor] = self.attention  # context parallelism wraps it
         self.scans, self.rope = TreeScans(), SwitchingRope(model)
-        self.pictures = None if processor is None else PictureFeed(model, processor)
+        self.images = None if processor is None else ImageFeed(model, processor)
         self._unwrap_scans = wrap_scans(model)
         self._ungroup = group_experts(model, dispatch)
         self.unfuse: Callable[[], None] = lambda: None
@@ -105,8 +105,8 @@ class Scorer(nn.Module):
         pack.is_prefix, pack.waits = group.is_prefix, group.waits
         if pack.tree is not None:
             self.attention.graph_masks(pack.tree, device)  # the tree keeps them
-        if self.pictures and pack.pictures:
-            self.pictures.decode_ahead(pack)
+        if self.images and pack.images:
+            self.images.decode_ahead(pack)
         return pack
 
     def forward(self, pack: Pack, needs: Needs, cache: PrefixCache | None = None) -> ScorerOutput:
@@ -124,10 +124,10 @@ class Scorer(nn.Module):
             attend = attend or self.attend
             shown: dict[str, Any] = {}
             cache = cache or PrefixCache(self.empty_keys)
-            if pack.pictures:
-                assert self.pictures is not None
+            if pack.images:
+                assert self.images is not None
                 with autocast(pack.tokens.device, self.dtype):
-                    attend, shown = self.pictures.attention(attend, pack), self.pictures.tree_inputs(pack)
+                    attend, shown = self.images.attention(attend, pack), self.images.tree_inputs(pack)
             with self.rope.encoding(pack):
                 return self.states_of(pack.tokens, pack.position_ids, attend, pack.tree, masks, cache, **shown)
         model: Any = unwrapped(self.model) if self.path == "forward" else decoder(self.model)
@@ -135,9 +135,9 @@ class Scorer(nn.Module):
         inputs = {"attention_mask": torch.ones_like(pack.tokens), "use_cache": False}
         accepted = inspect.signature(model.forward).parameters
         inputs = {name: value for name, value in inputs.items() if name in accepted}
-        if pack.pictures:
-            assert self.pictures is not None
-            inputs |= self.pictures.plain_inputs([one for one, _ in pack.pictures], pack.tokens, pack.pixels.get(0))
+        if pack.images:
+            assert self.images is not None
+            inputs |= self.images.plain_inputs([one for one, _ in pack.images], pack.tokens, pack.pixels.get(0))
         scores: list[Tensor] = []
         with autocast(pack.tokens.device, self.dtype), self.rope.encoding(pack), ExitStack() as hooks:
             if self.rewards and self.path == "forward":  # it returns one score a row, and a pack reads by place
@@ -153,7 +153,7 @@ class Scorer(nn.Module):
         tree: Tree | None = None,
         masks: GraphMasks | None = None,
         cache: PrefixCache | None = None,
-        **shown: Any,  # the inputs for pictures
+        **shown: Any,  # the inputs for images
     ) -> Tensor:
         """Return the head's input for one row of tokens at these depths, with attention computed by `attend`."""
         with autocast(tokens.device, self.dtype):

@@ -18,9 +18,9 @@ from preftune.core.types import Answer, Example, Needs
 from preftune.models.architecture import unshared_layers, unwrapped
 from preftune.models.precision import autocast
 from preftune.models.source import explained
+from preftune.scoring.image_check import image_scores
 from preftune.scoring.pack import Pack
 from preftune.scoring.passes import run_passes
-from preftune.scoring.picture_check import picture_scores
 from preftune.scoring.prefix_cache import PrefixCache
 from preftune.scoring.scorer import Scorer, ScoringPath
 from preftune.scoring.walk import plan_walk
@@ -60,7 +60,7 @@ def choose_path(scorer: Scorer, share_prefixes: Literal["auto"] | bool, device: 
             checked_in, scorer.dtype = scorer.dtype, dtype
             scorer.tolerance = tolerance() if low_precision else _tolerance(scorer, probe, expected, True, device)
             scorer.dtype = checked_in
-        seen = _own_picture_scores(scorer, probe, device)
+        seen = _own_image_scores(scorer, probe, device)
         paths: list[ScoringPath] = ["rows", "forward"] if share_prefixes is False else ["shared", "rows", "forward"]
         faults: dict[ScoringPath, str] = {}
         for path in paths:
@@ -179,11 +179,11 @@ def _one_at_a_time(scorer: Scorer, probe: list[Example], device: torch.device) -
     return torch.cat([scorer(pack, Needs()).token_logps for pack in packs])
 
 
-def _own_picture_scores(scorer: Scorer, probe: list[Example], device: torch.device) -> Tensor | None:
-    if scorer.pictures is None:
+def _own_image_scores(scorer: Scorer, probe: list[Example], device: torch.device) -> Tensor | None:
+    if scorer.images is None:
         return None
-    with explained(f"{type(unwrapped(scorer.model)).__name__} fails on a picture", "Check its processor's files."):
-        return picture_scores(scorer, probe[0], device)
+    with explained(f"{type(unwrapped(scorer.model)).__name__} fails on an image", "Check its processor's files."):
+        return image_scores(scorer, probe[0], device)
 
 
 def _fault(
@@ -211,9 +211,9 @@ def _fault(
         if scorer.shares and _leaks(scorer, pack):
             return "one sequence's tokens reach another's scores, through a kind of layer that cannot read a tree"
         if seen is not None and path != "forward":
-            found = picture_scores(scorer, probe[0], device)
+            found = image_scores(scorer, probe[0], device)
             if disagreement(found, seen, _FP32_BOUNDS[0]) and (fault := disagreement(found, seen, tolerance())):
-                return f"with a picture, {fault}"
+                return f"with an image, {fault}"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a model that was not written for trees can fail in any way

@@ -145,8 +145,8 @@ class _Finder:
         return JudgedCheck(prompts, judges, settings.max_tokens, temperature, settings.tolerance, is_users_limit)
 
     def _usable(self, name: str, corpus: Corpus) -> Corpus:
-        if corpus.has_pictures and self.source.processor is None:
-            raise InputError("it has pictures, and the run's own data has none. Check on text alone.")
+        if corpus.has_images and self.source.processor is None:
+            raise InputError("it has images, and the run's own data has none. Check on text alone.")
         if self.trained is not None and (seen := np.isin(corpus.prompt_keys, self.trained)).any():
             log.info(f"Check {name}: {seen.sum():,} of its rows have prompts that are trained on, and are left out.")
             corpus = corpus.select(~seen)

@@ -116,8 +116,8 @@ def read_for(
     return read(settings, tokenizer, **limits, processor=processor, rewards=first.rewards, **options)
 
 
-def with_pictures(source: ModelSource, settings: DataConfig, tokenizer: Any, *corpora: Corpus) -> ModelSource:
-    """With its processor, if any of the data has pictures."""
-    if not any(corpus.has_pictures for corpus in corpora):
+def with_images(source: ModelSource, settings: DataConfig, tokenizer: Any, *corpora: Corpus) -> ModelSource:
+    """With its processor, if any of the data has images."""
+    if not any(corpus.has_images for corpus in corpora):
         return source
     return replace(source, processor=find_processor(source, tokenizer, settings.processor))

@@ -136,7 +136,7 @@ def find_teacher(config: Config, objects: InMemory, policy: EngineSpec, tokenize
     if not (settings.path or settings.server or objects.teacher is not None):
         return TeacherSpec()
     if policy.source.processor:
-        raise InputError("The data has pictures, and only the starting model can teach on those. Remove the teacher.")
+        raise InputError("The data has images, and only the starting model can teach on those. Remove the teacher.")
     if settings.server:
         client = Client(settings, "teacher")
         name = world.on_main(lambda: served_model(client, settings.server_model, settings.top_k, tokenizer))

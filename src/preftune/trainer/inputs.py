@@ -105,6 +105,6 @@ class Reader:
         return self._text_alone(corpus)
 
     def _text_alone(self, corpus: Corpus) -> Corpus:
-        if corpus.has_pictures:
-            raise InputError("A Trainer reads text alone, and these rows have pictures. Use preftune.train for them.")
+        if corpus.has_images:
+            raise InputError("A Trainer reads text alone, and these rows have images. Use preftune.train for them.")
         return corpus

@@ -66,7 +66,7 @@ def _is_finite(weight: Tensor) -> bool:
 
 def _excerpt(example: Example) -> Example:
     """Where its prompt meets its first answer. Broken weights show on any text, and a long row would cost a step."""
-    prompt = example.prompt if example.pictures else example.prompt[-_EXCERPT_TOKENS:]
+    prompt = example.prompt if example.images else example.prompt[-_EXCERPT_TOKENS:]
     answer = example.answers[0]
     _, first_turn = next(answer.sequences(prompt))
     return replace(example, prompt=prompt, answers=(Answer(answer.tokens[first_turn][:_EXCERPT_TOKENS]),))

@@ -29,7 +29,7 @@ from preftune.saved_eval.storing import store_evaluation, weights_in
 from preftune.setup.arguments import InMemory
 from preftune.setup.checks import find_checks
 from preftune.setup.comparing import comparison_settings
-from preftune.setup.policy import with_pictures
+from preftune.setup.policy import with_images
 from preftune.setup.sampling import find_environment, plain_sampler
 
 
@@ -64,7 +64,7 @@ def run_evaluation(
             raise InputError("--judge compares sampled answers. Set eval.samples above 0.")
         judges.try_out(held_out.written_prompts, *([config.sample.count] if is_online_run(run) else []))
 
-    policy = with_pictures(policy, config.data, tokenizer, held_out.corpus)
+    policy = with_images(policy, config.data, tokenizer, held_out.corpus)
     start = replace(start, processor=policy.processor)
     weights = weights_in(run, policy) if run and pair is None and reference is None else ()
     is_final = run is not None and weights == run.final_weights

@@ -23,7 +23,7 @@ from preftune.sampling.judges.rewards import Group
 from preftune.sampling.rows import Row, judge_groups, scored_rows, unscored_rows, write_rows
 from preftune.sampling.sampler import Request, Weights
 from preftune.setup.arguments import InMemory
-from preftune.setup.policy import with_pictures
+from preftune.setup.policy import with_images
 from preftune.setup.sampling import find_environment, find_prompts, find_sampler, saved_weights, with_token_budget
 
 
@@ -46,7 +46,7 @@ def _sample(config: Config, objects: InMemory, out: Path) -> None:
     prompts = find_prompts(config, source, tokenizer, "prompts", rows=objects.rows)
     if judge is not None:
         judge.try_out(prompts, settings.count)
-    source = source and with_pictures(source, config.data, tokenizer, prompts.corpus)
+    source = source and with_images(source, config.data, tokenizer, prompts.corpus)
     config = config.model_copy(update={"sample": with_token_budget(config, source, tokenizer, prompts)})
     log_file = followed(out).with_name(f"{out.name}.vllm.log")
     sampler = find_sampler(config, source, tokenizer, prompts.corpus, environment=environment, log_file=log_file)

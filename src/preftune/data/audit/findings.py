@@ -123,9 +123,9 @@ class Audit:
     totals: dict[str, int] = field(default_factory=dict)  # rows of each kind
     listed: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)  # source, row, detail
     statistics: dict[str, Any] = field(default_factory=lambda: {"conversations": {"multi_turn": 0, "with_system": 0}})
-    # The cache holds only while pictures' paths start in these folders, and lead to files with these stamps.
-    picture_roots: list[str] = field(default_factory=list)
-    picture_stamps: dict[str, list[int] | None] = field(default_factory=dict)
+    # The cache holds only while images' paths start in these folders, and lead to files with these stamps.
+    image_roots: list[str] = field(default_factory=list)
+    image_stamps: dict[str, list[int] | None] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)  # of the sources; not stored
 
     def flag(self, kind: str, place: Location, detail: str = "") -> None:

@@ -53,11 +53,11 @@ def add_statistics(store: TokenStore, audit: Audit) -> None:
     }
     found = audit.statistics
     found["lengths"] = {name: _distribution(values) for name, values in groups.items() if len(values)}
-    if len(pictures := store.pictures):
-        rows, distinct = int((examples["pictures"] > 0).sum()), len(np.unique(pictures["key"]))
-        found["pictures"] = {"count": len(pictures), "distinct": distinct, "rows": rows}
+    if len(images := store.images):
+        rows, distinct = int((examples["images"] > 0).sum()), len(np.unique(images["key"]))
+        found["pictures"] = {"count": len(images), "distinct": distinct, "rows": rows}
         if audit.unit == "tokens":
-            found["lengths"]["picture"] = _distribution(pictures["slots"])
+            found["lengths"]["picture"] = _distribution(images["slots"])
     found["prompts"] = len(examples) - audit.totals.get("repeated_prompt", 0)
     whole_answers = ~examples["final_token"][owner[better]]
     if pairs := int(whole_answers.sum()):

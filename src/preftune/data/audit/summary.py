@@ -20,8 +20,8 @@ def log_audit(audit: Audit, name: str) -> None:
     lines = ["; ".join([count_line(audit.counts), *sources]), *_mode_lines(audit), *source_notes(audit)]
     if labels := audit.statistics.get("labels"):
         lines.append(f"{labels['desirable']:,} desirable, {labels['undesirable']:,} undesirable")
-    if pictures := audit.statistics.get("pictures"):
-        lines.append(pictures_line(pictures))
+    if images := audit.statistics.get("pictures"):
+        lines.append(images_line(images))
     for line in lines:
         log.info("%s: %s", name, line)
     for line in (*_finding_lines(audit, ("dropped", "warning")), *data_warnings(audit)):
@@ -37,8 +37,8 @@ def source_line(layout: str, about: str, encoding: str | None) -> str:
     return f"layout `{layout}` ({about})" + (f", encoding {encoding}" if encoding else "")
 
 
-def pictures_line(found: dict[str, int]) -> str:
-    return f"pictures: {found['count']:,} in {n_rows(found['rows'])}, of which {found['distinct']:,} are distinct"
+def images_line(found: dict[str, int]) -> str:
+    return f"images: {found['count']:,} in {n_rows(found['rows'])}, of which {found['distinct']:,} are distinct"
 
 
 def count_line(counts: dict[str, int]) -> str:

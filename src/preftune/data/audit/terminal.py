@@ -12,7 +12,7 @@ from rich.text import Text
 
 from preftune.core.console import printable
 from preftune.data.audit.findings import list_rows, n_rows
-from preftune.data.audit.summary import count_line, pictures_line, source_line
+from preftune.data.audit.summary import count_line, images_line, source_line
 
 _SHOWN_CHARACTERS = 600
 _SHOWN_ROWS = 20
@@ -124,8 +124,8 @@ def _statistics(result: dict[str, Any]) -> Iterator[RenderableType]:
         f"  distinct prompts: {result['prompts']:,}; rows with several user turns: {shapes['multi_turn']:,}; "
         f"with a system message: {shapes['with_system']:,}"
     )
-    if pictures := result.get("pictures"):
-        yield _text(f"  {pictures_line(pictures)}")
+    if images := result.get("pictures"):
+        yield _text(f"  {images_line(images)}")
     if bias := result.get("length_bias"):
         yield _text(
             f"  the chosen answer is longer in {bias['chosen_longer']:,} of {bias['pairs']:,} pairs "

@@ -12,7 +12,7 @@ from preftune.data.formats.fields import ANSWER_FIELDS, first_field, prompt_fiel
 from preftune.data.formats.marks import MARK, is_scored
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
 from preftune.data.formats.records import Message, Record
-from preftune.data.formats.turns import shows_picture
+from preftune.data.formats.turns import shows_image
 from preftune.data.io.rows import BadArguments, FailedCall, Row, RowError, Unscored, Unvoted
 from preftune.data.io.values import LABELS, as_number, describe, is_blank, label_key, required
 
@@ -81,10 +81,10 @@ def _split(turns: list[Message], field: str, extent: Extent) -> Record:
         starts = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"][:1]
     if starts == [0]:
         raise RowError("it holds an answer but no prompt before it", field)
-    pictured = max((place for place, turn in enumerate(turns) if shows_picture(turn)), default=0)
-    start = next((start for start in starts if extent != "last" and start > pictured), starts[-1])
+    vision_models = max((place for place, turn in enumerate(turns) if shows_image(turn)), default=0)
+    start = next((start for start in starts if extent != "last" and start > vision_models), starts[-1])
     prompt = turns[:start]
-    if extent == "all":  # the prompt must hold the task and every picture, so the model's turns in it are marked
+    if extent == "all":  # the prompt must hold the task and every image, so the model's turns in it are marked
         prompt = [{MARK: 1} | turn if index and is_scored(turn) else turn for index, turn in enumerate(prompt)]
     return Record(prompt, [answer_from_turns(turns[start:], field)])
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from preftune.data.formats import calls, messages
+from preftune.data.formats.images import IMAGE_FIELDS, settle_images
 from preftune.data.formats.marks import settle_marks
 from preftune.data.formats.messages import parse_messages, user
-from preftune.data.formats.pictures import PICTURE_FIELDS, settle_pictures
 from preftune.data.formats.records import MAX_ANSWERS, Message, Record
 from preftune.data.formats.tool_results import pair_results
 from preftune.data.io import values
@@ -21,7 +21,7 @@ PROMPT_FIELDS = ("conversations", "messages", "prompt", "instruction", "question
 ANSWER_FIELDS = ("completion", "response", "output")
 LABEL_FIELDS = ("kto_tag", "label", "preference")
 _OTHER_MEDIA = ("videos", "video", "audios", "audio")
-MEDIA_FIELDS = (*PICTURE_FIELDS, *_OTHER_MEDIA)
+MEDIA_FIELDS = (*IMAGE_FIELDS, *_OTHER_MEDIA)
 REWARD_FIELDS = {
     side: (f"{side}_reward", f"score_{side}", f"{side}_score", f"{side}_rating") for side in ("chosen", "rejected")
 }
@@ -126,7 +126,7 @@ def add_common_fields(record: Record, row: Row, version: int) -> Record:
     if not row.keys().isdisjoint(_OTHER_MEDIA):
         for field in _OTHER_MEDIA:
             if values.parse_nested(row.get(field)) not in (None, "", []):
-                raise RowError("only text and pictures can be trained on. Remove this column to use the rest", field)
+                raise RowError("only text and images can be trained on. Remove this column to use the rest", field)
     settle_marks(record, strict)
     if version > 2:
         pair_results(record)
@@ -141,7 +141,7 @@ def add_common_fields(record: Record, row: Row, version: int) -> Record:
         if strict:
             raise RowError("the prompt has its own, and this one differs. Keep one, or rename the column", column)
         record.findings += ("lost_column",)
-    settle_pictures(record, row)
+    settle_images(record, row)
     if "margin" in row:
         try:
             record.margin = optional_number(row, "margin") or 0.0

@@ -21,15 +21,15 @@ from preftune.data.formats.fields import (
     rank_pair,
     transcript_prompt,
 )
+from preftune.data.formats.images import IMAGE_FIELDS
 from preftune.data.formats.messages import holds_user_turn, is_transcript, user
-from preftune.data.formats.pictures import PICTURE_FIELDS
 from preftune.data.formats.records import Record
 from preftune.data.formats.text_layouts import VerdictReader, ranked_list, two_answers, two_conversations
 from preftune.data.io.rows import Row
 from preftune.data.io.values import as_text, parse_nested, required
 
 _ANY_LAYOUT: tuple[str, ...] = (*PROMPT_FIELDS, "history", "system", "tools", "chat_template_kwargs", "weight", "split")
-_ANY_LAYOUT += ("margin", *PICTURE_FIELDS)
+_ANY_LAYOUT += ("margin", *IMAGE_FIELDS)
 _PAIR_SCORES = tuple(field for table in (REWARD_FIELDS, LOGP_FIELDS) for side in table.values() for field in side)
 _ID_FIELDS = tuple(
     name + ending for name in ("prompt", "chosen", "rejected", "completion") for ending in ("", "_ids", "_input_ids")

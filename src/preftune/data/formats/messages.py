@@ -7,9 +7,9 @@ from typing import Any
 
 from preftune.data.formats.api_messages import as_chat, is_item
 from preftune.data.formats.calls import text_and_calls, tool_calls
+from preftune.data.formats.images import IMAGE_PARTS, image_in_part
 from preftune.data.formats.marks import MARK, MARK_KEYS, read_mark
-from preftune.data.formats.pictures import PICTURE_PARTS, picture_in_part
-from preftune.data.formats.records import MAX_MESSAGES, PICTURE, PICTURES_KEY, THOUGHT_KEYS, Message, RawAnswer
+from preftune.data.formats.records import IMAGE, IMAGES_KEY, MAX_MESSAGES, THOUGHT_KEYS, Message, RawAnswer
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import as_json, as_list, as_text, describe
 
@@ -131,12 +131,12 @@ def _message(item: Any, field: str) -> Message:
         raise RowError("a tool call is empty", field)
     for key, value in given.items():
         if key not in _NOT_FOR_TEMPLATES:
-            message[key] = value if key == PICTURES_KEY else as_json(value, field)
+            message[key] = value if key == IMAGES_KEY else as_json(value, field)
     if thought:
         _add_thought(message, "reasoning_content", thought)
     parts = content if isinstance(content, list) and role != _CALL else []
-    if shown := [part for part in parts if isinstance(part, dict) and part.get("type") in PICTURE_PARTS]:
-        message[PICTURES_KEY] = list(map(picture_in_part, shown))
+    if shown := [part for part in parts if isinstance(part, dict) and part.get("type") in IMAGE_PARTS]:
+        message[IMAGES_KEY] = list(map(image_in_part, shown))
     if (mark := read_mark(given, parts, field)) is not None:
         message[MARK] = mark
     return message
@@ -156,11 +156,11 @@ def _content(content: Any, field: str) -> tuple[str, str, list[dict[str, Any]]]:
             thoughts += [_part_text(item, field) for item in (inner if isinstance(inner, list) else [inner or part])]
         elif kind in ("tool_call", "tool_use"):
             calls += tool_calls(part.get("value") or part, field)
-        elif kind in PICTURE_PARTS:
-            texts.append(PICTURE)
+        elif kind in IMAGE_PARTS:
+            texts.append(IMAGE)
         elif kind != "redacted_thinking":  # which is encrypted
             raise RowError(
-                f"a message has a part of the type {describe(kind)}; only text and pictures can be trained on", field
+                f"a message has a part of the type {describe(kind)}; only text and images can be trained on", field
             )
     return "".join(texts), "".join(thoughts), calls
 

@@ -16,9 +16,9 @@ Message = dict[str, Any]
 MAX_ANSWERS = 256
 MAX_MESSAGES = 10_000  # in one list
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-# A picture's place: in a record's text, where Unicode reserves this character for inner use, and in a file's.
-PICTURE, PICTURE_TAG = "\ufdd1", "<image>"
-PICTURES_KEY = "preftune_pictures"  # of a message: what its parts held, until the record takes it over
+# An image's place: in a record's text, where Unicode reserves this character for inner use, and in a file's.
+IMAGE, IMAGE_TAG = "\ufdd1", "<image>"
+IMAGES_KEY = "preftune_images"  # of a message: what its parts held, until the record takes it over
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
@@ -54,8 +54,8 @@ class RawAnswer:
 
 
 @dataclass(slots=True)
-class RawPicture:
-    """All but `content` is known once the picture has been decoded and placed."""
+class RawImage:
+    """All but `content` is known once the image has been decoded and placed."""
 
     content: str | bytes  # a path, or a file's bytes
     key: int = 0
@@ -77,16 +77,16 @@ class Record:
     final_token: bool = False
     findings: tuple[str, ...] = ()  # about what the row says and this record lacks
     margin: float = 0.0  # NaN where the column holds no number, which matters only to a reward model
-    pictures: Sequence[RawPicture] = ()
-    plain_prompt: str | None = None  # as the file has it, where its pictures have made it a user's turn
+    images: Sequence[RawImage] = ()
+    plain_prompt: str | None = None  # as the file has it, where its images have made it a user's turn
     templated: bool = False  # its file's prompts have already been through a chat template
     task: int = 0  # of an agent's attempts: a hash of the task's name, or else of its prompt
     rows: Sequence[tuple[int, int]] = ()  # where each answer stands, if they come from several rows
 
     def canonical(self) -> dict[str, Any]:
         form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}
-        if self.pictures and isinstance(self.prompt, list):
-            form["prompt"] = [turn | {"content": turn["content"].replace(PICTURE, PICTURE_TAG)} for turn in self.prompt]
+        if self.images and isinstance(self.prompt, list):
+            form["prompt"] = [turn | {"content": turn["content"].replace(IMAGE, IMAGE_TAG)} for turn in self.prompt]
         if self.prompt_ids is not None:
             form["prompt_ids"] = self.prompt_ids
         form["answers"] = [answer.canonical() for answer in self.answers]

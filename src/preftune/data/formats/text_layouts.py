@@ -21,7 +21,7 @@ from preftune.data.formats.implicit_prompt import implicit_prompt
 from preftune.data.formats.marks import MARK
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn, parse_answer, parse_messages
 from preftune.data.formats.records import (
-    PICTURES_KEY,
+    IMAGES_KEY,
     THOUGHT_KEYS,
     Message,
     RawAnswer,
@@ -57,7 +57,7 @@ def two_answers(row: Row, first: str, second: str) -> Record:
 
 
 def _same_turn(one: Message, other: Any) -> bool:
-    keys = ("role", "content", "tool_calls", PICTURES_KEY, *THOUGHT_KEYS)
+    keys = ("role", "content", "tool_calls", IMAGES_KEY, *THOUGHT_KEYS)
     return isinstance(other, dict) and all((one.get(key) or None) == (other.get(key) or None) for key in keys)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import groupby
 from typing import Any
 
-from preftune.data.formats.records import PICTURE_TAG, Message, Record
+from preftune.data.formats.records import IMAGE_TAG, Message, Record
 
 _ID_KEYS = "tool_call_id", "tool_call_ids", "call_id", "tool_use_id"
 
@@ -39,8 +39,8 @@ def _sort_results(chat: list[Message], first: int) -> bool:
             continue
         start, end = max(indices[0], first), indices[-1] + 1
         results = chat[start:end]
-        # The pictures in a row's own column go with these tags in the order in which they are written.
-        may_move = not any(PICTURE_TAG in turn["content"] for turn in results)
+        # The images in a row's own column go with these tags in the order in which they are written.
+        may_move = not any(IMAGE_TAG in turn["content"] for turn in results)
         order = {key: position for position, key in enumerate(ids)}
         if may_move and len(order) == len(ids) and order.keys() >= set(given):
             results.sort(key=lambda turn: order[_answered_id(turn, ids)])

@@ -7,7 +7,7 @@ from dataclasses import replace
 from preftune.data.formats.fields import ANSWER_FIELDS, first_field
 from preftune.data.formats.marks import MARK, is_scored
 from preftune.data.formats.messages import answer_from_turns, holds_user_turn
-from preftune.data.formats.records import PICTURE_TAG, PICTURES_KEY, Message, Record
+from preftune.data.formats.records import IMAGE_TAG, IMAGES_KEY, Message, Record
 from preftune.data.io.rows import Row, Unscored
 
 
@@ -22,9 +22,9 @@ def with_every_turn(record: Record, row: Row) -> Record:
     if not scored:
         raise Unscored
     turns = turns[: scored[-1] + 1]
-    # The prompt holds the first question, which tells conversations apart, and every picture.
+    # The prompt holds the first question, which tells conversations apart, and every image.
     asked = next((place for place, turn in enumerate(turns) if turn["role"] == "user"), 0)
-    needed = max([asked, *(place for place, turn in enumerate(turns) if shows_picture(turn))])
+    needed = max([asked, *(place for place, turn in enumerate(turns) if shows_image(turn))])
     start = next((place for place in scored if place > needed), scored[-1])
     prompt = [
         turn | {MARK: 1} if place and is_scored(turn) and MARK not in turn else turn
@@ -35,5 +35,5 @@ def with_every_turn(record: Record, row: Row) -> Record:
     return replace(record, prompt=prompt, answers=[answer], findings=record.findings + findings)
 
 
-def shows_picture(turn: Message) -> bool:
-    return PICTURES_KEY in turn or (turn["role"] != "assistant" and PICTURE_TAG in turn["content"])
+def shows_image(turn: Message) -> bool:
+    return IMAGES_KEY in turn or (turn["role"] != "assistant" and IMAGE_TAG in turn["content"])

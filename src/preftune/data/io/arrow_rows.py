@@ -14,7 +14,7 @@ BATCH_ROWS, _BATCH_ROWS_WITH_BYTES = 512, 16
 
 
 def batch_rows(schema: Any) -> int:
-    """Few where rows hold pictures, which can be megabytes each."""
+    """Few where rows hold images, which can be megabytes each."""
     return _BATCH_ROWS_WITH_BYTES if any("binary" in str(field.type) for field in schema) else BATCH_ROWS
 
 

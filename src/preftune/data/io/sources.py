@@ -20,8 +20,8 @@ import xxhash
 
 from preftune.core.console import log
 from preftune.core.errors import InputError, did_you_mean, first_line
+from preftune.core.images import as_seen, encode
 from preftune.core.paths import file_digest
-from preftune.core.pictures import as_seen, encode
 from preftune.data.io.files import DATA_SUFFIXES, WORKBOOK_SUFFIXES, inner_suffix, open_rows
 from preftune.data.io.rows import MAX_DEPTH, TOO_DEEP, RowError, Rows
 
@@ -247,7 +247,7 @@ def _to_builtin(value: Any, depth: int, from_arrow: bool) -> Any:
         try:
             return encode(as_seen(value))
         except (OSError, ValueError) as error:
-            raise RowError(f"a picture cannot be read ({first_line(error)}). Open or save it again") from None
+            raise RowError(f"an image cannot be read ({first_line(error)}). Open or save it again") from None
     if hasattr(value, "tolist"):
         return _to_builtin(value.tolist(), depth + 1, from_arrow or isinstance(value, np.ndarray))
     return float(value) if isinstance(value, Decimal) else value

@@ -16,7 +16,7 @@ from jinja2 import TemplateError, TemplateSyntaxError
 from preftune.core.console import log
 from preftune.core.errors import InputError, first_line
 from preftune.data.config import DataConfig
-from preftune.data.formats.records import PICTURE, Message, Record
+from preftune.data.formats.records import IMAGE, Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.tokenization.dialect import QUESTION, SAMPLE, Dialect, sample_call
 from preftune.data.tokenization.markers import any_of, control_tokens
@@ -64,11 +64,11 @@ def custom_template(config: DataConfig) -> str | None:
         ) from None
 
 
-def _in_parts(turn: Message, pictures: bool = False) -> Message:
+def _in_parts(turn: Message, images: bool = False) -> Message:
     if not isinstance(turn["content"], str):
         return turn
-    pieces = filter(None, re.split(f"({PICTURE})", turn["content"])) if pictures else [turn["content"]]
-    parts = [{"type": "image"} if pictures and text == PICTURE else {"type": "text", "text": text} for text in pieces]
+    pieces = filter(None, re.split(f"({IMAGE})", turn["content"])) if images else [turn["content"]]
+    parts = [{"type": "image"} if images and text == IMAGE else {"type": "text", "text": text} for text in pieces]
     return turn | {"content": parts}
 
 
@@ -87,7 +87,7 @@ class ChatTemplate:
     """Renders with `apply_chat_template`. One sample exchange shows how the template opens and ends a turn."""
 
     def __init__(self, tokenizer: Any, custom: str | None, placeholder: str = "") -> None:
-        """`placeholder` is what it writes for a picture."""
+        """`placeholder` is what it writes for an image."""
         self._tokenizer, self._placeholder = tokenizer, placeholder
         self._source = str(custom or tokenizer.chat_template)
         self._apply: Callable[..., Any] = partial(
@@ -121,8 +121,8 @@ class ChatTemplate:
         if reserved := _RESERVED.intersection(options):
             raise RowError(f"`{min(reserved)}` cannot be set by a row", "chat_template_kwargs")
         turns = list(map(self.dialect.fit, turns))
-        if record.pictures:
-            turns = [_in_parts(turn, pictures=True) if PICTURE in turn["content"] else turn for turn in turns]
+        if record.images:
+            turns = [_in_parts(turn, images=True) if IMAGE in turn["content"] else turn for turn in turns]
         try:
             written = self._apply(
                 turns, tools=record.tools, add_generation_prompt=open_turn, tokenize=tokenize, **options
@@ -131,14 +131,14 @@ class ChatTemplate:
             raise RowError(
                 f"the chat template refuses it ({first_line(error)}). Change the row, or set data.template"
             ) from None
-        if record.pictures:
-            written = self.with_pictures(written, record)
+        if record.images:
+            written = self.with_images(written, record)
         return written if tokenize else written.replace(_ESCAPED_BREAK, BREAK)
 
-    def with_pictures(self, written: str, record: Record) -> str:
-        """Rendered text with each placeholder replaced by the tokens of its picture."""
+    def with_images(self, written: str, record: Record) -> str:
+        """Rendered text with each placeholder replaced by the tokens of its image."""
         first, *later = written.split(self._placeholder)
-        texts = chain((picture.text for picture in record.pictures), repeat(self._placeholder))
+        texts = chain((image.text for image in record.images), repeat(self._placeholder))
         return first + "".join(text + piece for piece, text in zip(later, texts, strict=False))
 
     def _try(self, turns: list[Message]) -> str:

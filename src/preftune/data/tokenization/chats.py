@@ -115,7 +115,7 @@ class ChatWriter:
                         findings |= text.findings
                         branches.add_whole(text.wholes[0], text.spans[0])
                         places = []
-            if places and self._in_windows and not record.pictures:
+            if places and self._in_windows and not record.images:
                 before = set(findings)
                 if windowed := branches_by_windows(chat, places, last_turn):
                     branches, places = windowed, []
@@ -189,7 +189,7 @@ class ChatWriter:
         self, text: ChatText, prompt: list[Message], answers: list[list[Message]], record: Record
     ) -> bool:
         """Where the prompt is written differently once it is answered, answers follow the one that the model meets."""
-        alone = replace(record, tools=None, pictures=())
+        alone = replace(record, tools=None, images=())
         try:
             opening = self.template.render([QUESTION], alone, open_turn=True)
             wholes = [self.template.render([QUESTION, *turns], alone) for turns in answers]

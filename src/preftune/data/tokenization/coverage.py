@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from preftune.data.formats.records import PICTURE, THOUGHT_KEYS, Message, Record
+from preftune.data.formats.records import IMAGE, THOUGHT_KEYS, Message, Record
 from preftune.data.io.rows import RowError
 from preftune.data.tokenization.chat_template import ChatTemplate
 
@@ -85,8 +85,8 @@ def _find(text: str, whole: str, cursor: int) -> int:
 
 def _pieces(turn: Message) -> list[tuple[str, bool]]:
     """Each text of a turn, and whether it is a thought."""
-    if PICTURE in turn["content"]:
-        return [(text, False) for text in turn["content"].split(PICTURE) if text.strip()]
+    if IMAGE in turn["content"]:
+        return [(text, False) for text in turn["content"].split(IMAGE) if text.strip()]
     if len(turn) == 2 and "think>" not in turn["content"]:
         return [(turn["content"], False)] if turn["content"].strip() else []
     pieces = []

@@ -95,7 +95,7 @@ class CharacterEncoder:
     def digest(self) -> list[Any]:
         return []
 
-    def has_markers(self, prompt: str, pictures: bool) -> bool:
+    def has_markers(self, prompt: str, images: bool) -> bool:
         return False
 
     def render(self, record: Record) -> Rendered:
@@ -152,7 +152,7 @@ class TokenEncoder:
         processor: Any = None,
         rewards: bool = False,
     ) -> None:
-        """`stop_tokens` are those that end the model's generation, where they are known. `processor` reads pictures.
+        """`stop_tokens` are those that end the model's generation, where they are known. `processor` reads images.
 
         With `rewards`, a chat is left as the template writes it whole, since that is what a reward model is given.
         """
@@ -173,13 +173,13 @@ class TokenEncoder:
         self._tail_ids = lru_cache(1024)(lambda tail: self.encode([tail])[0])
 
     def digest(self) -> list[Any]:
-        of_pictures = self.processor and self.processor.cache_key
+        of_images = self.processor and self.processor.cache_key
         return [
             self._batch_tokenizer.digest(),
             self._setting,
             self._source,
             self._stop_tokens,
-            of_pictures,
+            of_images,
             self._by_turn,
         ]
 
@@ -197,20 +197,20 @@ class TokenEncoder:
         )
 
     @cached_property
-    def _picture_writer(self) -> ChatWriter:
+    def _image_writer(self) -> ChatWriter:
         """The tokenizer's own template may be one for text alone."""
         source = self._custom or self.processor.chat_template or self._source
         if self._setting == "none" or not source or self._sanitizes:
-            raise InputError("pictures need a chat template that writes them. Set data.template to auto or a file.")
+            raise InputError("images need a chat template that writes them. Set data.template to auto or a file.")
         template = ChatTemplate(self._tokenizer, source, self.processor.placeholder)
         return ChatWriter(self._tokenizer, template, self._stop_tokens, self._by_turn, in_windows=self._version > 2)
 
-    def has_markers(self, prompt: str, pictures: bool) -> bool:
+    def has_markers(self, prompt: str, images: bool) -> bool:
         """Whether a plain prompt looks as if it had been through a chat template. Only `auto` asks."""
         if self._setting != "auto":
             return False
-        if pictures and self.processor is not None:
-            return self.processor.placeholder in prompt and self._picture_writer.template.is_rendered(prompt)
+        if images and self.processor is not None:
+            return self.processor.placeholder in prompt and self._image_writer.template.is_rendered(prompt)
         if self._source:
             return self._template.is_rendered(prompt)
         return self._without_template[1].begins(prompt.removeprefix(self._begin_text).lstrip())
@@ -228,8 +228,8 @@ class TokenEncoder:
 
     def _with_own_prompts(self, record: Record) -> Rendered:
         """Render each answer after its own prompt, and join them in one example."""
-        if record.pictures or record.final_token:
-            raise RowError("with pictures or final tokens, a row's answers must share their prompt", "own_prompt")
+        if record.images or record.final_token:
+            raise RowError("with images or final tokens, a row's answers must share their prompt", "own_prompt")
         parts = [
             self.render(
                 replace(record, prompt=one.own_prompt or record.prompt, answers=[replace(one, own_prompt=None)])
@@ -269,9 +269,9 @@ class TokenEncoder:
     def _as_sampled(self, record: Record) -> Rendered:
         """The ids as they were sampled, after the prompt as it was sampled from."""
         prompt, answers = record.prompt, [list(answer.token_ids or ()) for answer in record.answers]
-        is_wrapped = isinstance(prompt, str) and bool(self._source) and not (record.templated or record.pictures)
+        is_wrapped = isinstance(prompt, str) and bool(self._source) and not (record.templated or record.images)
         turns = [user(str(prompt))] if is_wrapped else prompt
-        if not isinstance(turns, list) or not (self._source or record.pictures):
+        if not isinstance(turns, list) or not (self._source or record.images):
             history, start = split_prefill(turns) if isinstance(turns, list) else (turns, "")
             plain = self._render(replace(record, prompt=history, answers=[RawAnswer(start)]))
 
@@ -280,7 +280,7 @@ class TokenEncoder:
                 return Encoded(whole.prompt + whole.answers[0][:-1], answers, [None] * len(answers))
 
             return replace(plain, finish=finish)
-        writer, mode = self._picture_writer if record.pictures else self._writer, "wrapped" if is_wrapped else "chat"
+        writer, mode = self._image_writer if record.images else self._writer, "wrapped" if is_wrapped else "chat"
         text, findings = writer.opening(turns, record)
         if self._sanitizes:
             history, start = split_prefill(turns)
@@ -310,10 +310,10 @@ class TokenEncoder:
 
     def _render(self, record: Record) -> Rendered:
         prompt = record.prompt
-        if record.pictures and isinstance(prompt, list):
+        if record.images and isinstance(prompt, list):
             return self._chat("chat", prompt, record)
-        if record.pictures and isinstance(prompt, str):
-            return self._plain("templated", self._picture_writer.template.with_pictures(prompt, record), record)
+        if record.images and isinstance(prompt, str):
+            return self._plain("templated", self._image_writer.template.with_images(prompt, record), record)
         if record.prompt_ids is not None or prompt is None:
             return _given_ids(record)
         if isinstance(prompt, str):
@@ -371,7 +371,7 @@ class TokenEncoder:
 
     def _plain(self, mode: str, prompt: str, record: Record) -> Rendered:
         end = re.escape(self._end_text)
-        writer = self._picture_writer if record.pictures else self._writer if self._source else None
+        writer = self._image_writer if record.images else self._writer if self._source else None
         endings, guard = (writer.endings, writer.guard) if writer else self._without_template
         begin = self._begin_text if prompt.startswith(self._begin_text) else ""
         # Text that was rendered elsewhere, or that is to be taken as it is, means its markers.
@@ -401,7 +401,7 @@ class TokenEncoder:
         return [self._tokenizer.convert_tokens_to_ids(token)] if token else []
 
     def _chat(self, mode: str, prompt: list[Message], record: Record) -> Rendered:
-        writer = self._picture_writer if record.pictures else self._writer
+        writer = self._image_writer if record.images else self._writer
         text = writer.write(prompt, record, may_move_answers=not self._sanitizes)
         opening, wholes, findings = text.opening, text.wholes, sorted(text.findings)
         if self._sanitizes:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from preftune.core.types import prompt_key
-from preftune.data.formats.records import RawPicture, Record
+from preftune.data.formats.records import RawImage, Record
 from preftune.data.tokenization.encoder import Encoded
 
 # Field names, with the type codes that struct and numpy share. A rank, label or mask of -1 is absent.
@@ -35,11 +35,11 @@ _EXAMPLE = {
     "text_start": "q",
     "text_length": "i",
     "margin": "d",
-    "first_picture": "q",
-    "pictures": "i",
+    "first_image": "q",
+    "images": "i",
     "task": "Q",  # 0 unless it holds attempts
 }
-_PICTURE = {"key": "Q", "start": "q", "length": "q", "is_path": "?", "slots": "i", "token": "i"}
+_IMAGE = {"key": "Q", "start": "q", "length": "q", "is_path": "?", "slots": "i", "token": "i"}
 _ANSWER = {
     "start": "q",
     "length": "i",
@@ -57,14 +57,14 @@ _ANSWER = {
 }
 _pack_example = struct.Struct("=" + "".join(_EXAMPLE.values())).pack
 _pack_answer = struct.Struct("=" + "".join(_ANSWER.values())).pack
-_pack_picture = struct.Struct("=" + "".join(_PICTURE.values())).pack
+_pack_image = struct.Struct("=" + "".join(_IMAGE.values())).pack
 _DTYPES: dict[str, np.dtype[Any]] = {
     "examples": np.dtype(list(_EXAMPLE.items())),
     "answers": np.dtype(list(_ANSWER.items())),
     "tokens": np.dtype(np.int32),
     "masks": np.dtype(np.bool_),
     "texts": np.dtype(np.uint8),
-    "pictures": np.dtype(list(_PICTURE.items())),
+    "images": np.dtype(list(_IMAGE.items())),
     "files": np.dtype(np.uint8),
     "branches": np.dtype([("start", "i"), ("depth", "i")]),
 }
@@ -77,8 +77,8 @@ class TokenStore:
     tokens: NDArray[np.int32]
     masks: NDArray[np.bool_]
     texts: NDArray[np.uint8]  # each record's canonical JSON
-    pictures: NDArray[Any]
-    files: NDArray[np.uint8]  # pictures' paths, and the bytes of those that came inside the data
+    images: NDArray[Any]
+    files: NDArray[np.uint8]  # images' paths, and the bytes of those that came inside the data
     branches: NDArray[Any]
 
     @classmethod
@@ -95,8 +95,8 @@ class TokenStore:
 class StoreWriter:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / name).open("wb", 2**20)) for name in _DTYPES}
-        self._tokens = self._answers = self._masks = self._texts = self._pictures = self._bytes = self._branches = 0
-        self._stored: dict[int, tuple[int, int, bool]] = {}  # by a picture's key
+        self._tokens = self._answers = self._masks = self._texts = self._images = self._bytes = self._branches = 0
+        self._stored: dict[int, tuple[int, int, bool]] = {}  # by an image's key
 
     def add(self, location: tuple[int, int], record: Record, canonical_json: bytes, encoded: Encoded) -> None:
         files = self._files
@@ -114,13 +114,13 @@ class StoreWriter:
                 self._texts,
                 len(canonical_json),
                 record.margin,
-                self._pictures,
-                len(record.pictures),
+                self._images,
+                len(record.images),
                 record.task,
             )
         )
-        for picture in record.pictures:
-            self._add_picture(picture)
+        for image in record.images:
+            self._add_image(image)
         files["tokens"].write(prompt)
         self._tokens += len(prompt)
         self._texts += files["texts"].write(canonical_json)
@@ -154,15 +154,13 @@ class StoreWriter:
             if mask is not None:
                 self._masks += files["masks"].write(bytes(mask))
 
-    def _add_picture(self, picture: RawPicture) -> None:
-        if picture.key not in self._stored:
-            content = os.fsencode(picture.content)
-            self._stored[picture.key] = self._bytes, len(content), isinstance(picture.content, str)
+    def _add_image(self, image: RawImage) -> None:
+        if image.key not in self._stored:
+            content = os.fsencode(image.content)
+            self._stored[image.key] = self._bytes, len(content), isinstance(image.content, str)
             self._bytes += self._files["files"].write(content)
-        self._files["pictures"].write(
-            _pack_picture(picture.key, *self._stored[picture.key], picture.slots, picture.token)
-        )
-        self._pictures += 1
+        self._files["images"].write(_pack_image(image.key, *self._stored[image.key], image.slots, image.token))
+        self._images += 1
 
     def flush(self) -> None:
         for file in self._files.values():

@@ -73,8 +73,8 @@ def read_antislop(config: Config, objects: InMemory, folder: AntislopFolder) -> 
     baseline = _baseline(settings.baseline, config.data.encoding) if settings.baseline else frequency_baseline(language)
     spec, tokenizer = find_policy(config, objects, 1)
     config, prompts, held_out = split_prompts(config.with_values(lora=spec.lora), objects, spec.source, tokenizer)
-    if prompts.corpus.has_pictures or held_out.corpus.has_pictures:
-        raise InputError("The prompts have pictures, which final-token rows cannot hold. Give antislop text prompts.")
+    if prompts.corpus.has_images or held_out.corpus.has_images:
+        raise InputError("The prompts have images, which final-token rows cannot hold. Give antislop text prompts.")
     job = Antislop(config, objects, folder, spec.source, tokenizer, prompts, held_out, language, given, baseline)
     job.check_unchanged()
     longest = prompts.corpus[int(prompts.corpus.sizes.argmax())].prompt.tolist()

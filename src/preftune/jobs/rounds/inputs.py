@@ -22,7 +22,7 @@ from preftune.sampling.judges.finding import find_judges
 from preftune.sampling.judges.rewards import Judges
 from preftune.sampling.sampler import Request
 from preftune.setup.arguments import InMemory
-from preftune.setup.policy import find_policy, with_pictures
+from preftune.setup.policy import find_policy, with_images
 from preftune.setup.sampling import check_can_sample, split_prompts, with_token_budget
 from preftune.training.trackers import check_trackers
 
@@ -89,7 +89,7 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
         raise InputError(f"{key} is more than the {len(prompts):,} prompts to train on. Lower it, or add prompts.")
     stored = folder.record().get("identity", {}).get("settings", {}).get("sample", {}).get("max_tokens")
     config = config.with_values(sample=with_token_budget(config, spec.source, tokenizer, prompts, stored))
-    start = with_pictures(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
+    start = with_images(spec.source, config.data, tokenizer, prompts.corpus, held_out.corpus)
     job = Rounds(config, objects, folder, start, tokenizer, prompts, held_out, judge)
     job.check_unchanged()
     judge.try_out(prompts, config.sample.count)
@@ -102,8 +102,8 @@ def read_rounds(config: Config, objects: InMemory, folder: RoundsFolder) -> Roun
 def _made_up_row(job: Rounds) -> dict[str, Any]:
     corpus, numbers = job.prompts.corpus, range(job.config.sample.count)
     by_size = (job.prompts[int(row)] for row in np.argsort(-corpus.sizes))
-    longest = next(prompt for prompt in by_size if prompt.example.pictures or not corpus.has_pictures)
-    if corpus.has_pictures:  # token ids cannot hold them
+    longest = next(prompt for prompt in by_size if prompt.example.images or not corpus.has_images)
+    if corpus.has_images:  # token ids cannot hold them
         return longest.form | {"answers": [{"text": "a " * n + "a", "reward": n} for n in numbers]}
     budget = min(job.config.sample.max_tokens, (job.start.context or 2**31) - len(longest.example.prompt))
     answers = [{"token_ids": [n % job.start.vocab_size] * budget, "reward": n} for n in numbers]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from preftune.core.pictures import model_ids
+from preftune.core.images import model_ids
 from preftune.core.types import Example
 from preftune.models.architecture import dimensions
 from preftune.sampling.decoding import MOST_ROWS, Decoder, Row
@@ -32,7 +32,7 @@ class _Batched(Decoder):
 
     def __init__(self, model: Any, engine: Engine) -> None:
         super().__init__()
-        self._model, self._device, self._pictures = model, engine.device, engine.scorer.pictures
+        self._model, self._device, self._images = model, engine.device, engine.scorer.images
         self._most_rows, self._most_tokens = _MOST_ROWS, _MOST_CACHED_TOKENS
         if self._device.type == "cuda":
             # Every layer counts as attention. In a hybrid, that leaves most of the budget to the recurrent states.
@@ -42,8 +42,8 @@ class _Batched(Decoder):
             self._most_tokens = max(cache_budget(engine) // for_a_token, _MOST_CACHED_TOKENS)
 
     def _shown(self, prompts: Sequence[Example], ids: Tensor) -> dict[str, Any]:
-        pictures = [picture for example in prompts for picture in example.pictures]
-        return self._pictures.plain_inputs(pictures, ids) if self._pictures and pictures else {}
+        images = [image for example in prompts for image in example.images]
+        return self._images.plain_inputs(images, ids) if self._images and images else {}
 
     def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
         longest = max(len(group[0].prompt.prompt) for group in groups)
@@ -61,7 +61,7 @@ class CachedDecoder(_Batched):
         super().__init__(model, engine)
         self._accepted = inspect.signature(model.forward).parameters.keys()
         self._cache: Any = None
-        self._mask = self._offsets = torch.empty(0)  # the offsets are of positions from depths, after pictures
+        self._mask = self._offsets = torch.empty(0)  # the offsets are of positions from depths, after images
 
     def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
         prompts = [model_ids(group[0].prompt).tolist() for group in groups]
@@ -70,9 +70,9 @@ class CachedDecoder(_Batched):
         self._cache, self._mask = None, torch.tensor(mask, device=self._device)
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=self._device)
         examples, depths = [group[0].prompt for group in groups], (self._mask.cumsum(1) - 1).clamp(min=0)
-        positions = depths.repeat(4, 1, 1)  # the depths, and then a picture's three axes
+        positions = depths.repeat(4, 1, 1)  # the depths, and then an image's three axes
         for row, example in enumerate(examples):
-            if self._pictures and (own := self._pictures.positions(example)) is not None:
+            if self._images and (own := self._images.positions(example)) is not None:
                 positions[1:, row, -own.shape[1] :] = own.to(self._device)
         self._offsets = positions[1:].amax((0, 2)) - depths[:, -1]
         logits = self._feed(ids, depths if (positions == depths).all() else positions, **self._shown(examples, ids))

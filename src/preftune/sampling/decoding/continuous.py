@@ -155,7 +155,7 @@ class ContinuousDecoder(Decoder):
         return torch.stack([logits[example] for example in new])
 
     def _assign_slots(self) -> None:
-        earlier, self._slots, images = self._slots, {}, self._scorer.pictures
+        earlier, self._slots, images = self._slots, {}, self._scorer.images
         for slot, example in enumerate(self._held_prompts):
             offset = earlier[example].offset if example in earlier else images.position_offset(example) if images else 0
             prefix = self._prefix_of[example]

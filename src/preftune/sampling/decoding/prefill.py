@@ -60,8 +60,8 @@ def prefill_whole(
     batch = [replace(example, answers=(Answer(np.zeros(1, np.int32)),)) for example in examples]
     for group in group_into_packs(batch, engine.budget, share=True):
         pack = Pack(batch, group.positions, share=True, device=engine.device)
-        if pack.pictures and scorer.pictures:
-            scorer.pictures.decode_ahead(pack)
+        if pack.images and scorer.images:
+            scorer.images.decode_ahead(pack)
         assert pack.tree is not None
         own = [examples[position] for position in pack.positions]
         paths = {slots[one]: on_device(path, engine.device) for one, path in zip(own, pack.tree.paths, strict=True)}

@@ -22,7 +22,7 @@ class Prefixes:
 
     def __init__(self, prompts: Sequence[Example] = ()) -> None:
         # A prompt's last token is its own, since the answer's first logits come from it.
-        ordered = sorted((one.prompt[:-1] for one in prompts if not one.pictures), key=cmp_to_key(_compare))
+        ordered = sorted((one.prompt[:-1] for one in prompts if not one.images), key=cmp_to_key(_compare))
         common = np.array([common_prefix(*pair) for pair in pairwise(ordered)], np.int64)
         chosen = _best(common, 0, len(ordered), _MOST_LEVELS)[1]
         self._prefixes = [Example(ordered[first][:length], ()) for first, length in chosen]
@@ -31,7 +31,7 @@ class Prefixes:
 
     def of(self, example: Example) -> Example | None:
         """Return the prefix that this prompt shares, if any. Prompts that share one get the same object."""
-        if not self._keys or example.pictures:
+        if not self._keys or example.images:
             return None
         key = sort_key(example.prompt[:-1])
         if (index := bisect_right(self._keys, key) - 1) < 0 or not key.startswith(self._keys[index]):

@@ -161,10 +161,10 @@ class Episode:
         prompt, form = self._prompt, self._environment.form
         turns = form.prompt_guard.turns(prompt.messages)
         is_continued = turns[-1]["role"] == "assistant"
-        if prompt.example.pictures or prompt.templated or "prompt_ids" in prompt.form or is_continued:
+        if prompt.example.images or prompt.templated or "prompt_ids" in prompt.form or is_continued:
             raise InputError(
                 f"{prompt.example.source}: an episode starts from text or messages that end with the user's turn, "
-                "with no pictures and no chat template applied. Change the row."
+                "with no images and no chat template applied. Change the row."
             )
         turns = with_observation(turns, form.guard.value(observation))
         tools = {tool["function"]["name"]: tool for tool in [*prompt.form.get("tools", ()), *self._kind.schemas]}

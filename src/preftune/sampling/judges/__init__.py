@@ -46,9 +46,9 @@ def seen_prompt(prompt: Prompt, answer: Sample) -> list[dict[str, Any]]:
     return with_observation(prompt.messages, answer.episode["observation"]) if answer.episode else prompt.messages
 
 
-def refuse_pictures(name: str, prompt: Prompt) -> None:
-    if prompt.example.pictures:
-        raise InputError(f"{name} is not shown pictures, and {prompt.example.source} has one. Use judge.function.")
+def refuse_images(name: str, prompt: Prompt) -> None:
+    if prompt.example.images:
+        raise InputError(f"{name} is not shown images, and {prompt.example.source} has one. Use judge.function.")
 
 
 class Judge(ABC):

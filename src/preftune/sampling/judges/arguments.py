@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from preftune.core.pictures import open_picture
+from preftune.core.images import open_image
 from preftune.data.prompts import Prompt
 from preftune.sampling.episodes.literals import python_literal
 from preftune.sampling.judges import Case, seen_prompt
@@ -77,9 +77,9 @@ def _column(prompt: Prompt, name: str) -> Any:
     if name == "ground_truth" and name not in row and isinstance(row.get("reward_model"), Mapping):
         row = row["reward_model"]  # where verl's files hold it
     given = row.get(name)
-    if name in ("image", "images") and prompt.example.pictures and not _are_paths(given):  # as a Dataset gives them
-        pictures = list(map(open_picture, prompt.example.pictures))
-        return pictures if isinstance(given, list) else pictures[0]
+    if name in ("image", "images") and prompt.example.images and not _are_paths(given):  # as a Dataset gives them
+        images = list(map(open_image, prompt.example.images))
+        return images if isinstance(given, list) else images[0]
     return copy.deepcopy(row.get(name, {} if name in ("extra_info", "info") else None))
 
 

@@ -18,7 +18,7 @@ from preftune.core.errors import InputError, first_line
 from preftune.data.prompts import Prompt
 from preftune.sampling.client import Client
 from preftune.sampling.config import JudgeConfig
-from preftune.sampling.judges import Case, Judge, Score, Verdicts, refuse_pictures, seen_prompt
+from preftune.sampling.judges import Case, Judge, Score, Verdicts, refuse_images, seen_prompt
 from preftune.sampling.sample import Sample
 
 _RUBRIC = "The answer is helpful, correct and clear, and does what was asked. Length is no merit."
@@ -71,7 +71,7 @@ class ChatJudge(Judge):
         self._client.each(ask, range(len(cases)), lambda place: verdicts.advance(1))
 
     def _ask(self, case: Case) -> tuple[Score, str]:
-        refuse_pictures(self.name, case.prompt)
+        refuse_images(self.name, case.prompt)
         code, messages = secrets.token_hex(4), seen_prompt(case.prompt, case.answers[0])
         texts = [(f"{turn['role'].upper()} MESSAGE", _said(turn)) for turn in messages]
         texts += zip(("ANSWER A", "ANSWER B") if self.pairwise else ("ANSWER",), case.texts, strict=True)

@@ -28,7 +28,7 @@ from preftune.models.hub import find_file
 from preftune.models.precision import Precision, autocast
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, explained, find_model, load_tokenizer
-from preftune.sampling.judges import Case, Judge, Verdicts, refuse_pictures, seen_prompt
+from preftune.sampling.judges import Case, Judge, Verdicts, refuse_images, seen_prompt
 from preftune.sampling.sample import Sample
 from preftune.scoring.engine import EngineSpec, whole_engine
 from preftune.scoring.memory import within_memory
@@ -121,7 +121,7 @@ class RewardModelJudge(Judge):
 
     def _inputs(self, prompt: Prompt, answer: Sample) -> Inputs:
         """As training would have them, so that a control token typed in an answer stays text."""
-        refuse_pictures(self.name, prompt)
+        refuse_images(self.name, prompt)
         written = seen_prompt(prompt, answer) if answer.episode else prompt.written
         if not self._takes_two_texts:
             said = RawAnswer(turns=answer.messages) if answer.messages else RawAnswer(answer.text)

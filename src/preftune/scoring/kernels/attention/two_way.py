@@ -1,4 +1,4 @@
-"""Tree attention in which a picture's tokens also see those after them in the same picture."""
+"""Tree attention in which an image's tokens also see those after them in the same image."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from preftune.scoring.tree import Indices, Tree
 
 def attend_both_ways(
     attend: Callable[..., Tensor],
-    pictures: Sequence[Indices],
+    images: Sequence[Indices],
     only_windowed: bool,
     query: Tensor,
     key: Tensor,
@@ -24,16 +24,16 @@ def attend_both_ways(
     tree: Tree,
     **options: Any,
 ) -> Tensor:
-    """`attend` serves the text, with whichever kernel it has. The pictures' rows of its output are then replaced."""
+    """`attend` serves the text, with whichever kernel it has. The images' rows of its output are then replaced."""
     output, window = attend(query, key, value, tree, **options), options["window"]
     if only_windowed and window is None:
         return output
     query, key, value, parts = query.to(output.dtype), key.to(output.dtype), value.to(output.dtype), []
-    for slots in pictures:
+    for slots in images:
         path = np.flatnonzero(tree.ends[: slots[-1] + 1] > slots[-1])
         depths, index = torch.arange(len(path), device=query.device), on_device(path, query.device)
         first_seen = 0 * depths[-len(slots) :] if window is None else window.first_seen(depths[-len(slots) :])
         own = query[:, :, slots[0] : slots[-1] + 1], key.index_select(2, index), value.index_select(2, index)
         mask = depths >= first_seen[:, None]
         parts.append(attend_with_mask(*own, mask, options["scale"], options["softcap"], options["sinks"]))
-    return output.index_copy(1, on_device(np.concatenate(pictures), query.device), torch.cat(parts, 1))
+    return output.index_copy(1, on_device(np.concatenate(images), query.device), torch.cat(parts, 1))

@@ -1,4 +1,4 @@
-"""Pictures as people see them, and the ids that stand for one in a prompt. Pillow is imported at first use."""
+"""Images as people see them, and the ids that stand for one in a prompt. Pillow is imported at first use."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import numpy as np
 import xxhash
 
 from preftune.core.errors import InputError, first_line
-from preftune.core.types import Example, Picture, Tokens
+from preftune.core.types import Example, PromptImage, Tokens
 
 # Pillow hands some other formats to outside programs.
 _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"
 
 
-class PictureError(Exception):
-    """Its message follows the picture's name."""
+class ImageError(Exception):
+    """Its message follows the image's name."""
 
 
 def pillow() -> Any:
@@ -26,7 +26,7 @@ def pillow() -> Any:
         from PIL import Image
     except ImportError:
         raise InputError(
-            "The data has pictures, which need two packages. Install them with `pip install pillow num2words`."
+            "The data has images, which need two packages. Install them with `pip install pillow num2words`."
         ) from None
     return Image
 
@@ -36,22 +36,22 @@ def decode(content: str | bytes, max_pixels: int | None = None) -> Any:
     library = pillow()
     try:
         if isinstance(content, str) and not Path(content).is_file():
-            raise PictureError("is not there. Correct the path, or set data.image_root to the folder that it starts in")
+            raise ImageError("is not there. Correct the path, or set data.image_root to the folder that it starts in")
         with library.open(content if isinstance(content, str) else io.BytesIO(content), formats=_FORMATS) as image:
             if max_pixels and image.width * image.height > max_pixels:
-                raise PictureError(
+                raise ImageError(
                     f"has {image.width:,} x {image.height:,} pixels, and the limit is {max_pixels:,}. "
                     "Make it smaller, or raise data.max_pixels"
                 )
             if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG with a preview
-                raise PictureError("has several frames or pages. Save the one that you mean as a file of its own")
+                raise ImageError("has several frames or pages. Save the one that you mean as a file of its own")
             return as_seen(image)
     except library.DecompressionBombError:
-        raise PictureError("has more pixels than Pillow will open. Make it smaller") from None
+        raise ImageError("has more pixels than Pillow will open. Make it smaller") from None
     except library.UnidentifiedImageError:
-        raise PictureError(f"is damaged, or none of {', '.join(_FORMATS)}. Save it again") from None
+        raise ImageError(f"is damaged, or none of {', '.join(_FORMATS)}. Save it again") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:  # the last is AVIF's
-        raise PictureError(f"cannot be read ({first_line(error)}). Save it again") from None
+        raise ImageError(f"cannot be read ({first_line(error)}). Save it again") from None
 
 
 def as_seen(image: Any) -> Any:
@@ -80,23 +80,23 @@ def pixels_key(image: Any) -> int:
     return xxhash.xxh3_64_intdigest(image.tobytes(), seed=image.width)
 
 
-def open_picture(picture: Picture) -> Any:
-    """A picture that was sound when the data was read."""
+def open_image(image: PromptImage) -> Any:
+    """An image that was sound when the data was read."""
     try:
-        image = decode(picture.content if isinstance(picture.content, str) else bytes(picture.content))
-    except PictureError as error:
-        raise InputError(f"{picture.name} {error}, and add --resume.") from None
-    if pixels_key(image) != picture.key:
-        raise InputError(f"{picture.name} has changed since the data was read. Restore it, and add --resume.")
-    return image
+        decoded = decode(image.content if isinstance(image.content, str) else bytes(image.content))
+    except ImageError as error:
+        raise InputError(f"{image.name} {error}, and add --resume.") from None
+    if pixels_key(decoded) != image.key:
+        raise InputError(f"{image.name} has changed since the data was read. Restore it, and add --resume.")
+    return decoded
 
 
-def as_text(picture: Picture) -> str:
-    """A path or a data URL, which reads back as the same picture."""
-    if isinstance(picture.content, str):
-        return picture.content
-    with pillow().open(io.BytesIO(content := bytes(picture.content)), formats=_FORMATS) as image:
-        return data_url(content, image.get_format_mimetype())
+def as_text(image: PromptImage) -> str:
+    """A path or a data URL, which reads back as the same image."""
+    if isinstance(image.content, str):
+        return image.content
+    with pillow().open(io.BytesIO(content := bytes(image.content)), formats=_FORMATS) as decoded:
+        return data_url(content, decoded.get_format_mimetype())
 
 
 def data_url(content: bytes, kind: str) -> str:
@@ -104,9 +104,9 @@ def data_url(content: bytes, kind: str) -> str:
 
 
 def slot_ids(key: int, slots: int, processor: str) -> list[int]:
-    """A processor gives every picture the same ids. These are negative, and differ with the pixels and its settings.
+    """A processor gives every image the same ids. These are negative, and differ with the pixels and its settings.
 
-    So whatever compares prompts by their ids tells pictures apart: trees, caches, the holdout and the resume check.
+    So whatever compares prompts by their ids tells images apart: trees, caches, the holdout and the resume check.
     """
     both = xxhash.xxh3_64_intdigest(processor.encode(), seed=key)
     return [-1 - (both >> 32 * (slot % 2) & 0x7FFFFFFF) for slot in range(slots)]
@@ -114,6 +114,4 @@ def slot_ids(key: int, slots: int, processor: str) -> list[int]:
 
 def model_ids(example: Example) -> Tokens:
     """The prompt as the model and the tokenizer know it."""
-    return (
-        np.where(example.prompt < 0, example.pictures[0].token, example.prompt) if example.pictures else example.prompt
-    )
+    return np.where(example.prompt < 0, example.images[0].token, example.prompt) if example.images else example.prompt

@@ -1,11 +1,11 @@
 import json
 
 import peft
-import pictured
 import pytest
 import tiny
 import torch
 import transformers
+import vision_models
 from online import samples_of
 from runs import column
 from safetensors.torch import load_file
@@ -19,11 +19,11 @@ SPLIT = {"processor": {"do_image_splitting": False}}
 
 @pytest.fixture
 def shown(tmp_path, train):
-    """`train` on a tiny Idefics3 and rows with pictures."""
+    """`train` on a tiny Idefics3 and rows with images."""
     for number in range(8):
-        pictured.picture(number).save(tmp_path / f"{number}.png")
+        vision_models.image(number).save(tmp_path / f"{number}.png")
     common = {
-        "model": pictured.saved_model(tmp_path / "m", "idefics3"),
+        "model": vision_models.saved_model(tmp_path / "m", "idefics3"),
         "data": tiny.write_rows(tmp_path / "rows.jsonl", ROWS),
     }
     return lambda name="run", **settings: train(name, **common | settings)
@@ -43,9 +43,9 @@ def test_the_result_loads_with_its_processor_and_gives_the_trained_scores(shown,
     for folder in (run.model_path, preftune.export(run.path, out=tmp_path / "out", merge=bool(rank))):
         loaded = transformers.AutoModelForImageTextToText.from_pretrained(folder)
         processor = transformers.AutoProcessor.from_pretrained(folder)
-        rows = [row | {"images": [pictured.picture(n)] * (n < 8)} for n, row in enumerate(ROWS)]
+        rows = [row | {"images": [vision_models.image(n)] * (n < 8)} for n, row in enumerate(ROWS)]
         with torch.no_grad():
-            logps = [float(pictured.plain_logp(loaded, processor, row, row["chosen"])) for row in rows]
+            logps = [float(vision_models.plain_logp(loaded, processor, row, row["chosen"])) for row in rows]
         assert sum(logps) / len(logps) == pytest.approx(
             tiny.read_metrics(run.path, "val")[-1]["logps/chosen"], abs=1e-3
         )
@@ -55,7 +55,7 @@ def test_the_result_loads_with_its_processor_and_gives_the_trained_scores(shown,
 
 
 def test_an_adapter_trains_a_projector_that_has_no_linear_layer(shown, tmp_path):
-    path = pictured.saved_model(tmp_path / "gemma", "gemma3")
+    path = vision_models.saved_model(tmp_path / "gemma", "gemma3")
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(path)
     run = shown(model={"path": path, "tune_vision": "projector"}, tokenizer=tokenizer, lora={"rank": 2})
     base = transformers.AutoModelForImageTextToText.from_pretrained(path)
@@ -81,18 +81,18 @@ def test_other_objectives_give_the_same_losses_with_and_without_sharing(shown, t
         )
 
 
-def test_a_run_resumes_unless_a_picture_has_changed(shown, tmp_path):
+def test_a_run_resumes_unless_an_image_has_changed(shown, tmp_path):
     steady = {"optim": {"schedule": "constant", "warmup": 0}}
     whole = shown("whole", **steady)
     shown(**steady, train={"max_steps": 1})
-    pictured.picture(99).save(tmp_path / "3.png")
+    vision_models.image(99).save(tmp_path / "3.png")
     with pytest.raises(InputError, match=r"the training examples.*changed"):
         shown(**steady, resume=True)
-    pictured.picture(3).save(tmp_path / "3.png")
+    vision_models.image(3).save(tmp_path / "3.png")
     assert [line["loss"] for line in shown(**steady, resume=True).metrics] == [line["loss"] for line in whole.metrics]
 
 
-def test_scored_and_sampled_rows_keep_their_pictures_and_train(shown, tmp_path):
+def test_scored_and_sampled_rows_keep_their_images_and_train(shown, tmp_path):
     given = {"model": tmp_path / "m", "data": tmp_path / "rows.jsonl"}
     scored = preftune.score(**given, out=tmp_path / "elsewhere/scored.jsonl")
     losses = [
@@ -124,19 +124,19 @@ def test_a_loaded_model_takes_its_processor_as_the_tokenizer(shown, tmp_path):
 
 
 def test_what_cannot_work_is_refused(shown, tmp_path, tiny_model):
-    with pytest.raises(InputError, match="the data has no pictures"):
+    with pytest.raises(InputError, match="the data has no images"):
         shown(model={"path": tmp_path / "m", "tune_vision": "all"}, data=tiny.pairs(4))
-    with pytest.raises(InputError, match=r"Pictures go with parallel.shard"):
+    with pytest.raises(InputError, match=r"Images go with parallel.shard"):
         preftune.plan(model=tmp_path / "m", data=tmp_path / "rows.jsonl", parallel={"tensor": 2}, gpu="H100", gpus=2)
 
 
-def test_rounds_train_on_the_pictures_as_they_were_sampled(shown, tmp_path):
+def test_rounds_train_on_the_images_as_they_were_sampled(shown, tmp_path):
     given = {"model": tmp_path / "m", "data": {"path": tmp_path / "rows.jsonl"} | SPLIT, "out": tmp_path / "r"}
     settings = {"rounds": {"count": 2}, "eval": {"holdout": 0.2}, "sample": {"max_tokens": 96, "count": 8}}
     record = preftune.rounds(**given, **settings, judge=lambda prompt, answer: len(answer))
     assert (record["status"], len(record["rounds"])) == ("finished", 3)
     assert not transformers.AutoProcessor.from_pretrained(record["model"]).image_processor.do_image_splitting
-    with pytest.raises(InputError, match="The prompts have pictures"):
+    with pytest.raises(InputError, match="The prompts have images"):
         preftune.antislop(**given | {"out": tmp_path / "a"})
 
 
@@ -158,7 +158,7 @@ def test_every_round_takes_the_processor_that_was_passed(shown, tmp_path, traine
         assert not transformers.AutoProcessor.from_pretrained(tmp_path / "a/model").image_processor.do_image_splitting
 
 
-def test_a_policy_gradient_on_pictures_is_the_plain_computation(shown, tmp_path):
+def test_a_policy_gradient_on_images_is_the_plain_computation(shown, tmp_path):
     settings = {"sample": {"count": 3, "max_tokens": 4}, "train": {"batch_size": 2, "max_steps": 1, "shuffle": "none"}}
     rows = [{"prompt": row["prompt"], "images": [str(tmp_path / f"{n}.png")]} for n, row in enumerate(ROWS[:2])]
     run = shown(data={"path": rows} | SPLIT, judge=lambda prompt, answer: len(answer), eval={"holdout": 0}, **settings)
@@ -167,7 +167,7 @@ def test_a_policy_gradient_on_pictures_is_the_plain_computation(shown, tmp_path)
     for number, row in enumerate(samples_of(run)):
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": rows[number]["prompt"]}]}]
         text = processor.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-        inputs = processor(text=text, images=[pictured.picture(number)], return_tensors="pt")
+        inputs = processor(text=text, images=[vision_models.image(number)], return_tensors="pt")
         rewards = torch.tensor([answer["reward"] for answer in row["answers"]])
         for answer, advantage in zip(row["answers"], (rewards - rewards.mean()) / (rewards.std() + 1e-4), strict=True):
             ids = torch.cat([inputs["input_ids"], (own := torch.tensor([answer["token_ids"]]))], 1)

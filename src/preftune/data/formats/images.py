@@ -1,4 +1,4 @@
-"""Which pictures a row has, and where in its prompt each stands."""
+"""Which images a row has, and where in its prompt each stands."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import os
 import re
 from typing import Any
 
-from preftune.data.formats.records import PICTURE, PICTURE_TAG, PICTURES_KEY, RawPicture, Record
+from preftune.data.formats.records import IMAGE, IMAGE_TAG, IMAGES_KEY, RawImage, Record
 from preftune.data.io.rows import Row, RowError
 from preftune.data.io.values import describe, parse_nested
 
-PICTURE_FIELDS = ("images", "image", "rejected_images")
+IMAGE_FIELDS = ("images", "image", "rejected_images")
 _RARER_FIELDS: tuple[str, ...] = ("chosen_images", "decoded_image", "img", "imgs", "picture", "pictures")
 _RARER_FIELDS += tuple(
     f"{stem}_{kind}{end}"
@@ -20,11 +20,11 @@ _RARER_FIELDS += tuple(
     for end in ("", "s")
 )
 _NUMBERED_FIELDS = tuple(f"image_{number}" for number in range(10))
-OTHER_PICTURE_FIELDS = (*_RARER_FIELDS, *_NUMBERED_FIELDS)
-PICTURE_PARTS = ("image", "image_url", "input_image")
-MAX_PICTURES = 256
+OTHER_IMAGE_FIELDS = (*_RARER_FIELDS, *_NUMBERED_FIELDS)
+IMAGE_PARTS = ("image", "image_url", "input_image")
+MAX_IMAGES = 256
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_PICTURE_FILE = re.compile(r"data:image/|[^\n]{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
+_IMAGE_FILE = re.compile(r"data:image/|[^\n]{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)$", re.IGNORECASE)
 _INLINE = re.compile(
     r"<img>(data:image/[^<>]+|[^<>\n]{1,300}\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif))</img>", re.IGNORECASE
 )
@@ -32,34 +32,34 @@ _BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z0-9+/=\s]{40,}\Z") 
 _HOLDING_KEYS = ("image", "image_url", "bytes", "url", "path", "value", "source", "base64", "data")
 
 
-def picture_in_part(part: dict[str, Any]) -> Any:
+def image_in_part(part: dict[str, Any]) -> Any:
     """What a part of a message holds, or None where it only marks the place."""
     key = next((key for key in _HOLDING_KEYS if part.get(key)), None)
     if key is None:
         return None
     if isinstance(part[key], dict):
-        return picture_in_part(part[key]) or part[key]
+        return image_in_part(part[key]) or part[key]
     is_base64 = key in ("base64", "data") and isinstance(part[key], str) and not part[key].startswith("data:")
     return f"data:;base64,{part[key]}" if is_base64 else part[key]
 
 
-def gather_pictures(row: Row) -> Row:
-    """`row` with its pictures moved from the rarer places to `images`, or to parts of its messages."""
+def gather_images(row: Row) -> Row:
+    """`row` with its images moved from the rarer places to `images`, or to parts of its messages."""
     row = {field: _with_parts(value) for field, value in row.items()}
-    if any(_listed(row.get(field)) for field in PICTURE_FIELDS[:2]):
+    if any(_listed(row.get(field)) for field in IMAGE_FIELDS[:2]):
         return row
     numbered = [row[field] for field in _NUMBERED_FIELDS if row.get(field) not in (None, "")]
     for given in (numbered, *(_listed(row.get(field)) for field in _RARER_FIELDS)):
-        if given and all(map(_is_picture, given)):
+        if given and all(map(_is_image, given)):
             return row | {"images": given}
     return row
 
 
-def _is_picture(value: Any) -> bool:
+def _is_image(value: Any) -> bool:
     if isinstance(value, dict):
-        return picture_in_part(value) is not None
+        return image_in_part(value) is not None
     return isinstance(value, bytes) or (
-        isinstance(value, str) and bool(_PICTURE_FILE.match(value) or _BASE64.match(value))
+        isinstance(value, str) and bool(_IMAGE_FILE.match(value) or _BASE64.match(value))
     )
 
 
@@ -78,9 +78,9 @@ def _with_parts(value: Any) -> Any:
         or value.get("role", value.get("from")) in ("assistant", "gpt")
     ):
         return value
-    own = [one for field in PICTURE_FIELDS[:2] for one in _listed(value.get(field))]
-    if own and text.count(PICTURE_TAG) == len(own):
-        texts = text.split(PICTURE_TAG)
+    own = [one for field in IMAGE_FIELDS[:2] for one in _listed(value.get(field))]
+    if own and text.count(IMAGE_TAG) == len(own):
+        texts = text.split(IMAGE_TAG)
     else:
         pieces = _INLINE.split(text)
         own, texts = own + pieces[1::2], [""] * len(own) + pieces[::2]
@@ -89,51 +89,51 @@ def _with_parts(value: Any) -> Any:
     parts = [{"type": "text", "text": texts[0]}]
     for one, after in zip(own, texts[1:], strict=True):
         parts += [{"type": "image", "image": one}, {"type": "text", "text": after}]
-    return {name: item for name, item in value.items() if name not in PICTURE_FIELDS} | {key: parts}
+    return {name: item for name, item in value.items() if name not in IMAGE_FIELDS} | {key: parts}
 
 
-def settle_pictures(record: Record, row: Row) -> None:
-    """Fill `record.pictures`, and leave one PICTURE in the prompt's text for each."""
+def settle_images(record: Record, row: Row) -> None:
+    """Fill `record.images`, and leave one IMAGE in the prompt's text for each."""
     turns = record.prompt if isinstance(record.prompt, list) else []
-    if any(PICTURES_KEY in turn for answer in record.answers for turn in answer.turns or ()):
-        raise RowError("an answer holds a picture, or the answers' prompts differ in one. Only a shared prompt can")
-    in_parts = [given for turn in turns for given in turn.pop(PICTURES_KEY, ())]
-    if not in_parts and row.keys().isdisjoint(PICTURE_FIELDS):
-        refuse_unread_pictures(record, row)
+    if any(IMAGES_KEY in turn for answer in record.answers for turn in answer.turns or ()):
+        raise RowError("an answer holds an image, or the answers' prompts differ in one. Only a shared prompt can")
+    in_parts = [given for turn in turns for given in turn.pop(IMAGES_KEY, ())]
+    if not in_parts and row.keys().isdisjoint(IMAGE_FIELDS):
+        refuse_unread_images(record, row)
         return
-    field = next((field for field in PICTURE_FIELDS[:2] if _listed(row.get(field))), "images")
+    field = next((field for field in IMAGE_FIELDS[:2] if _listed(row.get(field))), "images")
     listed = _listed(row.get(field))
-    for other in PICTURE_FIELDS:
+    for other in IMAGE_FIELDS:
         if _listed(row.get(other)) not in ([], listed):
-            raise RowError(f"it differs from `{field}`, and a row's answers must share their pictures", other)
+            raise RowError(f"it differs from `{field}`, and a row's answers must share their images", other)
     if (listed or in_parts) and (record.final_token or record.prompt_ids is not None):
-        raise RowError("pictures need a prompt of text or messages, and no final tokens or token ids", field)
+        raise RowError("images need a prompt of text or messages, and no final tokens or token ids", field)
 
     if isinstance(record.prompt, str):
         turns, record.plain_prompt = [{"role": "user", "content": record.prompt}], record.prompt
     if not in_parts:
         for turn in turns:
-            in_parts += [None] * turn["content"].count(PICTURE_TAG)
-            turn["content"] = turn["content"].replace(PICTURE_TAG, PICTURE)
+            in_parts += [None] * turn["content"].count(IMAGE_TAG)
+            turn["content"] = turn["content"].replace(IMAGE_TAG, IMAGE)
     if listed and not in_parts and (asking := next((turn for turn in turns if turn["role"] == "user"), None)):
-        in_parts, asking["content"] = [None] * len(listed), PICTURE * len(listed) + asking["content"]
-    if len(listed) == len(in_parts):  # a part may name the picture that the column holds
+        in_parts, asking["content"] = [None] * len(listed), IMAGE * len(listed) + asking["content"]
+    if len(listed) == len(in_parts):  # a part may name the image that the column holds
         for one, other in zip(in_parts, listed, strict=True):
             if one is not None and _differ(one, other, field):
-                raise RowError("it and a message's part name different pictures for one place. Keep one", field)
+                raise RowError("it and a message's part name different images for one place. Keep one", field)
         in_parts = [None] * len(listed)
-    places, marks = sum(given is None for given in in_parts), sum(turn["content"].count(PICTURE) for turn in turns)
+    places, marks = sum(given is None for given in in_parts), sum(turn["content"].count(IMAGE) for turn in turns)
     if places != len(listed) or marks != len(in_parts):
         raise RowError(
-            f"pictures given: {len(listed)}; places for them in the prompt: {places + marks - len(in_parts)}. "
-            f"Mark each one's place with {PICTURE_TAG} or a part of the type image, or mark none",
+            f"images given: {len(listed)}; places for them in the prompt: {places + marks - len(in_parts)}. "
+            f"Mark each one's place with {IMAGE_TAG} or a part of the type image, or mark none",
             field,
         )
-    if len(in_parts) > MAX_PICTURES:
-        raise RowError(f"it has {len(in_parts):,} pictures, and the limit is {MAX_PICTURES}", field)
+    if len(in_parts) > MAX_IMAGES:
+        raise RowError(f"it has {len(in_parts):,} images, and the limit is {MAX_IMAGES}", field)
     if in_parts:
         record.prompt, remaining = turns, iter(listed)
-        record.pictures = [RawPicture(_content(next(remaining) if one is None else one, field)) for one in in_parts]
+        record.images = [RawImage(_content(next(remaining) if one is None else one, field)) for one in in_parts]
 
 
 def _differ(in_part: Any, in_column: Any, field: str) -> bool:
@@ -146,17 +146,17 @@ def _differ(in_part: Any, in_column: Any, field: str) -> bool:
     return type(one) is type(other) and one != other
 
 
-def refuse_unread_pictures(record: Record, row: Row) -> None:
-    """For a row with no column of pictures. The tag alone may be text, as in a question about SVG."""
+def refuse_unread_images(record: Record, row: Row) -> None:
+    """For a row with no column of images. The tag alone may be text, as in a question about SVG."""
     texts = [turn.get("content") for turn in record.prompt] if isinstance(record.prompt, list) else [record.prompt]
-    if not any(isinstance(text, str) and PICTURE_TAG in text for text in texts):
+    if not any(isinstance(text, str) and IMAGE_TAG in text for text in texts):
         return
     said = [*texts, *(answer.text for answer in record.answers)]
     for column, value in row.items():
         first = value[0] if isinstance(value, list) and value else value
-        if isinstance(first, str) and first not in said and _PICTURE_FILE.match(first):
+        if isinstance(first, str) and first not in said and _IMAGE_FILE.match(first):
             raise RowError(
-                f"the prompt has {PICTURE_TAG}, and no picture was read. Name their column in data.columns.images",
+                f"the prompt has {IMAGE_TAG}, and no image was read. Name their column in data.columns.images",
                 column,
             )
 
@@ -168,8 +168,8 @@ def _listed(value: Any) -> list[Any]:
 
 def _content(given: Any, field: str) -> str | bytes:
     """A path, or a file's bytes."""
-    if isinstance(given, dict):  # as `datasets` stores a picture, for one
-        given = picture_in_part(given) or given
+    if isinstance(given, dict):  # as `datasets` stores an image, for one
+        given = image_in_part(given) or given
     if isinstance(given, bytes | bytearray):
         return bytes(given)
     if not isinstance(given, str | os.PathLike) or not (text := os.fspath(given).strip()):
@@ -180,7 +180,5 @@ def _content(given: Any, field: str) -> str | bytes:
         except ValueError:
             raise RowError("a data URL is not valid base64", field) from None
     if _URL.match(text) and not text.startswith("file://"):
-        raise RowError(
-            f"{describe(text)} is a URL, and none is fetched. Download the picture, and give its path", field
-        )
+        raise RowError(f"{describe(text)} is a URL, and none is fetched. Download the image, and give its path", field)
     return str(text.removeprefix("file://"))

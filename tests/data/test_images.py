@@ -5,27 +5,27 @@ import os
 
 import datasets
 import numpy as np
-import pictured
 import pytest
 import tiny
 import transformers
+import vision_models
 from PIL import Image
 
 import preftune
 from preftune import InputError, data
 from preftune.config import load_config
-from preftune.core.pictures import PictureError, data_url, decode, encode, open_picture
+from preftune.core.images import ImageError, data_url, decode, encode, open_image
 from preftune.scoring.cache import content_key
 from preftune.setup.arguments import InMemory
-from preftune.setup.policy import find_policy, read_corpus, with_pictures
+from preftune.setup.policy import find_policy, read_corpus, with_images
 
 ANSWERS = {"chosen": "good", "rejected": "bad"}
-FIRST, SECOND = pictured.picture(0), pictured.picture(1, (16, 32))
+FIRST, SECOND = vision_models.image(0), vision_models.image(1, (16, 32))
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return pictured.saved_model(tmp_path_factory.mktemp("model"), "idefics3")
+    return vision_models.saved_model(tmp_path_factory.mktemp("model"), "idefics3")
 
 
 @pytest.fixture
@@ -89,11 +89,11 @@ def test_every_layout_gives_the_same_example_and_its_canonical_row_reads_back(re
     expected = read(in_memory=[{"prompt": "w1", "images": [FIRST, SECOND]} | ANSWERS])
     found = read([LAYOUTS[layout]])
     assert found.fingerprint == expected.fingerprint == read([found.canonical(0)]).fingerprint
-    assert [open_picture(picture) for picture in found[0].pictures] == [FIRST, SECOND]
+    assert [open_image(image) for image in found[0].images] == [FIRST, SECOND]
     assert not found.audit.totals
 
 
-def test_a_templated_prompt_gets_its_pictures_and_no_second_template(read):
+def test_a_templated_prompt_gets_its_images_and_no_second_template(read):
     found = read(
         [
             {
@@ -108,7 +108,7 @@ def test_a_templated_prompt_gets_its_pictures_and_no_second_template(read):
 
 
 def test_a_part_and_a_column_that_disagree_are_refused(read):
-    with pytest.raises(InputError, match="different pictures for one place"):
+    with pytest.raises(InputError, match="different images for one place"):
         read([LAYOUTS["parts and a column"] | {"images": PATHS[::-1]}])
 
 
@@ -116,16 +116,16 @@ def test_a_part_and_a_column_that_disagree_are_refused(read):
     "setting", [{"max_pixels": 256}, {"size": {"shortest_edge": 64, "longest_edge": 256}}], ids=str
 )
 def test_either_spelling_of_qwens_bounds_holds_in_training_and_once_saved(tmp_path, setting):
-    path = pictured.saved_model(tmp_path / "model", "qwen3_vl")
+    path = vision_models.saved_model(tmp_path / "model", "qwen3_vl")
     stored = json.loads((file := tmp_path / "model" / "processor_config.json").read_text())
     stored["image_processor"] |= {"min_pixels": 64, "max_pixels": 4096}
     file.write_text(json.dumps(stored))
-    config, large = load_config(None, {"model": path, "data": {"processor": setting}}), pictured.picture(0, (64, 64))
+    config, large = load_config(None, {"model": path, "data": {"processor": setting}}), vision_models.image(0, (64, 64))
     spec, tokenizer = find_policy(config, InMemory(), 1)
     corpus = read_corpus(config, spec.source, tokenizer, "data", rows=[{"prompt": "w1", "image": large} | ANSWERS])
-    with_pictures(spec.source, config.data, tokenizer, corpus).processor.save(tmp_path / "model")
+    with_images(spec.source, config.data, tokenizer, corpus).processor.save(tmp_path / "model")
     grid = transformers.AutoImageProcessor.from_pretrained(path, backend="pil")(images=[large])["image_grid_thw"]
-    assert corpus[0].pictures[0].slots == np.prod(np.asarray(grid)) // 4 == 4
+    assert corpus[0].images[0].slots == np.prod(np.asarray(grid)) // 4 == 4
 
 
 def test_bytes_in_parquet_and_in_a_dataset_beside_rows_of_text(read, tmp_path):
@@ -140,7 +140,7 @@ def test_bytes_in_parquet_and_in_a_dataset_beside_rows_of_text(read, tmp_path):
 def test_a_row_of_text_has_the_tokens_that_it_has_without_a_processor(read):
     rows = [{"prompt": "w1 <image>"} | ANSWERS]
     found = read(rows)
-    assert (found[0].pictures, found.audit.totals) == ((), {"typed_marker": 1})
+    assert (found[0].images, found.audit.totals) == ((), {"typed_marker": 1})
     plain = data.prepare(data.DataConfig(), tiny.tokenizer(), context=None, rows=[{"prompt": "w2"} | ANSWERS])
     assert read([{"prompt": "w2"} | ANSWERS]).fingerprint == plain.fingerprint
 
@@ -151,7 +151,7 @@ def saved(image, kind="PNG", **options):
     return file.getvalue()
 
 
-def test_a_picture_is_read_as_a_person_sees_it(read):
+def test_an_image_is_read_as_a_person_sees_it(read):
     turned, grey, palette = Image.Exif(), FIRST.convert("L"), FIRST.quantize(16)
     turned[0x0112] = 6
     clear = FIRST.convert("RGBA")
@@ -167,7 +167,7 @@ def test_a_picture_is_read_as_a_person_sees_it(read):
         (saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), grey.convert("RGB")),
     ]
     corpus = read(in_memory=[{"prompt": "w1", "image": content} | ANSWERS for content, _ in cases])
-    assert [open_picture(example.pictures[0]).tobytes() for example in corpus] == [one.tobytes() for _, one in cases]
+    assert [open_image(example.images[0]).tobytes() for example in corpus] == [one.tobytes() for _, one in cases]
     assert corpus.audit.totals["duplicate"] == 3
 
 
@@ -185,21 +185,21 @@ def test_a_picture_is_read_as_a_person_sees_it(read):
         ({"images": [], "prompt": "<image> w1"}, "given: 0"),
         ({"prompt": [user(PLACE, "w1")]}, "given: 0"),
         ({"images": ["a.png"], "rejected_images": ["b.png"]}, "`rejected_images`: it differs"),
-        ({"chosen": [{"role": "assistant", "content": [URLS[0]]}]}, "an answer holds a picture"),
+        ({"chosen": [{"role": "assistant", "content": [URLS[0]]}]}, "an answer holds an image"),
     ],
 )
-def test_a_bad_picture_is_a_bad_row_with_its_name(read, tmp_path, row, message):
+def test_a_bad_image_is_a_bad_row_with_its_name(read, tmp_path, row, message):
     (tmp_path / "cut.png").write_bytes(encode(FIRST)[:200])
-    pictured.picture(2, (40, 40)).save(tmp_path / "large.png")
-    FIRST.save(tmp_path / "film.gif", save_all=True, append_images=[pictured.picture(3)])
+    vision_models.image(2, (40, 40)).save(tmp_path / "large.png")
+    FIRST.save(tmp_path / "film.gif", save_all=True, append_images=[vision_models.image(3)])
     rows = [{"prompt": "w1", "image": "a.png"} | ANSWERS, {"prompt": "w1"} | ANSWERS | row]
     with pytest.raises(InputError, match=f"rows.jsonl, line 2: .*{message}"):
         read(rows, max_pixels=1000)
     assert read(rows, max_pixels=1000, invalid="drop").counts["dropped_malformed"] == 1
 
 
-def test_keys_tell_pictures_and_processor_settings_apart(read, tmp_path):
-    pictured.picture(5).save(tmp_path / "c.png")
+def test_keys_tell_images_and_processor_settings_apart(read, tmp_path):
+    vision_models.image(5).save(tmp_path / "c.png")
     rows = [{"prompt": "w1", "image": name} | ANSWERS for name in ("a.png", "c.png", "a.png")]
     corpus = read(rows)
     assert [len(set(keys)) for keys in (corpus.prompt_keys, [content_key(e.prompt, None) for e in corpus])] == [2, 2]
@@ -210,14 +210,14 @@ def test_keys_tell_pictures_and_processor_settings_apart(read, tmp_path):
         read(rows, processor={"do_normalise": False})
 
 
-def test_the_cache_notices_a_picture_that_changes_or_arrives(read, tmp_path):
+def test_the_cache_notices_an_image_that_changes_or_arrives(read, tmp_path):
     rows = [{"prompt": "w1", "image": name} | ANSWERS for name in ("a.png", "c.png")]
     before = read(rows, invalid="drop")
     status = os.stat(tmp_path / "a.png")
-    pictured.picture(5).save(tmp_path / "a.png")
+    vision_models.image(5).save(tmp_path / "a.png")
     os.utime(tmp_path / "a.png", ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(InputError, match=r"a\.png has changed"):
-        open_picture(before[0].pictures[0])
+        open_image(before[0].images[0])
     assert read(rows, invalid="drop").fingerprint != before.fingerprint
     FIRST.save(tmp_path / "c.png")
     assert len(read(rows, invalid="drop")) == 2
@@ -226,7 +226,7 @@ def test_the_cache_notices_a_picture_that_changes_or_arrives(read, tmp_path):
         read(rows, image_root=str(tmp_path / "other"))
 
 
-def test_truncation_never_reaches_a_picture(read):
+def test_truncation_never_reaches_an_image(read):
     rows = [{"prompt": "w1", "image": "a.png", "chosen": "good w1 w2 w3", "rejected": "bad"}]
     whole = read(rows)[0].prompt
     assert read(rows, overlong="truncate", max_tokens=len(whole) + 2)[0].prompt.tolist() == whole.tolist()
@@ -234,14 +234,14 @@ def test_truncation_never_reaches_a_picture(read):
         read(rows, overlong="truncate", max_tokens=len(whole) - 4)
 
 
-def test_check_shows_pictures_and_their_tokens(read, model, tiny_model, tmp_path, command):
+def test_check_shows_images_and_their_tokens(read, model, tiny_model, tmp_path, command):
     path = tiny.write_rows(tmp_path / "rows.jsonl", [LAYOUTS["swift"], LAYOUTS["swift"] | {"images": PATHS[:1] * 2}])
     status, shown, _ = command("check", "--data", path, "--model", model)
-    assert (status, "pictures: 4 in 2 rows, of which 2 are distinct" in shown) == (0, True)
-    assert "[4 picture tokens]" in preftune.check(data=path, model=model)["sample"]["prompt"]
+    assert (status, "images: 4 in 2 rows, of which 2 are distinct" in shown) == (0, True)
+    assert "[4 image tokens]" in preftune.check(data=path, model=model)["sample"]["prompt"]
     assert preftune.check(data=path, model=model)["lengths"]["picture"]["max"] == 12  # two tiles and the whole
     assert preftune.check(data=path)["prompts"] == 2
-    with pytest.raises(InputError, match="line 1: the row has pictures, and the model has no image processor"):
+    with pytest.raises(InputError, match="line 1: the row has images, and the model has no image processor"):
         preftune.check(data=path, model=tiny_model)
 
 
@@ -262,15 +262,15 @@ def test_deep_pixels_keep_their_shades_or_are_refused():
     shades = np.array([[0, 0x4000, 0xFFFF]], np.uint16)
     assert np.asarray(decode(saved(shades, "PPM")))[0, :, 0].tolist() == [0, 64, 255]
     for values in (shades.astype(np.int32), shades.astype(np.float32) / 0xFFFF):
-        with pytest.raises(PictureError, match="32 bits"):
+        with pytest.raises(ImageError, match="32 bits"):
             decode(saved(values, "TIFF"))
 
 
-def test_pictures_in_a_column_that_is_not_read_are_not_left_out_silently(read, model, tmp_path):
+def test_images_in_a_column_that_is_not_read_are_not_left_out_silently(read, model, tmp_path):
     rows = [{"prompt": "<image> w1", "shot": "a.png"} | ANSWERS]
     with pytest.raises(InputError, match=r"shot.*data\.columns\.images"):
         read(rows)
     with pytest.raises(InputError, match=r"shot.*data\.columns\.images"):
         preftune.sample(model=model, data=[{"prompt": "<image> w1", "shot": "a.png"}], out=tmp_path / "o.jsonl")
-    assert read(rows, columns={"images": "shot"}).has_pictures
-    assert not read([{"prompt": "Put in an <image> for a.png", "chosen": "a.png", "rejected": "w2"}]).has_pictures
+    assert read(rows, columns={"images": "shot"}).has_images
+    assert not read([{"prompt": "Put in an <image> for a.png", "chosen": "a.png", "rejected": "w2"}]).has_images

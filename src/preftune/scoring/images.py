@@ -1,4 +1,4 @@
-"""A pack's pictures as the model's inputs. In a tree each passes through the tower once, whatever follows it."""
+"""A pack's images as the model's inputs. In a tree each passes through the tower once, whatever follows it."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from preftune.core.pictures import model_ids, open_picture
-from preftune.core.types import Example, Picture, common_prefix
+from preftune.core.images import model_ids, open_image
+from preftune.core.types import Example, PromptImage, common_prefix
 from preftune.models import architecture
-from preftune.models.processor import TOKEN_TYPES, PictureProcessor
+from preftune.models.processor import TOKEN_TYPES, ImageProcessor
 from preftune.scoring.features import FeatureCache
 from preftune.scoring.kernels.attention.two_way import attend_both_ways
 from preftune.scoring.pack import Pack, fed_sequences
@@ -24,8 +24,8 @@ _DECODING_THREADS = 4
 _GRID = "image_grid_thw"
 
 
-class PictureFeed:
-    def __init__(self, model: Any, processor: PictureProcessor) -> None:
+class ImageFeed:
+    def __init__(self, model: Any, processor: ImageProcessor) -> None:
         self.processor, self._model = processor, model
         self.two_way = architecture.two_way_layers(architecture.unwrapped(model).config)
         self._frozen = not any(w.requires_grad for tower in architecture.towers(model) for w in tower.parameters())
@@ -39,29 +39,29 @@ class PictureFeed:
 
     def decode_ahead(self, pack: Pack) -> None:
         """The pack holds the pixels, so they go when it does."""
-        pictures = [picture for picture, _ in pack.pictures]
+        images = [image for image, _ in pack.images]
         if pack.tree is None:
-            pack.pixels = {0: self._pool.submit(self._tensors, pictures)}
+            pack.pixels = {0: self._pool.submit(self._tensors, images)}
         else:
-            lacking = {picture.key: picture for picture in pictures if picture.key not in self._cache}
-            pack.pixels = {key: self._pool.submit(self._tensors, [picture]) for key, picture in lacking.items()}
+            lacking = {image.key: image for image in images if image.key not in self._cache}
+            pack.pixels = {key: self._pool.submit(self._tensors, [image]) for key, image in lacking.items()}
 
-    def _tensors(self, pictures: Sequence[Picture], ahead: Future[dict[str, Any]] | None = None) -> dict[str, Any]:
-        return ahead.result() if ahead else self.processor.tensors([open_picture(picture) for picture in pictures])
+    def _tensors(self, images: Sequence[PromptImage], ahead: Future[dict[str, Any]] | None = None) -> dict[str, Any]:
+        return ahead.result() if ahead else self.processor.tensors([open_image(image) for image in images])
 
     def plain_inputs(
-        self, pictures: Sequence[Picture], tokens: Tensor, ahead: Future[dict[str, Any]] | None = None
+        self, images: Sequence[PromptImage], tokens: Tensor, ahead: Future[dict[str, Any]] | None = None
     ) -> dict[str, Any]:
-        """What the model's own forward takes beside these rows, in which the pictures stand in this order."""
-        inputs = {key: value.to(tokens.device) for key, value in self._tensors(pictures, ahead).items()}
+        """What the model's own forward takes beside these rows, in which the images stand in this order."""
+        inputs = {key: value.to(tokens.device) for key, value in self._tensors(images, ahead).items()}
         return inputs | {key: (tokens == self.processor.token).long() for key in TOKEN_TYPES if key in inputs}
 
     def tree_inputs(self, pack: Pack) -> dict[str, Any]:
         """What the decoder takes beside a tree's row."""
-        distinct = {picture.key: picture for picture, _ in pack.pictures}
+        distinct = {image.key: image for image, _ in pack.images}
         encoded = {key: self._features(one, pack.pixels.get(key), pack.tokens.device) for key, one in distinct.items()}
         assert self._form is not None
-        (kind, is_list), ordered = self._form, [encoded[picture.key] for picture, _ in pack.pictures]
+        (kind, is_list), ordered = self._form, [encoded[image.key] for image, _ in pack.images]
         first, *deeper = ([features[level] for features in ordered] for level in range(len(ordered[0])))
         output = kind(pooler_output=first if is_list else torch.cat(first))
         if deeper:
@@ -71,27 +71,27 @@ class PictureFeed:
             inputs["position_ids"] = self._tree_positions(pack)
         return inputs
 
-    def _features(self, picture: Picture, ahead: Future[dict[str, Any]] | None, device: torch.device) -> Tensor:
+    def _features(self, image: PromptImage, ahead: Future[dict[str, Any]] | None, device: torch.device) -> Tensor:
         """[levels, slots, width]. Some models add later levels to the output of their first blocks."""
-        if picture.key in self._cache:
-            return self._cache[picture.key]["features"].to(device)
-        tensors, encode = self._tensors([picture], ahead), self._decoder.get_image_features
+        if image.key in self._cache:
+            return self._cache[image.key]["features"].to(device)
+        tensors, encode = self._tensors([image], ahead), self._decoder.get_image_features
         if _GRID in tensors and hasattr(self._decoder, "get_rope_index"):
-            self._grids[picture.key] = tensors[_GRID]
+            self._grids[image.key] = tensors[_GRID]
         accepted = inspect.signature(encode).parameters
         output = encode(**{k: v.to(device) for k, v in tensors.items() if k in accepted}, return_dict=True)
         self._form = type(output), not isinstance(output.pooler_output, Tensor)
         levels = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
         features = torch.stack([torch.cat([part.flatten(0, -2) for part in level]) for level in levels])
         if self._frozen:
-            self._cache.put(picture.key, {"features": features})
+            self._cache.put(image.key, {"features": features})
         return features
 
     def positions(self, example: Example) -> Tensor | None:
-        """[3, prompt tokens] on the CPU, for a model that lays a picture out in time, height and width."""
-        if not example.pictures or not hasattr(self._decoder, "get_rope_index"):
+        """[3, prompt tokens] on the CPU, for a model that lays an image out in time, height and width."""
+        if not example.images or not hasattr(self._decoder, "get_rope_index"):
             return None
-        grids = [self._grids[p.key] if p.key in self._grids else self._tensors([p])[_GRID] for p in example.pictures]
+        grids = [self._grids[p.key] if p.key in self._grids else self._tensors([p])[_GRID] for p in example.images]
         ids, types = (torch.from_numpy(row[None].astype(np.int64)) for row in (model_ids(example), example.prompt < 0))
         return self._decoder.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=torch.cat(grids))[0][:, 0]
 
@@ -116,6 +116,6 @@ class PictureFeed:
     def attention(self, attend: Callable[..., Tensor], pack: Pack) -> Callable[..., Tensor]:
         if self.two_way is None:
             return attend
-        # A picture that the processor has cut into crops is several runs of slots.
-        runs = [run for _, slots in pack.pictures for run in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1)]
+        # An image that the processor has cut into crops is several runs of slots.
+        runs = [run for _, slots in pack.images for run in np.split(slots, np.flatnonzero(np.diff(slots) > 1) + 1)]
         return partial(attend_both_ways, attend, runs, self.two_way == "sliding")

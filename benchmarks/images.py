@@ -1,6 +1,6 @@
-"""Whether SmolVLM learns a preference that only the picture decides, and fails to once the pictures are shuffled.
+"""Whether SmolVLM learns a preference that only the image decides, and fails to once the images are shuffled.
 
-python benchmarks/pictures.py FOLDER
+python benchmarks/images.py FOLDER
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Tiny multimodal models with working processors, pictures for them, and the plain computation on those."""
+"""Tiny multimodal models with working processors, images for them, and the plain computation on those."""
 
 import json
 import sys
@@ -104,7 +104,7 @@ def saved_model(folder, family):
     config.image_token_id = IDS["<image>"]
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
-    if family == "gemma3":  # it starts at zero, which would make all pictures alike
+    if family == "gemma3":  # it starts at zero, which would make all images alike
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.3)
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder)
@@ -122,31 +122,31 @@ def saved_model(folder, family):
     return str(folder)
 
 
-def picture(seed, size=(32, 16)):
+def image(seed, size=(32, 16)):
     return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
 
 
 def rows():
-    """Equal text with different pictures, one picture under two questions and after text, several, and none."""
+    """Equal text with different images, one image under two questions and after text, several, and none."""
     pair = {"chosen": "good w1 w2 w3 w4 w5", "rejected": "good w6"}
     return [
-        {"prompt": "w7 w8", "images": [picture(0)]} | pair,
-        {"prompt": "w7 w8", "images": [picture(1)]} | pair,
-        {"prompt": "w9", "images": [picture(0)]} | pair,
-        {"prompt": "w7 <image> w8 <image>", "images": [picture(2, (16, 32)), picture(0)]} | pair,
+        {"prompt": "w7 w8", "images": [image(0)]} | pair,
+        {"prompt": "w7 w8", "images": [image(1)]} | pair,
+        {"prompt": "w9", "images": [image(0)]} | pair,
+        {"prompt": "w7 <image> w8 <image>", "images": [image(2, (16, 32)), image(0)]} | pair,
         {"prompt": "w7 w8"} | pair,
     ]
 
 
 def plain_logp(model, processor, row, answer):
     """The model's own forward on what its own processor makes of one chat. `processor` is transformers'."""
-    pictures = row.get("images", [])
-    said = row["prompt"] if "<image>" in row["prompt"] else "<image>" * len(pictures) + row["prompt"]
+    images = row.get("images", [])
+    said = row["prompt"] if "<image>" in row["prompt"] else "<image>" * len(images) + row["prompt"]
     parts = [part for text in said.split("<image>") for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
     opening = processor.tokenizer.apply_chat_template(
         [{"role": "user", "content": parts}], tokenize=False, add_generation_prompt=True
     )
-    inputs = processor(text=[f"{opening} {answer} </s>"], images=[pictures] if pictures else None, return_tensors="pt")
+    inputs = processor(text=[f"{opening} {answer} </s>"], images=[images] if images else None, return_tensors="pt")
     length = len(answer.split()) + 1
     logps = model(**inputs).logits[0, -length - 1 : -1].log_softmax(-1)
     return logps.gather(1, inputs["input_ids"][0, -length:, None]).sum()

@@ -1,26 +1,29 @@
 from dataclasses import replace
 
-import pictured
 import pytest
 import scored
 import torch
 import transformers
+import vision_models
 
 from preftune.config import load_config
 from preftune.core.types import Needs
 from preftune.sampling import generation
 from preftune.sampling.config import SampleConfig
-from preftune.scoring import features, pictures
+from preftune.scoring import features, images
 from preftune.scoring.engine import whole_engine
 from preftune.setup.arguments import InMemory
-from preftune.setup.policy import find_policy, read_corpus, with_pictures
+from preftune.setup.policy import find_policy, read_corpus, with_images
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        pictured.without_torchvision(patch)
-        yield {family: pictured.saved_model(tmp_path_factory.mktemp(family), family) for family in pictured.FAMILIES}
+        vision_models.without_torchvision(patch)
+        yield {
+            family: vision_models.saved_model(tmp_path_factory.mktemp(family), family)
+            for family in vision_models.FAMILIES
+        }
 
 
 def built(path, rows=None, **settings):
@@ -28,29 +31,29 @@ def built(path, rows=None, **settings):
     spec, tokenizer = find_policy(
         config, InMemory(tokenizer=transformers.PreTrainedTokenizerFast.from_pretrained(path)), 1
     )
-    corpus = read_corpus(config, spec.source, tokenizer, "data", rows=rows or pictured.rows())
-    return whole_engine(replace(spec, source=with_pictures(spec.source, config.data, tokenizer, corpus))), list(corpus)
+    corpus = read_corpus(config, spec.source, tokenizer, "data", rows=rows or vision_models.rows())
+    return whole_engine(replace(spec, source=with_images(spec.source, config.data, tokenizer, corpus))), list(corpus)
 
 
 def plain(path, engine):
     model = transformers.AutoModelForImageTextToText.from_pretrained(path, attn_implementation="eager")
-    processor, loss = engine.scorer.pictures.processor._processor, 0
-    for row in pictured.rows():
-        logps = [pictured.plain_logp(model, processor, row, row[side]) for side in ("chosen", "rejected")]
+    processor, loss = engine.scorer.images.processor._processor, 0
+    for row in vision_models.rows():
+        logps = [vision_models.plain_logp(model, processor, row, row[side]) for side in ("chosen", "rejected")]
         loss = loss + scored.example_loss(torch.stack(logps))
     loss.backward()
     return loss.item(), {name: grad for name, grad in scored.gradients(model).items() if name in engine.trainable()}
 
 
 @pytest.mark.parametrize("tuned", ["none", "projector", "all"])
-@pytest.mark.parametrize("family", pictured.FAMILIES)
+@pytest.mark.parametrize("family", vision_models.FAMILIES)
 def test_loss_and_gradients_equal_the_models_own_forward(models, family, tuned):
     engine, batch = built(models[family], model={"tune_vision": tuned})
     assert engine.scorer.path == "shared"
     expected = plain(models[family], engine)
     for _ in range(2):  # the second time, a frozen tower's output comes from the cache
         scored.assert_same(scored.fast(engine, batch), expected)
-    seeing = [name for name in expected[1] if pictured.tiny.IN_TOWER.search(name)]
+    seeing = [name for name in expected[1] if vision_models.tiny.IN_TOWER.search(name)]
     assert (bool(seeing), any("layers" in name or "blocks" in name for name in seeing)) == (
         tuned != "none",
         tuned == "all",
@@ -65,12 +68,12 @@ def test_so_do_the_plain_path_and_small_packs(models, family, settings):
 
 
 @pytest.mark.parametrize("fault", ["two_way", "positions"])
-def test_the_self_check_finds_a_picture_that_is_read_wrongly(models, monkeypatch, expect_fallback, fault):
+def test_the_self_check_finds_an_image_that_is_read_wrongly(models, monkeypatch, expect_fallback, fault):
     expect_fallback("plain path")
     if fault == "two_way":
-        monkeypatch.setattr(pictures.architecture, "two_way_layers", lambda config: None)
+        monkeypatch.setattr(images.architecture, "two_way_layers", lambda config: None)
     else:
-        monkeypatch.setattr(pictures.PictureFeed, "positions", lambda self, example: None)
+        monkeypatch.setattr(images.ImageFeed, "positions", lambda self, example: None)
     path = models["gemma3" if fault == "two_way" else "qwen3_vl"]
     engine, batch = built(path)
     assert engine.scorer.path == "rows"
@@ -78,7 +81,7 @@ def test_the_self_check_finds_a_picture_that_is_read_wrongly(models, monkeypatch
 
 
 @pytest.mark.parametrize(("room", "passes"), [(2**30, 3), (0, 6)])
-def test_each_picture_passes_through_the_tower_once_while_there_is_room(models, monkeypatch, room, passes):
+def test_each_image_passes_through_the_tower_once_while_there_is_room(models, monkeypatch, room, passes):
     monkeypatch.setattr(features, "_MOST_BYTES", room)
     engine, batch = built(models["qwen3_vl"])
     calls = []
