@@ -109,14 +109,14 @@ def _calls(groups: list[PackGroup]) -> list[tuple[PackGroup, bool]]:
     return [(group, is_backward) for _, group, is_backward in sorted(forward + backward, key=lambda call: call[0])]
 
 
-def _evened(batch: Sequence[Example], groups: list[PackGroup], places: int, limit: int, share: bool) -> list[PackGroup]:
-    """Return the smallest packs of which there are at most `places`, so that no rank idles beside a full one."""
+def _evened(batch: Sequence[Example], groups: list[PackGroup], most: int, limit: int, share: bool) -> list[PackGroup]:
+    """Return the smallest packs of which there are no more than `most`, so that no rank idles beside a full one."""
     sizes = [group.tokens for group in groups]
-    low, high = sum(sizes) // places, min(max(sizes), limit)
+    low, high = sum(sizes) // most, min(max(sizes), limit)
     while high - low > max(1, _RESOLUTION * high):
         middle = (low + high) // 2
         smaller = group_into_packs(batch, Budget(middle, middle), share=share)
-        if len(smaller) <= places:
+        if len(smaller) <= most:
             groups, high = smaller, middle
         else:
             low = middle

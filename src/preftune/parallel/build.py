@@ -39,7 +39,7 @@ from preftune.scoring.selfcheck import check_carrying, choose_path, disagreement
 
 
 def build_engine(spec: EngineSpec, config: ParallelConfig) -> Engine:
-    """The engine for this job's processes. All of them call this together."""
+    """Load the model, split it over this job's processes, check it, and return its engine. All processes call it."""
     source, dims = spec.source, ParallelDims.of(config, world.size())
     check_dims(config, source, spec.lora, world.size())
     if world.size() == 1:
@@ -117,7 +117,7 @@ def _refusal(meta: MetaModel, dims: ParallelDims, fault: str) -> InputError:
 def _split(
     meta: MetaModel, spec: EngineSpec, mesh: Mesh, path: ScoringPath, *, gather_as: torch.dtype | None
 ) -> tuple[Scorer, list[nn.Module]]:
-    """This process's part of the model with its weights, and the regions that tensor parallelism made."""
+    """Return a scorer with this process's part of the weights, and the regions that tensor parallelism made."""
     dims, device, dtype = mesh.dims, spec.device, spec.precision.compute
     model = copy.deepcopy(meta.model)
     all_blocks = list(architecture.blocks(model))

@@ -24,31 +24,32 @@ _reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.re
 
 
 def all_reduce(part: Tensor, group: ProcessGroup) -> Tensor:
-    """The sum of the ranks' parts."""
+    """Return the sum of the ranks' parts."""
     return _exchange(part, group, _all_reduce, _same)
 
 
 def replicate(whole: Tensor, group: ProcessGroup) -> Tensor:
-    """A value that all hold, about to be used differently by each."""
+    """Return a value that all ranks hold, for each to use differently. Backward sums its gradients."""
     return _exchange(whole, group, _same, _all_reduce)
 
 
 def all_gather(shard: Tensor, group: ProcessGroup) -> Tensor:
-    """The ranks' shards end to end, to be used alike by all."""
+    """Join the ranks' shards of a row, for all ranks to use in the same way."""
     return _exchange(shard, group, _all_gather, _own_shard)
 
 
 def scatter(whole: Tensor, group: ProcessGroup) -> Tensor:
-    """This rank's shard of a row that all hold."""
+    """Return this rank's shard of a row that all ranks hold."""
     return _exchange(whole, group, _own_shard, _all_gather)
 
 
 def all_gather_for_shards(shard: Tensor, group: ProcessGroup) -> Tensor:
-    """The same, to be used differently by each, so that backward sums their gradients."""
+    """Join the ranks' shards of a row, for each rank to use differently. Backward sums their gradients."""
     return _exchange(shard, group, _all_gather, _reduce_scatter)
 
 
 def reduce_scatter(part: Tensor, group: ProcessGroup) -> Tensor:
+    """Sum the ranks' rows, and return this rank's shard of the sum."""
     return _exchange(part, group, _reduce_scatter, _all_gather)
 
 
@@ -58,7 +59,7 @@ def all_to_all(pieces: Tensor, group: ProcessGroup) -> Tensor:
 
 
 def all_to_all_rows(rows: Tensor, sent: list[int], received: list[int], group: ProcessGroup) -> Tensor:
-    """The same for pieces of any sizes: `sent[i]` rows go to rank i, and `received[i]` come from it."""
+    """Exchange pieces of any sizes: `sent[i]` rows go to rank i, and `received[i]` come from it."""
     return _exchange(rows, group, partial(_all_to_all_rows, sent, received), partial(_all_to_all_rows, received, sent))
 
 

@@ -10,6 +10,8 @@ from preftune.core.section import Section
 
 
 class ParallelConfig(Section):
+    """The settings for splitting the model and the batch over processes."""
+
     replicate: int = Field(default=1, gt=0)
     """Copies of the model that each take their own examples. With `shard` above 1, hybrid sharding."""
     shard: int | None = Field(default=None, gt=0)

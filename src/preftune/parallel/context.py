@@ -34,7 +34,7 @@ def attend_across(
     sinks: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """`attend`, given and giving this rank's shard of the row."""
+    """Compute attention for a row of which each rank holds a shard, and return this rank's shard of the output."""
     ranks, dtype = group.size(), compute_dtype(query)
 
     def own_heads(states: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def attend_across(
 
 
 class PackShard:
-    """This rank's part of a pack. It scores the tokens that its places predict, wherever those tokens lie."""
+    """This rank's part of a pack under context parallelism. It scores the tokens that its own tokens predict."""
 
     def __init__(self, whole: Pack, group: ProcessGroup) -> None:
         assert whole.position_ids is not None
@@ -58,8 +58,8 @@ class PackShard:
         length = whole.tokens.shape[1] // group.size()
         start = length * group.rank()
         self._reads, self._prompts = (
-            on_device(np.flatnonzero(places // length == group.rank()), whole.tokens.device)
-            for places in whole.places_on_host
+            on_device(np.flatnonzero(indices // length == group.rank()), whole.tokens.device)
+            for indices in whole.indices_on_host
         )
         self.pack = pack = copy.copy(whole)
         pack.tokens = whole.tokens[:, start : start + length]
@@ -71,12 +71,12 @@ class PackShard:
         pack.prompt_ends = whole.prompt_ends[self._prompts] - start
 
     def joined(self, own: ScorerOutput) -> ScorerOutput:
-        """The whole pack's output. A loss is not linear in tokens, so each rank needs all of it."""
+        """Gather the whole pack's output on every rank. A loss is not linear in tokens, so each rank needs it all."""
         whole = self._whole
 
-        def summed(values: Tensor, places: Tensor, count: int) -> Tensor:
+        def summed(values: Tensor, indices: Tensor, count: int) -> Tensor:
             wide = values.float()
-            spread = wide.new_zeros((count, *wide.shape[1:])).index_copy(0, places, wide)
+            spread = wide.new_zeros((count, *wide.shape[1:])).index_copy(0, indices, wide)
             return collectives.all_reduce(spread, self._group).to(values.dtype)
 
         by_token = [

@@ -28,7 +28,7 @@ _SIZES = ("replicate", "shard", "tensor", "context", "pipeline")
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """A `ParallelConfig` with every process given its place."""
+    """The size of each kind of parallelism, with the defaults of a `ParallelConfig` filled in."""
 
     replicate: int = 1
     shard: int = 1
@@ -53,24 +53,27 @@ class ParallelDims:
 
     @property
     def processes(self) -> int:
+        """Return the number of processes that these sizes need."""
         return math.prod(getattr(self, name) for name in _SIZES)
 
     @property
     def data(self) -> int:
-        """The groups of processes that take different examples."""
+        """Return the number of groups of processes that take different examples."""
         return self.replicate * self.shard
 
     @property
     def shards_weights(self) -> bool:
+        """Return whether FSDP2 holds the weights."""
         return self.shard * self.context > 1 or self.offload
 
     @property
     def keeps_model_whole(self) -> bool:
+        """Return whether every process holds the whole model on its device."""
         return self.replicate == self.processes and not self.offload
 
     @property
     def can_unshard(self) -> bool:
-        """Whether a process that gathers the weights can then run the model alone, as sampling needs."""
+        """Return whether a process that gathers the weights can then run the model alone, as sampling needs."""
         return self.data == self.processes and self.expert == 1
 
     def __str__(self) -> str:
@@ -80,6 +83,7 @@ class ParallelDims:
 
 
 def check_dims(config: ParallelConfig, source: ModelSource, lora: LoraConfig, processes: int) -> None:
+    """Raise `InputError`, with settings that would work, if the model cannot be split this way over the processes."""
     wanted = ParallelDims.of(config, processes)
     fault = next(_count_faults(wanted, processes), None) or next(_model_faults(wanted, source, lora), None)
     if fault is None:
@@ -94,7 +98,7 @@ def check_dims(config: ParallelConfig, source: ModelSource, lora: LoraConfig, pr
 
 
 def tp_plan(config: Any) -> dict[str, str]:
-    """transformers' style for each module, by its name within a block."""
+    """Return transformers' tensor-parallel style for each module, by the module's name within a block."""
     plan = getattr(config.get_text_config(), "base_model_tp_plan", None) or {}
     return {name.partition(".*.")[2]: style for name, style in plan.items() if ".*." in name}
 
@@ -102,7 +106,8 @@ def tp_plan(config: Any) -> dict[str, str]:
 def _count_faults(dims: ParallelDims, processes: int) -> Iterator[str]:
     if dims.processes != processes:
         sizes = " x ".join(f"{name} {size}" for name in _SIZES if (size := getattr(dims, name)) > 1)
-        sizes += f" (with expert {dims.expert} within shard)" * (dims.expert > 1)
+        if dims.expert > 1:
+            sizes += f" (with expert {dims.expert} within shard)"
         found = "there is 1" if processes == 1 else f"there are {processes}"
         needed = "1 process" if dims.processes == 1 else f"{dims.processes} processes"
         yield f"parallel: {sizes or 'shard 1'} takes {needed}, but {found}."
@@ -175,7 +180,7 @@ def _model_faults(dims: ParallelDims, source: ModelSource, lora: LoraConfig) -> 
 
 
 def _nearest(wanted: ParallelDims, processes: int) -> Iterator[ParallelDims]:
-    """Ways to use `processes`, those most like `wanted` first. The last, whole copies, serves every model."""
+    """Yield ways to use `processes`, those most like `wanted` first. The last is whole copies, which always works."""
     divisors = [size for size in range(1, processes + 1) if processes % size == 0]
     for expert in (size for size in reversed(divisors) if 1 < size <= wanted.expert):
         yield ParallelDims(shard=processes, offload=wanted.offload, expert=expert)

@@ -25,22 +25,26 @@ from preftune.scoring.scorer import Scorer
 
 
 class _ShortOfMemory(MemoryError):
-    """Raised on every process alike."""
+    """Raised on every process when any of them has run out of memory."""
 
 
 class ReplicatedEngine(Engine):
+    """An engine for several processes that each hold the whole model, and take a share of each batch."""
+
     def __init__(self, scorer: Scorer, spec: EngineSpec, mesh: Mesh) -> None:
         self.mesh, self.reports = mesh, mesh.reports and mesh.pipeline.rank() == 0
         self.data_ranks = mesh.dims.data
         super().__init__(scorer, spec)
 
     def follow_plan(self, spec: EngineSpec) -> None:
+        """Take the planned pack size, and multiply it by the number of context ranks that share a pack."""
         super().follow_plan(spec)
         if spec.pack_tokens == "auto":
             self.budget = Budget(self.budget.tokens * (ranks := self.mesh.dims.context), self.budget.limit * ranks)
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example], needs: Needs) -> list[ScorerOutput]:
+        """Score this process's share of the batch, and return the outputs of all processes."""
         scored: list[tuple[Pack, ScorerOutput]] = []
         self._run(batch, needs, lambda pack, output: scored.append((pack, output)))
         own = by_position(scored) if self.mesh.reports else {}
@@ -48,6 +52,7 @@ class ReplicatedEngine(Engine):
         return [outputs[position] for position in range(len(batch))]
 
     def backward(self, batch: Sequence[Example], needs: Needs, loss: Loss, meanwhile: Work = lambda: None) -> Totals:
+        """Take the gradient of this process's share, and sum the gradients and totals of all processes."""
         own, totals = Totals(), Totals()
         try:
             with summed(self.trainable().values(), self._gradient_sums(), self.device, self.spec.precision.gradients):
@@ -63,6 +68,7 @@ class ReplicatedEngine(Engine):
         return totals
 
     def save(self, folder: Path, rounding: Rounding) -> None:
+        """Save the model from the first process."""
         world.on_main(lambda: save_model(self.scorer.model, folder, rounding))
 
     def _gradient_sums(self) -> list[Sum]:
@@ -79,7 +85,7 @@ class ReplicatedEngine(Engine):
         return hands[self.mesh.data_rank]
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
-        """No pack waits for another process, so all can learn that one has failed, and retry or stop together."""
+        """Run this process's packs, and then raise on every process if any of them failed."""
         failure: Exception | None = None
         try:
             super()._run(batch, needs, consume)

@@ -15,6 +15,7 @@ from preftune.scoring.kernels.experts import Compute
 
 
 def split_experts(experts: nn.Module, mesh: DeviceMesh) -> None:
+    """Split each weight of a module of stacked experts over the ranks, by expert."""
     if any(len(weight) != experts.num_experts for weight in experts.parameters()) or any(
         list(child.parameters()) for child in experts.children()
     ):
@@ -30,7 +31,10 @@ def split_experts(experts: nn.Module, mesh: DeviceMesh) -> None:
 def dispatch(
     group: ProcessGroup, compute: Compute, held: int, states: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
-    """`compute` for this rank's `held` experts becomes `compute` for all. Every rank calls it, whatever its pack."""
+    """Send each token to the ranks that hold its experts, run `compute` there, and return the weighted outputs.
+
+    This is a collective: every rank must call it, whatever its pack. Each rank holds `held` experts.
+    """
     experts, order = chosen.flatten().sort(stable=True)
     sending = torch.bincount(experts, minlength=held * group.size())
     arriving = torch.empty_like(sending)

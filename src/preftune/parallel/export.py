@@ -24,7 +24,10 @@ FILE_BYTES = 4 * 2**30
 
 
 def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, rounding: Rounding) -> None:
-    """`model` is the unsplit one, on the meta device. `whole` is a collective that gathers one weight."""
+    """Save a split model as a Hugging Face folder. Every process calls this.
+
+    `model` is the unsplit model on the meta device, and `whole` is a collective that gathers one weight.
+    """
 
     def gathered(names: list[str], saved: Callable[[str, Tensor], Tensor]) -> dict[str, Tensor]:
         tensors = {}
@@ -56,14 +59,14 @@ def save_gathered(model: Any, whole: Callable[[str], Tensor], folder: Path, roun
 
 def _plan_files(weights: Mapping[str, Tensor], dtype: torch.dtype) -> list[list[str]]:
     files: list[list[str]] = []
-    room = 0
+    free_bytes = 0
     for names in by_block(weights):
         size = sum(weights[name].numel() for name in names) * dtype.itemsize
-        if size > room:
+        if size > free_bytes:
             files.append([])
-            room = FILE_BYTES
+            free_bytes = FILE_BYTES
         files[-1] += names
-        room -= size
+        free_bytes -= size
     return files
 
 

@@ -23,7 +23,7 @@ Sum = tuple[ProcessGroup, list[nn.Parameter]]
 def summed(
     weights: Iterable[nn.Parameter], sums: Sequence[Sum], device: torch.device, dtype: torch.dtype
 ) -> Iterator[None]:
-    """Complete the gradients made inside. Earlier ones are complete already, so they stay out of the sums."""
+    """Sum over the ranks the gradients that are made within this context. Earlier gradients are not summed again."""
     earlier = {weight: weight.grad for weight in weights}
     for weight in earlier:
         weight.grad = None

@@ -23,7 +23,7 @@ _TIME_TO_WAIT = timedelta(days=7)
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Under torchrun, join the other processes, unless the caller already has. If one fails, all end."""
+    """Join the other processes under torchrun, unless the caller already has, and end all if one fails."""
     joined = dist.is_available() and dist.is_initialized()
     if (dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))) == 1:
         yield

@@ -14,7 +14,10 @@ from preftune.parallel.dims import ParallelDims
 
 
 class Mesh:
-    """Ranks run over (pipeline, replicate, shard, context, tensor), so the busiest groups are adjacent."""
+    """The process groups of each kind of parallelism.
+
+    Ranks are ordered by (pipeline, replicate, shard, context, tensor), so the busiest groups are adjacent.
+    """
 
     def __init__(self, dims: ParallelDims, device_type: str) -> None:
         self.dims = dims
@@ -45,7 +48,7 @@ class Mesh:
 
 @cache
 def make_mesh(dims: ParallelDims, device_type: str, world_group: Any) -> Mesh:
-    """A policy and its reference share their groups, since each costs GPU memory. `world_group` keys them."""
+    """Return the mesh for these sizes. It is cached for each `world_group`, since its groups cost GPU memory."""
     return Mesh(dims, device_type)
 
 

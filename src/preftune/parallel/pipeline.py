@@ -29,7 +29,7 @@ Finish = Callable[[int, ScorerOutput], Tensor]
 
 
 def stage_layers(layers: int, stages: int) -> list[range]:
-    """Spare layers go to the early stages, since the last also runs the head."""
+    """Return each stage's range of layers. The early stages take the extra ones, since the last also runs the head."""
     counts = [layers // stages + (stage < layers % stages) for stage in range(stages)]
     return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
@@ -48,7 +48,7 @@ class _Placeholder(nn.Module):
 
 
 class PipelineScorer(Scorer):
-    """This rank's stages, which with P ranks are every Pth of the model's."""
+    """A scorer that holds this rank's pipeline stages. With P ranks, those are every Pth stage."""
 
     def __init__(self, model: Any, dtype: torch.dtype, path: ScoringPath, mesh: Mesh) -> None:
         dims, inner = mesh.dims, unwrapped(model)
@@ -71,7 +71,10 @@ class PipelineScorer(Scorer):
         vars(self)["_blocks"] = blocks  # as a submodule it would give its weights second names
 
     def run(self, packs: Sequence[Pack], needs: Needs, finish: Finish) -> None:
-        """Every stage is given the same packs, so only hidden states travel. With gradients, backward too."""
+        """Run the packs through the pipeline, and also backward if gradients are enabled.
+
+        Every stage is given the same packs, so only hidden states are sent between them.
+        """
         device, training = packs[0].tokens.device, torch.is_grad_enabled()
         # A schedule's buffers have one shape. Only what is sent is padded to it, never what is computed.
         longest = max(map(self._held_tokens, packs))
@@ -107,6 +110,7 @@ class PipelineScorer(Scorer):
             raise error.__cause__ or error from None  # torch wraps a stage's error in a list of its inputs
 
     def forward(self, pack: Pack, needs: Needs, stage: int, received: Tensor) -> ScorerOutput | Tensor:  # type: ignore[override]
+        """Run one stage on a pack, and return its hidden states or, from the last stage, the pack's output."""
         layers, sent = self._layers[stage], []
 
         def receive(_: Tensor) -> Tensor:
@@ -141,7 +145,7 @@ class PipelineScorer(Scorer):
 
 
 class _Stage(nn.Module):
-    """What the schedule calls. It splits a tensor of indices into micro-batches, one for each pack."""
+    """The module that a pipeline schedule calls. Each of its micro-batches is the index of one pack."""
 
     def __init__(self, forward: Callable[[int, Tensor, int], Tensor], stage: int) -> None:
         super().__init__()

@@ -32,26 +32,26 @@ def shard(
     *,
     offload: bool,
 ) -> None:
-    """Each block is gathered while it runs. Embedding and head belong to the root, so they may be tied."""
+    """Shard the model with FSDP2, block by block. The embedding and the head are sharded together, so may be tied."""
     mesh = meshes.shard
     # Norms and biases are too small to gain from it. Left whole they stay fp32, as on one process.
     small = {weight for weight in scorer.parameters() if weight.ndim < 2}
-    place = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
+    policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
     # Under autocast alone, each block's cast weights would be kept whole for backward.
     cast = MixedPrecisionPolicy(gather_as, reduce_dtype=reduce_as, cast_forward_inputs=False)
     if meshes.expert_shard is not None:
         for experts in stacked_experts(scorer.model).values():
-            fully_shard(experts, mesh=meshes.expert_shard, mp_policy=cast, offload_policy=place, ignored_params=small)
+            fully_shard(experts, mesh=meshes.expert_shard, mp_policy=cast, offload_policy=policy, ignored_params=small)
     for tower in towers(scorer.model):  # or the root would gather them for every pack of text
         if scorer.images:  # a rank may have no image, or have encoded it before, so the tower must need no other
             small.update(tower.parameters())
         elif not isinstance(tower, nn.ModuleList | nn.ModuleDict):
-            fully_shard(tower, mesh=mesh, offload_policy=place, ignored_params=small)
+            fully_shard(tower, mesh=mesh, offload_policy=policy, ignored_params=small)
     for block in blocks:
         if any(isinstance(module, nn.ModuleList) for module in block.modules()):
             block.register_forward_hook(_expect_all_gradients)
-        fully_shard(block, mesh=mesh, mp_policy=cast, offload_policy=place, ignored_params=small)
-    fully_shard(scorer, mesh=mesh, offload_policy=place, ignored_params=small)
+        fully_shard(block, mesh=mesh, mp_policy=cast, offload_policy=policy, ignored_params=small)
+    fully_shard(scorer, mesh=mesh, offload_policy=policy, ignored_params=small)
     for module in _sharded_modules(scorer):
         # The loss is already divided by global counts, so gradients are summed. gloo needs both calls.
         module.set_gradient_divide_factor(1.0)
@@ -59,7 +59,7 @@ def shard(
 
 
 def _expect_all_gradients(block: nn.Module, inputs: object, output: Any) -> None:
-    """An expert that only other ranks used must still bring zeros, or the ranks would reduce different weights."""
+    """Give every weight of a block a gradient, even an unused expert, so that all ranks reduce the same ones."""
     weights = [weight for weight in block.parameters() if weight.requires_grad]  # still gathered here
 
     def give_zeros(_: torch.Tensor) -> None:
@@ -72,18 +72,19 @@ def _expect_all_gradients(block: nn.Module, inputs: object, output: Any) -> None
 
 
 def is_sharded(weight: nn.Parameter) -> bool:
+    """Return whether FSDP2 has sharded this weight."""
     return isinstance(weight, DTensor) and "shard" in (weight.device_mesh.mesh_dim_names or ())
 
 
 def reshard(scorer: Scorer) -> None:
-    """A pass without backward leaves the root gathered, and that copy would miss the next update."""
+    """Free all gathered weights. A pass without backward leaves some gathered, and they would miss the next update."""
     for module in _sharded_modules(scorer):
         module.reshard()
 
 
 @contextmanager
 def gathered(scorer: Scorer) -> Iterator[None]:
-    """Every weight whole, so that a forward pass takes no communication and processes may differ in their number."""
+    """Keep every weight whole within this context, so that each process can run any number of forward passes."""
     modules = _sharded_modules(scorer)
     try:
         for module in modules:

@@ -44,10 +44,12 @@ from preftune.scoring.selfcheck import probe_examples
 
 
 class SplitEngine(ReplicatedEngine):
+    """An engine for a model of which each process holds only a part."""
+
     can_retry = False  # the other ranks are already inside the next collective
 
     def __init__(self, scorer: Scorer, spec: EngineSpec, mesh: Mesh, meta: MetaModel, regions: list[nn.Module]) -> None:
-        """`regions` are the modules in which tensor ranks each get a part of an unsplit weight's gradient."""
+        """Wrap a split scorer. In `regions`, each tensor rank gets only part of an unsplit weight's gradient."""
         self._whole_model, self._names, self._regions = meta.model, meta.names, regions
         super().__init__(scorer, spec, mesh)
         held: list[Any] = [None] * mesh.dims.pipeline
@@ -61,18 +63,22 @@ class SplitEngine(ReplicatedEngine):
             )
 
     def trainable(self) -> dict[str, nn.Parameter]:
+        """Return this process's trainable weights, by their names in the unsplit model."""
         return {self._names[name]: weight for name, weight in super().trainable().items()}
 
     def weights(self) -> dict[str, Tensor]:
+        """Return this process's part of what a checkpoint saves, by the names in the unsplit model."""
         return {self._names.get(name, name): tensor for name, tensor in super().weights().items()}
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
+        """Return the trainable weights grouped by device mesh, since a fused kernel takes only one."""
         groups: dict[Any, list[nn.Parameter]] = {}
         for weight in self.trainable().values():
             groups.setdefault(weight.device_mesh if isinstance(weight, DTensor) else None, []).append(weight)
         return list(groups.values())
 
     def gradient_norm(self) -> float:
+        """Return the norm of the whole gradient, counting each weight once however many ranks hold it."""
         squares: dict[torch.device, list[Tensor]] = {}
         for name, weight in self.trainable().items():
             if weight.grad is not None:
@@ -84,6 +90,7 @@ class SplitEngine(ReplicatedEngine):
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
+        """Gather all weights within this context, so that each process can run the model alone."""
         assert self.mesh.dims.can_unshard
         with gathered(self.scorer):
             yield
@@ -93,6 +100,7 @@ class SplitEngine(ReplicatedEngine):
                 self.scorer(Pack(probe, [1], share=self.scorer.shares, device=self.device), Needs())
 
     def frozen_head(self) -> Head:
+        """Gather a frozen copy of the whole head on every rank."""
         if self.scorer.path == "forward":
             return super().frozen_head()
         head = Head.of(unwrapped(self._whole_model))
@@ -103,9 +111,11 @@ class SplitEngine(ReplicatedEngine):
         return replace(head, module=module.requires_grad_(False).eval())
 
     def whole_weights(self) -> tuple[Any, Callable[[str], Tensor]]:
+        """Return the unsplit model on the meta device, and a collective that gathers one weight by name."""
         return self._whole_model, self._gatherer()
 
     def save(self, folder: Path, rounding: Rounding) -> None:
+        """Gather the weights, and save them as a Hugging Face folder."""
         save_gathered(*self.whole_weights(), folder, rounding)
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -114,7 +124,7 @@ class SplitEngine(ReplicatedEngine):
         }
 
     def _gatherer(self) -> Callable[[str], Tensor]:
-        """A function from a name to a copy of the whole tensor, on every rank's device."""
+        """Return a collective that gathers a copy of a whole tensor, by name, on every rank's device."""
         own, shapes = self._tensors(), self._whole_model.state_dict(keep_vars=True)
 
         def whole(name: str) -> Tensor:
@@ -168,7 +178,7 @@ class SplitEngine(ReplicatedEngine):
 
 
 class _Microbatch:
-    """A pack, what this rank feeds of it, and the way from this rank's output to the loss."""
+    """A pack, the part of it that this rank feeds, and the step from this rank's output to the loss."""
 
     def __init__(self, pack: Pack, mesh: Mesh, consume: Consumer) -> None:
         self._pack, self._consume = pack, consume

@@ -26,7 +26,7 @@ _Exchange = Callable[[Tensor, ProcessGroup], Tensor]
 
 
 def split_block(block: nn.Module, plan: Mapping[str, str], mesh: DeviceMesh, *, sequence: bool) -> list[nn.Module]:
-    """Return the modules whose unsplit weights must have their gradients summed over the ranks."""
+    """Split a block's linear layers by the plan, and return the modules whose unsplit gradients must be summed."""
     modules = dict(block.named_modules())
     regions: dict[str, nn.Module] = {}
     for name, style in plan.items():
@@ -43,13 +43,13 @@ def split_block(block: nn.Module, plan: Mapping[str, str], mesh: DeviceMesh, *, 
 
 
 def split_sequence(blocks: Sequence[nn.Module], mesh: DeviceMesh) -> None:
-    """From the first block to the last, each rank holds its own shard of the row between regions."""
+    """Shard the row over the tensor ranks before the first block, and gather it again after the last."""
     _on_input(blocks[0], collectives.scatter, mesh.get_group())
     _on_output(blocks[-1], collectives.all_gather, mesh.get_group())
 
 
 def split_linear(layer: nn.Module, mesh: DeviceMesh, *, by_output: bool) -> None:
-    """A linear layer, or peft's wrapper of one. Of an adapter's two matrices, the one on the split side."""
+    """Split a linear layer by its outputs or its inputs. Of a LoRA's two matrices, split the one on that side."""
     kept_whole = "lora_A" if by_output else "lora_B"
     for name, module in layer.named_modules():
         if not list(module.parameters(recurse=False)) or name.startswith(kept_whole):
@@ -66,15 +66,17 @@ def split_linear(layer: nn.Module, mesh: DeviceMesh, *, by_output: bool) -> None
 
 
 def split_weight(weight: Tensor, mesh: DeviceMesh, dim: int) -> nn.Parameter:
+    """Return a parameter of which each rank holds a shard along `dim`."""
     return nn.Parameter(distribute_tensor(weight.data, mesh, [Shard(dim)], src_data_rank=None), weight.requires_grad)
 
 
 def is_split(weight: nn.Parameter) -> bool:
+    """Return whether tensor parallelism has split this weight."""
     return isinstance(weight, DTensor) and "tensor" in (weight.device_mesh.mesh_dim_names or ())
 
 
 def _local_linear(module: nn.Linear, summands: int, inputs: Tensor) -> Tensor:
-    """Where the ranks' outputs are summed, each adds its share of the bias."""
+    """Apply this rank's shard of a linear layer. If the ranks' outputs are summed, each adds a share of the bias."""
     # Not `to_local`: under torch.compile, hasattr does not see a DTensor's methods.
     weight, bias = (x.to_local() if isinstance(x, DTensor) else x for x in (module.weight, module.bias))
     return F.linear(inputs, weight, None if bias is None else bias / summands)

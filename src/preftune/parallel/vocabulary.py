@@ -24,7 +24,10 @@ from preftune.scoring.kernels.logits import Reads
 
 
 def split_vocabulary(embedding: nn.Module, head: nn.Module, mesh: DeviceMesh) -> None:
-    """Either may be peft's wrapper, or a stand-in without weights on a pipeline stage."""
+    """Split the embedding and the head over the vocabulary.
+
+    Either may be peft's wrapper, or a placeholder without weights on a pipeline stage.
+    """
     tables = [module for module in embedding.modules() if isinstance(module, nn.Embedding)]
     linears = [module for module in head.modules() if isinstance(module, nn.Linear)]
     ties = [(table, linear) for table in tables for linear in linears if table.weight is linear.weight]
@@ -37,12 +40,12 @@ def split_vocabulary(embedding: nn.Module, head: nn.Module, mesh: DeviceMesh) ->
 
 
 def _width(vocab_size: int, group: ProcessGroup) -> int:
-    """The tokens on each rank. The last may hold fewer."""
+    """Return how many tokens of the vocabulary each rank holds. The last rank may hold fewer."""
     return -(-vocab_size // group.size())
 
 
 def _local_lookup(table: Any, forward: Callable[[Tensor], Tensor], group: ProcessGroup, ids: Tensor) -> Tensor:
-    """Through the module's own forward, which may scale what it looks up."""
+    """Look up the ids that this rank holds, through the module's own forward, and sum the ranks' results."""
     weight, padding = table.weight, table.padding_idx
     rows, start = to_local(weight), group.rank() * _width(len(weight), group)
     foreign = (ids < start) | (ids >= start + len(rows))
@@ -57,17 +60,19 @@ def _local_lookup(table: Any, forward: Callable[[Tensor], Tensor], group: Proces
 
 @dataclass
 class SplitHead(Head):
-    """`module` gives the logits of this rank's tokens only."""
+    """A head whose `module` gives the logits for this rank's part of the vocabulary only."""
 
     group: ProcessGroup = field(kw_only=True)
 
     def logits(self, states: Tensor) -> Tensor:
+        """Return whole rows of logits, gathered from all ranks."""
         own = super().logits(collectives.replicate(states, self.group))
         padded = F.pad(own, (0, _width(self.vocab_size, self.group) - own.shape[1]))
         whole = collectives.all_gather(padded.T[None], self.group)[0, : self.vocab_size].T
         return whole.clone(memory_format=torch.contiguous_format)  # FSDP2 warns of an output that is a view
 
     def read(self, states: Tensor, targets: Tensor, needs: Needs) -> Reads:
+        """Return the `Reads` of the targets, from four numbers for each token and rank."""
         states = collectives.replicate(states, self.group)
         targets = targets - self.group.rank() * _width(self.vocab_size, self.group)
         rows = self.chunk_rows(states.device) * self.group.size()
@@ -79,7 +84,7 @@ class SplitHead(Head):
         return picked - log_sum, picked >= largest.amax(0), squares
 
     def _summary(self, states: Tensor, targets: Tensor, needs: Needs) -> Tensor:
-        """[rows, 4] over this rank's tokens: the target's logit or 0, log-sum-exp, maximum, log sum exp^2."""
+        """Return [rows, 4] for this rank's vocabulary: the target's logit or 0, log-sum-exp, maximum, log sum exp^2."""
         logits = super().logits(states) / needs.filters.temperature
         own = (targets >= 0) & (targets < logits.shape[1])
         picked = logits.gather(1, (targets * own)[:, None])[:, 0].masked_fill(~own, 0)

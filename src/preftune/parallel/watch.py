@@ -36,7 +36,10 @@ class _Failure(NamedTuple):
 
 @contextmanager
 def watched(on_leaving_together: Callable[[], None]) -> Iterator[None]:
-    """The callback runs only if every process got out, since tearing down a stuck NCCL group hangs."""
+    """Watch the other processes within this context, and end this one if another fails.
+
+    The callback runs only if every process has left the context, since tearing down a stuck NCCL group hangs.
+    """
     if not _watching.acquire(blocking=False):
         yield
         return
@@ -86,7 +89,7 @@ class _Watch:
             self._thread.join()
 
     def explains(self, error: BaseException) -> bool:
-        """Whether this process's error is a cause, and not a broken connection to the one that failed."""
+        """Return whether this process's error is a cause of the failure, and not just a broken connection."""
         assert self.failure is not None
         if self.failure.rank is None:
             return False

@@ -20,7 +20,10 @@ Forward = Callable[..., Any]
 
 
 class Blocks:
-    """Takes over each block's forward. transformers' own switch for recomputing needs training mode, and dropout."""
+    """Wraps the forward of each transformer block, to recompute its activations or to compile it.
+
+    transformers' own gradient checkpointing is not used, because it needs training mode, which turns dropout on.
+    """
 
     def __init__(self, model: nn.Module, *, recompute: bool, may_compile: bool) -> None:
         self._recompute, self._trains = recompute, False
@@ -35,10 +38,11 @@ class Blocks:
 
     @property
     def compiled(self) -> bool:
+        """Return whether the blocks run compiled."""
         return bool(self._compiled)
 
     def compile(self, activations: torch.dtype | None, *, trains: bool, **options: Any) -> None:
-        """All blocks of a kind share one graph, which is built at the first call.
+        """Compile the blocks. All blocks of one kind share a graph, which is built at the first call.
 
         In a model that trains, passes without gradient run that graph too. A graph of their own would round
         differently, and the reference would then differ from the starting policy.
@@ -48,6 +52,7 @@ class Blocks:
         self.activations = activations
 
     def stop_compiling(self) -> None:
+        """Run the blocks uncompiled from now on."""
         self._compiled, self.activations = {}, None
 
     def _run(self, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +95,7 @@ def _with_any_length(
 
 
 def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:
-    """Return the function that undoes it, which may be called more than once."""
+    """Give each module a new forward, and return a function that undoes it and may be called twice."""
     modules = list(forwards)
     for module in modules:
         module.forward = forwards[module]
@@ -103,7 +108,10 @@ def replace_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callab
 
 
 def replace_inner_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Callable[[], None]:
-    """The same, for modules inside compiled blocks. A `forward` set on a module would cost a graph for each block."""
+    """Replace the forwards of modules inside compiled blocks, and return a function that undoes it.
+
+    It changes each module's class, because a `forward` set on the instance would cost one graph for each block.
+    """
     classes: dict[nn.Module, Any] = {module: type(module) for module in forwards}
     for module, forward in forwards.items():
         module.__class__ = _redirected(classes[module])

@@ -23,14 +23,14 @@ _TABLE = "scores (key BLOB PRIMARY KEY, value BLOB)"
 
 
 def cache_folder(setting: str | bool) -> Path | None:
-    """The folder that `reference.cache` names, if any."""
+    """Return the folder that `reference.cache` names, or None if caching is off."""
     if not setting:
         return None
     return Path(setting).expanduser() if isinstance(setting, str) else cache_root() / "reference"
 
 
 def content_key(prompt: Tokens, answer: Answer | None) -> bytes:
-    """The key of an answer's token log-probabilities or, with no answer, of the prompt's last state."""
+    """Return the cache key of an answer's log-probabilities or, without an answer, of the prompt's last state."""
     digest = xxhash.xxh3_128(len(prompt).to_bytes(8, "little") + prompt.astype("<i4").tobytes())
     if answer is not None:
         digest.update(len(answer.tokens).to_bytes(8, "little") + answer.tokens.astype("<i4").tobytes())
@@ -41,13 +41,13 @@ def content_key(prompt: Tokens, answer: Answer | None) -> bytes:
 
 
 class ScoreCache:
-    """Each `put` is one transaction, so an interrupted pass keeps all that it had finished.
+    """An SQLite file of reference scores. Each `put` is one transaction, so an interrupted pass keeps its work.
 
     A damaged file starts empty, and a damaged row counts as absent, so the reference pass computes them again.
     """
 
     def __init__(self, folder: Path | None, model_key: str) -> None:
-        """With no folder, SQLite uses a temporary file that it deletes."""
+        """Open the model's cache in `folder`. Without a folder, use a temporary file that SQLite deletes."""
         self._path = "" if folder is None else str(folder / f"v{_FORMAT_VERSION}-{model_key}.sqlite")
         self._warned = False
         with self._explained():
@@ -63,6 +63,7 @@ class ScoreCache:
             use_and_evict(Path(self._path), "v[0-9]*-*.sqlite")
 
     def get(self, keys: Iterable[bytes]) -> dict[bytes, NDArray[np.float32]]:
+        """Return the values of those keys that are stored and undamaged."""
         query = "SELECT key, CAST(value AS BLOB) FROM scores WHERE key = ?"
         with self._explained():
             rows = dict(row for key in keys for row in self._database.execute(query, (key,)))
@@ -75,11 +76,13 @@ class ScoreCache:
         }
 
     def put(self, values: dict[bytes, NDArray[np.float32]]) -> None:
+        """Store the values, and leave keys that are already stored as they are."""
         rows = [(key, _sealed(key, value.astype("<f4").tobytes())) for key, value in values.items()]
         with self._explained(), self._database:
             self._database.executemany("INSERT OR IGNORE INTO scores VALUES (?, ?)", rows)
 
     def close(self) -> None:
+        """Close the database."""
         self._database.close()
 
     def _warn_of_damage(self) -> None:
@@ -99,7 +102,7 @@ class ScoreCache:
 
 
 def _sealed(key: bytes, value: bytes) -> bytes:
-    """The value behind its checksum. SQLite checks a file's structure, and not what its rows hold."""
+    """Return the value with a checksum in front. SQLite checks a file's structure, but not what its rows hold."""
     return xxhash.xxh3_64_digest(key + value) + value
 
 
@@ -111,7 +114,7 @@ def _is_damaged(path: str) -> bool:
         except UnicodeDecodeError:
             return True
         except sqlite3.DatabaseError as error:
-            # A lock or a lack of room is no reason to delete the file. An error without a code is undecodable text.
+            # A lock or a full disk is no reason to delete the file. An error without a code is undecodable text.
             code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
                 return True

@@ -31,7 +31,7 @@ _SAMPLED = 4096  # entries of each gradient
 
 
 def compile_blocks(engine: Engine) -> None:
-    """Every process calls this."""
+    """Compile the engine's blocks, and undo that if their scores or gradients are wrong. All processes call it."""
     scorer, blocks, attention, probe = engine.scorer, engine.blocks, engine.scorer.attention, _probe(engine)
     log.info("Compiling the model's blocks, which can take minutes. model.compile=false does without.")
 
@@ -70,7 +70,10 @@ def compile_blocks(engine: Engine) -> None:
 
 
 def _probe(engine: Engine) -> list[Example]:
-    """The starts of the run's own examples. On random tokens, a real model's bf16 gradient is mostly rounding."""
+    """Return a small batch to check compiled blocks on, cut from the run's own examples.
+
+    Random tokens would not do, because a real model's bf16 gradient on them is mostly rounding error.
+    """
     spec = engine.spec
     probe: list[Example] = []
     # Half a pack, since the uncompiled pass needs more memory than was planned for.
@@ -96,7 +99,7 @@ def _probe(engine: Engine) -> list[Example]:
 
 
 def _measure(engine: Engine, probe: list[Example]) -> tuple[Any, Tensor]:
-    """The probe's log-probabilities, and a sample of this process's gradients."""
+    """Return the probe's log-probabilities, and a sample of this process's gradients."""
     logps, samples = concatenate(engine.score(probe, Needs())).token_logps, [torch.zeros(1)]
     if engine.spec.trains:
         engine.scorer.zero_grad()

@@ -11,6 +11,8 @@ from preftune.core.section import Section
 
 
 class ReferenceConfig(Section):
+    """The settings for the reference model, with which DPO and related objectives compare the policy."""
+
     mode: Literal["auto", "precompute", "live", "data"] = "auto"
     """`precompute` scores before training, `live` at each step, and `data` reads `ref_logp` from the rows."""
     path: Annotated[str | None, TakenBy(Command.TRAIN | Command.ANTISLOP | Command.TRAINER), SAME_CONTENT] = None

@@ -44,15 +44,20 @@ Consumer = Callable[[Pack, ScorerOutput], Tensor | None]
 
 @dataclass(frozen=True)
 class EngineSpec(ModelSpec):
+    """All that is needed to build an engine: the model to load, and the sizes that the memory plan chose."""
+
     pack_tokens: int | Literal["auto"] = "auto"
     budget: Budget | None = None  # what a plan has made of `auto`
     kept_chunks: int | None = None  # of logits, which backward then need not compute again
     examples: Sequence[Example] = ()  # a few of the run's, to check compiled blocks on
-    largest_pack: int | None = None  # the tokens that a plan has found room for
+    largest_pack: int | None = None  # the most tokens that the memory plan allows at once
 
 
 class Engine:
-    """Every process calls each method with the same arguments, and gets the same result."""
+    """Runs batches through a model in packs, to score them or to take their gradient.
+
+    Every process calls each method with the same arguments, and gets the same result.
+    """
 
     data_ranks = 1  # the groups of processes that take different examples
     reports = True  # False on all but one of the processes that work on the same packs
@@ -71,6 +76,7 @@ class Engine:
             torch.backends.cuda.enable_cudnn_sdp(False)
 
     def follow_plan(self, spec: EngineSpec) -> None:
+        """Take the pack size and the number of kept logit chunks from `spec`."""
         self.budget = spec.budget or DEFAULT_BUDGETS[self.device.type]
         if isinstance(spec.pack_tokens, int):
             self.budget = Budget(spec.pack_tokens, spec.pack_tokens)
@@ -129,7 +135,7 @@ class Engine:
             counted += pack.tokens.numel() if pack.examples or pack.subtree else 0
             yield pack
         if torch.is_grad_enabled():
-            self.tokens_computed = counted * self.reports
+            self.tokens_computed = counted if self.reports else 0
 
     def _own_groups(self, batch: Sequence[Example]) -> list[PackGroup]:
         """Plan this process's forward passes."""
@@ -143,6 +149,7 @@ class Engine:
 
     @contextmanager
     def uncompiled(self) -> Iterator[None]:
+        """Run the blocks uncompiled within this context."""
         self.blocks.paused = True
         try:
             yield
@@ -151,31 +158,35 @@ class Engine:
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """Within it, each process can run the model without the others."""
+        """Gather the weights within this context, so that each process can run the model without the others."""
         yield
 
     @contextmanager
     def for_generating(self) -> Iterator[Any]:
-        """The model with its own attention and uncompiled blocks."""
+        """Yield the model as transformers' `generate` needs it, with its own attention and uncompiled blocks."""
         with self.uncompiled(), self.scorer.own_attention() as model, autocast(self.device, self.scorer.dtype):
             yield model
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        """By names that are the same however the model is split. A tied weight has the embedding's name alone."""
+        """Return the trainable weights, by names that do not depend on how the model is split.
+
+        A weight that the embedding and the head share is listed once, under the embedding's name.
+        """
         return {name: weight for name, weight in self.scorer.model.named_parameters() if weight.requires_grad}
 
     def weights(self) -> dict[str, Tensor]:
-        """What a checkpoint holds, to be read or overwritten in place: an adapter, or else everything."""
+        """Return the tensors that a checkpoint saves or overwrites in place: the adapter's, or else all."""
         model = self.scorer.model
         if unwrapped(model) is not model:
             return {name: weight.detach() for name, weight in self.trainable().items()}
         return distinct_weights(model)
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
-        """Trainable weights, in groups that one fused kernel can take together."""
+        """Return the trainable weights in groups, each of which one fused optimiser kernel can update."""
         return [list(self.trainable().values())]
 
     def gradient_norm(self) -> float:
+        """Return the norm of the whole gradient."""
         gradients = [weight.grad for weight in self.trainable().values() if weight.grad is not None]
         return float(total_norm(gradients))
 
@@ -184,14 +195,15 @@ class Engine:
         return self.scorer.head.frozen()
 
     def whole_weights(self) -> tuple[Any, Callable[[str], Tensor]]:
-        """The unsplit model, and a function from a weight's name to all of that weight."""
+        """Return the unsplit model, and a function that gives a whole weight by its name."""
         return self.scorer.model, self.scorer.model.state_dict().__getitem__
 
     def save(self, folder: Path, rounding: Rounding) -> None:
+        """Save the model or its adapter as a Hugging Face folder."""
         save_model(self.scorer.model, folder, rounding)
 
     def release(self) -> None:
-        """Leave the model as transformers expects it."""
+        """Undo all changes to the model's layers and attention, so that transformers can use it again."""
         if self._had_cudnn:
             torch.backends.cuda.enable_cudnn_sdp(True)
         self.blocks.undo()
@@ -202,7 +214,7 @@ class Engine:
 
 
 def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] = Engine) -> Engine:
-    """An engine whose process holds the whole model."""
+    """Load a model that this process holds whole, check it, choose its kernels, and return its engine."""
     with ExitStack() as on_failure:
         if spec.source.loaded is not None:
             on_failure.callback(restore_fp32, spec.source.loaded)

@@ -17,22 +17,26 @@ _MOST_BYTES, _SHARE_OF_FREE_DISK = 64 * 2**30, 0.25
 
 
 class FeatureCache:
-    """The first to come stay. Training passes over all images in turn, so evicting the oldest would keep none."""
+    """A temporary file of encoded images. Once it is full, it keeps what it has and takes no more.
+
+    Training passes over all images in turn, so evicting the oldest would evict each before its next use.
+    """
 
     def __init__(self) -> None:
-        self._places: dict[int, tuple[int, int]] = {}
+        self._offsets: dict[int, tuple[int, int]] = {}
         self._file: IO[bytes] | None = None
-        self._size, self._room, self._full = 0, 0, False
+        self._size, self._limit, self._full = 0, 0, False
 
     def __contains__(self, key: int) -> bool:
-        return key in self._places
+        return key in self._offsets
 
     def __getitem__(self, key: int) -> dict[str, Tensor]:
         assert self._file is not None
-        self._file.seek(self._places[key][0])
-        return load(self._file.read(self._places[key][1]))
+        self._file.seek(self._offsets[key][0])
+        return load(self._file.read(self._offsets[key][1]))
 
     def put(self, key: int, tensors: dict[str, Tensor]) -> None:
+        """Store an image's tensors, unless the cache is full."""
         if self._full:
             return
         content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
@@ -40,9 +44,9 @@ class FeatureCache:
             if self._file is None:
                 cache_root().mkdir(parents=True, exist_ok=True)
                 self._file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115 (it has no name, so nothing is left)
-                room = min(_MOST_BYTES, _SHARE_OF_FREE_DISK * shutil.disk_usage(cache_root()).free)
-                self._room = int(room) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            if self._size + len(content) > self._room:
+                limit = min(_MOST_BYTES, _SHARE_OF_FREE_DISK * shutil.disk_usage(cache_root()).free)
+                self._limit = int(limit) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            if self._size + len(content) > self._limit:
                 raise OSError(f"they have filled {self._size / 2**30:.1f} GB")
             self._file.seek(self._size)
             self._file.write(content)
@@ -51,5 +55,5 @@ class FeatureCache:
             self._full = True
             log.info(f"No more encoded images are kept ({error}). The others pass through the tower at each use.")
             return
-        self._places[key] = self._size, len(content)
+        self._offsets[key] = self._size, len(content)
         self._size += len(content)

@@ -41,7 +41,7 @@ ChunkReader = Callable[[Tensor, slice, bool], tuple[Reads, Tensor | None]]
 
 @dataclass
 class Head:
-    """Final states to logits. `module` is the model's own, which owns the weights."""
+    """Turns final hidden states into logits and log-probabilities. `module` is the model's own output layer."""
 
     module: nn.Module
     vocab_size: int
@@ -53,16 +53,17 @@ class Head:
 
     @classmethod
     def of(cls, model: Any) -> Head:
-        """The head as the config describes it. The self-check says whether that is all of it."""
+        """Build the head that the model's config describes. The self-check tests it against the model's logits."""
         module, scale, softcap = architecture.head(model)
         return cls(module, model.config.get_text_config().vocab_size, scale, softcap)
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is one whole matrix, and nothing more."""
+        """Return whether the head is a single unsplit matrix, with no bias, adapter or soft cap."""
         return type(self) is Head and type(self.module) is nn.Linear and self.module.bias is None and not self.softcap
 
     def logits(self, states: Tensor) -> Tensor:
+        """Return the whole rows of logits for these states, in fp32 or wider."""
         logits = widened(self.module(states))
         if self.scale != 1:
             logits = logits * self.scale
@@ -84,10 +85,14 @@ class Head:
         return replace(self, module=copy.deepcopy(self.module).requires_grad_(False))
 
     def chunk_rows(self, device: torch.device) -> int:
+        """Return how many rows of logits are computed at a time on this device."""
         return max(CHUNK_LOGITS.get(device.type, CHUNK_LOGITS_ON_GPU) // self.vocab_size, 1)
 
     def read(self, states: Tensor, targets: Tensor, needs: Needs) -> Reads:
-        """With no rows it still runs one empty chunk, so that every rank uses the same weights."""
+        """Return each target's log-probability and the other `Reads`, computing the logits a chunk at a time.
+
+        Without any rows it still runs one empty chunk, so that every rank uses the same weights.
+        """
         rows = self.chunk_rows(states.device)
         if self.is_plain:
             read = read_compiled if self.compiled else read_in_place
@@ -133,9 +138,10 @@ class Head:
 
 
 class RewardHead(Head):
-    """A reward model's. A pack's targets say which reads count: one for each answer."""
+    """The head of a reward model, which gives one score for each answer."""
 
     def read(self, states: Tensor, targets: Tensor, needs: Needs) -> Reads:
+        """Return the reward where the target is 1, which marks an answer's last token, and 0 elsewhere."""
         rewards = self.logits(states)[:, 0] * targets
         return rewards, targets < 0, torch.zeros_like(rewards)
 
@@ -151,7 +157,10 @@ def _joined(chunks: list[Reads]) -> Reads:
 
 
 class _LinearReads(torch.autograd.Function):
-    """A plain linear head. A frozen one multiplies `grad_logits` by its weight at once, and keeps no logits."""
+    """Reads log-probabilities through a plain linear head, with a hand-written backward pass.
+
+    A frozen head multiplies the logits' gradient by its weight during the forward pass, and so keeps no logits.
+    """
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, head: Head, read: ChunkReader, grad: bool) -> Reads:

@@ -14,7 +14,10 @@ from preftune.scoring.scorer import Scorer
 
 @torch.no_grad()
 def image_scores(scorer: Scorer, text: Example, device: torch.device) -> Tensor:
-    """The log-probabilities of an answer about an image. A tree also holds `text`, so places differ from depths."""
+    """Return the log-probabilities of an answer about a test image, for the self-check.
+
+    If the scorer shares prefixes, the tree also holds `text`, so that indices in the row differ from depths.
+    """
     assert scorer.images is not None
     processor = scorer.images.processor
     drawn = pillow().fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)).resize((96, 64))

@@ -25,6 +25,8 @@ _GRID = "image_grid_thw"
 
 
 class ImageFeed:
+    """Decodes and encodes a pack's images, and turns them into inputs of the model."""
+
     def __init__(self, model: Any, processor: ImageProcessor) -> None:
         self.processor, self._model = processor, model
         self.two_way = architecture.two_way_layers(architecture.unwrapped(model).config)
@@ -38,7 +40,7 @@ class ImageFeed:
         return architecture.decoder(self._model)
 
     def decode_ahead(self, pack: Pack) -> None:
-        """The pack holds the pixels, so they go when it does."""
+        """Start decoding the pack's images in threads. The pack holds the pixels, so they are freed with it."""
         images = [image for image, _ in pack.images]
         if pack.tree is None:
             pack.pixels = {0: self._pool.submit(self._tensors, images)}
@@ -52,12 +54,12 @@ class ImageFeed:
     def plain_inputs(
         self, images: Sequence[PromptImage], tokens: Tensor, ahead: Future[dict[str, Any]] | None = None
     ) -> dict[str, Any]:
-        """What the model's own forward takes beside these rows, in which the images stand in this order."""
+        """Return the image inputs of the model's own forward, for rows that hold the images in this order."""
         inputs = {key: value.to(tokens.device) for key, value in self._tensors(images, ahead).items()}
         return inputs | {key: (tokens == self.processor.token).long() for key in TOKEN_TYPES if key in inputs}
 
     def tree_inputs(self, pack: Pack) -> dict[str, Any]:
-        """What the decoder takes beside a tree's row."""
+        """Return the image inputs of the decoder, for a pack that is a tree."""
         distinct = {image.key: image for image, _ in pack.images}
         encoded = {key: self._features(one, pack.pixels.get(key), pack.tokens.device) for key, one in distinct.items()}
         assert self._form is not None
@@ -72,7 +74,10 @@ class ImageFeed:
         return inputs
 
     def _features(self, image: PromptImage, ahead: Future[dict[str, Any]] | None, device: torch.device) -> Tensor:
-        """[levels, slots, width]. Some models add later levels to the output of their first blocks."""
+        """Return an image's encoding, as [levels, slots, width].
+
+        Some models have more than one level, and add the later ones to the output of their first blocks.
+        """
         if image.key in self._cache:
             return self._cache[image.key]["features"].to(device)
         tensors, encode = self._tensors([image], ahead), self._decoder.get_image_features
@@ -88,7 +93,7 @@ class ImageFeed:
         return features
 
     def positions(self, example: Example) -> Tensor | None:
-        """[3, prompt tokens] on the CPU, for a model that lays an image out in time, height and width."""
+        """Return the prompt's positions in time, height and width, as [3, tokens], or None if the model has none."""
         if not example.images or not hasattr(self._decoder, "get_rope_index"):
             return None
         grids = [self._grids[p.key] if p.key in self._grids else self._tensors([p])[_GRID] for p in example.images]
@@ -96,12 +101,12 @@ class ImageFeed:
         return self._decoder.get_rope_index(ids, mm_token_type_ids=types, image_grid_thw=torch.cat(grids))[0][:, 0]
 
     def position_offset(self, example: Example) -> int:
-        """An answer's positions less its depths."""
+        """Return what to add to the depth of an answer's token to get its position id."""
         positions = self.positions(example)
         return 0 if positions is None else int(positions.max()) + 1 - len(example.prompt)
 
     def _tree_positions(self, pack: Pack) -> Tensor:
-        """The depths, and then the three axes."""
+        """Return the row's position ids: its depths, and then its positions in time, height and width."""
         assert pack.tree is not None
         table, paths = torch.from_numpy(pack.tree.positions).repeat(4, 1), iter(pack.tree.paths)
         for example in pack.examples:
@@ -114,6 +119,7 @@ class ImageFeed:
         return table[:, None].to(pack.tokens.device)
 
     def attention(self, attend: Callable[..., Tensor], pack: Pack) -> Callable[..., Tensor]:
+        """Return `attend`, wrapped if this model lets an image's tokens attend to each other in both directions."""
         if self.two_way is None:
             return attend
         # An image that the processor has cut into crops is several runs of slots.

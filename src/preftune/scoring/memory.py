@@ -19,17 +19,18 @@ T = TypeVar("T")
 
 
 def advice(spec: EngineSpec) -> str:
+    """Return the end of a sentence that names the settings that would take less memory."""
     recompute = "" if spec.source.settings.recompute is True else "set model.recompute=true and add --resume, or "
     smaller = "lora.quantize=4bit" if spec.adapted else "optim.name=adamw8bit, lora.rank=16"
     return f"{recompute}start a new run on more GPUs, or with {smaller} or a lower data.max_tokens"
 
 
 class OutOfMemory(RunError):
-    """A pass did not fit, and no weight has changed."""
+    """Raised when a pass does not fit into memory. No weight has changed."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has a type for it; the CPU and MPS allocators raise a plain RuntimeError."""
+    """Return whether an error means that memory ran out. Only CUDA has an exception type for that."""
     words = ("can't allocate memory", "out of memory", "not enough memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError)
@@ -39,7 +40,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T]) -> T:
-    """Do work that changes no weight, and do it again with smaller packs for as long as memory runs out.
+    """Call `work`, which must change no weight, and call it again with smaller packs whenever memory runs out.
 
     Work that takes gradients must clear them first, since a failed try leaves a part of them behind.
     """
@@ -57,7 +58,9 @@ def within_memory(engine: Engine, batch: Sequence[Example], work: Callable[[], T
                 f"Out of memory. Set train.pack_tokens={smaller.tokens} and add --resume. "
                 f"If that is not enough, {advice(engine.spec)}."
             )
-        again = " and computing shared prefixes again in each pack" if smaller.carries < engine.carries(batch) else ""
+        again = (
+            " and computing shared prefixes again in each pack" if engine.carries(batch) and not smaller.carries else ""
+        )
         log.warning(
             f"Out of memory. Going on with train.pack_tokens={smaller.tokens}{again}, which does not change the result."
         )

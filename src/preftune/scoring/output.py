@@ -15,7 +15,7 @@ from preftune.scoring.pack import Pack
 
 
 class ScorerOutput(NamedTuple):
-    """Values for some examples, laid out as in `Scores`. What nobody asked for is None."""
+    """What the scorer read for some examples, laid out as in `Scores`. Values that were not asked for are None."""
 
     token_logps: Tensor | None = None  # [T]
     token_correct: Tensor | None = None  # [T]
@@ -27,10 +27,11 @@ class ScorerOutput(NamedTuple):
     divergences: Tensor | None = None  # [T]
 
     def to(self, device: torch.device) -> ScorerOutput:
+        """Return the output on another device."""
         return ScorerOutput(*(None if value is None else on_device(value, device) for value in self))
 
     def split(self, examples: Sequence[Example]) -> list[ScorerOutput]:
-        """One for each example, in memory of its own, so that it can be kept or sent alone."""
+        """Return an output for each example, each with its own memory, so that it can be kept or sent alone."""
         tokens, ones = [token_count(example) for example in examples], [1] * len(examples)
         answers = [len(example.answers) for example in examples]
         columns = [
@@ -41,7 +42,10 @@ class ScorerOutput(NamedTuple):
 
 
 def by_position(scored: Sequence[tuple[Pack, ScorerOutput]]) -> dict[int, ScorerOutput]:
-    """Each example's output, on the CPU. Reading waits for a GPU, so all packs should be queued first."""
+    """Return each example's output on the CPU, by its position in the batch.
+
+    Copying waits for the GPU, so queue all packs before calling this.
+    """
     return {
         position: part
         for pack, output in scored
@@ -50,11 +54,12 @@ def by_position(scored: Sequence[tuple[Pack, ScorerOutput]]) -> dict[int, Scorer
 
 
 def concatenate(outputs: Sequence[ScorerOutput]) -> ScorerOutput:
+    """Join the outputs of several examples into one."""
     return ScorerOutput(*(None if parts[0] is None else torch.cat(parts) for parts in zip(*outputs, strict=True)))
 
 
 def by_answer(batch: Sequence[Example], outputs: Sequence[ScorerOutput]) -> list[list[np.ndarray]]:
-    """Token log-probabilities by example, and then by answer."""
+    """Return the token log-probabilities of each answer of each example."""
     return [
         [part.numpy() for part in output.token_logps.split([answer.length for answer in example.answers])]
         for example, output in zip(batch, outputs, strict=True)
@@ -63,12 +68,14 @@ def by_answer(batch: Sequence[Example], outputs: Sequence[ScorerOutput]) -> list
 
 
 def token_count(example: Example) -> int:
+    """Return the number of scored tokens in all of an example's answers."""
     return sum(answer.length for answer in example.answers)
 
 
 def make_scores(
     examples: Sequence[Example], positions: Sequence[int], policy: ScorerOutput, reference: ScorerOutput | None
 ) -> Scores:
+    """Combine the policy's and the reference's outputs into the `Scores` that an objective reads."""
     assert policy.token_logps is not None
     assert policy.token_correct is not None
     device = policy.token_logps.device

@@ -23,7 +23,7 @@ def fed_sequences(example: Example, whole: bool = False) -> list[Tokens]:
 
 def rope_kinds(sequences: Sequence[Tokens], whole: bool, rope_length: Callable[[int], int]) -> list[int]:
     """Return the length that decides the position encoding of each of the `fed_sequences`."""
-    return [rope_length(len(sequence) + (not whole)) for sequence in sequences]
+    return [rope_length(len(sequence) if whole else len(sequence) + 1) for sequence in sequences]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ class Pack:
         reads, prompt_ends = _reads(self.examples, paths, rewards)
         distinct, read_of_token = np.unique(reads, return_inverse=True)
 
-        self.images = _images(self.examples, paths)  # in the order of the rows, each with its places there
+        self.images = _images(self.examples, paths)  # in the order of the rows, each with its indices there
         self.pixels: dict[int, Future[dict[str, Any]]] = {}  # those that are being decoded ahead
         if self.images:
             tokens = np.where(tokens < 0, self.images[0][0].token, tokens)
@@ -101,7 +101,7 @@ class Pack:
         self.targets = on_device(distinct & 0xFFFFFFFF, device)  # [R] the token that each read scores
         self.read_of_token = on_device(read_of_token, device)  # [T] one read may serve many answers
         self.prompt_ends = on_device(prompt_ends, device)  # [E]
-        self.places_on_host = distinct >> 32, prompt_ends  # `read_at` and `prompt_ends`, to plan without waiting
+        self.indices_on_host = distinct >> 32, prompt_ends  # `read_at` and `prompt_ends`, to plan without waiting
 
 
 def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[Indices]]:
@@ -113,7 +113,7 @@ def _rows(sequences: Sequence[Tokens], min_length: int) -> tuple[Indices, list[I
 
 
 def _images(examples: Sequence[Example], paths: Sequence[Indices]) -> list[tuple[PromptImage, Indices]]:
-    """Sequences that share an image in a tree give it once."""
+    """Return each image with the indices of its tokens in the pack. An image that a tree shares is listed once."""
     found: dict[int, tuple[PromptImage, Indices]] = {}
     owners = ((example, sequence) for example in examples for sequence in fed_sequences(example))
     for (example, sequence), path in zip(owners, paths, strict=True):
@@ -125,20 +125,20 @@ def _images(examples: Sequence[Example], paths: Sequence[Indices]) -> list[tuple
 
 
 def _reads(examples: Sequence[Example], paths: Sequence[Indices], rewards: bool) -> tuple[Indices, Indices]:
-    """Each scored token as (the place that predicts it) << 32 | (its id), and each prompt's last place."""
+    """Return each scored token as (the index that predicts it) << 32 | (its id), and each prompt's last index."""
     reads, prompt_ends = [np.empty(0, np.int64)], []
     remaining = iter(paths)
     for example in examples:
         for answer in example.answers:
             for sequence, own in answer.sequences(example.prompt):
                 path, tokens = next(remaining), answer.tokens[own]
-                places = path[len(sequence) - len(tokens) - 1 :]
+                indices = path[len(sequence) - len(tokens) - 1 :]
                 if own.start == 0:
-                    prompt_end = places[0]
+                    prompt_end = indices[0]
                 if not rewards:
-                    every_token = places << 32 | tokens
+                    every_token = indices << 32 | tokens
                     reads.append(every_token if answer.scored is None else every_token[answer.scored[own]])
             if rewards:
-                reads.append(places[-1] << 32 | (np.arange(answer.length) == answer.length - 1))
+                reads.append(indices[-1] << 32 | (np.arange(answer.length) == answer.length - 1))
         prompt_ends.append(prompt_end)
     return np.concatenate(reads), np.array(prompt_ends, np.int64)

@@ -53,10 +53,10 @@ class PackGroup:
 
     def _add(self, sequence: Tokens) -> None:
         key = sort_key(sequence)
-        place = bisect_left(self._keys, key)
-        neighbours = self._sequences[max(place - 1, 0) : place + 1]
-        self._keys.insert(place, key)
-        self._sequences.insert(place, sequence)
+        index = bisect_left(self._keys, key)
+        neighbours = self._sequences[max(index - 1, 0) : index + 1]
+        self._keys.insert(index, key)
+        self._sequences.insert(index, sequence)
         if self.share:
             self.tokens += len(sequence) - max((common_prefix(sequence, n) for n in neighbours), default=0)
         else:

@@ -13,7 +13,9 @@ EmptyKeys = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
 class PrefixCache:
-    """One forward pass's link to the others of its batch. Tokens lie along each tensor's second-to-last dimension.
+    """Gives one forward pass the keys and values of earlier prefixes, and keeps its own if it is a prefix.
+
+    Tokens lie along the second-to-last dimension of each tensor.
 
     `sources` are the caches of earlier passes, each with the indices of the tokens that this pass reads from it.
     With `keeps`, this pass is a prefix, and holds its own tensors for later passes.

@@ -26,28 +26,33 @@ SYNC_ALPHA = 0.6  # the default of `reference.sync_alpha`
 
 
 class Reference(ABC):
+    """A source of the reference model's scores."""
+
     engine: Engine | None = None  # the one that `score` runs, if any
 
     @abstractmethod
     def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
-        """Each example's output, on the CPU and on every process."""
+        """Return each example's output, on the CPU and on every process."""
 
     def after_step(self, step: int) -> None:  # noqa: B027 (only a moving reference changes)
-        """The policy has had `step` updates."""
+        """Tell the reference that the policy has had `step` updates. Only a moving reference acts on that."""
 
     def weights(self) -> dict[str, Tensor]:
-        """What a checkpoint must hold, because the starting model does not give it."""
+        """Return the reference's weights that a checkpoint must save, because the starting model lacks them."""
         return {}
 
 
 class DataReference(Reference):
+    """Reads the reference's log-probabilities from the data."""
+
     def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
+        """Return each answer's `ref_logp`."""
         sums = ([answer.ref_logp for answer in example.answers] for example in batch)
         return [ScorerOutput(logps=torch.tensor(values, dtype=torch.float32)) for values in sums]
 
 
 class LiveReference(Reference):
-    """Another model, or else a copy of the policy's trainable weights that is swapped in for each pass.
+    """Scores each batch when it is needed, with another model or with a frozen copy of the policy's weights.
 
     The copy is sharded as the policy is and runs through its compiled blocks. Under LoRA it is the adapter alone.
     """
@@ -69,6 +74,7 @@ class LiveReference(Reference):
         self._frozen = {name: weight.detach().clone() for name, weight in trainable.items()}
 
     def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
+        """Run the batch through the reference's weights."""
         with self.holding() as engine:
             return engine.score(batch, self._needs)
 
@@ -80,11 +86,13 @@ class LiveReference(Reference):
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
+        """Move the frozen weights towards the policy's, if that is due at this step."""
         if self._sync_every and step % self._sync_every == 0:
             for name, weight in self.engine.trainable().items():
                 self._frozen[name].lerp_(weight, self._sync_alpha)
 
     def weights(self) -> dict[str, Tensor]:
+        """Return the frozen weights if they move, and else nothing."""
         return self._frozen if self._sync_every else {}
 
     @contextmanager
@@ -114,7 +122,9 @@ def _swap(first: Tensor, second: Tensor) -> None:
 
 
 class PrecomputedReference(Reference):
-    """Scored before training. For logit rows it keeps each prompt's last state and the starting head.
+    """Scores the data once before training, and then reads the scores from a cache.
+
+    If whole rows of logits are needed, it keeps each prompt's last state and the starting head.
 
     With `needs.states`, it keeps each scored token's state in place of its log-probability.
     """
@@ -177,6 +187,7 @@ class PrecomputedReference(Reference):
 
     @torch.no_grad()
     def score(self, batch: Sequence[Example]) -> list[ScorerOutput]:
+        """Read the batch's scores from the cache, which `fill` must have been called on."""
         known = self._fetch(batch)
         if not known.keys() >= set(self._keys(batch)):
             raise RunError("The reference cache was damaged while in use. Add --resume, which rebuilds it.")
@@ -193,6 +204,7 @@ class PrecomputedReference(Reference):
         return [output._replace(logits=row) for output, row in zip(outputs, rows, strict=True)]
 
     def close(self) -> None:
+        """Close the cache."""
         if self._cache is not None:
             self._cache.close()
 

@@ -20,6 +20,8 @@ from preftune.scoring.pack import Pack
 
 
 class SwitchingRope:
+    """Gives each sequence of a pack the position encoding for its own length. It is false if the model has only one."""
+
     def __init__(self, model: Any) -> None:
         self._switches = rope_switches(unwrapped(model).config)
         modules = text_modules(model).values() if self._switches else ()
@@ -29,12 +31,13 @@ class SwitchingRope:
         return bool(self._rotaries)
 
     def length_for(self, length: int) -> int:
-        """The least length that is encoded as this one is, or 0 for the model's first encoding."""
+        """Return the shortest length that is encoded as this one is, or 0 for the model's default encoding."""
         passed = (length if grows else switch + 1 for switch, grows in self._switches if length > switch)
         return max(passed, default=0)
 
     @contextmanager
     def encoding(self, pack: Pack) -> Iterator[None]:
+        """Make the model's rotary embeddings follow the pack's sequence lengths within this context."""
         rotaries = self._rotaries if pack.rope_lengths is not None else ()
         undo = replace_forwards({module: partial(_by_length, module.forward, pack) for module in rotaries})
         try:
@@ -46,7 +49,10 @@ class SwitchingRope:
 def _by_length(
     forward: Callable[..., Any], pack: Pack, states: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """The model's own encoding, once for each length. One more position, at the end, tells it that length."""
+    """Run the model's rotary embedding once for each length, and merge the results.
+
+    An extra position at the end of the row is what tells the embedding that length.
+    """
     assert pack.rope_lengths is not None
     joined: list[Tensor] = []
     for length in pack.distinct_rope_lengths:

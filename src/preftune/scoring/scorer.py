@@ -36,7 +36,10 @@ ScoringPath = Literal["shared", "rows", "forward"]
 
 
 class Scorer(nn.Module):
-    """The model stays in eval mode: that turns off its own dropout and leaves its config alone."""
+    """Wraps a model, and turns a pack into log-probabilities.
+
+    The model stays in eval mode, which turns off its own dropout without changing its config.
+    """
 
     def __init__(
         self,
@@ -67,6 +70,7 @@ class Scorer(nn.Module):
         self.use_path(path)
 
     def use_path(self, path: ScoringPath) -> None:
+        """Switch to a scoring path, with the head and the attention that it needs."""
         model = unwrapped(self.model)
         self.path = path
         self.head = Head(nn.Identity(), model.config.get_text_config().vocab_size)
@@ -78,6 +82,7 @@ class Scorer(nn.Module):
 
     @property
     def shares(self) -> bool:
+        """Return whether sequences are merged into trees, so that a shared prefix is computed once."""
         return self.path == "shared"
 
     def pack(self, batch: Sequence[Example], group: PackGroup, device: torch.device, multiple: int = 1) -> Pack:
@@ -140,7 +145,7 @@ class Scorer(nn.Module):
             inputs |= self.images.plain_inputs([one for one, _ in pack.images], pack.tokens, pack.pixels.get(0))
         scores: list[Tensor] = []
         with autocast(pack.tokens.device, self.dtype), self.rope.encoding(pack), ExitStack() as hooks:
-            if self.rewards and self.path == "forward":  # it returns one score a row, and a pack reads by place
+            if self.rewards and self.path == "forward":  # it returns one score a row, and a pack reads by token
                 hooks.enter_context(model.score.register_forward_hook(lambda _, __, output: scores.append(output)))
             output = model(pack.tokens, **inputs)
         return _first_tensor(scores or output).flatten(0, 1)
@@ -198,7 +203,7 @@ class Scorer(nn.Module):
 
     @contextmanager
     def own_attention(self) -> Iterator[Any]:
-        """The model as transformers runs it, to generate from."""
+        """Yield the model with its own attention in place of tree attention, as `generate` needs."""
         self._set_attention(self._own_attention)
         try:
             yield self.model
@@ -206,14 +211,14 @@ class Scorer(nn.Module):
             self._set_attention(TREE_ATTENTION if self.shares else self._own_attention)
 
     def release(self) -> None:
-        """Hand the model back with the attention and the layers that it came with."""
+        """Restore the attention and the layers that the model came with."""
         self.unfuse()
         self._ungroup()
         self._unwrap_scans()
         self._set_attention(self._loaded_attention)
 
     def _set_attention(self, name: str | None) -> None:
-        """Towers keep their own."""
+        """Set the text model's attention implementation, and leave that of the vision or audio towers alone."""
         config = unwrapped(self.model).config
         parts = (getattr(config, key, None) for key in getattr(config, "sub_configs", ()))
         kept = [(part, attention_of(part)) for part in parts if part not in (None, config.get_text_config())]
@@ -233,7 +238,7 @@ def _teacher_output(pack: Pack) -> TeacherOutput | None:
 
 
 def _first_tensor(output: Any) -> Tensor:
-    """Logits or last hidden states, however a model class likes to return them."""
+    """Return the logits or the last hidden states, from a tensor, a tuple or a dict."""
     if isinstance(output, Tensor):
         return output
     values = output.values() if isinstance(output, dict) else output

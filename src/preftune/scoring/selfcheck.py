@@ -121,7 +121,7 @@ def check_carrying(scorer: Scorer, expected: Tensor, device: torch.device, multi
 
 
 def disagreement(found: Tensor, expected: Tensor, tolerance: float) -> str | None:
-    """How two sets of token log-probabilities differ by more than rounding, or None."""
+    """Return a description of how two sets of log-probabilities differ, or None if only by rounding."""
     if _gap(found, expected) <= tolerance:
         return None
     return f"its scores differ by {float((found - expected).abs().max()):.2g} from its own forward's"
@@ -135,7 +135,7 @@ def _gap(found: Tensor, expected: Tensor) -> float:
 def _tolerance(
     scorer: Scorer, probe: list[Example], expected: Tensor, low_precision: bool, device: torch.device
 ) -> float:
-    """Measured on the model's own forward, with all rows at once."""
+    """Return how far rounding may move a score, measured on the model's own forward."""
     pack, path = Pack(probe, range(len(probe)), share=False, device=device, rewards=scorer.rewards), scorer.path
     scorer.use_path("forward")
     with perturbed_embeddings(scorer):
@@ -147,7 +147,7 @@ def _tolerance(
 
 @contextmanager
 def perturbed_embeddings(scorer: Scorer) -> Iterator[None]:
-    """Nudge the embeddings by their last bit. Every later step then rounds differently, which shows its own error."""
+    """Change the last bit of each embedding within this context, to show the model's own rounding error."""
     generator, step = torch.Generator().manual_seed(0), torch.finfo(scorer.dtype).eps / 2
 
     def nudge(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ def _has_low_precision_weights(scorer: Scorer) -> bool:
 
 
 def probe_examples(vocab_size: int) -> list[Example]:
-    """Two trees, one with a fork inside an answer, so that order in the row differs from depth."""
+    """Return two small test examples. One forks inside an answer, so that indices in the row differ from depths."""
     ids = np.random.default_rng(0).permutation(np.arange(24) * max(vocab_size // 32, 1) % vocab_size)
     ids = ids.astype(np.int32)
     forked = Answer(ids[3:7]), Answer(np.concatenate([ids[3:4], ids[7:10]])), Answer(ids[10:13])
@@ -196,7 +196,7 @@ def _fault(
     low_precision: bool,
     device: torch.device,
 ) -> str | None:
-    """Why the path is wrong for this model, or None."""
+    """Return why this scoring path is wrong for the model, or None if it is right."""
     if path == "shared" and (kinds := unshared_layers(unwrapped(scorer.model).config)):
         return f"its {kinds[0]} layers are of a kind that cannot read a tree"
     try:
@@ -223,14 +223,17 @@ def _fault(
 
 
 def _forget_failed_pass(scorer: Any) -> None:
-    """FSDP2 would take the next pass for the rest of this one, and fail on it too."""
+    """Reset FSDP2 after an exception. It would otherwise treat the next pass as the rest of the failed one."""
     if hasattr(scorer, "reset_iter_state"):
         scorer.reset_iter_state()
 
 
 @torch.no_grad()
 def _head_error(scorer: Scorer, probe: list[Example], device: torch.device) -> float:
-    """On the same rows the decoder rounds alike both ways, so this is sharp where the scores are not."""
+    """Return the relative difference between our head's logits and the model's own, on the same rows.
+
+    The decoder rounds alike both times, so this finds small faults that a comparison of scores would miss.
+    """
     pack, logits = Pack(probe, [1], share=False, device=device), []
     for path in ("forward", "rows"):
         scorer.use_path(path)
@@ -240,7 +243,10 @@ def _head_error(scorer: Scorer, probe: list[Example], device: torch.device) -> f
 
 
 def _leaks(scorer: Scorer, pack: Pack) -> bool:
-    """Whether the row's last token depends on any but its ancestors. Exact zeros show it in any precision."""
+    """Return whether the row's last token depends on a token that is not its ancestor.
+
+    It looks for gradients that are not exactly zero, which works in any precision.
+    """
     assert pack.tree is not None
     embedded: list[Tensor] = []
 

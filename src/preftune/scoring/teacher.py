@@ -22,7 +22,7 @@ TeacherPrompts = Mapping[tuple[str, int], Tokens]
 
 
 class Teacher(ABC):
-    """Every process makes each call, and gets the same result."""
+    """A model that gives its distribution at each token of an answer. Every process must make each call."""
 
     def __init__(self, prompts: TeacherPrompts) -> None:
         self._prompts = prompts
@@ -44,10 +44,10 @@ class Teacher(ABC):
 
 
 class LocalTeacher(Teacher):
-    """A model that reads the same trees as the student. It gives its final states, and its head makes logits later."""
+    """A teacher in this process. It returns final hidden states, from which its head makes logits later."""
 
     def __init__(self, model: Reference, engine: Engine, prompts: TeacherPrompts) -> None:
-        """`model` gives `token_states`. `engine` must hold the teacher's weights now, since its head is taken."""
+        """Wrap `model`, which gives `token_states`. `engine` must hold the teacher's weights, to copy its head."""
         super().__init__(prompts)
         self._model, self._head, self._vocab_size = model, engine.frozen_head(), engine.spec.source.vocab_size
         self._autocast = partial(autocast, engine.device, engine.scorer.dtype)
@@ -59,6 +59,7 @@ class LocalTeacher(Teacher):
             return cls(model.reading(STATES), engine, prompts)
 
     def outputs(self, batch: Sequence[Example]) -> list[TeacherOutput]:
+        """Return the teacher's final states for each answer of each example."""
         for example in batch:
             if (highest := max(int(answer.tokens.max()) for answer in example.answers)) >= self._vocab_size:
                 raise RunError(

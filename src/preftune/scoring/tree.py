@@ -26,14 +26,16 @@ class Segment:
 
 
 class Tree:
-    """Each distinct prefix once. Token k is an ancestor of token q, or q itself, where k <= q < ends[k].
+    """Sequences merged by common prefix, and laid out depth first in one row.
+
+    Token k is an ancestor of token q, or q itself, where k <= q < ends[k].
 
     A `subtree` may also have carried tokens: ancestors that another forward pass has computed. They have keys and no
     queries, and their keys come first. Carried token k is an ancestor of q where carried[0, k] <= q < carried[1, k].
     """
 
     def __init__(self, sequences: Sequence[Tokens], min_length: int = 1, kinds: Sequence[int] = ()) -> None:
-        """A row shorter than `min_length` gets a tail that no sequence sees. Sequences of two `kinds` share nothing."""
+        """Merge the sequences, and pad the row to `min_length`. Sequences of different `kinds` share nothing."""
         self.paths: list[Indices] = [np.empty(0, np.int64)] * len(sequences)
         self.segments: list[Segment] = []
         self.carried: Indices = np.empty((2, 0), np.int64)
@@ -67,7 +69,7 @@ class Tree:
 
     @property
     def carried_count(self) -> int:
-        """The number of carried tokens, which is also the index of the first key of the tree's own."""
+        """Return the number of carried tokens, which is also the index of the tree's first own key."""
         return int(self.carried.shape[1])
 
     def subtree(self, own: Indices, carried: Indices, paths: Sequence[Indices], min_length: int = 1) -> Tree:

@@ -53,7 +53,7 @@ def test_many_forks_make_few_levels_and_little_repeated_work():
     comb = [tiny.example([0] * depth + [1], [0]).prompt for depth in range(1, 200)]
     levels = levels_of_pieces(Tree(comb), 64)
     assert len(levels) == 4
-    assert sum(len(piece.places) for level in levels for piece in level) <= 64 * len(comb) + 200
+    assert sum(len(piece.indices) for level in levels for piece in level) <= 64 * len(comb) + 200
 
 
 def end_to_end_kernel(fault):

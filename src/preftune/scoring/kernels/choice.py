@@ -26,7 +26,9 @@ _PACKAGES = {"fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm"}
 
 
 def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, *, whole: bool) -> None:
-    """`whole` says that this process holds all of the model. Every process calls this.
+    """Turn on each fast kernel that passes its check. Every process calls this.
+
+    `whole` says that this process holds all of the model.
 
     The scorer must have run a pack, which shows what kinds of attention its model has.
     """
@@ -63,7 +65,7 @@ def choose_kernels(scorer: Scorer, settings: ModelConfig, device: torch.device, 
 
 
 def _passes(name: str, find_fault: Callable[[], str | None]) -> bool:
-    """On every process, so that all take the same kernels."""
+    """Return whether a kernel passes its check on every process, so that all take the same kernels. Warn if not."""
     try:
         fault = find_fault()
     except torch.OutOfMemoryError:

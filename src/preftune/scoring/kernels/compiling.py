@@ -14,7 +14,7 @@ _MOST_GRAPHS = 64  # for one function; past its limit, torch runs it uncompiled
 
 
 def compile_function(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """Its backward is compiled with its forward, so that a compiler's error shows where it can be handled."""
+    """Compile a function and its backward pass together, so that a compiler's error shows at the first call."""
     compiled_function = torch.compile(function, **options)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -26,5 +26,5 @@ def compile_function(function: Callable[..., Any], **options: Any) -> Callable[.
 
 @cache
 def compiled(kernel: Callable[..., Any]) -> Any:
-    """Only lengths marked as dynamic are symbols. It raises where torch would quietly run the kernel unfused."""
+    """Return a kernel compiled as one graph. Only lengths that are marked as dynamic may vary without a new graph."""
     return compile_function(kernel, dynamic=False, fullgraph=True)

@@ -55,7 +55,7 @@ def read_divergence(
 
 
 def _logps(logits: Tensor, teacher_logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Models with one tokenizer may pad their vocabularies to different sizes. The common tokens are compared."""
+    """Return both models' log-probabilities over their common tokens. Their vocabularies may be padded differently."""
     width = min(logits.shape[1], teacher_logits.shape[1])
     student, teacher = widened(logits[:, :width]), widened(teacher_logits[:, :width])
     if temperature != 1:
@@ -79,14 +79,14 @@ def _mixture(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
 
 def _with_gradient(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     """Return the divergence and its gradient by the student's logits. It overwrites both arguments."""
-    chances = student.exp()
+    probabilities = student.exp()
     if beta == 0:
         wanted = teacher.exp()
-        return teacher.sub_(student).mul_(wanted).sum(1), chances.sub_(wanted)
+        return teacher.sub_(student).mul_(wanted).sum(1), probabilities.sub_(wanted)
     other = teacher if beta == 1 else _mixture(student, teacher, beta)
-    terms = student.sub_(other).mul_(chances)
+    terms = student.sub_(other).mul_(probabilities)
     own = terms.sum(1)
-    grad = terms.addcmul_(chances, own[:, None], value=-1)
+    grad = terms.addcmul_(probabilities, own[:, None], value=-1)
     if beta == 1:
         return own, grad
     return beta * (teacher.exp() * teacher.sub_(other)).sum(1) + (1 - beta) * own, grad.mul_(1 - beta)

@@ -27,7 +27,7 @@ Factors = tuple[Tensor, Tensor, float]  # an adapter's two stacks in the order o
 
 
 def group_experts(model: nn.Module, dispatch: Dispatch | None = None) -> Callable[[], None]:
-    """Return the function that undoes it.
+    """Make stacked experts always use the grouped product, and return a function that undoes it.
 
     transformers picks a kernel by the number of tokens, so packing would change it, and its grouped one ignores
     autocast. peft's wrappers change a module's class at each call, which no compiler follows.
@@ -97,7 +97,7 @@ def _forward(
 def _adapted_forward(
     experts: Any, factors: dict[str, list[Factors]], states: Tensor, chosen: Tensor, weights: Tensor
 ) -> Tensor:
-    """The adapter has products of its own. Added to a stack in 16 bits, as peft does it, it would be rounded away."""
+    """Run the experts with their adapter as separate products. Merged into 16-bit weights, it would round away."""
     owners, order = chosen.flatten().sort(stable=True)
     ends = torch.searchsorted(owners, torch.arange(experts.num_experts, device=owners.device), right=True)
     product = partial(grouped_linear, ends=ends.int(), is_transposed=experts.is_transposed)
@@ -116,7 +116,7 @@ def _adapted_forward(
 
 
 class _WithWeights:
-    """The module as transformers' function sees it, with other weights."""
+    """A view of an experts module in which some weights are replaced, to pass to transformers' function."""
 
     def __init__(self, experts: nn.Module, weights: dict[str, Any]) -> None:
         self._experts, self._weights = experts, weights

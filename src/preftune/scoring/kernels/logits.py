@@ -15,38 +15,40 @@ _USUAL_NUCLEUS = 256  # tokens. Sorting the whole vocabulary would cost more tha
 
 
 def widened(logits: Tensor) -> Tensor:
+    """Return the logits in fp32, unless they are already wider."""
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def filtered(logits: Tensor, filters: Filters, targets: Tensor | None = None) -> Tensor:
-    """A new tensor: the logits at that temperature, with -inf for what top-p and then min-p leave out.
+    """Return a copy of the logits at the sampling temperature, with -inf for tokens that top-p and min-p remove.
 
     `targets` stay in: they were sampled, and only rounding or an update can have moved them out since.
     """
     logits = widened(logits) / filters.temperature
     if filters.top_p == 1 and filters.min_p == 0:
         return logits
-    chances = logits.detach().softmax(1)
-    least = filters.min_p * chances.amax(1, keepdim=True)
+    probabilities = logits.detach().softmax(1)
+    least = filters.min_p * probabilities.amax(1, keepdim=True)
     if filters.top_p < 1:
-        best = chances.topk(min(_USUAL_NUCLEUS, chances.shape[1])).values
+        best = probabilities.topk(min(_USUAL_NUCLEUS, probabilities.shape[1])).values
         if bool((best.sum(1) < filters.top_p).any()):
-            best = chances.sort(descending=True).values
+            best = probabilities.sort(descending=True).values
         last = (best.cumsum(1) < filters.top_p).sum(1, keepdim=True).clamp(max=best.shape[1] - 1)
         least = least.maximum(best.gather(1, last))
-    dropped = chances < least
+    dropped = probabilities < least
     return logits.masked_fill_(dropped if targets is None else dropped.scatter_(1, targets[:, None], False), -torch.inf)
 
 
 def read_filtered(
     filters: Filters, logits: Tensor, targets: Tensor, log_sum_sq: bool, with_grad: bool
 ) -> tuple[Reads, Tensor | None]:
-    """As `read_in_place`, of the distribution that was sampled."""
+    """Do what `read_in_place` does, for the filtered distribution that was sampled from."""
     reads, grad = read_in_place(filtered(logits, filters, targets), targets, log_sum_sq, with_grad)
     return reads, None if grad is None else grad.div_(filters.temperature).to(logits)
 
 
 def read_logps(logps: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
+    """Return the `Reads` of the targets, from whole rows of log-probabilities."""
     picked = logps.gather(1, targets[:, None])[:, 0]
     with torch.no_grad():
         squares = (2 * logps).logsumexp(1) if log_sum_sq else torch.zeros_like(picked)
@@ -54,7 +56,7 @@ def read_logps(logps: Tensor, targets: Tensor, log_sum_sq: bool) -> Reads:
 
 
 def read_in_place(logits: Tensor, targets: Tensor, log_sum_sq: bool, with_grad: bool) -> tuple[Reads, Tensor | None]:
-    """The reads and, if asked, the gradient of -log p(target): softmax - onehot. It overwrites `logits`."""
+    """Return the `Reads` and, if asked, the gradient of -log p(target) by the logits. It overwrites `logits`."""
     logps = widened(logits)
     reads = read_logps(torch.log_softmax(logps, -1, out=logps), targets, log_sum_sq)
     if not with_grad:
@@ -63,7 +65,7 @@ def read_in_place(logits: Tensor, targets: Tensor, log_sum_sq: bool, with_grad: 
 
 
 def read_compiled(logits: Tensor, targets: Tensor, log_sum_sq: bool, with_grad: bool) -> tuple[Reads, Tensor | None]:
-    """The same, with no fp32 copy of the logits."""
+    """Do what `read_in_place` does in one compiled kernel, which makes no fp32 copy of the logits."""
     # These two cases would each compile a new graph, which the self-check has not tested.
     if log_sum_sq or len(targets) < 2:
         return read_in_place(logits, targets, log_sum_sq, with_grad)
@@ -86,7 +88,7 @@ def _read_fused(logits: Tensor, targets: Tensor, with_grad: bool) -> tuple[Reads
 
 @torch.no_grad()
 def compiled_fault(chunk_rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device) -> str | None:
-    """How the compiled kernel differs from the plain one on random logits, or None."""
+    """Return how the compiled kernel differs from the plain one on random logits, or None if they agree."""
     generator, most = torch.Generator(device).manual_seed(0), min(chunk_rows, 1024)
     for rows, with_grad in (
         (most, False),

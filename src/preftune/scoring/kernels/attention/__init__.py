@@ -28,12 +28,12 @@ Kernel = Literal["sdpa", "blocks", "flex"]
 
 @dataclass(frozen=True)
 class WindowMask:
-    """Passed to a layer in place of its attention mask. The tree gives all of the mask but the window."""
+    """Stands in for a layer's attention mask. It holds only the layer's window, since the tree gives the rest."""
 
     window: Window | None
 
     def __getitem__(self, index: tuple[slice, ...]) -> WindowMask:
-        """Models whose later layers reuse keys cut the mask to the rows that they need, which here is all."""
+        """Return the mask unchanged. Models whose later layers reuse keys slice it, but here they need all of it."""
         if any(part.start or part.stop for part in index):
             raise NotImplementedError("it cuts its attention mask")
         return self
@@ -47,7 +47,7 @@ class GraphMasks(NamedTuple):
 
 
 class AttentionSpec(NamedTuple):
-    """What a layer asks of a kernel."""
+    """The shapes and options of one kind of attention layer."""
 
     heads: int
     key_heads: int
@@ -60,7 +60,7 @@ class AttentionSpec(NamedTuple):
 
 
 class TreeAttention:
-    """One model's attention. It notes the variants that it meets, so that a fast kernel can be checked on them."""
+    """Computes a model's attention over trees. It records each kind of layer, so that fast kernels can be checked."""
 
     def __init__(self) -> None:
         self.kernel: Kernel = "sdpa"
@@ -68,6 +68,7 @@ class TreeAttention:
         self.in_graph = False  # whether compiled blocks compute attention themselves
 
     def graph_masks(self, tree: Tree, device: torch.device) -> GraphMasks | None:
+        """Return the tree's mask tables for compiled blocks, or None if attention runs outside their graph."""
         if not self.in_graph:
             return None
         tables = {variant.window: tables_on_device(tree, variant.window, device) for variant in self.variants}
@@ -85,7 +86,10 @@ class TreeAttention:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """[1, heads, tokens, width] in, [1, tokens, heads, width] out. A window counts along the path."""
+        """Compute attention from [1, heads, tokens, width] inputs, and return [1, tokens, heads, width].
+
+        A window counts tokens along the path from the root, and not along the row.
+        """
         dtype = compute_dtype(query)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         shapes = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
@@ -99,6 +103,7 @@ class TreeAttention:
 def attend_with(
     kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions
 ) -> Tensor:
+    """Compute tree attention with the named kernel, or with SDPA if that kernel lacks one of the options."""
     arguments = query, key, value, tree, options
     if kernel == "flex":
         return attend_by_flex(*arguments)
@@ -182,7 +187,7 @@ def with_carried_keys(block: nn.Module, trains: bool, forward: Callable[..., Any
 
 
 def _tempered_by_depth(module: Any, query: Tensor, depths: Tensor) -> Tensor:
-    """The layer has sharpened each query by its place in the row, where it means its depth in the sequence."""
+    """Correct Llama 4's scaling of each query, which used its index in the row in place of its depth."""
     both = torch.stack([depths[0], torch.arange(query.shape[2], device=query.device)])
     meant, applied = 1 + module.attn_scale * ((both + 1) // module.floor_scale).log1p()
     return (query * (meant / applied)[:, None]).to(query.dtype)

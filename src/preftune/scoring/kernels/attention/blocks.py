@@ -23,6 +23,8 @@ CAUSAL_TOKENS = 192
 
 
 class Block(NamedTuple):
+    """One call of the fused kernel: a range of queries, and a range of keys."""
+
     queries: slice
     keys: slice
     causal: bool = False
@@ -31,6 +33,7 @@ class Block(NamedTuple):
 
 
 def attend_by_blocks(query: Tensor, key: Tensor, value: Tensor, tree: Tree, scale: float) -> Tensor:
+    """Compute tree attention with torch's fused CPU kernel, one call for each block of the mask."""
     if ("blocks", query.dtype) not in tree.cache:
         tree.cache["blocks", query.dtype] = split_into_blocks(tree, query.dtype)
     # The kernel reads the last dimension as contiguous without checking.

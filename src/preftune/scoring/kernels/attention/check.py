@@ -22,7 +22,7 @@ _TOLERANCE = 5e-3  # TF32 passes it
 
 @cache  # a reference model, or the next run in this process, has the same shapes
 def attention_fault(kernel: Kernel, variant: AttentionSpec, dtype: torch.dtype, device: torch.device) -> str | None:
-    """How the kernel differs from SDPA in fp32 by more than rounding, or None."""
+    """Return how the kernel's output or gradients differ from those of SDPA in fp32, or None if they agree."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:

@@ -13,6 +13,7 @@ from preftune.scoring.tree import Tree
 
 
 def attend_by_segments(query: Tensor, key: Tensor, value: Tensor, tree: Tree, options: AttentionOptions) -> Tensor:
+    """Compute tree attention with one call for each segment, on a copy of the keys along its path."""
     scale, window, softcap, sinks = options
     sizes = [segment.stop - segment.start for segment in tree.segments]
     if ("segments", window) not in tree.cache:
@@ -59,6 +60,7 @@ def attend_with_mask(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
+    """Compute attention under an explicit boolean mask, and return [1, tokens, heads, width]."""
     groups, scale = query.shape[1] // key.shape[1], query.shape[-1] ** -0.5 if scale is None else scale
     key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     if softcap is None and sinks is None:
@@ -67,7 +69,7 @@ def attend_with_mask(
 
 
 def _mask(query: Tensor, key: Tensor, window: Window | None) -> Tensor:
-    """The queries are the last of the keys. Under chunked attention, the keys start where a chunk does."""
+    """Return the causal mask for queries that are the last of the keys. Chunked keys must begin with a chunk."""
     keys = torch.arange(key.shape[2], device=query.device)
     queries = keys[-query.shape[2] :, None]
     return keys <= queries if window is None else (keys <= queries) & (keys >= window.first_seen(queries))

@@ -24,7 +24,7 @@ def attend_both_ways(
     tree: Tree,
     **options: Any,
 ) -> Tensor:
-    """`attend` serves the text, with whichever kernel it has. The images' rows of its output are then replaced."""
+    """Compute attention with `attend`, and then recompute each image's rows with the whole image visible."""
     output, window = attend(query, key, value, tree, **options), options["window"]
     if only_windowed and window is None:
         return output

@@ -22,12 +22,12 @@ _TOLERANCE = 1e-4
 
 
 def fuse_layers(model: nn.Module) -> Callable[[], None]:
-    """Return the function that undoes it."""
+    """Replace each known layer's forward by its hand-written version, and return a function that undoes it."""
     return replace_forwards(dict(_fusible(model)))
 
 
 def fusion_fault(model: nn.Module) -> str | None:
-    """How a fused layer differs from the model's own, on values or gradients, or None. One of each kind is tried."""
+    """Return how a fused layer's values or gradients differ from the model's own, or None. It tries one of a kind."""
     kinds = {tuple(map(type, module.modules())): module for module, _ in reversed(list(_fusible(model)))}
     generator = torch.Generator().manual_seed(0)
     for original in kinds.values():
@@ -94,7 +94,7 @@ def _projection(module: Any) -> Projection | None:
 
 
 def _written_as(module: nn.Module, known: type[nn.Module]) -> bool:
-    """transformers repeats these classes word for word in many families. A changed word is another layer."""
+    """Return whether the module's forward has the same code as `known`'s, which many model families copy."""
     own, other = (getattr(kind.forward, "__code__", None) for kind in (type(module), known))
     return own is not None and all(
         getattr(own, part) == getattr(other, part) for part in ("co_code", "co_names", "co_consts")
@@ -102,7 +102,7 @@ def _written_as(module: nn.Module, known: type[nn.Module]) -> bool:
 
 
 def _untouched(module: nn.Module) -> bool:
-    """Nobody watches it or has changed it, and it holds plain fp32 weights."""
+    """Return whether the module has no hooks, no replaced forward, and only plain fp32 weights."""
     watched = any("forward" in vars(part) or has_hooks(part) for part in module.modules())
     return not watched and all(
         type(weight) is nn.Parameter and weight.dtype == torch.float32 and not has_hooks(weight)

@@ -32,7 +32,7 @@ class Projection:
     scale: float = 1.0
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The output, and the adapter's narrow middle, which `backward` needs."""
+        """Return the output, and the output of the adapter's first matrix, which `backward` needs."""
         output, middle = linear(inputs, self.weight), None
         if self.factors is not None:
             middle = matmul(inputs, self.factors[0].T).mul_(self.scale)
@@ -40,7 +40,7 @@ class Projection:
         return output if self.bias is None else output.add_(self.bias), middle
 
     def backward(self, grad: Tensor, inputs: Tensor, middle: Tensor, total: Tensor | None = None) -> Tensor:
-        """The inputs' gradient, added to `total` if there is one."""
+        """Add to the weights' gradients, and return the inputs' gradient, added to `total` if one is given."""
         _add_gradient(self.weight, grad.T, inputs)
         if self.bias is not None and self.bias.requires_grad:
             ensure_grad(self.bias).add_(grad.sum(0))
@@ -54,8 +54,11 @@ class Projection:
 
 
 class Linear(torch.autograd.Function):
+    """A linear layer, with or without LoRA."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, projection: Projection, *_: Tensor) -> Tensor:
+        """Apply the projection."""
         output, middle = projection.forward(inputs)
         ctx.projection = projection
         ctx.save_for_backward(inputs, middle)
@@ -63,14 +66,16 @@ class Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Add to the weights' gradients, and return that of the inputs."""
         return _of_inputs_alone(ctx, ctx.projection.backward(grad, *ctx.saved_tensors))
 
 
 class GatedMLP(torch.autograd.Function):
-    """down(silu(gate(x)) * up(x)), keeping two of its four wide tensors."""
+    """Computes down(silu(gate(x)) * up(x)), and keeps only two of its four wide tensors for backward."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, projections: tuple[Projection, ...], *_: Tensor) -> Tensor:
+        """Apply the three projections and the gate."""
         (gate, gate_middle), (up, up_middle) = (projection.forward(inputs) for projection in projections[:2])
         output, down_middle = projections[2].forward(F.silu(gate).mul_(up))
         ctx.projections = projections
@@ -79,6 +84,7 @@ class GatedMLP(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Recompute the activation, add to the weights' gradients, and return that of the inputs."""
         inputs, gate, up, gate_middle, up_middle, down_middle = ctx.saved_tensors
         to_gate, to_up, down = ctx.projections
         active = F.silu(gate)
@@ -89,8 +95,11 @@ class GatedMLP(torch.autograd.Function):
 
 
 class RMSNorm(torch.autograd.Function):
+    """Root mean square normalisation, which keeps only its inputs and one scale for each row."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, epsilon: float, weight: Tensor) -> Tensor:
+        """Normalise each row, and multiply it by the weight."""
         squares = inputs.square()
         scale = squares.mean(1, keepdim=True).add_(epsilon).rsqrt_()
         ctx.weight = weight
@@ -99,6 +108,7 @@ class RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Add to the weight's gradient, and return that of the inputs."""
         (inputs, scale), weight = ctx.saved_tensors, ctx.weight
         overlap = grad * inputs
         if weight.requires_grad:
@@ -108,16 +118,18 @@ class RMSNorm(torch.autograd.Function):
 
 
 class Embedding(torch.autograd.Function):
-    """torch's own backward pass fills a whole table with zeros, for each pack."""
+    """An embedding lookup whose backward pass, unlike torch's, does not build a whole table of zeros."""
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, padding: int | None, weight: Tensor) -> Tensor:
+        """Look up the ids."""
         ctx.weight, ctx.padding = weight, padding
         ctx.save_for_backward(ids)
         return F.embedding(ids, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """Add the gradient to the rows that were looked up, except that of the padding token."""
         (ids,) = ctx.saved_tensors
         learns = ids != (-1 if ctx.padding is None else ctx.padding)
         ensure_grad(ctx.weight).index_add_(0, ids[learns], grad[learns])

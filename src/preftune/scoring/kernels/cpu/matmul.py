@@ -28,10 +28,12 @@ _FORMAT_VERSION = 1
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, computed by the faster library."""
     return _by_onednn(left, right) if _suits_onednn(left, right) else left @ right
 
 
 def addmm_(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Add `left @ right` to `total` in place, and return it."""
     if left.dtype != total.dtype:
         return total.add_(matmul(left, right))
     if not _suits_onednn(left, right):
@@ -61,7 +63,10 @@ _reordered: ContextVar[_Reordered | None] = ContextVar("reordered", default=None
 
 @contextmanager
 def reordered_weights() -> Iterator[None]:
-    """No weight may change within it. Thin products then read copies in oneDNN's own layout, and so read faster."""
+    """Let `linear` keep copies of weights in oneDNN's own layout, which is faster for few rows.
+
+    No weight may change within this context.
+    """
     token = _reordered.set(_Reordered())
     try:
         yield
@@ -70,6 +75,7 @@ def reordered_weights() -> Iterator[None]:
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T`, from a reordered copy of the weight where `reordered_weights` allows one."""
     reordered = _reordered.get()
     if reordered and len(inputs) <= _FEW_ROWS and weight.is_contiguous() and _suits_onednn(inputs, weight.T):
         return onednn_linear(inputs.contiguous(), reordered.of(weight, len(inputs)))
@@ -93,7 +99,10 @@ def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
 
 @cache
 def onednn_is_faster() -> bool:
-    """Timed once for a machine and then remembered, so that a resumed run rounds as the first one did."""
+    """Return whether oneDNN's products beat torch's default on this machine.
+
+    The answer is timed once and stored, so that a resumed run rounds as the first one did.
+    """
     if not torch.backends.mkldnn.is_available():
         return False
     machine = platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__
@@ -109,7 +118,7 @@ def onednn_is_faster() -> bool:
 
 @torch.no_grad()
 def _gain_of_onednn() -> float:
-    """On a linear layer's three products. The best of several turns is little moved by other programs."""
+    """Return oneDNN's speed-up on a linear layer's three products, from the best of several turns."""
     inputs, weight, grad = torch.ones(512, 512), torch.ones(1024, 512), torch.ones(512, 1024)
     best: dict[Any, float] = {torch.mm: float("inf"), _by_onednn: float("inf")}
     for _ in range(5):

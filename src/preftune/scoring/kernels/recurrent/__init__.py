@@ -30,6 +30,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ScanKind(NamedTuple):
+    """How to call one family's scan function."""
+
     start: str  # the argument for the starting state
     wants_state: str  # the one that asks for the final state
     package: str  # whose CUDA kernel transformers takes where it is installed
@@ -46,13 +48,15 @@ _USUAL_CHUNK = 64
 
 
 class Scan(NamedTuple):
+    """A scan function, in the version that may use a fast kernel and in plain torch."""
+
     kind: ScanKind
     function: Function  # which takes the package's kernel if it can
     plain: Function
 
 
 class TreeScans:
-    """One model's scans. It keeps one call of each, so that a fast kernel can be checked on real values."""
+    """Runs a model's scans over trees. It keeps one call of each, to check a fast kernel on real values."""
 
     def __init__(self) -> None:
         self.fast = False
@@ -67,13 +71,14 @@ class TreeScans:
 
 
 class RowScan:
-    """A scan's calls without a tree, which do not say whose they are. It keeps one row, to check the kernel on."""
+    """The state of a scan function for calls without a tree. It keeps one row of inputs, to check its kernel on."""
 
     def __init__(self, scan: Scan) -> None:
         self.scan, self.fast = scan, True
         self.seen: tuple[Arguments, int] | None = None
 
     def keep(self, arguments: Arguments) -> None:
+        """Keep a copy of the first row of a call's arguments."""
         shape = pytree.tree_leaves(arguments)[0].shape[:2]
 
         def first_row(x: Tensor) -> Tensor:
@@ -83,17 +88,18 @@ class RowScan:
 
 
 def row_scans(model: nn.Module) -> list[RowScan]:
-    """Of a model that a scorer holds, in the same order on every process."""
-    functions = (getattr(module, name) for module, name in _places(model))
+    """Return the `RowScan` of each scan function that a scorer has wrapped, in the same order on every process."""
+    functions = (getattr(module, name) for module, name in _scan_functions(model))
     return [rows for function in functions if (rows := getattr(function, "rows", None))]
 
 
 def is_by_token(value: Any, length: int) -> bool:
+    """Return whether `value` is a tensor with an entry for each token of a row of this length."""
     return isinstance(value, Tensor) and value.ndim > 2 and value.shape[:2] == (1, length)
 
 
 def scan_tree(scan: Scan, arguments: Arguments, tree: Tree, chunk: int | None = None, *, fast: bool) -> Tensor:
-    """A branch starts from its parent's state, undetached, so autograd sums the branches into the prefix."""
+    """Run a scan over a tree. Each branch starts from its parent's state, so autograd sums their gradients there."""
     leaves, structure = pytree.tree_flatten(arguments)
     device, end_to_end = leaves[0].device, fast and scan.kind.end_to_end
     chunk = chunk or arguments[1].get("chunk_size", _USUAL_CHUNK)
@@ -117,13 +123,13 @@ def scan_tree(scan: Scan, arguments: Arguments, tree: Tree, chunk: int | None = 
         if end_to_end:
             kwargs["cu_seqlens"] = borders[number]
         output, finals = (scan.function if fast else scan.plain)(*args, **kwargs)
-        states.update(zip((int(piece.places[-1]) for piece in pieces), finals.unbind(), strict=True))
+        states.update(zip((int(piece.indices[-1]) for piece in pieces), finals.unbind(), strict=True))
         results.append(output.flatten(0, 1))
     return torch.cat(results).index_select(0, outputs)[None]
 
 
 def convolve_tree(convolve: Function, arguments: Arguments, tree: Tree) -> Tensor:
-    """[1, channels, tokens] in and out."""
+    """Run a causal convolution along each path of a tree, on states of shape [1, channels, tokens]."""
     (states, weight, *args), kwargs = arguments
     reach = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
     if (key := ("convolution", reach)) not in tree.cache:
@@ -138,17 +144,17 @@ def wrap_scans(model: nn.Module) -> Callable[[], None]:
 
     A layer that keeps the tree from them fails the self-check. Scorers of one family share the wrappers.
     """
-    places = []
-    for module, name in _places(model):
+    wrapped = []
+    for module, name in _scan_functions(model):
         with suppress(TypeError, ValueError, KeyError):  # something else under that name
             if not hasattr(function := getattr(module, name), "scorers"):
                 setattr(module, name, function := _reading_trees(function, SCANS.get(name)))
             function.scorers += 1
-            places.append((module, name, function))
+            wrapped.append((module, name, function))
 
     def undo() -> None:
-        while places:
-            module, name, function = places.pop()
+        while wrapped:
+            module, name, function = wrapped.pop()
             function.scorers -= 1
             if not function.scorers and getattr(module, name) is function:
                 setattr(module, name, function.original)
@@ -156,13 +162,13 @@ def wrap_scans(model: nn.Module) -> Callable[[], None]:
     return undo
 
 
-def _places(model: nn.Module) -> Iterator[tuple[Any, str]]:
+def _scan_functions(model: nn.Module) -> Iterator[tuple[Any, str]]:
     for module in map(sys.modules.get, sorted({type(layer).__module__ for layer in model.modules()})):
         yield from ((module, name) for name in (CONVOLUTION, *SCANS) if getattr(module, name, None) is not None)
 
 
 def _in_torch(function: Function) -> Function:
-    """The function as the family wrote it, under the layers that swap kernels in for it."""
+    """Return the plain torch function, without the wrappers that replace it by a kernel."""
     if isinstance(function, nn.Module):
         function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
     return inspect.unwrap(function)

@@ -17,16 +17,23 @@ _TOLERANCE = 5e-2  # these kernels multiply in bf16 or TF32 whatever they are gi
 
 
 def is_installed(scan: Scan) -> bool:
+    """Return whether the package with this scan's CUDA kernel is installed."""
     return importlib.util.find_spec(scan.kind.package) is not None
 
 
 def row_scan_fault(rows: RowScan, dtype: torch.dtype) -> str | None:
-    """A kernel may run forward and refuse its backward pass, as fla's does on Hopper with some versions of Triton."""
+    """Return how a scan's kernel is wrong on a plain row, or None.
+
+    A kernel may run forward and refuse its backward pass, as fla's does on Hopper with some versions of Triton.
+    """
     return rows.seen and scan_fault(rows.scan, *rows.seen, dtype, as_row=True)
 
 
 def scan_fault(scan: Scan, seen: Arguments, length: int, dtype: torch.dtype, as_row: bool = False) -> str | None:
-    """`seen` is a call on a row of `length` tokens. They are drawn from again, to fill a larger tree or row."""
+    """Return how a scan's kernel differs from the plain function, in output or gradient, or None if they agree.
+
+    `seen` is a real call on a row of `length` tokens. Its tokens are resampled to fill a larger tree or row.
+    """
     tree = Tree([np.repeat([0, 1 + number], [_PROMPT, size]) for number, size in enumerate(_ANSWERS)])
     drawn = np.random.default_rng(0).integers(0, length, len(tree))
     leaves, structure = pytree.tree_flatten(seen)
