@@ -22,6 +22,7 @@ from receiving import GlooCommunicator
 from transformers import AutoModelForCausalLM
 
 import preftune
+from preftune.core.console import log
 from preftune.core.errors import InputError
 from preftune.core.tensors import to_local
 from preftune.core.types import Needs
@@ -81,6 +82,12 @@ def engine(out, model, parallel, dtype="float32", loaded=False, opaque_head=Fals
 def train(**settings):
     preftune.train(**settings)
     return {}
+
+
+def train_and_log(call="train", **settings):
+    with mock.patch.object(log, "info") as info:
+        getattr(preftune, call)(**settings)
+    return {"log": "\n".join(str(one.args[0]) for one in info.call_args_list)}
 
 
 def own_loop(out, **sections):
