@@ -159,7 +159,7 @@ def check(
     dump: PathLike | None = None,
     **sections: Any,
 ) -> dict[str, Any]:
-    """How the data reads and what is wrong with it, as `preftune check --json` gives it. Loads no weights."""
+    """Audit the data, and return what `preftune check --json` prints. It loads no weights."""
     return _check.check(
         *parse_arguments(config, model, data, tokenizer, sections), None if dump is None else Path(dump)
     )
@@ -176,7 +176,10 @@ def plan(
     gpus: int = 1,
     **sections: Any,
 ) -> dict[str, Any]:
-    """What a run will take, as `preftune plan --json` gives it. Loads no weights. A bare `gpu_memory` is in GB."""
+    """Estimate a run's memory and time, and return what `preftune plan --json` prints.
+
+    It loads no weights. A `gpu_memory` without a unit is in GB.
+    """
     return _plan.plan(*parse_arguments(config, model, data, tokenizer, sections), gpu, gpu_memory, gpus)
 
 
@@ -232,7 +235,9 @@ def export(
 
 
 def convert(file: PathLike, **sections: Any) -> str:
-    """A TRL, LLaMA-Factory, Axolotl or ms-swift config file as ours, in YAML. `sections` beat what it says.
+    """Convert a TRL, LLaMA-Factory, Axolotl or ms-swift config file, and return preftune's config as YAML.
+
+    `sections` override what the file says.
 
     The comments at the top name each key that has no equivalent.
     """

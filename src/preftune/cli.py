@@ -301,6 +301,7 @@ def _result(value: object) -> None:
 
 
 def main() -> None:
+    """Run the command line. An expected error is printed without a traceback."""
     if "torch" not in sys.modules:
         tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):

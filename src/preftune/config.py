@@ -34,6 +34,8 @@ _JUDGING = TakenBy(Command.ONLINE | Command.ROUNDS | Command.SAMPLE | Command.EV
 
 
 class Config(Section):
+    """All settings of a command, by section."""
+
     version: Literal[1] = 1
     """The version of this format."""
     out: Annotated[str | None, TakenBy(Command.RUNS | Command.SAMPLE)] = None
@@ -81,7 +83,7 @@ def load_config(
     settings: Mapping[str, Any] | None = None,
     overrides: Sequence[str] = (),
 ) -> Config:
-    """Later beats earlier: the defaults, the file, `settings` by section, then KEY=VALUE overrides."""
+    """Build a config from the defaults, the file, `settings` and KEY=VALUE overrides. Later ones beat earlier."""
     file = None if file is None else Path(file).expanduser()
     values = {} if file is None else _expanded(read_yaml(file))
     if isinstance(values.get("version"), int) and values["version"] > 1:
@@ -99,7 +101,7 @@ def load_config(
 
 
 def with_settings(values: Mapping[str, Any], settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """A copy of a file's `values`, under `settings` by section and then KEY=VALUE overrides. Not yet checked."""
+    """Return a copy of a file's `values` with `settings` and then the overrides applied. It is not validated."""
     values = _expanded(values)
     _update(values, settings)
     for override in overrides:
@@ -108,7 +110,10 @@ def with_settings(values: Mapping[str, Any], settings: Mapping[str, Any], overri
 
 
 def load_run_config(file: Path, settings: Mapping[str, Any] | None = None, overrides: Sequence[str] = ()) -> Config:
-    """A run folder's config, to load its model. The folder may be a stranger's, so its opt-ins do not count."""
+    """Load a run folder's config, and refuse its opt-ins to run code unless the caller repeats them.
+
+    The folder may come from a stranger.
+    """
     config, asked = load_config(file, settings, overrides), load_config(None, settings, overrides).model
     for key in CODE_OPT_INS:
         if (value := getattr(config.model, key)) and not getattr(asked, key):
@@ -135,7 +140,7 @@ def _expanded(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy, with paths as text."""
+    """Return a copy of nested values, with paths turned into text."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -196,7 +201,7 @@ def _slot(holder: Any, part: str, parents: Sequence[str]) -> str | int:
 
 
 def _holds_text(path: Sequence[str]) -> bool:
-    """Whether a key takes only text, so that a folder named `007` or `true` keeps its name."""
+    """Return whether a key takes only text, so that a folder named `007` or `true` keeps its name."""
     annotation: Any = Config
     for part in path:
         section = next(sections_in(annotation), None)

@@ -74,6 +74,7 @@ def test_the_modelfile_has_the_template_of_training_as_text(system):
     chat = [{"role": "system", "content": system}] * bool(system) + chat
     expected = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     assert rendered(go_template(tokenizer), system, turns) == expected
+    assert rendered(go_template(tokenizer), system, turns[:2]) == expected[: expected.index("Hello") + len("Hello")]
     written = modelfile("m.gguf", tokenizer, [tokenizer.eos_token_id])
     assert (written.count('"""'), written.count("\nFROM"), written.splitlines()[-1]) == (2, 0, 'PARAMETER stop "</s>"')
 

@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 @closing_environments()
 def plan(config: Config, objects: InMemory, gpu: str | None, memory: str | float | None, gpus: int) -> dict[str, Any]:
-    """With neither `gpu` nor `memory`, it plans for this machine."""
+    """Return a run's estimated memory and time. With neither `gpu` nor `memory`, it plans for this machine."""
     config = checked_settings(config, objects)
     objective = build_objective(config.objective)
     if isinstance(gpus, bool) or not isinstance(gpus, int) or gpus < 1:
@@ -112,14 +112,19 @@ def _idle(found: Plan, batch_size: int) -> str | None:
 
 
 def plan_lines(result: dict[str, Any]) -> list[str]:
+    """Format the result of `plan` as lines for the terminal."""
     device = result["device"]
-    where = f"{device['count']} x " * (device["count"] > 1) + f"{device['name']} ({_gb(device['memory_bytes'])})"
+    where = (
+        f"{device['count']} x " if device["count"] > 1 else ""
+    ) + f"{device['name']} ({_gb(device['memory_bytes'])})"
+    if device["name"] == "machine":
+        where = f"this {where}"
     lines = [
-        f"It {'fits' if result['fits'] else 'does not fit'} on {'this ' * (device['name'] == 'machine')}{where}.",
-        f"Peak memory: about {_gb(result['memory_bytes'])}{' on each' * (device['count'] > 1)}, "
+        f"It {'fits' if result['fits'] else 'does not fit'} on {where}.",
+        f"Peak memory: about {_gb(result['memory_bytes'])}{' on each' if device['count'] > 1 else ''}, "
         f"where {_gb(device['usable_bytes'])} is safe to use",
         *(f"  {name:<12}{_gb(size):>9}" for name, size in result["memory_parts"].items()),
-        f"Work: {result['steps']:,} step{'s' * (result['steps'] > 1)}, {result['tokens']:,} tokens",
+        f"Work: {result['steps']:,} step{'s' if result['steps'] > 1 else ''}, {result['tokens']:,} tokens",
         *_sharing_lines(result["sharing"], device["count"]),
         *_sampling_lines(result),
         "Time: " + (" to ".join(map(_duration, result["seconds"])) if result["seconds"] else "name a --gpu to see it"),
@@ -137,7 +142,7 @@ def _sharing_lines(sharing: dict[str, Any], processes: int) -> list[str]:
     computed, separate, prefix = sharing["computed"], sharing["separate"], sharing["prefix"]
     line = f"Sharing: a typical step computes {computed:,} tokens, where its sequences hold {separate:,}."
     if prefix and not sharing["cannot_carry"]:
-        line += f" A shared prefix of {prefix:,} tokens is computed once{' in each process' * (processes > 1)}."
+        line += f" A shared prefix of {prefix:,} tokens is computed once{' in each process' if processes > 1 else ''}."
     elif prefix and computed > 1.1 * sharing["distinct"]:
         line += (
             f" Each pack computes a shared prefix of {prefix:,} tokens again, because {sharing['cannot_carry']}."
@@ -152,7 +157,8 @@ def _sampling_lines(result: dict[str, Any]) -> list[str]:
         engine, waves = "vLLM" if sampling["engine"] == "vllm" else "the built-in decoder", sampling["waves"]
         lines.append(
             f"Sampling: {sampling['answers']:,} answers a step with {engine}, {sampling['rows']:,} at a time"
-            f"{' on each copy of the model' * (sampling['copies'] > 1)}, in {waves:,} wave{'s' * (waves > 1)}, "
+            f"{' on each copy of the model' if sampling['copies'] > 1 else ''}, "
+            f"in {waves:,} wave{'s' if waves > 1 else ''}, "
             f"with a cache of {_gb(sampling['cache_bytes'])} if all reach their limit"
         )
     return lines + ([result["idle"]] if result["idle"] else [])

@@ -48,7 +48,7 @@ def report(runs: Sequence[Path], out: Path | None) -> Path:
 
 
 def _of_job(folder: JobFolder, out: Path | None) -> Path:
-    """The job keeps its own page up to date."""
+    """Return the report that a job has already written, copied to `out` if that is given."""
     page = folder.path / REPORT
     if not page.exists():
         raise InputError(f"{folder.path} has no report yet. Repeat its command with --resume.")
@@ -62,7 +62,7 @@ def _of_job(folder: JobFolder, out: Path | None) -> Path:
 
 
 def _target(out: Path) -> Path:
-    """A new file, or an earlier report."""
+    """Return the file to write, and raise `InputError` if it exists and is not an earlier report."""
     target = followed(out)
     if target.is_dir():
         raise InputError(f"{out} is a folder. Name a file with --out, such as {out / REPORT}.")

@@ -69,7 +69,7 @@ def _set_paths(draft: Draft, key: str, paths: list[str]) -> None:
 
 
 def _mixture(draft: Draft) -> list[str]:
-    """The alignment handbook's `dataset_mixture`, or its older `dataset_mixer`."""
+    """Convert the alignment handbook's `dataset_mixture`, or its older `dataset_mixer`."""
     mixture = draft.take("dataset_mixture dataset_mixer")
     if mixture is None:
         return []
@@ -112,7 +112,7 @@ def _paths(draft: Draft, names: str) -> list[str]:
 
 
 def _entry(draft: Draft, key: str, entry: dict[Any, Any]) -> list[str]:
-    """One of a list of datasets, in Axolotl, TRL or the alignment handbook."""
+    """Convert one entry in a list of datasets, from Axolotl, TRL or the alignment handbook."""
     rest = {str(name): value for name, value in entry.items() if value is not None}
     path, files = str(rest.pop("path")), rest.get("data_files")
     paths = [path]
@@ -172,7 +172,7 @@ def _shared(draft: Draft, key: str, ours: str, value: Any) -> None:
 
 
 def _registered(draft: Draft, key: str, name: str) -> list[str]:
-    """LLaMA-Factory names a dataset by its entry in `dataset_info.json`."""
+    """Look up a LLaMA-Factory dataset in its `dataset_info.json`, and return its paths."""
     folder = Path(draft.word("dataset_dir") or "data")
     for base in (Path(), *draft.file.resolve().parents):
         try:
@@ -194,7 +194,7 @@ def _registered(draft: Draft, key: str, name: str) -> list[str]:
 
 
 def _swift_path(draft: Draft, key: str, name: str, alone: bool) -> str:
-    """ms-swift writes `HF::name:subset#rows`."""
+    """Parse ms-swift's `HF::name:subset#rows`, and return the dataset's path."""
     path, _, rows = re.sub(r"^(HF|MS)::", "", name, flags=re.IGNORECASE).partition("#")
     if rows.isdecimal() and alone and key == "dataset":
         draft.set("data.limit", int(rows))

@@ -20,7 +20,7 @@ class Draft:
     """Our config while it is being filled in, with a record of which of the file's keys have been read."""
 
     def __init__(self, file: Path, trainer: Trainer, theirs: dict[str, Any], asked: dict[str, Any]) -> None:
-        """`asked` holds the user's own settings, which beat the file's."""
+        """Start an empty config. `asked` holds the user's own settings, which override the file's."""
         self.file, self.trainer, self._asked = file, trainer, asked
         self.defaults = dict(trainer.defaults)  # a method may have its own
         self.nulls = {key for key, value in theirs.items() if value is None}

@@ -68,8 +68,8 @@ def find_method(draft: Draft, losses: list[str]) -> str:
 
 def named_methods(draft: Draft) -> set[str]:
     """Return the methods that the file's path and its output_dir mention."""
-    places = (draft.file.stem, draft.file.absolute().parent.name, draft.theirs.get("output_dir", ""))
-    found = _NAMED.findall(" ".join(map(str, places)).lower())
+    names = (draft.file.stem, draft.file.absolute().parent.name, draft.theirs.get("output_dir", ""))
+    found = _NAMED.findall(" ".join(map(str, names)).lower())
     return {"online_dpo" if name.startswith("online") else name for name in found}
 
 

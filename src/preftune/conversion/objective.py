@@ -139,13 +139,13 @@ def _offer(draft: Draft, entries: list[dict[str, Any]], parameter: str, value: A
 
 
 def _differs(entries: list[dict[str, Any]], parameter: str) -> bool:
-    """Whether an entry's default is not the neutral value, as with CPO's `sft_weight`."""
+    """Return whether any entry's default for a parameter is not the neutral value, as with CPO's `sft_weight`."""
     neutral = _NEUTRAL[parameter]
     return any(getattr(BUILTINS[entry["name"]](), parameter, neutral) != neutral for entry in entries)
 
 
 def _llama_factory_terms(draft: Draft, entries: list[dict[str, Any]]) -> None:
-    """Its NLL is a mean over answers, and its BCO term takes a share of the loss."""
+    """Add LLaMA-Factory's extra terms: an NLL that is a mean over answers, and a share of BCO."""
     first, nll = entries[0], draft.number("pref_ftx") or 0
     if first["name"] == "orpo":
         nll += 1

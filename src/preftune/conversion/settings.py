@@ -128,7 +128,7 @@ def _adapter(draft: Draft) -> None:
 
 
 def _dropout(draft: Draft) -> None:
-    """`disable_dropout` reaches the adapter too, and most trainers of preferences have it on."""
+    """Convert the adapter's dropout. `disable_dropout` turns that off too, and most preference trainers set it."""
     entry = draft.ours["objective"]
     name = entry["name"] if isinstance(entry, dict) else ""
     usually_applies = name == "sft" or name in PRESETS or (name == "reward_model" and draft.trainer is LLAMA_FACTORY)
@@ -205,8 +205,8 @@ def _optimiser(draft: Draft) -> None:
 
 
 def _interval(draft: Draft, kind: str, ours: str) -> None:
-    """How often to validate (`eval`) or to `save`."""
-    strategy = draft.word(f"{kind}_strategy" + " evaluation_strategy" * (kind == "eval"))
+    """Convert how often to validate (`eval`) or to `save`."""
+    strategy = draft.word(f"{kind}_strategy" + (" evaluation_strategy" if kind == "eval" else ""))
     if strategy in ("no", "False"):
         if kind == "save":
             draft.set("checkpoint.keep_last", 0)

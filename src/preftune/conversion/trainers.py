@@ -13,7 +13,7 @@ from preftune.core.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
-    """Another trainer: the keys that its configs are known by, and its defaults."""
+    """Describes another training library: the keys that identify its configs, and its defaults."""
 
     name: str
     model_key: str

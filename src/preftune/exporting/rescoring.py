@@ -46,7 +46,7 @@ _BATCH_SIZE = 32
 
 @dataclass
 class _GainLeft(Evaluator):
-    """Scores the examples as they will be served, and sets that gain against the one of the exact weights."""
+    """Scores the examples with the exported weights, and compares their gain with that of the exact weights."""
 
     batches: list[list[Example]]
     exact: list[TokenLogps]  # the start's, and the tuned model's

@@ -82,7 +82,7 @@ def write_weights(
 
 
 def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource:
-    """The model at `path`, or else the one that the run started from, in the class that the run trained."""
+    """Look up the model at `path`, or else the run's starting model, with the class that the run trained."""
 
     record = folder.record()
     if path is None:
@@ -102,14 +102,14 @@ def _source(folder: RunFolder, config: Config, path: Path | None) -> ModelSource
 
 
 def _spec(source: ModelSource, lora: LoraConfig, merge: bool) -> ModelSpec:
-    """An adapter is merged into the base that it was trained on, with any error that quantising gave that."""
+    """Return how to load the model for export. To merge an adapter, the base is quantised as it was in training."""
 
     lora = lora if merge else lora.model_copy(update={"quantize": None})
     return ModelSpec(source, lora, torch.device("cpu"), Precision(), for_merging=merge)
 
 
 def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint, merge: bool) -> Any:
-    """The model in fp32."""
+    """Load a checkpoint as a model in fp32."""
 
     adapter = folder.record()["adapter"]
     # A fully tuned checkpoint holds every weight, so it needs only the config that the run kept.
@@ -132,7 +132,7 @@ def _from_checkpoint(folder: RunFolder, config: Config, checkpoint: Checkpoint, 
 
 
 def _from_result(folder: RunFolder, config: Config, merge: bool) -> Any:
-    """A finished run's result, in fp32."""
+    """Load a finished run's model in fp32."""
 
     if damage := model_damage(folder):
         raise InputError(f"{folder.model} is damaged: {damage}. The run has no checkpoint, so train it again.")

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def refuse(said: str, force: bool) -> None:
+    """Raise `InputError` with this objection to an export or, with `force`, only warn of it."""
     if not force:
         raise InputError(f"{said} To export it all the same, add --force.")
     log.warning(said)

@@ -31,6 +31,7 @@ _FINGERPRINTED = {
 
 @contextmanager
 def claimed(folder: OutFolder, resume: bool, interruption: Interruption) -> Iterator[None]:
+    """Lock the folder and listen for signals within this context."""
     world.on_main(folder.lock)
     try:
         world.on_main(lambda: folder.check_usable(resume))  # another process may have come and gone meanwhile
@@ -42,6 +43,7 @@ def claimed(folder: OutFolder, resume: bool, interruption: Interruption) -> Iter
 
 @contextmanager
 def failure_recorded(update_record: Callable[..., object]) -> Iterator[None]:
+    """Record any error that ends this context as the run's failure, and raise it again."""
     try:
         yield
     except BaseException as error:
@@ -51,7 +53,7 @@ def failure_recorded(update_record: Callable[..., object]) -> Iterator[None]:
 
 
 def check_unchanged(folder: OutFolder, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Each has fingerprints by name, and `settings`."""
+    """Raise `InputError` if the fingerprints or the `settings` in `now` differ from those in `then`."""
     changes = [f"{what} changed" for key, what in _FINGERPRINTED.items() if key in then and then[key] != now.get(key)]
     if changes := changes + list(differences(then["settings"], json.loads(json.dumps(now["settings"])))):
         raise InputError(
@@ -61,7 +63,7 @@ def check_unchanged(folder: OutFolder, then: Mapping[str, Any], now: Mapping[str
 
 
 def differences(before: Any, now: Any, key: str = "") -> Iterator[str]:
-    """Keys that only a later release knows are no difference."""
+    """Yield a description of each setting that has changed. Keys that `before` lacks are not compared."""
     if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         before, now = dict(enumerate(before)), dict(enumerate(now))
     if isinstance(before, dict) and isinstance(now, dict):
@@ -74,7 +76,7 @@ def differences(before: Any, now: Any, key: str = "") -> Iterator[str]:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """For a dry run, since the real one says it all again."""
+    """Hide warnings within this context. It is for a dry run, since the real run repeats them."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:

@@ -38,7 +38,7 @@ def write_card(folder: RunFolder, out: Path, step: int, verdicts: Sequence[Verdi
     validation = [line for line in folder.metrics() if line["split"] == "val" and line["step"] == step]
     if validation:
         facts["validation"] = {key: value for key, value in validation[0].items() if "time" not in key}
-    kind = "reward " * record.get("reward_model", False) + ("adapter" if adapter else "model")
+    kind = ("reward " if record.get("reward_model") else "") + ("adapter" if adapter else "model")
     verdict = "\n".join(map(_verdict, verdicts)) or "These weights have not been judged.\n"
     verdict += _as_exported(out / "rescoring.json")
     write_atomically(
@@ -87,7 +87,7 @@ def _as_exported(file: Path) -> str:
 
 
 def _table(checks: Mapping[str, Any]) -> str:
-    """A check's note is left out, since it may name a file."""
+    """Return the checks as a Markdown table. Their notes are left out, since those may name the user's files."""
     table = [["Check", "Measure", "Before", "After", "Change (95% interval)", "Finding"], ["---"] * len(_COLUMNS)]
     for row in check_rows(checks):
         if not row["change"]:
@@ -97,5 +97,5 @@ def _table(checks: Mapping[str, Any]) -> str:
 
 
 def _plain(text: str) -> str:
-    """As entities, so that no name is read as Markdown or HTML."""
+    """Escape text with HTML entities, so that no name is read as Markdown or HTML."""
     return re.sub(r"[^A-Za-z0-9 .,:()+%-]", lambda found: f"&#{ord(found[0])};", str(text))

@@ -30,11 +30,11 @@ _GENERATION = "generation_config.json"
 
 
 class WriteError(RunError):
-    """A model folder could not be written. The caller knows what to do about it."""
+    """Raised when a model folder cannot be written. The caller adds what to do about it."""
 
 
 def rounding_of(record: dict[str, Any], dtype: torch.dtype | None = None) -> Rounding:
-    """For a run's weights: to `dtype`, or else to that of the model which it started from."""
+    """Return how to round a run's weights for saving: to `dtype`, or else to the starting model's dtype."""
     source, compute = (getattr(torch, record[key]) for key in ("source_dtype", "precision"))
     return Rounding.of(dtype or source, source=source, compute=compute, seed=record["fingerprints"]["model"])
 
@@ -42,7 +42,7 @@ def rounding_of(record: dict[str, Any], dtype: torch.dtype | None = None) -> Rou
 def save_base_files(
     base_files: Path, model: Any, tokenizer: Any, source: ModelSource, template: str | None, stops: set[int]
 ) -> None:
-    """All but the weights, so that a checkpoint can be exported after its starting model has gone.
+    """Save the model's files except its weights, so that an export does not need the starting model.
 
     The result lists `stops`, so that it stops where its answers were trained to end.
     """
@@ -65,7 +65,10 @@ def save_base_files(
 
 
 def _share_like(ordinary: Path) -> None:
-    """safetensors writes files that only their owner can read, and a server often runs as another user."""
+    """Give the weight files the permissions of an ordinary file.
+
+    safetensors writes files that only their owner can read, and a server often runs as another user.
+    """
     for file in ordinary.parent.glob("*.safetensors"):
         with suppress(PermissionError):  # some mounts have no modes
             shutil.copymode(ordinary, file)
@@ -125,7 +128,7 @@ def write_model_folder(
 
 
 def _note_source_dtype(model: Path, source: str) -> None:
-    """So that a run which starts from exact weights saves its result as the first one did."""
+    """Record the original dtype beside fp32 weights, so that a run that starts from them saves in it too."""
     is_exact = json.loads((model / "config.json").read_bytes()).get("dtype") == "float32"
     for name in ("bf16", "fp16"):
         if is_exact and source == dtype_name(DTYPES[name]):
@@ -133,13 +136,13 @@ def _note_source_dtype(model: Path, source: str) -> None:
 
 
 def model_files(model: Path) -> dict[str, str | None]:
-    """Each file's name, with a digest where it holds weights. A user may well edit the others."""
+    """Return the model folder's file names, with a digest for each file of weights. Users may edit the others."""
     files = (path for path in sorted(model.iterdir()) if path.is_file() and path.name != "README.md")
     return {path.name: file_digest(path) if path.suffix == ".safetensors" else None for path in files}
 
 
 def model_damage(folder: RunFolder) -> str | None:
-    """What is wrong with a run's `model/`, if anything. The first release recorded no list of its files."""
+    """Return what is wrong with a run's `model/`, or None. Runs of the first release have no list of its files."""
     if not any(folder.model.glob("*.safetensors")):
         return "it holds no weights"
     present = (*folder.model.iterdir(), *(folder.base_files / "tokenizer").glob("*.json"))

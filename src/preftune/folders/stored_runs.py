@@ -11,6 +11,7 @@ from preftune.models.source import ModelSource
 
 
 def record_entries(source: ModelSource) -> dict[str, Any]:
+    """Return the facts about a model that a run must store to load it in the same way later."""
     return {
         "own_class": source.own_class,
         "lora_modules": source.lora_modules,
@@ -19,6 +20,7 @@ def record_entries(source: ModelSource) -> dict[str, Any]:
 
 
 def as_recorded(source: ModelSource, record: dict[str, Any]) -> ModelSource:
+    """Return the source with the facts that `record_entries` stored, or with those that an older run implies."""
     if "stop_tokens" not in record:
         record = _entries_of_earlier_release(source, record)
     return replace(

@@ -15,6 +15,7 @@ _MARK = "Preftune{}Mark"
 
 
 def modelfile(gguf_name: str, tokenizer: Any, stops: Collection[int]) -> str:
+    """Return the text of an Ollama Modelfile for a GGUF file, with the training's chat template and stop tokens."""
     lines = [f"FROM ./{gguf_name}"]
     if (template := go_template(tokenizer) if tokenizer.chat_template else "{{ .Prompt }}") is None:
         log.warning(
@@ -30,6 +31,7 @@ def modelfile(gguf_name: str, tokenizer: Any, stops: Collection[int]) -> str:
 
 
 def go_template(tokenizer: Any) -> str | None:
+    """Translate the chat template into Ollama's Go syntax, or return None if it is no plain series of turns."""
     alone, chat = _between(tokenizer, "user"), _between(tokenizer, "user", "assistant", "user")
     if alone is None or chat is None or (alone[0], alone[1]) != (chat[0], chat[3]):
         return None
@@ -37,8 +39,10 @@ def go_template(tokenizer: Any) -> str | None:
     if system := _between(tokenizer, "system", "user"):
         before, after, _ = map(_literal, system)
         opening = f"{{{{ if .System }}}}{before}{{{{ .System }}}}{after}{{{{ else }}}}{opening}{{{{ end }}}}"
+    is_last = "{{ if eq (len (slice $.Messages $i)) 1 }}"
+    # Ollama continues a chat that ends with the assistant's words, so that turn stays open.
+    to_question = f"{is_last}{{{{ else }}}}{to_question}{{{{ end }}}}"
     if to_answer != to_last_answer:  # as where only the last answer opens with a thought
-        is_last = "{{ if eq (len (slice $.Messages $i)) 1 }}"
         to_answer = f"{is_last}{to_last_answer}{{{{ else }}}}{to_answer}{{{{ end }}}}"
     return (
         f'{opening}{{{{ range $i, $_ := .Messages }}}}{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{to_answer}'
@@ -47,23 +51,22 @@ def go_template(tokenizer: Any) -> str | None:
 
 
 def _between(tokenizer: Any, *roles: str) -> list[str] | None:
-    """What the template writes around turns of these roles. None where it refuses, drops or reorders them."""
-    marks = [_MARK.format(place) for place in range(len(roles))]
+    """Return the texts that the template writes around turns of these roles, or None if it alters the turns."""
+    marks = [_MARK.format(index) for index in range(len(roles))]
     chat = [{"role": role, "content": mark} for role, mark in zip(roles, marks, strict=True)]
     try:
         text = str(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
     except (TemplateError, TypeError, ValueError):
         return None
-    if tokenizer.bos_token and BatchTokenizer(tokenizer).start[:1] == [
-        tokenizer.bos_token_id
-    ]:  # Ollama then adds it too
+    # Ollama adds a leading BOS token itself.
+    if tokenizer.bos_token and BatchTokenizer(tokenizer).start[:1] == [tokenizer.bos_token_id]:
         text = text.removeprefix(tokenizer.bos_token)
     pattern = _MARK.format(r"\d")
     return re.split(pattern, text) if re.findall(pattern, text) == marks else None
 
 
 def _literal(text: str) -> str:
-    """Text that could open an action or close the Modelfile's quotes becomes a Go string, with both escaped."""
+    """Escape text for a Go template inside a Modelfile, if it has braces, quotes or carriage returns."""
     if not re.search(r'[{}"\r]', text):
         return text
     escaped = re.sub(r'[{}"\\\x00-\x1f]', lambda found: f"\\x{ord(found[0]):02x}", text)

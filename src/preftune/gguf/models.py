@@ -25,7 +25,10 @@ _LEAST_CONTEXT, _ROOM_TO_ANSWER = 2048, 512
 
 
 def staging_dtype(kind: str, source: torch.dtype) -> str:
-    """Of the folder that is converted. Floats are rounded by us, since rounding to nearest would lose the update."""
+    """Return the dtype of the Hugging Face folder that llama.cpp converts.
+
+    For float types we round the weights ourselves, since llama.cpp's rounding to nearest would lose the update.
+    """
     return FLOATS.get(kind) or next((name for name, dtype in DTYPES.items() if dtype == source), "fp32")
 
 
@@ -38,7 +41,7 @@ def converted(
     quantize: Any = None,
     within: Path | None = None,
 ) -> Iterator[Path]:
-    """A temporary GGUF file of a model. `quantize` is how a run held it under its adapter."""
+    """Convert a model to a temporary GGUF file, and yield its path. `quantize` is how a run held an adapter's base."""
     dtype = staging_dtype(kind, source.result_dtype)
     with tempfile.TemporaryDirectory(prefix="preftune-", dir=within) as scratch:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
@@ -62,6 +65,6 @@ def context_for(source: ModelSource, examples: Sequence[Example], max_tokens: in
 
 @contextmanager
 def served(file: Path, context: int) -> Iterator[dict[str, Any]]:
-    """Serve the file, and give the `sample` keys that reach it."""
+    """Serve the file within this context, and yield the `sample` settings that reach the server."""
     with serving(file, context, torch.get_num_threads()) as address:
         yield {"server": address, "server_model": file.name, "concurrency": SLOTS}

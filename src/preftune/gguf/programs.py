@@ -33,7 +33,7 @@ _STARTING_SECONDS, _STOPPING_SECONDS = 1800, 10
 
 
 def gguf_type(dtype: str) -> str | None:
-    """llama.cpp's name for a `--dtype` that looks like one of its types."""
+    """Return llama.cpp's name for a `--dtype`, or None if it does not look like a GGUF type."""
     name = dtype.lower()
     return name.removeprefix("gguf-") if re.fullmatch(r"gguf-\w+|(i?q|tq|mxfp|nvfp)\d\w*", name) else None
 
@@ -54,11 +54,14 @@ def _program(name: str) -> str:
 
 @dataclass(frozen=True)
 class Converter:
+    """Runs llama.cpp's converter and quantiser."""
+
     script: str
     quantizer: str
 
     @classmethod
     def find(cls) -> Converter:
+        """Look for llama.cpp's programs, and raise `InputError` if they or their Python packages are missing."""
         found = cls(_program(_CONVERTER), _program("llama-quantize"))
         if not all(map(importlib.util.find_spec, ("gguf", "sentencepiece"))):
             raise InputError(
@@ -68,7 +71,7 @@ class Converter:
 
     @cached_property
     def types(self) -> dict[str, int]:
-        """With the numbers that a file's header has for them."""
+        """Return the types that the quantiser offers, each with the number that a GGUF header has for it."""
         said = subprocess.run([self.quantizer, "--help"], capture_output=True, text=True, errors="replace", check=False)
         listed = re.findall(r"^ *(\d+) +or +(\w+) *:", said.stdout + said.stderr, re.MULTILINE)
         if not listed:
@@ -76,6 +79,7 @@ class Converter:
         return {name.lower(): int(number) for number, name in listed}
 
     def check_type(self, kind: str) -> None:
+        """Raise `InputError` if llama.cpp lacks this type, or needs an importance matrix for it."""
         if kind in _NEED_IMPORTANCES:
             raise InputError(
                 f"{kind} needs an importance matrix. Export with --dtype gguf-f16, run llama-imatrix and "
@@ -85,6 +89,7 @@ class Converter:
             raise InputError(f"--dtype: llama.cpp has no type {kind}. {did_you_mean(kind, self.types)}")
 
     def type_of(self, file: Path) -> str:
+        """Read a GGUF file's type from its header."""
         from gguf import GGUFReader
 
         try:
@@ -94,7 +99,10 @@ class Converter:
             raise InputError(f"{file} is no GGUF file of a type that llama.cpp knows. Export it again.") from None
 
     def convert(self, model: Path, dtype: str, kind: str, out: Path, other_stops: Collection[int] = ()) -> None:
-        """`model` is a Hugging Face folder in `dtype`. `other_stops` end an answer, beside its tokenizer's own."""
+        """Convert a Hugging Face folder in `dtype` to a GGUF file of type `kind`.
+
+        `other_stops` are tokens that end an answer, beside the tokenizer's own.
+        """
         log.info(f"Converting to {kind} with llama.cpp.")
         whole, outtype = out.with_suffix(".unquantized"), {ours: theirs for theirs, ours in FLOATS.items()}[dtype]
         stops = [
@@ -124,12 +132,13 @@ def _last_line(text: str) -> str:
 
 
 def find_server() -> str:
+    """Return the path of llama-server, or raise `InputError`."""
     return _program("llama-server")
 
 
 @contextmanager
 def serving(file: Path, context: int, threads: int) -> Iterator[str]:
-    """The address of a server of this file, on the loopback, with room for `context` tokens in each request."""
+    """Start llama-server on the loopback, with `context` tokens for each request, and yield its address."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

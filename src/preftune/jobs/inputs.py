@@ -50,7 +50,7 @@ class Job:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The fingerprints and settings that must stay as they are for the job's parts to belong together."""
+        """Return the fingerprints and settings that must not change when the job is resumed."""
         data = {"prompts": self.prompts.corpus.fingerprint, "held_out": self.held_out.corpus.fingerprint}
         data |= {"columns": self.prompts.columns_digest + self.held_out.columns_digest}
         data |= {"model": self.start.fingerprint}
@@ -63,7 +63,7 @@ class Job:
 
     @property
     def start_path(self) -> str | None:
-        """The path of the starting model, which for a loaded one is its copy in the job's folder."""
+        """Return the starting model's path. A model passed from Python has a copy in the job's folder."""
         return str(self.folder.start) if self.start.loaded is not None else self.config.model.path
 
     def config_of(self, run: RunFolder, rows: Path) -> Config:

@@ -18,7 +18,7 @@ def check_settings(command: Command, config: Config, objects: InMemory) -> None:
         raise InputError(f"{name} plays no episodes. Use `preftune train`, with objective.name=dpo if you like.")
     if config.checkpoint.keep_best or (config.eval.stop and config.eval.stop.split == "val"):
         raise InputError(f"There are no validation pairs in {name}. Remove checkpoint.keep_best and eval.stop.split.")
-    idle = idle_keys(config, command) + ["eval.test_data"] * (objects.test_rows is not None)
+    idle = idle_keys(config, command) + (["eval.test_data"] if objects.test_rows is not None else [])
     if idle and idle[0].startswith("eval."):
         raise InputError(
             f"{idle[0]} has no effect on {name}, where every held-out prompt is answered under the `sample` "

@@ -92,7 +92,7 @@ def _best_first(
 
 
 def _repays(plan: Plan, settings: ModelConfig) -> bool:
-    """Whether compiling shortens the run. Tensor and context parallelism break a block's graph, so gain less."""
+    """Return whether compiling would shorten the run. Tensor and context parallelism gain too little from it."""
     dims = plan.workload.dims
     if not plan.workload.model.has_blocks:
         return False

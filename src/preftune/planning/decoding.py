@@ -13,7 +13,7 @@ _NEARLY_FREE_ROWS = 32
 
 @dataclass(frozen=True)
 class Decoding:
-    """One copy of the model's share of a step, if every answer reaches its limit."""
+    """How one copy of the model decodes its share of a step's answers, if every answer reaches its limit."""
 
     engine: str  # builtin or vllm
     copies: int  # of the model, over all devices
@@ -27,7 +27,7 @@ class Decoding:
     def of(
         cls, size: SamplingSize, engine: str, copies: int, token_bytes: float, budget: float, most_rows: int
     ) -> Decoding:
-        """Fit as many rows as `budget` bytes of cache allow. One row is decoded in any case."""
+        """Work out how many answers fit into `budget` bytes of cache at a time. At least one is always decoded."""
 
         def cache_bytes(rows: int) -> int:
             prompts = -(-rows // size.answers)

@@ -99,6 +99,7 @@ class Plan:
 
     @property
     def kept_chunks(self) -> int:
+        """Return how many chunks of logits are kept for the backward pass."""
         if self.keep_logits:
             return -(-self.pack_tokens // self._chunk_rows)
         return KEPT_CHUNKS.get(self.workload.hardware.kind, KEPT_CHUNKS_ON_GPU)
@@ -111,10 +112,12 @@ class Plan:
 
     @property
     def memory_bytes(self) -> int:
+        """Return the estimated peak memory on each device."""
         return int(sum(self.memory().values()))
 
     @property
     def fits(self) -> bool:
+        """Return whether the peak memory is within what is safe to use."""
         return self.memory_bytes <= self.workload.hardware.usable
 
     def memory(self) -> dict[str, float]:
@@ -123,7 +126,7 @@ class Plan:
         freed = sum(parts[name] for name in _OF_A_STEP)
         if (decoding := self.decoding) and not (self.workload.sampling and self.workload.sampling.own_gpus):
             parts["sampling"] = max(self._beside_cache(decoding.engine) + decoding.cache_bytes - freed, 0)
-            parts["vllm"] = _VLLM_ASLEEP * (decoding.engine == "vllm" and self.workload.hardware.kind == "cuda")
+            parts["vllm"] = _VLLM_ASLEEP if decoding.engine == "vllm" and self.workload.hardware.kind == "cuda" else 0
         parts["weights"] += parts.pop("copies")
         return {name: size for name, size in parts.items() if size}
 
@@ -162,7 +165,7 @@ class Plan:
             return model.weights * (half if workload.adapted else trained)
         if workload.hardware.kind == "cpu" and half == 4:
             return min(4 * model.weights, REORDERED_BYTES)
-        return half * model.trained * (half < trained)  # autocast's copies
+        return half * model.trained if half < trained else 0  # autocast's copies
 
     def _training_memory(self) -> dict[str, float]:
         workload, model, dims = self.workload, self.workload.model, self.workload.dims
@@ -176,7 +179,9 @@ class Plan:
             "weights": share * (frozen + 4 * model.trained),  # fp32, or bf16 with its residual
             "gradients": share * trained * model.trained,
             "optimiser": share * _OPTIMIZER[workload.optimizer] * model.trained,
-            "reference": share * trained * (workload.other_reference + workload.copies_itself * model.trained),
+            "reference": share
+            * trained
+            * (workload.other_reference + (model.trained if workload.copies_itself else 0)),
             "activations": self._activations(),
             "logits": self._logits(),
             "teacher": self._teacher(share),
@@ -193,10 +198,12 @@ class Plan:
             parts["copies"] += gathered * (half if workload.adapted else 2 * trained)
         elif not workload.adapted and half < trained and not (self.compile and self.recompute):
             # Autocast's copies. A prefix that has a pass of its own holds a second set.
-            parts["copies"] += half * in_blocks / stage * (1 + (self.prefix_tokens > LEAST_SAVING * self.budget.tokens))
+            parts["copies"] += (
+                half * in_blocks / stage * (2 if self.prefix_tokens > LEAST_SAVING * self.budget.tokens else 1)
+            )
         if workload.hardware.kind != "cuda":
             parts["activations"] *= _CPU_GAPS
-            parts["libraries"] = _LIBRARIES + self.compile * _COMPILER
+            parts["libraries"] = _LIBRARIES + (_COMPILER if self.compile else 0)
         # A step's first pack is its largest, and has no gradients beside it yet.
         second = min(max(workload.data.largest_batch / dims.data / dims.context / self.pack_tokens - 1, 0), 1)
         parts["activations"] = max(parts["activations"] - parts["gradients"], second * parts["activations"])
@@ -204,7 +211,7 @@ class Plan:
         return parts
 
     def _teacher(self, share: float) -> float:
-        """Its weights, a whole copy of its head where that is needed, and its logits with their temporaries."""
+        """Return the bytes for the teacher: its weights, any whole copy of its head, and its logits."""
         workload, half = self.workload, self.precision.compute.itemsize
         if (teacher := workload.teacher) is None:
             return 0
@@ -216,10 +223,10 @@ class Plan:
             return logits + head * (self.precision.trained.itemsize if is_split or not workload.adapted else 0)
         if teacher.quantize:
             return logits + (model.weights - model.embeddings) * _QUANTIZED[teacher.quantize] + model.embeddings * half
-        return logits + half * (share * model.weights + head * is_split)
+        return logits + half * (share * model.weights + (head if is_split else 0))
 
     def _activations(self) -> float:
-        """What the blocks keep for backward. The factors count the tensors that a Llama block saves."""
+        """Return the bytes that the blocks keep for backward. The factors count the tensors of a Llama block."""
         size, dims = self.workload.model.dims, self.workload.dims
         half = self.precision.compute.itemsize
         attention = half * 2 * (size.query_width + size.key_width)
@@ -247,9 +254,11 @@ class Plan:
         return (logits + gradient) * size.vocab_size / self.workload.dims.tensor
 
     def flops(self) -> float:
-        """Of the whole run. A backward pass costs one forward pass for the inputs, and one for trained weights."""
+        """Return the floating-point operations of the whole run."""
         workload = self.workload
-        passes = self.step_passes * workload.steps + workload.reference_steps + self.recompute * workload.steps
+        passes = (
+            self.step_passes * workload.steps + workload.reference_steps + (workload.steps if self.recompute else 0)
+        )
         probes = (
             forward_flops(workload.model, workload.probes) * (workload.steps + workload.reference_steps)
             if workload.probes
@@ -261,10 +270,11 @@ class Plan:
 
     @property
     def step_passes(self) -> int:
+        """Return a step's cost in forward passes. Backward costs one for the inputs, and one for trained weights."""
         return 2 if self.workload.adapted else 3
 
     def share_of_peak(self, tokens_a_second: float) -> float | None:
-        """Model FLOPs utilisation at this speed, where the device's peak is known."""
+        """Return the model FLOPs utilisation at this speed, or None if the device's peak is not known."""
         workload = self.workload
         if not workload.hardware.flops or (self.precision.compute == torch.float32 and workload.hardware.has_bf16):
             return None
@@ -272,7 +282,7 @@ class Plan:
         return tokens_a_second * for_a_token / workload.hardware.flops / workload.hardware.processes
 
     def seconds(self, peak: float | None = None) -> tuple[int, int] | None:
-        """A range, where the device's peak FLOP/s are known."""
+        """Return a range of seconds for the run, or None if the device's speed is not known."""
         hardware = self.workload.hardware
         if not (peak := peak or hardware.flops):
             return None
@@ -282,7 +292,10 @@ class Plan:
         if self.precision.compute == torch.float32 and hardware.has_bf16:
             peak, slowest, fastest = peak / 16, 0.4, 1.5  # without tensor cores, which is most of the time
         ideal = self.flops() / peak / hardware.processes
-        low, high = (start + self.compile * more for start, more in zip(_START_SECONDS, _COMPILE_SECONDS, strict=True))
+        low, high = (
+            start + more if self.compile else start
+            for start, more in zip(_START_SECONDS, _COMPILE_SECONDS, strict=True)
+        )
         sampling = self.workload.sampling
         tokens = (sampling.tokens if sampling else 0) * (decoding.waves if (decoding := self.decoding) else 1)
         passes = tokens * self.workload.steps * self.workload.model.dims.layers
@@ -291,6 +304,7 @@ class Plan:
 
 
 def forward_flops(model: ModelSize, data: DataSize) -> float:
+    """Return the floating-point operations of one forward pass over a step's tokens."""
     size = model.dims
     products = data.tokens * model.active + data.scored * size.vocab_size * size.width
     return 2 * products + 4 * data.attended * size.layers * size.query_width

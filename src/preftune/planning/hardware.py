@@ -34,6 +34,8 @@ _USABLE = 0.92  # the rest goes to CUDA itself, and to gaps between allocations
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices that a run is planned for."""
+
     kind: str  # cuda, cpu or mps
     memory: float  # bytes, for each process
     name: str
@@ -43,11 +45,12 @@ class Hardware:
 
     @property
     def usable(self) -> float:
+        """Return the bytes that a plan may use on each device, which leaves a margin."""
         return _USABLE * self.memory
 
 
 def named_gpu(name: str | None, memory: str | float | None, count: int) -> Hardware:
-    """`memory`, in GB or as text such as `24GB`, overrides the named card's."""
+    """Describe `count` GPUs by name or by memory. `memory`, in GB or as text such as `24GB`, overrides the name's."""
     known = None if name is None else known_gpu(name)
     if name is not None and known is None:
         raise InputError(f"--gpu: no GPU is known as {name!r}. {did_you_mean(name.upper(), GPUS)} Or use --gpu-memory.")
@@ -62,7 +65,7 @@ def named_gpu(name: str | None, memory: str | float | None, count: int) -> Hardw
 
 
 def known_gpu(name: str) -> str | None:
-    """The entry of `GPUS` for a name as people or drivers write it, such as `4090` or `NVIDIA A100-SXM4-40GB`."""
+    """Return the key in `GPUS` for a name as people or drivers write it, such as `4090`, or None."""
     found = [known for known in GPUS if _words(known) <= _words(name)]
     return max(found, key=len, default=None)
 

@@ -20,6 +20,8 @@ from preftune.scoring.packing import Budget, group_into_packs
 
 @dataclass(frozen=True)
 class ModelSize:
+    """A model's weight counts and dimensions."""
+
     weights: int  # of the base model
     trained: int
     embeddings: int  # the weights of the input embedding and the head, a tied pair once
@@ -30,6 +32,7 @@ class ModelSize:
 
     @classmethod
     def of(cls, source: ModelSource, lora: LoraConfig) -> ModelSize:
+        """Count a model's weights, and those that would be trained, without loading them."""
         model = source.loaded
         if model is None:
             model = source.on_meta()
@@ -59,7 +62,7 @@ class ModelSize:
 
 
 def _shape(weight: Any) -> tuple[int, ...]:
-    """As the model uses it: a 4-bit weight is stored as bytes."""
+    """Return a weight's shape as the model uses it. A 4-bit weight is stored in another shape."""
     return tuple(getattr(getattr(weight, "quant_state", None), "shape", weight.shape))
 
 
@@ -69,7 +72,7 @@ def _count(weight: Any) -> int:
 
 @dataclass(frozen=True)
 class DataSize:
-    """The first three are means over some of the run's batches, and the next two their largest values."""
+    """Token counts of a run's steps. The first three are means over some batches, and the next two are maxima."""
 
     tokens: float  # fed to the model in a step
     scored: float  # of those, the ones that pass through the head
@@ -81,6 +84,7 @@ class DataSize:
 
     @classmethod
     def of(cls, batches: Sequence[Sequence[Example]], longest: Example, *, share: bool) -> DataSize:
+        """Count the tokens of some typical batches and of the largest example."""
         counts, prompts = [], [0]
         for batch in batches:
             pack = Pack(batch, range(len(batch)), share=share, device=torch.device("cpu"))
@@ -96,6 +100,8 @@ class DataSize:
 
 @dataclass(frozen=True)
 class TeacherSize:
+    """What the memory plan needs to know about a teacher."""
+
     model: ModelSize | None  # None where it does not run in these processes at each step
     quantize: str | None = None
     is_start: bool = False  # it then has the policy's frozen weights, and a copy of the trained ones

@@ -67,6 +67,7 @@ def _check_suits(config: Config, objective: Objective, corpus: Corpus, warn: boo
 
 
 def stored_config(config: Config) -> Config | None:
+    """Return the config that is already stored in the run's folder, or None if there is none."""
     stored = RunFolder(Path(config.out or "").expanduser()).config_file
     return load_config(stored) if stored.exists() else None
 

@@ -46,7 +46,7 @@ Settings = dict[str, Any]  # by dotted key
 
 
 def local_hardware(device: torch.device) -> Hardware:
-    """All processes get the one with the least memory, so that they make the same plan."""
+    """Describe this machine's device. All processes get the one with least memory, so that they plan alike."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "machine"
     flops = GPUS[known][1] * 1e12 if (known := known_gpu(name)) else None
     own = Hardware(device.type, available_memory(device), known or name, world.size(), flops, has_bf16(device))
@@ -54,6 +54,8 @@ def local_hardware(device: torch.device) -> Hardware:
 
 
 class Planner:
+    """Estimates a run's memory and time on some hardware, and looks for settings that would make it fit."""
+
     def __init__(self, inputs: Inputs, hardware: Hardware) -> None:
         self._inputs, self._hardware = inputs, hardware
         config, batches, source = inputs.config, inputs.batches, inputs.policy.source
@@ -71,6 +73,7 @@ class Planner:
         self._probes = DataSize.of(probes, longest, share=self._shares) if probes else None
 
     def plan(self, changes: Settings | None = None) -> Plan:
+        """Return the plan for the run, with these settings changed, by dotted key."""
         inputs, changes = self._inputs, changes or {}
         config, source, steps = _changed(inputs.config, changes), inputs.policy.source, inputs.batches.steps
         data, live = self._data, config.reference.mode == "live"
@@ -84,7 +87,7 @@ class Planner:
             data=data,
             probes=self._probes,
             steps=steps,
-            reference_steps=reference_steps * (config.reference.mode in ("live", "precompute")),
+            reference_steps=reference_steps if config.reference.mode in ("live", "precompute") else 0,
             other_reference=ModelSize.of(other.source, other.lora).weights if (other := inputs.reference) else 0,
             copies_itself=(live and inputs.reference is None) or bool(teacher and teacher.is_start),
             optimizer=config.optim.name,
@@ -137,8 +140,10 @@ class Planner:
         prompt = online.prompts[int(online.corpus.sizes.argmax())]
         room = online.sampler.room(prompt)
         ids = prompt.example.prompt
-        shared = min(common_prefix(ids, example.prompt) for example in self.first_batch) * (prompts > 1)
-        size = SamplingSize(prompts, settings.count, room, len(ids), shared * self._shares, judge_bytes)
+        shared = 0
+        if prompts > 1 and self._shares:
+            shared = min(common_prefix(ids, example.prompt) for example in self.first_batch)
+        size = SamplingSize(prompts, settings.count, room, len(ids), shared, judge_bytes)
         if isinstance(sampler := online.sampler, VllmSampler):
             own_gpus, split = len(settings.vllm.devices), settings.vllm.gpus_per_server
             return replace(
@@ -147,7 +152,7 @@ class Planner:
         return replace(size, engine="server") if settings.server else size
 
     def settings_that_fit(self) -> list[str]:
-        """The overrides that change the run least. Empty where none is enough."""
+        """Return the smallest change of settings that makes the run fit, or nothing if none is enough."""
         changes = next((changes for changes in self._remedies() if self.plan(changes).fits), {})
         return [f"{key}={str(value).lower()}" for key, value in changes.items()]
 
@@ -174,6 +179,7 @@ class Planner:
             limit //= 2
 
     def advice(self, resuming: bool) -> str:
+        """Return a sentence that says which settings would make the run fit."""
         if settings := self.settings_that_fit():
             return f"{'A new run' if resuming else 'It'} would fit with: {' '.join(settings)}"
         return "No setting makes it fit: it needs more memory, more GPUs or a smaller model."

@@ -57,6 +57,8 @@ _LOGGED_STEPS = 10
 
 @dataclass
 class Inputs:
+    """All that a run has read and checked before it loads any weights."""
+
     config: Config  # resolved: it repeats the run from any folder
     objective: Objective
     tokenizer: Any
@@ -77,16 +79,17 @@ class Inputs:
 
     @property
     def trained_prompts(self) -> np.ndarray:
-        """The keys of the prompts of all sources."""
+        """Return the keys of the prompts that are trained on, over all sources."""
         return _prompt_keys(self.batches.corpus, self.mix)
 
     @property
     def online(self) -> SampledBatches | None:
+        """Return the batch source if the run samples its own answers, and else None."""
         return self.batches if isinstance(self.batches, SampledBatches) else None
 
     @property
     def sampler(self) -> Sampler | None:
-        """The run's own sampler, if it samples at each step or has a server."""
+        """Return the run's own sampler, if it samples at each step or has a server."""
         return self.online.sampler if self.online else self.server
 
     def trainer_spec(self, fingerprint: str) -> TrainerSpec:
@@ -97,7 +100,7 @@ class Inputs:
 
     @property
     def judged(self) -> EvalBatches | None:
-        """What the verdict rests on."""
+        """Return the held-out data that the verdict is based on: the test data, or else the validation data."""
         return self.test or self.validation
 
 
@@ -109,7 +112,10 @@ def read_inputs(
     resumed: dict[str, Any] | None = None,
     checked: bool = True,
 ) -> Inputs:
-    """`resumed` is the record of the run to go on with. Without `checked`, the run has no checks of its own."""
+    """Read and check a run's model, data, judges and teacher, without loading any weights.
+
+    `resumed` is the record of the run to resume. With `checked=False`, the run gets no checks of its own.
+    """
     policy, tokenizer = find_policy(config, objects, processes, objective.needs.reward_head)
     source = policy.source if resumed is None else as_recorded(policy.source, resumed)
     config = with_mix_contexts(_as_begun(config, resumed).with_values(lora=policy.lora), objects)
@@ -260,7 +266,7 @@ def _find_server(config: Config, source: ModelSource, tokenizer: Any, batches: B
 
 
 def too_few_held_out(inputs: Inputs) -> str | None:
-    """A warning where there is held-out data, but too little for a verdict."""
+    """Return a warning if there is held-out data but too little for a verdict, and else None."""
     if inputs.judged is None:
         return None
     prompts: set[int] = set()
@@ -355,7 +361,7 @@ def _is_no_file(text: str) -> bool:
 
 
 def _anchored(value: Any, is_name: Callable[[str], bool] = lambda name: False) -> Any:
-    """Local paths made absolute. Hub names stay, as does whatever `is_name`, even beside a folder so called."""
+    """Make local paths absolute. Hub names stay as they are, as does any value for which `is_name` is true."""
     if isinstance(value, list):
         return [_anchored(item, is_name) for item in value]
     if not isinstance(value, str) or is_name(value):
@@ -395,7 +401,7 @@ def _check_watched_metrics(
 
 
 def _metric_names(objective: Objective, batches: BatchSource) -> set[str]:
-    """What the objective reports on made-up scores, for examples from all over the data."""
+    """Return the names of the objective's metrics, by running it on made-up scores for a sample of the data."""
     corpus = batches.corpus
     batch = [corpus[row] for row in range(0, len(corpus), max(len(corpus) // 256, 1))]
 

@@ -301,7 +301,7 @@ class Loop:
         return {_state_key(source): source.criterion.objective.state_dict() for source in self.sources}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Go on from a checkpoint: the Trainer, the objectives, the position in the data and early stopping."""
+        """Restore the Trainer, the objectives, the position in the data and early stopping from a checkpoint."""
         saved = self.trainer.restore(checkpoint)
         for source in self.sources:
             source.criterion.objective.load_state_dict(saved["learner"][_state_key(source)])
@@ -323,7 +323,7 @@ def _state_key(source: Source) -> str:
 
 
 def _is_true(value: Any) -> bool:
-    """NumPy's and torch's booleans count. A listener's other results, such as a write's length, do not."""
+    """Return whether a callback's result is a true Python, NumPy or torch boolean. A number does not count."""
     return value is True or (str(getattr(value, "dtype", "")).endswith("bool") and bool(value))
 
 

@@ -27,7 +27,7 @@ from preftune.training.rehearsal import RehearsalBatches
 
 @dataclass(frozen=True)
 class MixInputs(MixSource):
-    """One further source, with its examples."""
+    """One source of `mix`, with its examples."""
 
     corpus: Corpus
     prompts: Prompts | None = None  # rehearsal's, which the starting model is yet to answer

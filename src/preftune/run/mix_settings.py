@@ -27,7 +27,7 @@ _SHARED_DATA_KEYS = {"template", "processor", "max_pixels", "max_tokens", "overl
 
 @dataclass(frozen=True)
 class MixSource:
-    """One further source's settings, with every default decided."""
+    """The settings of one source of `mix`, with every default filled in."""
 
     name: str
     objective: Objective
@@ -38,12 +38,12 @@ class MixSource:
 
     @property
     def is_rehearsal(self) -> bool:
-        """Whether its data holds prompts alone, which the starting model answers."""
+        """Return whether this is the rehearsal source, whose prompts the starting model answers."""
         return self.name == REHEARSAL
 
     @property
     def uses_teacher(self) -> bool:
-        """Whether it distils from the run's teacher. Rehearsal distils from the model that it keeps."""
+        """Return whether it distils from the run's teacher. Rehearsal distils from the starting model."""
         return self.objective.distill is not None and not self.is_rehearsal
 
 
@@ -66,7 +66,7 @@ def mix_sources(config: Config, objects: InMemory) -> list[MixSource]:
 
 
 def with_mix_contexts(config: Config, objects: InMemory) -> Config:
-    """Have each further source that distils read its column `teacher_context`, as the main source does."""
+    """Return the config with each distilling source of `mix` set to read its `teacher_context` column."""
     entries = dict(config.mix)
     for source in mix_sources(config, objects):
         may_have = source.uses_teacher and TEACHER_CONTEXT not in source.data.columns

@@ -55,7 +55,10 @@ _JOURNAL = "verdict-{}.journal"  # by the fingerprint of the weights
 
 
 class Monitor:
-    """Every process makes each call. The first alone reads and writes the folder."""
+    """Evaluates the model during and after a run, and writes the report.
+
+    Every process makes each call, and only the first reads and writes the folder.
+    """
 
     def __init__(self, trainer: Trainer, inputs: Inputs, folder: RunFolder, interruption: Interruption) -> None:
         """Build it while the Trainer still holds the starting weights."""
@@ -91,6 +94,7 @@ class Monitor:
                 self._open()
 
     def close(self) -> None:
+        """Put the trained weights back, and delete the copy of the starting weights."""
         if self._swap is not None:
             self._swap.close()
 
@@ -111,7 +115,7 @@ class Monitor:
 
     @contextmanager
     def _comparing(self) -> Iterator[None]:
-        """Leave the engine with its trained weights, however the work ends."""
+        """Restore the engine's trained weights when this context ends, even after an error."""
         try:
             yield
         finally:
@@ -156,7 +160,7 @@ class Monitor:
         return world.on_main(lambda: History.read(self._folder).traits)
 
     def validate(self, split: str, step: Callable[[], int], title: str, check: Callable[[], None]) -> dict[str, float]:
-        """The loop's validation, where answers are sampled."""
+        """Sample and judge answers to the held-out prompts, and return the validation metrics."""
         evaluator, started = self._evaluator(split), time.monotonic()
         check()
         with self._comparing():
@@ -169,7 +173,7 @@ class Monitor:
     def with_checks(
         self, validation: Validation, step: Callable[[], int], title: str, check: Callable[[], None]
     ) -> dict[str, float]:
-        """The loop's validation, where the best checkpoint is chosen by it."""
+        """Run `validation` and then the checks, so that the choice of the best checkpoint can use both."""
         metrics, started = validation(title, check), time.monotonic()
         if not step() or not self._inputs.checks.named:
             return metrics
@@ -191,7 +195,7 @@ class Monitor:
         return self._subject(step, "trained" if is_exact else rounding)
 
     def observe(self, line: dict[str, Any]) -> None:
-        """A listener of the loop."""
+        """Record a line of metrics from the loop, and sample answers or update the report if that is due."""
         step, steps = line["step"], self._inputs.batches.steps
         if self._config.eval.samples and line["split"] == "val" and 0 < step < steps:
             with self._optional(f"Nothing was sampled at step {step}"), self._timed("Sampling"), self._comparing():
@@ -258,6 +262,7 @@ class Monitor:
                 (log.info if announced else log.debug)(f"Report: {self._folder.path / REPORT}")
 
     def raise_any_bug(self) -> None:
+        """Raise the first unexpected error that `_optional` has held back, if there was one."""
         if self._bug is not None:
             raise self._bug
 
@@ -297,7 +302,10 @@ class Monitor:
 
     @contextmanager
     def _optional(self, consequence: str, collective: bool = True) -> Iterator[None]:
-        """Training goes on if this work fails. A known cause is a warning. A bug is raised once the model is saved."""
+        """Let training go on if the enclosed work fails.
+
+        An expected failure becomes a warning. An unexpected one is also raised later, once the model is saved.
+        """
         try:
             yield
         except Exception as error:

@@ -68,6 +68,7 @@ def sampled_batches(
     prompts: Prompts,
     processes: int,
 ) -> SampledBatches:
+    """Build the batch source of a run that samples its answers, with its sampler, judges and environment."""
     dims, settings = ParallelDims.of(config.parallel, processes), config.sample
     check_can_sample(config, processes)
     if objective.policy_gradient:
@@ -92,6 +93,7 @@ def sampled_batches(
 
 
 def online_metric_names(judges: Judges | None, objective: Objective) -> set[str]:
+    """Return the names of the metrics that a run that samples will log."""
     names = {name for name in NAMES if judges or not name.startswith(("reward", "frac"))}
     names |= {f"rewards/{label}/mean" for label in (judges.labels if judges else ())}
     return names | ({"divergence"} if objective.distill else set())

@@ -35,10 +35,13 @@ from preftune.training.trackers import Trackers, rewindable
 
 
 class RunRecord:
-    """Every process makes each call, unless a method says otherwise. The first alone writes the folder."""
+    """Keeps a run's `run.json` and config up to date, and decides where a resumed run goes on.
+
+    Every process makes each call, unless a method says otherwise. Only the first writes the folder.
+    """
 
     def __init__(self, inputs: Inputs, plan: Plan, folder: RunFolder, in_job: bool) -> None:
-        """`in_job` is whether the run is one of `rounds` or `antislop`, and so trains on sampled answers."""
+        """Identify the run. `in_job` says that it is part of `rounds` or `antislop`."""
         self.inputs, self.config, self.plan, self.folder = inputs, inputs.config, plan, folder
         self.identity, self.in_job = identify(inputs), in_job
         self.checkpoints = Checkpoints(folder.checkpoints, self.config.checkpoint)
@@ -68,12 +71,13 @@ class RunRecord:
         return True
 
     def note_failure(self, **entries: Any) -> None:
+        """Record that a running run has failed. A process may call this without the others."""
         if self.status == "running" and world.rank() == 0:
             self.status = "failed"
             self.folder.update_record(**entries)
 
     def _checkpoint_to_resume(self, record: dict[str, Any], damage: str | None) -> Checkpoint | None:
-        """`damage` is what is wrong with a finished run's model folder."""
+        """Return the checkpoint to resume from, if any. `damage` describes a damaged model folder."""
         world.on_main(self.checkpoints.clear_leftovers)
         checkpoint, steps = self.checkpoints.newest_whole(set_aside=True), self.inputs.batches.steps
         if damage and checkpoint is None:
@@ -111,7 +115,7 @@ class RunRecord:
         world.on_main(lambda: self._write_files(engine))
 
     def _write_files(self, engine: Engine) -> None:
-        """The record comes first, since it marks a run's folder."""
+        """Write the run's record, config and other files. The record comes first, since it marks the folder."""
         inputs, source, checkpoint = self.inputs, self.inputs.policy.source, self.checkpoint
         tracking = {}
         if self.folder.holds_run:
@@ -162,7 +166,7 @@ class RunRecord:
             )
 
     def _tracking(self, checkpoint: Checkpoint | None) -> dict[str, Any]:
-        """The record's entries on what the trackers already have. Call it before the config and metrics change."""
+        """Return the record's entries on what the trackers have received. Call it before the metrics are rewritten."""
         record, folder = self.folder.record(), self.folder
         if not record.get("trackers"):
             return {}
@@ -183,7 +187,7 @@ class RunRecord:
         return self.config.model_dump(mode="json")
 
     def trackers(self, cleanup: ExitStack) -> Trackers | None:
-        """Connect the trackers, which only the first process has."""
+        """Connect to the trackers and return them. Only the first process has any."""
         if not self.config.log.trackers or world.rank():
             return None
         record, checkpoint = self.folder.record(), self.checkpoint
@@ -195,6 +199,7 @@ class RunRecord:
         return trackers
 
     def set_status(self, status: str, **entries: Any) -> None:
+        """Write the run's status, and any other entries, to its record."""
         self.status = status
         world.on_main(lambda: self.folder.update_record(status=status, **entries))
 

@@ -23,17 +23,22 @@ _NOT_LOGGED = "key", "old_logps", "server_logps"
 
 @dataclass
 class SampleLog:
+    """Writes the answers that a run samples to its folder and its trackers."""
+
     folder: RunFolder
     every: int
     trackers: Trackers | None
     _warned: bool = False
 
     def show(self, step: int, groups: list[list[Rollout]]) -> None:
+        """Warn of tools that keep failing, and write the step's rollouts if that is due."""
         self._warn_of_failing_tools([rollout for group in groups for rollout in group])
         if self.every and step % self.every == 0:
             world.on_main(lambda: self._write(step, groups))
 
     def keep_scores(self, record: dict[str, Any]) -> None:
+        """Store some judged answers, so that a resumed run can check that its judges score them alike."""
+
         def store() -> None:
             with explained_write(self.folder.path / JUDGED):
                 store_judged(self.folder.path, record)

@@ -120,6 +120,7 @@ def _with_sampling(config: Config, objects: InMemory, objective: Objective) -> C
 
 
 def check_learns_from_samples(config: Config, objective: Objective, *traits: Trait) -> None:
+    """Raise `InputError` if the objective cannot learn from `sample.count` judged answers to a prompt."""
     if config.sample.count < 2:
         raise InputError("sample.count: the model learns from the differences between its answers. Set 2 or more.")
     if objective.needs.reward_head:

@@ -96,7 +96,7 @@ class _FrozenPasses:
         return self._filled(engine, objective.needs, fingerprint, source, list(held_out), with_probes, title)
 
     def answer(self, batches: RehearsalBatches) -> None:
-        """Have the rehearsed model answer the prompts, or read its answers from the cache."""
+        """Sample the rehearsed model's answers to the prompts, or read them from the cache."""
         weights = Weights((self._rehearsed_fingerprint, 0), self._rehearsed_engine)
         answer_prompts(self.inputs, batches, weights, self._rehearsed_fingerprint, self.interruption.own_reason)
 

@@ -41,7 +41,7 @@ def announce(inputs: Inputs) -> None:
     """Say what is trained, on how much data, and for how long."""
     config, batches, policy = inputs.config, inputs.batches, inputs.policy
     count = config.sample.count
-    kind = f"prompts, with {count} answer{'s' * (count > 1)} to each" if inputs.online else "examples"
+    kind = f"prompts, with {count} answer{'s' if count > 1 else ''} to each" if inputs.online else "examples"
     log.info(
         f"Training {'an adapter' if policy.adapted else 'all weights'} on {len(batches.corpus):,} {kind}: "
         f"{batches.steps:,} steps, batch size {config.train.batch_size}, learning rate "

@@ -14,7 +14,7 @@ from preftune.training.criterion import BatchLoss, Criterion
 
 _MOST_ROWS_NAMED = 5
 
-Row = tuple[int, int]  # a source's index, and an index into its batch
+RowIndex = tuple[int, int]  # a source's index, and an index into its batch
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class StepOutput:
 
     @property
     def skipped(self) -> bool:
-        """Whether the weights were left as they were, since the loss or the gradient is not finite."""
+        """Return whether the update was skipped, because the loss or the gradient is not finite."""
         return not math.isfinite(self.norm)
 
 
@@ -58,17 +58,17 @@ def train_step(
 
     `meanwhile` is called while the device runs the last batch. `weights_work` is asked before any row is blamed.
     """
-    rows = [(number, position) for number, (_, loss) in enumerate(losses) for position in loss.places]
+    rows = [(number, position) for number, (_, loss) in enumerate(losses) for position in loss.indices]
 
-    def gradient(rows: Sequence[Row]) -> StepOutput:
+    def gradient(rows: Sequence[RowIndex]) -> StepOutput:
         own = [
-            (source, replace(loss, places=[position for index, position in rows if index == number]))
+            (source, replace(loss, indices=[position for index, position in rows if index == number]))
             for number, (source, loss) in enumerate(losses)
         ]
         examples = [example for _, loss in own for example in loss.computed]
         return within_memory(trainer.engine, examples, lambda: _backward(trainer, own, meanwhile))
 
-    def faulty(rows: Sequence[Row], wanted: int) -> list[Row]:
+    def faulty(rows: Sequence[RowIndex], wanted: int) -> list[RowIndex]:
         """Halve the rows until those to blame stand alone."""
         if wanted == 0 or not rows or not gradient(rows).skipped:
             return []

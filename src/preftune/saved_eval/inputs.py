@@ -150,7 +150,7 @@ def starting_model(history: History, settings: ModelConfig) -> ModelSource:
 
 
 def _named_reference(named: Any, policy: ModelSource, tokenizer: Any) -> ModelSource:
-    """From a path or a loaded model."""
+    """Look up the reference from a path or a loaded model, and check that it has the policy's vocabulary."""
     if isinstance(named, str):
         return find_reference(named, policy, tokenizer, key="--reference")
     source = find_model(policy.settings, named)
@@ -170,7 +170,7 @@ def _read_prompts(
 
 
 def _training_split(history: History, models: list[ModelSource], tokenizer: Any) -> tuple[Corpus, Corpus] | None:
-    """The examples that the run trained on and those it held out, or None where they cannot be had again."""
+    """Return the examples that the run trained on and those it held out, or None if they cannot be read again."""
     config = load_config(history.folder.config_file)
     settings = config.data.as_stored(read_yaml(history.folder.config_file)["data"])
     if not settings.path:

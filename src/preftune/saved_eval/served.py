@@ -41,7 +41,7 @@ def _is_address(name: str) -> bool:
 
 
 def _gguf_file(name: str) -> Path | None:
-    """It may be named by the folder that an export left."""
+    """Return the GGUF file that `name` is, or the only one in the folder that it names, or None."""
     path = Path(name).expanduser()
     if path.is_dir():
         files = [] if any(path.glob("*.safetensors")) else list(path.glob("*.gguf"))

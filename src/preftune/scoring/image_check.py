@@ -28,6 +28,6 @@ def image_scores(scorer: Scorer, text: Example, device: torch.device) -> Tensor:
         image = PromptImage(key, "the self-check's image", encode(drawn), int(slots.sum()), processor.token)
         words = text.answers[0].tokens
         prompt = np.concatenate([text.prompt[:1], text.prompt[1:2] + 1, ids, words[:1]])
-        batch = [Example(prompt, (Answer(words),), images=(image,)), *[text] * scorer.shares]
+        batch = [Example(prompt, (Answer(words),), images=(image,)), *([text] if scorer.shares else [])]
         pack = scorer.pack(batch, PackGroup(scorer.shares).plus(batch, range(len(batch))), device)
         return scorer(pack, Needs()).token_logps[: len(words)]

@@ -33,6 +33,7 @@ class InMemory:
 
 
 def require_model_and_data(config: Config, objects: InMemory) -> None:
+    """Raise `InputError` unless both a model and data were given."""
     if not config.model.path and objects.model is None:
         raise InputError("No model was given. Pass --model with a folder or a hub name, or set model.path.")
     if not config.data.path and objects.rows is None:
@@ -40,12 +41,13 @@ def require_model_and_data(config: Config, objects: InMemory) -> None:
 
 
 def require_one_process(command: str) -> None:
+    """Raise `InputError` if the command was started under torchrun with several processes."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError(f"preftune {command} runs in one process. Start it without torchrun.")
 
 
 def with_defaults(config: S, **sections: dict[str, Any]) -> S:
-    """A command's own defaults, for the keys that the user has not set."""
+    """Return the config with a command's own defaults for the keys that the user has not set."""
     changed = {}
     for name, defaults in sections.items():
         section = getattr(config, name)

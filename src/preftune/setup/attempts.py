@@ -10,7 +10,10 @@ from preftune.objectives.traits import Traits
 
 
 def with_attempts_for(objective: Any, settings: DataConfig) -> DataConfig:
-    """A run stores the choice, so that `eval` reads the data alike. `objective` may be its config."""
+    """Return the data settings with `attempts` chosen to suit the objective, if the data is an agent's logs.
+
+    The run stores the choice, so that `eval` reads the data in the same way. `objective` may be its config.
+    """
     if settings.format != "attempts" or settings.attempts:
         return settings
     built = build_objective(objective)

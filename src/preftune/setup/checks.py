@@ -49,7 +49,10 @@ def find_checks(
     trained: NDArray[np.uint64] | None = None,
     generates: bool = True,
 ) -> Checks:
-    """`trained` are the keys of the prompts that are trained on. `generates` is whether the model can."""
+    """Build the check of skills and the user's own checks.
+
+    `trained` holds the keys of the training prompts, and `generates` says whether the model can generate here.
+    """
     checks = Checks()
     finder = _Finder(config, objects, source, tokenizer, trained)
     if config.eval.skills and not source.rewards:

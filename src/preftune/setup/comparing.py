@@ -55,6 +55,7 @@ def _rehearsal_weight(config: Config) -> float | None:
 
 
 def answer_cache(config: Config) -> Path | None:
+    """Return the folder in which the starting model's answers to the checks are cached, or None."""
     return cache_root() / "checks" if config.reference.cache else None
 
 
@@ -73,12 +74,14 @@ class OneAtATime:
         self.close()
 
     def get(self, key: Hashable, opener: Callable[[], AbstractContextManager[T]]) -> T:
+        """Return the model for `key`. If another is open, close that and call `opener`."""
         if key != self._key:
             self.close()
             self._opened, self._key = self._stack.enter_context(opener()), key
         return self._opened
 
     def close(self) -> None:
+        """Close the model that is open."""
         self._key = self._opened = None
         self._stack.close()
 

@@ -21,7 +21,7 @@ from preftune.sampling.vllm.servers import Servers
 
 
 class EngineChoice(NamedTuple):
-    """Which engine samples, and why, as the end of a sentence that begins with "since"."""
+    """The engine that samples, and the reason for it, written to follow the word "since"."""
 
     is_vllm: bool
     reason: str

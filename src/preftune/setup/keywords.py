@@ -78,7 +78,7 @@ def _mix_section(name: str, entry: Any, objects: InMemory) -> Any:
 
 
 def _check_section(name: str, check: Any, objects: InMemory) -> Any:
-    """A judge that is an object is set aside, and named in the config."""
+    """Return a check's settings. A judge that is a Python object moves to `objects`, and its name stays."""
     judge = check.get("judge") if type(check) is dict else None
     function = judge.get("function") if type(judge) is dict else judge
     if not any(map(callable, function if isinstance(function, list | tuple) else [function])):
@@ -88,7 +88,7 @@ def _check_section(name: str, check: Any, objects: InMemory) -> Any:
 
 
 def _named(value: Any, objects: dict[str, Any]) -> Any:
-    """With each function or class replaced by its import path, under which `objects` then has it."""
+    """Replace each function or class in `value` by its import path, and store it in `objects` under that path."""
     if isinstance(value, list | tuple):
         return [_named(item, objects) for item in value]
     if isinstance(value, dict):
@@ -103,7 +103,7 @@ def _named(value: Any, objects: dict[str, Any]) -> Any:
 
 
 def section_and_object(value: Any) -> tuple[dict[str, Any], Any]:
-    """A section's settings, and the object that stands in place of its path, if any."""
+    """Split an argument into its section's settings and the object given in place of a path, if any."""
     if value is None:
         return {}, None
     # A subclass of dict, such as a DatasetDict, is data.

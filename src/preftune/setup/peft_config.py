@@ -23,12 +23,13 @@ _HINTS = {
 
 
 def is_peft_config(value: Any) -> bool:
+    """Return whether the value is a peft config, without importing peft."""
     peft = sys.modules.get("peft")  # whoever made one has imported it
     return peft is not None and isinstance(value, peft.PeftConfig)
 
 
 def lora_section(config: Any) -> dict[str, Any]:
-    """`targets` is None where peft would choose them: see `peft_targets`."""
+    """Convert a peft LoraConfig to the `lora` section. `targets` is None if peft would choose them itself."""
     import peft
 
     if type(config) is not peft.LoraConfig:
@@ -60,7 +61,7 @@ def lora_section(config: Any) -> dict[str, Any]:
 
 
 def peft_targets(model_config: Any) -> list[str]:
-    """The layers that peft adapts when a LoraConfig names none, which are fewer than our default."""
+    """Return the layers that peft adapts when a LoraConfig names none. They are fewer than our default."""
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as by_type
 
     for config in (model_config, model_config.get_text_config()):

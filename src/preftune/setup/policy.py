@@ -36,6 +36,7 @@ Read = TypeVar("Read", Corpus, Prompts)
 
 
 def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
+    """Return the spec for a model's engine, with the device and the precision that the config asks for."""
     device = choose_device(config.model.device)
     precision = Precision.of(config.model, has_bf16=has_bf16(device))
     return EngineSpec(source, config.lora, device, precision, config.train.pack_tokens, seed=config.train.seed)
@@ -43,6 +44,7 @@ def engine_spec(config: Config, source: ModelSource) -> EngineSpec:
 
 @contextmanager
 def loaded_engine(spec: EngineSpec) -> Iterator[Engine]:
+    """Load a whole model for scoring or sampling, and release it when this context ends."""
     free_memory()
     engine = whole_engine(replace(spec, trains=False))
     try:
@@ -80,7 +82,7 @@ def find_policy(config: Config, objects: InMemory, processes: int, rewards: bool
 
 
 def find_moved_model(settings: ModelConfig, run: RunFolder, loaded: Any = None, key: str = "model.path") -> ModelSource:
-    """As `find_model`, for a model of this run. An adapter's base may have moved together with the run."""
+    """Look up a model that a run names, as `find_model` does, allowing for a base that moved with the run."""
     named = None
     if settings.path:
         with suppress(OSError, ValueError, LookupError, TypeError):  # no adapter, or one that find_model will refuse
@@ -93,7 +95,7 @@ def find_moved_model(settings: ModelConfig, run: RunFolder, loaded: Any = None, 
 def read_corpus(
     config: Config, source: ModelSource, tokenizer: Any, name: str, path: Any = None, rows: Any = None
 ) -> Corpus:
-    """The training data or, with `path`, other data under the same settings."""
+    """Read the training data or, with `path`, other data under the same settings, and log its audit."""
     settings = config.data if path is None else config.data.held_out(path)
     corpus = read_for([source], data.prepare, settings, tokenizer, rows=rows)
     data.announce(corpus, name)
@@ -101,14 +103,14 @@ def read_corpus(
 
 
 def rendering_keys(settings: DataConfig) -> dict[str, Any]:
-    """Those that say how rows become tokens, and so hold for any other file of the run."""
+    """Return the data settings that decide how rows become tokens, and so apply to every file of a run."""
     return settings.model_dump(include={"template", "processor", "max_pixels", "version"})
 
 
 def read_for(
     models: Sequence[ModelSource], read: Callable[..., Read], settings: DataConfig, tokenizer: Any, **options: Any
 ) -> Read:
-    """Examples or prompts within these models' limits."""
+    """Call `read` to get examples or prompts, with the context length and the vocabulary that these models allow."""
     first = models[0]
     processor = first.processor or find_processor(first, tokenizer, settings.processor)
     context = min(filter(None, (model.context for model in models)), default=None)
@@ -117,7 +119,7 @@ def read_for(
 
 
 def with_images(source: ModelSource, settings: DataConfig, tokenizer: Any, *corpora: Corpus) -> ModelSource:
-    """With its processor, if any of the data has images."""
+    """Return the source with its image processor, if any of the data has images."""
     if not any(corpus.has_images for corpus in corpora):
         return source
     return replace(source, processor=find_processor(source, tokenizer, settings.processor))

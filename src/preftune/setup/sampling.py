@@ -48,7 +48,7 @@ _PROBED_PROMPTS = 64
 def find_prompts(
     config: Config, source: ModelSource | None, tokenizer: Any, name: str, path: Any = None, rows: Any = None
 ) -> Prompts:
-    """The prompts of `data` or, with `path`, others under the same settings."""
+    """Read the prompts that `data` names or, with `path`, other prompts under the same settings."""
     settings = config.data if path is None else config.data.held_out(path)
     rows = list(rows) if isinstance(rows, Iterator) else rows
     if source is None:
@@ -59,6 +59,7 @@ def find_prompts(
 
 
 def without(prompts: Prompts, held_out: Prompts, key: str) -> Prompts:
+    """Return the prompts that are not in `held_out`, and warn of any that are. `key` names the held-out data."""
     shared = np.isin(prompts.corpus.prompt_keys, held_out.corpus.prompt_keys)
     if (tasks := prompts.corpus.tasks).any():
         shared |= np.isin(tasks, np.array([prompt_key(one.prompt) for one in held_out.corpus], np.uint64))
@@ -99,12 +100,13 @@ def split_prompts(
 
 
 def stop_tokens(settings: DataConfig, source: ModelSource, tokenizer: Any) -> set[int]:
-    """The model's own, and the template's end of turn, which a base model's config does not list."""
+    """Return the ids that end an answer: the model's own, and the chat template's end of turn."""
     stops = {*source.stop_tokens, tokenizer.eos_token_id, end_of_turn(settings, tokenizer, source.processor)}
     return {int(token) for token in stops if token is not None}
 
 
 def thought_splitter(settings: DataConfig, source: ModelSource, tokenizer: Any) -> ThoughtSplitter:
+    """Build the object that separates this model's thinking from its answer."""
     template = data.custom_template(settings) or getattr(source.processor, "chat_template", None)
     return ThoughtSplitter(tokenizer, template, stop_tokens(settings, source, tokenizer))
 
@@ -136,6 +138,7 @@ def with_token_budget(
 def find_environment(
     config: Config, objects: InMemory, source: ModelSource | None, tokenizer: Any
 ) -> Environment | None:
+    """Build the environment for episodes, or return None if the config names none."""
     if not config.env.named:
         return None
     if source is None:
@@ -148,6 +151,7 @@ def find_environment(
 
 
 def check_can_sample(config: Config, processes: int) -> None:
+    """Raise `InputError` if the model is split so that no process can sample, and there is no server."""
     if not (dims := ParallelDims.of(config.parallel, processes)).can_unshard and not config.sample.is_served:
         raise InputError(
             f"With {dims}, no process holds a model that it could sample from. Set sample.server or "
@@ -200,7 +204,7 @@ def continues(corpus: Corpus | None) -> bool:
 
 
 def saved_weights(config: Config, source: ModelSource) -> Weights:
-    """They are loaded only when there is something to sample, and let go of afterwards."""
+    """Return a saved model's weights for a sampler. They are loaded only while there is something to sample."""
     source = replace(source, settings=source.settings.model_copy(update={"recompute": False, "compile": False}))
     spec = replace(engine_spec(config, source), lora=LoraConfig(quantize=config.lora.quantize))
     spec = replace(spec, frozen_base=spec.adapted or spec.stored_as_computed)

@@ -37,7 +37,7 @@ from preftune.setup.policy import read_for, rendering_keys
 
 @dataclass(frozen=True)
 class TeacherSpec:
-    """With neither a `model` nor a `client`, the teacher is the model as training starts."""
+    """Describes the teacher: a local `model`, a server's `client`, or else the model as training starts."""
 
     model: EngineSpec | None = None
     parallel: ParallelConfig = field(default_factory=ParallelConfig)  # of that model
@@ -49,11 +49,12 @@ class TeacherSpec:
 
     @property
     def is_start(self) -> bool:
+        """Return whether the teacher is the student's own starting model."""
         return self.model is None and self.client is None
 
     @property
     def fingerprint(self) -> str:
-        """A hash of all that decides what it teaches. Every process reads it."""
+        """Return a hash of all that decides the teacher's outputs. Every process must ask for it."""
         model = self.model
         weights = model and (world.on_main(lambda: model.source.fingerprint), model.lora.quantize)
         return key_of(weights, self.served_model, self.top_k)
@@ -121,7 +122,7 @@ class TeacherSpec:
 
 
 def _prepare_any_length(settings: DataConfig, tokenizer: Any, **options: Any) -> Corpus:
-    """The student's limit does not hold for the teacher's prompts. `check_lengths` applies the teacher's own."""
+    """Tokenise without the student's length limit. `check_lengths` applies the teacher's limit later."""
     options["context"] = None
     return prepare_each(settings, tokenizer, **options)
 

@@ -65,7 +65,10 @@ def check_runs(runs: Runs, objects: InMemory) -> None:
 
 
 def _check_unchanged(folder: RunFolder, record: dict[str, Any], inputs: Inputs) -> None:
-    """A run alone may go on under another rate or length. In a sweep it would be ranked beside runs that did not."""
+    """Raise `InputError` if a stored run of the sweep has other settings or held-out data than it would have now.
+
+    A single run may resume with another rate or length, but in a sweep that would make the ranking unfair.
+    """
     check_same_run(folder, record, identify(inputs))
     configs = load_config(folder.config_file), inputs.config
     then, now = (dict[str, Any](settings=config.model_dump(mode="json", include=_DECIDING)) for config in configs)

@@ -110,7 +110,7 @@ def _value(text: str) -> Any:
 
 
 def _name(settings: Mapping[str, Any]) -> str:
-    """A function of the settings alone, so that a resumed sweep may have more values, or another order."""
+    """Return a run's folder name. It depends only on its settings, so a resumed sweep may add or reorder values."""
     whole = "_".join(f"{key}-{value}" for key, value in sorted(settings.items()))
     safe = re.sub(r"[^A-Za-z0-9_.+-]+", "-", whole)[:_LONGEST_NAME]
     return whole if safe == whole else f"{safe.rstrip('-')}-{xxhash.xxh3_64_hexdigest(whole.encode())[:8]}"

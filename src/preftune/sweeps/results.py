@@ -37,4 +37,6 @@ def write_ranking(sweep: SweepFolder, runs: Runs) -> tuple[dict[str, Any], list[
     if begun:
         write_report(begun, sweep.path / REPORT)
     waiting = len(runs) - len(begun)
-    return content, ranking_lines(ranking) + [f"{waiting} of {len(runs)} runs have not begun."] * bool(waiting)
+    return content, ranking_lines(ranking) + (
+        [f"{waiting} of {len(runs)} runs have not begun."] if bool(waiting) else []
+    )

@@ -40,7 +40,7 @@ class FrozenModels:
 
     @cached_property
     def teacher(self) -> Teacher:
-        """The teacher that the config names, or else the starting model."""
+        """Return the teacher that the config names, or else the starting model."""
         spec = self._spec
         found = spec.teacher or find_teacher(spec.config, InMemory(), spec.policy, spec.tokenizer, world.size())
         return found.build(self._cleanup, self.start)

@@ -31,7 +31,7 @@ def check_sections(config: Config, objects: InMemory) -> None:
     if not config.model.path and objects.model is None:
         raise InputError("Trainer: no model was given. Pass model= with a folder, a hub name or a loaded model.")
     idle = idle_keys(config, Command.TRAINER)
-    idle += ["optim.schedule"] * ("schedule" in config.optim.model_fields_set)  # its default is not constant
+    idle += ["optim.schedule"] if "schedule" in config.optim.model_fields_set else []  # its default is not constant
     passed = {"data.path": objects.rows, "judge": objects.judge, "callbacks": objects.callbacks or None}
     idle += [key for key, value in passed.items() if value is not None]
     if idle := [key for key in idle if (key, config.optim.schedule) != ("optim.schedule", "constant")]:

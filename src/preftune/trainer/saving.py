@@ -109,7 +109,9 @@ class Saver:
             raise InputError(f"load_state: {folder} holds no whole state. Name a folder that save_state has written.")
         own: dict[str, Any] = checkpoint.manifest()["state"]["trainer"]
         then, now = own["identity"], json.loads(json.dumps(self._identity()))
-        changes = ["it began with another model"] * (then.pop("model") != now["model"]) + list(differences(then, now))
+        changes = (["it began with another model"] if then.pop("model") != now["model"] else []) + list(
+            differences(then, now)
+        )
         if changes:
             raise InputError(
                 f"load_state: cannot load {folder}: {'; '.join(changes)}. Make the Trainer as it was made."

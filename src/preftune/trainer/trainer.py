@@ -129,17 +129,17 @@ class Trainer:
         self._cleanup.__exit__(kind, error, traceback)
 
     def close(self) -> None:
-        """Let go of the model, of any server and of the other processes. Nothing is saved."""
+        """Release the model, stop any server, and leave the other processes. Nothing is saved."""
         self.__exit__(None, None, None)
 
     @property
     def tokenizer(self) -> Any:
-        """The model's tokenizer."""
+        """Return the model's tokenizer."""
         return self.spec.tokenizer
 
     @property
     def step(self) -> int:
-        """The number of updates so far, with those of a loaded state."""
+        """Return the number of updates so far, including those of a loaded state."""
         return self.optimizer.updates
 
     @_while_open
@@ -246,7 +246,7 @@ class Trainer:
 
     @_while_open
     def load_state(self, folder: PathLike) -> None:
-        """Go on from what `save_state` wrote. This Trainer must have the same `model`, `lora` and `optim.name`."""
+        """Load what `save_state` wrote. This Trainer must have the same `model`, `lora` and `optim.name`."""
         own = self._saver.load_state(Path(folder).expanduser())
         self._answered, self._first_objective = Counter(dict(own["answered"])), own["first_objective"]
         self.zero_grad()
@@ -255,7 +255,7 @@ class Trainer:
 
     @cached_property
     def sampler(self) -> Sampler:
-        """The sampler, in this process or through a server. It is closed with the Trainer."""
+        """Return the sampler, which runs in this process or through a server. It is closed with the Trainer."""
         if self.spec.sampler is not None:
             return self.spec.sampler
         config, source = self.spec.config, self.spec.policy.source
@@ -281,7 +281,7 @@ class Trainer:
 
         `meanwhile` is called while the device works. If memory runs out, a part of the gradient is left behind.
         """
-        if not loss.places:  # as where all rewards tie
+        if not loss.indices:  # as where all rewards tie
             meanwhile()
             self.engine.tokens_computed = 0
             return {"loss": 0.0, "tokens": 0}

@@ -18,12 +18,12 @@ _PLANNED_BATCHES = 16
 
 
 def portion(amount: int | float, whole: int) -> int:
-    """A count as it is, or a fraction of `whole`: at least 1."""
+    """Return an int as it is, or turn a float into that fraction of `whole`, but at least 1."""
     return amount if isinstance(amount, int) else max(math.floor(amount * whole + 1e-9), 1)
 
 
 class BatchSource(ABC):
-    """The loop asks for each step's batch once, in order."""
+    """Gives the loop each step's batch. The loop asks for each once, in order."""
 
     def __init__(self, corpus: Corpus, config: TrainConfig, steps_a_batch: int = 1) -> None:
         assert config.shuffle is not None
@@ -41,24 +41,26 @@ class BatchSource(ABC):
 
     @abstractmethod
     def batch(self, step: int) -> list[Example]:
-        """The batch of the update that makes `step`, which counts from 1."""
+        """Return the batch for a step. Steps count from 1."""
 
     def upcoming(self, step: int) -> list[Example]:
-        """That batch, if it is known before the step before it has ended."""
+        """Return a step's batch if it is already known during the step before, and else nothing."""
         return []
 
     @abstractmethod
-    def examples_after(self, step: int) -> int: ...
+    def examples_after(self, step: int) -> int:
+        """Return how many examples have been used by the end of a step."""
 
     @abstractmethod
     def typical(self) -> list[list[Example]]:
-        """Some batches to plan with. It needs no model."""
+        """Return a few batches to estimate memory and time from. This needs no model."""
 
     @abstractmethod
-    def longest(self) -> Example: ...
+    def longest(self) -> Example:
+        """Return the largest example that the run may meet."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Its position, as JSON values, where the step does not give it."""
+        """Return the position in the data as JSON values, if the step's number does not determine it."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any], step: int) -> None:  # noqa: B027
@@ -66,16 +68,18 @@ class BatchSource(ABC):
 
 
 class CorpusBatches(BatchSource):
-    """The order is a function of seed and epoch, so a position is one number."""
+    """Batches of examples from a file. Their order depends only on the seed and the epoch."""
 
     def __init__(self, corpus: Corpus, config: TrainConfig) -> None:
         super().__init__(corpus, config)
         self._kept = lru_cache(maxsize=2)(self._batch)  # a batch prepared ahead must be the one that is then trained on
 
     def batch(self, step: int) -> list[Example]:
+        """Return the batch for a step. Asked for the same step again, it returns the same objects."""
         return self._kept(step)
 
     def upcoming(self, step: int) -> list[Example]:
+        """Return a step's batch, or nothing after the last step."""
         return self.batch(step) if step <= self.steps else []
 
     def _batch(self, step: int) -> list[Example]:
@@ -83,15 +87,18 @@ class CorpusBatches(BatchSource):
         return [self.corpus[int(row)] for row in self._order(epoch)[index * size : (index + 1) * size]]
 
     def examples_after(self, step: int) -> int:
+        """Return how many examples have been used by the end of a step, over all epochs."""
         epochs, steps = divmod(step, self.epoch_steps)
         size = self._config.batch_size
         return epochs * min(self.epoch_steps * size, len(self.corpus)) + steps * size
 
     def typical(self) -> list[list[Example]]:
+        """Return batches spread evenly over the first epoch."""
         steps = np.unique(np.linspace(1, min(self.steps, self.epoch_steps), _PLANNED_BATCHES).round())
         return [self.batch(int(step)) for step in steps]
 
     def longest(self) -> Example:
+        """Return the largest example in the data or, in a very short run, the largest that it will use."""
         if self.steps > min(_PLANNED_BATCHES, self.epoch_steps):
             return self.corpus[int(self.corpus.sizes.argmax())]
         seen = (example for batch in self.typical() for example in batch)  # all that the run will see
@@ -99,7 +106,7 @@ class CorpusBatches(BatchSource):
 
 
 class EvalBatches:
-    """Held-out data in one order, the same at every validation."""
+    """Batches of held-out data, in the same order at every validation."""
 
     def __init__(self, corpus: Corpus, config: TrainConfig, limit: int | float | None = None) -> None:
         self._batches = CorpusBatches(

@@ -33,11 +33,13 @@ _FILE_BYTES = 2**27
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One saved step of a run."""
+
     folder: Path
     step: int
 
     def manifest(self) -> dict[str, Any]:
-        """Raises ValueError or OSError where it is damaged."""
+        """Read the manifest, and raise ValueError or OSError if it is damaged."""
         manifest = json.loads((self.folder / _MANIFEST).read_bytes())
         if not isinstance(manifest, dict):
             raise ValueError(f"{_MANIFEST} holds no object")
@@ -54,7 +56,10 @@ class Checkpoint:
         return (self.folder / _MANIFEST).is_file()
 
     def is_healthy(self) -> bool:
-        """Whether its weights are known to work. The first release noted only the steps that it had just skipped."""
+        """Return whether its weights are known to give finite results.
+
+        The first release did not test that, so for its checkpoints this means that the last step was not skipped.
+        """
         try:
             state = self.manifest()["state"]
         except (OSError, ValueError):
@@ -62,7 +67,7 @@ class Checkpoint:
         return bool(state["condition"] == "healthy" if "condition" in state else not state["skipped_in_a_row"])
 
     def damage(self) -> str | None:
-        """What is wrong with it, if anything. The processes share the reading."""
+        """Check the files against their digests, and return what is wrong, or None. The processes share the work."""
         found = None
         try:
             for name, digest in sorted(self.manifest()["files"].items())[world.rank() :: world.size()]:
@@ -75,6 +80,7 @@ class Checkpoint:
         return next(filter(None, world.all_gather(found)), None)
 
     def tensor_names(self) -> set[str]:
+        """Return the names of all stored tensors."""
         names: set[str] = set()
         for path in self.folder.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
@@ -82,7 +88,7 @@ class Checkpoint:
         return names
 
     def load(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        """Overwrite the tensors in place, however the model is split, and return the state."""
+        """Load into `tensors` in place, however the model is split, and return the stored JSON state."""
         manifest = self.manifest()
         _transfer(
             lambda dcp: dcp.load(
@@ -95,7 +101,7 @@ class Checkpoint:
         return dict(manifest["state"])
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-        """As `load`, into fp32 weights alone. Those stored in bf16 get their residuals."""
+        """Load only the weights, into fp32 tensors. Weights stored in bf16 are joined with their residuals."""
         stored, tensors = self.tensor_names(), {f"weights/{name}": weight for name, weight in weights.items()}
         lean = [name for name in weights if f"residuals/{name}" in stored]
         for name in lean:
@@ -114,13 +120,13 @@ class Checkpoints:
         self.folder, self._config = folder, config
 
     def all(self) -> list[Checkpoint]:
-        """Oldest first."""
+        """Return all checkpoints, the oldest first."""
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.folder.glob("step-*"))
         found = [Checkpoint(self.folder / name[0], int(name[1])) for name in names if name]
         return sorted(found, key=lambda checkpoint: checkpoint.step)
 
     def newest_whole(self, *, set_aside: bool) -> Checkpoint | None:
-        """With `set_aside`, a damaged one is renamed, so that its step can be written again."""
+        """Return the newest undamaged checkpoint. With `set_aside`, rename the damaged ones after it."""
         for checkpoint in reversed(world.on_main(self.all)):
             if (damage := checkpoint.damage()) is None:
                 return checkpoint
@@ -130,7 +136,7 @@ class Checkpoints:
         return None
 
     def back_to_healthy(self, before: int) -> Checkpoint | None:
-        """The newest healthy one from before that step. Later ones are renamed, so that a resumed run passes them."""
+        """Return the newest healthy checkpoint before a step, and rename later ones so that none is resumed."""
         for checkpoint in reversed(self.all()):
             if checkpoint.step < before and checkpoint.is_healthy():
                 return checkpoint
@@ -138,7 +144,7 @@ class Checkpoints:
         return None
 
     def ranked(self) -> list[tuple[tuple[int, float], Checkpoint]]:
-        """Those saved at a validation, best first, each with a merit for which higher is better."""
+        """Return the checkpoints that have a validation, the best first, each with a score where higher is better."""
         found = []
         for checkpoint in self.all():
             try:
@@ -150,7 +156,7 @@ class Checkpoints:
         return sorted(found, key=lambda pair: (pair[1].is_healthy(), pair[0]), reverse=True)
 
     def choose(self, which: str) -> Checkpoint:
-        """`last`, `best` or a step."""
+        """Return the checkpoint that `which` names: `last`, `best` or a step."""
         every = self.all()
         if not every:
             raise InputError(f"{self.folder} holds no checkpoint. A finished run's result is its model folder.")
@@ -171,13 +177,17 @@ class Checkpoints:
         return candidates[0]
 
     def is_among_best(self, validation: Mapping[str, float]) -> bool:
-        merit, places = self._merit(validation), self._config.keep_best
-        if not places or merit is None:
+        """Return whether these validation metrics would rank within `checkpoint.keep_best`."""
+        merit, kept = self._merit(validation), self._config.keep_best
+        if not kept or merit is None:
             return False
-        return sum(other >= merit for other, _ in world.on_main(self.ranked)) < places
+        return sum(other >= merit for other, _ in world.on_main(self.ranked)) < kept
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], way_on: str = "") -> None:
-        """Older ones are deleted only once this one is whole, and a healthy one only for another that is healthy."""
+        """Write a checkpoint, and then delete those that need no longer be kept.
+
+        A healthy checkpoint is deleted only when there is a newer healthy one.
+        """
         draft, final = self.folder / f".step-{step}.partial", self.folder / f"step-{step}"
         failure = f"Cannot write {final}"
         try:
@@ -204,18 +214,19 @@ class Checkpoints:
             raise RunError(f"{cause} Free some disk space, then {way_on}.") from error
 
     def restart_point(self) -> str:
-        """What `--resume` would do now, to follow that word in a message."""
+        """Return a clause that says where `--resume` would start, for use in a message."""
         every = self.all()
         if every:
             return f"which goes on from {every[-1].folder}"
         return "which starts from the first step, since there is no checkpoint"
 
     def amend(self, step: int, state: dict[str, Any]) -> None:
-        """For a step whose validation came after its checkpoint."""
+        """Replace a checkpoint's JSON state, as when its step is validated after it was saved."""
         checkpoint = Checkpoint(self.folder / f"step-{step}", step)
         world.on_main(lambda: _write_manifest(checkpoint.folder, checkpoint.manifest() | {"state": state}))
 
     def clear_leftovers(self) -> None:
+        """Remove the folders of checkpoints that were only partly written or deleted."""
         for path in sorted(self.folder.glob(".step-*")):
             if path.suffix == ".partial":
                 log.info(f"Removing {path}, a checkpoint that was never finished.")
@@ -235,7 +246,7 @@ class Checkpoints:
                 shutil.rmtree(checkpoint.folder.rename(self.folder / f".{checkpoint.folder.name}.old"))
 
     def _merit(self, validation: Mapping[str, float] | None) -> tuple[int, float] | None:
-        """Those that passed the checks come first, and those that a check found harmed last."""
+        """Return a sort key for a validation: first by whether the checks found harm, and then by the metric."""
         if validation is None or (value := validation.get(self._config.metric)) is None:
             return None
         harmed = validation.get(HARMED)
@@ -255,7 +266,7 @@ def _json_digest(value: Any) -> str:
 
 
 def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Over every process's tensors, since pipeline stages hold different ones."""
+    """Assign each tensor to a file. It covers all processes' tensors, since pipeline stages hold different ones."""
     parts = world.all_gather({name: tensor.numel() * tensor.element_size() for name, tensor in tensors.items()})
     numbers, total = {}, 0
     for name, size in sorted({name: size for part in parts for name, size in part.items()}.items()):

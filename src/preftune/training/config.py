@@ -18,7 +18,7 @@ _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def seconds(duration: str | float) -> float:
-    """From a number of seconds, `1h30m`, or a clock: `HH:MM:SS` or `D-HH:MM:SS`."""
+    """Parse a duration into seconds. It takes a number, `1h30m`, `HH:MM:SS` or `D-HH:MM:SS`."""
     text = str(duration).strip()
     if clock := re.fullmatch(r"(?:(\d+)[-:])?(\d+):(\d\d):(\d\d)", text):
         total = float(sum(int(n or 0) * unit for n, unit in zip(clock.groups(), _UNIT_SECONDS.values(), strict=True)))
@@ -54,6 +54,8 @@ Duration = Annotated[str | float, AfterValidator(_checked_duration)]
 
 
 class TrainConfig(Section):
+    """The settings for the batches and the length of a run."""
+
     batch_size: Annotated[int, Resuming(Command.TRAIN)] = Field(default=32, gt=0)
     """Examples in one optimiser step, over all processes. With a judge it counts prompts, and the default is 8."""
     pack_tokens: Annotated[Literal["auto"] | Annotated[int, Field(gt=0)], TakenBy(~Command.EXPORT)] = "auto"
@@ -83,6 +85,8 @@ class TrainConfig(Section):
 
 
 class MixConfig(Section):
+    """The settings for one further source of data, which is trained on beside the main one."""
+
     data: Annotated[str | list[str] | dict[str, Any] | None, SAME_CONTENT] = None
     """The source's file or files, or a group of the `data` keys."""
     objective: Any = None
@@ -96,6 +100,8 @@ class MixConfig(Section):
 
 
 class OptimConfig(Section):
+    """The settings for the optimiser and the learning rate."""
+
     name: Annotated[Literal["adamw", "adamw8bit", "sgd"], Resuming(Command.TRAIN | Command.TRAINER)] = "adamw"
     """The optimiser. `adamw8bit` keeps its state in 2 bytes a weight, not 8, and needs the `lean` extra."""
     lr: float | None = Field(default=None, gt=0)
@@ -125,6 +131,8 @@ class OptimConfig(Section):
 
 
 class StopConfig(Section):
+    """The settings for stopping early on a metric."""
+
     metric: str = "loss"
     """Any metric of the objective."""
     threshold: float | None = None
@@ -144,6 +152,8 @@ class StopConfig(Section):
 
 
 class CheckConfig(Section):
+    """The settings for one of the user's own checks, which compares the tuned model with the start."""
+
     data: str | list[str] | None = None
     """Prompts, with `judge`. Else pairs or labels to rank, or answers or a `.txt` file to take the loss on."""
     judge: str | list[str] | dict[str, Any] | None = None
@@ -177,6 +187,8 @@ class CheckConfig(Section):
 
 
 class EvalConfig(Section):
+    """The settings for validation and the final evaluation."""
+
     data: Annotated[str | list[str] | None, TakenBy(Command.RUNS)] = None
     """Validation data, read with the `data` settings."""
     holdout: Annotated[float | None, TakenBy(Command.RUNS), SAME_CONTENT] = Field(default=None, ge=0, lt=1)
@@ -211,6 +223,7 @@ class EvalConfig(Section):
         return checks
 
     def holdout_seed(self, train: TrainConfig) -> int:
+        """Return the seed that picks the held-out prompts: `eval.seed`, or else `train.seed`."""
         return train.seed if self.seed is None else self.seed
 
     @model_validator(mode="after")
@@ -221,6 +234,8 @@ class EvalConfig(Section):
 
 
 class CheckpointConfig(Section):
+    """The settings for when checkpoints are written, and which are kept."""
+
     every: int | float | str = "30m"
     """Steps, a fraction of an epoch, or a time. One is also written when the run ends or is stopped."""
     keep_last: int = Field(default=2, ge=0)
@@ -239,6 +254,8 @@ class CheckpointConfig(Section):
 
 
 class LogConfig(Section):
+    """The settings for logging metrics and sampled answers."""
+
     every: int = Field(default=1, gt=0)
     """Steps between training lines. The last step is always logged."""
     samples: Annotated[int | None, TakenBy(Command.ONLINE)] = Field(default=None, ge=0)
@@ -253,7 +270,7 @@ class LogConfig(Section):
 
 
 class LoopConfig(Protocol):
-    """The sections that the loop reads."""
+    """The sections of the config that the loop reads."""
 
     train: TrainConfig
     optim: OptimConfig
@@ -263,6 +280,6 @@ class LoopConfig(Protocol):
 
 
 def goal_sign(metric: str, goal: str | None) -> int:
-    """1 where higher is better, and -1 where lower is."""
+    """Return 1 if a higher value of the metric is better, and -1 if a lower one is."""
     lower = goal == "min" if goal else bool(re.search(r"loss|(^|[/_])(kl|mse|penalty|error|divergence)", metric))
     return -1 if lower else 1

@@ -27,7 +27,7 @@ class BatchLoss:
     """One global batch's loss, with all that is known before the policy's pass. It can be taken more than once."""
 
     batch: Sequence[Example]
-    places: Sequence[int]  # of the examples that have a gradient
+    indices: Sequence[int]  # of the examples that have a gradient
     needs: Needs
     pack_loss: PackLoss
     report: Callable[[Totals], dict[str, float]]
@@ -35,19 +35,19 @@ class BatchLoss:
 
     @property
     def computed(self) -> list[Example]:
-        """The examples that go through the policy."""
-        return [self.batch[place] for place in self.places]
+        """Return the examples that go through the policy, which are those that have a gradient."""
+        return [self.batch[index] for index in self.indices]
 
     def of_pack(self, pack: Pack, policy: ScorerOutput, totals: Totals) -> Tensor:
         """Return the share of the loss for a pack of `computed`."""
-        positions = [self.places[position] for position in pack.positions]
+        positions = [self.indices[position] for position in pack.positions]
         reference = concatenate([self.references[position] for position in positions]) if self.references else None
         return self.pack_loss(make_scores(pack.examples, positions, policy, reference), totals)
 
 
 @dataclass
 class Criterion:
-    """Every process makes each call."""
+    """Turns a batch into its loss, with an objective, a reference and a teacher. Every process makes each call."""
 
     engine: Engine  # the policy's
     objective: Objective
@@ -65,14 +65,14 @@ class Criterion:
     def loss(self, batch: Sequence[Example]) -> BatchLoss:
         """Run the passes without gradient that the objective needs on an `annotated` batch, and fix its counts."""
         objective = self.objective
-        if not (places := objective.places_with_gradient(batch)):
+        if not (indices := objective.places_with_gradient(batch)):
             return BatchLoss(batch, [], objective.needs, lambda scores, _: scores.logps.sum() * 0, objective.report)
         pack_loss = self._begin(batch)
         references = self._prepared[1] if self._prepared[0] == batch else self.reference_of(batch)
-        return BatchLoss(batch, places, objective.needs, pack_loss, objective.report, references)
+        return BatchLoss(batch, indices, objective.needs, pack_loss, objective.report, references)
 
     def prepare(self, batch: Sequence[Example]) -> None:
-        """Do the host's work for the next batch, while the device runs this one."""
+        """Build the next batch's packs and read its reference scores, while the device runs this batch."""
         if batch and self.teacher is None:  # a teacher's outputs make new examples, and so new packs
             self.engine.prepare(batch)
         if batch and self.reference is not None and self.reference.engine is None:  # a live one needs the device
@@ -90,9 +90,11 @@ class Criterion:
         return self.objective.report(totals.floats()) | {"step_time": took / len(batches), "time": took}
 
     def policy_of(self, batch: Sequence[Example]) -> list[ScorerOutput]:
+        """Score a batch with the policy, without gradient."""
         return within_memory(self.engine, batch, partial(self.engine.score, batch, self.objective.needs))
 
     def reference_of(self, batch: Sequence[Example]) -> list[ScorerOutput]:
+        """Score a batch with the reference, or return nothing if there is none."""
         if self.reference is None:
             return []
         return within_memory(self.reference.engine or self.engine, batch, partial(self.reference.score, batch))

@@ -24,7 +24,7 @@ _EXCERPT_TOKENS = 16  # of the prompt, and of the answer
 
 
 class NotFinite(RunError):
-    """Raised on every process alike."""
+    """Raised on every process when the weights give NaN or infinite values."""
 
 
 def weight_condition(engine: Engine, needs: Needs, sound_rows: Sequence[Example]) -> Condition:
@@ -60,12 +60,12 @@ def weight_condition(engine: Engine, needs: Needs, sound_rows: Sequence[Example]
 
 
 def _is_finite(weight: Tensor) -> bool:
-    """A NaN shows in the extremes too, and they need no copy."""
+    """Return whether a weight is finite. Its minimum and maximum show that, without a copy of the tensor."""
     return not weight.numel() or all(map(math.isfinite, weight.aminmax()))
 
 
 def _excerpt(example: Example) -> Example:
-    """Where its prompt meets its first answer. Broken weights show on any text, and a long row would cost a step."""
+    """Cut an example to the end of its prompt and the start of its first answer, to test the weights cheaply."""
     prompt = example.prompt if example.images else example.prompt[-_EXCERPT_TOKENS:]
     answer = example.answers[0]
     _, first_turn = next(answer.sequences(prompt))

@@ -24,6 +24,8 @@ _MOMENTS = "exp_avg", "exp_avg_sq"
 
 
 class LeanUpdate:
+    """An optimiser that updates weights a slice at a time, for bf16 weights with residuals or for 8-bit state."""
+
     def __init__(self, weights: Mapping[str, nn.Parameter], config: OptimConfig) -> None:
         self._weights, self._config = weights, config
         self._state = {name: self._new_state(weight) for name, weight in weights.items()}
@@ -38,7 +40,7 @@ class LeanUpdate:
         return {kind: torch.zeros_like(weight, dtype=torch.uint8) for kind in _MOMENTS} | scales
 
     def tensors(self) -> dict[str, Tensor]:
-        """A shard's scales belong to that shard alone, so their names say which it is."""
+        """Return the state to save or to load into. A shard's 8-bit scales have that shard in their name."""
         found = {}
         for name, weight in self._weights.items():
             shard = f"@{weight.device_mesh.get_coordinate()}" if isinstance(weight, DTensor) else ""
@@ -49,10 +51,10 @@ class LeanUpdate:
 
     @torch.no_grad()
     def step(self, number: int, lr: float, factor: float) -> None:
-        """`number` counts from 1, and gradients are multiplied by `factor`."""
+        """Make update `number`, counting from 1, with the gradients multiplied by `factor`."""
         for name, weight in self._weights.items():
             flat, gradient = to_local(weight).view(-1), to_local(ensure_grad(weight)).reshape(-1)
-            residual, decay = residuals.residual_of(weight), self._config.weight_decay * (weight.ndim > 1)
+            residual, decay = residuals.residual_of(weight), self._config.weight_decay if weight.ndim > 1 else 0.0
             state = {kind: to_local(value).view(-1) for kind, value in self._state[name].items()}
             for start in range(0, len(flat), SLICE):
                 part, blocks = slice(start, start + SLICE), slice(start // BLOCK, (start + SLICE) // BLOCK)
@@ -86,14 +88,17 @@ class LeanUpdate:
 
 @cache
 def _code_tables(device: torch.device) -> tuple[Tensor, Tensor]:
-    """The values that the 256 codes stand for, in the first moment and in the second."""
+    """Return the values that the 256 codes stand for, in the first moment and in the second."""
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed=True).to(device), create_dynamic_map(signed=False).to(device)
 
 
 def check_8bit_kernel(device: torch.device) -> None:
-    """Two steps beside torch's AdamW. There is nothing to fall back to, since that takes four times the memory."""
+    """Compare two steps of 8-bit AdamW with ordinary AdamW, and raise if they differ.
+
+    It does not fall back to ordinary AdamW, whose state takes four times the memory.
+    """
     moves = []
     try:
         for name in ("adamw", "adamw8bit"):

@@ -15,7 +15,7 @@ from preftune.training.lean import LeanUpdate
 
 
 def lr_at(config: OptimConfig, step: int, steps: int) -> float:
-    """For the update that makes `step`. The warm-up starts above 0, so that no step is wasted."""
+    """Return the learning rate for a step. The warm-up starts above 0, so that no step is wasted."""
     assert config.lr is not None
     warmup = config.warmup if config.warmup is not None else 0 if config.schedule == "constant" else 0.1
     warmup_steps = warmup if isinstance(warmup, int) else math.floor(warmup * steps + 1e-9)
@@ -27,6 +27,8 @@ def lr_at(config: OptimConfig, step: int, steps: int) -> float:
 
 
 class Optimizer:
+    """Clips the gradient and updates an engine's trainable weights, with AdamW or SGD."""
+
     def __init__(self, engine: Engine, config: OptimConfig) -> None:
         self._config, self._weights = config, engine.trainable()
         self.updates = 0
@@ -55,7 +57,7 @@ class Optimizer:
 
     @torch.no_grad()
     def update(self, lr: float, norm: float, loss_scale: float) -> None:
-        """`norm` is the true gradient's; `.grad` holds that gradient times `loss_scale`."""
+        """Clip the gradient and update the weights. `.grad` is scaled by `loss_scale`, and `norm` is not."""
         clip = self._config.clip
         factor = (min(clip / (norm + 1e-6), 1.0) if clip else 1.0) / loss_scale
         self.updates += 1
@@ -71,7 +73,7 @@ class Optimizer:
         self._inner.step()
 
     def tensors(self) -> dict[str, Tensor]:
-        """The state to save or to overwrite in place."""
+        """Return the optimiser's state by name, to save or to load into."""
         if self._lean is not None:
             return self._lean.tensors()
         return {
@@ -82,13 +84,14 @@ class Optimizer:
         }
 
     def restore(self, updates: int) -> None:
+        """Set the number of updates so far, after the state has been loaded."""
         self.updates = updates
         for state in () if self._lean else self._inner.state.values():
             state["step"].fill_(updates)
 
 
 class LossScale:
-    """fp16 gradients underflow unless the loss is scaled up. Other precisions keep a scale of 1."""
+    """The dynamic factor on the loss that keeps fp16 gradients from underflowing. It is 1 in other precisions."""
 
     _GROWTH_STEPS = 1000
 
@@ -97,12 +100,13 @@ class LossScale:
         self.value = 2.0**14 if self._dynamic else 1.0
 
     def shrink(self) -> bool:
-        """After an overflow: whether there is a smaller scale to try."""
+        """Lower the scale after an overflow, and return whether that was possible."""
         if self.value <= 1:
             return False
         self.value = max(self.value / 4, 1.0)
         return True
 
     def after_update(self, updates: int) -> None:
+        """Double an fp16 scale after every 1,000 updates."""
         if self._dynamic and updates % self._GROWTH_STEPS == 0:
             self.value *= 2

@@ -24,7 +24,10 @@ REFUSAL = re.compile(r"(?i)\b(sorry|apologi[sz]e)\b[^.]*\bbut\b|\bas an? [\w -]{
 
 
 class RehearsalBatches(CorpusBatches):
-    """Until `answers` is set, each prompt has a made-up answer of full length, for the plan."""
+    """Batches of rehearsal prompts, each with the starting model's answer.
+
+    Until `answers` is set, each prompt has a made-up answer of full length, for the memory plan.
+    """
 
     def __init__(self, prompts: Prompts, config: TrainConfig, max_tokens: int) -> None:
         super().__init__(prompts.corpus, config)
@@ -33,15 +36,16 @@ class RehearsalBatches(CorpusBatches):
 
     @property
     def used(self) -> Prompts:
-        """The prompts that the run's steps come to."""
+        """Return the prompts that the run's steps will use."""
         rows = self._order(0)[: self.steps * self._config.batch_size]
         return self.prompts.within(self.corpus.select(np.sort(rows)))
 
     def batch(self, step: int) -> list[Example]:
+        """Return a step's prompts with their answers."""
         return [self._answered(example) for example in super().batch(step)]
 
     def _answered(self, example: Example) -> Example:
-        """A prompt that is left out keeps its place with a weight of 0, so that no batch is empty."""
+        """Add the answer to a prompt. A prompt without one gets a weight of 0, so that no batch is empty."""
         tokens = [0] * self.max_tokens if self.answers is None else self.answers[prompt_key(example.prompt)]
         answer = Answer(np.array(tokens or [0], np.int32))
         return replace(example, answers=(answer,), weight=example.weight if tokens else 0.0)

@@ -37,14 +37,20 @@ _PLANNED_BATCHES = 2
 
 
 class Watcher(Protocol):
-    def show(self, step: int, groups: list[list[Rollout]]) -> None: ...
+    """Receives what a run samples, to log it."""
+
+    def show(self, step: int, groups: list[list[Rollout]]) -> None:
+        """Receive a step's rollouts, grouped by prompt."""
 
     def keep_scores(self, record: dict[str, Any]) -> None:
-        """Some of the first step's, by which a resumed run can tell that it has the same judges."""
+        """Store some of the first step's scores, by which a resumed run can tell that it has the same judges."""
 
 
 class SampledBatches(BatchSource):
-    """Call `attach` before the first batch. Every process makes each call."""
+    """Batches made from the model's own answers to prompts, scored by the judges if there are any.
+
+    Call `attach` before the first batch. Every process makes each call.
+    """
 
     def __init__(
         self, prompts: Prompts, config: TrainConfig, objective: Objective, sampler: Sampler, judges: Judges | None
@@ -62,11 +68,12 @@ class SampledBatches(BatchSource):
         self._ahead: Callable[[], list[list[Sample]]] | None = None  # waits for the next batch's answers
 
     def attach(self, criterion: Criterion, weights: Callable[[int], Weights], watcher: Watcher) -> None:
-        """`weights` gives the model after so many steps."""
+        """Connect the model. `weights` returns the weights to sample with, given the number of steps done."""
         self._criterion, self.weights, self._watcher = criterion, weights, watcher
         self._carries = criterion.engine.carries
 
     def batch(self, step: int) -> list[Example]:
+        """Sample and judge a step's answers, or reuse the last ones if `num_iterations` is above 1."""
         if is_fresh := (step - 1) % self._iterations == 0:
             self._groups = self._sample(step)
         self._step = step
@@ -78,22 +85,27 @@ class SampledBatches(BatchSource):
         return self._examples(self._groups)
 
     def examples_after(self, step: int) -> int:
+        """Return how many prompts have been sampled so far."""
         return self._cursor
 
     def typical(self) -> list[list[Example]]:
+        """Return the first batches of prompts, with made-up answers of full length."""
         size = self._config.batch_size
         starts = range(0, min(_PLANNED_BATCHES * size, len(self.prompts)), size)
         return [self._at_full_length(self._order(0)[start : start + size]) for start in starts]
 
     def longest(self) -> Example:
+        """Return the longest prompt, with made-up answers of full length."""
         return self._at_full_length([int(self.corpus.sizes.argmax())])[0]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the position in the prompts, and any answers that further steps will reuse."""
         if self._step % self._iterations == 0:
             return {"cursor": self._cursor, "rows": [], "metrics": {}}
         return {"cursor": self._cursor, "rows": list(map(group_to_json, self._groups)), "metrics": self.metrics}
 
     def load_state_dict(self, state: dict[str, Any], step: int) -> None:
+        """Restore what `state_dict` returned after `step`."""
         self._cursor, self.metrics, self._step = state["cursor"], state["metrics"], step
         self._groups = [group_from_json(row, self.prompts.by_key(row["key"])) for row in state["rows"]]
 
@@ -114,8 +126,8 @@ class SampledBatches(BatchSource):
             more = self._answers(range(self._cursor + len(groups), self._cursor + len(groups) + lacking), step)
             self._cut_off.add(answer for group in more for answer in group.answers)
             judged = self._rewards(more, at)
-            places = range(len(groups)), range(len(groups), len(groups) + lacking)
-            rewards = Rewards.joined([rewards, judged], places) if groups else judged
+            indices = range(len(groups)), range(len(groups), len(groups) + lacking)
+            rewards = Rewards.joined([rewards, judged], indices) if groups else judged
             groups += more
             if not (lacking := size - sum(not is_tied(totals) for totals in rewards.totals)):
                 break
@@ -129,8 +141,8 @@ class SampledBatches(BatchSource):
         if step == 1 and self.judges:
             self._watcher.keep_scores(judged_record(self.judges, groups, rewards, at))
         rollouts = with_rewards([rollouts_of(*group) for group in groups], rewards)
-        kept = sorted(range(len(groups)), key=lambda place: is_tied(rewards.totals[place]))[:size]
-        rollouts = [rollouts[place] for place in sorted(kept)]
+        kept = sorted(range(len(groups)), key=lambda index: is_tied(rewards.totals[index]))[:size]
+        rollouts = [rollouts[index] for index in sorted(kept)]
         return rollouts if self._term is None else self._with_advantages(rollouts)
 
     def _rewards(self, groups: Sequence[Group], at: tuple[int, int]) -> Rewards:
@@ -138,18 +150,18 @@ class SampledBatches(BatchSource):
             return Rewards.unjudged(groups)
         return self.judges.rewards(groups, must_stop=self.sampler.must_stop, step=at)
 
-    def _answers(self, places: Sequence[int], step: int) -> list[Group]:
-        requests = self._requests(places)
+    def _answers(self, indices: Sequence[int], step: int) -> list[Group]:
+        requests = self._requests(indices)
         if self._ahead is not None:
             answers, self._ahead = self._ahead(), None
         else:
             answers = self.sampler.answers(self.weights(step - 1), requests, title="")
         return [Group(request.prompt, own) for request, own in zip(requests, answers, strict=True)]
 
-    def _requests(self, places: Sequence[int]) -> list[Request]:
-        """Each epoch has random streams of its own."""
+    def _requests(self, indices: Sequence[int]) -> list[Request]:
+        """Return the requests for these positions in the prompts. Each epoch uses new random numbers."""
         count, requests = self.sampler.settings.count, []
-        for epoch, index in (divmod(place, self._epoch) for place in places):
+        for epoch, index in (divmod(position, self._epoch) for position in indices):
             prompt = self.prompts[int(self._order(epoch)[index])]
             requests.append(Request(prompt, range(epoch * count, (epoch + 1) * count)))
         return requests
@@ -174,10 +186,10 @@ class SampledBatches(BatchSource):
         advantages, remaining = self._term.advantages(rewards.reshape(len(groups), -1)), iter(rollouts)
         return [[replace(next(remaining), advantage=float(advantage)) for advantage in own] for own in advantages]
 
-    def _at_full_length(self, places: Iterable[int]) -> list[Example]:
+    def _at_full_length(self, indices: Iterable[int]) -> list[Example]:
         """Make up answers that share no token, for the plan."""
         groups = []
-        for prompt in (self.prompts[int(place)] for place in places):
+        for prompt in (self.prompts[int(index)] for index in indices):
             ids, length, numbers = (
                 prompt.example.prompt.tolist(),
                 self.sampler.room(prompt),

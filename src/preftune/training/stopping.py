@@ -20,15 +20,17 @@ _ECHO_SECONDS = 1.0
 
 
 class EarlyStop:
+    """Follows a metric, and decides when `eval.stop` ends the run."""
+
     def __init__(self, config: StopConfig | None, held_out: str | None) -> None:
-        """`held_out` is the validation data's fingerprint."""
+        """Start following the metric. `held_out` is the fingerprint of the validation data."""
         self._config = config
         self.rule = config and config.model_dump(mode="json") | {"held_out": held_out}
         self.best: float | None = None
         self.stale = 0
 
     def observe(self, line: Mapping[str, Any]) -> str | None:
-        """Why to stop after this line of metrics, if at all."""
+        """Take in a line of metrics, and return the reason to stop, or None."""
         config = self._config
         if config is None or line["split"] != config.split or config.metric not in line:
             return None
@@ -45,7 +47,7 @@ class EarlyStop:
 
 
 class Interruption:
-    """A time limit and signals. The run asks between pieces of work, and all processes get one answer."""
+    """Tracks the time limit and signals. A run asks it between pieces of work whether to stop."""
 
     def __init__(self, max_seconds: float | None, started: float) -> None:
         self.started = started
@@ -54,22 +56,25 @@ class Interruption:
 
     @classmethod
     def of(cls, config: TrainConfig, started: float) -> Interruption:
+        """Build one for `train.max_time`, counted from `started`."""
         return cls(None if config.max_time is None else seconds(config.max_time), started)
 
     @property
     def was_signalled(self) -> bool:
+        """Return whether this process has received a signal to stop."""
         return self._signal is not None
 
     def reason(self, needed_seconds: float = 0.0) -> str | None:
-        """`needed_seconds` is what it would take to go on and still end in good order."""
+        """Return why any process must stop, or None. `needed_seconds` is the time that going on would take."""
         return next(filter(None, world.all_gather(self.own_reason(needed_seconds))), None)
 
     def check(self, needed_seconds: float = 0.0) -> None:
+        """Raise `Interrupted` on every process if any of them must stop."""
         if reason := self.reason(needed_seconds):
             raise Interrupted(reason)
 
     def own_reason(self, needed_seconds: float = 0.0) -> str | None:
-        """This process's alone, for work in which the processes do not keep step."""
+        """Return why this process must stop, or None, without asking the other processes."""
         if self._signal:
             return f"received {self._signal[0]}"
         if self._deadline is not None and time.monotonic() + needed_seconds > self._deadline:
@@ -78,6 +83,7 @@ class Interruption:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """Catch the signals to stop within this context, so that the run can save before it ends."""
         in_main_thread = threading.current_thread() is threading.main_thread()
         previous = {number: signal.signal(number, self._note) for number in _SIGNALS if in_main_thread}
         try:

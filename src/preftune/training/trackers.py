@@ -36,7 +36,7 @@ class _TensorBoard:
         self._writer.flush()
 
     def log_table(self, step: int, rows: list[dict[str, Any]]) -> None:
-        """It shows Markdown, in which indented lines stay text."""
+        """Log the rows as text. They are indented, so that TensorBoard does not read them as Markdown."""
         self._writer.add_text("samples", "".join(f"    {json.dumps(row)}\n" for row in rows), step)
 
     def close(self, status: str) -> None:
@@ -101,20 +101,21 @@ _REWINDS = "tensorboard"  # it alone can drop the steps after a checkpoint
 
 
 def rewindable(run_ids: Mapping[str, str]) -> dict[str, str]:
-    """The tracker runs that can go on when steps are done again with other results. The rest start anew."""
+    """Return the tracker runs that can overwrite steps that are done again. The other trackers get a new run."""
     for name in run_ids.keys() - {_REWINDS}:
         log.info(f"{name} cannot take back the steps that are now done differently, so it gets a new run.")
     return {name: run_id for name, run_id in run_ids.items() if name == _REWINDS}
 
 
 def check_trackers(names: Sequence[str]) -> None:
+    """Raise `InputError` if a tracker's package is not installed."""
     for name in names:
         if importlib.util.find_spec(name) is None:
             raise InputError(f"log.trackers: {name} is not installed. Install preftune with its {name} extra.")
 
 
 class Trackers:
-    """One that fails is reported and dropped: `metrics.jsonl` has everything, and training matters more."""
+    """Sends metrics to the trackers. One that fails is dropped with a warning, since `metrics.jsonl` has everything."""
 
     def __init__(
         self,
@@ -125,7 +126,7 @@ class Trackers:
         next_step: int,
         sent: Mapping[str, int],
     ) -> None:
-        """`sent` is the last step of each split that the runs in `run_ids` already have."""
+        """Open the trackers. `sent` is the last step of each split that the runs in `run_ids` already have."""
         self._sent = {name: dict(sent) for name in run_ids}
         if _REWINDS in self._sent:
             self._sent[_REWINDS] = {split: min(step, next_step - 1) for split, step in sent.items()}
@@ -136,17 +137,20 @@ class Trackers:
         self.run_ids = {**run_ids, **{name: tracker.run_id for name, tracker in self._open.items()}}
 
     def log(self, line: Mapping[str, Any]) -> None:
+        """Send a line of metrics to each tracker that does not have it yet."""
         values = {f"{line['split']}/{key}": value for key, value in line.items() if key not in ("step", "split")}
         for name, tracker in list(self._open.items()):
             if line["step"] > self._sent.get(name, {}).get(line["split"], -1):
                 self._guarded(name, tracker.log, line["step"], values)
 
     def log_table(self, step: int, rows: list[dict[str, Any]]) -> None:
+        """Send a step's sampled answers to each tracker that does not have them yet."""
         for name, tracker in list(self._open.items()):
             if step > self._sent.get(name, {}).get("train", -1):
                 self._guarded(name, tracker.log_table, step, rows)
 
     def close(self, status: str) -> None:
+        """End each tracker's run with this status."""
         for name, tracker in list(self._open.items()):
             self._guarded(name, tracker.close, status)
 

@@ -23,7 +23,7 @@ Version = Literal["start", "trained"] | Rounding  # the last stands for the trai
 
 
 class WeightSwap:
-    """Overwrites the trainable weights in place, and keeps the others on disk, so that no second model takes memory.
+    """Swaps other weights into the model in place, and keeps the absent ones on disk, so no second model is held.
 
     Build it while the engine holds the starting weights. Every process makes each call.
     """
@@ -57,6 +57,7 @@ class WeightSwap:
         self._trained, self._held = None, "trained"
 
     def close(self) -> None:
+        """Restore the trained weights, and delete the copy of the starting ones."""
         self.restore()
         self._start.close()
 
@@ -76,7 +77,7 @@ class WeightSwap:
 
 
 class _Snapshot:
-    """This process's part of the trainable weights, in a file without a name, of which a kill leaves nothing."""
+    """A copy of this process's trainable weights, in an unnamed temporary file that a kill cannot leave behind."""
 
     def __init__(self, engine: Engine, folder: Path) -> None:
         self._engine, self._dtypes, failure = engine, list[torch.dtype](), None

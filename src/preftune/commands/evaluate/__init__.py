@@ -71,7 +71,10 @@ def _check_keys(asked: Config, names_model: bool) -> None:
 
 
 def _traits(objective: Any, history: History | None) -> Traits:
-    """Settings that name no objective amend the run's reward. The run's objective is never built: it may be code."""
+    """Return the traits of the objective to evaluate by. Settings without a name change those of the run's objective.
+
+    The run's own objective is never built here, because it may be the user's code.
+    """
     if history is None or not isinstance(objective, dict) or "name" in objective:
         # Advice is about the objective that trained the model, whichever reward is shown.
         return replace(Traits.of(build_objective(objective).spec()), keys=history.traits.keys if history else {})

@@ -63,7 +63,10 @@ def run_sweep(runs: Runs, objects: InMemory, resume: bool, started: float) -> tu
 
 
 def _train(point: Point, config: Config, objects: InMemory, interruption: Interruption) -> bool:
-    """Whether the clock or a signal stopped it. A run that fails by its settings does not end the sweep."""
+    """Train one run of the sweep, and return whether the clock or a signal stopped it.
+
+    A run that fails because of its settings does not end the sweep.
+    """
     free_memory()
     own = replace(objects, model=copy.deepcopy(objects.model))  # a loaded model is tuned in place
     folder = RunFolder(Path(str(config.out)))

@@ -104,7 +104,7 @@ def _given_patterns(settings: AntislopConfig, encoding: str | None = None) -> li
 
 
 def _listed(key: str, value: str | list[str], encoding: str | None) -> list[tuple[str, str]]:
-    """Each entry, after the words that name it in an error."""
+    """Return the entries of a list or a file, each as (its name in an error message, its text)."""
     if isinstance(value, list):
         return [(f"antislop.{key}, entry {number}", text) for number, text in enumerate(value, 1)]
     if not os.path.isfile(os.path.expanduser(value)):
@@ -129,7 +129,7 @@ def _lines(key: str, name: str, encoding: str | None) -> list[tuple[str, str]]:
 
 
 def _stripped(line: str) -> str:
-    """Spaces around a line cannot be seen, so they do not count. One after a backslash does."""
+    """Strip the spaces around a line, except a last one that a backslash escapes."""
     text = line.strip()
     is_escaped = (len(text) - len(text.rstrip("\\"))) % 2
     return line.lstrip()[: len(text) + is_escaped]

@@ -21,14 +21,14 @@ _KEPT_FOR_LATER = 0.25  # of `antislop.find`, for what takes the patterns' place
 
 
 class Passes:
-    """Collects the patterns to train out, and the points at which the starting model turns to them."""
+    """Finds the patterns to train out, and the tokens at which the starting model begins to write them."""
 
     def __init__(self, job: Antislop, session: JobSession) -> None:
         self.job, self.config, self.sampler, self.journal = job, job.config, session.sampler, session.journal
         self.patterns: list[Pattern] = list(job.given)  # the user's, and then those that each pass adds
 
     def _requests(self, number: int) -> list[Request]:
-        """Each pass has random streams of its own."""
+        """Return the requests for a pass over the prompts. Each pass uses new random numbers."""
         count = self.config.sample.count
         return [Request(prompt, range(number * count, (number + 1) * count)) for prompt in self.job.prompts]
 
@@ -88,8 +88,8 @@ class Passes:
         if idle := [one.text for one, count in zip(given, rows, strict=False) if not count]:
             log.warning(
                 f"{len(idle):,} of your {len(given):,} patterns made no row, so they are not trained out: "
-                f"{', '.join(map(repr, idle[:3]))}{', ...' * (len(idle) > 3)}. Check how they are written, or use "
-                "prompts that draw them out."
+                f"{', '.join(map(repr, idle[:3]))}{', ...' if len(idle) > 3 else ''}. "
+                "Check how they are written, or use prompts that draw them out."
             )
         return rows
 
