@@ -50,7 +50,7 @@ def played(turns, name="qwen3", max_tokens=5000, environment=None, stop=(), **se
         if episode.settle() and episode.sample is None:
             ids = tokenizer.encode(turn, add_special_tokens=False) if isinstance(turn, str) else turn
             is_ended = ids[-1] in stops or tokenizer.decode(ids).endswith(tuple(stop))
-            seen.append((episode.context, (ids if is_ended else ids + stops[:1])[: episode.room]))
+            seen.append((episode.context, (ids if is_ended else ids + stops[:1])[: episode.token_budget]))
             episode.say(seen[-1][1])
     episode.settle()
     opening, (answer,) = written_answers([episode.sample])

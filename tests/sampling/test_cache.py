@@ -167,8 +167,8 @@ def test_a_gpus_budget_leaves_out_autocasts_copies_and_lets_hybrids_take_more_ro
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 1e9)
     assert cache.cache_budget(engine) == pytest.approx(0.7e9, abs=1)
     groups = [[batched.Row(Example(prompt, ())) for _ in range(64)] for prompt in PROMPTS]
-    assert batched.CachedDecoder(model, engine).has_room(groups, 4000)
-    assert not batched.CachedDecoder(model, engine).has_room(groups, 4_000_000)
+    assert batched.CachedDecoder(model, engine).can_admit(groups, 4000)
+    assert not batched.CachedDecoder(model, engine).can_admit(groups, 4_000_000)
 
 
 def test_experts_are_cast_once_for_all_steps_and_again_after_an_update():
@@ -195,7 +195,7 @@ def test_an_answer_that_a_limit_cut_off_goes_on_as_if_it_had_not(architecture):
         found = []
         settings = SampleConfig(max_tokens=limit, temperature=1)
         generation.generate(engine, requests, found.append, settings, (), begun=begun)
-        return {(one.request, one.number): replace(one, room=0) for one in found}
+        return {(one.request, one.number): replace(one, token_budget=0) for one in found}
 
     expected, begun, fed = generated(14), generated(10), count_fed(engine)
     found = generated(14, begun)

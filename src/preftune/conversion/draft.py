@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from preftune.conversion.trainers import Trainer
+from preftune.conversion.trainers import OtherTrainer
 from preftune.core.errors import InputError
 from preftune.core.foreign_keys import OURS, REASONS
 
@@ -19,7 +19,7 @@ _COMMA = re.compile(r",(?!\d*\})")  # but not in a regular expression's {1,2}
 class Draft:
     """Our config while it is being filled in, with a record of which of the file's keys have been read."""
 
-    def __init__(self, file: Path, trainer: Trainer, theirs: dict[str, Any], asked: dict[str, Any]) -> None:
+    def __init__(self, file: Path, trainer: OtherTrainer, theirs: dict[str, Any], asked: dict[str, Any]) -> None:
         """Start an empty config. `asked` holds the user's own settings, which override the file's."""
         self.file, self.trainer, self._asked = file, trainer, asked
         self.defaults = dict(trainer.defaults)  # a method may have its own

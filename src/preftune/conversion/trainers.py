@@ -12,7 +12,7 @@ from preftune.core.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class Trainer:
+class OtherTrainer:
     """Describes another training library: the keys that identify its configs, and its defaults."""
 
     name: str
@@ -25,14 +25,14 @@ def _defaults(**values: Any) -> dict[str, Any]:
     return {"num_train_epochs": 3, "lr_scheduler_type": "linear", "warmup_steps": 0} | values
 
 
-AXOLOTL = Trainer(
+AXOLOTL = OtherTrainer(
     "Axolotl",
     "base_model",
     "datasets rl sequence_len micro_batch_size num_epochs val_set_size adapter sample_packing lora_target_linear "
     "pretraining_dataset process_reward_model",
     {"micro_batch_size": 1, "warmup_ratio": 0.03, "sequence_len": 512, "excess_length_strategy": "drop"},
 )
-LLAMA_FACTORY = Trainer(
+LLAMA_FACTORY = OtherTrainer(
     "LLaMA-Factory",
     "model_name_or_path",
     "dataset template stage finetuning_type cutoff_len pref_loss pref_beta pref_ftx lora_target dataset_dir val_size "
@@ -40,7 +40,7 @@ LLAMA_FACTORY = Trainer(
     _defaults(stage="sft", finetuning_type="lora", lora_rank=8, learning_rate=5e-5, per_device_train_batch_size=8)
     | {"cutoff_len": 2048, "simpo_gamma": 0.5},
 )
-SWIFT = Trainer(
+SWIFT = OtherTrainer(
     "ms-swift",
     "model",
     "dataset template rlhf_type tuner_type train_type split_dataset_ratio val_dataset use_hf attn_impl "
@@ -48,7 +48,7 @@ SWIFT = Trainer(
     _defaults(lr_scheduler_type="cosine", tuner_type="lora", lora_rank=8, lora_alpha=32, weight_decay=0.1)
     | {"adam_beta2": 0.95, "simpo_gamma": 1, "truncation_strategy": "delete", "strict": False},
 )
-TRL = Trainer(
+TRL = OtherTrainer(
     "TRL",
     "model_name_or_path",
     "datasets dataset_name dataset_config dataset_train_split dataset_mixture dataset_mixer dataset_prompt_column "
@@ -94,7 +94,7 @@ _OTHERS = {
 _CONVERTED = "TRL, LLaMA-Factory, Axolotl or ms-swift"
 
 
-def trainer_of(theirs: Mapping[str, Any], file: Path) -> Trainer:
+def trainer_of(theirs: Mapping[str, Any], file: Path) -> OtherTrainer:
     """Return the trainer that most of the file's keys point to. Its defaults change the job, so a guess is refused."""
     keys = theirs.keys()
     if keys <= Config.model_fields.keys():

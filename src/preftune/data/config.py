@@ -25,7 +25,7 @@ ListedValues = Annotated[
 ]
 
 
-class Verdicts(Section):
+class ScoreSink(Section):
     """What the values in a verdict column mean."""
 
     first: ListedValues
@@ -36,7 +36,7 @@ class Verdicts(Section):
     """The value, or values, for a tie. Tied rows are skipped and counted."""
 
     @model_validator(mode="after")
-    def _one_meaning_each(self) -> Verdicts:
+    def _one_meaning_each(self) -> ScoreSink:
         self.meanings()
         return self
 
@@ -91,7 +91,7 @@ class DataConfig(Section):
     """The layout of the rows, such as `pairs` or `labelled`. By default it is detected for each file."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Your column for each field that has another name, as in `{prompt: query, chosen: best.text}`."""
-    verdicts: Verdicts | None = None
+    verdicts: ScoreSink | None = None
     """For two answers beside a verdict column: the values that mean `first`, `second` and `tie`."""
     labels: Labels | None = None
     """For one answer beside a label column: the values that mean `good`, `bad` and `skip`."""

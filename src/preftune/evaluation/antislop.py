@@ -35,33 +35,38 @@ _GENTLER = "Start again with a lower optim.lr, a higher objective.lambda_mse, or
 
 @dataclass
 class Written:
-    """One model's answers, by prompt."""
+    """One model's answers to the held-out prompts, grouped by prompt."""
 
     answers: Sequence[Sequence[Sample]]
     logps: Sequence[float]  # under the starting model
 
     @cached_property
     def flat(self) -> list[Sample]:
+        """Return all answers in one list."""
         return [one for own in self.answers for one in own]
 
     @cached_property
     def words(self) -> list[list[list[str]]]:
+        """Return the words of each answer to each prompt."""
         return [[words_of(one.text) for one in own] for own in self.answers]
 
     @cached_property
     def word_counts(self) -> np.ndarray:
+        """Return the number of words in all answers to each prompt."""
         return np.array([sum(map(len, own)) for own in self.words])
 
     def rate(self, count: float) -> float:
+        """Turn a count into a rate for every `PER_WORDS` words of these answers."""
         return PER_WORDS * float(count) / max(int(self.word_counts.sum()), 1)
 
     def matches(self, matcher: Matcher) -> tuple[np.ndarray, Counter[int]]:
-        """By prompt, and by pattern."""
+        """Count the patterns' matches, and return the counts by prompt and by pattern."""
         found = [[match.pattern for one in own for match in matcher.find(one.text)] for own in self.answers]
         return np.array(list(map(len, found))), Counter(pattern for own in found for pattern in own)
 
 
 def pattern_lines(patterns: Sequence[Pattern], rows: Sequence[int]) -> list[dict[str, Any]]:
+    """Return each pattern as a JSON object, with the number of training rows that it gave."""
     return [asdict(pattern) | {"rows": count} for pattern, count in zip(patterns, rows, strict=True)]
 
 
@@ -77,9 +82,11 @@ class PatternEvaluator(Evaluator):
     _sides: list[Written] = field(default_factory=list)
 
     def measure_start(self, start: Subject, settings: Settings) -> None:
+        """Sample the starting model's answers."""
         self._answers(start, settings)
 
     def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
+        """Sample the tuned model's answers, and score both sets with the starting model."""
         sides = self._answers(start, settings), self._answers(tuned, settings)
         self._sides = [Written(side, self._logps(start, side)) for side in sides]
 
@@ -95,6 +102,7 @@ class PatternEvaluator(Evaluator):
         return [sum(float(one.sum(dtype=np.float64)) for one in own) for own in start.logps(examples)]
 
     def assess(self, settings: Settings) -> Assessment:
+        """Compare how often the patterns occur in the two models' answers, and how the text's quality changed."""
         before, after = self._sides
         figures, lines = _pattern_metrics(before, after, self.patterns, self.rows, self.language)
         firsts = Samples(*([own[0] for own in side.answers] for side in self._sides))  # type: ignore[arg-type]
@@ -117,8 +125,8 @@ def _pattern_metrics(
     for side, when in ((before, "_before"), (after, "")):
         counts, by_pattern = side.matches(matcher)
         by_prompt.append((counts, side.word_counts))
-        for place, line in enumerate(lines):
-            line |= {f"matches{when}": by_pattern[place], f"rate{when}": side.rate(by_pattern[place])}
+        for index, line in enumerate(lines):
+            line |= {f"matches{when}": by_pattern[index], f"rate{when}": side.rate(by_pattern[index])}
         figures = {"matches": int(counts.sum()), "rate": side.rate(counts.sum())} | _qualities(side, most_words)
         metrics |= {f"{name}{when}": value for name, value in figures.items()}
     if metrics["matches_before"] and metrics["words"]:
@@ -130,7 +138,7 @@ def _pattern_metrics(
 
 
 def _qualities(side: Written, most_words: int) -> Metrics:
-    """Both sides' pairs of words are counted over as many words, since a longer text repeats more."""
+    """Return measures of one model's text quality. Both models are measured on equally many words."""
     texts = [words for own in side.words for words in own]
     windows = [text[at : at + _WINDOW] for text in texts for at in range(0, max(len(text) - _WINDOW, 0) + 1, 5) if text]
     pairs = list(pairwise([word for text in texts for word in text][:most_words]))
@@ -146,7 +154,7 @@ def _qualities(side: Written, most_words: int) -> Metrics:
 
 
 def _risen(before: Written, after: Written, matcher: Matcher, language: Language) -> list[dict[str, Any]]:
-    """Ranked by the prompts whose answers hold a word, so that one answer's loop is not taken for a habit."""
+    """Return the words that the tuned model uses more, ranked by the number of prompts whose answers have them."""
     uses = [Counter(word for own in side.words for text in own for word in text) for side in (before, after)]
     was, now = (
         Counter(word for own in side.words for word in {word for text in own for word in text})

@@ -17,7 +17,7 @@ from preftune.evaluation.verdict import Verdict
 
 @dataclass
 class Assessment:
-    """What some data shows of two models."""
+    """The figures, findings and evidence from comparing two models on some data."""
 
     figures: Metrics = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
@@ -27,13 +27,15 @@ class Assessment:
 
 
 class Evaluator(ABC):
-    """Data on which tuning should show a gain, with the way to measure that. Every process makes each call."""
+    """Measures two models on the data on which tuning should show a gain. Every process makes each call."""
 
     @abstractmethod
-    def measure_start(self, start: Subject, settings: Settings) -> None: ...
+    def measure_start(self, start: Subject, settings: Settings) -> None:
+        """Take the measurements that need the starting model."""
 
     @abstractmethod
-    def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None: ...
+    def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
+        """Take the measurements that need the tuned model."""
 
     @abstractmethod
     def assess(self, settings: Settings) -> Assessment:
@@ -42,17 +44,18 @@ class Evaluator(ABC):
 
 @dataclass
 class NoData(Evaluator):
-    """Stands in where nothing was held out, so that the checks alone decide."""
+    """The evaluator for a run that held nothing out. The checks alone then decide the verdict."""
 
     assessment: Assessment
 
     def measure_start(self, start: Subject, settings: Settings) -> None:
-        """There is nothing to measure."""
+        """Do nothing, since there is no data."""
 
     def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
-        """There is nothing to measure."""
+        """Do nothing, since there is no data."""
 
     def assess(self, settings: Settings) -> Assessment:
+        """Return the fixed assessment, which says why there are no figures."""
         return self.assessment
 
 

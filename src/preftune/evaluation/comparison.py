@@ -32,18 +32,21 @@ class Scored:
 
 
 class Comparison:
-    """Answers lie example after example. Every example counts as 1, which its pairs share."""
+    """Compares two models' log-probabilities on held-out examples.
+
+    Its arrays list the answers example after example. Each example has a weight of 1, which its pairs share.
+    """
 
     def __init__(self, scored: Sequence[Scored], traits: Traits, tasks: Mapping[int, int] | None = None) -> None:
-        """`tasks` gives each prompt's key that of its task, since a task's attempts are not independent evidence."""
+        """Form the pairs. `tasks` maps a prompt's key to its task's, since attempts at a task are not independent."""
         # In an order of their own, so that no figure depends on how the data was batched.
         self.scored = sorted(_pairs_rejoined(scored), key=_content)
-        answers = [(item, place) for item in self.scored for place in range(len(item.example.answers))]
+        answers = [(item, index) for item in self.scored for index in range(len(item.example.answers))]
         keys = [prompt_key(item.example.prompt) for item, _ in answers]
         self.prompts = np.array([(tasks or {}).get(key, key) for key in keys], np.uint64)
-        self.lengths = np.array([len(item.after[place]) for item, place in answers])
-        self.before = np.array([item.before[place].sum(dtype=np.float64) for item, place in answers])
-        self.after = np.array([item.after[place].sum(dtype=np.float64) for item, place in answers])
+        self.lengths = np.array([len(item.after[index]) for item, index in answers])
+        self.before = np.array([item.before[index].sum(dtype=np.float64) for item, index in answers])
+        self.after = np.array([item.after[index].sum(dtype=np.float64) for item, index in answers])
         self.is_whole = np.array([not item.example.final_token for item, _ in answers])
         self.owners = np.repeat(np.arange(len(self.scored)), [len(item.after) for item in self.scored])
         self.judged_by, self._start = traits.judged_by, self.before
@@ -54,31 +57,31 @@ class Comparison:
         self._imitated = best_answers([item.example for item in self.scored])
         if self.judged_by == "loss" and not self._imitated.any():
             self.judged_by = "preferences"
-        self._find_pairs([item.example.answers[place] for item, place in answers])
+        self._find_pairs([item.example.answers[index] for item, index in answers])
 
     def _find_pairs(self, answers: list[Answer]) -> None:
         rows: list[tuple[int, int, float]] = []
         self.as_chosen, self.as_rejected = np.zeros((2, len(answers)))
-        for places in np.split(np.arange(len(answers)), np.flatnonzero(np.diff(self.owners)) + 1):
+        for indices in np.split(np.arange(len(answers)), np.flatnonzero(np.diff(self.owners)) + 1):
             ranks = {place: rank for place in places if (rank := answers[place].rank) is not None}
             pairs = [(better, worse) for better, worse in product(ranks, ranks) if ranks[better] < ranks[worse]]
             for better, worse in pairs:
                 rows.append((better, worse, 1 / len(pairs)))
                 self.as_chosen[better] += 1 / len(pairs)
                 self.as_rejected[worse] += 1 / len(pairs)
-        for place, answer in enumerate(answers):
+        for index, answer in enumerate(answers):
             if answer.rank is None:
-                (self.as_rejected if answer.label is False else self.as_chosen)[place] = 1
-        labelled = ([place for place, answer in enumerate(answers) if answer.label is label] for label in (True, False))
+                (self.as_rejected if answer.label is False else self.as_chosen)[index] = 1
+        labelled = ([index for index, answer in enumerate(answers) if answer.label is label] for label in (True, False))
         table = np.array(rows + _across_labels(*labelled)).reshape(-1, 3)
         self.chosen, self.rejected, self.shares = table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2]
 
     def gap(self, values: np.ndarray) -> np.ndarray:
-        """For each pair, the chosen answer's value less the rejected one's."""
+        """Return, for each pair, the chosen answer's value minus the rejected one's."""
         return np.asarray(values[self.chosen] - values[self.rejected])
 
     def outcomes(self) -> dict[str, Any]:
-        """Each pair's result, as JSON values. Two runs with the same `key` can be compared pair by pair."""
+        """Return each pair's result as JSON values. Two runs with the same `key` can be compared pair by pair."""
         change = self.after - self.before
         if self.judged_by == "loss":
             first = second = np.flatnonzero(self._imitated)
@@ -104,7 +107,7 @@ class Comparison:
         }
 
     def gains(self) -> tuple[np.ndarray, dict[str, Any]]:
-        """How far each pair, or lone answer, moved the preferred way in nats, with the arguments for `mean_of`."""
+        """Return how many nats each pair or single answer moved the preferred way, and the arguments for `mean_of`."""
         change = self.after - self.before
         if self.judged_by == "loss":
             return change, {"prompts": self.prompts, "weights": self._imitated}
@@ -114,6 +117,7 @@ class Comparison:
         return self.gap(change), owners | {"weights": self.shares}
 
     def metrics(self) -> Metrics:
+        """Return the held-out figures, such as the reward accuracy, each with its interval."""
         found: Metrics = {"examples": len(self.scored), "prompts": len(set(self.prompts.tolist()))}
         over_pairs = partial(mean_of, prompts=self.prompts[self.chosen], partners=self.prompts[self.rejected])
         share = partial(over_pairs, is_share=True)
@@ -148,7 +152,7 @@ def _content(item: Scored) -> tuple[int, list[bytes]]:
 
 
 def _across_labels(desirable: list[int], undesirable: list[int]) -> list[tuple[int, int, float]]:
-    """Each desirable answer against each undesirable one or, of very many, against an even selection."""
+    """Pair each desirable answer with each undesirable one or, if there are very many, with an even selection."""
     if not desirable or not undesirable:
         return []
     many, few = sorted((desirable, undesirable), key=len, reverse=True)
@@ -159,7 +163,7 @@ def _across_labels(desirable: list[int], undesirable: list[int]) -> list[tuple[i
 
 
 def _pairs_rejoined(scored: Sequence[Scored]) -> list[Scored]:
-    """KTO trains on a pair as two labelled examples. It is still judged as a pair."""
+    """Join the two labelled examples that KTO made of a pair, so that it is judged as a pair."""
     by_row: dict[tuple[str, int], list[Scored]] = defaultdict(list)
     for item in scored:
         by_row[item.example.source, prompt_key(item.example.prompt)].append(item)

@@ -20,6 +20,8 @@ _BATCH_SIZE = 32
 
 @dataclass(frozen=True)
 class TeacherDivergence:
+    """Measures a model's divergence from the teacher on held-out answers."""
+
     teacher: Teacher
     kind: Divergence
 

@@ -19,7 +19,7 @@ from preftune.evaluation.evidence import answers_side_by_side, ranking_evidence
 from preftune.evaluation.health import SPOILT_SHARE, Finding, held_out_findings
 from preftune.evaluation.held_out import HOLDOUT_NAME, HeldOut
 from preftune.evaluation.judged import PairedRewards, judged_metrics, judged_outcomes, judged_pairs, reward_means
-from preftune.evaluation.room import lengthened, with_whole_answers
+from preftune.evaluation.lengthening import lengthened, with_whole_answers
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.settings import Sampling, Settings
 from preftune.evaluation.statistics import Metrics
@@ -37,6 +37,8 @@ from preftune.sampling.thinking import split_without_prompt
 
 @dataclass
 class HeldOutEvaluator(Evaluator):
+    """Compares two models on held-out data, by their log-probabilities and by their own answers."""
+
     held_out: HeldOut
     judges: Judges | None = None
     trained_prompts: int | None = 0  # how many of the held-out prompts were trained on. None if that is not known
@@ -54,6 +56,7 @@ class HeldOutEvaluator(Evaluator):
     _failed: bool = False
 
     def measure_start(self, start: Subject, settings: Settings) -> None:
+        """Score the held-out data with the starting model, and sample its answers."""
         self._logps = [start.held_out_logps(self.held_out.batches, "scoring the starting model")]
         if self._answers_prompts:
             log.info(f"Sampling both models' answers to {len(self.held_out.prompts)} prompts (eval.samples).")
@@ -63,6 +66,7 @@ class HeldOutEvaluator(Evaluator):
             self._divergences = [self.divergence.of(start, own)]
 
     def measure_tuned(self, start: Subject, tuned: Subject, settings: Settings) -> None:
+        """Score the held-out data with the tuned model, and sample its answers."""
         self._logps[1:] = [tuned.held_out_logps(self.held_out.batches, "scoring the tuned model")]
         self._samples = self._greedy = None
         if self.divergence is not None:
@@ -100,13 +104,14 @@ class HeldOutEvaluator(Evaluator):
         if self._shows_greedy(settings):
             first = self.start_answers(start, sampling.greedy)
             greedy = Samples(first, tuned.sample(prompts, sampling.greedy, drafts=first))
-            self._greedy = self._with_room(greedy, start, tuned, sampling.greedy)
-        self._samples = self._with_room(samples, start, tuned, sampling)
+            self._greedy = self._lengthened(greedy, start, tuned, sampling.greedy)
+        self._samples = self._lengthened(samples, start, tuned, sampling)
 
     def _shows_greedy(self, settings: Settings) -> bool:
         return self.judges is not None and settings.sampling.temperature > 0
 
     def start_answers(self, start: Subject, sampling: Sampling) -> list[Sample]:
+        """Return the starting model's answers to the held-out prompts, from its cache if possible."""
         return self._cached(start, sampling).sample(self.held_out.written_prompts, sampling, title=self._title)
 
     def samples(self, start: Subject, tuned: Subject, settings: Settings) -> Samples:
@@ -120,7 +125,10 @@ class HeldOutEvaluator(Evaluator):
         return "" if self.held_out.examples and not self.judges else "sampling"  # a handful of answers needs no bar
 
     def _cached(self, start: Subject, sampling: Sampling) -> Subject:
-        """An episode depends on the environment's code too, and a job's own journal keeps all of its answers."""
+        """Return the starting model with a cache for its answers, where one is safe and useful.
+
+        Episodes are not cached, since they depend on the environment's code. A job's journal already keeps answers.
+        """
         if start.journal.path or (sampling.plays and start.get_sampler().environment):
             return start
         return start.cached(("held out", self.held_out.sampled_keys, vars(sampling)))
@@ -144,8 +152,11 @@ class HeldOutEvaluator(Evaluator):
             batch.append(replace(example, prompt=prompt, answers=(answer,), final_token=False))
         return batch
 
-    def _with_room(self, samples: Samples, start: Subject, tuned: Subject, sampling: Sampling) -> Samples:
-        """Without a judge, answers need more tokens only where many that used to end are cut off."""
+    def _lengthened(self, samples: Samples, start: Subject, tuned: Subject, sampling: Sampling) -> Samples:
+        """Return the samples, with a higher token limit for cut-off answers where that matters.
+
+        With a judge it always matters. Without one, it does only if many answers that used to end are now cut off.
+        """
         prompts = self.held_out.written_prompts
         if self.judges is not None:
             return with_whole_answers(samples, self._cached(start, sampling), tuned, prompts, sampling)
@@ -176,6 +187,7 @@ class HeldOutEvaluator(Evaluator):
         return PairedRewards.of(self.judges, self.held_out.written_prompts, samples, self.journal, self.must_stop)
 
     def assess(self, settings: Settings) -> Assessment:
+        """Turn the measurements into figures, findings and evidence for the report."""
         held_out, samples, traits = self.held_out, self._samples, settings.traits
         evidence: dict[str, Any] = {"data": held_out.name, "data_fingerprint": held_out.corpus.fingerprint}
         logps = [part for side in self._logps for answers in side for part in answers]

@@ -23,10 +23,12 @@ _MOST_TOKENS, _MOST_PROMPT_CHARACTERS = 400, 1200
 
 
 def audit_of(corpus: Corpus) -> dict[str, Any]:
+    """Return the lines and the lengths from the data's audit that the report shows."""
     return {"lines": audit_lines(corpus.audit), "lengths": corpus.audit.statistics.get("lengths", {})}
 
 
 def ranking_evidence(comparison: Comparison, held_out: HeldOut) -> dict[str, Any]:
+    """Return what the report shows of the held-out pairs: data for its charts, and some examples."""
     margins, gaps = comparison.gap(comparison.rewards), comparison.gap(comparison.lengths)
     found: dict[str, Any] = {}
     if len(margins):
@@ -92,7 +94,7 @@ def _role(answer: Answer, worst_rank: int) -> str:
 
 
 def _shaded_tokens(tokenizer: Any, answer: Answer, changes: np.ndarray) -> list[tuple[str, float]]:
-    """Pieces of text with their change in log-probability. Tokens that split a character become one piece."""
+    """Return an answer as pieces of text, each with its change in log-probability. No piece splits a character."""
     every = np.zeros(len(answer.tokens))
     every[slice(None) if answer.scored is None else answer.scored] = changes
     ids, pieces = answer.tokens[:_MOST_TOKENS].tolist(), []
@@ -114,6 +116,7 @@ def _thumbnails(example: Example) -> list[str]:
 
 
 def prompt_text(written: str | list[dict[str, Any]]) -> str:
+    """Format a prompt as plain text for the report. Of a long one, only the end is shown."""
     if not isinstance(written, str):
         turns = [(f"{turn.get('role')}: " if len(written) > 1 else "", turn.get("content") or "") for turn in written]
         written = "\n".join(f"{role}{content}" for role, content in turns)

@@ -15,7 +15,7 @@ _ROUND_OFF = 1e-3  # nats
 
 
 def gain_left(exact: Comparison, served: Comparison, dtype: str) -> dict[str, Any]:
-    """Each comparison is of the tuned model with its start, both in one precision."""
+    """Return how much of the exact weights' gain the exported ones keep. Each comparison is with the start."""
     result: dict[str, Any] = {"version": FORMAT_VERSION, "dtype": dtype}
     for suffix, comparison in (("_fp32", exact), ("", served)):
         values, owners = comparison.gains()
@@ -33,6 +33,7 @@ def gain_left(exact: Comparison, served: Comparison, dtype: str) -> dict[str, An
 
 
 def gain_line(result: dict[str, Any]) -> str:
+    """Format the result of `gain_left` for the terminal."""
     dtype, left = result["dtype"], result["gain_left"]
     if not result["finite"]:
         return f"In {dtype}, some held-out scores are NaN or infinite."
@@ -50,4 +51,5 @@ def gain_line(result: dict[str, Any]) -> str:
 
 
 def loses_much(result: dict[str, Any]) -> bool:
+    """Return whether the exported precision breaks the model, or loses too much of its gain."""
     return not result["finite"] or (result["gain_left"] is not None and result["gain_left"] < _ENOUGH_LEFT)

@@ -44,13 +44,14 @@ def check_findings(checks: Results, lr: float | None, rehearsal_weight: float | 
 
 
 def check_line(name: str, check: dict[str, Any]) -> str:
+    """Format a check's result as one line of the verdict."""
     if check["change"] is None:
         return f"Check {name} says nothing. {check['note']}"
     return f"Check {name}: {_went(check)}. {check.get('note', '')}".strip()
 
 
 def check_rows(checks: Results) -> Iterator[dict[str, Any]]:
-    """For a table: each check, and then its parts."""
+    """Yield the rows of the table of checks: each check, followed by its parts."""
     for name, check in checks.items():
         for label, one in {
             name: check,

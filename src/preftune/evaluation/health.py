@@ -37,6 +37,8 @@ _LENGTH_BLIND = "balance the lengths in the data", "set {length_average}=true"
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem that was noticed in a run: its name, the evidence for it, and what to do."""
+
     check: str
     evidence: str
     advice: str
@@ -48,7 +50,7 @@ class Finding:
 
 
 def training_findings(history: History) -> Iterator[Finding]:
-    """What the curves show so far."""
+    """Yield the problems that the training metrics show so far."""
     on_files = _first_step, _nothing_learned, _chosen_falling, _overfitting
     for check in (_all_tied,) if history.record.get("online") else on_files:
         yield from check(history)
@@ -57,7 +59,10 @@ def training_findings(history: History) -> Iterator[Finding]:
 def held_out_findings(
     metrics: Metrics, samples: Samples | None, traits: Traits, trained: int | None
 ) -> Iterator[Finding]:
-    """`trained` counts the held-out prompts that were trained on, and is None where that is not known."""
+    """Yield the problems that the held-out figures and the sampled answers show.
+
+    `trained` is the number of held-out prompts that were also trained on, or None if that is not known.
+    """
     if samples is not None:
         yield from sample_findings(metrics, samples, traits, "examples" not in metrics)
         yield from _unchanged(metrics, traits)
@@ -78,6 +83,7 @@ def held_out_findings(
 
 
 def sample_findings(metrics: Metrics, samples: Samples, traits: Traits, judged: bool = False) -> Iterator[Finding]:
+    """Yield the problems in the tuned model's own answers, such as loops, drift or growing length."""
     if len(samples.before) >= _FEWEST_SAMPLES:
         yield from _cut_in_thought(samples)
         yield from _degenerate(metrics, samples, traits, judged)
@@ -298,12 +304,12 @@ def _drift(metrics: Metrics, traits: Traits) -> Iterator[Finding]:
 
 
 def _recent(history: History, name: str) -> list[float]:
-    """The last quarter of the training lines, and no fewer than a handful."""
+    """Return a metric's values in the last quarter of the training lines, or in the last few if that is more."""
     values = [value for _, value in history.curve("train", name)]
     return values[-max(len(values) // 4, _RECENT_STEPS) :]
 
 
 def _beyond_chance(rose: np.ndarray, fell: np.ndarray) -> bool:
-    """A one-sided sign test."""
+    """Return whether more items rose than fell, by a one-sided sign test."""
     changed = int(rose.sum() + fell.sum())
     return bool(sum(math.comb(changed, n) for n in range(int(rose.sum()), changed + 1)) / 2**changed < _BY_CHANCE)

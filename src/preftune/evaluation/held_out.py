@@ -19,10 +19,12 @@ _SAMPLE_TOKENS = range(64, 513)
 
 
 class HeldOut:
+    """The held-out data of an evaluation: its examples, and the prompts that both models answer."""
+
     def __init__(
         self, name: str, corpus: Corpus, batches: Iterable[list[Example]], tokenizer: Any, samples: int | None
     ) -> None:
-        """`samples` is `eval.samples`. With no `batches`, the corpus is one of prompts alone."""
+        """Choose `samples` prompts to answer. Without any `batches`, the corpus holds prompts alone."""
         self.name, self.corpus, self.batches, self.tokenizer = name, corpus, list(batches), tokenizer
         self.examples = [example for batch in self.batches for example in batch]
         self.columns: dict[str, dict[str, Any]] = {}  # each row as the file has it, where a judge may ask for it
@@ -41,16 +43,16 @@ class HeldOut:
 
     @property
     def sampled_keys(self) -> list[int]:
-        """The keys of `prompts`."""
+        """Return the keys of the prompts that are answered."""
         return list(self._sampled.prompt_keys.tolist())
 
     @property
     def written_prompts(self) -> Prompts:
-        """`prompts`, as the data has them."""
+        """Return the prompts that are answered, with their columns, in the form that a sampler takes."""
         return Prompts(self._sampled, self.columns, self.tokenizer)
 
     def written_prompt(self, example: Example) -> str | list[dict[str, Any]]:
-        """As the data has it, text or messages, without the chat template."""
+        """Return an example's prompt as the data has it, as text or messages without the chat template."""
         written = self.corpus.canonical(self._rows[prompt_key(example.prompt)]).get("prompt")
         return written or str(self.tokenizer.decode(example.prompt.tolist()))
 

@@ -18,11 +18,12 @@ FORMAT_VERSION = 1
 
 
 def store(folder: RunFolder, name: str, content: dict[str, Any]) -> None:
+    """Write a JSON file into the run's folder, with the format's version."""
     write_atomically(folder.path / name, json.dumps({"version": FORMAT_VERSION} | content) + "\n")
 
 
 def stored(folder: RunFolder, name: str) -> dict[str, Any]:
-    """Empty where the run has not written it."""
+    """Read a JSON file that `store` wrote, or return an empty dict if there is none."""
     path = folder.path / name
     if not path.exists():
         return {}
@@ -30,7 +31,7 @@ def stored(folder: RunFolder, name: str) -> dict[str, Any]:
 
 
 def _run_keys(settings: dict[str, Any], record: dict[str, Any]) -> dict[str, str]:
-    """As `Traits.keys`, for the advice whose setting depends on the rest of the run's."""
+    """Return the `Traits.keys` for this run: the settings that advice should name, given its other settings."""
     keys = {"duration": "train.max_steps" if settings["train"]["max_steps"] == record["steps"] else "train.epochs"}
     if record["precision"] != "float32":
         lean = settings["model"].get("weights") == "bf16"
@@ -42,6 +43,8 @@ def _run_keys(settings: dict[str, Any], record: dict[str, Any]) -> dict[str, str
 
 @dataclass
 class History:
+    """What a run's folder says of its training: its record, settings and metrics."""
+
     folder: RunFolder
     record: dict[str, Any]
     settings: dict[str, Any]
@@ -51,6 +54,7 @@ class History:
 
     @classmethod
     def read(cls, folder: RunFolder) -> History:
+        """Read a run's history from its folder."""
         record = folder.record()
         if not folder.config_file.exists():
             raise InputError(f"{folder.path} is half-written: it has no config.yaml. Train it again with --resume.")
@@ -65,18 +69,20 @@ class History:
 
     @property
     def step(self) -> int:
+        """Return the step of the last line of metrics."""
         return int(self.lines[-1]["step"]) if self.lines else 0
 
     @property
     def answer_tokens(self) -> int:
-        """In a typical chosen answer."""
+        """Return the median length of a chosen answer, in tokens."""
         lengths = self.observations.get("audit", {}).get("lengths", {})
         return max(int((lengths.get("chosen") or lengths.get("answer") or {}).get("median", 1)), 1)
 
     def curve(self, split: str, name: str) -> list[tuple[int, float]]:
+        """Return a metric's (step, value) pairs for one split."""
         return [(line["step"], line[name]) for line in self.lines if line["split"] == split and name in line]
 
     def logp_change(self, logged_reward: float) -> float:
-        """The change in a typical answer's log-probability that a logged reward stands for."""
+        """Convert a logged reward to the change in a typical answer's log-probability."""
         assert self.traits.logged_beta is not None
         return logged_reward / self.traits.logged_beta * (self.answer_tokens if self.traits.per_token else 1)

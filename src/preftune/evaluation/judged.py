@@ -19,7 +19,10 @@ from preftune.sampling.sample import answer_of, written_answers
 
 @dataclass(frozen=True)
 class PairedRewards:
-    """Rewards as [before or after, prompt]. An answer that a judge cannot score never flatters the tuned model."""
+    """Both models' rewards on each prompt, as arrays of shape [2, prompts] with the starting model first.
+
+    An answer that a judge cannot score never counts in the tuned model's favour.
+    """
 
     totals: np.ndarray  # as the judges gave them, with NaN for no verdict
     parts: dict[str, np.ndarray]  # likewise, each judge's before its weight
@@ -65,12 +68,12 @@ class PairedRewards:
 
     @property
     def leads(self) -> np.ndarray:
-        """The tuned model's lead on each prompt. It is 0 or NaN where the two answers cannot be compared."""
+        """Return the tuned model's reward minus the start's, for each prompt. It is 0 or NaN if one is missing."""
         return np.where(self.cut, 0, self.totals[1] - self.totals[0])
 
     @property
     def shown(self) -> list[list[dict[str, Any]]]:
-        """By prompt and then by model: the reward, and each judge's score if there are several."""
+        """Return the rewards for the report, by prompt and then by model, with each judge's score if several."""
 
         def entry(side: int, prompt: int) -> dict[str, Any]:
             parts = {name: _or_none(scores[side, prompt]) for name, scores in self.parts.items()}
@@ -106,6 +109,7 @@ def _of_leads(name: str, rewards: PairedRewards, measure: Callable[[np.ndarray],
 
 
 def judged_metrics(rewards: PairedRewards, samples: Samples) -> Metrics:
+    """Return the figures on the two models' rewards, each with its interval."""
     counted = rewards.counted
     found: Metrics = {"samples/unjudged": len(rewards.cut) - len(counted)}
     if not len(counted):
@@ -127,10 +131,17 @@ def judged_metrics(rewards: PairedRewards, samples: Samples) -> Metrics:
 
 
 def judged_outcomes(rewards: PairedRewards, prompts: Prompts) -> dict[str, Any]:
-    """As `Comparison.outcomes`, for prompts alone."""
-    places, values = list(range(len(prompts))), rewards.cautious[1].tolist()
-    shares, key = np.isin(places, rewards.counted).astype(float).tolist(), prompts.corpus.fingerprint
-    return {"key": key, "prompts": places, "partners": places, "shares": shares, "summed": values, "per_token": values}
+    """Return each prompt's reward in the form of `Comparison.outcomes`, so that runs can be ranked."""
+    indices, values = list(range(len(prompts))), rewards.cautious[1].tolist()
+    shares, key = np.isin(indices, rewards.counted).astype(float).tolist(), prompts.corpus.fingerprint
+    return {
+        "key": key,
+        "prompts": indices,
+        "partners": indices,
+        "shares": shares,
+        "summed": values,
+        "per_token": values,
+    }
 
 
 def judged_pairs(leads: np.ndarray, prompts: Prompts, samples: Samples) -> list[dict[str, Any]]:
@@ -145,7 +156,7 @@ def judged_pairs(leads: np.ndarray, prompts: Prompts, samples: Samples) -> list[
 
 
 def examples_of(pairs: Sequence[dict[str, Any]]) -> list[Example]:
-    """From `judged_pairs`."""
+    """Turn the stored result of `judged_pairs` back into examples."""
     return [
         Example(
             np.array(pair["prompt_ids"], np.int32),
@@ -157,7 +168,7 @@ def examples_of(pairs: Sequence[dict[str, Any]]) -> list[Example]:
 
 
 def _at_no_growth(leads: np.ndarray, growth: np.ndarray) -> float:
-    """Where the line through the leads, against the change in length, meets no change."""
+    """Estimate the tuned model's lead at equal length, from a straight line through lead against growth."""
     if np.ptp(growth) == 0:
         return 0.0 if growth[0] else float(leads.mean())
     return float(np.polyfit(growth, leads, 1)[1])

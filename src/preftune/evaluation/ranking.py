@@ -27,33 +27,40 @@ _FEWEST_DIFFERING = 6  # prompts: fewer cannot pass a sign test at 5%, however t
 
 @dataclass(frozen=True)
 class Place:
+    """One run's entry in a ranking."""
+
     run: StoredRun
     score: dict[str, Any]  # `score` and `score_interval`; empty for a run without figures
     tied: bool = False  # whether it cannot be told apart from the first
 
     @property
     def figure(self) -> str:
+        """Format the run's score with its interval."""
         return shown(self.score, "score") if self.score else "no figures"
 
     @property
     def remark(self) -> str:
+        """Return the run's verdict and warnings in a few words, or why it has no score."""
         verdict = self.run.worst_verdict
         if not self.score:
             failure = (self.run.history.record.get("error") or "").partition(". ")[0]
             return failure or verdict.headline.reason
         warnings = ", ".join(dict.fromkeys(finding.check for finding in verdict.findings))
-        parts = [verdict.outcome, "ties with the first" * self.tied, warnings and f"warnings: {warnings}"]
+        parts = [verdict.outcome, "ties with the first" if self.tied else "", warnings and f"warnings: {warnings}"]
         return "; ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """Several runs in order, the best first, with the measure that ranks them."""
+
     places: list[Place]  # best first
     measure: str | None  # None where the runs cannot be ranked
     summary: str
 
     @property
     def label(self) -> str:
+        """Return the measure's name as the report shows it."""
         return _MEASURES[self.measure][0] if self.measure else ""
 
 
@@ -115,7 +122,7 @@ def _score(run: StoredRun, measure: str, values: np.ndarray | None) -> dict[str,
 
 
 def _order(place: Place) -> tuple[float, ...]:
-    """Equal scores, as when every pair is right, are ordered by the answers' style and by how far they moved apart."""
+    """Return a run's sort key. Equal scores are ordered by the answers' style, and by how far the pairs moved apart."""
     verdict, figures = place.run.worst_verdict, _figures(place.run)
     apart = figures.get("logps/chosen_change", 0) - figures.get("logps/rejected_change", 0)
     score, style = round(place.score["score"], 5), figures.get("samples/style", 0)
@@ -162,6 +169,7 @@ def _shortfall(place: Place, first: Place) -> str:
 
 
 def ranking_lines(ranking: Ranking) -> list[str]:
+    """Format a ranking as lines for the terminal."""
     width = max((len(place.run.name) for place in ranking.places), default=0)
     rows = [
         f"  {number}. {place.run.name:<{width}}  {place.figure}  {place.remark}"

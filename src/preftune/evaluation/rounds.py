@@ -21,7 +21,7 @@ FIGURES = {
 
 
 def round_line(number: int, verdict: Verdict, counts: dict[str, int] | None) -> Line:
-    """A line of rounds.jsonl. `counts` are of the answers that were sampled to train it."""
+    """Return a round's line of rounds.jsonl. `counts` describe the answers that were sampled to train it."""
     result = verdict.figures
     line = {"round": number, "prompts": result["prompts"] - result["samples/unjudged"]}
     for name in (*FIGURES, "length_change", "ended"):
@@ -31,12 +31,13 @@ def round_line(number: int, verdict: Verdict, counts: dict[str, int] | None) -> 
 
 
 def table_row(line: Line) -> str:
+    """Format a round's figures for the terminal."""
     names = FIGURES if line["round"] else ("reward", "length")
     return ", ".join(f"{FIGURES[name][0].lower()} {shown(line, name, FIGURES[name][1])}" for name in names)
 
 
 def summarize(lines: Sequence[Line], verdicts: Sequence[Verdict]) -> dict[str, Any]:
-    """The best trained round has the best verdict, and then the largest gain. Of equals, the first."""
+    """Pick the best round and describe it. That is the first with the best verdict and then the largest gain."""
     if len(lines) < 2:
         return {"best": None, "verdict": "unclear", "summary": ["No round has finished yet."]}
     best = max(lines[1:], key=lambda line: (-VERDICTS.index(line["verdict"]), line["reward_change"]))
@@ -49,6 +50,6 @@ def summarize(lines: Sequence[Line], verdicts: Sequence[Verdict]) -> dict[str, A
 
 
 def rounds_lines(record: dict[str, Any]) -> list[str]:
-    """What the command prints, from rounds.json."""
+    """Format the content of rounds.json as lines for the terminal."""
     table = [f"Round {line['round']}: {table_row(line)}" for line in record.get("rounds", [])]
     return [*table, *record.get("summary", [])]

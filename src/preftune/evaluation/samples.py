@@ -25,10 +25,12 @@ class Samples:
     after: Sequence[Sample]
     # Of each answer in `before`, where it was scored: the reference's log-probability less the policy's.
     log_ratios: Sequence[float] = ()
-    scored: Sequence[Sample] = ()  # the answers that those are of, if some in `before` have since been given more room
+    scored: Sequence[
+        Sample
+    ] = ()  # the answers that those are of, if some in `before` have since been given more tokens
 
     def measures(self) -> dict[str, np.ndarray]:
-        """Each as [before or after, prompt]."""
+        """Return measures such as length and repetition, each of shape [2, prompts] with the start first."""
         sides = self.before, self.after
         repetition = np.array([[_repetition(sample) for sample in side] for side in sides])
         played = {
@@ -46,6 +48,7 @@ class Samples:
         }
 
     def metrics(self) -> Metrics:
+        """Return the figures on both models' answers, with their intervals."""
         prompts, measures = np.arange(len(self.before)), self.measures()
         found: Metrics = {"samples": len(prompts), "samples/longest": int(measures["length"].max())}
         for name, (before, after) in measures.items():
@@ -69,7 +72,7 @@ def loops(sample: Sample) -> bool:
 
 
 def _mostly_repeats(tokens: Sequence[int]) -> bool:
-    """A longer text must repeat longer phrases, since sound reasoning words each of its steps alike."""
+    """Return whether a text is mostly a loop. A longer text must repeat longer phrases to count as one."""
     phrases = _phrases(tokens, min(max(len(tokens) // 8, _PHRASE_TOKENS), _LONGEST_PHRASE_TOKENS))
     return len(set(phrases)) < (1 - _LOOPING) * len(phrases)
 
@@ -90,13 +93,13 @@ def _is_empty(sample: Sample) -> bool:
 
 
 def _repetition(sample: Sample) -> float:
-    """The share of its phrases that repeat an earlier one, in the turn where that is highest."""
+    """Return the share of phrases that repeat an earlier one, in the turn where that share is highest."""
     turns = (_phrases(tokens, _PHRASE_TOKENS) for tokens in sample.tokens_by_turn)
     return max(1 - len(set(phrases)) / len(phrases) if phrases else 0.0 for phrases in turns)
 
 
 def _diversity(samples: Sequence[Sample]) -> float:
-    """Distinct token pairs over all of them. Only openings count, or longer answers would always score lower."""
+    """Return the share of distinct token pairs in the answers' openings. Whole answers would score by length."""
     pairs = [pair for sample in samples for pair in _phrases([-1, *_opening(sample)], 2)]
     return len(set(pairs)) / max(len(pairs), 1)
 

@@ -13,7 +13,7 @@ from preftune.sampling.sample import Sample
 
 @dataclass(frozen=True)
 class Sampling:
-    """How both models answer. The defaults are greedy, with no filter."""
+    """The settings with which both models answer. The defaults are greedy, with no filter."""
 
     max_tokens: int
     temperature: float = 0.0
@@ -28,17 +28,20 @@ class Sampling:
 
     @property
     def greedy(self) -> Sampling:
+        """Return the same settings for greedy decoding."""
         return replace(self, temperature=0.0, top_p=1.0, min_p=0.0)
 
     @property
     def section(self) -> dict[str, Any]:
-        """The same as keys of the config's `sample` section."""
+        """Return these settings as keys of the config's `sample` section."""
         keys = {name: getattr(self, name) for name in ("max_tokens", "temperature", "seed", "top_p", "min_p")}
         return keys | {"stop": list(self.stop) or None}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The settings of a comparison between two models."""
+
     sampling: Sampling  # of the held-out answers
     traits: Traits = field(default_factory=Traits)  # the reward to report, and the settings that advice may name
     lr: float | None = None  # that trained the model, for advice
@@ -47,6 +50,6 @@ class Settings:
 
     @property
     def identity(self) -> dict[str, Any]:
-        """JSON values: all of these settings that decides a figure."""
+        """Return, as JSON values, those settings that can change a figure."""
         reward = {"beta": self.traits.beta, "per_token": self.traits.per_token}
         return self.sampling.section | {"is_fixed": self.sampling.is_fixed} | reward

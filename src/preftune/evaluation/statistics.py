@@ -29,7 +29,10 @@ def mean_of(
     partners: ArrayLike | None = None,
     is_share: bool = False,
 ) -> Metrics:
-    """Empty where there is nothing to count. A value that compares two prompts names the second in `partners`."""
+    """Return the weighted mean as `name`, with a 95% interval that treats prompts as the independent units.
+
+    The result is empty if there is nothing to count. A value that compares two prompts names the second in `partners`.
+    """
     values = np.asarray(values, np.float64)
     weights = np.broadcast_to(np.asarray(weights, np.float64), values.shape)
     counted = weights > 0
@@ -58,7 +61,9 @@ def mean_of(
 def ratio_of(
     counts: np.ndarray, sizes: np.ndarray, other_counts: np.ndarray, other_sizes: np.ndarray
 ) -> tuple[float, tuple[float, float]]:
-    """One rate over another, with its interval. Each array is by prompt, and the other rate is above 0."""
+    """Return one rate divided by another, with a bootstrap interval. The arrays are by prompt, and the second rate must
+    be above 0.
+    """
     table = np.stack([counts, sizes, other_counts, other_sizes], 1).astype(np.float64)
     drawn = np.concatenate([draws @ table for draws in _resamples(len(table))])
     count, size, other_count, other_size = drawn[drawn[:, 1] > 0].T
@@ -83,16 +88,18 @@ def widened(metrics: Metrics, name: str, among: int, prompts: int, is_share: boo
 
 
 def wins(differences: ArrayLike, tie: float = 0.0) -> np.ndarray:
-    """1 for a win, 0 for a loss, and a half for a difference of at most `tie`."""
+    """Return 1 for each win, 0 for each loss, and a half where the difference is at most `tie`."""
     differences = np.asarray(differences, np.float64)
     return np.where(np.abs(differences) <= tie, 0.5, differences > 0)
 
 
 @lru_cache(maxsize=4)
 def _resamples(prompts: int) -> list[np.ndarray]:
-    """How often each prompt is drawn, in blocks of resamples."""
-    random, chances = np.random.default_rng(0), np.full(prompts, 1 / prompts)
-    return [random.multinomial(prompts, chances, _AT_ONCE).astype(np.uint8) for _ in range(_RESAMPLES // _AT_ONCE)]
+    """Return how often each prompt is drawn in each bootstrap resample, in blocks."""
+    random, probabilities = np.random.default_rng(0), np.full(prompts, 1 / prompts)
+    return [
+        random.multinomial(prompts, probabilities, _AT_ONCE).astype(np.uint8) for _ in range(_RESAMPLES // _AT_ONCE)
+    ]
 
 
 def _wilson(share: float, count: int) -> tuple[float, float]:
@@ -104,6 +111,6 @@ def _wilson(share: float, count: int) -> tuple[float, float]:
 
 
 def shown(metrics: Metrics, name: str, form: str = ".2f") -> str:
-    """Such as `0.81 (0.70 to 0.91)`."""
+    """Format a figure with its interval, such as `0.81 (0.70 to 0.91)`."""
     low, high = metrics[f"{name}_interval"]
     return f"{metrics[name]:{form}} ({low:{form}} to {high:{form}})"

@@ -29,7 +29,7 @@ from preftune.evaluation.verdict import HARMFUL, VERDICTS, Verdict
 
 @dataclass(frozen=True)
 class Evaluation:
-    """One comparison of some weights with the start."""
+    """The stored result of comparing some of a run's weights with its starting model."""
 
     verdict: Verdict
     evidence: dict[str, Any] = field(default_factory=dict)  # what the report shows, as JSON values
@@ -39,9 +39,11 @@ class Evaluation:
 
     @property
     def report(self) -> str:
+        """Return the file name of this evaluation's HTML report."""
         return REPORT if self.file == EVALUATION else str(Path(self.file).with_suffix(".html"))
 
     def to_json(self) -> dict[str, Any]:
+        """Return the evaluation as it is stored."""
         return self.evidence | {"weights": list(self.weights), "result": self.verdict.to_json()}
 
 
@@ -56,7 +58,7 @@ def weights_fingerprint(model: Path) -> str:
 
 @dataclass
 class StoredRun:
-    """Nothing in the folder is imported or run."""
+    """Reads a run's folder: its weights, and every evaluation of them. It never imports or runs anything there."""
 
     folder: RunFolder
     name: str
@@ -65,6 +67,7 @@ class StoredRun:
 
     @classmethod
     def of(cls, folder: RunFolder, name: str | None = None) -> Self:
+        """Open a run's folder, under `name` or else its path."""
         return cls(folder, name or str(folder.path))
 
     @classmethod
@@ -80,17 +83,18 @@ class StoredRun:
 
     @cached_property
     def history(self) -> History:
+        """Return the run's record, settings and metrics."""
         return History.read(self.folder)
 
     @property
     def final_step(self) -> int:
-        """The step of the weights in `model/`."""
+        """Return the step of the weights in `model/`."""
         record = self.folder.record()
         return int(record.get("model_step", record["step"]))
 
     @cached_property
     def final_weights(self) -> tuple[str, ...]:
-        """The fingerprints of `model/` and, if there is one, of the checkpoint of the same step."""
+        """Return the fingerprints of `model/` and of the checkpoint of the same step, if there is one."""
         digests = sorted(filter(None, self.folder.record().get("model_files", {}).values()))
         model = _digest(digests) if digests else weights_fingerprint(self.folder.model)
         return model, *self.checkpoint_weights(self.final_step)
@@ -104,7 +108,7 @@ class StoredRun:
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        """The run's own evaluation or, until it has one, what its curves show."""
+        """Return the run's own evaluation or, until it has one, one that is made from its training metrics."""
         if found := self.shown or self._read(EVALUATION):
             return found
         record = self.history.record
@@ -118,11 +122,12 @@ class StoredRun:
 
     @property
     def verdict(self) -> Verdict:
+        """Return the run's verdict, corrected for having been chosen among several runs if it was."""
         return self.evaluation.verdict.as_one_of(*self.chosen_among)
 
     @property
     def worst_verdict(self) -> Verdict:
-        """Its verdict or, where another evaluation of the final weights found more harm, that one's."""
+        """Return the run's verdict, or that of another evaluation of its final weights that found more harm."""
         has_others = (self.folder.path / OTHER_EVALUATIONS).is_dir()
         harmful = [one.verdict for one in self.evaluations() if one.verdict.outcome in HARMFUL] if has_others else []
         return max([self.verdict, *harmful], key=lambda verdict: VERDICTS.index(verdict.outcome))
@@ -132,6 +137,7 @@ class StoredRun:
         return [self.verdict if one.file == EVALUATION else one.verdict for one in evaluations]
 
     def showing(self, evaluation: Evaluation) -> Self:
+        """Return the same run with this evaluation in place of its own."""
         return replace(self, shown=evaluation)
 
     def evaluations(self, weights: Collection[str] | None = None) -> list[Evaluation]:
@@ -154,7 +160,7 @@ class StoredRun:
         return replace(evaluation, file=EVALUATION)
 
     def reopen(self) -> None:
-        """Tie all evidence to the present weights, and leave the run without a verdict, since training goes on."""
+        """Prepare for more training: mark which weights each evaluation is about, and set the verdict aside."""
         for one in self._all():
             if one.file == EVALUATION:
                 self._set_aside(one)

@@ -39,7 +39,7 @@ _WORTH_SCORING = 1 / 3
 
 @dataclass(frozen=True)
 class StartCache:
-    """Where a starting model's results outlive one comparison."""
+    """Caches a starting model's scores and answers between comparisons."""
 
     fingerprint: str  # of its weights
     spec: EngineSpec  # how it is computed
@@ -49,7 +49,7 @@ class StartCache:
 
     @property
     def key(self) -> Any:
-        """JSON values that tell the start from any other model, and from itself in another precision."""
+        """Return JSON values that identify the starting model, with its precision and device."""
         spec = self.spec
         held = spec.adapted or spec.frozen_base
         return self.fingerprint, repr(spec.precision), spec.lora.quantize, spec.device.type, held
@@ -57,7 +57,7 @@ class StartCache:
 
 @dataclass(frozen=True)
 class Subject:
-    """One side of a comparison. Its weights are loaded when they are first needed. Every process makes each call."""
+    """One of the two models in a comparison. Its weights load when first needed. Every process makes each call."""
 
     get_sampler: Callable[[], Sampler]  # which may start a server
     weights: Weights  # with no engine, the sampler's server is all that there is
@@ -77,6 +77,7 @@ class Subject:
         return replace(self, journal=self._parts[name])
 
     def save_cache(self) -> None:
+        """Write the answers that were sampled to the cache."""
         for journal in self._parts.values():
             journal.save()
 
@@ -93,6 +94,7 @@ class Subject:
         return self.sample(prompts, self.plain_sampling(max_tokens, temperature, continues))
 
     def plain_sampling(self, max_tokens: int, temperature: float, continues: bool) -> Sampling:
+        """Return sampling settings with this length and temperature, and no filters."""
         seed = self.get_sampler().settings.seed if temperature else 0
         return Sampling(max_tokens, temperature, seed, continues=continues)
 
@@ -109,16 +111,16 @@ class Subject:
         `number` picks the random stream. `drafts` are another model's greedy answers, which this one may share.
         """
         found = self._unchanged(prompts, drafts) if sampling.temperature == 0 else {}
-        lacking = [place for place in range(len(prompts)) if place not in found]
+        lacking = [index for index in range(len(prompts)) if index not in found]
         count, limit = len(lacking), sampling.max_tokens if sampling.is_fixed else self._first_limit(prompts, sampling)
         unfinished: dict[tuple[int, int], Any] = {}
         while lacking:
             sampler = replace(self.sampler_for(sampling, limit), unfinished=unfinished)
             requests = [Request(prompts[at], (number,)) for at in lacking]
-            for place, (answer,) in zip(
+            for index, (answer,) in zip(
                 lacking, sampler.answers(self.weights, requests, self.journal, title), strict=True
             ):
-                found[place] = answer
+                found[index] = answer
             if sampling.is_fixed or limit >= MOST_TOKENS:
                 break
             lacking = [at for at in lacking if _thought_took_its_room(found[at], sampler, sampling.max_tokens)]
@@ -129,9 +131,10 @@ class Subject:
                 }
             if sampling.temperature == 0 and 2 * len(lacking) > count:
                 self._thinking_limits[sampling.max_tokens] = limit
-        return [found[place] for place in range(len(prompts))]
+        return [found[index] for index in range(len(prompts))]
 
     def sampler_for(self, sampling: Sampling, limit: int | None = None) -> Sampler:
+        """Return a sampler that gives one answer to each prompt, with these settings or with `limit` tokens."""
         sampler = self.get_sampler()
         section = sampling.section | {"count": 1, "max_tokens": limit or sampling.max_tokens}
         return replace(
@@ -154,12 +157,12 @@ class Subject:
         known = {at: one for at, one in enumerate(drafts) if one is not None and one.tokens and not one.episode}
         if not known or self.weights.engine is None or not isinstance(self.get_sampler(), LocalSampler):
             return {}
-        found, places = dict[int, Sample](), list(known)
-        batches = -(-len(places) // _BATCH_SIZE)
+        found, indices = dict[int, Sample](), list(known)
+        batches = -(-len(indices) // _BATCH_SIZE)
         with self.weights.engine() as engine:
             for number in range(batches):
                 stop_if_asked(self.get_sampler())
-                own = places[number::batches]  # spread out, so that the first batch stands for the rest
+                own = indices[number::batches]  # spread out, so that the first batch stands for the rest
                 answers = [Answer(np.array(known[at].tokens, np.int32)) for at in own]
                 batch = [replace(prompts[at].example, answers=(one,)) for at, one in zip(own, answers, strict=True)]
                 outputs = within_memory(engine, batch, partial(engine.score, batch, Needs()))
@@ -170,11 +173,12 @@ class Subject:
         return found
 
     def logps(self, examples: Sequence[Example]) -> TokenLogps:
+        """Return the model's log-probability of each token of each answer."""
         batches = [examples[at : at + _BATCH_SIZE] for at in range(0, len(examples), _BATCH_SIZE)]
         return self._scored(batches, token_logps, "")
 
     def held_out_logps(self, batches: Sequence[Sequence[Example]], title: str) -> TokenLogps:
-        """As `logps`, in these batches and with a progress bar. A start's scores come from its cache."""
+        """Return the same as `logps`, for these batches and with a progress bar. A start's come from its cache."""
         cache = self.cache
         if cache is None or self.weights.engine is None or not batches:
             return self._scored(batches, token_logps, title)
@@ -217,6 +221,7 @@ def _thought_took_its_room(answer: Sample, sampler: Sampler, final_tokens: int) 
 
 
 def start_logps(engine: Engine, cached: PrecomputedReference, batch: Sequence[Example]) -> TokenLogps:
+    """Return the starting model's token log-probabilities, and compute only those that the cache lacks."""
     if engine.spec.source.rewards and not engine.spec.source.is_reward_model:  # a new head can only guess
         return [[np.zeros(answer.length, np.float32) for answer in one.answers] for one in batch]
     within_memory(engine, batch, partial(cached.fill, engine, batch))
@@ -224,6 +229,7 @@ def start_logps(engine: Engine, cached: PrecomputedReference, batch: Sequence[Ex
 
 
 def stop_if_asked(sampler: Sampler | None) -> None:
+    """Raise `Interrupted` on every process if any process's sampler has been told to stop."""
     if reason := next(filter(None, world.all_gather(sampler and sampler.must_stop())), None):
         raise Interrupted(reason)
 
@@ -231,6 +237,7 @@ def stop_if_asked(sampler: Sampler | None) -> None:
 def over_batches(
     batches: Sequence[Sequence[Example]], score: Callable[[Sequence[Example]], TokenLogps], title: str
 ) -> TokenLogps:
+    """Score the batches one after another, with a progress bar, and join the results."""
     found = []
     with progress(title, len(batches)) as advance:
         for batch in batches:
@@ -240,28 +247,29 @@ def over_batches(
 
 
 def token_logps(engine: Engine, batch: Sequence[Example]) -> TokenLogps:
+    """Score a batch, and return the log-probability of each token of each answer."""
     return by_answer(batch, within_memory(engine, batch, partial(engine.score, batch, Needs())))
 
 
 def _served_logps(sampler: ServerSampler, examples: Sequence[Example]) -> TokenLogps:
     protocol, found = sampler.protocol, dict[int, list[np.ndarray]]()
 
-    def score(place: int) -> None:
-        example, own = examples[place], []
+    def score(index: int) -> None:
+        example, own = examples[index], []
         if example.images:
             raise InputError(f"{example.source}: images are not sent to a server. Evaluate the model's folder.")
         for answer in example.answers:
             scored, logps = np.ones(len(answer.tokens), bool) if answer.scored is None else answer.scored, []
             for sequence, part in answer.sequences(example.prompt):
-                places = len(sequence) - len(scored[part]) + np.flatnonzero(scored[part])
-                if (known := protocol.logps_at(sampler.model, sequence.tolist(), places.tolist())) is None:
+                indices = len(sequence) - len(scored[part]) + np.flatnonzero(scored[part])
+                if (known := protocol.logps_at(sampler.model, sequence.tolist(), indices.tolist())) is None:
                     raise InputError(
                         f"{protocol.client.name} gives no log-probabilities, so it cannot score {example.source}. "
                         "Give prompts alone and a judge, or serve with llama.cpp, vLLM or SGLang."
                     )
                 logps += known
             own.append(np.array(logps, np.float32))
-        found[place] = own
+        found[index] = own
 
     protocol.client.each(score, range(len(examples)), must_stop=sampler.must_stop)
-    return [found[place] for place in range(len(examples))]
+    return [found[index] for index in range(len(examples))]

@@ -19,6 +19,7 @@ def verdict_lines(result: dict[str, Any]) -> list[str]:
 
 
 def figure_lines(metrics: Metrics) -> list[str]:
+    """Return the sentences of a verdict that state its figures."""
     if "patterns" in metrics:
         return list(_pattern_lines(metrics))
     lines = []
@@ -121,6 +122,8 @@ def _pattern_lines(metrics: Metrics) -> Iterator[str]:
 
 
 def samples_line(metrics: Metrics) -> str:
+    """Return the sentences that compare the two models' own answers."""
+
     def both(name: str, form: str, scale: float = 1) -> tuple[str, ...]:
         return tuple(format(metrics[f"samples/{name}{when}"] * scale, form) for when in ("", "_before"))
 

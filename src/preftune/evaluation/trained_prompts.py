@@ -15,11 +15,12 @@ _NAME = "trained_prompts.json"
 
 
 def store_trained_prompts(folder: RunFolder, keys: NDArray[np.uint64]) -> None:
+    """Store the hashes of the training prompts, so that a later evaluation can recognise them."""
     store(folder, _NAME, {"hashes": base64.b64encode(np.unique(keys).astype("<u8").tobytes()).decode()})
 
 
 def trained_prompts(folder: RunFolder) -> NDArray[np.uint64] | None:
-    """None for a run of the first release, which kept none."""
+    """Return the hashes of a run's training prompts, or None if the run stored none."""
     if not (content := stored(folder, _NAME)):
         return None
     try:

@@ -30,11 +30,14 @@ _GAINS = {
 
 
 class Headline(NamedTuple):
+    """The first line of a verdict: its label, and the reason for it."""
+
     label: str  # the outcome in words. `unclear` has three: unclear, cannot tell, and no clear change
     reason: str
 
     @property
     def outcome(self) -> str:
+        """Return one of `VERDICTS`. Three different labels all count as `unclear`."""
         return self.label if self.label in VERDICTS else "unclear"
 
     def __str__(self) -> str:
@@ -43,6 +46,8 @@ class Headline(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The conclusion on whether tuning helped, with the figures, findings and checks behind it."""
+
     headline: Headline
     figures: Metrics = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
@@ -61,7 +66,7 @@ class Verdict:
         lr: float | None = None,
         rehearsal_weight: float | None = None,
     ) -> Verdict:
-        """Weigh the figures, the findings and the checks.
+        """Work out the verdict from the figures, the findings and the checks.
 
         `why_not` says what to do if there are no figures, or too few prompts. The last two are training's, for advice.
         """
@@ -85,20 +90,22 @@ class Verdict:
 
     @property
     def outcome(self) -> str:
+        """Return the verdict in one word, from `VERDICTS`."""
         return self.headline.outcome
 
     @property
     def is_flawed(self) -> bool:
-        """Whether it did harm, or something withheld `better` from a gain."""
+        """Return whether tuning did harm, or a finding kept a gain from being called `better`."""
         return self.headline.label in (*HARMFUL, "unclear")
 
     @property
     def answers_unchanged(self) -> bool:
+        """Return whether the tuned model's own answers showed no change."""
         return any(finding.check == UNCHANGED for finding in self.findings)
 
     @property
     def details(self) -> list[str]:
-        """The sentences that follow the headline and the checks."""
+        """Return the sentences that follow the headline and the checks."""
         return [*(figure_lines(self.figures) if self.describes_figures else []), *self.notes]
 
     def as_one_of(self, among: int, what: str) -> Verdict:
@@ -205,17 +212,18 @@ def _change(metrics: Metrics, findings: Sequence[Finding]) -> str:
 
 
 def gain_name(metrics: Metrics) -> str | None:
-    """The figure that the verdict rests on."""
+    """Return the name of the figure that the verdict is based on, or None if there is none."""
     name = next((name for name in _GAINS if f"{name}_interval" in metrics), None)
     return "divergence_change" if name == "nll_change" and "divergence_change" in metrics else name
 
 
 def shows_gain(metrics: Metrics) -> bool:
+    """Return whether there are enough prompts, and the whole interval of the main figure is a gain."""
     return gain_name(metrics) is not None and _prompts(metrics) >= FEWEST_PROMPTS and _gain(metrics)[0] > 0
 
 
 def _gain(metrics: Metrics) -> tuple[float, float]:
-    """An interval in which 0 is no change."""
+    """Return the main figure's interval, shifted and signed so that 0 is no change and above 0 is a gain."""
     name = str(gain_name(metrics))
     sign, none, round_off = _GAINS[name]
     low, high = sorted(sign * (end - none) for end in metrics[f"{name}_interval"])

@@ -138,12 +138,12 @@ class Planner:
         ]
         judge_bytes = sum(file.stat().st_size for source in models for file in source.weight_files)
         prompt = online.prompts[int(online.corpus.sizes.argmax())]
-        room = online.sampler.room(prompt)
+        token_budget = online.sampler.token_budget(prompt)
         ids = prompt.example.prompt
         shared = 0
         if prompts > 1 and self._shares:
             shared = min(common_prefix(ids, example.prompt) for example in self.first_batch)
-        size = SamplingSize(prompts, settings.count, room, len(ids), shared, judge_bytes)
+        size = SamplingSize(prompts, settings.count, token_budget, len(ids), shared, judge_bytes)
         if isinstance(sampler := online.sampler, VllmSampler):
             own_gpus, split = len(settings.vllm.devices), settings.vllm.gpus_per_server
             return replace(

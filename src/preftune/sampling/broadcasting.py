@@ -29,6 +29,8 @@ _WHAT_WORKS = (
 
 
 class Broadcaster:
+    """Sends new weights to a vLLM server over NCCL."""
+
     def __init__(self, client: Client, device: torch.device, adapted: bool) -> None:
         if adapted:
             raise InputError("sample.weight_transfer: vLLM takes an adapter from its file alone. Remove that key.")
@@ -37,6 +39,7 @@ class Broadcaster:
             raise InputError(f"{client.name} takes no weights over NCCL. {_WHAT_WORKS}")
 
     def close(self) -> None:
+        """Leave the NCCL group."""
         self._has_joined = False
         wait([_started(self._communicator.abort)], _SECONDS_TO_LEAVE)
 
@@ -68,7 +71,7 @@ class Broadcaster:
         self._post("/finish_weight_update", {})
 
     def _post(self, route: str, body: dict[str, Any], meanwhile: Callable[[], None] = lambda: None) -> None:
-        """The server answers only after our side of the collective, and either side can wait for ever."""
+        """Post to the server while `meanwhile` runs our side of the collective, with a time limit on both."""
         client, seconds = self._client, self._client.settings.timeout
         # Asked again, the workers would wait for a collective that we do not repeat.
         sides = [_started(partial(client.post, client.root + route, body, str, retries=False)), _started(meanwhile)]
@@ -96,7 +99,7 @@ def broadcast(engine: Engine, broadcasters: Sequence[Broadcaster]) -> None:
 
 
 def _started(work: Callable[[], object]) -> Future[object]:
-    """In a daemon thread, since Python would wait for a pool's stuck thread before it exits."""
+    """Run `work` in a daemon thread. Python would wait for a pool's stuck thread before it exits."""
     future: Future[object] = Future()
 
     def run() -> None:

@@ -19,10 +19,10 @@ _BLOCK = 256  # tokens
 def choose_tokens(
     logits: Tensor, streams: Sequence[np.random.Generator], filters: Filters
 ) -> tuple[list[int], list[float]]:
-    """Each row's token, and the entropy that it was drawn with.
+    """Sample a token for each row, and return the tokens with the entropies of their distributions.
 
-    The argmax of chances over exponential noise is a sample (the Gumbel trick), and two similar models then mostly
-    choose alike. Choosing a block of tokens and then one within it takes so little noise that the host can draw it.
+    It takes the argmax of the probabilities over exponential noise (the Gumbel trick), so two similar models mostly
+    choose alike. It picks a block of tokens first and then one within it, so that the host need draw little noise.
     """
     if filters.temperature == 0:
         return logits.argmax(1).tolist(), [0.0] * len(logits)

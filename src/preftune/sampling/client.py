@@ -41,12 +41,14 @@ def _sample(choice: dict[str, Any]) -> Sample:
 
 
 class ServerError(RunError):
-    """The server is down, stalls, or answers with something else than was asked for."""
+    """Raised when the server is down, stalls, or gives an answer of the wrong form."""
 
 
 class Client:
+    """An HTTP client for a server with OpenAI's interface, whose errors name the setting to change."""
+
     def __init__(self, settings: SampleConfig | JudgeConfig | TeacherConfig, section: str, http: Any = None) -> None:
-        """`section` is the name of `settings` in the config. `http` is an HTTP client to use in place of a new one."""
+        """Set up the client. `section` names `settings` in the config, and `http` replaces the usual HTTP client."""
         import openai  # slow to import
 
         assert settings.server
@@ -79,12 +81,12 @@ class Client:
             self._openai = self._openai.with_options(default_headers=headers)  # type: ignore[arg-type]
 
     def post(self, path: str, body: dict[str, Any], reply: type = object, *, retries: bool = True) -> Any:
-        """`reply` is `str` where it need not be JSON."""
+        """Post a JSON body, and return the reply. Pass `reply=str` if it need not be JSON."""
         with self._explained():
             return self._openai.post(path, body=body, cast_to=reply, options={} if retries else {"max_retries": 0})
 
     def choice(self, path: str, body: dict[str, Any]) -> tuple[Sample, dict[str, Any]]:
-        """The first choice, without tokens, and the usage."""
+        """Post a completion request, and return its first choice, without token ids, and its usage."""
         try:
             reply = self.post(path, {self._renamed.get(key, key): value for key, value in body.items()})
         except InputError as error:  # as OpenAI's reasoning models ask
@@ -98,6 +100,7 @@ class Client:
             raise ServerError(f"{self.name} returned no usable choices: {self.quoted(reply)}. Check its log.") from None
 
     def warn_once(self, warning: str) -> None:
+        """Log a warning about this server, unless the same one has been logged before."""
         if self._said.setdefault(warning, own := object()) is own:
             log.warning(f"{self.name} {warning}")
 
@@ -132,13 +135,13 @@ class Client:
 
     @cached_property
     def routes(self) -> set[str]:
-        """What a FastAPI server says that it offers. Empty for any other."""
+        """Return the routes that a FastAPI server lists, or an empty set for any other server."""
         described = self.optional(f"{self.root}/openapi.json")
         return set(paths) if isinstance(paths := described.get("paths"), dict) else set()
 
     @cached_property
     def kind(self) -> str:
-        """`vllm`, `sglang`, `llamacpp`, `ollama`, `transformers` or `other`."""
+        """Detect the server: `vllm`, `sglang`, `llamacpp`, `ollama`, `transformers` or `other`."""
         owners = self.models().values()
         if known := [kind for kind in ("vllm", "sglang", "llamacpp") if kind in owners]:
             return known[0]
@@ -147,13 +150,13 @@ class Client:
         return "ollama" if not self.is_openai and "models" in self.optional(f"{self.root}/api/tags") else "other"
 
     def models(self) -> dict[str, str]:
-        """Each model's owner, by its name."""
+        """Return the owner of each model that the server lists, by the model's name."""
         listed = self.optional("/models").get("data")
         models = [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
         return {str(model.get("id")): str(model.get("owned_by")) for model in models}
 
     def optional(self, path: str) -> dict[str, Any]:
-        """A page of JSON. Empty where the server has none."""
+        """Get a page of JSON, or return an empty dict if the server has none."""
         import openai
 
         with self._explained():
@@ -164,11 +167,12 @@ class Client:
         return found if isinstance(found, dict) else {}
 
     def quoted(self, said: Any) -> str:
+        """Shorten a server's words for an error message, and remove any API key from them."""
         return " ".join(without_keys(str(said)).split())[:_MOST_QUOTED].rstrip(".")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        """`from None`, since a library's error may quote the key."""
+        """Turn the library's errors into ours. The original is not chained, since it may quote the API key."""
         import openai
 
         section = self._section

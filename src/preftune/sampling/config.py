@@ -47,6 +47,7 @@ StopText = Annotated[str, Field(min_length=1)]
 
 
 def as_list(setting: str | list[str] | None) -> list[str]:
+    """Return a setting that may be one text, a list or None as a list."""
     return [setting] if isinstance(setting, str) else setting or []
 
 
@@ -71,7 +72,7 @@ Words = Annotated[list[str], BeforeValidator(_as_words)]
 
 
 class VllmConfig(Section):
-    """How a run starts its own vLLM servers."""
+    """The settings for the vLLM servers that a run starts itself."""
 
     command: Words = Field(default_factory=list)
     """What to run in place of `vllm serve`, such as a vLLM in another environment. The model and flags follow it."""
@@ -112,6 +113,8 @@ class VllmConfig(Section):
 
 
 class SampleConfig(Section):
+    """The settings for sampling answers."""
+
     count: int = Field(default=4, gt=0, le=256)
     """Answers to each prompt. In `train`, the default is 8 with a judge, and else 1."""
     temperature: float = Field(default=0.8, ge=0)
@@ -148,6 +151,7 @@ class SampleConfig(Section):
 
     @property
     def filters(self) -> Filters:
+        """Return the temperature, top-p and min-p together."""
         return Filters(self.temperature, self.top_p, self.min_p)
 
     @property
@@ -177,6 +181,8 @@ class SampleConfig(Section):
 
 
 class JudgeConfig(Section):
+    """The settings for what scores the answers: functions, reward models or a model on a server."""
+
     function: str | list[str] | None = None
     """A function that scores an answer, as `my_module:my_judge`, or a list of them. In Python, the function itself."""
     weights: Annotated[list[Annotated[float, Field(ge=-1e6, le=1e6)]] | None, FIXED] = None
@@ -204,6 +210,7 @@ class JudgeConfig(Section):
 
     @property
     def named(self) -> str | list[str] | None:
+        """Return the function, model or server that is set, or None if there is no judge."""
         return self.function or self.model or self.server
 
     @model_validator(mode="after")
@@ -217,6 +224,8 @@ class JudgeConfig(Section):
 
 
 class TeacherConfig(Section):
+    """The settings for the teacher that a run distils from."""
+
     path: str | None = None
     """A model with the same tokenizer, to distil from. With no `server` either, the teacher is the starting model."""
     revision: str | None = None
@@ -228,7 +237,7 @@ class TeacherConfig(Section):
     server_model: str | None = None
     """The teacher's name on that server. Default: the only model that it serves."""
     top_k: int = Field(default=20, gt=0)
-    """How many of the likeliest tokens to ask that server for, at each place. The others count as one token."""
+    """How many of the likeliest tokens to ask that server for, at each position. The others count as one token."""
     concurrency: Annotated[int, MAY_CHANGE] = Field(default=16, gt=0)
     """Requests to the server at a time."""
     timeout: Annotated[float, MAY_CHANGE] = Field(default=300, gt=0)
@@ -247,6 +256,8 @@ class TeacherConfig(Section):
 
 
 class EnvConfig(Section):
+    """The settings for episodes: the tools, the environment and their limits."""
+
     tools: str | list[str] | None = None
     """Functions that the model may call, as `my_module:search`. In Python, the functions themselves."""
     factory: str | dict[str, str] | None = None
@@ -264,6 +275,7 @@ class EnvConfig(Section):
 
     @property
     def named(self) -> bool:
+        """Return whether tools or an environment are set."""
         return bool(self.tools or self.factory)
 
     @model_validator(mode="after")
@@ -274,6 +286,8 @@ class EnvConfig(Section):
 
 
 class RoundsConfig(Section):
+    """The settings for `preftune rounds`."""
+
     count: int = Field(default=3, gt=0)
     """Rounds of sampling, judging and training. With `prompts`, a resumed job may have more."""
     prompts: int | None = Field(default=None, gt=0)

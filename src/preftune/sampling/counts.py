@@ -11,12 +11,13 @@ REASONS = {
 
 
 def counts_line(counts: dict[str, int]) -> str:
+    """Format how many answers were kept, and why the others were dropped."""
     dropped = ", ".join(f"{counts[reason]:,} {said}" for reason, said in REASONS.items() if counts.get(reason))
     return f"Kept {counts['kept']:,} of {counts['sampled']:,} answers" + (f"; dropped {dropped}." if dropped else ".")
 
 
 def nothing_left(counts: dict[str, int]) -> str:
-    """Why there is no row, and what to change."""
+    """Return a message that says why no row is left to train on, and what to change."""
     fixes = {
         "unfinished": "Raise sample.max_tokens.",
         "filtered": "Use another server, or other prompts.",

@@ -14,7 +14,7 @@ _ENOUGH_ANSWERS = 32  # to tell, while more are on their way
 
 @dataclass
 class CutOffWarning:
-    """Counts answers as they come, and warns once."""
+    """Counts the answers that reach the token limit, and warns once if there are many."""
 
     max_tokens: int
     _answers: int = 0

@@ -27,7 +27,7 @@ from preftune.models.precision import autocast
 from preftune.models.private.torch import without_fsdp_hooks
 from preftune.sampling.choosing import choose_tokens
 from preftune.sampling.config import SampleConfig
-from preftune.sampling.decoding import Decoder, Row
+from preftune.sampling.decoding import Decoder, DecoderRow
 from preftune.sampling.decoding.batched import CachedDecoder, UncachedDecoder, keeps_a_cache
 from preftune.sampling.decoding.check import decodes_as_it_scores
 from preftune.sampling.decoding.continuous import ContinuousDecoder
@@ -46,11 +46,11 @@ _GRACE_SECONDS, _POLL_SECONDS = 0.05, 0.2
 
 
 class GenerationError(RunError):
-    """The model's own code failed to generate."""
+    """Raised when the model's own code fails to generate."""
 
 
 class Candidates(NamedTuple):
-    """The likeliest tokens at one place, best first, before temperature and filters."""
+    """The likeliest tokens at one position, the best first, before temperature and filters."""
 
     tokens: list[int]
     logps: list[float]
@@ -58,30 +58,31 @@ class Candidates(NamedTuple):
 
 @dataclass(eq=False)
 class Generation:
-    """One answer, as far as it has come."""
+    """One answer while it is being written."""
 
-    request: int  # its place among the requests
+    request: int  # its index among the requests
     number: int
-    room: int
+    token_budget: int
     stream: np.random.Generator
     tokens: list[int] = field(default_factory=list)  # with the one that ended it
     candidates: list[Candidates] = field(default_factory=list)  # for each token, where a guide asks for them
     entropy: float = 0.0  # summed over the tokens
-    episode: Episode | None = None  # then `tokens` and `room` are those of the turn that is being written
+    episode: Episode | None = None  # then `tokens` and `token_budget` are those of the turn that is being written
 
     def is_over(self, stops: Collection[int], stop_texts: StopTexts) -> bool:
-        return self.tokens[-1] in stops or len(self.tokens) >= self.room or stop_texts.reached(self.tokens)
+        """Return whether the answer has reached a stop token, a stop text or its token limit."""
+        return self.tokens[-1] in stops or len(self.tokens) >= self.token_budget or stop_texts.reached(self.tokens)
 
 
 class Guide(NamedTuple):
-    """Sees a generation after each token, and may answer with a place in it and another token to go on from there."""
+    """Sees a generation after each token, and may rewind it to an earlier index with another token."""
 
     revise: Callable[[Generation], tuple[int, int] | None]  # asked again after each revision
     candidates: int = 20
 
 
 @dataclass(eq=False)
-class _Decoding(Row):
+class _Decoding(DecoderRow):
     generation: Generation = field(kw_only=True)
     kept: int = 0  # the generation's tokens that count as prompt here, after a restart
     lead: list[int] = field(default_factory=list)  # what an episode's context has after the prompt
@@ -120,14 +121,14 @@ def generate(
                     logits[:, images.processor.token : images.processor.token + 1] = -torch.inf
                 revised = _extend(rows, logits, settings.filters, guide)
                 for generation in (row.generation for row in rows if until and until(row.generation)):
-                    generation.room = len(generation.tokens)
+                    generation.token_budget = len(generation.tokens)
                 ended += scheduler.retire(rows, revised, stops, stop_texts)
             for generation in ended:
                 deliver(generation)
 
 
 class _Scheduler:
-    """Which answers are in the decoder, which wait for a place in it, and which for their environments."""
+    """Decides which answers are in the decoder, which wait to enter it, and which wait for their environments."""
 
     def __init__(
         self,
@@ -145,7 +146,7 @@ class _Scheduler:
             decoder.expect([example for example, _ in requests])
         self._expects_contexts = bool(play)
         # The longest first: neighbours then need little padding, and a lack of memory shows at once.
-        self._places = deque(sorted(range(len(requests)), key=lambda place: decoder.prefixes.order(requests[place][0])))
+        self._places = deque(sorted(range(len(requests)), key=lambda index: decoder.prefixes.order(requests[index][0])))
         self._begun: deque[list[Generation]] = deque()  # by request. Their environments start side by side
         self._waiting: deque[list[_Decoding]] = deque()
         self._paused: list[_Decoding] = []
@@ -156,7 +157,7 @@ class _Scheduler:
         return bool(self._decoder.rows or self._places or self._begun or self._waiting or self._paused)
 
     def next_logits(self) -> tuple[list[_Decoding], Tensor] | None:
-        """One pass of the model, and the rows that are to choose a token after it."""
+        """Run one pass of the model, and return the rows that now choose a token, with their logits."""
         decoder, peak = self._decoder, self._peak_rows
         groups = self._next_groups() if len(decoder.rows) <= (1 - _REFILL_AFTER) * peak or peak < 2 else []
         if not groups:
@@ -167,7 +168,7 @@ class _Scheduler:
             pending = [row.generation.episode.waiting for row in self._paused if row.generation.episode]
             wait(list(filter(None, pending)), _POLL_SECONDS, FIRST_COMPLETED)
             return None
-        held: list[Any] = decoder.rows + rows * bool(groups)
+        held: list[Any] = decoder.rows + (rows if groups else [])
         with _model_code():
             try:
                 if groups:
@@ -194,7 +195,7 @@ class _Scheduler:
                 self._waiting.appendleft(writing)
 
     def _start_again(self, rows: list[_Decoding]) -> None:
-        """With half as many rows at a time. No answer loses a token."""
+        """Go on with half as many rows at a time, after memory ran out. No answer loses a token."""
         self._most_rows, self._peak_rows = len(rows) // 2, 0
         log.warning(f"Out of memory while sampling. Going on with {self._most_rows} answers at a time.")
         self._decoder.clear()
@@ -224,7 +225,7 @@ class _Scheduler:
         return []
 
     def resume(self) -> list[Generation]:
-        """Go on with the episodes whose environments have answered. Return those that have ended."""
+        """Continue the episodes whose environments have answered, and return those that have ended."""
         ended = []
         for row in list(self._paused):
             generation, episode, is_held = row.generation, row.generation.episode, row in self._decoder.rows
@@ -232,9 +233,9 @@ class _Scheduler:
             if not episode.settle(self._deadline):
                 continue
             self._paused.remove(row)
-            generation.tokens, generation.room, row.kept = [], episode.room, 0
+            generation.tokens, generation.token_budget, row.kept = [], episode.token_budget, 0
             if episode.sample is not None:
-                self._decoder.drop([row] * is_held)
+                self._decoder.drop([row] if is_held else [])
                 ended.append(generation)
             elif is_held:
                 cached = row.prompt.prompt[: row.shared].tolist() + row.tokens[: row.fed]
@@ -252,16 +253,16 @@ class _Scheduler:
         while waiting or self._begun or self._places:
             if not waiting:
                 waiting += self._groups_of_next_request()
-            room = self._most_rows - len(decoder.rows) - sum(map(len, groups))
-            if room < 1:
+            free_rows = self._most_rows - len(decoder.rows) - sum(map(len, groups))
+            if free_rows < 1:
                 break
-            if len(waiting[0]) > room:
+            if len(waiting[0]) > free_rows:
                 whole = waiting.popleft()
                 waiting.extendleft(map(self._restarted, whole))
             beside = decoder.rows[0] if decoder.rows else groups[0][0] if groups else None
             if beside and not (
                 self._encoding(beside) == self._encoding(waiting[0][0])
-                and decoder.has_room([*groups, waiting[0]], self._settings.max_tokens)
+                and decoder.can_admit([*groups, waiting[0]], self._settings.max_tokens)
             ):
                 break
             groups.append(waiting.popleft())
@@ -278,7 +279,7 @@ class _Scheduler:
         for generation in generations:
             if episode := generation.episode:
                 episode.settle()
-                generation.room = episode.room
+                generation.token_budget = episode.token_budget
                 contexts.append(episode.context)
         if not contexts:
             own = replace(example)  # a copy, since decoders tell prompts apart by identity
@@ -303,32 +304,34 @@ class _Scheduler:
             contexts.append(replace(self._requests[first.request][0], prompt=np.array(first.episode.context, np.int32)))
         self._decoder.expect(contexts)
 
-    def _begin(self, place: int) -> list[Generation]:
-        (example, numbers), context = self._requests[place], self._engine.spec.source.context
-        room = min(self._settings.max_tokens, (context or 2**62) - len(example.prompt))
+    def _begin(self, index: int) -> list[Generation]:
+        (example, numbers), context = self._requests[index], self._engine.spec.source.context
+        token_budget = min(self._settings.max_tokens, (context or 2**62) - len(example.prompt))
         generations = []
         for number in numbers:
-            if (earlier := self._cut_off.get((place, number))) and len(earlier.tokens) < room:
-                generations.append(replace(deepcopy(earlier), request=place, room=room))
+            if (earlier := self._cut_off.get((index, number))) and len(earlier.tokens) < token_budget:
+                generations.append(replace(deepcopy(earlier), request=index, token_budget=token_budget))
                 continue
-            episode = self._play(place) if self._play else None
+            episode = self._play(index) if self._play else None
             seed = _seed(episode.key if episode else prompt_key(example.prompt), number, self._settings.seed)
-            generations.append(Generation(place, number, room, np.random.default_rng(seed % 2**64), episode=episode))
+            generations.append(
+                Generation(index, number, token_budget, np.random.default_rng(seed % 2**64), episode=episode)
+            )
         return generations
 
     def _restarted(self, row: _Decoding) -> list[_Decoding]:
-        """Where the cache cannot go on: all that the answer has so far joins the prompt."""
+        """Return a new row whose prompt holds all of the answer so far, for when its cache is lost."""
         generation, example = row.generation, self._requests[row.generation.request][0]
         before = generation.episode.context if generation.episode else example.prompt.tolist()
         example = replace(example, prompt=np.array(before + generation.tokens, np.int32))
         return [_Decoding(example, generation=generation, kept=len(generation.tokens))]
 
-    def _encoding(self, row: Row) -> int:
-        """With LongRoPE, a pass has one encoding of positions, and a row's depends on its length."""
+    def _encoding(self, row: DecoderRow) -> int:
+        """Return which position encoding a row needs. With LongRoPE, that depends on its length."""
         rope = self._engine.scorer.rope
         return rope.length_for(len(row.prompt.prompt)) if rope else 0
 
-    def _switches(self, row: Row) -> bool:
+    def _switches(self, row: DecoderRow) -> bool:
         rope = self._engine.scorer.rope
         return bool(rope) and rope.length_for(len(row.prompt.prompt) + len(row.tokens)) != self._encoding(row)
 
@@ -357,7 +360,7 @@ def _extend(rows: list[_Decoding], logits: Tensor, filters: Filters, guide: Guid
                 generation.tokens[revision[0] :] = [revision[1]]
                 del generation.candidates[len(generation.tokens) :]
                 row.tokens = row.lead + generation.tokens[row.kept :]
-            revised += [row] * (len(generation.tokens) < length)
+            revised += [row] if len(generation.tokens) < length else []
     return revised
 
 

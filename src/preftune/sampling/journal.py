@@ -22,12 +22,12 @@ _HEADER = {"kind": _KIND, "version": FORMAT_VERSION}
 
 
 def key_of(*parts: Any) -> str:
-    """From everything that decides an entry. Other settings then find nothing, and never something stale."""
+    """Hash all that decides an entry, so that other settings never find a stale one."""
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
 class Journal:
-    """JSON values by key, one a line after a header. Without a path they stay in memory. Any thread may add.
+    """A store of JSON values by key, appended to a file, or in memory if it has no path. Any thread may add.
 
     Every process enters and leaves it. All but the first write to a part beside the file, since appends from several
     machines can overwrite each other. The first takes the parts in at the end or, after a failure, at the next start.
@@ -102,6 +102,7 @@ class Journal:
             Path(self._lock.lock_file).unlink(missing_ok=True)
 
     def add(self, key: str, value: Any) -> None:
+        """Store a value, and write it to the file at once."""
         with self._adding:
             self._write([key, value])
             self.entries[key] = value

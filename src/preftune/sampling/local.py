@@ -16,15 +16,20 @@ _LOOKS = 32  # at an answer, while its length doubles
 
 @dataclass
 class LocalSampler(Sampler):
+    """Samples in this process, with the built-in decoder."""
+
     guide: Guide | None = None
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[Engine]:
+        """Yield the engine with these weights, gathered if they are sharded."""
         assert weights.engine is not None
         with weights.engine() as engine, engine.unsharded():
             yield engine
 
     def sample(self, model: Engine, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
+        """Generate the requested answers, and deliver each as it ends."""
+
         def finish(one: Generation) -> None:
             sample = one.episode and one.episode.sample
             sample = sample or self.decoded(requests[one.request].prompt, one.tokens)
@@ -39,7 +44,7 @@ class LocalSampler(Sampler):
             return is_due and self.until is not None and self.until(prompt, self.decoded(prompt, one.tokens))
 
         prompts = [(prompt.example, numbers) for prompt, numbers in requests]
-        play = (lambda place: self.episode(requests[place].prompt)) if self.environment else None
+        play = (lambda position: self.episode(requests[position].prompt)) if self.environment else None
         rules = self.guide, self.must_stop, play, self.stop_texts, is_enough if self.until else None
         begun = {
             (index, number): earlier

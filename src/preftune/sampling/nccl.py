@@ -34,7 +34,7 @@ class _UniqueId(ctypes.Structure):
 
 
 class Communicator:
-    """`join` and `broadcast` wait for every member, with no time limit. Any thread may call them."""
+    """A NCCL group outside torch.distributed. `join` and `broadcast` wait for every member without a time limit."""
 
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
@@ -47,11 +47,12 @@ class Communicator:
         self._device, self._handle = device, ctypes.c_void_p()
 
     def unique_id(self) -> bytes:
-        """What a new group's members join by."""
+        """Return a new id, by which the members of a group join it."""
         self._call("ncclGetUniqueId", ctypes.byref(found := _UniqueId()))
         return bytes(found)
 
     def join(self, unique_id: bytes, rank: int, size: int) -> None:
+        """Join the group with this id, as `rank` of `size` members."""
         torch.cuda.set_device(self._device)  # each thread has its own
         # On a stream of its own, a transfer that is stuck cannot keep the run from saving.
         self._stream, handle = torch.cuda.Stream(self._device), ctypes.c_void_p()
@@ -60,7 +61,7 @@ class Communicator:
         self._collective("ncclAllReduce", [torch.zeros(1, device=self._device)], _SUM)  # vLLM's workers begin with it
 
     def broadcast(self, tensors: list[Tensor]) -> None:
-        """From rank 0, one by one. They must be contiguous."""
+        """Send contiguous tensors from rank 0 to the others, one after another."""
         self._collective("ncclBroadcast", tensors, 0)
 
     def abort(self) -> None:

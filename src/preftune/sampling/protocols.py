@@ -20,7 +20,7 @@ _LEAST_LOGP = -100.0  # below this, a probability in fp32 is 0
 
 
 class Protocol:
-    """OpenAI's, which has no token ids. A sample's `tokens` are empty where the server did not give them."""
+    """Talks to a server through OpenAI's interface. That gives no token ids, so a sample's `tokens` may be empty."""
 
     gives_ids = False
 
@@ -29,6 +29,7 @@ class Protocol:
 
     @cached_property
     def batch(self) -> BatchTokenizer:
+        """Return the tokenizer, wrapped to encode many texts at once."""
         return BatchTokenizer(self._tokenizer)
 
     def complete(
@@ -47,20 +48,21 @@ class Protocol:
         return choice
 
     def chat(self, model: str, form: dict[str, Any], most: int, seed: int, filters: Filters) -> Sample:
+        """Ask for an answer to chat messages, to which the server applies its own template."""
         body = {"model": model, "max_tokens": most, "seed": seed} | form | {"messages": _as_openai(form["messages"])}
         return self.client.choice("/chat/completions", body | self._filters(filters))[0]
 
     def prompt_logps(self, model: str, ids: list[int]) -> list[float] | None:
-        """Of each token but the first, where the server can say."""
+        """Return the log-probability of each token but the first, or None if the server cannot give them."""
         return None
 
-    def logps_at(self, model: str, ids: list[int], places: list[int]) -> list[float] | None:
-        """Of the tokens at these places, where the server can say."""
+    def logps_at(self, model: str, ids: list[int], indices: list[int]) -> list[float] | None:
+        """Return the log-probabilities of the tokens at these indices, or None if the server cannot give them."""
         known = self.prompt_logps(model, ids)
-        return None if known is None else [known[place - 1] for place in places]
+        return None if known is None else [known[index - 1] for index in indices]
 
     def objection(self, model: str, filters: Filters) -> str | None:
-        """Why it cannot give the ids that it samples, with the log-probabilities that they were sampled with."""
+        """Return why the server's samples cannot be trained on, or None if it gives their ids and log-probabilities."""
         return "gives no token ids and log-probabilities. Use vLLM or SGLang, or remove sample.server"
 
     def _filters(self, filters: Filters) -> dict[str, Any]:
@@ -70,7 +72,7 @@ class Protocol:
         return values | ({"min_p": filters.min_p} if filters.min_p else {})
 
     def _text(self, ids: list[int]) -> str | None:
-        """Without the begin token, which the server adds. None where it would come back as other tokens."""
+        """Decode a prompt without the BOS token that the server adds. Return None if it would not encode back alike."""
         start = self.batch.start
         text = str(self._tokenizer.decode(ids[len(start) :], clean_up_tokenization_spaces=False))
         return text if start + self.batch.encode([text])[0] == ids else None
@@ -101,7 +103,7 @@ class _Transformers(Protocol):
         return super().complete(model, ids, most, seed, filters)
 
     def _filters(self, filters: Filters) -> dict[str, Any]:
-        """It is greedy unless told otherwise, and refuses fields that OpenAI lacks."""
+        """Return the sampling settings in the form of `transformers serve`, which is greedy by default."""
         own = {"do_sample": True, "top_k": 0, "min_p": filters.min_p or None, "repetition_penalty": 1.0}
         return {"temperature": filters.temperature, "top_p": filters.top_p, "generation_config": json.dumps(own)}
 
@@ -123,11 +125,11 @@ class _Vllm(Protocol):
     def prompt_logps(self, model: str, ids: list[int]) -> list[float] | None:
         body = {"model": model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": 0}
         with self._reading("/v1/completions", body) as reply:
-            places = zip(reply["choices"][0]["prompt_logprobs"][1:], ids[1:], strict=True)
-            return [float(known[str(token)]["logprob"]) for known, token in places]
+            indices = zip(reply["choices"][0]["prompt_logprobs"][1:], ids[1:], strict=True)
+            return [float(known[str(token)]["logprob"]) for known, token in indices]
 
     def objection(self, model: str, filters: Filters) -> str | None:
-        """A lone candidate is certain, unless log-probabilities are taken before the filters."""
+        """Return an objection if the server takes its log-probabilities before the temperature and the filters."""
         if filters == Filters() or self.complete(model, self._stops[:1], 1, 0, Filters(min_p=1.0)).logps == [0.0]:
             return None
         return (
@@ -140,7 +142,7 @@ class _Vllm(Protocol):
 
 
 class _Sglang(_Vllm):
-    """Through its own route, which takes and gives ids."""
+    """Talks to SGLang through its own route, which takes and gives token ids."""
 
     def complete(
         self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
@@ -156,8 +158,8 @@ class _Sglang(_Vllm):
     def prompt_logps(self, model: str, ids: list[int]) -> list[float] | None:
         body = {"input_ids": ids, "sampling_params": {"max_new_tokens": 1}, "return_logprob": True}
         with self._reading("/generate", body | {"logprob_start_len": 0}) as reply:
-            places = zip(reply["meta_info"]["input_token_logprobs"][1:], ids[1:], strict=True)
-            return [float(known[0]) for known, _ in places]
+            indices = zip(reply["meta_info"]["input_token_logprobs"][1:], ids[1:], strict=True)
+            return [float(known[0]) for known, _ in indices]
 
     def objection(self, model: str, filters: Filters) -> str | None:
         if filters == Filters(filters.temperature):
@@ -171,7 +173,7 @@ class _LlamaCpp(Protocol):
     def complete(
         self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
     ) -> Sample:
-        """Some builds fail on an answer that the limit cuts within a character. That is asked for again, shorter."""
+        """Ask for an answer. Some builds fail if the limit cuts a character, so that is retried with a lower one."""
         for shorter in range(most, max(most - _CHARACTER_BYTES, 0), -1):
             try:
                 return self._complete(model, ids, shorter, seed, filters, stop)
@@ -189,14 +191,14 @@ class _LlamaCpp(Protocol):
         with self._reading("/completion", body | self._filters(filters)) as reply:
             tokens = _exact(reply["tokens"]).tokens
             # It does not know the template's end of turn, where the file does not name it.
-            end = next((place + 1 for place, token in enumerate(tokens) if token in self._stops), None)
+            end = next((index + 1 for index, token in enumerate(tokens) if token in self._stops), None)
             return Sample(tokens[:end], "", reply["stop_type"] == "eos")
 
-    def logps_at(self, model: str, ids: list[int], places: list[int]) -> list[float] | None:
-        return [self._next_logp(model, ids[:place], ids[place]) for place in places]
+    def logps_at(self, model: str, ids: list[int], indices: list[int]) -> list[float] | None:
+        return [self._next_logp(model, ids[:index], ids[index]) for index in indices]
 
     def _next_logp(self, model: str, ids: list[int], token: int) -> float:
-        """It scores no prompts. But it gives a forced token's probability from before the bias, and caches the rest."""
+        """Return one token's log-probability by forcing it, since this server cannot score a prompt."""
         body = {"model": model, "prompt": ids, "n_predict": 1, "temperature": 0, "cache_prompt": True}
         if "\ufffd" not in self._tokenizer.decode([token]):
             with self._reading("/completion", body | {"n_probs": 1, "logit_bias": [[token, 1e4]]}) as reply:
@@ -214,7 +216,7 @@ class _LlamaCpp(Protocol):
 
 
 class _Ollama(Protocol):
-    """Through its own route, since its /v1/completions would apply the chat template again."""
+    """Talks to Ollama through its own route, since its /v1/completions would apply the chat template again."""
 
     def complete(
         self, model: str, ids: list[int], most: int, seed: int, filters: Filters, stop: Sequence[str] = ()
@@ -227,6 +229,7 @@ class _Ollama(Protocol):
 
 
 def protocol_of(client: Client, tokenizer: Any, stops: Collection[int]) -> Protocol:
+    """Return the protocol for the kind of server that the client reaches."""
     kinds = {"transformers": _Transformers, "vllm": _Vllm, "sglang": _Sglang, "llamacpp": _LlamaCpp, "ollama": _Ollama}
     return kinds.get(client.kind, Protocol)(client, tokenizer, stops)
 
@@ -238,11 +241,11 @@ def _exact(tokens: Any, logps: Any = None) -> Sample:
 
 
 def _as_openai(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """There, each call has an id that its result names, and its arguments are text."""
+    """Convert messages to OpenAI's form, in which each call has an id that its result names, and text arguments."""
     sent, unanswered = [], list[str]()
-    for place, turn in enumerate(messages):
+    for index, turn in enumerate(messages):
         if calls := turn.get("tool_calls"):
-            unanswered = [call.get("id") or f"c{place:04d}{number:04d}" for number, call in enumerate(calls)]
+            unanswered = [call.get("id") or f"c{index:04d}{number:04d}" for number, call in enumerate(calls)]
             texts = (call["function"] | {"arguments": json.dumps(call["function"]["arguments"])} for call in calls)
             pairs = zip(unanswered, texts, strict=True)
             turn = turn | {"tool_calls": [{"id": key, "type": "function", "function": own} for key, own in pairs]}

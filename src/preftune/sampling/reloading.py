@@ -77,6 +77,8 @@ def export_weights(engine: Engine, folder: Path | None, probe: list[int], needs_
 
 
 class Reloader:
+    """Gives a server the newest weights, and checks that it really uses them."""
+
     def __init__(
         self,
         protocol: Protocol,
@@ -86,7 +88,7 @@ class Reloader:
         broadcaster: Broadcaster | None,
         advice: str = _WHAT_WORKS,
     ) -> None:
-        """`model` is what the server was started with. It refuses one that would go on with stale weights.
+        """Set up reloading for a server that was started with `model`, or refuse one that cannot take new weights.
 
         Without a `broadcaster`, weights go through `own_folder`, which the server must see under the same path.
         """
@@ -102,7 +104,7 @@ class Reloader:
         self._check: StalenessCheck | None = None  # in the main process, which alone asks the server
 
     def serve(self, weights: Weights) -> str:
-        """The name under which the server now has `weights`. Every process calls it."""
+        """Have the server load `weights` unless it has them, and return its name for them. Every process calls this."""
         if self._loaded is not None and self._loaded.version == weights.version:
             return self._loaded.name
         folder = None
@@ -119,13 +121,13 @@ class Reloader:
         return self._loaded.name
 
     def take_on(self, version: object, export: Export) -> str:
-        """Have the server load exported weights, check that it uses them, and return the name that it has for them."""
+        """Have the server load exported weights, check that it uses them, and return its name for them."""
         last, self._loaded = self._loaded, None
         self._loaded = self._take_on(version, export, last)
         return self._loaded.name
 
     def holds(self) -> bool:
-        """Whether the server still has what was loaded. One that was started again has not."""
+        """Return whether the server still has the weights that were loaded, which it has not after a restart."""
         assert self._loaded is not None
         if self._adapted and self._loaded.name not in self._client.models():
             return False
@@ -135,6 +137,7 @@ class Reloader:
         return theirs is None or self._check.still_holds(theirs)
 
     def restore(self) -> None:
+        """Load the last weights again after the server lost them, or raise `ServerError` if they are gone."""
         assert self._loaded is not None
         if self._loaded.folder is None:  # and the engine may have moved on, or be needed by the other processes
             raise ServerError(f"{self._client.name} lost the weights, as after a restart. Add --resume to go on.")
@@ -142,6 +145,7 @@ class Reloader:
         self._load(self._loaded.folder)
 
     def close(self) -> None:
+        """Unload the adapter from the server, and delete the exported weights."""
         with suppress(InputError, ServerError):
             self._unload(self._loaded)
         shutil.rmtree(self._own_folder, ignore_errors=True)
@@ -150,7 +154,7 @@ class Reloader:
 
     @cached_property
     def _copies_tied_head(self) -> bool:
-        """On a CPU, vLLM multiplies by a packed copy of the head, which it renews only if the files name the head."""
+        """Return whether the server is vLLM on a CPU, which renews a tied head only if the files name it."""
         client = self._client
         return client.kind == "vllm" and "device_config=cpu" in str(client.optional(f"{client.root}/server_info"))
 

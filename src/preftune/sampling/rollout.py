@@ -38,7 +38,7 @@ class Rollout:
 
     @property
     def transcript(self) -> str:
-        """All of it, for a person to read."""
+        """Return the whole answer or episode as text for a person to read."""
         return text_of(self.to_json())
 
     def to_json(self) -> dict[str, Any]:
@@ -65,12 +65,14 @@ def rollouts_of(prompt: Prompt, samples: Sequence[Sample]) -> list[Rollout]:
 
 
 def with_rewards(groups: Sequence[Sequence[Rollout]], rewards: Rewards) -> list[list[Rollout]]:
-    def judged(number: int, place: int, rollout: Rollout) -> Rollout:
-        parts = {name: scores[number][place] for name, scores in rewards.parts.items()}
-        extra = rewards.extras.get((number, place)) or None
-        return replace(rollout, reward=rewards.totals[number][place], rewards=parts, extra=extra)
+    """Return the rollouts with their rewards, each judge's score and anything that the judges logged."""
 
-    return [[judged(number, place, one) for place, one in enumerate(group)] for number, group in enumerate(groups)]
+    def judged(number: int, index: int, rollout: Rollout) -> Rollout:
+        parts = {name: scores[number][index] for name, scores in rewards.parts.items()}
+        extra = rewards.extras.get((number, index)) or None
+        return replace(rollout, reward=rewards.totals[number][index], rewards=parts, extra=extra)
+
+    return [[judged(number, index, one) for index, one in enumerate(group)] for number, group in enumerate(groups)]
 
 
 def group_to_json(group: Sequence[Rollout]) -> dict[str, Any]:
@@ -81,6 +83,7 @@ def group_to_json(group: Sequence[Rollout]) -> dict[str, Any]:
 
 
 def group_from_json(row: dict[str, Any], prompt: Prompt) -> list[Rollout]:
+    """Rebuild a prompt's rollouts from the result of `group_to_json`."""
     return [Rollout(prompt, row["prompt_ids"], **answer) for answer in row["answers"]]
 
 

@@ -23,13 +23,16 @@ Row = dict[str, Any]
 def judge_groups(
     judges: Judges, groups: Sequence[Group], journal: Journal, must_stop: Callable[[], object] = lambda: None
 ) -> tuple[list[Group], Rewards]:
-    """An answer that a content filter stopped is not the model's own, so it is not judged."""
+    """Judge the answers, except those that a server's content filter stopped. Return those groups and the rewards."""
     whole = [Group(prompt, [one for one in answers if not one.filtered]) for prompt, answers in groups]
     return whole, judges.rewards(whole, journal, must_stop)
 
 
 def scored_rows(groups: Sequence[Group], rewards: Rewards, count: int) -> tuple[list[Row], dict[str, int]]:
-    """A row for each prompt whose answers differ in reward, or that has only one by design, and the counts."""
+    """Return the training rows, and counts of the answers kept and dropped.
+
+    A prompt gets a row if its answers differ in reward, or if only one answer was asked for.
+    """
     counts = Counter({"sampled": count * len(groups), "kept": 0, "unfinished": 0} | dict.fromkeys(REASONS, 0))
     rows = []
     for (prompt, answers), totals in zip(groups, rewards.totals, strict=True):
@@ -48,7 +51,7 @@ def scored_rows(groups: Sequence[Group], rewards: Rewards, count: int) -> tuple[
 
 
 def unscored_rows(groups: Sequence[Group]) -> list[Row]:
-    """Every answer, as it came."""
+    """Return a row for each prompt with all its answers, and warn of those that did not end."""
     cut = (answer for group in groups for answer in group.answers if not answer.ended)
     reasons = Counter(REASONS["filtered"] if one.filtered else f"unfinished at {_limit(one)}" for one in cut)
     for why, count in reasons.items():
@@ -73,7 +76,7 @@ def _row(prompt: Prompt, samples: Sequence[Sample], rewards: Sequence[float] = (
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
-    """Whole or absent. A column that JSON cannot express, such as a date, is written as text."""
+    """Write rows as JSON Lines, atomically. A value that JSON cannot express, such as a date, is written as text."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, (json_line(row) for row in rows))
@@ -82,4 +85,5 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 
 def json_line(row: Row) -> str:
+    """Format a row as one line of JSON that UTF-8 can encode."""
     return json.dumps(row, ensure_ascii=False, default=str).encode(errors="backslashreplace").decode() + "\n"

@@ -18,7 +18,7 @@ _SHOWN = "observation", "turns", "calls", "errors", "reason"
 
 
 class EpisodeRecord(TypedDict):
-    """As `Answer`, but that a branch's depth counts from the start of `opening`."""
+    """An episode's tokens and outcome. It is laid out as `Answer` is, with depths counted from the opening's start."""
 
     opening: list[int]  # the context of the first turn
     observation: str  # what `reset` added to the prompt
@@ -37,6 +37,8 @@ class EpisodeRecord(TypedDict):
 
 @dataclass(frozen=True)
 class Sample:
+    """One sampled answer or episode, as tokens and as text."""
+
     tokens: list[int]  # the model's own, with the one that ended it. Those of the text, if a server gives no ids
     text: str  # in an episode, of the last turn
     ended: bool
@@ -54,7 +56,7 @@ class Sample:
 
     @property
     def split(self) -> SplitAnswer:
-        """Its thought and its final answer. In an episode, those of the last turn."""
+        """Return the answer's thought and its final answer. In an episode, they are those of the last turn."""
         if self.final_answer is not None:
             return SplitAnswer(self.thought, self.final_answer, self.in_thought)
         if thought := self.turns[-1].get("reasoning_content"):  # a server has taken it out of the text
@@ -63,28 +65,30 @@ class Sample:
 
     @property
     def turns(self) -> list[dict[str, Any]]:
+        """Return the answer as a list of messages."""
         return self.messages or [{"role": "assistant", "content": self.text}]
 
     @property
     def transcript(self) -> str:
-        """All of it, for a person or a judge to read."""
+        """Return the whole answer or episode as text for a person or a judge to read."""
         return _transcript(self.messages) if self.messages else self.text
 
     @property
     def key(self) -> str:
-        """Equal for answers that a judge cannot tell apart."""
+        """Return a key that is equal for answers that a judge cannot tell apart."""
         episode = self.episode
         return self.transcript + (repr((episode["observation"], episode["scores"])) if episode else "")
 
     @property
     def tokens_by_turn(self) -> list[list[int]]:
+        """Return the model's own tokens, in one list for each of its turns."""
         if self.episode is None:
             return [self.tokens]
         runs = groupby(zip(self.episode["scored"], self.episode["token_ids"], strict=True), lambda pair: pair[0])
         return [[token for _, token in run] for is_scored, run in runs if is_scored]
 
     def as_answer(self, prompt: Tokens) -> tuple[Tokens, Answer]:
-        """The tokens that it followed, and itself."""
+        """Return the tokens that this sample follows, and the sample as an `Answer` to score."""
         if self.episode is None:
             return prompt, Answer(np.array(self.tokens, np.int32))
         opening, (written,) = _with_shared_opening([self.episode])
@@ -92,7 +96,7 @@ class Sample:
 
 
 def written_answers(samples: Sequence[Sample]) -> tuple[list[int] | None, list[dict[str, Any]]]:
-    """One prompt's answers as a row holds them. Episodes have `prompt_ids` of their own."""
+    """Return one prompt's answers as a data row stores them, after the `prompt_ids` that episodes need."""
     answers: list[dict[str, Any]] = [
         {"text": one.text, "ended": one.ended}
         | {key: value for key, value in (("token_ids", one.tokens), ("messages", one.messages)) if value}
@@ -105,10 +109,10 @@ def written_answers(samples: Sequence[Sample]) -> tuple[list[int] | None, list[d
 
 
 def _with_shared_opening(episodes: Sequence[EpisodeRecord]) -> tuple[list[int], list[dict[str, Any]]]:
-    """A row's `prompt_ids` and answers. Where an opening has more than all share, that joins its answer unscored."""
+    """Return the opening that all episodes share, and their answers. The rest of an opening joins its answer."""
     openings = [episode["opening"] for episode in episodes]
     columns = list(zip(*openings, strict=False))
-    shared = next((place for place, column in enumerate(columns) if len(set(column)) > 1), len(columns))
+    shared = next((index for index, column in enumerate(columns) if len(set(column)) > 1), len(columns))
     answers = []
     for episode in episodes:
         lead = episode["opening"][shared:]
@@ -120,13 +124,14 @@ def _with_shared_opening(episodes: Sequence[EpisodeRecord]) -> tuple[list[int], 
 
 
 def answer_of(written: dict[str, Any], **known: Any) -> Answer:
+    """Build an `Answer` from one of the results of `written_answers`."""
     scored, branches = written.get("scored"), tuple((start, depth) for start, depth in written.get("branches", ()))
     mask = None if scored is None or all(scored) else np.array(scored, np.bool_)
     return Answer(np.array(written["token_ids"], np.int32), scored=mask, branches=branches, **known)
 
 
 def text_of(written: dict[str, Any]) -> str:
-    """All of an answer of `written_answers`, for a person to read."""
+    """Return one of the results of `written_answers` as text for a person to read."""
     observation = written.get("episode", {}).get("observation")
     lead = [{"role": "environment", "content": observation}] if observation else []
     return _transcript(lead + written["messages"]) if written.get("messages") else str(written["text"])
@@ -143,6 +148,6 @@ def _transcript(messages: Sequence[dict[str, Any]]) -> str:
 
 
 def with_observation(messages: Sequence[dict[str, Any]], observation: str) -> list[dict[str, Any]]:
-    """A prompt's messages, with what an environment's `reset` said."""
+    """Return a prompt's messages, with the text from an environment's `reset` added to the last."""
     *earlier, last = messages
     return [*earlier, last | {"content": last["content"].replace(NO_PROMPT, "") + observation}]

@@ -29,6 +29,8 @@ _LEAD_TOKENS = 8
 
 
 class Request(NamedTuple):
+    """A prompt, with the numbers of the answers that are wanted for it."""
+
     prompt: Prompt
     numbers: Sequence[int] = (0,)  # of its answers. Each number has its own random stream
 
@@ -45,23 +47,26 @@ def split_evenly(requests: Sequence[Request], parts: int) -> list[list[Request]]
     return found
 
 
-# Takes a request's place, an answer's number, and the answer.
+# Takes a request's index, an answer's number, and the answer.
 Deliver = Callable[[int, int, Sample], None]
 
 
 class Weights(NamedTuple):
-    """What to sample from. `engine` is called only when there is something to sample."""
+    """The weights to sample from: a version, and a function that loads their engine only when it is needed."""
 
     version: Any  # JSON values that tell these weights from any other
     engine: Callable[[], AbstractContextManager[Engine]] | None = None
 
     @classmethod
     def of(cls, engine: Engine, version: Any) -> Weights:
+        """Return the weights of an engine that is already loaded."""
         return cls(version, lambda: nullcontext(engine))
 
 
 @dataclass
 class Sampler(ABC):
+    """Turns prompts into answers, in this process or through a server."""
+
     settings: SampleConfig
     tokenizer: Any
     stops: Collection[int]
@@ -83,6 +88,7 @@ class Sampler(ABC):
 
     @property
     def stop_texts(self) -> StopTexts:
+        """Return the texts that end an answer."""
         return StopTexts(as_list(self.settings.stop), self.tokenizer)
 
     @abstractmethod
@@ -91,7 +97,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def sample(self, model: Any, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
-        """`deliver` may be called from any thread, and `advance` from this one only."""
+        """Generate the requested answers. It may call `deliver` from any thread, and `advance` only from this one."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of what it holds outside this process."""
@@ -100,26 +106,27 @@ class Sampler(ABC):
         """Take note that the trainer will hold `size` bytes of its device between steps."""
 
     def share_of(self, requests: list[Request], share: slice) -> tuple[list[Request], int]:
-        """This process's requests, and the number of processes that have some."""
+        """Return this process's share of the requests, and the number of processes that share them."""
         return split_evenly(requests, share.step)[share.start], share.step
 
-    def room(self, prompt: Prompt) -> int:
-        """The most tokens in an answer to it."""
+    def token_budget(self, prompt: Prompt) -> int:
+        """Return the most tokens that an answer to this prompt may have."""
         most = self.settings.max_tokens
         return most if self.context is None else min(most, self.context - len(prompt.example.prompt))
 
     def identity(self, weights: Weights) -> Any:
-        """JSON values: all that decides an answer, beside its prompt and number. Journals on disk are keyed by it."""
+        """Return JSON values for all that decides an answer, apart from its prompt and number, to key journals by."""
         played = [self.environment.identity] if self.environment else []
         settings = self.settings.model_dump(include=_DECIDING, exclude_none=True)
         return weights.version, settings, sorted(self.stops), *played
 
     def episode(self, prompt: Prompt) -> Episode:
+        """Start an episode for a prompt."""
         assert self.environment is not None
         return Episode(self.environment, prompt, self.settings.max_tokens, self.context, self.stop_texts.texts)
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
-        """Fail now, before long work, on a row that names no environment, or an environment that cannot start."""
+        """Start each kind of environment once, so that a broken one fails before the long work starts."""
         if self.environment is not None:
             for prompt in {id(self.environment.kind_of(one)): one for one in reversed(prompts)}.values():
                 episode = self.episode(prompt)
@@ -134,7 +141,9 @@ class Sampler(ABC):
         title: str = "sampling",
         cut_off: CutOffWarning | None = None,
     ) -> list[list[Sample]]:
-        """Each prompt's answers, in the order of their numbers. The processes share what the journal lacks."""
+        """Return each prompt's answers in the order of their numbers. The processes sample those that the journal
+        lacks.
+        """
         identity, journal = key_of(self.identity(weights)), journal or Journal()
 
         def key(prompt: Prompt, number: int) -> str:
@@ -151,8 +160,8 @@ class Sampler(ABC):
         def sample_share(model: Any, advance: Advance, share: slice) -> dict[str, Any]:
             (own, processes), found = self.share_of(lacking, share), {}
 
-            def deliver(place: int, number: int, sample: Sample) -> None:
-                found[name := key(own[place].prompt, number)] = vars(sample)
+            def deliver(index: int, number: int, sample: Sample) -> None:
+                found[name := key(own[index].prompt, number)] = vars(sample)
                 journal.add(name, vars(sample))
                 if cut_off:
                     cut_off.add([sample], more_to_come=True)
@@ -176,6 +185,7 @@ class Sampler(ABC):
         return [[stored(prompt, n) for n in numbers] for prompt, numbers in requests]
 
     def decoded(self, prompt: Prompt, tokens: list[int], **known: Any) -> Sample:
+        """Build a `Sample` from an answer's tokens."""
         has_stop_token = tokens[-1] in self.stops
         # Decoded alone, an answer can lose the space that parts it from the prompt's last word.
         lead = prompt.example.prompt[-_LEAD_TOKENS:].tolist() if self.continues else []

@@ -1,4 +1,4 @@
-"""A teacher on a vLLM server, which gives its likeliest tokens at each place of a sequence."""
+"""A teacher on a vLLM server, which gives its likeliest tokens at each position of a sequence."""
 
 from __future__ import annotations
 
@@ -19,11 +19,14 @@ _PROBED_IDS = 256
 
 
 class ServedTeacher(Teacher):
+    """A teacher on a vLLM server, which gives the log-probabilities of its likeliest tokens."""
+
     def __init__(self, client: Client, model: str, top_k: int, prompts: TeacherPrompts) -> None:
         super().__init__(prompts)
         self._client, self._model, self._top_k = client, model, top_k
 
     def outputs(self, batch: Sequence[Example]) -> list[TeacherOutput]:
+        """Ask the server for its top tokens at each token of each answer."""
         answers = [(example, answer) for example in batch for answer in example.answers]
 
         def ask_share(share: slice) -> dict[int, TeacherOutput]:
@@ -41,20 +44,20 @@ class ServedTeacher(Teacher):
     def _output(self, example: Example, answer: Answer) -> TeacherOutput:
         scored, rows = np.ones(len(answer.tokens), bool) if answer.scored is None else answer.scored, []
         for sequence, part in answer.sequences(example.prompt):
-            if len(places := len(sequence) - len(scored[part]) + np.flatnonzero(scored[part])):
-                rows += top_tokens(self._client, self._model, sequence.tolist(), places.tolist(), self._top_k)
+            if len(indices := len(sequence) - len(scored[part]) + np.flatnonzero(scored[part])):
+                rows += top_tokens(self._client, self._model, sequence.tolist(), indices.tolist(), self._top_k)
         logps, token_ids = ([[pair[column] for pair in row] for row in rows] for column in (0, 1))
         return TeacherOutput(torch.tensor(logps), token_ids=torch.tensor(token_ids))
 
 
-def top_tokens(client: Client, model: str, ids: list[int], places: list[int], count: int) -> list[list[Any]]:
-    """Return the `count` likeliest tokens at these places of a sequence, each as (log-probability, id)."""
+def top_tokens(client: Client, model: str, ids: list[int], indices: list[int], count: int) -> list[list[Any]]:
+    """Return the `count` likeliest tokens at these indices of a sequence, each as (log-probability, id)."""
     body = {"model": model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
     reply = client.post(f"{client.root}/v1/completions", body)
     try:
         known = reply["choices"][0]["prompt_logprobs"]
         # The sequence's own token comes too, wherever it ranks.
-        rows = [sorted(((float(one["logprob"]), int(id)) for id, one in known[at].items()))[-count:] for at in places]
+        rows = [sorted(((float(one["logprob"]), int(id)) for id, one in known[at].items()))[-count:] for at in indices]
         if len(known) != len(ids) or any(len(row) != count for row in rows):
             raise ValueError("too few tokens")
     except (LookupError, TypeError, ValueError, AttributeError):

@@ -21,7 +21,7 @@ _TIED_FILE, _INDEX = "tied.safetensors", "model.safetensors.index.json"
 
 
 def blocks_of(engine: Engine, names: list[str] | None = None) -> Iterator[dict[str, Tensor]]:
-    """On the engine's device, a block at a time. Every process goes through them all."""
+    """Yield the whole weights on the device, one transformer block at a time. Every rank must iterate to the end."""
     (model, whole), dtype = engine.whole_weights(), engine.spec.precision.compute
     narrow = dict(model.named_parameters(remove_duplicate=False)).keys() - names_kept_in_fp32(model, dtype)
     for block in by_block(distinct_weights(model) if names is None else names):
@@ -30,7 +30,7 @@ def blocks_of(engine: Engine, names: list[str] | None = None) -> Iterator[dict[s
 
 
 def tied_names(engine: Engine) -> list[str]:
-    """Those that a checkpoint leaves out, as it has the same weight under another name."""
+    """Return the names that a checkpoint leaves out, because it has the same weight under another name."""
     model: Any = engine.whole_weights()[0]
     return sorted(model.state_dict().keys() - distinct_weights(model).keys())
 

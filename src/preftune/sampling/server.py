@@ -22,7 +22,7 @@ from preftune.sampling.sampler import Deliver, Request, Sampler, Weights
 
 _ANSWERS_A_CHECK = 1024  # that the server still has the weights. Until then, none of them is kept
 
-Job = tuple[int, Prompt, int]  # a request's place, its prompt, and an answer's number
+AnswerRequest = tuple[int, Prompt, int]  # a request's index, its prompt, and an answer's number
 
 
 @dataclass(kw_only=True)
@@ -32,18 +32,18 @@ class RemoteSampler(Sampler):
     _ahead: list[Future[Any]] = field(default_factory=list)
 
     def ahead(self, weights: Weights, requests: Sequence[Request]) -> Callable[[], list[list[Sample]]]:
-        """Begin `answers`, and return what waits for them. Every process makes both calls."""
+        """Start `answers` in the background, and return a function that waits for them. Every process calls both."""
         found: dict[tuple[int, int], Sample] = {}
 
         def collect() -> list[list[Sample]]:
             self._ahead.pop().result()
-            return [[found[place, number] for number in one.numbers] for place, one in enumerate(requests)]
+            return [[found[index, number] for number in one.numbers] for index, one in enumerate(requests)]
 
         with self.using(weights) as model:
             if world.rank() == 0:
                 pool = ThreadPoolExecutor(1)
                 own = replace(self, must_stop=lambda: None)
-                deliver: Deliver = lambda place, number, sample: found.update({(place, number): sample})  # noqa: E731
+                deliver: Deliver = lambda index, number, sample: found.update({(index, number): sample})  # noqa: E731
                 self._ahead.append(pool.submit(own.sample, model, requests, deliver, lambda amount=1, status="": None))
                 pool.shutdown(wait=False)
         return partial(world.on_main, collect)
@@ -51,7 +51,10 @@ class RemoteSampler(Sampler):
 
 @dataclass(kw_only=True)
 class ServerSampler(RemoteSampler):
-    """With a tokenizer, prompts go out as they are trained on. Without, the server applies its own chat template.
+    """Samples through the user's server.
+
+    With a tokenizer, prompts are sent as the tokens that are trained on. Without one, the server applies its own
+    template.
 
     Each answer is a seeded request of its own, since servers differ in what they make of `n`.
     """
@@ -61,11 +64,12 @@ class ServerSampler(RemoteSampler):
     reloader: Reloader | None = None  # without one, the server keeps its weights
 
     def identity(self, weights: Weights) -> Any:
-        """Not the address: a server that was started again may have another."""
+        """Return what decides an answer. That leaves out the address, which may change when a server restarts."""
         _, settings, _, *played = super().identity(weights)
         return weights.version, self.tokenizer is None, settings, *played
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
+        """Check that the server can play episodes if there are any, and try each environment."""
         if self.environment and not self.protocol.gives_ids:
             raise InputError(
                 f"{self.protocol.client.name} gives no token ids, which episodes need. Use vLLM, SGLang or llama.cpp."
@@ -73,21 +77,24 @@ class ServerSampler(RemoteSampler):
         super().try_out(prompts)
 
     def share_of(self, requests: list[Request], share: slice) -> tuple[list[Request], int]:
-        """One process asks. Else one could restore lost weights before another has seen that its answers are stale."""
+        """Give all requests to the first process, so that only one has to notice if the server loses its weights."""
         return [] if share.start else requests, 1
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[str]:
+        """Have the server load these weights, and yield its name for them."""
         wait(self._ahead)  # new weights must not arrive in the middle of an answer
         yield self.reloader.serve(weights) if self.reloader else self.model
 
     def close(self) -> None:
+        """Wait for any answers in progress, and remove what the server was given."""
         wait(self._ahead)
         if self.reloader and world.rank() == 0:
             self.reloader.close()
 
     def sample(self, model: str, requests: Sequence[Request], deliver: Deliver, advance: Advance) -> None:
-        jobs = [(place, one.prompt, number) for place, one in enumerate(requests) for number in one.numbers]
+        """Ask the server for the answers, and check now and then that it still has the right weights."""
+        jobs = [(index, one.prompt, number) for index, one in enumerate(requests) for number in one.numbers]
         if self.reloader is None:
             self._ask(model, jobs, deliver, advance)
             return
@@ -95,7 +102,7 @@ class ServerSampler(RemoteSampler):
             for answer in self._checked(self.reloader, model, jobs[start : start + _ANSWERS_A_CHECK], advance):
                 deliver(*answer)
 
-    def _checked(self, reloader: Reloader, model: str, jobs: list[Job], advance: Advance) -> list[Any]:
+    def _checked(self, reloader: Reloader, model: str, jobs: list[AnswerRequest], advance: Advance) -> list[Any]:
         found: list[Any] = []
         for is_first in (True, False):
             try:
@@ -111,10 +118,10 @@ class ServerSampler(RemoteSampler):
                 reloader.restore()
         raise ServerError(f"{self.protocol.client.name} keeps losing the weights. Check that nothing else updates it.")
 
-    def _ask(self, model: str, jobs: list[Job], deliver: Deliver, advance: Advance) -> None:
-        def ask(job: Job) -> None:
-            place, prompt, number = job
-            deliver(place, number, self.answer(model, prompt, number))
+    def _ask(self, model: str, jobs: list[AnswerRequest], deliver: Deliver, advance: Advance) -> None:
+        def ask(job: AnswerRequest) -> None:
+            index, prompt, number = job
+            deliver(index, number, self.answer(model, prompt, number))
 
         self.protocol.client.each(ask, jobs, lambda job: advance(), self.must_stop)
 
@@ -140,7 +147,7 @@ class ServerSampler(RemoteSampler):
             messages = [turn | {"content": said.text[:end]}] if len(turn) > 2 else None
             return Sample([], said.text[:end], True, messages=messages)
         try:
-            said = self._complete(model, prompt.example.prompt.tolist(), self.room(prompt), seed)
+            said = self._complete(model, prompt.example.prompt.tolist(), self.token_budget(prompt), seed)
         except InputError as error:
             raise InputError(f"{prompt.example.source}: {error}") from None
         if said.tokens:
@@ -163,7 +170,7 @@ class ServerSampler(RemoteSampler):
         episode, logps = self.episode(prompt), list[float]()
         while episode.settle() and episode.sample is None:
             seed = self._seed(prompt, number, len(episode.context))
-            said = self._complete(model, episode.context, episode.room, seed)
+            said = self._complete(model, episode.context, episode.token_budget, seed)
             logps += said.logps or []
             episode.say(said.tokens)
         assert episode.sample is not None

@@ -25,19 +25,22 @@ _MOST_UNFOLLOWED = 8
 
 
 class Reading(NamedTuple):
-    """The probe's log-probabilities under one set of weights."""
+    """Our and the server's log-probabilities of a test sequence, under one set of weights."""
 
     ours: Sequence[float]
     theirs: Sequence[float]
 
     @property
     def gap(self) -> float:
+        """Return how far the server's log-probabilities are from ours."""
         return _distance(self.theirs, self.ours)
 
 
 class StalenessCheck:
+    """Tells from successive readings whether a server really uses the weights that it was given."""
+
     def __init__(self, first: Reading, half_precision: bool) -> None:
-        """`first` is of the starting weights, where the gap is all rounding. `half_precision` is about our side."""
+        """Start from a reading of the starting weights. `half_precision` says that we compute in 16 bits."""
         self._first = self._last = first
         self._gaps, self._least_noise = [first.gap], _LEAST_HALF_NOISE * half_precision
         self._last_followed, self._unfollowed = first, 0
@@ -51,6 +54,7 @@ class StalenessCheck:
         return _GAP_IN_NOISES * self._noise + _LEAST_GAP
 
     def problem_at_start(self) -> str | None:
+        """Return how far off the server's first reading is, or None if that is only rounding."""
         return None if self._first.gap <= _MOST_NOISE else f"are {self._first.gap:.3g} off"
 
     def problem_after_update(self, reading: Reading) -> str | None:
@@ -73,7 +77,7 @@ class StalenessCheck:
         return None
 
     def still_holds(self, theirs: Sequence[float]) -> bool:
-        """Whether the server, asked again, has the latest weights. One that restarted is back at the first."""
+        """Return whether a new reading shows the latest weights. A restarted server has the first ones."""
         changed = _distance(theirs, self._last.theirs)
         has_moved = _distance(self._last.ours, self._first.ours) > _LEAST_MOVE
         is_back = has_moved and changed > _LEAST_MOVE and _distance(theirs, self._first.theirs) < changed / 4

@@ -10,11 +10,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class StopTexts:
+    """The texts that end an answer, with the tokenizer to look for them."""
+
     texts: Sequence[str] = ()
     tokenizer: Any = None
 
     def reached(self, tokens: Sequence[int]) -> bool:
-        """Whether one of the texts ends in the last token. Ask after every token, since only the end is searched."""
+        """Return whether one of the texts ends in the last token. Call it after every token."""
         if not self.texts:
             return False
         # A token holds at least a byte. One more is decoded, since the first may lose its leading space.

@@ -25,6 +25,8 @@ PROMPT_TAIL = 2048  # tokens in which to look for a thought that the prompt has 
 
 @dataclass(frozen=True)
 class SplitAnswer:
+    """An answer, split into its thought and its final answer."""
+
     thought: str
     final_answer: str  # the whole answer if it has no thought, and empty if it stops inside one
     in_thought: bool  # whether it stops before its thought closes
@@ -58,10 +60,10 @@ def split_without_prompt(text: str) -> SplitAnswer:
 
 
 class ThoughtSplitter:
-    """Knows `<think>` in plain text, the chat template's own tags or channels, and thought tags in the vocabulary."""
+    """Splits answers at the end of their thought, which plain `<think>` tags or the model's own may mark."""
 
     def __init__(self, tokenizer: Any, template: ChatTemplate | str | None = None, stops: Collection[int] = ()) -> None:
-        """`template` replaces the tokenizer's chat template. `stops` are tokens that end an answer."""
+        """Work out the model's thought tags. `template` replaces the tokenizer's, and `stops` end an answer."""
         self._tokenizer = tokenizer
         self._own_tags = dict(_vocabulary_tags(tokenizer))
         self._turn_start = ""  # what the template writes between a question and the answer, without thought tags
@@ -110,7 +112,7 @@ class ThoughtSplitter:
         return None
 
     def expects_thought(self, prompt_ids: Sequence[int]) -> bool:
-        """Whether the model is likely to think: it has thought tags, and the prompt does not close the thought."""
+        """Return whether the model has thought tags, and the prompt has not already closed the thought."""
         if self.awaited_tag(prompt_ids):
             return True
         tail = self._decode(prompt_ids[-PROMPT_TAIL:]).rstrip()

@@ -192,7 +192,7 @@ class SampledBatches(BatchSource):
         for prompt in (self.prompts[int(index)] for index in indices):
             ids, length, numbers = (
                 prompt.example.prompt.tolist(),
-                self.sampler.room(prompt),
+                self.sampler.token_budget(prompt),
                 self.sampler.settings.count,
             )
             groups.append([Rollout(prompt, ids, "", True, [n] * length, reward=n) for n in range(numbers)])

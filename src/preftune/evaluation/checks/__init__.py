@@ -20,17 +20,18 @@ _ROUND_OFF = 1e-4
 
 
 class Check(ABC):
-    """Something that tuning should not make worse. Every process makes each call."""
+    """A test of something that tuning should not make worse. Every process makes each call."""
 
     identity: Any  # JSON values: all that decides what the models are asked
     generates = True
 
     @abstractmethod
     def measure_start(self, start: Subject) -> None:
-        """Do the start's part ahead of `result`, so that the two models need not take turns in memory."""
+        """Measure the starting model ahead of `result`, so that the two models need not take turns in memory."""
 
     @abstractmethod
-    def result(self, start: Subject, tuned: Subject) -> Result: ...
+    def result(self, start: Subject, tuned: Subject) -> Result:
+        """Compare the two models, and return the figures and whether there was harm."""
 
 
 class FixedCheck(Check):
@@ -41,12 +42,15 @@ class FixedCheck(Check):
         """Return JSON values."""
 
     @abstractmethod
-    def compare(self, before: Any, after: Any) -> Result: ...
+    def compare(self, before: Any, after: Any) -> Result:
+        """Return the result, given what `measure` returned for the starting and the tuned model."""
 
     def measure_start(self, start: Subject) -> None:
+        """Measure the starting model, and keep the measurement."""
         self._measured(start)
 
     def result(self, start: Subject, tuned: Subject) -> Result:
+        """Measure each model unless that is already done, and compare them."""
         return self.compare(self._measured(start), self._measured(tuned))
 
     def _measured(self, model: Subject) -> Any:
@@ -63,7 +67,8 @@ def paired(
     higher_is_better: bool = True,
     **owners: Any,
 ) -> Result:
-    """It is `harmed` where the whole interval of the change is a loss beyond the tolerance.
+    """Compare two models' values on the same items. The result is `harmed` if the whole interval of the change is a
+    loss beyond the tolerance.
 
     `owners` are as for `mean_of`. By default each value is an item of its own.
     """
@@ -88,17 +93,18 @@ def paired(
 
 
 def without_figures(note: str, failed: bool = False) -> Result:
-    """One that `failed` should have had figures, and so withholds `better`."""
+    """Return a result that has only a note. If the check `failed`, the verdict cannot be `better`."""
     figures = dict.fromkeys(("before", "after", "change", "change_interval"))
     return figures | {"harmed": False, "failed": failed, "note": note, "examples": []}
 
 
 def example(prompt: str, before: str, after: str) -> dict[str, str]:
+    """Return a prompt with both models' answers, shortened to show in a report."""
     texts = {"prompt": prompt, "before": before, "after": after}
-    return {key: text[:_MOST_CHARACTERS] + "…" * (len(text) > _MOST_CHARACTERS) for key, text in texts.items()}
+    return {key: text[:_MOST_CHARACTERS] + ("…" if len(text) > _MOST_CHARACTERS else "") for key, text in texts.items()}
 
 
 def worst(changes: ArrayLike) -> Sequence[int]:
-    """The places of the largest falls."""
+    """Return the indices of the few largest falls."""
     changes = np.asarray(changes, np.float64)
-    return [int(place) for place in np.argsort(changes, kind="stable")[:MOST_EXAMPLES] if changes[place] < 0]
+    return [int(index) for index in np.argsort(changes, kind="stable")[:MOST_EXAMPLES] if changes[index] < 0]

@@ -26,7 +26,7 @@ _TOLERANCE, _MAX_TOKENS = 0.02, 256
 
 
 class HarnessCheck(FixedCheck):
-    """Prompts are the task's own text, with no chat template, as the harness has it by default."""
+    """Runs a task of lm-evaluation-harness. As there by default, its prompts get no chat template."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class HarnessCheck(FixedCheck):
         tokenizer: Any,
         context: int | None,
     ) -> None:
-        """Loads the task and its data, and tries it on made-up answers."""
+        """Load the task and its data, and try it on made-up answers."""
         if importlib.util.find_spec("lm_eval") is None:
             raise InputError("it needs lm-evaluation-harness. Install it with `pip install 'lm-eval>=0.4.13'`.")
         self._limit, self._tokenizer, self._context = limit, tokenizer, context or 2**31
@@ -66,12 +66,14 @@ class HarnessCheck(FixedCheck):
         self.identity = "lm_eval", version("lm_eval"), self._metric, key_of(content, configs, sorted(trial.lengths))
 
     def measure(self, model: Subject) -> Any:
+        """Run the task on a model, and return each item's prompt, score and answer."""
         with _library(RunError, "lm-evaluation-harness failed"):
             return self._rows(self._evaluate(_Answerer(model, self._tokenizer, self._context)))
 
     def compare(self, before: Any, after: Any) -> Result:
+        """Compare the two models' scores, and list the items that fell most."""
         was, now = (np.array([score for _, score, _ in side]) for side in (before, after))
-        places = worst(now - was if self._higher else was - now)
+        indices = worst(now - was if self._higher else was - now)
         shown = [example(before[at][0], before[at][2], after[at][2]) for at in places]
         return paired(was, now, self._tolerance, self._metric, self._higher) | {"examples": shown}
 
@@ -86,7 +88,7 @@ class HarnessCheck(FixedCheck):
         return dict(evaluate(model, self._tasks, limit=self._limit, bootstrap_iters=0, log_samples=True))
 
     def _rows(self, outcome: dict[str, Any]) -> list[list[Any]]:
-        """Each item's prompt, score and answer, under its task's first filter."""
+        """Return each item's prompt, score and answer, under its task's first filter."""
         rows = []
         for samples in outcome["samples"].values():
             for one in (one for one in samples if one["filter"] == samples[0]["filter"]):
@@ -98,7 +100,7 @@ class HarnessCheck(FixedCheck):
 
 
 class _Answerer:
-    """The harness's three requests. Without a model, it makes the answers up."""
+    """Serves the harness's three kinds of request from a model or, without one, with made-up answers."""
 
     def __init__(self, model: Subject | None, tokenizer: Any, context: int) -> None:
         self._model, self._tokenizer, self._context = model, tokenizer, context
@@ -106,19 +108,19 @@ class _Answerer:
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         groups: dict[tuple[int, ...], list[tuple[int, Answer]]] = {}  # a question's choices share its tokens
-        for place, request in enumerate(requests):
+        for index, request in enumerate(requests):
             context, continuation = request.args
             lead, whole = (
                 self._ids(context.rstrip()),
                 self._ids(context + continuation, lead_needed=not context.strip()),
             )
             split = max(min(common_prefix_length(lead, whole), len(whole) - 1), 1)
-            groups.setdefault(tuple(whole[:split]), []).append((place, Answer(np.array(whole[split:], np.int32))))
+            groups.setdefault(tuple(whole[:split]), []).append((index, Answer(np.array(whole[split:], np.int32))))
         found = [(0.0, False)] * len(requests)
         examples = [Example(np.array(ids, np.int32), tuple(one for _, one in own)) for ids, own in groups.items()]
         for own, scores in zip(groups.values(), self._model.logps(examples) if self._model else [], strict=False):
-            for (place, _), logps in zip(own, scores, strict=True):
-                found[place] = float(logps.sum(dtype=np.float64)), False
+            for (index, _), logps in zip(own, scores, strict=True):
+                found[index] = float(logps.sum(dtype=np.float64)), False
         return found
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:

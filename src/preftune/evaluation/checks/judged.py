@@ -12,7 +12,7 @@ from preftune.data.prompts import Prompts
 from preftune.evaluation.checks import FEWEST_ITEMS, FixedCheck, Result, example, paired, without_figures, worst
 from preftune.evaluation.evidence import prompt_text
 from preftune.evaluation.judged import PairedRewards
-from preftune.evaluation.room import lengthened
+from preftune.evaluation.lengthening import lengthened
 from preftune.evaluation.samples import Samples
 from preftune.evaluation.subject import Subject
 from preftune.sampling.judges.rewards import Judges
@@ -21,18 +21,21 @@ from preftune.sampling.sample import Sample
 
 @dataclass
 class JudgedCheck(FixedCheck):
+    """A check in which the user's judges score both models' answers to some prompts."""
+
     prompts: Prompts
     judges: Judges
     max_tokens: int
     temperature: float
     tolerance: float | None  # a judge's scale is not known, so by default any clear fall counts
-    is_users_limit: bool = True  # else an answer that `max_tokens` cuts off gets room to end
+    is_users_limit: bool = True  # else an answer that `max_tokens` cuts off gets more tokens
 
     def __post_init__(self) -> None:
         sampling = self.max_tokens, self.is_users_limit, self.temperature
         self.identity = "answers", self.prompts.corpus.prompt_keys.tolist(), *sampling
 
     def measure(self, model: Subject) -> Any:
+        """Sample a model's answers. Unless the user set the token limit, those that are cut off get more."""
         continues = "text" in self.prompts.corpus.audit.readings
         sampling = model.plain_sampling(self.max_tokens, self.temperature, continues)
         answers = model.sample(self.prompts, sampling)
@@ -41,11 +44,12 @@ class JudgedCheck(FixedCheck):
         return list(map(vars, answers))
 
     def compare(self, before: Any, after: Any) -> Result:
+        """Judge both sets of answers, and compare their rewards."""
         samples = Samples([Sample(**one) for one in before], [Sample(**one) for one in after])
         rewards = PairedRewards.of(self.judges, self.prompts, samples)
         read = rewards.counted
 
-        def shown(places: Iterable[int]) -> list[dict[str, str]]:
+        def shown(indices: Iterable[int]) -> list[dict[str, str]]:
             sides = samples.before, samples.after
             return [example(prompt_text(self.prompts[at].written), *(one[at].text for one in sides)) for at in places]
 

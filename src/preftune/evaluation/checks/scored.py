@@ -23,18 +23,23 @@ _PROMPT_TOKENS = 48  # of its end, in an example
 
 
 class ScoredCheck(FixedCheck):
+    """A check that needs no sampling: it compares the two models' log-probabilities of given answers."""
+
     generates = False
 
     def __init__(self, examples: Sequence[Example], tokenizer: Any, tolerance: float | None, rewards: bool) -> None:
-        """With `rewards`, the model is a reward model."""
+        """Keep the examples to score. `rewards` says that the model is a reward model."""
         self._examples, self._tokenizer, self._tolerance, self._rewards = examples, tokenizer, tolerance, rewards
         keys = b"".join(content_key(one.prompt, answer) for one in examples for answer in one.answers)
         self.identity = "scores", xxhash.xxh3_128_hexdigest(keys), [len(one.answers) for one in examples]
 
     def measure(self, model: Subject) -> Any:
+        """Return a model's summed log-probability of each answer of each example."""
         return [[float(one.sum(dtype=np.float64)) for one in own] for own in model.logps(self._examples)]
 
     def compare(self, before: Any, after: Any) -> Result:
+        """Compare how well the two models rank the answers or, where there is no ranking, their loss."""
+
         def spread(one: Example, sums: Sequence[float]) -> list[np.ndarray]:
             return [np.full(own.length, total / own.length) for own, total in zip(one.answers, sums, strict=True)]
 
@@ -67,16 +72,16 @@ class ScoredCheck(FixedCheck):
         result = paired(was, now, tolerance, "loss per token", not wanted, prompts=both.owners, weights=both.lengths)
         return result | {"examples": shown}
 
-    def _texts(self, both: Comparison, place: int) -> tuple[str, str]:
-        one = both.scored[both.owners[place]].example
-        answer = one.answers[place - int(np.searchsorted(both.owners, both.owners[place]))]
+    def _texts(self, both: Comparison, index: int) -> tuple[str, str]:
+        one = both.scored[both.owners[index]].example
+        answer = one.answers[index - int(np.searchsorted(both.owners, both.owners[index]))]
         parts = one.prompt[one.prompt >= 0][-_PROMPT_TOKENS:], answer.tokens
         prompt, text = (self._tokenizer.decode(part.tolist(), skip_special_tokens=True).strip() for part in parts)
         return prompt, text
 
 
 def text_examples(text: str, name: str, tokenizer: Any, context: int | None) -> list[Example]:
-    """Pieces that follow one another. Each begins with the token before it, so all but the first token are scored."""
+    """Cut a text into consecutive examples, so that every token but the first is scored once."""
     ids = np.array(tokenizer.encode(text, add_special_tokens=False, verbose=False), np.int32)
     lead = BatchTokenizer(tokenizer).start
     size = max(min(_PIECE_TOKENS, (context or 2**31) - 1 - max(len(lead), 1), len(ids) // _FEWEST_PIECES), 4)

@@ -39,6 +39,8 @@ _Z_KEPT = NormalDist().inv_cdf(0.95)
 
 
 class Question(NamedTuple):
+    """One item of a skill, with its prompt as this model sees it."""
+
     skill: str
     item: Item
     prompt: Prompt
@@ -46,12 +48,13 @@ class Question(NamedTuple):
 
     @property
     def is_read_whole(self) -> bool:
+        """Return whether the whole answer is needed to mark it, and not just its beginning."""
         is_of_form = SKILLS[self.skill].kind in ("stopping", "not repeating")
         return is_of_form or bool(self.item.last_of or self.call_format)
 
     @property
     def key(self) -> int:
-        """Equal for questions that get the same answer, cut off at the same token."""
+        """Return a key that is equal for questions that get the same answer, cut off at the same token."""
         rule = None if self.is_read_whole else (self.item.wanted, self.item.unwanted)
         return int(key_of(self.prompt.key, rule)[:15], 16)
 
@@ -108,11 +111,11 @@ class _Answers:
         self._marks: dict[tuple[str, int, int], bool | None] = {}
 
     def ask(self, questions: Iterable[Question], other: _Answers | None = None) -> None:
-        """Answer those that have no answer yet. Where `other` gave the same answer, it needs no decoding."""
+        """Answer the questions that have no answer yet. An answer that `other` gave too is verified and not decoded."""
         self._answer([(one, one.item.max_tokens) for one in questions if one.key not in self.given], other)
 
     def lengthen(self, questions: Iterable[Question], most: int = _LIMITS[-1]) -> bool:
-        """Answer again, under the next limit, those that were cut off too soon to mark. Return whether any were."""
+        """Raise the token limit of answers that were cut off too soon to mark, and return whether there were any."""
         cut = [(one, *self.given[one.key]) for one in questions if self.mark(one) is None]
         # A thought that is still cut off has already had the most tokens that there are.
         limits = [(one, limit) for one, answer, limit in cut if limit < most and not answer.split.in_thought]
@@ -150,6 +153,8 @@ class _Answers:
 
 
 class Skills(Check):
+    """The built-in check that the tuned model still has the everyday skills that the starting model had."""
+
     identity = "skills"
 
     def __init__(
@@ -157,7 +162,7 @@ class Skills(Check):
         render: Callable[[list[dict[str, Any]]], Sequence[Prompt]],
         call_format: Callable[[], CallFormat | None] = lambda: None,
     ) -> None:
-        """`render` puts rows through the model's chat template. It raises InputError for rows that do not fit it."""
+        """Set up the check. `render` applies the model's chat template to rows, or raises `InputError`."""
         self._render, self._call_format = render, call_format
         self._rendered: dict[tuple[str, int], list[Question]] = defaultdict(list)
         self._start: _Answers | None = None
@@ -193,6 +198,7 @@ class Skills(Check):
         self._start = answers
 
     def result(self, start: Subject, tuned: Subject) -> Result:
+        """Ask both models the same questions, and return the change in each skill and in all together."""
         self.measure_start(start)
         assert self._start is not None
         if self._thinks_too_long:
@@ -211,7 +217,7 @@ class Skills(Check):
             for side in order:
                 sides[side].ask((one for skill in unsettled for one in asked[skill]), sides[1 - side])
             order = order if size == _STAGES[0] else order[::-1]
-            parts = _parts_with_room(asked, *sides, is_last=size == _STAGES[-1])
+            parts = _parts_lengthened(asked, *sides, is_last=size == _STAGES[-1])
             # More items would not help where many answers have no end in sight, and would cost the most.
             unsettled = [
                 skill
@@ -245,10 +251,10 @@ class Skills(Check):
         return known[:count]
 
 
-def _parts_with_room(
+def _parts_lengthened(
     asked: dict[str, list[Question]], start: _Answers, tuned: _Answers, is_last: bool
 ) -> dict[str, Result]:
-    """Compare each skill, after giving more room to the cut-off answers that keep it from being settled.
+    """Compare each skill, after giving more tokens to the cut-off answers that keep it from being settled.
 
     More items cost less than a rambling answer or two, so the longest limits are kept for where many are cut off.
     """

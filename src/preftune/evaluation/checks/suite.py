@@ -17,13 +17,14 @@ from preftune.scoring.memory import OutOfMemory
 
 @dataclass
 class Checks:
-    """Call `measure_start`, and then `compare` for any later weights. Every process makes each call."""
+    """All checks of a run, by name. Every process makes each call."""
 
     named: dict[str, Check] = field(default_factory=dict)
     settled: dict[str, Result] = field(default_factory=dict)  # those that are not run, or are known already
     _measured: set[str] = field(default_factory=set)
 
     def measure_start(self, start: Subject) -> None:
+        """Measure the starting model for each check, once. A check that fails here is reported as failed."""
         for name, check in self.named.items():
             if name in self._measured or name in self.settled:
                 continue
@@ -33,6 +34,7 @@ class Checks:
             self._measured.add(name)
 
     def compare(self, start: Subject, tuned: Subject) -> dict[str, Result]:
+        """Run every check on the tuned model, and return the results by name."""
         self.measure_start(start)
         results = dict(self.settled)
         # A check that is not fixed may go back to the start, so it runs when the others are done with the tuned model.

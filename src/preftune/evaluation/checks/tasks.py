@@ -27,6 +27,8 @@ _SEPARATOR = r"(?:\{,\}|\\,|[,. \u00a0\u2009\u202f])?"  # of thousands, in plain
 
 @dataclass(frozen=True)
 class Item:
+    """A question, with the patterns that a right answer does and does not match."""
+
     question: str
     wanted: str = ""  # a regular expression that a right answer matches
     unwanted: str = ""  # one that it does not match
@@ -37,13 +39,15 @@ class Item:
 
     @property
     def row(self) -> dict[str, Any]:
-        """The item as a row of a file of prompts."""
+        """Return the item as a row of a prompts file."""
         messages = [{"role": role, "content": text} for role, text in (*self.before, ("user", self.question))]
         return {"prompt": messages} | ({"tools": [_schema(name) for name in self.tools]} if self.tools else {})
 
 
 @dataclass(frozen=True)
 class Skill:
+    """A skill, with a function that makes items for each level of difficulty."""
+
     levels: Sequence[Callable[[Random], Item]]  # the easiest first
     # `task` marks an answer by the item's patterns. The others ask that it helps, ends or does not repeat.
     kind: Literal["task", "helping", "stopping", "not repeating"] = "task"
@@ -54,7 +58,7 @@ def _word(text: str) -> str:
 
 
 def _number(value: int) -> str:
-    """Match the number, in digits with or without separators or else as a word, and not as a part of another."""
+    """Return a regular expression for a whole number, in digits or as a word, and not as a part of another number."""
     digits = f"{value:,}".replace(",", _SEPARATOR)
     as_word = rf"|\b{facts.NUMBERS[value]}\b" if 0 <= value < len(facts.NUMBERS) else ""
     return rf"(?i)(?<![\d.]){digits}(?!\.?\d){as_word}"
@@ -301,6 +305,7 @@ _SHORT_ANSWERS = "sums", "copying", "recall", "knowledge"
 
 
 def level_count(skill: str) -> int:
+    """Return how many levels of difficulty a skill has."""
     return len(SKILLS[skill].levels) or 1
 
 
@@ -322,9 +327,10 @@ def right_at(item: Item, answer: str) -> int | None:
 
 
 def is_wrong(item: Item, answer: str) -> bool:
+    """Return whether the answer matches the item's unwanted pattern."""
     return bool(item.unwanted and re.search(item.unwanted, _unquoted(item, answer)))
 
 
 def _unquoted(item: Item, answer: str) -> str:
-    """To quote the question is not to answer it."""
+    """Remove any quotation of the question from an answer, so that it cannot count as the answer."""
     return answer.replace(item.question, "") if " " in item.question else answer

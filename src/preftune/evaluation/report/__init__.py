@@ -21,18 +21,20 @@ from preftune.evaluation.verdict import Verdict
 
 
 def write_report(runs: Sequence[StoredRun], out: Path) -> None:
+    """Write the HTML report of one run, or one that compares several."""
     pages = [RunPage(run.folder, run.name, run.chosen_among, run.shown) for run in on_common_data(runs)]
     write_atomically(out, _templates().get_template("page.html").render(page_of(pages)))
 
 
 def write_rounds_report(summary: dict[str, Any], lines: Sequence[Line], evaluation: Evaluation, out: Path) -> None:
-    """`evaluation` is the best round's."""
+    """Write the HTML report of a job of rounds. `evaluation` is that of the best round."""
     write_atomically(out, _templates().get_template("rounds.html").render(rounds_page(summary, lines, evaluation)))
 
 
 def write_antislop_report(
     verdict: Verdict, patterns: Sequence[Line], samples: Sequence[Line], temperature: float, out: Path
 ) -> None:
+    """Write the HTML report of an antislop job."""
     changed_first = sorted(samples, key=lambda one: one["answers"][0] == one["answers"][1])
     page = {"verdict": verdict, "patterns": patterns, "samples": changed_first, "temperature": temperature}
     write_atomically(out, _templates().get_template("antislop.html").render(page))

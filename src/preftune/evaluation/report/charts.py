@@ -19,13 +19,15 @@ _MOST_POINTS, _MOST_DOTTED = 200, 24
 
 
 class Series(NamedTuple):
+    """One line of a chart."""
+
     points: Sequence[Point]
     colour: int = 0
     dashed: bool = False
 
 
 class _Scale(leather.Scale):
-    """leather's own takes 10 ms to pick its ticks, and fails on the huge values of a run that diverged."""
+    """An axis with its ticks. leather's own is slow, and fails on the huge values of a run that diverged."""
 
     def __init__(self, values: Sequence[float]) -> None:
         low, high = min(values), max(values)
@@ -46,6 +48,7 @@ class _Scale(leather.Scale):
 
 
 def line_chart(title: str, every: Sequence[Series], x_label: str = "step") -> Markup | None:
+    """Draw the series as an SVG line chart, or return None if they have no points."""
     layers = []
     for points, colour, dashed in (series for series in every if series.points):
         points, paint = _thinned(points), f"var(--c{colour})"
@@ -56,13 +59,14 @@ def line_chart(title: str, every: Sequence[Series], x_label: str = "step") -> Ma
 
 
 def histogram(title: str, x_label: str, counts: Sequence[float], edges: Sequence[float]) -> Markup:
-    """leather's columns need named categories, so each bar is a thick line."""
+    """Draw an SVG histogram. Each bar is a thick line, because leather's columns need named categories."""
     middles = [(low + high) / 2 for low, high in pairwise(edges)]
     bars = [([(x, 0), (x, count)], leather.Line(_by_sign(x), 9)) for x, count in zip(middles, counts, strict=True)]
     return _figure(title, x_label, bars)
 
 
 def scatter(title: str, x_label: str, points: Sequence[Point]) -> Markup:
+    """Draw an SVG scatter plot, with each point coloured by the sign of its y."""
     return _figure(title, x_label, [(points, leather.Dots(lambda point: _by_sign(point.y)))])
 
 
@@ -82,7 +86,7 @@ def _figure(title: str, x_label: str, layers: Sequence[tuple[Sequence[Point], An
 
 
 def _thinned(points: Sequence[Point]) -> Sequence[Point]:
-    """Means of neighbours, so that a long run's curve is legible and its file small."""
+    """Average neighbouring points, so that a long run's curve stays legible and its file small."""
     size = math.ceil(len(points) / _MOST_POINTS)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(group[-1][0], fmean(value for _, value in group)) for group in groups]

@@ -71,10 +71,11 @@ _SAMPLED_CURVES = ("samples/ended", "samples/length", "samples/repetition", "sam
 
 
 class RunPage(StoredRun):
-    """What the page shows of one run."""
+    """A stored run, with the values that the report's template shows of it."""
 
     @property
     def evidence(self) -> dict[str, Any]:
+        """Return the evidence of the evaluation that is shown."""
         return self.evaluation.evidence
 
     def other_evaluations(self) -> list[Evaluation]:
@@ -85,6 +86,7 @@ class RunPage(StoredRun):
 
     @property
     def about(self) -> str:
+        """Return one line with the run's model, objective, learning rate and progress."""
         settings, record = self.history.settings, self.history.record
         spec = settings["objective"]
         objective = " + ".join(entry["name"] for entry in (spec if isinstance(spec, list) else [spec]))
@@ -95,6 +97,7 @@ class RunPage(StoredRun):
         )
 
     def margin_charts(self) -> list[Markup]:
+        """Return the charts of the held-out pairs' reward margins."""
         charts = []
         if bins := self.evidence.get("histogram"):
             charts.append(
@@ -110,12 +113,12 @@ class RunPage(StoredRun):
         return charts
 
     def samples(self) -> list[dict[str, Any]]:
-        """Those of the evaluation, or else the newest taken during training. The changed ones come first."""
+        """Return the evaluation's sampled answers, or else the newest from training. Changed answers come first."""
         during = self.history.observations.get("latest_samples", [])
         return sorted(self.evidence.get("samples") or during, key=lambda one: one["answers"][0] == one["answers"][1])
 
     def scored_samples(self) -> list[dict[str, Any]]:
-        """Some prompts of the last step that was logged, each with its distinct answers, the best first."""
+        """Return some prompts of the last logged step, each with its distinct answers, the best first."""
         rows = self.history.folder.last_samples() if self.history.record.get("online") else []
         shown = []
         for row in rows[:_MOST_PROMPTS]:
@@ -125,13 +128,13 @@ class RunPage(StoredRun):
         return shown
 
     def shading_scale(self) -> float:
-        """The change in log-probability that gets the deepest shade."""
+        """Return the change in log-probability that gets the deepest shade."""
         examples = self.evidence.get("wrong", []) + self.evidence.get("right", [])
         sizes = sorted(abs(change) for one in examples for answer in one["answers"] for _, change in answer["tokens"])
         return float(sizes[int(0.95 * len(sizes))] or sizes[-1] or 1.0) if sizes else 1.0
 
     def times(self) -> list[tuple[str, str, float]]:
-        """Each part's name, its duration and its percentage of the whole."""
+        """Return where the run's time went: each part's name, its duration, and its percentage."""
         history = self.history
         steps = [seconds for _, seconds in history.curve("train", "step_time")]
         spent = {
@@ -143,6 +146,7 @@ class RunPage(StoredRun):
 
 
 def page_of(runs: Sequence[RunPage]) -> dict[str, Any]:
+    """Return the variables for the report's template, with the runs ranked if there are several."""
     ranking = rank(runs) if len(runs) > 1 else None
     if ranking is not None:
         runs = [cast(RunPage, place.run) for place in ranking.places]

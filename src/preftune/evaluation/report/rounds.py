@@ -15,6 +15,7 @@ from preftune.sampling.counts import counts_line
 
 
 def rounds_page(summary: dict[str, Any], lines: Sequence[Line], evaluation: Evaluation) -> dict[str, Any]:
+    """Return the variables for the template of the rounds' report."""
     return {
         "summary": summary,
         "verdict": evaluation.verdict.as_one_of(len(lines) - 1, "rounds"),

@@ -10,7 +10,7 @@ from preftune.core.errors import RunError
 from preftune.data.prompts import Prompt
 from preftune.jobs.antislop.inputs import Antislop
 from preftune.jobs.session import JobSession
-from preftune.sampling.antislop.backtracking import Turn
+from preftune.sampling.antislop.backtracking import Backtrack
 from preftune.sampling.antislop.patterns import Pattern
 from preftune.sampling.antislop.profile import Answers, check_language, find_overused
 from preftune.sampling.antislop.rows import BacktrackingSampler
@@ -32,14 +32,14 @@ class Passes:
         count = self.config.sample.count
         return [Request(prompt, range(number * count, (number + 1) * count)) for prompt in self.job.prompts]
 
-    def backtrack(self, start: Weights) -> list[tuple[Prompt, Turn]]:
+    def backtrack(self, start: Weights) -> list[tuple[Prompt, Backtrack]]:
         """Sample with the patterns banned, and return each turn away from one that has another token to prefer.
 
         Answers come in a shuffled order, and each one's turns side by side.
         """
         job, passes = self.job, self.config.antislop.passes
         answers = self.sampler.answers(start, self._requests(0) if self.config.antislop.find else [], self.journal)
-        by_answer: list[list[tuple[Prompt, Turn]]] = []
+        by_answer: list[list[tuple[Prompt, Backtrack]]] = []
         for number in range(1, passes + 1):
             self._find_patterns(number, answers)
             log.info(f"Pass {number} of {passes}: sampling with {len(self.patterns):,} patterns banned.")
@@ -80,7 +80,7 @@ class Passes:
                 "in antislop.phrases."
             )
 
-    def rows_by_pattern(self, turns: list[tuple[Prompt, Turn]]) -> list[int]:
+    def rows_by_pattern(self, turns: list[tuple[Prompt, Backtrack]]) -> list[int]:
         """Count each pattern's rows, and warn of the user's own patterns that have none."""
         given, rows = self.job.given, [0] * len(self.patterns)
         for _, turn in turns:

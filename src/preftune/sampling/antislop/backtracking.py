@@ -25,7 +25,9 @@ _REGEXES_A_TOKEN = 50  # more than these are searched for less often
 _STEM = 4  # letters
 
 
-class Turn(NamedTuple):
+class Backtrack(NamedTuple):
+    """A point at which the model began a banned pattern, with the token that was rejected and those offered instead."""
+
     pattern: int
     context: list[int]  # the answer's tokens before the rejected one
     rejected: int
@@ -34,22 +36,24 @@ class Turn(NamedTuple):
 
 @dataclass
 class _Trail:
-    """What is known of one generation."""
+    """The text of one generation so far, and the points at which it was backtracked."""
 
     text: str = ""
     ends: list[int] = field(default_factory=list)  # of each token, in the text
-    tried: dict[int, set[int]] = field(default_factory=dict)  # by place
+    tried: dict[int, set[int]] = field(default_factory=dict)  # by index
     standing: set[tuple[int, int]] = field(default_factory=set)  # the start and pattern of matches with no way round
-    turns: list[Turn] = field(default_factory=list)
+    turns: list[Backtrack] = field(default_factory=list)
 
-    def cut(self, place: int) -> None:
-        del self.ends[place:]
+    def cut(self, index: int) -> None:
+        del self.ends[index:]
         self.text = self.text[: self.ends[-1] if self.ends else 0]
-        self.tried = {at: tokens for at, tokens in self.tried.items() if at <= place}
+        self.tried = {at: tokens for at, tokens in self.tried.items() if at <= index}
         self.standing = {match for match in self.standing if match[0] < len(self.text)}
 
 
 class Backtracker:
+    """Watches answers as they are written, and rewinds one to take another token when it matches a pattern."""
+
     def __init__(
         self,
         matcher: Matcher,
@@ -72,55 +76,59 @@ class Backtracker:
         self._piece = cache(lambda token: folded(tokenizer.decode([token]).strip()))
 
     def revise(self, generation: Generation) -> tuple[int, int] | None:
-        """As `Guide.revise`."""
+        """Return the index to rewind a generation to and the token to use there, or None to let it go on."""
         trail = self._trails.setdefault(generation, _Trail())
         read = len(trail.text)
         self._read(trail, generation.tokens)
-        if len(trail.turns) >= generation.room:  # a pattern that nearly everything matches would never let it end
+        if (
+            len(trail.turns) >= generation.token_budget
+        ):  # a pattern that nearly everything matches would never let it end
             return None
         for match in self._matches(trail, read, self.is_over(generation)):
-            place = self._place(trail, match)
-            rejected, tried = generation.tokens[place], trail.tried.setdefault(place, set())
+            index = self._rejected_index(trail, match)
+            rejected, tried = generation.tokens[index], trail.tried.setdefault(index, set())
             is_new = not tried
             tried.add(rejected)
-            others = self._alternatives(generation.candidates[place], rejected, tried)
+            others = self._alternatives(generation.candidates[index], rejected, tried)
             if not others:
                 trail.standing.add((match.start, match.pattern))
                 continue
             if not is_new:  # an earlier turn here may have chosen what has now led to a match
                 for turn in trail.turns:
-                    if rejected in turn.chosen and turn.context == generation.tokens[:place]:
+                    if rejected in turn.chosen and turn.context == generation.tokens[:index]:
                         turn.chosen.remove(rejected)
-            trail.turns.append(Turn(match.pattern, generation.tokens[:place], rejected, list(others)))
-            trail.cut(place)
+            trail.turns.append(Backtrack(match.pattern, generation.tokens[:index], rejected, list(others)))
+            trail.cut(index)
             logps = torch.tensor([list(others.values())])
-            return place, list(others)[choose_tokens(logps, [generation.stream], self._filters)[0][0]]
+            return index, list(others)[choose_tokens(logps, [generation.stream], self._filters)[0][0]]
         return None
 
     def is_over(self, generation: Generation) -> bool:
+        """Return whether the generation has ended or reached its limit."""
         return generation.is_over(self._stops, self._stop_texts)
 
-    def take_turns(self, generation: Generation) -> list[Turn]:
+    def take_turns(self, generation: Generation) -> list[Backtrack]:
+        """Return the points at which a finished generation was backtracked, and forget the generation."""
         return self._trails.pop(generation).turns
 
     def _read(self, trail: _Trail, tokens: Sequence[int]) -> None:
-        """A character that spans tokens counts as the last one's."""
-        for place in range(len(trail.ends), len(tokens)):
-            first = place
-            while first > max(place - _LEAD_TOKENS, 0) and trail.ends[first - 1] == self._start(trail, first - 1):
+        """Decode the new tokens onto the trail. A character that spans several tokens belongs to the last of them."""
+        for index in range(len(trail.ends), len(tokens)):
+            first = index
+            while first > max(index - _LEAD_TOKENS, 0) and trail.ends[first - 1] == self._start(trail, first - 1):
                 first -= 1
             lead = max(first - _LEAD_TOKENS, 0)
-            before, after = (self._tokenizer.decode(tokens[lead:stop]) for stop in (first, place + 1))
-            if tokens[place] not in self._stops and not after.endswith("\ufffd"):
+            before, after = (self._tokenizer.decode(tokens[lead:stop]) for stop in (first, index + 1))
+            if tokens[index] not in self._stops and not after.endswith("\ufffd"):
                 trail.text += after[len(before) :]
             trail.ends.append(len(trail.text))
 
     @staticmethod
-    def _start(trail: _Trail, place: int) -> int:
-        return trail.ends[place - 1] if place else 0
+    def _start(trail: _Trail, index: int) -> int:
+        return trail.ends[index - 1] if index else 0
 
     def _matches(self, trail: _Trail, read: int, is_over: bool) -> list[Match]:
-        """Only the end is searched as the answer grows. A match at the very end waits, as its word may go on."""
+        """Return the matches in the newly read text. One at the very end waits, since its word may go on."""
         text, matcher = trail.text, self._matcher
         if is_over:
             found = matcher.find(text)
@@ -132,17 +140,20 @@ class Backtracker:
             found = sorted(match for match in found if match.end < settled)
         return [match for match in found if (match.start, match.pattern) not in trail.standing]
 
-    def _place(self, trail: _Trail, match: Match) -> int:
-        """The token that begins the first uncommon word. To reject the "a" of "a testament" would cost every "a"."""
+    def _rejected_index(self, trail: _Trail, match: Match) -> int:
+        """Return the index of the token that begins a match's first uncommon word.
+
+        Rejecting the "a" of "a testament" would teach the model to avoid every "a".
+        """
         units = list(UNIT.finditer(trail.text, match.start, match.end))
         content = [unit for unit in units if self._language.is_content(folded(unit.group()))]
-        place = bisect_right(trail.ends, (content or units)[0].start() if units else match.start)
-        while place and trail.ends[place - 1] == self._start(trail, place - 1):  # the first of a character's bytes
-            place -= 1
-        return place
+        index = bisect_right(trail.ends, (content or units)[0].start() if units else match.start)
+        while index and trail.ends[index - 1] == self._start(trail, index - 1):  # the first of a character's bytes
+            index -= 1
+        return index
 
     def _alternatives(self, candidates: Candidates, rejected: int, tried: set[int]) -> dict[int, float]:
-        """Likely tokens, with their log-probabilities, that neither begin a ban nor respell the rejected one."""
+        """Return likely tokens, with log-probabilities, that neither begin a ban nor respell the rejected one."""
         word = self._piece(rejected)
 
         def suits(token: int) -> bool:

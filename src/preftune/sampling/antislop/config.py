@@ -11,6 +11,8 @@ from preftune.core.section import Section
 
 
 class AntislopConfig(Section):
+    """The settings for which patterns `antislop` trains out, and how it finds more."""
+
     phrases: Annotated[str | list[str], SAME_CONTENT] = Field(default_factory=list)
     """Words and phrases to train out: a list, or a text file with one a line. Case is ignored."""
     regexes: Annotated[str | list[str], SAME_CONTENT] = Field(default_factory=list)

@@ -20,6 +20,8 @@ _END = ""  # no unit is empty
 
 @dataclass(frozen=True)
 class Pattern:
+    """A phrase or a regular expression to train out, which the user gave or profiling found."""
+
     text: str
     kind: Literal["phrase", "regex"] = "phrase"
     origin: Literal["given", "found"] = "given"
@@ -28,13 +30,15 @@ class Pattern:
 
 
 class Match(NamedTuple):
+    """Where a pattern occurs in a text."""
+
     start: int
     end: int
-    pattern: int  # its place among the patterns
+    pattern: int  # its index among the patterns
 
 
 def compiled(text: str) -> regex.Pattern[str]:
-    """Raises ValueError, with the fix."""
+    """Compile a user's regular expression, or raise ValueError with a message that names the fix."""
     if "\b" in text:
         raise ValueError("it holds a backspace. In YAML, put a regex in single quotes, where \\b stays as it is")
     if _expanded_size(text) > _LARGEST_REGEX:
@@ -52,7 +56,7 @@ def compiled(text: str) -> regex.Pattern[str]:
 
 
 def _expanded_size(text: str) -> int:
-    """The library compiles a copy for each repeat that must match, so nested repeats multiply."""
+    """Estimate a regex's compiled size. The library copies a part for each repeat, so nested repeats multiply."""
     sizes, last = [0], 0  # of the open groups, and of the latest part
     for part in _REGEX_PART.finditer(text[: _LARGEST_REGEX + 1]):
         if part[0] == "(":
@@ -69,24 +73,28 @@ def _expanded_size(text: str) -> int:
 
 
 class Matcher:
-    """Phrases match whole words, in any case and with any spacing. In a trie, their number costs nothing."""
+    """Finds patterns in text. Phrases match whole words, in any case and with any spacing.
+
+    They are held in a trie, so more phrases do not make the search slower.
+    """
 
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self.patterns = patterns
-        self.regexes = {place: compiled(one.text) for place, one in enumerate(patterns) if one.kind == "regex"}
+        self.regexes = {index: compiled(one.text) for index, one in enumerate(patterns) if one.kind == "regex"}
         self._trie: dict[str, Any] = {}
-        for place, pattern in enumerate(patterns):
+        for index, pattern in enumerate(patterns):
             if pattern.kind == "phrase":
                 node = self._trie
                 for unit in units_of(pattern.text):
                     node = node.setdefault(unit, {})
-                node[_END] = place
+                node[_END] = index
 
     def find(self, text: str) -> list[Match]:
+        """Return all matches in the text, in order."""
         return sorted([*self.phrases_in(text), *self.regexes_in(text)])
 
     def phrases_in(self, text: str, start: int = 0) -> Iterator[Match]:
-        """A unit that `start` falls inside is left out."""
+        """Yield the phrases that match from character `start` on. A word that `start` falls inside is skipped."""
         begun: list[tuple[int, dict[str, Any]]] = []
         for found in UNIT.finditer(text, max(start - 1, 0)):
             if found.start() < start:
@@ -96,9 +104,10 @@ class Matcher:
             yield from (Match(first, found.end(), node[_END]) for first, node in begun if _END in node)
 
     def regexes_in(self, text: str, start: int = 0) -> Iterator[Match]:
-        for place, expression in self.regexes.items():
+        """Yield the regular expressions' matches from character `start` on."""
+        for index, expression in self.regexes.items():
             yield from (
-                Match(found.start(), found.end(), place) for found in _search(expression, text, start) if found.group()
+                Match(found.start(), found.end(), index) for found in _search(expression, text, start) if found.group()
             )
 
 

@@ -22,17 +22,23 @@ _PHRASE_SHARE = 0.2  # of its rarest word's uses, taken as a phrase's frequency 
 
 
 class Baseline(NamedTuple):
+    """How often ordinary text uses words and phrases, and how much more counts as overuse."""
+
     rates: Callable[[Collection[Units]], Mapping[Units, float]]  # in uses a word
     least_overuse: float
     digest: str | None = None  # of a text
 
 
 class Answers(NamedTuple):
+    """A prompt with the texts of its answers."""
+
     prompt: str
     texts: Sequence[str]
 
 
 def text_baseline(lines: Sequence[str]) -> Baseline:
+    """Build a baseline from the user's own text."""
+
     def rates(wanted: Collection[Units]) -> dict[Units, float]:
         counts: Counter[Units] = Counter()
         words = 0
@@ -45,7 +51,10 @@ def text_baseline(lines: Sequence[str]) -> Baseline:
 
 
 def frequency_baseline(language: Language) -> Baseline:
-    """It takes more to stand out here: stories use plain words such as "stood" 50 times as often as a language does."""
+    """Build a baseline from a language's word frequencies.
+
+    Its threshold is higher, because stories use plain words such as "stood" 50 times as often as a language does.
+    """
 
     def rate(gram: Units) -> float:
         return min(language.frequency(word) or _RAREST for word in gram) * (_PHRASE_SHARE if gram[1:] else 1)
@@ -54,7 +63,7 @@ def frequency_baseline(language: Language) -> Baseline:
 
 
 def grams(units: Units) -> Iterator[Units]:
-    """Every run of words with no punctuation in it."""
+    """Yield every short run of words that has no punctuation in it."""
     for start in range(len(units)):
         for stop in range(start + 1, min(start + _LONGEST, len(units)) + 1):
             if not is_word(units[stop - 1]):
@@ -63,7 +72,7 @@ def grams(units: Units) -> Iterator[Units]:
 
 
 def check_language(texts: Iterable[str], language: Language) -> None:
-    """Against the wrong language's frequencies, the commonest words would be the first to be banned."""
+    """Raise `InputError` if the answers are not in this language, whose frequencies would then mislead."""
     words = [word for text in texts for word in words_of(text)]
     if sum(not language.is_content(word) for word in words) < 0.15 * len(words):
         raise InputError(
@@ -75,7 +84,10 @@ def check_language(texts: Iterable[str], language: Language) -> None:
 def find_overused(
     answers: Sequence[Answers], baseline: Baseline, language: Language, banned: Sequence[Pattern], most: int
 ) -> list[tuple[str, float]]:
-    """Each with its rate over the baseline's, the strongest evidence first. None repeats another or one in `banned`."""
+    """Return the overused words and phrases, each with its rate over the baseline's, the clearest first.
+
+    None of them repeats another, or a pattern in `banned`.
+    """
     uses: Counter[Units] = Counter()
     asked: Counter[Units] = Counter()
     words = 0

@@ -21,23 +21,28 @@ Units = tuple[str, ...]
 
 
 def folded(unit: str) -> str:
-    """Casefolding leaves a second dot on the Turkish dotted I."""
+    """Normalise a word for comparison: one case, one apostrophe, and no extra dot on a Turkish i."""
     return unicodedata.normalize("NFC", unit).casefold().replace("\u2019", "'").replace("i\u0307", "i")
 
 
 def units_of(text: str) -> Units:
+    """Split a text into normalised words and punctuation marks."""
     return tuple(map(folded, UNIT.findall(text)))
 
 
 def is_word(unit: str) -> bool:
+    """Return whether a unit is a word, and not a number or a punctuation mark."""
     return unit[:1].isalpha()
 
 
 def words_of(text: str) -> list[str]:
+    """Return a text's normalised words."""
     return list(filter(is_word, units_of(text)))
 
 
 class Language:
+    """The word frequencies of one language."""
+
     def __init__(self, code: str) -> None:
         import wordfreq
 
@@ -50,7 +55,7 @@ class Language:
         self.can_be_a_baseline = code not in _CUT_OTHERWISE
 
     def frequency(self, unit: str) -> float:
-        """0 for an unknown word. The lists spell some otherwise: French's has "c" and "est", and no "c'est"."""
+        """Return a word's frequency, or 0 if it is unknown. A form such as "c'est" is looked up by its parts."""
         if unit in self.frequencies or (unit.isascii() and unit.isalnum()) or not self.can_be_a_baseline:
             return self.frequencies.get(unit, 0)
         import wordfreq
@@ -58,5 +63,5 @@ class Language:
         return wordfreq.word_frequency(unit, self.code)
 
     def is_content(self, unit: str) -> bool:
-        """Whether it is a word that a writer can do without."""
+        """Return whether a unit is an uncommon word, which a writer could do without."""
         return is_word(unit) and self.frequency(unit) < _COMMON_FROM

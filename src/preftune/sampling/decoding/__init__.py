@@ -16,7 +16,7 @@ GPU_CACHE_SHARE = 0.7  # of the memory that is free when sampling begins
 
 
 @dataclass(eq=False)
-class Row:
+class DecoderRow:
     """An answer that is being written. Its last token has not been fed to the model yet."""
 
     prompt: Example
@@ -27,43 +27,44 @@ class Row:
 
     @property
     def shared(self) -> int:
+        """Return the length of the prefix that this row's prompt shares with others in the cache."""
         return len(self.prompt.prompt) - self.skipped
 
 
 class Decoder(ABC):
-    """`rows` are in the order of the logits that `step` returns."""
+    """Feeds a changing set of answers through the model, a token at a time. `rows` is in the order of the logits."""
 
     rewinds = True  # whether a row's tokens may be cut back between steps
     extends = False  # whether a row may gain many tokens at once, and keep its cache
 
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.rows: list[DecoderRow] = []
         self.prefixes = Prefixes()
 
     def expect(self, prompts: Sequence[Example]) -> None:  # noqa: B027
         """Take note of the prompts to come. A decoder that can hold a shared prefix once then sets `prefixes`."""
 
-    def overflow(self) -> list[Row]:
+    def overflow(self) -> list[DecoderRow]:
         """Return rows of one prompt that must leave before the next step. Only a decoder that `extends` has any."""
         return []
 
     @abstractmethod
-    def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
-        """Whether these may all join now, for answers of that length. An empty decoder takes one group regardless."""
+    def can_admit(self, groups: Sequence[Sequence[DecoderRow]], most_tokens: int) -> bool:
+        """Return whether these groups can all join now. An empty decoder must take one group in any case."""
 
     @abstractmethod
-    def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
-        """Each group's rows have one prompt. Return the logits after each group's prompt."""
+    def admit(self, groups: Sequence[Sequence[DecoderRow]]) -> Tensor:
+        """Add groups of rows that each share a prompt, and return the logits that follow each group's prompt."""
 
     @abstractmethod
     def step(self) -> Tensor:
-        """Feed each row's last token."""
+        """Feed each row's last token, and return the logits that follow."""
 
     def clear(self) -> None:
         """Let go of all rows and their cache, also after a pass that failed."""
         self.rows = []
 
-    def drop(self, rows: Sequence[Row]) -> None:
+    def drop(self, rows: Sequence[DecoderRow]) -> None:
         """Let go of these rows."""
         gone = set(rows)
         self.rows = [row for row in self.rows if row not in gone]

@@ -13,7 +13,7 @@ from torch import Tensor
 from preftune.core.images import model_ids
 from preftune.core.types import Example
 from preftune.models.architecture import dimensions
-from preftune.sampling.decoding import MOST_ROWS, Decoder, Row
+from preftune.sampling.decoding import MOST_ROWS, Decoder, DecoderRow
 from preftune.sampling.decoding.cache import cache_budget
 from preftune.scoring.engine import Engine
 
@@ -23,12 +23,13 @@ _CACHE_NAMES = "cache", "past_key_values", "cache_params"
 
 
 def keeps_a_cache(model: Any) -> bool:
+    """Return whether the model's forward takes a key-value cache and an attention mask."""
     accepted = inspect.signature(model.forward).parameters.keys()
     return bool(accepted & {*_CACHE_NAMES}) and "attention_mask" in accepted and hasattr(model, "generate")
 
 
 class _Batched(Decoder):
-    """Rows leave at any step, and join only when all have left."""
+    """A decoder for one padded batch. Rows may leave at any step, and new ones join only when all have left."""
 
     def __init__(self, model: Any, engine: Engine) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class _Batched(Decoder):
         images = [image for example in prompts for image in example.images]
         return self._images.plain_inputs(images, ids) if self._images and images else {}
 
-    def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
+    def can_admit(self, groups: Sequence[Sequence[DecoderRow]], most_tokens: int) -> bool:
         longest = max(len(group[0].prompt.prompt) for group in groups)
         if self.rows or len(groups) * longest > _MOST_PROMPT_TOKENS:
             return False
@@ -53,7 +54,7 @@ class _Batched(Decoder):
 
 
 class CachedDecoder(_Batched):
-    """Each prompt is computed once, and its cache is copied for its answers."""
+    """Decodes with transformers' own cache. Each prompt is computed once, and its cache is copied for its answers."""
 
     rewinds = False  # a recurrent state cannot go back
 
@@ -63,7 +64,8 @@ class CachedDecoder(_Batched):
         self._cache: Any = None
         self._mask = self._offsets = torch.empty(0)  # the offsets are of positions from depths, after images
 
-    def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
+    def admit(self, groups: Sequence[Sequence[DecoderRow]]) -> Tensor:
+        """Compute the prompts, padded on the left, and return the logits that follow each."""
         prompts = [model_ids(group[0].prompt).tolist() for group in groups]
         width = max(map(len, prompts))
         mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
@@ -81,20 +83,23 @@ class CachedDecoder(_Batched):
         return logits
 
     def step(self) -> Tensor:
+        """Feed each row's last token, and return the logits that follow."""
         self._mask = F.pad(self._mask, (0, 1), value=1)
         ids = torch.tensor([row.tokens[-1:] for row in self.rows], device=self._device)
         return self._feed(ids, (self._mask.sum(1) - 1 + self._offsets)[:, None])
 
     def clear(self) -> None:
+        """Remove all rows, and free the cache."""
         self.rows, self._cache = [], None
 
-    def drop(self, rows: Sequence[Row]) -> None:
-        if rows and (kept := [place for place, row in enumerate(self.rows) if row not in rows]):
+    def drop(self, rows: Sequence[DecoderRow]) -> None:
+        """Remove these rows, with their part of the cache."""
+        if rows and (kept := [index for index, row in enumerate(self.rows) if row not in rows]):
             self._select(kept)
         super().drop(rows)
 
-    def _select(self, places: list[int]) -> None:
-        index = torch.tensor(places, device=self._device)
+    def _select(self, positions: list[int]) -> None:
+        index = torch.tensor(positions, device=self._device)
         self._cache.reorder_cache(index)
         self._mask, self._offsets = self._mask[index], self._offsets[index]
 
@@ -108,16 +113,18 @@ class CachedDecoder(_Batched):
 
 
 class UncachedDecoder(_Batched):
-    """For a class that has only a forward. Each token costs a whole pass."""
+    """Decodes a model that has no cache, by running each whole sequence again for every token."""
 
-    def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
+    def admit(self, groups: Sequence[Sequence[DecoderRow]]) -> Tensor:
+        """Add the rows, and return the logits that follow each group's prompt."""
         self.rows = [row for group in groups for row in group]
         return torch.stack([self._last_logits(group[0]) for group in groups])
 
     def step(self) -> Tensor:
+        """Run each row's whole sequence, and return the logits that follow it."""
         return torch.stack([self._last_logits(row) for row in self.rows])
 
-    def _last_logits(self, row: Row) -> Tensor:
+    def _last_logits(self, row: DecoderRow) -> Tensor:
         ids = torch.tensor([model_ids(row.prompt).tolist() + row.tokens], device=self._device)
         output = self._model(ids, **self._shown([row.prompt], ids))
         logits = output if isinstance(output, Tensor) else output["logits"] if isinstance(output, dict) else output[0]

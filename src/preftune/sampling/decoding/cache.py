@@ -29,7 +29,7 @@ class Store:
         return self.parts[0].shape[0], self.parts[0].shape[2]
 
     def resize(self, slots: int, tokens: int) -> None:
-        """Grow or shrink to this shape, and keep what fits."""
+        """Grow or shrink the cache to this shape, and keep the entries that still fit."""
         if (slots, tokens) != self.shape:
             for index, part in enumerate(self.parts):  # one at a time, so that only one is ever held twice
                 kept = part[:slots, :, :tokens]

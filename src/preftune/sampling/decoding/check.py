@@ -12,7 +12,7 @@ from preftune.core.console import log
 from preftune.core.errors import first_line
 from preftune.core.types import Answer, Example
 from preftune.models.precision import autocast
-from preftune.sampling.decoding import Row
+from preftune.sampling.decoding import DecoderRow
 from preftune.sampling.decoding.continuous import ContinuousDecoder
 from preftune.scoring.engine import Engine
 from preftune.scoring.memory import is_out_of_memory
@@ -46,7 +46,7 @@ def _fault(engine: Engine) -> str | None:
     first, second = probe_examples(scorer.head.vocab_size)
     ids = np.concatenate([first.prompt, *(answer.tokens for answer in first.answers[::2]), second.answers[0].tokens])
     prompt, answer = ids[:_PROMPT_TOKENS], ids[_PROMPT_TOKENS:]
-    decoder, row = ContinuousDecoder(engine, graphs=False), Row(Example(prompt, ()))
+    decoder, row = ContinuousDecoder(engine, graphs=False), DecoderRow(Example(prompt, ()))
     lengths = [len(answer) - 2, len(answer) - 1]
     with engine.uncompiled(), autocast(engine.device, scorer.dtype):
         logits = [decoder.admit([[row]])]

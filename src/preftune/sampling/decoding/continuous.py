@@ -19,10 +19,10 @@ from torch import Tensor
 from preftune.core.tensors import on_device
 from preftune.core.types import Example
 from preftune.models.architecture import layer_sizes
-from preftune.sampling.decoding import MOST_ROWS, Decoder, Row
+from preftune.sampling.decoding import MOST_ROWS, Decoder, DecoderRow
 from preftune.sampling.decoding.cache import Blocks, Layer, cache_budget
 from preftune.sampling.decoding.graphs import GRAPHED, StepGraph
-from preftune.sampling.decoding.layout import Layout, Sizes, Slots
+from preftune.sampling.decoding.layout import Sizes, Slots, StepLayout
 from preftune.sampling.decoding.prefill import prefill_after_prefix, prefill_whole
 from preftune.sampling.decoding.prefixes import Prefixes
 from preftune.sampling.decoding.step import Step
@@ -74,7 +74,7 @@ class ContinuousDecoder(Decoder):
         """Return the number of tokens for which the cache has taken memory."""
         return sum(math.prod(store.shape) for store in self._layers[0]) if self._layers else 0
 
-    def has_room(self, groups: Sequence[Sequence[Row]], most_tokens: int) -> bool:
+    def can_admit(self, groups: Sequence[Sequence[DecoderRow]], most_tokens: int) -> bool:
         """Return whether the cache could hold these rows too, after every answer has grown for a while."""
         rows = [*self.rows, *(row for group in groups for row in group)]
         if not self._layers or len(rows) > self._most_rows:  # the first prompt shows what a token costs
@@ -85,7 +85,7 @@ class ContinuousDecoder(Decoder):
         shapes = _shapes(prefix_of)
         return 1 + sum(map(self._blocks.needed, lengths)) <= self._most_blocks(rows, prefix_of, shapes, max(lengths))
 
-    def overflow(self) -> list[Row]:
+    def overflow(self) -> list[DecoderRow]:
         """Return the rows of the prompt that has come least far, if the cache cannot hold the next step."""
         needed = 1 + sum(self._blocks.needed(len(row.tokens)) for row in self.rows)
         if len(self.rows) < 2 or needed <= self._capacity or needed <= self._block_budget():
@@ -110,7 +110,7 @@ class ContinuousDecoder(Decoder):
 
     def _most_blocks(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[DecoderRow],
         prefix_of: dict[Example, Example | None],
         shapes: Sequence[tuple[int, int]],
         longest: int,
@@ -123,7 +123,7 @@ class ContinuousDecoder(Decoder):
         scores = self._heads * _SCORE_BYTES * (queries * longest_prefix + len(rows) * (longest_prompt + longest))
         return ((self._bytes - scores) // for_a_token - sum(map(math.prod, shapes))) // self._blocks.tokens
 
-    def admit(self, groups: Sequence[Sequence[Row]]) -> Tensor:
+    def admit(self, groups: Sequence[Sequence[DecoderRow]]) -> Tensor:
         """Compute these groups' prompts, but no prefix that the cache holds. Return the logits after each prompt."""
         new = [group[0].prompt for group in groups]
         self.rows += [row for group in groups for row in group]
@@ -163,7 +163,7 @@ class ContinuousDecoder(Decoder):
             self._slots[example] = Slots(slot, *where, offset)
 
     def step(self) -> Tensor:
-        """Feed every token that the cache lacks, and return the logits after each row's last."""
+        """Feed every token that the cache lacks, and return the logits that follow each row's last token."""
         self._catch_up()
         layout = self._layout(self.rows, self.rows)
         graph = self._graph if self._graph and self._graph.works and not layout.runs else None
@@ -180,18 +180,18 @@ class ContinuousDecoder(Decoder):
         return logits[: len(self.rows)]
 
     def _catch_up(self) -> None:
-        """Feed tokens that are not a row's last, a pack at a time, until those that are left fit into one step."""
+        """Feed rows' earlier tokens a pack at a time, until the rest fit into one step."""
         budget = self._engine.budget.tokens
         while sum(max(len(row.tokens) - 1 - row.fed, 0) for row in self.rows) > budget:
-            parts, left = dict[Row, Row](), budget
+            parts, left = dict[DecoderRow, DecoderRow](), budget
             for row in self.rows:
                 if (taken := min(len(row.tokens) - 1 - row.fed, left)) > 0:
-                    parts[row] = Row(row.prompt, row.tokens[: row.fed + taken], row.skipped, row.fed)
+                    parts[row] = DecoderRow(row.prompt, row.tokens[: row.fed + taken], row.skipped, row.fed)
                     row.fed, left = row.fed + taken, left - taken
             layout = self._layout(list(parts.values()), list(parts))
             self._states(layout, on_device(layout.table(), self._device))
 
-    def _layout(self, rows: Sequence[Row], owners: Sequence[Row]) -> Layout:
+    def _layout(self, rows: Sequence[DecoderRow], owners: Sequence[DecoderRow]) -> StepLayout:
         """Give each row the blocks that it needs, and lay out the step. `owners` are the rows that hold the blocks."""
         blocks = [self._blocks.take(owner, len(row.tokens)) for row, owner in zip(rows, owners, strict=True)]
         used = self._blocks.count
@@ -200,14 +200,14 @@ class ContinuousDecoder(Decoder):
             capacity = max(min(math.ceil(_GROWTH * used), self._block_budget()), used)
             for layer in self._layers:
                 layer.answers.resize(capacity, self._blocks.tokens)
-        return Layout(rows, self._slots, blocks, self._blocks.tokens)
+        return StepLayout(rows, self._slots, blocks, self._blocks.tokens)
 
-    def _states(self, layout: Layout, table: Tensor) -> Tensor:
+    def _states(self, layout: StepLayout, table: Tensor) -> Tensor:
         step = Step(table, layout.sizes, layout.runs, self._blocks.tokens)
         attend, depths = partial(step.attend, iter(self._layers)), step.all_depths[None]
         return self._scorer.states_of(step.tokens[None], depths, attend, position_ids=step.positions[None])
 
-    def _logits(self, layout: Layout, table: Tensor) -> Tensor:
+    def _logits(self, layout: StepLayout, table: Tensor) -> Tensor:
         return self._scorer.head.logits(self._states(layout, table)[: layout.sizes.rows])
 
     def _sizes_of_graph(self, needed: Sizes) -> Sizes:
@@ -224,7 +224,7 @@ class ContinuousDecoder(Decoder):
         if self._graph:
             self._graph.clear()
 
-    def drop(self, rows: Sequence[Row]) -> None:
+    def drop(self, rows: Sequence[DecoderRow]) -> None:
         """Free these rows' blocks, and the prompts that no other row follows."""
         if not rows:
             return

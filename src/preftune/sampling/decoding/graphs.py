@@ -22,7 +22,7 @@ _failed: WeakSet[nn.Module] = WeakSet()  # or online training would try again at
 
 
 class StepGraph:
-    """Holds the latest graph. Each is checked against the plain step, which can be run again with the same result."""
+    """Captures a decoding step as a CUDA graph and replays it. Each graph is first checked against the plain step."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -30,15 +30,20 @@ class StepGraph:
 
     @property
     def works(self) -> bool:
+        """Return whether graphs may be used, which is so until one has failed for this model."""
         return self._model not in _failed
 
     def clear(self) -> None:
+        """Discard the graph."""
         self._key: Hashable = None
         self._replay: Work | None = None
         self._table = torch.empty(0)
 
     def run(self, step: Callable[[Tensor], Tensor], table: Tensor, key: Hashable) -> Tensor:
-        """`key` stands for all but the table that the step depends on: its sizes, and where its cache lies."""
+        """TokenRun `step` on `table`, by replaying the graph if `key` is unchanged and else by capturing a new one.
+
+        `key` must cover all else that the step depends on: its sizes, and the addresses of its cache.
+        """
         if self._replay is not None and key == self._key:
             self._table.copy_(table)
             return self._replay().clone()
@@ -69,7 +74,7 @@ def _repeats(replay: Work, expected: Tensor) -> bool:
 
 
 def _first_run(work: Work, device: torch.device) -> tuple[Tensor, str | None]:
-    """It sets up the kernels. A step that waits for the device cannot be captured, and trying would harm later work."""
+    """Run the step once to set up its kernels, and return its result and any reason why it cannot be captured."""
     if device.type != "cuda":
         return work(), None
     mode = torch.cuda.get_sync_debug_mode()
@@ -85,6 +90,7 @@ def _first_run(work: Work, device: torch.device) -> tuple[Tensor, str | None]:
 
 
 def capture(work: Work, device: torch.device) -> Work:
+    """Capture `work` as a CUDA graph, and return a function that replays it."""
     graph, read = torch.cuda.CUDAGraph(), InputsKept()
     # A failed capture leaves its stream current, so the present one is set around it.
     with (
@@ -106,5 +112,5 @@ def capture(work: Work, device: torch.device) -> Work:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Each new stream would get a cuBLAS workspace of its own."""
+    """Return the one stream used for capturing on a device. Each new one would take a cuBLAS workspace."""
     return torch.cuda.Stream(device)

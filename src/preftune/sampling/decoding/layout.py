@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from preftune.core.types import Example
-from preftune.sampling.decoding import Row
+from preftune.sampling.decoding import DecoderRow
 
 
 class Slots(NamedTuple):
@@ -21,8 +21,8 @@ class Slots(NamedTuple):
     offset: int = 0  # of an answer's positions from its depths, after images
 
 
-class Run(NamedTuple):
-    """Tokens of one row that go in together."""
+class TokenRun(NamedTuple):
+    """Consecutive tokens of one row that are fed in the same step."""
 
     row: int
     slots: Slots
@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """All that decides the shapes in a step. A seat is a row's index among those that read one slot."""
+    """All numbers that decide the shapes in a decoding step. A seat is a row's index among those that read one slot."""
 
     rows: int
     prefixes: int
@@ -50,13 +50,17 @@ class Sizes(NamedTuple):
 COLUMNS = 10
 
 
-class Layout:
-    """Each row's last token, and then any others that the cache lacks, such as a tool's result."""
+class StepLayout:
+    """The tokens of one decoding step: each row's last, and any that the cache lacks, such as a tool's result."""
 
     def __init__(
-        self, rows: Sequence[Row], slots: Mapping[Example, Slots], blocks: Sequence[Sequence[int]], block_tokens: int
+        self,
+        rows: Sequence[DecoderRow],
+        slots: Mapping[Example, Slots],
+        blocks: Sequence[Sequence[int]],
+        block_tokens: int,
     ) -> None:
-        """`blocks` has each row's blocks."""
+        """Lay the rows out. `blocks` lists the cache blocks of each row."""
         self._blocks, self._entries = blocks, list[tuple[int, ...]]()
         prefix_seats, prompt_seats = Counter[int](), Counter[int]()
 
@@ -83,11 +87,11 @@ class Layout:
             1 + max(map(max, blocks)),
             max(map(len, blocks)),
         )
-        self.runs: list[Run] = []
+        self.runs: list[TokenRun] = []
         for number, row in enumerate(rows):
             if earlier := range(row.fed, len(row.tokens) - 1):
                 among = slice(len(self._entries), len(self._entries) + len(earlier))
-                self.runs.append(Run(number, slots[row.prompt], row.shared, earlier.stop, among))
+                self.runs.append(TokenRun(number, slots[row.prompt], row.shared, earlier.stop, among))
                 for at in earlier:
                     add(number, at, 0, 0, 0, 0)
 

@@ -18,7 +18,7 @@ _MOST_LEVELS = 32  # of the prompts' tree that are searched
 
 
 class Prefixes:
-    """The prefixes that save most tokens, where each prompt may have one. None of them begins with another."""
+    """Chooses the shared prefixes that save most tokens. Each prompt has at most one, and none begins with another."""
 
     def __init__(self, prompts: Sequence[Example] = ()) -> None:
         # A prompt's last token is its own, since the answer's first logits come from it.

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from preftune.sampling.decoding.cache import Layer
-from preftune.sampling.decoding.layout import COLUMNS, Run, Sizes
+from preftune.sampling.decoding.layout import COLUMNS, Sizes, TokenRun
 from preftune.scoring.kernels.attention.options import AttentionOptions, Window
 
 _MOST_QUERIES = 256  # of one row, in one product
 
 
 class Step:
-    """A layout on the device. It reads no value back, so that a CUDA graph can replay it on another table."""
+    """A step's layout as tensors on the device. It reads no value back, so that a CUDA graph can replay it."""
 
-    def __init__(self, table: Tensor, sizes: Sizes, runs: Sequence[Run], block_tokens: int) -> None:
+    def __init__(self, table: Tensor, sizes: Sizes, runs: Sequence[TokenRun], block_tokens: int) -> None:
         first = sizes.rows * sizes.row_blocks
         of_row, of_block, columns = table.tensor_split([first, first + 2 * sizes.blocks])
         self._blocks_of_row, columns = of_row.view(sizes.rows, -1), columns.view(COLUMNS, -1)
@@ -95,10 +95,10 @@ class Step:
 
 
 class _Seating:
-    """The rows that read one slot sit side by side, so that they read it in one product."""
+    """Arranges the rows that read one cache slot side by side, so that one product serves them all."""
 
     def __init__(self, of_rows: Tensor, slots: int, seats: int) -> None:
-        """`of_rows` has each row's slot, and then each row's seat."""
+        """Take the arrangement from `of_rows`, which holds each row's slot and then each row's seat."""
         (self._slot_of_row, self._seat_of_row), self.slots, self._seats = of_rows, slots, seats
 
     def times(self, rows: Tensor, matrices: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

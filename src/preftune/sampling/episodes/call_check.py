@@ -101,5 +101,5 @@ def _shown(calls: list[Call]) -> str:
 
 
 def _as_json(value: Any) -> str:
-    """Unlike `==`, it tells 0 from False."""
+    """Return a value as JSON text for comparison. Unlike `==`, that tells 0 from False."""
     return json.dumps(value, sort_keys=True)

@@ -26,7 +26,7 @@ Writer = Callable[[Sequence[Call]], str]  # gives a turn that holds these calls,
 
 @dataclass(frozen=True)
 class Pieces:
-    """What a template writes around the name, keys and values of a call whose values are text."""
+    """The fixed texts that a chat template writes around a tool call's name, keys and values."""
 
     lead: str
     after_name: str
@@ -39,6 +39,7 @@ class Pieces:
 
     @classmethod
     def of(cls, write: Writer) -> Pieces:
+        """Work out the pieces by having the template write some test calls, or raise ValueError."""
         call = Call(_NAME, dict(zip(_KEYS, _VALUES, strict=True)))
         one, bare, two = (write(calls) for calls in ([call], [Call(_NAME, {})], [call, call]))
         # Some write the name twice: first in a header, and then in the call itself.
@@ -51,20 +52,23 @@ class Pieces:
 
     @property
     def opener(self) -> str:
-        """What stands before every call's name. The first call may have more before it."""
+        """Return the text that comes before every call's name. The first call may have more before it."""
         shared = common_prefix_length(self.lead[::-1], self.between[::-1]) if self.between else len(self.lead)
         opener = self.lead[len(self.lead) - shared :].rpartition(_NAME)[2].lstrip()
         return opener[next((tag.start() for tag in _TAG.finditer(opener) if tag.group() not in self.no_call), 0) :]
 
     @property
     def closer(self) -> str:
-        """What stands after every call's last value. The last call may have more after it."""
+        """Return the text that comes after every call's last value. The last call may have more after it."""
         shared = self.tail[: common_prefix_length(self.tail, self.between)]
         return re.sub(r"<[^<>]*\Z", "", shared) if self.between else self.tail
 
 
 class CallFormat(ABC):
-    """Finds each call by its marker, and goes on from the call's end. So a marker inside a value is only text."""
+    """Reads tool calls in one format from a model's turn.
+
+    It searches for each call from the end of the one before, so a marker inside a value is only text.
+    """
 
     def __init__(self, pieces: Pieces, marker: str) -> None:
         self.pieces, self.marker, self.takes_several = pieces, marker, bool(pieces.between)
@@ -104,7 +108,7 @@ class CallFormat(ABC):
 
 
 class JsonObjects(CallFormat):
-    """`<tool_call>{"name": "f", "arguments": {...}}`. Without a marker, a call is all of the turn."""
+    """Reads calls such as `<tool_call>{"name": "f", "arguments": {...}}`, with or without the marker."""
 
     LEAD = re.compile(r'\[?\s*\{.*"(\w+)":\s*"\Z', re.S)
 
@@ -114,12 +118,13 @@ class JsonObjects(CallFormat):
         self.name_key, self.arguments_key = lead[1], re.findall(r'"(\w+)"', pieces.after_name[1:])[-1]
 
     def read(self, text: str, parameters: Parameters) -> tuple[str, list[Call]]:
+        """Return the turn's text without its calls, and the calls."""
         if self.marker:
             return super().read(text, parameters)
         if not re.match(rf'\s*(<\|\w+\|>)?\s*\[?\s*\{{.*"{self.arguments_key}"', text, re.S):
             return text, []
         calls, end = self._calls_at(text, 0, parameters)
-        return "", calls + [MALFORMED] * bool(end and re.match(r"\s*[;,]?\s*\{", text[end:]))
+        return "", calls + ([MALFORMED] if bool(end and re.match(r"\s*[;,]?\s*\{", text[end:])) else [])
 
     def _calls_at(self, text: str, start: int, parameters: Parameters) -> tuple[list[Call], int]:
         found, end = self._json_after(text, start + len(self.marker), r"\[\s*\{|\{")
@@ -133,7 +138,7 @@ class JsonObjects(CallFormat):
 
 
 class NamedCalls(CallFormat):
-    """The forms in which a call begins with fixed text and the tool's name."""
+    """The base of the formats in which a call begins with fixed text and the tool's name."""
 
     def __init__(self, pieces: Pieces) -> None:
         tag = _TAG.match(pieces.opener)
@@ -152,14 +157,14 @@ class NamedCalls(CallFormat):
 
 
 class NamedJson(NamedCalls):
-    """`[TOOL_CALLS]f[ARGS]{...}`, as Mistral, DeepSeek V3 and gpt-oss write it."""
+    """Reads calls such as `[TOOL_CALLS]f[ARGS]{...}`, as Mistral, DeepSeek V3 and gpt-oss write them."""
 
     def _arguments(self, text: str, start: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
         return self._json_after(text, start, r"\{")
 
 
 class QuoteTokens(NamedCalls):
-    """`call:f{key:<|"|>text<|"|>,list:[1]}`, as Gemma writes it: bare keys, and text between two special tokens."""
+    """Reads Gemma's calls, such as `call:f{key:<|"|>text<|"|>}`, with bare keys and text between special tokens."""
 
     def __init__(self, pieces: Pieces) -> None:
         super().__init__(pieces)
@@ -180,7 +185,7 @@ class QuoteTokens(NamedCalls):
 
 
 class Markup(NamedCalls):
-    """`<function=f><parameter=key>text</parameter>`, and its kin. Text has no quotes, so the schema gives the type."""
+    """Reads calls such as `<function=f><parameter=key>text</parameter>`. The tool's schema gives each value's type."""
 
     def __init__(self, pieces: Pieces) -> None:
         super().__init__(pieces)
@@ -203,7 +208,7 @@ class Markup(NamedCalls):
 
 
 class PythonCalls(CallFormat):
-    """`<calls>[f(key="text"), g()]</calls>`, as LFM2 and OLMo 3 write it."""
+    """Reads calls such as `<calls>[f(key="text"), g()]</calls>`, as LFM2 and OLMo 3 write them."""
 
     def __init__(self, pieces: Pieces) -> None:
         super().__init__(pieces, pieces.lead.strip().removesuffix("["))
@@ -232,7 +237,7 @@ class PythonCalls(CallFormat):
 
 
 class UnescapedPythonCalls(PythonCalls):
-    """Python's form with no escapes in text, as in LFM2.5's first templates. Such a call is not valid Python.
+    """Reads Python-style calls whose text is not escaped, as LFM2.5's first templates write them.
 
     So a value ends at a quote that the next key, the next call or the end follows. If the value holds a quote
     itself, that key or call must be one that the tools have.

@@ -11,6 +11,8 @@ _MOST_DEPTH = 64
 
 
 class Call(NamedTuple):
+    """One call of a tool, with its name and arguments."""
+
     name: str
     arguments: dict[str, Any] | None  # None where they cannot be read
     id: str = ""
@@ -31,7 +33,7 @@ def call_of(name: Any, arguments: Any, call_id: Any = None) -> Call:
 
 
 def is_storable(value: Any) -> bool:
-    """Whether `value` can be written as strict JSON in UTF-8, and is shallow enough for recursive code to copy."""
+    """Return whether a value can be written as strict JSON in UTF-8, and is not nested too deeply to copy."""
     level = [value]
     for _ in range(_MOST_DEPTH):
         containers = [one for one in level if isinstance(one, dict | list | tuple)]

@@ -19,10 +19,10 @@ def state_of(instance: Any) -> State:
 
 
 class CarriedState:
-    """Watches the instances of one class."""
+    """Notices state that an environment class carries from one episode into the next, despite `reset`."""
 
     def __init__(self, constructed: Any) -> None:
-        """Only what the constructor of `constructed` has set is watched. The rest is `reset`'s own."""
+        """Watch the attributes that the constructor has set on `constructed`. Others belong to `reset`."""
         self._watched, self._kept = set(state_of(constructed)), Counter[str]()
         self._class = type(constructed).__name__
 

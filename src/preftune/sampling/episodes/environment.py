@@ -28,7 +28,7 @@ Scorer = Callable[[Prompt, Sample, Any, dict[str, float]], Any]
 
 
 class Kind(NamedTuple):
-    """One class of environment, or none where there are only tools."""
+    """One class of environment with its tools or, where there is no environment, the tools alone."""
 
     factory: Callable[[], Any] | None
     methods: list[str]  # those that are tools
@@ -39,13 +39,13 @@ class Kind(NamedTuple):
 
 
 class Environment:
-    """Judges that need an episode's own instance add themselves to `scorers`."""
+    """The tools and environment classes of a run. Judges that read an episode's instance are listed in `scorers`."""
 
     def __init__(self, settings: EnvConfig, passed: Mapping[str, Any], form: TurnFormat) -> None:
-        """`passed` holds the objects from Python, by the names that `settings` has for them."""
+        """Load the tools and classes. `passed` holds objects from Python, by their names in `settings`."""
         self.settings, self.form, self._files = settings, form, list[str]()
         self.scorers: list[Scorer] = []
-        self.step: tuple[int, int] | None = None  # as `Verdicts.step`
+        self.step: tuple[int, int] | None = None  # as `ScoreSink.step`
         self._passed = passed
         self._tools = [self._found(path, "env.tools") for path in as_list(settings.tools)]
         self.tools = {name_of(tool): tool for tool in self._tools}
@@ -62,14 +62,16 @@ class Environment:
 
     @property
     def identity(self) -> Any:
-        """JSON values that tell it from another, as far as its files show."""
+        """Return JSON values that identify the settings and the source files, to key stored episodes by."""
         unset = set() if self.final_tools else {"final_tools"}
         return self.settings.model_dump(exclude={"timeout", "threads", *unset}), self._files, len(self.scorers)
 
     def worker(self) -> Worker:
+        """Return a new worker to run one instance's methods."""
         return Worker(self.settings.timeout, self.settings.threads)
 
     def kind_of(self, prompt: Prompt) -> Kind:
+        """Return the kind of environment that a prompt asks for, or raise `InputError` if there is none."""
         name = prompt.columns.get("environment") if isinstance(self.settings.factory, dict) else ""
         if not isinstance(name, str) or name not in self.kinds:
             raise InputError(

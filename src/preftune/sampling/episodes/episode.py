@@ -33,12 +33,16 @@ Steps = Generator[Future[Any] | None, Any, Any]
 
 
 class Episode:
-    """Once `settle` is true, either `sample` is set, or the model is to write up to `room` tokens after `context`."""
+    """One conversation between the model and its tools or environment.
+
+    When `settle` returns True, either `sample` holds the finished episode, or the model must write up to `token_budget`
+    tokens after `context`.
+    """
 
     def __init__(
         self, environment: Environment, prompt: Prompt, max_tokens: int, limit: int | None, stop: Sequence[str] = ()
     ) -> None:
-        """`limit` is the longest sequence that the model reads. A text in `stop` ends a turn."""
+        """Start an episode. `limit` is the longest sequence that the model reads, and a text in `stop` ends a turn."""
         self._environment, self._prompt, self._kind = environment, prompt, environment.kind_of(prompt)
         self._budget, self._limit, self._stop_texts = max_tokens, limit, StopTexts(stop, environment.form.tokenizer)
         self.key = prompt.key
@@ -53,10 +57,12 @@ class Episode:
         self._advance(None)
 
     @property
-    def room(self) -> int:
+    def token_budget(self) -> int:
+        """Return the most tokens that the model may write in its next turn."""
         return self._budget if self._limit is None else min(self._budget, self._limit - len(self.context))
 
     def say(self, tokens: list[int]) -> None:
+        """Take the model's turn, and start running its tool calls."""
         self._advance(list(tokens))
 
     def settle(self, deadline: float | None = None) -> bool:
@@ -115,7 +121,7 @@ class Episode:
             else:
                 self._budget -= transcript.go_on(tokens, calls, replies)
                 self.context = transcript.context
-                reason = "max_tokens" if self.room < 1 else ""
+                reason = "max_tokens" if self.token_budget < 1 else ""
         split = form.splitter.split(before, tokens)
         if calls and not split.in_thought:  # a call is no part of the answer
             split = replace(split, final_answer=split_text(turn.text, form.splitter.tags).final_answer)
@@ -179,7 +185,7 @@ class Episode:
                 "the row's system message, or set data.template to one that does."
             )
         self.context = transcript.context
-        if self.room < 1:
+        if self.token_budget < 1:
             raise InputError(
                 f"{prompt.example.source}: with its tools and what `reset` returned, the prompt has "
                 f"{len(self.context):,} tokens, and the model reads {self._limit:,}. Shorten them."
@@ -227,7 +233,7 @@ class Episode:
             return failure_of(error)
 
     def _needed(self, what: str, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Steps:
-        """A failure here is the environment's own, and no fault of the model's."""
+        """Call one of the environment's own methods. A failure there stops the run, since the model is not at fault."""
         yield (future := self._slot.worker.call(function, *arguments, **keywords))
         try:
             return future.result()

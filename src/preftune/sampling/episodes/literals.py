@@ -15,7 +15,7 @@ _JSON_TYPES: dict[str, Any] = {"integer": int, "number": int | float, "boolean":
 
 
 class _Constants(ast.NodeTransformer):
-    """Turns JSON's words into constants, which `ast.literal_eval` then takes."""
+    """Turns JSON's `true`, `false` and `null` into constants that `ast.literal_eval` accepts."""
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(_CONSTANTS[node.id]) if node.id in _CONSTANTS else node
@@ -48,6 +48,7 @@ def literal_of(node: ast.expr) -> Any:
 
 
 def python_literal(text: str) -> Any:
+    """Parse text as one Python literal, without running any code."""
     (node,) = python_expressions(text)
     return literal_of(node)
 

@@ -33,7 +33,7 @@ def closing_environments() -> Iterator[None]:
 
 @dataclass(eq=False)
 class Slot:
-    """An instance, with the worker whose thread runs its methods. The instance is None until it is made."""
+    """An environment instance, with the worker that runs its methods. The instance is None until it is built."""
 
     worker: Worker
     instance: Any = None
@@ -46,7 +46,7 @@ class Slot:
 
 
 class Pool:
-    """The instances of one class. It grows to the most episodes that run at once. Any thread may use it."""
+    """Reuses the instances of one environment class across episodes. Any thread may use it."""
 
     def __init__(self, new_worker: Callable[[], Worker], has_instances: bool) -> None:
         self._new_worker, self._lock = new_worker, threading.Lock()
@@ -57,6 +57,7 @@ class Pool:
             cleanup.callback(self.close)
 
     def take(self) -> Slot:
+        """Return an idle slot, or a new one if all are in use."""
         with self._lock:
             if self._idle:
                 return self._idle.pop()
@@ -64,11 +65,12 @@ class Pool:
             return self._all[-1]
 
     def give_back(self, slot: Slot) -> None:
+        """Make a slot available to the next episode."""
         with self._lock:
             self._idle.append(slot)
 
     def retire(self, slot: Slot) -> None:
-        """Begin to close an instance that must not be used again, as when a call may still be running on it."""
+        """Start closing an instance that must not be used again, as when a call may still be running on it."""
         with self._lock:
             if slot.closing is None and (close := _closer(slot.instance)):
                 slot.closing = slot.worker.call(close)
@@ -92,7 +94,7 @@ class Pool:
 
 
 def is_closer(name: str, method: Callable[..., Any]) -> bool:
-    """Whether a bound method releases its instance. One that needs arguments, such as `close(ticket)`, is a tool."""
+    """Return whether a method closes its instance. One that needs arguments, such as `close(ticket)`, is a tool."""
     if name not in _CLOSERS:
         return False
     try:

@@ -122,7 +122,7 @@ def _calls_field(form: formats.CallFormat, ending: str) -> dict[str, Any] | None
 
 
 def _markup_field(pieces: formats.Pieces, named: str, last: str) -> dict[str, Any]:
-    """The text between two values is the end of one and the start of the next. The first has only the start."""
+    """Return the response template's entry for calls whose arguments are written as markup."""
     key_start = pieces.after_name[pieces.after_name.rfind("<") :]
     value_end = pieces.after_value.removesuffix(key_start).rstrip()
     after_key = formats.loosely(pieces.after_key).replace("true", "(?:true|false)")

@@ -17,17 +17,19 @@ _IMAGE_PARTS = "image", "image_url", "input_image"
 
 
 class Result(NamedTuple):
+    """What a tool call returned, as text for the model."""
+
     text: str
     literal: str | None = None  # a list, as Python spells it. TRL passes a list to reward functions as it is
     failed: bool = False
 
 
 class HoldsImage(Exception):
-    """A tool returned an image object."""
+    """Raised when a tool returns an image, which the model cannot be shown."""
 
 
 def result_of(value: Any) -> Result:
-    """Raises HoldsImage, since the model would read only the object's address."""
+    """Turn a tool's return value into a `Result`. Raise `HoldsImage` if it holds an image."""
     if not isinstance(value, list):
         _plain(value, _MOST_DEPTH, set())
         return Result(encodable(str(value)))
@@ -42,10 +44,12 @@ def result_of(value: Any) -> Result:
 
 
 def failure(problem: str) -> Result:
+    """Return the result that tells the model of a problem with its call."""
     return Result(encodable(json.dumps({"error": problem}, ensure_ascii=False)), failed=True)
 
 
 def failure_of(error: BaseException) -> Result:
+    """Return the result that tells the model of an exception in a tool."""
     try:
         return failure(described(error) if isinstance(error, SystemExit) else f"{type(error).__name__}: {error}")
     except FAILURES:  # its own __str__ has failed
@@ -53,6 +57,7 @@ def failure_of(error: BaseException) -> Result:
 
 
 def encodable(text: str) -> str:
+    """Return the text with any character that UTF-8 cannot encode written as an escape."""
     return text.encode(errors="backslashreplace").decode()
 
 

@@ -22,10 +22,10 @@ _STAND_IN = f"Zq{secrets.token_hex(6)}"  # which no tool's output can know
 
 
 class Transcript:
-    """`context` is what the model's next turn follows."""
+    """Keeps an episode's exact tokens as its turns are added. `context` is what the model's next turn follows."""
 
     def __init__(self, form: TurnFormat, prompt: list[Message], record: Record) -> None:
-        """`prompt` is already guarded."""
+        """Render the opening messages, in which control tokens must already have been made harmless."""
         self._form, self._record, self._chat = form, record, list(prompt)
         # For each stand-in, what the template may write, the fullest first, and the tokens that take its place.
         self._turns: list[list[tuple[str, list[int]]]] = []
@@ -37,7 +37,7 @@ class Transcript:
         self.branches: list[tuple[int, int]] = []
 
     def add_tokens(self, tokens: list[int]) -> None:
-        """The model's turn. The environment's tokens before it are stored only now, so none ends the episode."""
+        """Store the model's turn, with the environment's tokens before it, so that an episode ends on the model's."""
         shared = common_prefix_length(self._sequence, self.context)
         if shared < len(self._sequence):
             if not shared:
@@ -48,7 +48,7 @@ class Transcript:
         self._sequence = self.context + tokens
 
     def go_on(self, tokens: list[int], calls: Sequence[Call], replies: list[Message]) -> int:
-        """After the model's `tokens` and the `replies` to them. Returns how many tokens the replies took."""
+        """Build the next context from the model's `tokens` and the `replies`, and return the replies' token count."""
         form = self._form
         has_stop_token = tokens[-1] in form.stops  # after a stop text, the template ends the turn
         self._chat += [self._stand_in(tokens[: len(tokens) - has_stop_token], calls), *form.guard.value(replies)]
@@ -75,7 +75,7 @@ class Transcript:
         if mark not in written:
             raise RowError("the chat template does not write the model's turns")
         inline = f"{mark}t".join(form.template.thought_tags or THINK_TAGS) + bare["content"]
-        for turn in [bare | {"reasoning_content": f"{mark}t"}, bare | {"content": inline}] * bool(thought):
+        for turn in [bare | {"reasoning_content": f"{mark}t"}, bare | {"content": inline}] if bool(thought) else []:
             with suppress(RowError):
                 if f"{mark}t" in (written := form.written(turn, record)):
                     forms.insert(0, (written, tokens))
@@ -83,7 +83,7 @@ class Transcript:
         return bare
 
     def _after(self, tokens: list[int], thought: str) -> list[int]:
-        """The tokens that follow a thought."""
+        """Return those of a turn's tokens that follow its thought."""
         decode = self._form.decode
         cut = bisect_left(range(len(tokens) + 1), len(thought), key=lambda count: len(decode(tokens[:count])))
         # One token may hold the thought's last space and the first word after it.

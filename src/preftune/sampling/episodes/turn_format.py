@@ -23,7 +23,7 @@ Tools = list[dict[str, Any]]  # their JSON schemas
 
 
 class Turn(NamedTuple):
-    """One of the model's turns, as read."""
+    """One of the model's turns, parsed into its text and its tool calls."""
 
     thought: str
     text: str
@@ -31,7 +31,11 @@ class Turn(NamedTuple):
 
 
 class TurnFormat:
-    """`response_template` reads the calls, if there is one. Else they are read in the form that `template` writes."""
+    """Parses and writes turns in a model's own format.
+
+    The tokenizer's `response_template` reads the calls if there is one. Otherwise they are read in the form that the
+    chat template writes.
+    """
 
     def __init__(self, tokenizer: Any, template: ChatTemplate, stops: Collection[int]) -> None:
         self.tokenizer, self.template, self.batch = tokenizer, template, BatchTokenizer(tokenizer)
@@ -57,7 +61,7 @@ class TurnFormat:
         return self.rendered(turn, record)[1]
 
     def without_thought(self, turn: Message, record: Record) -> str:
-        """As `written`, for a turn that has no thought, and without the empty one that some templates add."""
+        """Render a turn that has no thought, and remove the empty thought that some templates add."""
         text = self.written(turn, record)
         begin, end = (tag.strip() for tag in self.template.thought_tags or THINK_TAGS)
         before, closed, rest = text.partition(end)
@@ -65,6 +69,8 @@ class TurnFormat:
 
     @cached_property
     def call_format(self) -> CallFormat | None:
+        """Work out the format of tool calls from the chat template, or return None if it has none."""
+
         def write(calls: Sequence[Call]) -> str:
             with suppress(RowError):
                 return self.without_thought(assistant("", calls), Record(None, []))
@@ -76,7 +82,7 @@ class TurnFormat:
 
     @property
     def stops_between_calls(self) -> bool:
-        """Whether a stop token follows each call, so that the model never gets to write a second."""
+        """Return whether a stop token follows each call, so that the model cannot write two in a turn."""
         return bool(self.call_format and self._stop.search(self.call_format.pieces.between))
 
     def read(self, text: str, stop: str, opening: str, tools: Tools) -> Turn:
@@ -113,6 +119,7 @@ class TurnFormat:
 
 
 def assistant(content: str, calls: Sequence[Call] = ()) -> Message:
+    """Return an assistant message with this text and these tool calls."""
     listed = [
         {"id": one.id or f"call{n:05d}", "type": "function", "function": {"name": one.name, "arguments": one.arguments}}
         for n, one in enumerate(calls)

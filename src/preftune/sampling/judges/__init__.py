@@ -14,7 +14,7 @@ Score = float | None  # higher is better; None where the judge gave no readable 
 
 
 class Case(NamedTuple):
-    """What one verdict is about: an answer, or two in the order shown."""
+    """What a judge is asked about: one answer to a prompt, or two in the order in which they are shown."""
 
     prompt: Prompt
     answers: tuple[Sample, ...]
@@ -22,36 +22,42 @@ class Case(NamedTuple):
 
     @property
     def texts(self) -> tuple[str, ...]:
+        """Return the whole text of each answer."""
         return tuple(answer.transcript for answer in self.answers)
 
 
-class Verdicts(Protocol):
+class ScoreSink(Protocol):
+    """Receives a judge's scores and what it logs."""
+
     step: tuple[int, int] | None  # in a run: the steps that are done, and all of them
 
-    def keep(self, place: int, verdict: Score) -> None:
-        """From any thread."""
+    def keep(self, index: int, verdict: Score) -> None:
+        """Store the score of the case at this index. Any thread may call it."""
 
     def advance(self, count: int) -> None:
-        """From the calling thread, between pieces of work. It raises if the job is to stop."""
+        """Report that `count` cases are done. Only the calling thread may, and it raises if the job must stop."""
 
     def log_metric(self, name: str, value: float) -> None:
-        """Values under one name are averaged."""
+        """Log a number. Values under one name are averaged."""
 
-    def log_extra(self, place: int, column: str, value: Any) -> None:
-        """For an answer's entry in the logged samples."""
+    def log_extra(self, index: int, column: str, value: Any) -> None:
+        """Add a column to an answer's entry in the logged samples."""
 
 
 def seen_prompt(prompt: Prompt, answer: Sample) -> list[dict[str, Any]]:
-    """Its messages, with what an episode's environment added to them."""
+    """Return the prompt's messages, with any text that an episode's environment added to them."""
     return with_observation(prompt.messages, answer.episode["observation"]) if answer.episode else prompt.messages
 
 
 def refuse_images(name: str, prompt: Prompt) -> None:
+    """Raise `InputError` if the prompt has an image, which this judge cannot see."""
     if prompt.example.images:
         raise InputError(f"{name} is not shown images, and {prompt.example.source} has one. Use judge.function.")
 
 
 class Judge(ABC):
+    """Something that scores answers: a function, a reward model or a model on a server."""
+
     name: str  # its setting, for messages
     label = "judge"  # its name in the metrics
     identity: object = None  # JSON values that decide a verdict. None where they are not known: then none is stored
@@ -61,12 +67,12 @@ class Judge(ABC):
     if_unreadable = ""  # what to do about it
 
     def bind(self, prompts: Sequence[Prompt]) -> object:  # noqa: B027
-        """Learn which columns the data has."""
+        """Tell the judge which columns the data has."""
 
     @abstractmethod
-    def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
+    def decide(self, cases: Sequence[Case], verdicts: ScoreSink) -> None:
         """Give a verdict on each case."""
 
     @abstractmethod
     def try_out(self, prompts: Sequence[Prompt]) -> None:
-        """Fail now, before long work, if it is going to."""
+        """Score a made-up answer, so that a broken judge fails before the long work starts."""

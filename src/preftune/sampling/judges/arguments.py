@@ -17,7 +17,7 @@ from preftune.sampling.sample import Sample
 
 
 def gets_messages(signature: Signature, case: Case) -> bool:
-    """Whether the function gets this answer as a list of messages, and not as text."""
+    """Return whether the function gets this answer as a list of messages, and not as text."""
     is_chat = not isinstance(case.prompt.written, str) or case.answers[0].episode is not None
     return signature.answer_form == "messages" or (signature.answer_form == "as_prompt" and is_chat)
 
@@ -64,7 +64,7 @@ def _plain(answer: Sample) -> str:
 
 
 def _messages(answer: Sample) -> list[dict[str, Any]]:
-    """As TRL passes them: without special tokens, and a list that a tool returned is still a list."""
+    """Return an answer as the messages that TRL would pass: without special tokens, and with a tool's list intact."""
     turns = answer.messages or [answer.parsed or {"role": "assistant", "content": _plain(answer)}]
     turns = copy.deepcopy(turns)
     for index, literal in answer.episode.get("lists", ()) if answer.episode else ():
@@ -88,7 +88,7 @@ def _are_paths(given: Any) -> bool:
 
 
 class WatchedMessages(list[dict[str, Any]]):
-    """A trial answer that notes how it is used. `"4" in messages` raises no error, and is never true."""
+    """A trial answer that notices if a judge treats the list as text, as in `"4" in messages`."""
 
     was_opened = was_read_as_text = False
 
@@ -116,6 +116,7 @@ class WatchedMessages(list[dict[str, Any]]):
         return super().__contains__(item)
 
     def count(self, item: Any) -> int:
+        """Count an item, and note it if the item is text."""
         self.was_read_as_text |= isinstance(item, str)
         return super().count(item)
 

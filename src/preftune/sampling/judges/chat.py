@@ -18,7 +18,7 @@ from preftune.core.errors import InputError, first_line
 from preftune.data.prompts import Prompt
 from preftune.sampling.client import Client
 from preftune.sampling.config import JudgeConfig
-from preftune.sampling.judges import Case, Judge, Score, Verdicts, refuse_images, seen_prompt
+from preftune.sampling.judges import Case, Judge, Score, ScoreSink, refuse_images, seen_prompt
 from preftune.sampling.sample import Sample
 
 _RUBRIC = "The answer is helpful, correct and clear, and does what was asked. Length is no merit."
@@ -45,6 +45,8 @@ _TRIAL_ANSWERS = "Yes.", "I do not know.", "No."
 
 
 class ChatJudge(Judge):
+    """A judge that asks a chat model on a server to rate an answer, or to choose between two."""
+
     name = "judge.server"
     if_unreadable = "Raise judge.max_tokens, or name a stronger judge.server_model."
 
@@ -55,6 +57,7 @@ class ChatJudge(Judge):
         self._greedy = {"temperature": 0}
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
+        """Ask about a few made-up answers, and raise `InputError` if no reply can be read."""
         for answer in _TRIAL_ANSWERS:
             verdict, reply = self._ask(Case(prompts[0], (Sample([], answer, True), _OTHER)[: 1 + self.pairwise]))
             if verdict is not None:
@@ -64,11 +67,13 @@ class ChatJudge(Judge):
             f"trials. Its last reply ended in {reply[-120:]!r}. {self.if_unreadable}"
         )
 
-    def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
-        def ask(place: int) -> None:
-            verdicts.keep(place, self._ask(cases[place])[0])
+    def decide(self, cases: Sequence[Case], verdicts: ScoreSink) -> None:
+        """Ask the server about each case, several at a time."""
 
-        self._client.each(ask, range(len(cases)), lambda place: verdicts.advance(1))
+        def ask(index: int) -> None:
+            verdicts.keep(index, self._ask(cases[index])[0])
+
+        self._client.each(ask, range(len(cases)), lambda index: verdicts.advance(1))
 
     def _ask(self, case: Case) -> tuple[Score, str]:
         refuse_images(self.name, case.prompt)

@@ -26,7 +26,7 @@ _MOST_GROUPS, _NOISE = 64, 3
 def judged_record(
     judges: Judges, groups: Sequence[Group], rewards: Rewards, step: tuple[int, int] | None = None
 ) -> dict[str, Any]:
-    """Some answers with their scores, as JSON values."""
+    """Return some answers with their scores as JSON values, to check the judges against on resuming."""
     return {
         "identities": [key_of(judge.identity) for judge in judges.judges],
         "step": step or (0, 1),
@@ -39,11 +39,15 @@ def judged_record(
 
 
 def store_judged(folder: Path, record: dict[str, Any]) -> None:
+    """Write the result of `judged_record` into a folder."""
     write_atomically(folder / JUDGED, json.dumps({"version": _FORMAT_VERSION} | record) + "\n")
 
 
 def check_same_judges(judges: Judges, prompts: Prompts, folder: Path) -> None:
-    """A function is asked again, since its file does not hold all that it depends on."""
+    """Raise `InputError` if the judges are not those that scored the stored answers.
+
+    A function is asked again, since its file does not show all that it depends on.
+    """
     if not (folder / JUDGED).exists():
         return
     record = read_versioned(folder / JUDGED, _FORMAT_VERSION, "Delete it.")
@@ -67,7 +71,7 @@ def check_same_judges(judges: Judges, prompts: Prompts, folder: Path) -> None:
 
 
 def _gap(then: Sequence[Sequence[Score]], now: Sequence[Sequence[Score]]) -> float:
-    """The mean difference, beyond rounding. An answer without a verdict on either side says nothing."""
+    """Return the mean difference between two sets of scores. Rounding and missing scores count as no difference."""
     before, after = (np.array([score for own in side for score in own], np.float64) for side in (then, now))
     gaps = np.where(np.isclose(before, after, rtol=1e-6, atol=1e-9), 0, np.abs(before - after))
     return float(np.nan_to_num(gaps).mean())

@@ -25,17 +25,17 @@ from preftune.sampling.judges.rewards import Judges
 def find_judges(
     settings: JudgeConfig, passed: Any, device: torch.device, environment: Environment | None = None
 ) -> Judges | None:
-    """`passed` is a function from Python, or a list of functions and import paths."""
+    """Build the judges that the config names, or return None. `passed` is a function or a list from Python."""
     judges = list(_named(settings, passed, device))
     if settings.weights is not None and len(settings.weights) != len(judges):
         raise InputError(f"judge.weights needs one entry for each judge: {len(judges)}, not {len(settings.weights)}.")
     weights = settings.weights or [1.0] * len(judges)
     if environment is not None:
-        for place, judge in enumerate(judges):
+        for index, judge in enumerate(judges):
             if isinstance(judge, FunctionJudge):
                 judge.plays = True
                 if judge.reads_environments and environment.settings.factory:
-                    judges[place] = EnvironmentJudge(environment, judge)
+                    judges[index] = EnvironmentJudge(environment, judge)
         if own := own_reward(environment):
             judges, weights = [*judges, own], [*weights, 1.0]
     if not judges and (idle := settings.model_dump(include={"length_penalty", "concurrency"}, exclude_defaults=True)):

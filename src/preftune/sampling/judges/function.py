@@ -21,7 +21,7 @@ from preftune.core.errors import InputError
 from preftune.core.paths import file_digest
 from preftune.core.user_code import FAILURES, described, name_of, started
 from preftune.data.prompts import Prompt, Prompts
-from preftune.sampling.judges import Case, Judge, Score, Verdicts
+from preftune.sampling.judges import Case, Judge, Score, ScoreSink
 from preftune.sampling.judges.arguments import WatchedMessages, gets_messages, value_of
 from preftune.sampling.judges.signature import AnswerForm, Signature, read_signature
 from preftune.sampling.sample import Sample
@@ -32,7 +32,7 @@ _TRIAL_ANSWER = Sample([0], "Yes.", True)
 
 
 class _Unheard:
-    """Takes a trial's verdicts."""
+    """Receives the scores of a trial, and logs nothing."""
 
     step: tuple[int, int] | None = None
 
@@ -41,12 +41,14 @@ class _Unheard:
 
 
 class FunctionJudge(Judge):
+    """A judge that calls the user's Python function."""
+
     if_unreadable = "It returned None for each: check that it returns a number."
     wanted = ""  # how it is called, for messages, where the signature does not say
     plays = False  # whether its answers are episodes
 
     def __init__(self, function: Callable[..., Any], name: str, path: str | None, concurrency: int) -> None:
-        """`path` is the import path that it was named by. What an object from Python depends on is not known."""
+        """Wrap a function. `path` is its import path, or None if it was passed as an object."""
         self._function, self.name, self.label, self._concurrency = function, name, name_of(function), concurrency
         self._signature: Signature | None = None
         self._columns: list[str] = []
@@ -98,7 +100,7 @@ class FunctionJudge(Judge):
 
     @property
     def reads_environments(self) -> bool:
-        """Some take it from their `**kwargs`."""
+        """Return whether the function uses `environments`, as a parameter or through `**kwargs`."""
         with suppress(TypeError, ValueError):
             if "environments" in inspect.signature(self._function).parameters:
                 return True
@@ -106,53 +108,58 @@ class FunctionJudge(Judge):
         code = getattr(own, "__code__", None) or getattr(type(own).__call__, "__code__", None)
         return code is not None and "environments" in code.co_consts
 
-    def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
+    def decide(self, cases: Sequence[Case], verdicts: ScoreSink) -> None:
+        """Call the function on the cases, and pass on its scores."""
         signature = self.bind([case.prompt for case in cases])
         running: deque[tuple[list[int], Future[Any]]] = deque()
 
         def settle(most: int) -> None:
             while running and (len(running) > most or running[0][1].done()):
-                places, future = running.popleft()
-                scores: dict[int, list[float]] = {place: [] for place in places}
-                for place, score in zip(places, self._scores(future, cases, places, verdicts), strict=True):
-                    scores[place] += [] if score is None else [score]
-                for place, own in scores.items():  # an answer that filled up its group has several
-                    verdicts.keep(place, None if not own else own[0] if len(set(own)) == 1 else fmean(own))
+                indices, future = running.popleft()
+                scores: dict[int, list[float]] = {index: [] for index in indices}
+                for index, score in zip(indices, self._scores(future, cases, indices, verdicts), strict=True):
+                    scores[index] += [] if score is None else [score]
+                for index, own in scores.items():  # an answer that filled up its group has several
+                    verdicts.keep(index, None if not own else own[0] if len(set(own)) == 1 else fmean(own))
                 verdicts.advance(len(scores))
 
-        for places in _batches(cases, signature, self.group_size, verdicts.step is not None):
+        for indices in _batches(cases, signature, self.group_size, verdicts.step is not None):
             given = {
-                source: self._argument(source, cases, places, verdicts)
+                source: self._argument(source, cases, indices, verdicts)
                 for source in (*signature.positional, *signature.keywords.values())
             }
             keywords = {name: given[source] for name, source in signature.keywords.items()}
-            running.append((places, started(self._function, *map(given.get, signature.positional), **keywords)))
+            running.append((indices, started(self._function, *map(given.get, signature.positional), **keywords)))
             settle(self._concurrency - 1)
         settle(0)
 
-    def _argument(self, source: str, cases: Sequence[Case], places: list[int], verdicts: Verdicts) -> Any:
+    def _argument(self, source: str, cases: Sequence[Case], indices: list[int], verdicts: ScoreSink) -> Any:
         assert self._signature is not None
         if source == "log_metric":
             return verdicts.log_metric
         if source == "log_extra":
-            return partial(_log_column, verdicts, places)
+            return partial(_log_column, verdicts, indices)
         if source == "trainer_state":
             from transformers import TrainerState
 
             done, steps = verdicts.step or (0, 1)
             return TrainerState(global_step=done, max_steps=steps)
-        values = [value_of(source, cases[place], self._signature) for place in places]
+        values = [value_of(source, cases[index], self._signature) for index in indices]
         if source == "answer" and cases[0].answers[0] is _TRIAL_ANSWER and isinstance(values[0], list):
             values = list(map(WatchedMessages, values))
             self._watched += values
         return values if self._signature.takes_lists else values[0]
 
-    def _scores(self, future: Future[Any], cases: Sequence[Case], places: list[int], verdicts: Verdicts) -> list[Score]:
+    def _scores(
+        self, future: Future[Any], cases: Sequence[Case], indices: list[int], verdicts: ScoreSink
+    ) -> list[Score]:
         assert self._signature is not None
-        takes_lists, first = self._signature.takes_lists, cases[places[0]]
+        takes_lists, first = self._signature.takes_lists, cases[indices[0]]
         where = first.prompt.example.source
         on = (
-            f"the batch that starts at {where}" if len(places) > 1 else f"the answer {first.texts[0][:60]!r} to {where}"
+            f"the batch that starts at {where}"
+            if len(indices) > 1
+            else f"the answer {first.texts[0][:60]!r} to {where}"
         )
         on = f"a made-up trial answer to {where}" if first.answers[0] is _TRIAL_ANSWER else on
         wanted = "It must take a prompt (text or a list of messages) and an answer, and return a number."
@@ -171,8 +178,8 @@ class FunctionJudge(Judge):
         except FAILURES as error:
             fix = wanted if isinstance(error, TypeError | ValueError | LookupError | AttributeError) else "Mend it."
             raise InputError(f"{self.name} failed on {on}: {described(error)}. {fix}") from error
-        if len(scores) != len(places):
-            raise InputError(f"{self.name} returned {len(scores)} scores for {len(places)} answers. {wanted}")
+        if len(scores) != len(indices):
+            raise InputError(f"{self.name} returned {len(scores)} scores for {len(indices)} answers. {wanted}")
         if wrong := [score for score in scores if score is not None and not abs(score) <= _LARGEST_SCORE]:
             raise InputError(
                 f"{self.name} returned {wrong[0]} for {on}. A score lies between {-_LARGEST_SCORE:g} and "
@@ -180,7 +187,7 @@ class FunctionJudge(Judge):
             )
         return scores
 
-    def _score(self, given: Any, verdicts: Verdicts) -> Score:
+    def _score(self, given: Any, verdicts: ScoreSink) -> Score:
         if isinstance(given, Mapping):  # as in verl
             for name, value in given.items():
                 if name != "score" and isinstance(value, Real):
@@ -191,10 +198,10 @@ class FunctionJudge(Judge):
         return float(given)
 
 
-def _log_column(verdicts: Verdicts, places: list[int], column: str, values: Sequence[Any]) -> None:
-    for place, value in zip(places, values, strict=True):
+def _log_column(verdicts: ScoreSink, indices: list[int], column: str, values: Sequence[Any]) -> None:
+    for index, value in zip(indices, values, strict=True):
         own = json.dumps(value, default=lambda part: part.tolist() if hasattr(part, "tolist") else str(part))
-        verdicts.log_extra(place, column, json.loads(own))
+        verdicts.log_extra(index, column, json.loads(own))
 
 
 def _batches(cases: Sequence[Case], signature: Signature, group_size: int, in_run: bool) -> Iterator[list[int]]:

@@ -14,11 +14,12 @@ _TAKEN = {*NAMES, "step", "split", "epoch", "loss", "tokens", "examples", "lr", 
 
 
 def is_tied(rewards: Sequence[Score]) -> bool:
+    """Return whether a group has fewer than two different rewards."""
     return len({reward for reward in rewards if reward is not None}) < 2
 
 
 def reward_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float]:
-    """Under TRL's names, over all that was sampled."""
+    """Return the metrics of a step's sampled answers and their rewards, under TRL's names."""
     samples = [sample for group in groups for sample in group.answers]
     # A judge's own name must not pass for one that the loop or a resumed run reads.
     metrics = {f"judge/{name}" if name in _TAKEN else name: fmean(own) for name, own in rewards.logged.items()}

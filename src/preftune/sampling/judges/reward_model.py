@@ -28,7 +28,7 @@ from preftune.models.hub import find_file
 from preftune.models.precision import Precision, autocast
 from preftune.models.reward_head import as_reward_model
 from preftune.models.source import ModelSource, explained, find_model, load_tokenizer
-from preftune.sampling.judges import Case, Judge, Verdicts, refuse_images, seen_prompt
+from preftune.sampling.judges import Case, Judge, ScoreSink, refuse_images, seen_prompt
 from preftune.sampling.sample import Sample
 from preftune.scoring.engine import EngineSpec, whole_engine
 from preftune.scoring.memory import within_memory
@@ -39,6 +39,8 @@ Inputs = dict[str, list[int]]
 
 
 class RewardModelJudge(Judge):
+    """A judge that scores answers with a local reward model."""
+
     if_unreadable = "Its scores are not finite: check its weights."
 
     def __init__(self, path: str, name: str, device: torch.device) -> None:
@@ -74,18 +76,20 @@ class RewardModelJudge(Judge):
         self.identity = list(map(file_digest, source.weight_files + source.adapter_files)), self._encoders[str].digest()
 
     def try_out(self, prompts: Sequence[Prompt]) -> None:
+        """Tokenise a made-up answer, so that a prompt that the model cannot take fails early."""
         self._inputs(prompts[0], Sample([], "Yes.", True))
 
-    def decide(self, cases: Sequence[Case], verdicts: Verdicts) -> None:
+    def decide(self, cases: Sequence[Case], verdicts: ScoreSink) -> None:
+        """Score the cases in batches. A score that is not finite counts as no score."""
         for start in range(0, len(cases), _BATCH):
             inputs = [self._inputs(case.prompt, *case.answers) for case in cases[start : start + _BATCH]]
             scores = self._by_encoder(inputs) if self._is_encoder else self._by_scorer(inputs)
-            for place, score in enumerate(scores, start):
-                verdicts.keep(place, score if math.isfinite(score) else None)
+            for index, score in enumerate(scores, start):
+                verdicts.keep(index, score if math.isfinite(score) else None)
             verdicts.advance(len(scores))
 
     def _by_scorer(self, inputs: Sequence[Inputs]) -> list[float]:
-        """As in its training. The tree finds the prompts that the sequences share."""
+        """Score sequences with a decoder model through the scorer, so that shared prompts run once."""
         sequences = (np.array(one["input_ids"], np.int32) for one in inputs)
         # transformers reads the score at the last token that is no padding, and some models pad with their end token.
         sequences = (ids[: np.flatnonzero(ids != self._pad)[-1] + 1] for ids in sequences)
@@ -95,7 +99,7 @@ class RewardModelJudge(Judge):
 
     @torch.no_grad()
     def _by_encoder(self, inputs: Sequence[Inputs]) -> list[float]:
-        """An encoder reads both ways, so it can share nothing."""
+        """Score padded sequences with an encoder model, which attends both ways and so can share nothing."""
         pads = {"input_ids": self._model.config.pad_token_id or 0}
         padded = {
             key: pad_sequence([torch.tensor(one[key]) for one in inputs], True, pads.get(key, 0)).to(self._device)
@@ -120,7 +124,7 @@ class RewardModelJudge(Judge):
             ).to(self._device)
 
     def _inputs(self, prompt: Prompt, answer: Sample) -> Inputs:
-        """As training would have them, so that a control token typed in an answer stays text."""
+        """Tokenise a prompt and its answer as training would, so that a typed control token stays text."""
         refuse_images(self.name, prompt)
         written = seen_prompt(prompt, answer) if answer.episode else prompt.written
         if not self._takes_two_texts:

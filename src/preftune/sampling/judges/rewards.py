@@ -22,13 +22,15 @@ from preftune.sampling.sample import Sample
 
 
 class Group(NamedTuple):
+    """A prompt with its sampled answers."""
+
     prompt: Prompt
     answers: Sequence[Sample]
 
 
 @dataclass
 class Rewards:
-    """Scores are by group, and then by answer."""
+    """The scores of some groups of answers, listed by group and then by answer."""
 
     totals: list[list[Score]] = field(default_factory=list)
     parts: dict[str, list[list[Score]]] = field(default_factory=dict)  # each judge's, before its weight
@@ -42,17 +44,17 @@ class Rewards:
         return cls([[None] * len(group.answers) for group in groups], has_judge=False)
 
     @classmethod
-    def joined(cls, shares: Sequence[Rewards], places: Sequence[Sequence[int]]) -> Rewards:
-        """`places` says where each share's groups belong."""
-        whole, order = cls(), np.argsort([place for own in places for place in own])
+    def joined(cls, shares: Sequence[Rewards], indices: Sequence[Sequence[int]]) -> Rewards:
+        """Merge the rewards of several sets of groups. `indices` gives the final index of each set's groups."""
+        whole, order = cls(), np.argsort([index for own in indices for index in own])
 
         def ordered(parts: Iterable[list[list[Score]]]) -> list[list[Score]]:
             flat = [scores for part in parts for scores in part]
-            return [flat[place] for place in order]
+            return [flat[index] for index in order]
 
         whole.totals = ordered(share.totals for share in shares)
         whole.parts = {name: ordered(share.parts[name] for share in shares) for name in shares[0].parts}
-        for share, own in zip(shares, places, strict=True):
+        for share, own in zip(shares, indices, strict=True):
             whole.extras |= {(own[group], at): extra for (group, at), extra in share.extras.items()}
             for name, values in share.logged.items():
                 whole.logged[name] += values
@@ -62,16 +64,16 @@ class Rewards:
 @dataclass
 class _Verdicts:
     keys: list[str]
-    owners: list[tuple[int, int]]  # each case's group, and its place there
+    owners: list[tuple[int, int]]  # each case's group, and its index there
     journal: Journal
     rewards: Rewards
     bar: Advance
     must_stop: Callable[[], object]
     step: tuple[int, int] | None
 
-    def keep(self, place: int, verdict: Score) -> None:
+    def keep(self, index: int, verdict: Score) -> None:
         if verdict is not None:  # so that a job that goes on asks again
-            self.journal.add(self.keys[place], verdict)
+            self.journal.add(self.keys[index], verdict)
 
     def advance(self, count: int) -> None:
         self.bar(count)
@@ -81,13 +83,13 @@ class _Verdicts:
     def log_metric(self, name: str, value: float) -> None:
         self.rewards.logged[str(name)].append(float(value))
 
-    def log_extra(self, place: int, column: str, value: Any) -> None:
-        self.rewards.extras[self.owners[place]][str(column)] = value
+    def log_extra(self, index: int, column: str, value: Any) -> None:
+        self.rewards.extras[self.owners[index]][str(column)] = value
 
 
 @dataclass
 class Judges:
-    """An answer's reward is the weighted sum of the scores that it got, less the length penalty."""
+    """All judges of a run. An answer's reward is the weighted sum of their scores, minus the length penalty."""
 
     judges: Sequence[Judge]
     weights: Sequence[float]
@@ -95,6 +97,7 @@ class Judges:
 
     @property
     def labels(self) -> list[str]:
+        """Return each judge's name in the metrics, numbered where two have the same."""
         seen: Counter[str] = Counter()
         labels = []
         for label in (judge.label.strip("<>") for judge in self.judges):
@@ -103,11 +106,13 @@ class Judges:
         return labels
 
     def try_out(self, prompts: Sequence[Prompt], count: int = 2) -> None:
+        """Try each judge on made-up answers, in groups of `count`."""
         for judge in self.judges:
             judge.group_size = count
             judge.try_out(prompts)
 
     def unreadable(self, what: str) -> RunError:
+        """Return the error for when no score could be read for `what`."""
         return RunError(f"{self.judges[0].name} gave no readable verdict on {what}. {self.judges[0].if_unreadable}")
 
     def rewards(
@@ -117,7 +122,10 @@ class Judges:
         must_stop: Callable[[], object] = lambda: None,
         step: tuple[int, int] | None = None,
     ) -> Rewards:
-        """With `step`, it is one of a run's many calls: no bar is shown, and a lack of verdicts is no error."""
+        """Score all answers, and return their rewards. The processes share the work.
+
+        With `step`, as in a training run, no progress bar is shown, and it is no error if no answer gets a score.
+        """
 
         def judge_share(share: slice) -> Rewards:
             own = Rewards()
@@ -148,20 +156,20 @@ def _scores(
     must_stop: Callable[[], object],
     step: tuple[int, int] | None,
 ) -> list[list[Score]]:
-    """A pairwise judge's score is the share of its group that an answer beats."""
+    """Return one judge's score for each answer. A pairwise judge's is the share of its group that an answer beats."""
     judge.bind([group.prompt for group in groups])
     identity, keys = key_of(judge.identity), []
-    cases: dict[str, tuple[Case, tuple[int, int]]] = {}  # each with its first answer's group and place
+    cases: dict[str, tuple[Case, tuple[int, int]]] = {}  # each with its first answer's group and index
     for number, (prompt, answers) in enumerate(groups):
         texts = [answer.key for answer in answers]
         own: dict[tuple[int, ...], str] = {}
-        for places in permutations(range(len(answers)), 1 + judge.pairwise):
-            shown = [texts[place] for place in places]
+        for indices in permutations(range(len(answers)), 1 + judge.pairwise):
+            shown = [texts[index] for index in indices]
             if len(set(shown)) == len(shown):
-                asked = (texts, number, places) if judge.sees_repeats else shown
-                own[places] = key_of(identity, prompt.key, prompt.columns, asked)
-                case = Case(prompt, tuple(answers[place] for place in places))
-                cases.setdefault(own[places], (case, (number, places[0])))
+                asked = (texts, number, indices) if judge.sees_repeats else shown
+                own[indices] = key_of(identity, prompt.key, prompt.columns, asked)
+                case = Case(prompt, tuple(answers[index] for index in indices))
+                cases.setdefault(own[indices], (case, (number, indices[0])))
         keys.append(own)
     if lacking := [key for key in cases if key not in journal.entries]:
         with progress("" if step else "judging", len(cases), len(cases) - len(lacking)) as bar:
@@ -175,11 +183,11 @@ def _scores(
         first, second = journal.entries.get(own[one, other]), journal.entries.get(own[other, one])
         return None if first is None or second is None else first if first == 1 - second else 0.5
 
-    def score(own: dict[tuple[int, ...], str], place: int, count: int) -> Score:
+    def score(own: dict[tuple[int, ...], str], index: int, count: int) -> Score:
         if not judge.pairwise:
-            return journal.entries.get(own[place,])
-        duels = [duel(own, place, other) for other in range(count) if other != place] or [0.5]
+            return journal.entries.get(own[index,])
+        duels = [duel(own, index, other) for other in range(count) if other != index] or [0.5]
         return fmean(read) if (read := [result for result in duels if result is not None]) else None
 
     sizes = [len(group.answers) for group in groups]
-    return [[score(own, place, size) for place in range(size)] for own, size in zip(keys, sizes, strict=True)]
+    return [[score(own, index, size) for index in range(size)] for own, size in zip(keys, sizes, strict=True)]

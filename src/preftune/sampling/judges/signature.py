@@ -31,7 +31,7 @@ AnswerForm = Literal["text", "plain", "messages", "as_prompt"]
 
 @dataclass
 class Signature:
-    """Parameters with their sources, which `arguments.py` turns into values. A column's is `column:NAME`."""
+    """Says what to pass to each parameter of a judge function. A column of the data is named as `column:NAME`."""
 
     positional: list[str] = field(default_factory=list)
     keywords: dict[str, str] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Signature:
 def read_signature(
     function: Callable[..., Any], columns: Collection[str], name: str, form: AnswerForm | None = None
 ) -> Signature:
-    """Match parameters to sources. `form` replaces the form of answers that the signature suggests.
+    """Decide what to pass to each of a function's parameters. `form` overrides the form of its answers.
 
     It raises where a parameter could mean two things, since a wrong guess would reward the wrong answers.
     """
@@ -86,7 +86,7 @@ def read_signature(
 
 
 def _is_verls_setting(parameter: inspect.Parameter, names: list[str], answer_name: str | None) -> bool:
-    """Whether it is an option such as GSM8K's `score=1.0`. verl passes no columns, so one of that name is not meant."""
+    """Return whether a parameter is an option of a verl function, such as `score=1.0`, and so not a column."""
     is_verls = answer_name in _VERL_ANSWER and "ground_truth" in names
     has_value = parameter.default is not parameter.empty and parameter.default is not None
     return is_verls and has_value and parameter.name not in _FROM_VERL
@@ -106,7 +106,7 @@ def _takes_lists(parameters: list[inspect.Parameter], columns: Collection[str]) 
 
 
 def _is_trls(names: list[str], takes_any: bool) -> bool:
-    """Whether a function of lists is written for TRL, which passes keywords of its own to every function."""
+    """Return whether a function of lists is written for TRL, which passes keywords of its own to every function."""
     if "completions" in names:
         return names[1:2] != ["completions"] or (takes_any and "rows" not in names) or not _FROM_TRL.isdisjoint(names)
     if names[1:2] == ["answers"]:
@@ -131,7 +131,7 @@ def _answer_form(
 
 
 def _other_source(name: str, columns: Collection[str], signature: Signature) -> str | None:
-    """The source of a parameter that is neither prompt nor answer: a column, or what another trainer passes."""
+    """Return what to pass to a parameter that is neither prompt nor answer: a column, or another trainer's value."""
     if name in columns:
         return f"column:{name}"
     if signature.takes_lists and name in _FROM_SWIFT:
@@ -148,7 +148,7 @@ def _other_source(name: str, columns: Collection[str], signature: Signature) -> 
 
 
 def _offered(columns: Collection[str], signature: Signature) -> dict[str, str]:
-    """What a function's **kwargs get: the columns, and the keywords that its own trainer would add."""
+    """Return what a function's `**kwargs` get: the columns, and the keywords that its own trainer would add."""
     offered = {column: f"column:{column}" for column in columns if column not in ("prompt", "completion")}
     if signature.is_trl:
         offered |= {"prompts": "prompt", "completions": "answer"} | {key: key for key in _FROM_TRL}
@@ -161,7 +161,7 @@ def _offered(columns: Collection[str], signature: Signature) -> dict[str, str]:
     elif signature.answer_form == "messages" and not signature.takes_lists:
         added = _FROM_VERIFIERS
         offered["prompt"] = "prompt"
-    for name in (one + "s" * (signature.takes_lists and not signature.is_trl) for one in added):
+    for name in (f"{one}s" if signature.takes_lists and not signature.is_trl else one for one in added):
         if source := _other_source(name, columns, signature):
             offered[name] = source
     return offered
@@ -180,7 +180,7 @@ def _unknown_parameter(judge: str, name: str, columns: Collection[str]) -> str:
 
 
 def _part_sources(names: list[str], columns: Collection[str], has_answer: bool) -> dict[str, str]:
-    """The parameters that get the final answer or the thought. Beside a whole answer, a column of that name wins."""
+    """Return the parameters that get the final answer or the thought, unless a column of that name takes them."""
     parts = {name: name.removesuffix("s") for name in names if name.removesuffix("s") in _PARTS}
     is_only_answer = not has_answer and "final_answer" in parts.values()
     return {name: part for name, part in parts.items() if name not in columns or is_only_answer}
@@ -203,7 +203,7 @@ def _list_sources(names: list[str], columns: Collection[str]) -> dict[str, str]:
 
 
 def _follows_final_answer(answer: str, final_answer: str, names: list[str]) -> bool:
-    """Whether the parameters read as (the model's answer, the right one), with no row to hold the right one."""
+    """Return whether an `answer` parameter after `final_answer` seems to mean the right answer."""
     return final_answer in names and answer in names[names.index(final_answer) :] and not {"row", "rows"} & {*names}
 
 
@@ -237,7 +237,7 @@ def _single_sources(names: list[str], columns: Collection[str], judge: str) -> d
     def is_free(name: str) -> bool:
         return name not in sources and name not in columns and name not in _TRUTH | _FROM_VERL | _ONLY_IN_VERIFIERS
 
-    if len(names) > 1:  # names that say nothing count by their places
+    if len(names) > 1:  # names that say nothing count by their positions
         first, second = names[:2]
         if is_free(first) and second in columns and first not in _SHORT_FOR_PROMPT and "prompt" not in first:
             answers = [first, second]  # the second may be the right answer, and the first the model's

@@ -15,7 +15,7 @@ from preftune.core.errors import InputError
 from preftune.sampling.client import ServerError
 from preftune.sampling.local import LocalSampler
 from preftune.sampling.sampler import Deliver, Request, Sampler, Weights, split_evenly
-from preftune.sampling.server import Job, RemoteSampler, ServerSampler
+from preftune.sampling.server import AnswerRequest, RemoteSampler, ServerSampler
 from preftune.sampling.vllm.servers import Servers
 
 
@@ -35,7 +35,7 @@ class VllmSampler(RemoteSampler):
         return "vllm", super().identity(weights)
 
     def expect_resident(self, size: int) -> None:
-        """Leave `size` bytes of each shared GPU to the trainer."""
+        """Set how many bytes of each shared GPU to leave to the trainer."""
         self.servers.resident = size
 
     @contextmanager
@@ -92,7 +92,7 @@ class VllmSampler(RemoteSampler):
             for n, asker in enumerate(askers)
         ]
 
-        def ask(task: tuple[ServerSampler, Job]) -> None:
+        def ask(task: tuple[ServerSampler, AnswerRequest]) -> None:
             asker, (index, prompt, number) = task
             deliver(index, number, asker.answer(model, prompt, number))
 
@@ -110,7 +110,7 @@ class VllmSampler(RemoteSampler):
             raise InputError(
                 f"{longest.example.source}: the prompt has {length:,} tokens, and vLLM takes {limit:,}. {fix}"
             )
-        if length + self.room(longest) > limit:
+        if length + self.token_budget(longest) > limit:
             self.servers.own[0].protocol.client.warn_once(
                 f"takes at most {limit:,} tokens in a prompt with its answer, so answers may be cut off there. {fix}"
             )

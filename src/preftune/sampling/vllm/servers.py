@@ -74,7 +74,7 @@ class Servers:
         return self.takes_weights and not self.settings.vllm.devices
 
     def serve(self, weights: Weights, must_stop: Callable[[], object]) -> None:
-        """Have the servers running, awake and holding `weights`."""
+        """Make sure that the servers are running, awake and holding `weights`."""
         export = None
         try:
             if self.takes_weights and weights.version != self._version:
@@ -146,7 +146,7 @@ class Servers:
             "GPUs of its own" if self.settings.vllm.devices else "the trainer's devices",
         )
         log.info(
-            f"Sampling with vLLM, since {self.reason}. Starting {count} server{'s' * (count > 1)} on {where}. "
+            f"Sampling with vLLM, since {self.reason}. Starting {count} server{'s' if count > 1 else ''} on {where}. "
             f"The log is {self.log_file}."
         )
         try:

@@ -3,7 +3,7 @@
 import pytest
 from evaluation.scripted import filler, prompt_of, scripted
 
-from preftune.evaluation.room import with_whole_answers
+from preftune.evaluation.lengthening import with_whole_answers
 from preftune.evaluation.samples import Samples, loops
 from preftune.evaluation.settings import Sampling
 
