@@ -63,7 +63,7 @@ class Comparison:
         rows: list[tuple[int, int, float]] = []
         self.as_chosen, self.as_rejected = np.zeros((2, len(answers)))
         for indices in np.split(np.arange(len(answers)), np.flatnonzero(np.diff(self.owners)) + 1):
-            ranks = {place: rank for place in places if (rank := answers[place].rank) is not None}
+            ranks = {index: rank for index in indices if (rank := answers[index].rank) is not None}
             pairs = [(better, worse) for better, worse in product(ranks, ranks) if ranks[better] < ranks[worse]]
             for better, worse in pairs:
                 rows.append((better, worse, 1 / len(pairs)))

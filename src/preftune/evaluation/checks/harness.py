@@ -74,7 +74,7 @@ class HarnessCheck(FixedCheck):
         """Compare the two models' scores, and list the items that fell most."""
         was, now = (np.array([score for _, score, _ in side]) for side in (before, after))
         indices = worst(now - was if self._higher else was - now)
-        shown = [example(before[at][0], before[at][2], after[at][2]) for at in places]
+        shown = [example(before[at][0], before[at][2], after[at][2]) for at in indices]
         return paired(was, now, self._tolerance, self._metric, self._higher) | {"examples": shown}
 
     def _evaluate(self, answerer: _Answerer) -> dict[str, Any]:

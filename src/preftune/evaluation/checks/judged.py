@@ -51,7 +51,7 @@ class JudgedCheck(FixedCheck):
 
         def shown(indices: Iterable[int]) -> list[dict[str, str]]:
             sides = samples.before, samples.after
-            return [example(prompt_text(self.prompts[at].written), *(one[at].text for one in sides)) for at in places]
+            return [example(prompt_text(self.prompts[at].written), *(one[at].text for one in sides)) for at in indices]
 
         # Tuning may break the very form that the judge reads.
         was, now = (~np.isnan(rewards.totals) | rewards.cut).astype(float)

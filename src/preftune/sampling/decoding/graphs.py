@@ -40,7 +40,7 @@ class StepGraph:
         self._table = torch.empty(0)
 
     def run(self, step: Callable[[Tensor], Tensor], table: Tensor, key: Hashable) -> Tensor:
-        """TokenRun `step` on `table`, by replaying the graph if `key` is unchanged and else by capturing a new one.
+        """Run `step` on `table`, by replaying the graph if `key` is unchanged and else by capturing a new one.
 
         `key` must cover all else that the step depends on: its sizes, and the addresses of its cache.
         """
