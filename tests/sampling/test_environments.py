@@ -252,7 +252,7 @@ def test_time_spent_behind_other_async_tools_does_not_count():
 
 
 def test_the_tool_and_the_environment_in_the_docs_work():
-    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "guides" / "agent-tools.md").read_text(encoding="utf-8")
     module = {}
     for code in re.findall(r"```python\n(.*?)```", page, re.S):
         exec(code, module)
@@ -267,12 +267,9 @@ def test_the_tool_and_the_environment_in_the_docs_work():
         environment = environment_for(tools=(), factory=Stocked, final_tools=["buy"])
         own_reward(environment)
         for item, reward in (("elm", 1), ("oak", 0)):
-            turns = [CALL % ("query", '{"sql": "select * from stock"}'), CALL % ("buy", f'{{"item": "{item}"}}')]
+            turns = [CALL % ("price", '{"item": "oak"}'), CALL % ("buy", f'{{"item": "{item}"}}')]
             sample, _, _ = played(turns, environment=environment)
-            assert (sample.messages[1]["content"], sample.episode["scores"]) == (
-                "[('oak', 120), ('elm', 90)]",
-                [reward],
-            )
+            assert (sample.messages[1]["content"], sample.episode["scores"]) == ("oak costs 120 euros.", [reward])
 
 
 @pytest.mark.parametrize("slow", ["making", "reset"])

@@ -155,14 +155,13 @@ def test_text_is_a_prompt_also_where_the_rows_name_their_columns(speaker):
     assert text.prompt_ids == row.prompt_ids
 
 
-def test_the_manuals_code_runs(speaker, tmp_path, monkeypatch):
+def test_the_guides_code_trains_and_saves(speaker, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page, defined = (EXAMPLE.parents[1] / "docs" / "trainer.md").read_text(encoding="utf-8"), {}
+    page, defined = (EXAMPLE.parents[1] / "docs" / "guides" / "own-loop.md").read_text(encoding="utf-8"), {}
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(speaker)), defined)
-    assert (tmp_path / "tuned" / "adapter_model.safetensors").exists()
-    with Trainer(model=speaker) as trainer:
-        assert defined["step"](trainer, PAIRS, CHATS, TEXTS)["grad_norm"] > 0
+        assert defined["update"]["grad_norm"] > 0
+    assert (tmp_path / "shorter" / "adapter_model.safetensors").exists()
 
 
 def test_a_loaded_model_is_tuned_in_place_and_its_start_is_never_guessed(speaker):
