@@ -1,1 +1,1 @@
-"""What every part uses: types, errors, the console, paths and the run folder. Importing it loads no torch."""
+"""Code that every package uses: types, errors, the console, paths and run folders. Importing it loads no torch."""

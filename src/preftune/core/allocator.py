@@ -20,7 +20,7 @@ def return_large_blocks() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Keep freed memory for the next tensors, if the process is the command's own.
+    """Make glibc keep freed memory for later tensors, if the `preftune` command owns this process.
 
     Every pack needs the same memory again, and the system would fault in and clear each of its pages anew.
     """

@@ -25,11 +25,12 @@ _PLAIN_LINE_SECONDS = 10.0
 
 
 def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that a terminal shows them and does not obey them."""
+    """Return `text` with control characters escaped, so that a terminal displays them and does not act on them."""
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 def is_main_process() -> bool:
+    """Return whether this process has rank 0, or is the only one."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -45,13 +46,16 @@ log.setLevel(logging.INFO)
 
 
 class Advance(Protocol):
+    """The callback that `progress` yields: it adds `amount` to the count, and can show a status."""
+
     def __call__(self, amount: int = 1, status: str = "") -> None: ...
 
 
 @contextmanager
 def progress(title: str, total: int | None, done: int = 0, estimates: bool = True) -> Iterator[Advance]:
-    """A bar in a terminal, plain lines elsewhere. A line is printed for each status, else now and then.
+    """Show progress, and yield a function that advances it.
 
+    A terminal gets a bar. Other output gets a plain line for each status, and otherwise at most one every ten seconds.
     Without a title, nothing is shown.
     """
     if not (title and is_main_process() and log.isEnabledFor(logging.INFO)):

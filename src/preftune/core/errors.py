@@ -14,25 +14,28 @@ class _Redacted(Exception):
 
 
 class InputError(_Redacted, ValueError):
-    """The user's input is wrong. The message names the file, row or key, and the fix. Exit status 2."""
+    """An error in the user's input, which ends the command with exit status 2.
+
+    The message names the file, row or key, and the fix.
+    """
 
 
 class RunError(_Redacted, RuntimeError):
-    """A run cannot go on, for a known reason. The message says what to do. Exit status 1."""
+    """An error that stops a run for a known reason. The message says what to do. Exit status 1."""
 
 
 class Interrupted(Exception):
-    """The clock or a signal asked for the run to end."""
+    """The exception raised when the time limit or a signal asks the run to end."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the closest choice, or else all of them."""
+    """Return a sentence that suggests the choice closest to `word`, or lists all choices if none is close."""
     options = sorted(choices)
     close = difflib.get_close_matches(word, options, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(options)}."
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to stand inside one of ours."""
+    """Return the first line of an error's message, with secrets removed, to quote in one of our own."""
     lines = str(error).strip().splitlines()
     return redacted(lines[0]) if lines else type(error).__name__

@@ -14,7 +14,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
 
-_STUCK_RATE = 0.1  # of the clock of a call that has begun on a loop that is stuck. It may yet get its turn
+_STUCK_RATE = 0.1  # the rate at which a started call uses up its time limit while another call blocks its loop
 
 _lock = threading.Lock()
 _loops: list[asyncio.AbstractEventLoop] = []
@@ -22,7 +22,7 @@ _blockers: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()  # tasks that 
 
 
 class AsyncCall:
-    """Awaits `awaitable`, and sets `future` to its result or to whatever it raised."""
+    """A call that awaits `awaitable` on a background event loop, and puts its result or exception in `future`."""
 
     def __init__(self, awaitable: Awaitable[Any], future: Future[Any]) -> None:
         self._awaitable, self.future = awaitable, future
@@ -32,7 +32,11 @@ class AsyncCall:
         self._submit()
 
     def charge(self, seconds: float, limit: float) -> float:
-        """Return how much of the last `seconds` counts towards this call's `limit`. Waiting for another does not."""
+        """Return how much of the last `seconds` counts towards this call's time `limit`.
+
+        Time in which another task holds the loop does not count. Once that task has held it for longer than `limit`, a
+        call that has not started moves to another loop, and one that has is charged at `_STUCK_RATE`.
+        """
         running = asyncio.current_task(self._loop)
         self._held_seconds = self._held_seconds + seconds if running is self._holder else 0.0
         self._holder = running
@@ -48,7 +52,7 @@ class AsyncCall:
         return seconds * _STUCK_RATE
 
     def cancel(self) -> None:
-        """Cancel it at its next `await`. If it is blocking its loop, other calls stop waiting for it."""
+        """Cancel the call at its next `await`. If it is blocking its loop, other calls stop waiting for it."""
         with _lock:
             self.future.cancel()
         if self._task is not None:
@@ -76,7 +80,10 @@ class AsyncCall:
 
 
 def as_failure(error: BaseException) -> BaseException:
-    """Return an error that is safe to raise in the caller. CancelledError and its kin would pass for its own."""
+    """Return an error that is safe to raise in the caller.
+
+    `CancelledError`, `KeyboardInterrupt` and the like are wrapped, or the caller would seem to have been interrupted.
+    """
     if isinstance(error, Exception | SystemExit):
         return error
     failure = RuntimeError(f"it raised {type(error).__name__}")

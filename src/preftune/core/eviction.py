@@ -17,7 +17,7 @@ _IN_USE_SECONDS = 60  # another process may be about to open an entry that it ha
 
 
 def use_and_evict(entry: Path, pattern: str) -> None:
-    """Mark `entry` as used, and remove the oldest of its neighbours that match `pattern` until all fit."""
+    """Mark `entry` as used, and delete the least recently used siblings that match `pattern` until the cache fits."""
     limit = _limit_bytes()
     with suppress(OSError):  # a cache that is only readable still serves
         os.utime(entry)
@@ -32,7 +32,10 @@ def use_and_evict(entry: Path, pattern: str) -> None:
     for used, size, path in sorted(found):
         if total - removed > limit and path != entry and time.time() - used > _IN_USE_SECONDS:
             with suppress(OSError):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+                if path.is_dir():
+                    shutil.rmtree(path)
+                else:
+                    path.unlink()
                 removed += size
     if removed:
         log.info(f"Removed {removed / 1e6:,.1f} MB of old entries from {entry.parent}, to keep to PREFTUNE_CACHE_GB.")

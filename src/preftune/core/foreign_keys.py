@@ -1,4 +1,4 @@
-"""What the keys of TRL, LLaMA-Factory, Axolotl and ms-swift are called here. Errors and `convert` both read it."""
+"""Maps config keys of TRL, LLaMA-Factory, Axolotl and ms-swift to ours, for error messages and `convert`."""
 
 from __future__ import annotations
 
@@ -127,6 +127,7 @@ REASONS = _by_their_key(ABSENT)
 
 
 def foreign_hint(key: str) -> str | None:
+    """Return a sentence on what replaces another trainer's config key here, or None if the key is unknown."""
     if OURS.get(key) == "train.batch_size":
         return "Here train.batch_size is the whole batch: batch size x accumulation steps x processes."
     if key in OURS:

@@ -1,4 +1,4 @@
-"""Images as people see them, and the ids that stand for one in a prompt. Pillow is imported at first use."""
+"""Decodes and hashes images, and makes the ids that represent one in a prompt. Pillow is imported at first use."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ _FORMATS = "JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"
 
 
 class ImageError(Exception):
-    """Its message follows the image's name."""
+    """An image that cannot be used. The message is written to follow the image's name."""
 
 
 def pillow() -> Any:
+    """Import and return `PIL.Image`, or raise `InputError` that says how to install it."""
     try:
         from PIL import Image
     except ImportError:
@@ -32,7 +33,10 @@ def pillow() -> Any:
 
 
 def decode(content: str | bytes, max_pixels: int | None = None) -> Any:
-    """From a path or a file's bytes. The size is checked before any pixel is decoded."""
+    """Decode a path or a file's bytes to an RGB image, or raise `ImageError`.
+
+    The size is checked before any pixel is decoded.
+    """
     library = pillow()
     try:
         if isinstance(content, str) and not Path(content).is_file():
@@ -55,7 +59,7 @@ def decode(content: str | bytes, max_pixels: int | None = None) -> Any:
 
 
 def as_seen(image: Any) -> Any:
-    """Upright and in RGB, with white behind what is transparent."""
+    """Return the image as a viewer shows it: rotated by its EXIF tag, in RGB, with transparency on white."""
     from PIL import Image, ImageOps
 
     has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
@@ -70,18 +74,21 @@ def as_seen(image: Any) -> Any:
 
 
 def encode(image: Any, kind: str = "PNG") -> bytes:
+    """Return the bytes of the image, saved in the file format `kind`."""
     file = io.BytesIO()
     image.save(file, kind, compress_level=1)
     return file.getvalue()
 
 
 def pixels_key(image: Any) -> int:
-    """Equal for equal pixels, whatever the file. Run folders store hashes of it: keep it stable."""
+    """Return a hash of the image's pixels, whatever its file format. Run folders store hashes of it: keep it stable."""
     return xxhash.xxh3_64_intdigest(image.tobytes(), seed=image.width)
 
 
 def open_image(image: PromptImage) -> Any:
-    """An image that was sound when the data was read."""
+    """Decode a prompt's image, and raise `InputError` if it has changed or become unreadable since the data was
+    read.
+    """
     try:
         decoded = decode(image.content if isinstance(image.content, str) else bytes(image.content))
     except ImageError as error:
@@ -92,7 +99,7 @@ def open_image(image: PromptImage) -> Any:
 
 
 def as_text(image: PromptImage) -> str:
-    """A path or a data URL, which reads back as the same image."""
+    """Return the image as a path or a data URL, which reads back as the same image."""
     if isinstance(image.content, str):
         return image.content
     with pillow().open(io.BytesIO(content := bytes(image.content)), formats=_FORMATS) as decoded:
@@ -100,18 +107,20 @@ def as_text(image: PromptImage) -> str:
 
 
 def data_url(content: bytes, kind: str) -> str:
+    """Return `content` as a base64 data URL with the MIME type `kind`."""
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 def slot_ids(key: int, slots: int, processor: str) -> list[int]:
-    """A processor gives every image the same ids. These are negative, and differ with the pixels and its settings.
+    """Return `slots` negative ids that represent an image in a prompt, derived from its pixels and processor settings.
 
-    So whatever compares prompts by their ids tells images apart: trees, caches, the holdout and the resume check.
+    A processor gives every image the same ids. With these, whatever compares prompts by their ids tells images apart:
+    trees, caches, the holdout and the resume check.
     """
     both = xxhash.xxh3_64_intdigest(processor.encode(), seed=key)
     return [-1 - (both >> 32 * (slot % 2) & 0x7FFFFFFF) for slot in range(slots)]
 
 
 def model_ids(example: Example) -> Tokens:
-    """The prompt as the model and the tokenizer know it."""
+    """Return the prompt's ids, with the negative ids of images replaced by the model's image token."""
     return np.where(example.prompt < 0, example.images[0].token, example.prompt) if example.images else example.prompt

@@ -16,7 +16,7 @@ from preftune.core.section import sections_in
 
 
 class Command(Flag):
-    """What a config can be given to. `plan` and `sweep` take the keys of `train`."""
+    """The commands that a config can be given to, as flags. `plan` and `sweep` take the keys of `train`."""
 
     NONE = 0
     OFFLINE = auto()  # `train` on a file's answers
@@ -37,17 +37,17 @@ class Command(Flag):
 
 @dataclass(frozen=True)
 class TakenBy:
-    """The commands on which a key has an effect. Without this mark, all of them."""
+    """A mark that lists the commands on which a key has an effect. Without it, the key affects all of them."""
 
     commands: Command = Command.ALL
 
 
 @dataclass(frozen=True)
 class Resuming:
-    """What a key must keep for a command to resume. Without this mark, it may change."""
+    """A mark that says how a key must stay the same for a command to resume. Without it, the key may change."""
 
-    fixed_in: Command = Command.NONE  # these store its value, and compare it
-    by_content: bool = False  # the others compare a fingerprint of what it leads to, so a file may move
+    fixed_in: Command = Command.NONE  # the commands that store the key's value, and compare it on resuming
+    by_content: bool = False  # whether other commands compare a fingerprint of its files, so that they may move
 
 
 FIXED = Resuming(Command.RUNS)
@@ -75,7 +75,7 @@ def takes(schema: type[BaseModel], key: str, command: Command) -> bool:
 
 
 def idle_keys(config: BaseModel, command: Command, even_defaults: bool = False) -> list[str]:
-    """Return the keys that differ from their defaults and that `command` does not take.
+    """Return the keys that differ from their defaults and have no effect on `command`.
 
     With `even_defaults`, a key also counts if it was set to its default.
     """
@@ -108,8 +108,10 @@ def fixed_settings(config: BaseModel, command: Command) -> dict[str, Any]:
         if not takes(schema, name, command):
             continue
         section, is_named = next(sections_in(field.annotation), None), get_origin(field.annotation) is dict
+        prefix = f"{name}.NAME" if is_named else name
         if section is None:
-            included |= {name: True} if is_fixed(name) else {}
-        elif keys := {key for key in section.model_fields if is_fixed(f"{name}.{'NAME.' * is_named}{key}")}:
+            if is_fixed(name):
+                included[name] = True
+        elif keys := {key for key in section.model_fields if is_fixed(f"{prefix}.{key}")}:
             included[name] = {"__all__": keys} if is_named else keys
     return config.model_dump(include=included)

@@ -14,7 +14,9 @@ _SECTIONS = ("model", "data", "eval", "reference")
 
 
 def follow_move(settings: dict[str, Any], run: Path) -> dict[str, Any]:
-    """The content of a run's config.yaml, with `out` and each path that has moved with it as they are now."""
+    """Return the settings of a run's config.yaml, with `out` and the paths that moved with the run brought up to
+    date.
+    """
     was = settings.get("out")
     sections = {
         name: {key: moved_path(value, was, run) for key, value in section.items()}
@@ -25,7 +27,11 @@ def follow_move(settings: dict[str, Any], run: Path) -> dict[str, Any]:
 
 
 def moved_path(value: Any, was: Any, run: Path) -> Any:
-    """A path that is gone is looked for beside `run`, as it lay beside `was`, the run's recorded `out`."""
+    """Return the new location of a path that moved together with a run, or else `value` unchanged.
+
+    `was` is the run's recorded `out`, and `run` is where it is now. A missing path is looked for at the same position
+    relative to `run` as it had relative to `was`.
+    """
     if isinstance(value, list):
         return [moved_path(item, was, run) for item in value]
     if not (isinstance(value, str) and isinstance(was, str) and os.path.isabs(value)) or _exists(value):
@@ -40,7 +46,7 @@ def moved_path(value: Any, was: Any, run: Path) -> Any:
 
 
 def _exists(path: str) -> bool:
-    """It may be a glob, or end in `:SPLIT`."""
+    """Return whether a path exists. It may be a glob, or end in `:SPLIT`."""
     return any(os.path.exists(one) or glob.glob(one, recursive=True) for one in (path, path.rpartition(":")[0]))
 
 

@@ -1,4 +1,4 @@
-"""A new file or folder at `--out`. It is written aside, and never replaces what has appeared there meanwhile."""
+"""Creates a new file or folder at `--out`, from a draft, without replacing anything that appeared there meanwhile."""
 
 from __future__ import annotations
 
@@ -17,11 +17,12 @@ _DRAFT = ".preftune-draft"
 
 
 def followed(path: Path) -> Path:
-    """Where a write to `path` lands, so that a link stays a link."""
+    """Return `path` with `~` and symlinks resolved, so that writing to it does not replace a link."""
     return Path(os.path.realpath(path.expanduser()))
 
 
 def check_new_folder(out: Path) -> None:
+    """Raise `InputError` unless `out` is absent or an empty folder."""
     target = followed(out)
     if os.path.lexists(target) and (not target.is_dir() or set(os.listdir(target)) - {_DRAFT}):
         raise InputError(f"{out} is not empty. Name a new or empty folder with --out.")
@@ -29,7 +30,10 @@ def check_new_folder(out: Path) -> None:
 
 @contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
-    """Yields a path at which to build it. What a killed command left of that is cleared."""
+    """Yield a draft path at which to build a folder, and move the result to `out` on success.
+
+    A draft that a killed command left behind is deleted first.
+    """
     target = followed(out)
     # An empty folder stays the same folder: it may be a mount point, or where the user's shell is.
     scratch = target / _DRAFT if target.is_dir() else target.with_name(f".{target.name}{_DRAFT}")
@@ -47,7 +51,8 @@ def new_folder(out: Path) -> Iterator[Path]:
         yield draft
         check_new_folder(out)
         if target.is_dir():
-            for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):  # loaders' key
+            # Config files go last, since loaders take them as the sign of a complete model.
+            for path in sorted(draft.iterdir(), key=lambda path: path.name.endswith("config.json")):
                 path.rename(target / path.name)
         else:
             draft.rename(target)
@@ -58,7 +63,7 @@ def new_folder(out: Path) -> Iterator[Path]:
 
 
 def place_new_file(draft: Path, target: Path) -> bool:
-    """Give `draft` that name, unless it is taken."""
+    """Move `draft` to `target` unless that exists, and return whether it was moved."""
     try:
         os.link(draft, target)
     except FileExistsError:

@@ -1,4 +1,4 @@
-"""Where caches live, and writes that are whole or absent."""
+"""The cache folder, atomic writes, and other file helpers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import xxhash
 
 
 def cache_root() -> Path:
-    """`$PREFTUNE_CACHE`, else `preftune` in the user's cache folder."""
+    """Return the cache folder: `$PREFTUNE_CACHE`, or else `preftune` in the user's cache folder."""
     if chosen := os.environ.get("PREFTUNE_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "preftune"
@@ -32,6 +32,7 @@ def write_atomically(path: Path, text: str | Iterable[str]) -> None:
 
 
 def file_digest(path: Path) -> str:
+    """Return a hash of the file's content, in hex."""
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
         while block := file.read(2**22):
@@ -40,7 +41,7 @@ def file_digest(path: Path) -> str:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make new and renamed entries survive a loss of power."""
+    """Flush a folder to disk, so that new and renamed entries survive a loss of power."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
@@ -50,5 +51,6 @@ def sync_folder(folder: Path) -> None:
 
 
 def unused_name(path: Path) -> Path:
+    """Return the first of `path`, `path-2`, `path-3` and so on that does not exist."""
     candidates = (path.with_name(f"{path.name}-{number}") if number > 1 else path for number in count(1))
     return next(candidate for candidate in candidates if not candidate.exists())

@@ -1,4 +1,4 @@
-"""Settings of a whole process, which only the command makes: a library must leave them to its caller."""
+"""Process-wide settings. Only the `preftune` command changes them: a library must leave them to its caller."""
 
 from __future__ import annotations
 

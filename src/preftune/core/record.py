@@ -1,4 +1,4 @@
-"""What `run.json` must hold for the commands that read it."""
+"""The schema of `run.json`, as far as commands rely on it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class _Versions(_Part):
 
 
 class _Record(_Part):
-    """An entry with a default is absent from some runs."""
+    """The required content of `run.json`. An entry with a default is absent from some runs."""
 
     status: Literal["running", "stopped", "failed", "finished"]
     step: int
@@ -62,6 +62,7 @@ class _Record(_Part):
 
 
 def record_damage(record: dict[str, Any]) -> str | None:
+    """Return a description of the first fault in the content of a `run.json`, or None if it is valid."""
     try:
         _Record.model_validate(record)
     except ValidationError as error:

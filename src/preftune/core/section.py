@@ -18,7 +18,10 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, frozen=True)
 
     def with_values(self, **values: Any) -> Self:
-        """Return a copy with these values, unchecked. A dict for a section changes only the keys that it names."""
+        """Return a copy with these values, without validation.
+
+        A dict for a section changes only the keys that it names.
+        """
         for name, value in values.items():
             if isinstance(section := getattr(self, name), Section) and isinstance(value, dict):
                 values[name] = section.with_values(**value)
@@ -37,7 +40,7 @@ S = TypeVar("S", bound=BaseModel)
 
 
 def parse_section(section: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    """Validate `values`, naming each wrong key in full (`prefix` is the section's own name)."""
+    """Build a section from `values`, or raise `InputError` that names each wrong key, starting with `prefix`."""
     try:
         return section.model_validate(values)
     except ValidationError as error:
@@ -63,7 +66,11 @@ def parse_section(section: type[S], values: Mapping[str, Any], prefix: str = "")
 
 
 def _instead_of(key: str, owner: type[BaseModel]) -> str:
-    """Another trainer's key beats a look-alike of ours, unless that is in the section which the user named."""
+    """Return a hint on what to write instead of an unknown key.
+
+    If the key is another trainer's, its translation is preferred to a similar spelling of ours, unless that similar key
+    is in the section that the user named.
+    """
     section, _, word = key.rpartition(".")
     guess = did_you_mean(word, owner.model_fields)
     if section and guess.startswith("Did you mean") and not OURS.get(word, "").startswith(f"{section}."):
@@ -72,7 +79,7 @@ def _instead_of(key: str, owner: type[BaseModel]) -> str:
 
 
 def types_in(annotation: Any) -> set[type]:
-    """The plain types that a field's type is built from."""
+    """Return the plain types that a field's annotation is built from."""
     if typing.get_origin(annotation) is typing.Literal:
         return {type(choice) for choice in typing.get_args(annotation)}
     if arguments := typing.get_args(annotation):
@@ -81,13 +88,14 @@ def types_in(annotation: Any) -> set[type]:
 
 
 def sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """Yield the config sections among the types of a field's annotation."""
     return (found for found in types_in(annotation) if issubclass(found, BaseModel))
 
 
 def _locate(section: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
-    """The section that owns an error, and the keys to it without pydantic's names for union members."""
+    """Return the section that an error belongs to, and its key path without pydantic's names for union members."""
     path: list[str] = []
-    is_name = False  # of an entry among sections of one kind
+    is_name = False  # whether the next part names an entry in a dict of sections
     for part in map(str, location):
         path.append(part)
         if is_name:

@@ -15,14 +15,18 @@ FORMAT_VERSION = 1
 
 
 class SweepFolder(OutFolder):
+    """The output folder of `preftune sweep`."""
+
     kind, record_name = "sweep", "sweep.json"
 
     def write(self, content: dict[str, Any]) -> dict[str, Any]:
+        """Write `sweep.json` with the format version added, and return what was written."""
         content = {"version": FORMAT_VERSION} | content
         write_atomically(self._record_file, json.dumps(content, indent=2) + "\n")
         return content
 
     def read(self) -> dict[str, Any]:
+        """Read and return `sweep.json`, or raise `InputError` if it is damaged."""
         remedy = "Repeat the sweep's command with --resume, which writes it again."
         content = read_versioned(self._record_file, FORMAT_VERSION, remedy)
         runs = content.get("runs")
@@ -31,13 +35,16 @@ class SweepFolder(OutFolder):
         return content
 
     def runs(self) -> list[Path]:
-        """Those that have begun, best first. They go by name, since the sweep may have moved."""
+        """Return the folders of the runs that have begun, best first.
+
+        They are found by name, since the sweep may have moved.
+        """
         paths = [self.path / Path(str(run["name"])).name for run in self.read()["runs"]]
         return [path for path in paths if (path / "config.yaml").exists()]
 
 
 def best_run(path: Path) -> Path:
-    """The first run of a sweep. Any other path stands for itself."""
+    """Return a sweep's best run, or `path` if it is not a sweep."""
     sweep = SweepFolder(path.expanduser())
     if not sweep.has_record:
         return sweep.path

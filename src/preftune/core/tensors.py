@@ -23,7 +23,10 @@ else:
 
 
 def on_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory, a copy to a GPU does not wait for the work queued on it."""
+    """Return `values` as a tensor on `device`.
+
+    A copy to a GPU uses pinned memory, so it does not wait for queued work.
+    """
     tensor = torch.from_numpy(np.ascontiguousarray(values)) if isinstance(values, np.ndarray) else values
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -31,17 +34,18 @@ def on_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def to_local(tensor: Tensor) -> Tensor:
-    """This process's shard of a DTensor, or an ordinary tensor as it is."""
+    """Return this process's shard of a DTensor, or an ordinary tensor unchanged."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
-    """In fp32 at least, also for tensors in bf16."""
+    """Return the L2 norm of all the tensors together, computed in fp32 or wider even for bf16."""
     norms = [torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)) for x in tensors]
     return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
 
 
 def ensure_grad(weight: Tensor) -> Tensor:
+    """Return the weight's gradient, first setting it to zeros if it has none."""
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     return weight.grad

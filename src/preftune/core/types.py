@@ -1,4 +1,4 @@
-"""The types that cross the borders between parts. Importing this module does not import torch."""
+"""The types that the packages pass to each other. Importing this module does not import torch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Tokens = NDArray[np.int32]
 
 
 def prompt_key(prompt: ArrayLike) -> int:
-    """64 bits. Run folders store it: keep it stable."""
+    """Return a 64-bit hash of a prompt's tokens. Run folders store it: keep it stable."""
     return xxhash.xxh3_64_intdigest(np.asarray(prompt, "<i4").tobytes())
 
 
@@ -33,7 +33,7 @@ class TeacherOutput:
     """A teacher's distribution at T scored tokens, in a form that is much smaller than its logits."""
 
     values: Tensor  # [T, H] the inputs of its `head`, or else [T, K] the log-probabilities of `token_ids`
-    head: Callable[[Tensor], Tensor] | None = None  # from some of `values` to whole rows of logits
+    head: Callable[[Tensor], Tensor] | None = None  # computes full rows of logits from rows of `values`
     token_ids: Tensor | None = None  # [T, K] its likeliest tokens
 
 
@@ -47,19 +47,19 @@ class Answer:
     reward: float | None = None
     ref_logp: float | None = None
     scored: NDArray[np.bool_] | None = None  # which tokens count; None means all
-    # Where a chat template rewrites history, each turn is a branch. In (start, depth), the tokens from `start` on
-    # follow the sequence before them as far as `depth` tokens past the prompt's end. Below 0, that is in the prompt.
+    # Where a chat template rewrites history, each turn is a branch, given as (start, depth). The tokens from `start` on
+    # continue the first `len(prompt) + depth` tokens of the previous sequence. A negative depth is inside the prompt.
     branches: tuple[tuple[int, int], ...] = ()
-    # What sampling knows. Log-probabilities are of the scored tokens.
+    # Set by sampling. The log-probabilities are those of the scored tokens.
     advantage: float = 0.0
     ended: bool = True
-    max_tokens: int = 0  # that it was allowed
+    max_tokens: int = 0  # the token limit that it was sampled with
     old_logps: NDArray[np.float32] | None = None  # under the weights that sampled it, where those have changed since
     server_logps: NDArray[np.float32] | None = None  # as the server that sampled it computed them
     teacher: TeacherOutput | None = None
 
     def sequences(self, prompt: Tokens) -> Iterator[tuple[Tokens, slice]]:
-        """For each branch, the whole sequence, and the part of `tokens` that it ends in."""
+        """Yield each branch's full token sequence, and the slice of `tokens` that the sequence ends with."""
         starts = [(0, 0), *(branch for branch in self.branches if branch[0] < len(self.tokens))]
         ends, sequence = [*(start for start, _ in starts[1:]), len(self.tokens)], prompt
         for (start, depth), end in zip(starts, ends, strict=True):
@@ -68,17 +68,19 @@ class Answer:
 
     @property
     def length(self) -> int:
-        """The number of scored tokens, at least 1."""
+        """Return the number of scored tokens, which is at least 1."""
         return len(self.tokens) if self.scored is None else int(self.scored.sum())
 
 
 @dataclass(frozen=True, eq=False)
 class PromptImage:
+    """An image in a prompt, not yet decoded."""
+
     key: int  # a hash of its pixels
     name: str
     content: str | bytes | NDArray[np.uint8]  # a path, or a file's bytes
-    slots: int  # the places that it takes in a prompt
-    token: int  # the id that the model expects there
+    slots: int  # the number of tokens that it takes in a prompt
+    token: int  # the id that the model expects at those positions
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +95,7 @@ class Example:
     weight: float = 1.0
     final_token: bool = False
     source: str = ""  # such as "pairs.jsonl, line 12"
-    margin: float = 0.0  # by which a reward model should score the better answer higher
+    margin: float = 0.0  # how much higher a reward model should score the better answer
     images: tuple[PromptImage, ...] = ()  # in order, they fill the prompt's negative ids
 
 
@@ -110,7 +112,7 @@ Trait = Literal[
     "undesirable",
     "weighted",  # its weight is not 1
     "margin",
-    "bad_margin",  # a `margin` that is no number
+    "bad_margin",  # a `margin` that is not a number
     "no_reward",  # some answer has no reward
     "no_ref_logp",  # some answer has no reference log-probability
     "several_chosen",  # a final-token example with more than one chosen token
@@ -119,7 +121,7 @@ Trait = Literal[
 
 @dataclass(frozen=True)
 class DataProfile:
-    """What a set of examples holds: enough to say whether it suits an objective, without reading it."""
+    """A summary of a set of examples, enough to check that it suits an objective without reading it."""
 
     size: int
     counts: Mapping[Trait, int]  # absent traits are left out
@@ -128,7 +130,7 @@ class DataProfile:
 
 @dataclass(frozen=True)
 class Filters:
-    """From a model's logits to the distribution that is sampled."""
+    """The sampling settings that turn a model's logits into the distribution that is sampled."""
 
     temperature: float = 1.0  # 0 takes the likeliest token
     top_p: float = 1.0
@@ -137,7 +139,10 @@ class Filters:
 
 @dataclass(frozen=True)
 class Divergence:
-    """KL(student || teacher) at a `beta` of 1, KL(teacher || student) at 0, and generalised Jensen-Shannon between."""
+    """The settings of the divergence between a student and its teacher.
+
+    It is KL(student || teacher) at a `beta` of 1, KL(teacher || student) at 0, and generalised Jensen-Shannon between.
+    """
 
     beta: float = 1.0
     temperature: float = 1.0  # divides both models' logits
@@ -145,7 +150,7 @@ class Divergence:
 
 @dataclass(frozen=True)
 class Needs:
-    """What an objective asks of the scorer, beyond the policy's log-probabilities."""
+    """The outputs that an objective needs from the scorer, beyond the policy's log-probabilities."""
 
     reference: bool = True
     reference_tokens: bool = False  # the reference per token, which a data file cannot supply
@@ -160,13 +165,14 @@ class Needs:
 
 @dataclass(frozen=True)
 class Scores:
-    """How likely some whole examples' answers are. Tensors are fp32 or wider, on one device.
+    """The log-probabilities and other model outputs for the answers of some examples.
 
-    Answers lie example after example (A in all), and scored tokens answer after answer (T in all).
+    Tensors are fp32 or wider, on one device. Answers are ordered by example (A in all), and scored tokens by answer (T
+    in all).
     """
 
-    examples: Sequence[Example]  # E of them, never none
-    positions: Sequence[int]  # each example's place in the global batch
+    examples: Sequence[Example]  # E of them, at least one
+    positions: Sequence[int]  # each example's index in the global batch
     logps: Tensor  # [A] the policy's summed log-probabilities
     lengths: Tensor  # [A] scored tokens, int64
     token_logps: Tensor  # [T]
@@ -186,19 +192,24 @@ class Totals:
     entries: dict[str, tuple[Tensor | float, Tensor | float]] = field(default_factory=dict)
 
     def add(self, name: str, total: Tensor | float, count: Tensor | float) -> None:
-        """Tensors stay on their device until `floats`, so adding never waits for it."""
+        """Add to a metric's sum and count.
+
+        Tensors stay on their device until `floats`, so this never waits for a GPU.
+        """
         old_total, old_count = self.entries.get(name, (0.0, 0.0))
         self.entries[name] = (old_total + _detached(total), old_count + _detached(count))
 
     def merge(self, other: Totals) -> None:
+        """Add all the sums and counts of `other` to these."""
         for name, (total, count) in other.entries.items():
             self.add(name, total, count)
 
     def floats(self) -> Totals:
+        """Return a copy with every tensor converted to a Python float."""
         return Totals({name: (float(total), float(count)) for name, (total, count) in self.entries.items()})
 
     def means(self) -> dict[str, float]:
-        """Each sum over its count. A metric with nothing counted is left out."""
+        """Return each metric's sum divided by its count, leaving out those whose count is 0."""
         return {name: float(total) / float(count) for name, (total, count) in self.entries.items() if count}
 
 

@@ -20,27 +20,32 @@ from preftune.core.event_loops import AsyncCall, as_failure
 # A call of exit() must not end the command as a success.
 FAILURES = Exception, SystemExit
 _PATIENCE_SECONDS = 0.05
-_TICKS = 20  # how often in its time limit a call is looked at
-_awaited: ContextVar[list[AsyncCall] | None] = ContextVar("awaited", default=None)  # by a worker's current job
+_TICKS = 20  # how many times a call is polled within its time limit
+_awaited: ContextVar[list[AsyncCall] | None] = ContextVar("awaited", default=None)  # started by a worker's current call
 
 
 def described(error: BaseException) -> str:
+    """Return a one-line description of an error from the user's code."""
     if isinstance(error, SystemExit):
         return f"it called exit({'' if error.code is None else repr(error.code)})"
     return f"{type(error).__name__}: {first_line(error).rstrip('.')}"
 
 
 def name_of(function: Any) -> str:
+    """Return the name of a function, a `functools.partial` or a callable object."""
     function = getattr(function, "func", function)  # of a partial
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 class Terminated(SystemExit):
-    """A signal has asked the process to end. Unlike a call of exit() in the user's code, it is passed on."""
+    """The exception raised when a signal asks the process to end. Unlike `exit()` in the user's code, it propagates."""
 
 
 def started(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-    """Call `function`. A plain function has ended when this returns. An async one goes on beside the caller."""
+    """Call `function`, and return a future of its result or exception.
+
+    A synchronous function has finished when this returns. An async one continues on a background event loop.
+    """
     future: Future[Any] = Future()
     try:
         result = function(*arguments, **keywords)
@@ -58,33 +63,42 @@ def started(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -
     return future
 
 
-class _Turns:
-    """Plain functions take turns, since many share state, as by redirecting what is printed. A slow one is passed."""
+class _Gate:
+    """A gate that runs synchronous user functions one at a time, since many share state such as `sys.stdout`.
+
+    If one is slow, the next starts anyway. It waits up to its time limit if the slow one has redirected `sys.stdout`.
+    """
 
     def __init__(self) -> None:
         self._lock, self._ended, self._stdout = threading.Lock(), threading.Event(), sys.stdout
         self._ended.set()
 
-    def take(self, ended: threading.Event, timeout: float) -> None:
+    def enter(self, ended: threading.Event, timeout: float) -> None:
         with self._lock:
             if not self._ended.wait(_PATIENCE_SECONDS) and sys.stdout is not self._stdout:
                 self._ended.wait(timeout)
             self._ended, self._stdout = ended, sys.stdout
 
 
-_turns = _Turns()
+_gate = _Gate()
 
 
 class Worker:
     """A thread for one environment's calls, which may hold what only that thread can use, such as an SQLite file."""
 
     def __init__(self, timeout: float, threads: bool = True) -> None:
-        """Without `threads`, a plain function runs in the caller's, for as long as it takes."""
+        """Set the time limit of each call.
+
+        Without `threads`, synchronous functions run in the caller's thread, with no limit.
+        """
         self._timeout, self._threads, self._idle = timeout, threads, threading.Event()
         self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future[Any]:
-        """The future ends within the time limit. A plain function cannot be stopped, so its thread is left to it."""
+        """Start `function`, and return a future that holds its result, its error or `TimedOut`.
+
+        A synchronous function cannot be stopped. If it overruns, it keeps its thread and later calls get a new one.
+        """
         if self._threads and (self._jobs is None or not self._idle.is_set()):
             self._jobs = SimpleQueue()
             threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
@@ -102,7 +116,7 @@ class Worker:
                     future.set_result(own.result())
 
         def job() -> None:
-            _turns.take(idle, self._timeout)
+            _gate.enter(idle, self._timeout)
             if self._threads:
                 watch.start()
             outer = _awaited.set(awaited)
@@ -115,7 +129,10 @@ class Worker:
             if not self._threads:
                 watch.start()
 
-        job() if self._jobs is None else self._jobs.put(job)
+        if self._jobs is None:
+            job()
+        else:
+            self._jobs.put(job)
         return future
 
     def wait_until_idle(self, deadline: float) -> None:
@@ -140,10 +157,10 @@ def _time_out(future: Future[Any], awaited: list[AsyncCall], limit: float) -> No
 
 
 class TimedOut(TimeoutError):
-    """A call passed its worker's limit."""
+    """The error of a call that exceeded its worker's time limit."""
 
 
 def _serve(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     for job in iter(jobs.get, None):
         job()
-        del job  # it holds the worker, whose end stops this thread
+        del job  # it references the worker, which must be collected for this thread to stop

@@ -1,4 +1,4 @@
-"""Agreement among the processes of a run. With one process, each function is the plain call."""
+"""Shares work and results among the processes of a run. Every function also works with a single process."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from preftune.core.errors import InputError, Interrupted, RunError
 
 T = TypeVar("T")
-# Where the processes wait for each other. `parallel/job.py` sets one with no time limit; None is torch's default.
+# The group for these collectives. Joining a distributed run sets one with no time limit; None is torch's default.
 group: dist.ProcessGroup | None = None
 
 
@@ -20,12 +20,13 @@ _alone = ContextVar("alone", default=False)
 
 
 def size() -> int:
+    """Return the number of processes, or 1 inside `alone`."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() and not _alone.get() else 1
 
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """For work in which this process waits for no other."""
+    """Make this module act as if there were only one process, for work in which the others take no part."""
     token = _alone.set(True)
     try:
         yield
@@ -34,11 +35,12 @@ def alone() -> Iterator[None]:
 
 
 def rank() -> int:
+    """Return this process's rank, or 0 inside `alone`."""
     return dist.get_rank() if size() > 1 else 0
 
 
 def all_gather(value: T) -> list[T]:
-    """Every process's value, on every process."""
+    """Return every process's value, in rank order, on every process."""
     if size() == 1:
         return [value]
     values: list[Any] = [None] * size()
@@ -47,7 +49,10 @@ def all_gather(value: T) -> list[T]:
 
 
 def on_main(work: Callable[[], T], *, share: bool = True) -> T:
-    """Do the work on the first process alone. All get its error or, with `share`, its result (else None)."""
+    """Call `work` on rank 0 only, and return its result.
+
+    Its `InputError`, `RunError` or `OSError` is raised on every rank. Without `share`, other ranks return None.
+    """
     if size() == 1:
         return work()
     result: Any = None
@@ -65,7 +70,10 @@ def on_main(work: Callable[[], T], *, share: bool = True) -> T:
 
 
 def on_each(work: Callable[[slice], T]) -> list[T]:
-    """Each process does its slice of some list, alone. All get every result, or else the first error."""
+    """Call `work` on every rank with that rank's slice of a list, and return all the results on every rank.
+
+    `work` runs inside `alone`. If any rank raises one of preftune's own errors, every rank raises the first.
+    """
     if size() == 1:
         return [work(slice(0, None, 1))]
     own = slice(rank(), None, size())

@@ -69,7 +69,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes whatever our loader, or a stricter one, would not read back as text."""
+    """A YAML dumper that quotes any string that our loader, or a stricter one, would read as another type."""
 
 
 for _tag, _pattern in _SCALARS.items():
@@ -78,6 +78,7 @@ for _tag, _pattern in _SCALARS.items():
 
 
 def parse_yaml(text: str | bytes, name: str) -> Any:
+    """Parse YAML, or raise `InputError` that begins with `name`."""
     if len(text) > MAX_SIZE:
         raise InputError(f"{name}: {_TOO_LARGE}. A data file goes after --data.")
     try:
@@ -92,6 +93,7 @@ def parse_yaml(text: str | bytes, name: str) -> Any:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Read a YAML config file as a dict, or raise `InputError`."""
     try:
         with path.open("rb") as file:
             values = parse_yaml(file.read(MAX_SIZE + 1), str(path))
@@ -103,4 +105,5 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def dump_yaml(values: Any) -> str:
+    """Return `values` as YAML, with keys in their given order."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
