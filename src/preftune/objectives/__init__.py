@@ -1,4 +1,4 @@
-"""Scores to losses and metrics. Importing a module of objectives is what registers their names."""
+"""Turns scores into losses and metrics. Importing a module of objectives registers their names."""
 
 from preftune.objectives import batchwise, distill, dpo, final_token, ranked, reference_free, reward_model, sft  # noqa: F401
 from preftune.objectives.answers import Answers

@@ -1,4 +1,4 @@
-"""Which answer is which in a pack's flat tensors. Indices are computed on the CPU, so no GPU is waited for."""
+"""Locates answers in a pack's flat tensors. Indices are computed on the CPU, to avoid waiting for the GPU."""
 
 from __future__ import annotations
 
@@ -15,56 +15,64 @@ from preftune.core.types import Answer, Example, Scores
 
 
 def floats(values: ArrayLike, like: Tensor) -> Tensor:
+    """Return `values` as a tensor with the dtype and device of `like`."""
     return on_device(torch.tensor(np.asarray(values), dtype=like.dtype), like.device)
 
 
 def indices(values: ArrayLike, like: Tensor) -> Tensor:
+    """Return `values` as an int64 tensor on the device of `like`."""
     return on_device(torch.tensor(np.asarray(values), dtype=torch.int64), like.device)
 
 
 def all_answers(examples: Sequence[Example]) -> list[Answer]:
+    """Return the answers of all the examples, as one flat list."""
     return [answer for example in examples for answer in example.answers]
 
 
 def answer_lengths(examples: Sequence[Example]) -> NDArray[np.int64]:
+    """Return the number of scored tokens in each answer."""
     return np.array([answer.length for answer in all_answers(examples)], dtype=np.int64)
 
 
 def answer_weights(examples: Sequence[Example]) -> NDArray[np.float64]:
-    """Each answer's example's weight."""
+    """Return, for each answer, the weight of its example."""
     return np.array([example.weight for example in examples for _ in example.answers], dtype=np.float64)
 
 
 def ordered_pairs(example: Example) -> list[tuple[int, int]]:
-    """The places of each better and worse answer. A final-token row compares its first chosen token alone."""
-    ranks = [(place, answer.rank) for place, answer in enumerate(example.answers) if answer.rank is not None]
+    """Return the indices (better, worse) of every two answers that differ in rank.
+
+    A final-token example gives one pair only, with its first chosen token.
+    """
+    ranks = [(index, answer.rank) for index, answer in enumerate(example.answers) if answer.rank is not None]
     pairs = [(better, worse) for better, high in ranks for worse, low in ranks if high < low]
     return pairs[:1] if example.final_token else pairs
 
 
 def best_answers(examples: Sequence[Example]) -> NDArray[np.bool_]:
-    """For each answer, whether it is one to imitate: chosen, best-ranked, desirable or the only one."""
+    """Return a mask of the answers to imitate: those that are chosen, best-ranked, desirable or the only one."""
     best: list[bool] = []
     for example in examples:
         top = min(answer.rank or 0 for answer in example.answers)
         flags = [(answer.rank or 0) == top and answer.label is not False for answer in example.answers]
         if example.final_token:
-            flags = [place == flags.index(True) for place in range(len(flags))]
+            flags = [index == flags.index(True) for index in range(len(flags))]
         best += flags
     return np.array(best)
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """Every ordered pair of some examples, example after example."""
+    """The indices of every (chosen, rejected) pair in some examples, ordered by example."""
 
-    chosen: NDArray[np.int64]  # places among all the answers
+    chosen: NDArray[np.int64]  # indices into the flat list of answers
     rejected: NDArray[np.int64]
     example: NDArray[np.int64]
     share: NDArray[np.float64]  # one over the number of its example's pairs
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> Pairing:
+        """Build the pairing of these examples."""
         rows = []
         start = 0
         for number, example in enumerate(examples):
@@ -90,51 +98,52 @@ class Answers:
 
     @property
     def ref_logp(self) -> Tensor:
-        """The reference's summed log-probability."""
+        """Return the reference model's summed log-probability."""
         if self._ref_logp is None:
             raise InputError("The objective reads the reference, so it cannot have `needs_reference = False`.")
         return self._ref_logp
 
     @property
     def logratio(self) -> Tensor:
-        """`logp - ref_logp`."""
+        """Return `logp - ref_logp`."""
         return self.logp - self.ref_logp
 
     @property
     def data_reward(self) -> Tensor:
-        """The reward that the data gives the answer."""
+        """Return the reward that the data gives each answer."""
         if self._data_reward is None:
             raise InputError("The objective reads `data_reward`: make it a class with `needs_rewards = True`.")
         return self._data_reward
 
 
-def pick_answers(scores: Scores, places: NDArray[np.int64], *, rewards: bool = False) -> Answers:
-    index = indices(places, scores.logps)
+def pick_answers(scores: Scores, selected: NDArray[np.int64], *, rewards: bool = False) -> Answers:
+    """Return the answers at the indices `selected`. With `rewards`, include the data's rewards."""
+    picked = indices(selected, scores.logps)
     data_reward = None
     if rewards:
         answers = all_answers(scores.examples)
-        given: list[Any] = [answers[place].reward for place in places]
+        given: list[Any] = [answers[index].reward for index in selected]
         data_reward = floats(given, scores.logps)
     return Answers(
-        scores.logps[index],
-        scores.lengths[index].to(scores.logps.dtype),
-        None if scores.ref_logps is None else scores.ref_logps[index],
+        scores.logps[picked],
+        scores.lengths[picked].to(scores.logps.dtype),
+        None if scores.ref_logps is None else scores.ref_logps[picked],
         data_reward,
     )
 
 
 def token_sums(
-    values: Tensor, lengths: NDArray[np.int64], places: NDArray[np.int64], skip: NDArray[np.int64] | int = 0
+    values: Tensor, lengths: NDArray[np.int64], selected: NDArray[np.int64], skip: NDArray[np.int64] | int = 0
 ) -> Tensor:
-    """For each answer in `places`, the sum of per-token `values` after its first `skip` tokens."""
-    counts = lengths[places] - skip
-    owner = np.repeat(np.arange(len(places)), counts)
-    tokens = np.arange(counts.sum()) + (np.cumsum(lengths)[places] - np.cumsum(counts))[owner]
-    return values.new_zeros(len(places)).index_add(0, indices(owner, values), values[indices(tokens, values)])
+    """Return, for each answer index in `selected`, the sum of per-token `values` after its first `skip` tokens."""
+    counts = lengths[selected] - skip
+    owner = np.repeat(np.arange(len(selected)), counts)
+    tokens = np.arange(counts.sum()) + (np.cumsum(lengths)[selected] - np.cumsum(counts))[owner]
+    return values.new_zeros(len(selected)).index_add(0, indices(owner, values), values[indices(tokens, values)])
 
 
 def slice_scores(scores: Scores, start: int, stop: int) -> Scores:
-    """The scores of the examples from `start` to `stop`, as a batch of their own."""
+    """Return the scores of the examples from `start` to `stop`, as a batch of their own."""
     before, examples = scores.examples[:start], scores.examples[start:stop]
     first_answer, first_token = len(all_answers(before)), int(answer_lengths(before).sum())
     answers = slice(first_answer, first_answer + len(all_answers(examples)))

@@ -18,14 +18,18 @@ from preftune.objectives.term import Probe, Smoothing, builtin, rows_with
 
 
 def whole_batch(batch: Sequence[Example], max_tokens: int | None) -> list[Example]:
+    """Return every example of the batch. This is the probe for objectives that need batch statistics."""
     return list(batch)
 
 
 @builtin("bco_pair")
 class Bco(TailDiscount, PolicyWeighting):
+    """The pairwise BCO loss, which classifies each reward as good or bad. `reward_shift` subtracts the batch mean."""
+
     reward_shift: bool = False
 
     def probe(self) -> Probe | None:
+        """Return the probe of the whole batch, if `reward_shift` needs its mean reward."""
         return whole_batch if self.reward_shift else None
 
     def _pair_losses(self, probed: Scores | None) -> Callable[[Pairs], Losses]:
@@ -45,14 +49,16 @@ class Bco(TailDiscount, PolicyWeighting):
 
 
 class OptimalTransport(TailDiscount):
-    """AOT: two sets of values are sorted over the batch and compared place by place."""
+    """The base of the AOT losses, which sort two sets of values over the batch and compare them index by index."""
 
     label_smoothing: Smoothing = 0.0
 
     def probe(self) -> Probe | None:
+        """Return the probe of the whole batch, whose values are sorted."""
         return whole_batch
 
     def objection(self, profile: DataProfile) -> str | None:
+        """Return why the data does not suit, or None. Example weights are refused too."""
         if (objection := super().objection(profile)) or not profile.counts.get("weighted"):
             return objection
         return (
@@ -61,6 +67,7 @@ class OptimalTransport(TailDiscount):
         )
 
     def settings_objection(self, *, batch_size: int, reference_from_data: bool) -> str | None:
+        """Return why the settings do not suit, or None. A batch of one has nothing to sort."""
         if batch_size == 1:
             return "has nothing to sort at train.batch_size=1. Raise train.batch_size, or use dpo"
         return super().settings_objection(batch_size=batch_size, reference_from_data=reference_from_data)
@@ -71,7 +78,9 @@ class OptimalTransport(TailDiscount):
 
 
 def _opposite(batch: Pairs, values: Tensor, others: Tensor) -> Callable[[Pairs], Tensor]:
-    """For a pack's pairs, the entry of `others` that sorts to the same place as their entry of `values`."""
+    """Return a function that gives each pair of a pack the entry of `others` with the same sorted index as its
+    value.
+    """
     matched = np.empty(len(values))
     matched[np.argsort(values.tolist(), kind="stable")] = np.sort(others.tolist())
     counts = [len(ordered_pairs(example)) for example in batch.scores.examples]
@@ -83,6 +92,8 @@ def _opposite(batch: Pairs, values: Tensor, others: Tensor) -> Callable[[Pairs],
 
 @builtin("aot")
 class Aot(OptimalTransport):
+    """The paired AOT loss, which compares the policy's sorted log-probability gaps with the reference's."""
+
     def _pair_losses(self, probed: Scores | None) -> Callable[[Pairs], Losses]:
         assert probed is not None
         batch = self._pairs(probed)
@@ -98,6 +109,8 @@ class Aot(OptimalTransport):
 
 @builtin("aot_unpaired")
 class AotUnpaired(OptimalTransport):
+    """The unpaired AOT loss, which compares the sorted chosen rewards with the sorted rejected rewards."""
+
     def _pair_losses(self, probed: Scores | None) -> Callable[[Pairs], Losses]:
         assert probed is not None
         batch = self._pairs(probed)

@@ -1,4 +1,4 @@
-"""From the `objective` config to an objective, with an error for every key that would do nothing."""
+"""Builds an objective from the `objective` config, and refuses any key that would have no effect."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class _ListEntry(Section):
 
 
 def build_objective(spec: Any = None) -> Objective:
-    """Build from a name, a dict of `name` and parameters, or a list of those, each with a `weight`.
+    """Build an objective from a name, a dict of `name` and parameters, or a list of those, each with a `weight`.
 
     In place of a name may stand an import path, a function, or a subclass of `PairObjective` or
     `UnpairedObjective` or an instance of one. An objective that is already built is returned as it is.
@@ -65,12 +65,12 @@ def _entry(spec: Any, key: str, *, listed: bool) -> Entry:
     if idle:
         raise InputError("\n".join(idle))
     if not issubclass(term_class, tuple(BUILTINS.values())):
-        custom.try_out(parse_section(term_class, values, key), name)  # on a twin, since it may keep state
+        custom.try_out(parse_section(term_class, values, key), name)  # on a second instance, since it may keep state
     return Entry(name, term, weight)
 
 
 def _resolve(named: Any, key: str) -> tuple[str, type[Term], dict[str, Any]]:
-    """The name for the spec, the class, and the parameters that an instance brings with it."""
+    """Return an objective's name for the config, its class, and the parameters that its preset or instance sets."""
     if isinstance(named, str) and ":" not in named:
         if named not in BUILTINS:
             raise InputError(

@@ -1,4 +1,4 @@
-"""A user's own objective: finding it by import path, naming it, and trying it before a run."""
+"""Imports a user's own objective, names it, and tests it before a run."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _UNIMPORTABLE: dict[str, object] = {}
 
 
 def load(path: str, key: str) -> object:
-    """The object at `module:name`."""
+    """Import and return the object at `module:name`. `key` is the config key to name in errors."""
     if path in _UNIMPORTABLE:
         return _UNIMPORTABLE[path]
     module_name, _, attribute = path.partition(":")
@@ -58,7 +58,7 @@ def load(path: str, key: str) -> object:
 
 
 def import_path(definition: Any) -> str:
-    """The path that `load` turns back into this function or class."""
+    """Return the path that `load` turns back into this function or class."""
     path = f"{definition.__module__}:{definition.__qualname__}"
     found: object = sys.modules.get(definition.__module__)
     for part in definition.__qualname__.split("."):
@@ -89,7 +89,9 @@ class _FunctionObjective(PairObjective):
 
 
 def term_class(definition: object, key: str) -> type[Term]:
-    """The class behind a user's function or class."""
+    """Return the `Term` subclass for a user's function or class, or raise `InputError` if it is not a valid
+    objective.
+    """
     if not (inspect.isfunction(definition) or (isinstance(definition, type) and issubclass(definition, Term))):
         raise InputError(
             f"{key}: expected an objective's name, an import path such as my_losses:my_loss, a function of "

@@ -16,7 +16,10 @@ from preftune.objectives.term import PackLoss, Positive, Term, builtin
 
 @builtin("distill")
 class Distill(Term):
-    """The scorer computes the divergences, a chunk of logits at a time. This takes their mean over the batch."""
+    """The distillation loss: the mean divergence from the teacher over the batch's scored tokens.
+
+    The scorer computes the divergences, a chunk of logits at a time.
+    """
 
     accepts = ("single", "pair", "ranked", "labelled")
     needs_reference = False
@@ -30,9 +33,11 @@ class Distill(Term):
     on_policy: bool = False
 
     def needs(self) -> Needs:
+        """Ask the scorer for the divergence at each token, and for no reference."""
         return Needs(reference=False, divergence=Divergence(self.beta, self.temperature), logp_gradient=False)
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Return a function that sums a pack's divergences and divides by the batch's number of scored tokens."""
         count = max(int(answer_lengths(batch).sum()), 1)
 
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:

@@ -18,25 +18,33 @@ from preftune.objectives.term import NonNegative, PackLoss, Positive, Term, buil
 
 @builtin("dpo_final_token")
 class DpoFinalToken(DpoLoss):
+    """DPO on one chosen and one rejected next token."""
+
     accepts: ClassVar[tuple[Trait, ...]] = ("final_token",)
 
     def idle(self) -> dict[str, str]:
+        """Return the parameters without effect, which always include `sft_reduction`."""
         return super().idle() | {"sft_reduction": "every reduction is the same on one-token answers"}
 
     def warnings(self, profile: DataProfile) -> list[str]:
+        """Return a warning if some rows have several chosen tokens, since only the first is used."""
         if not profile.counts.get("several_chosen"):
             return []
         rows = rows_with(profile, "several_chosen")
         return [f"trains on a row's first chosen token, and some rows have more ({rows}). ftpo uses them all."]
 
     def loss(self, chosen: Answers, rejected: Answers) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return each pair's DPO loss and metrics, adding whether the chosen token is the likelier."""
         losses, metrics = super().loss(chosen, rejected)
         return losses, metrics | {"chosen_win": chosen.logp > rejected.logp}
 
 
 @builtin("ftpo")
 class Ftpo(Term):
-    """Lift the chosen tokens' logits over the rejected one's, and tie every logit to the reference's."""
+    """The FTPO loss, which raises the chosen tokens' logits above the rejected one's.
+
+    Squared-error terms keep every logit near the reference's.
+    """
 
     accepts = ("final_token",)
     logs_rewards = False
@@ -47,12 +55,15 @@ class Ftpo(Term):
     tau_mse_target: NonNegative = 0.5
 
     def needs(self) -> Needs:
+        """Ask the scorer for the policy's and the reference's logits after each prompt."""
         return Needs(logits=True)
 
     def idle(self) -> dict[str, str]:
+        """Return `tau_mse_target` as without effect if `lambda_mse_target` is 0."""
         return {} if self.lambda_mse_target else {"tau_mse_target": "it needs lambda_mse_target above 0"}
 
     def settings_objection(self, *, batch_size: int, reference_from_data: bool) -> str | None:
+        """Return an objection if the reference comes from the data, which holds no logits."""
         if reference_from_data:
             return (
                 "needs the reference's whole row of logits, which reference.mode=data cannot supply. Use "
@@ -61,6 +72,7 @@ class Ftpo(Term):
         return None
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Return a function that computes a pack's share of the margin loss and the two squared-error terms."""
         batch_targets = len(all_answers(batch))
 
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:

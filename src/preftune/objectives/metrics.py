@@ -27,23 +27,25 @@ _RESERVED = {
 
 
 def add_means(totals: Totals, values: Mapping[str, Tensor], shares: ArrayLike, like: Tensor) -> None:
-    """Add to each named mean, with every value counted as much as its share."""
+    """Add each named tensor to its running mean in `totals`, with its elements weighted by `shares`."""
     counted, count = floats(shares, like), float(np.sum(shares))
     for name, value in values.items():
         totals.add(name, (value.detach() * counted).sum(), count)
 
 
 def add_pair_rewards(totals: Totals, chosen: Tensor, rejected: Tensor, pairing: Pairing) -> None:
+    """Add `rewards/chosen`, `rewards/rejected` and `rewards/accuracies` to `totals`."""
     values = {"rewards/chosen": chosen, "rewards/rejected": rejected, "rewards/accuracies": chosen > rejected}
     add_means(totals, values, pairing.share, chosen)
 
 
 def add_reward_spread(totals: Totals, rewards: Tensor, shares: ArrayLike) -> None:
+    """Add the rewards' mean and mean square to `totals`, from which `finished` computes `rewards/std`."""
     add_means(totals, {"rewards/mean": rewards, _MEAN_SQUARE: rewards.detach() ** 2}, shares, rewards)
 
 
 def add_likelihoods(totals: Totals, scores: Scores, pairing: Pairing) -> None:
-    """`logps/*` and `token_accuracy`, for any kind of example."""
+    """Add `logps/*` and `token_accuracy` to `totals`, for any kind of example."""
     logps = scores.logps.detach()
     if len(pairing.share):
         chosen, rejected = logps[indices(pairing.chosen, logps)], logps[indices(pairing.rejected, logps)]
@@ -59,7 +61,10 @@ def add_likelihoods(totals: Totals, scores: Scores, pairing: Pairing) -> None:
 
 
 def split_losses(returned: Losses, count: int, unit: str) -> tuple[Tensor, Mapping[str, Tensor]]:
-    """The losses and the metrics, checked: a mean in place of a loss for each would depend on the packing."""
+    """Split what a `loss` method returned into losses and metrics, and check that each has `count` values.
+
+    A loss that was already averaged would depend on the packing, so it raises `InputError`.
+    """
     losses, metrics = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
     if not isinstance(metrics, Mapping):
         raise InputError("The objective must return its losses, or its losses and a dict of metrics.")
@@ -77,7 +82,7 @@ def split_losses(returned: Losses, count: int, unit: str) -> tuple[Tensor, Mappi
 
 
 def finished(totals: Totals) -> dict[str, float]:
-    """The means, and the metrics that are functions of means."""
+    """Return the final metrics: the means, plus `rewards/margins` and `rewards/std`, which are derived from them."""
     metrics = totals.means()
     if "rewards/chosen" in metrics and "rewards/rejected" in metrics:
         metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]

@@ -19,20 +19,22 @@ from preftune.objectives.term import BUILTINS, PackLoss, Probe, Term, rows_with
 
 @dataclass(frozen=True)
 class Entry:
+    """One term of an objective, with its name and its weight in the sum."""
+
     name: str  # a built-in's name, or an import path
     term: Term
     weight: float = 1.0
 
 
 class Objective:
-    """Tensor maths from scores to a loss. It knows nothing of models, packs or processes."""
+    """A weighted sum of terms that turns scores into a loss. It knows nothing of models, packs or processes."""
 
     needs: Needs = Needs()
     default_shuffle: Literal["prompts", "examples"] = "prompts"
     splits_pairs = False  # whether a pair should arrive as two labelled examples
 
     def __init__(self, entries: Sequence[Entry], *, listed: bool) -> None:
-        """`listed` says that the config was a list, whose entries' losses are then reported by name."""
+        """Combine the entries. `listed` says that the config was a list, so each entry's loss is reported by name."""
         self._entries = entries
         self._listed = listed
         terms = [entry.term for entry in entries]
@@ -50,11 +52,11 @@ class Objective:
 
     @property
     def compares_answers(self) -> bool:
-        """Whether it learns from how a prompt's answers rank, as DPO does, and not from each answer alone."""
+        """Return whether it learns from how a prompt's answers rank, as DPO does, and not from each answer alone."""
         return not all(isinstance(entry.term, PolicyGradient | Distill) for entry in self._entries)
 
     def spec(self) -> dict[str, Any] | list[dict[str, Any]]:
-        """The `objective` config that builds this objective again, with every default filled in."""
+        """Return the `objective` config that builds this objective again, with every default filled in."""
         specs = [
             {"name": entry.name}
             | ({"weight": entry.weight} if self._listed else {})
@@ -64,14 +66,18 @@ class Objective:
         return specs if self._listed else specs[0]
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of every term, for a checkpoint."""
         return {str(number): entry.term.state_dict() for number, entry in enumerate(self._entries)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the state that `state_dict` returned."""
         for number, entry in enumerate(self._entries):
             entry.term.load_state_dict(state[str(number)])
 
     def check(self, profile: DataProfile, *, batch_size: int, reference_from_data: bool) -> list[str]:
-        """Raise `InputError` if the data, as read, or the settings do not suit. Return any warnings."""
+        """Raise `InputError` if the data or the settings do not suit the objective, and otherwise return any
+        warnings.
+        """
         for entry in self._entries:
             if objection := entry.term.objection(profile):
                 raise InputError(f"The objective {entry.name} {objection}. {_what_would_work(profile)}")
@@ -92,22 +98,28 @@ class Objective:
         return list(dict.fromkeys(found))
 
     def probes(self, batch: Sequence[Example], max_tokens: int | None) -> list[Example]:
-        """Examples to score without gradient before the batch. They depend on the arguments alone."""
+        """Return the examples to score without gradient before the batch. They depend only on the arguments."""
         return [example for probe in self._probes for example in probe(batch, max_tokens)]
 
     def places_with_gradient(self, batch: Sequence[Example]) -> list[int]:
-        """The others count in `begin`, and need no pass through the model."""
+        """Return the indices of the examples that have a gradient.
+
+        The rest need no forward pass, but still count in the loss's denominator.
+        """
         term = None if self.distill else self.policy_gradient
-        return [place for place, example in enumerate(batch) if term is None or term.has_gradient(example)]
+        return [index for index, example in enumerate(batch) if term is None or term.has_gradient(example)]
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
-        """Fix the global batch's counts and statistics. `probed` scores all of `probes`, in order."""
+        """Return a function that computes one pack's share of the batch's loss, and records its metrics.
+
+        The global batch's counts and statistics are fixed here. `probed` holds the scores of `probes`, in order.
+        """
         by_probe = self._split_probed(batch, probed)
         parts = [entry.term.begin(batch, by_probe.get(entry.term.probe())) for entry in self._entries]
         loss_names, computed = self._loss_names(), len(self.places_with_gradient(batch))
 
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:
-            # A loss counts once for each example of its batch, so that batches pool by their sizes.
+            # Losses are logged weighted by their batch's size, so that a mean over several batches is right.
             size = len(scores.examples)
             losses = []
             for number, (entry, part) in enumerate(zip(self._entries, parts, strict=True)):
@@ -126,6 +138,7 @@ class Objective:
         return pack_loss
 
     def report(self, totals: Totals) -> dict[str, float]:
+        """Return the metrics to log. Where several entries have a metric of one name, the first entry's is used."""
         shared, own = Totals(), [Totals() for _ in self._entries]
         for key, (total, count) in totals.entries.items():
             number, _, name = key.partition(":")

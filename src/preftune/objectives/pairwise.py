@@ -1,4 +1,4 @@
-"""From a loss on each pair to the batch's loss: ranked lists, weights, the SFT term and the metrics."""
+"""Turns a loss on each pair into the batch's loss, handling ranked lists, weights, the SFT term and the metrics."""
 
 from __future__ import annotations
 
@@ -45,17 +45,19 @@ class Pairwise(Term):
     sft_reduction: Reduction = "token_mean"
 
     def reward(self, answers: Answers) -> Tensor:
-        """The implicit reward, which the `rewards/*` metrics report."""
+        """Return each answer's implicit reward, which the `rewards/*` metrics report."""
         return self.beta * (answers.logratio if self.needs_reference else answers.logp)
 
     def rewards(self, chosen: Answers, rejected: Answers) -> tuple[Tensor, Tensor]:
+        """Return the rewards of the chosen and of the rejected answers."""
         return self.reward(chosen), self.reward(rejected)
 
     def reward_margin(self, chosen: Answers, rejected: Answers) -> Tensor:
-        """The chosen answer's reward less the rejected one's."""
+        """Return the chosen answer's reward minus the rejected one's, for each pair."""
         return torch.sub(*self.rewards(chosen, rejected))
 
     def idle(self) -> dict[str, str]:
+        """Return the parameters without effect, which include `sft_reduction` if `sft_weight` is 0."""
         unused = {} if self.sft_weight else {"sft_reduction": "it needs sft_weight above 0"}
         return super().idle() | unused
 
@@ -67,16 +69,17 @@ class Pairwise(Term):
 
     @abstractmethod
     def _pair_losses(self, probed: Scores | None) -> Callable[[Pairs], Losses]:
-        """The loss of each pair, once the batch's statistics are fixed."""
+        """Return a function that computes each pair's loss, with the batch's statistics taken from `probed`."""
 
     def _reweighted(self, losses: Tensor, pairs: Pairs, totals: Totals) -> Tensor:
         return losses
 
     def _shares(self, batch: Sequence[Example]) -> Callable[[Pairs], NDArray[np.float64]]:
-        """How much of an example each pair counts for. They add up to the batch's size."""
+        """Return a function that gives each pair's weight as a fraction of an example. They sum to the batch's size."""
         return lambda pairs: pairs.pairing.share
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Return a function that computes a pack's share of the mean pair loss, plus any SFT term."""
         pair_losses, shares = self._pair_losses(probed), self._shares(batch)
         sft_count = nll_count(batch, self.sft_reduction) if self.sft_weight else 0
 
@@ -102,8 +105,8 @@ class Pairwise(Term):
         rewards = self.rewards(pairs.chosen, pairs.rejected)
         add_pair_rewards(totals, *rewards, pairs.pairing)
         # An answer counts once in the spread, however many pairs it is in.
-        places = np.concatenate([pairs.pairing.chosen, pairs.pairing.rejected])
-        add_reward_spread(totals, torch.cat(rewards), 1 / np.bincount(places)[places])
+        selected = np.concatenate([pairs.pairing.chosen, pairs.pairing.rejected])
+        add_reward_spread(totals, torch.cat(rewards), 1 / np.bincount(selected)[selected])
         add_likelihoods(totals, pairs.scores, pairs.pairing)
 
 
@@ -116,7 +119,7 @@ class PairObjective(Pairwise):
 
     @abstractmethod
     def loss(self, chosen: Answers, rejected: Answers) -> Losses:
-        """One loss for each pair, or that and a dict of metrics with one value for each pair."""
+        """Return one loss for each pair, or a tuple of that and a dict of metrics with one value for each pair."""
 
     def _pair_losses(self, probed: Scores | None) -> Callable[[Pairs], Losses]:
         return lambda pairs: self.loss(pairs.chosen, pairs.rejected)

@@ -16,7 +16,7 @@ from preftune.objectives.metrics import add_means
 from preftune.objectives.term import PRESETS, NonNegative, PackLoss, Positive, Term, builtin
 
 _STD_FLOOR = 1e-4
-_MOST_CORRECTION = 2.0  # of a token's probability under the trainer, over that under the server
+_MOST_CORRECTION = 2.0  # the cap on a token's probability under the trainer divided by that under the server
 
 _PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
@@ -36,7 +36,11 @@ PRESETS.update(_PRESETS)
 
 @builtin(*_PRESETS)
 class PolicyGradient(Term):
-    """The batch source works out the advantages, so the loss is a sum over answers and a group may be split."""
+    """The clipped policy-gradient loss on sampled answers.
+
+    Advantages are computed before the batch is packed, so the loss is a sum over answers and a group may be split
+    across packs.
+    """
 
     accepts = ()
     logs_rewards = False
@@ -55,15 +59,20 @@ class PolicyGradient(Term):
     mask_truncated_completions: bool = False
 
     def needs(self) -> Needs:
+        """Ask the scorer for the reference's log-probability at each token, if `beta` is above 0."""
         return Needs(reference=self.beta > 0, reference_tokens=self.beta > 0)
 
     def objection(self, profile: DataProfile) -> str | None:
+        """Return an objection unless the run samples its own answers."""
         if profile.counts.get("sampled"):
             return None
         return "learns from answers that `preftune train` samples at each step, so it needs --judge"
 
     def advantages(self, rewards: NDArray[np.float64]) -> NDArray[np.float64]:
-        """[groups, answers]. An answer without a reward, as NaN, leaves the baseline and gets 0."""
+        """Return the advantages for rewards of shape [groups, answers].
+
+        An answer whose reward is NaN is left out of the baseline, and gets 0.
+        """
         known = np.ma.masked_invalid(rewards)
         advantages, count = known - known.mean(1, keepdims=True), known.count(1, keepdims=True)
         if self.baseline == "leave_one_out":
@@ -75,6 +84,7 @@ class PolicyGradient(Term):
         return np.asarray(np.ma.filled(advantages * (known.ptp(1, keepdims=True) > 0), 0.0))
 
     def has_gradient(self, example: Example) -> bool:
+        """Return whether any unmasked answer of the example has a nonzero advantage or a KL term in the loss."""
         has_kl = self.beta > 0 and not self.kl_in_reward
         return any(self._counts(answer) and (answer.advantage or has_kl) for answer in example.answers)
 
@@ -82,6 +92,7 @@ class PolicyGradient(Term):
         return answer.ended or not self.mask_truncated_completions
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Return a function that sums a pack's token losses and divides by the batch's count for `reduction`."""
         every = all_answers(batch)
         divisor = {
             "token_mean": sum(answer.length for answer in every if self._counts(answer)),

@@ -15,7 +15,7 @@ from preftune.objectives.term import PackLoss, Positive, Term, builtin
 
 @builtin("plackett_luce")
 class PlackettLuce(Term):
-    """Each answer should win against all those ranked strictly below it."""
+    """The Plackett-Luce loss, which trains each answer to beat all those ranked strictly below it."""
 
     accepts = ("pair", "ranked")
 
@@ -23,6 +23,8 @@ class PlackettLuce(Term):
     length_average: bool = False
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Return a function that computes a pack's share of the batch's mean listwise loss."""
+
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:
             assert scores.ref_logps is not None
             rewards = self.beta * (scores.logps - scores.ref_logps)

@@ -12,6 +12,8 @@ from preftune.objectives.term import NonNegative, Positive, Smoothing, builtin
 
 @builtin("simpo")
 class Simpo(PairObjective):
+    """The SimPO loss, which needs no reference. A nonzero `alphapo_alpha` makes it AlphaPO."""
+
     needs_reference = False
     always_averages_length = True
 
@@ -21,25 +23,32 @@ class Simpo(PairObjective):
     alphapo_alpha: float = 0.0
 
     def reward(self, answers: Answers) -> Tensor:
+        """Return beta times each answer's mean log-probability per token, transformed by `alphapo_alpha`."""
         return self.beta * box_cox(answers.logp / answers.length, -self.alphapo_alpha)
 
     def loss(self, chosen: Answers, rejected: Answers) -> Losses:
+        """Return each pair's logistic loss on the reward margin minus `gamma`."""
         return cross_entropy(self.reward_margin(chosen, rejected) - self.gamma, self.label_smoothing)
 
 
 @builtin("cpo")
 class Cpo(PairObjective):
+    """The CPO loss: DPO without a reference, plus an SFT term."""
+
     needs_reference = False
 
     sft_weight: NonNegative = 1.0
     label_smoothing: Smoothing = 0.0
 
     def loss(self, chosen: Answers, rejected: Answers) -> Losses:
+        """Return each pair's logistic loss on the reward margin."""
         return cross_entropy(self.reward_margin(chosen, rejected), self.label_smoothing)
 
 
 @builtin("orpo")
 class Orpo(PairObjective):
+    """The ORPO loss: an SFT term plus a loss on the odds ratio of the two answers, with no reference."""
+
     needs_reference = False
     always_averages_length = True
     beta_restrains = False  # it weighs the preference loss
@@ -47,13 +56,15 @@ class Orpo(PairObjective):
     sft_weight: NonNegative = 1.0
 
     def reward(self, answers: Answers) -> Tensor:
+        """Return beta times each answer's mean log-probability per token."""
         return self.beta * answers.logp / answers.length
 
     def loss(self, chosen: Answers, rejected: Answers) -> Losses:
+        """Return beta times each pair's logistic loss on the log odds ratio, and that ratio as a metric."""
         log_odds = _log_odds(chosen) - _log_odds(rejected)
         return self.beta * softplus(-log_odds), {"log_odds": log_odds}
 
 
 def _log_odds(answers: Answers) -> Tensor:
-    mean_logp = (answers.logp / answers.length).clamp(max=-1e-6)  # a certain answer has infinite odds
+    mean_logp = (answers.logp / answers.length).clamp(max=-1e-6)  # a probability of 1 has infinite odds
     return mean_logp - torch.log(-torch.expm1(mean_logp))

@@ -16,7 +16,7 @@ from preftune.objectives.term import NonNegative, PackLoss, Term, builtin, rows_
 
 @builtin("reward_model")
 class RewardModel(Term):
-    """A ranked list counts as one example, which its ordered pairs share."""
+    """The Bradley-Terry loss for a reward model. A ranked list counts as one example, averaged over its pairs."""
 
     accepts = ("pair", "ranked")
     needs_reference = False
@@ -26,14 +26,18 @@ class RewardModel(Term):
     center: NonNegative = 0.0
 
     def needs(self) -> Needs:
+        """Ask the scorer for the reward head's scores, and for no reference."""
         return Needs(reference=False, reward_head=True)
 
     def objection(self, profile: DataProfile) -> str | None:
+        """Return why the data does not suit, or None. A `margin` that is not a number is refused too."""
         if profile.counts.get("bad_margin"):
             return f"needs a number in `margin`, and some rows have something else ({rows_with(profile, 'bad_margin')})"
         return super().objection(profile)
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Return a function that computes a pack's share of the mean loss, with margins and the `center` penalty."""
+
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:
             pairing, rewards = Pairing.of(scores.examples), scores.logps
             chosen, rejected = rewards[indices(pairing.chosen, rewards)], rewards[indices(pairing.rejected, rewards)]

@@ -20,7 +20,7 @@ Measure = Literal["preferences", "loss", "scores"]
 
 # One pack's share of the batch's loss: the shares of any split add up to the whole. Metrics go to the totals.
 PackLoss = Callable[[Scores, Totals], Tensor]
-# From a global batch and `data.max_tokens` to the examples to score first. The limit never changes how many.
+# Returns the examples to score before a global batch. `data.max_tokens` may shorten them, but not change their number.
 Probe = Callable[[Sequence[Example], int | None], list[Example]]
 
 KINDS: dict[Trait, str] = {
@@ -33,9 +33,9 @@ KINDS: dict[Trait, str] = {
 
 
 class Term(Section):
-    """One entry of the `objective` config. Its fields are its parameters.
+    """One entry of the `objective` config: a loss whose fields are its parameters.
 
-    Messages from `objection`, `settings_objection` and `warnings` follow the entry's name.
+    Messages from `objection`, `settings_objection` and `warnings` are written to follow the entry's name.
     """
 
     model_config = ConfigDict(defer_build=True, frozen=False)  # a user's own class may keep state
@@ -53,14 +53,15 @@ class Term(Section):
     default_lrs: ClassVar[tuple[float, float]] = 5e-7, 5e-6  # AdamW's for a 7B model: all weights, and LoRA
 
     def needs(self) -> Needs:
+        """Return the outputs that this term needs from the scorer."""
         return Needs(reference=self.needs_reference)
 
     def idle(self) -> dict[str, str]:
-        """The parameters that the others leave without effect, each with the reason."""
+        """Return the parameters that have no effect given the other settings, each with the reason."""
         return {}
 
     def objection(self, profile: DataProfile) -> str | None:
-        """Why the data does not suit, if it does not."""
+        """Return why the data does not suit this term, or None if it does."""
         for kind, plural in KINDS.items():
             if profile.counts.get(kind) and kind not in self.accepts:
                 wanted = " or ".join(KINDS[accepted] for accepted in self.accepts)
@@ -70,29 +71,37 @@ class Term(Section):
         return None
 
     def settings_objection(self, *, batch_size: int, reference_from_data: bool) -> str | None:
-        """Why the run's settings do not suit, if they do not, and what would."""
+        """Return why the run's settings do not suit this term and what to change, or None if they do."""
         return None
 
     def warnings(self, profile: DataProfile) -> list[str]:
+        """Return warnings about data that this term accepts but may not use as the user expects."""
         return []
 
     def probe(self) -> Probe | None:
-        """What to score without gradient before each batch. Entries with the same probe share its scores."""
+        """Return a function that picks examples to score without gradient before each batch, or None.
+
+        Entries with the same probe share its scores.
+        """
         return None
 
     @abstractmethod
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
-        """As `Objective.begin`, without the metrics `loss` and `tokens`."""
+        """Return a function that computes one pack's share of this term's loss over `batch`.
+
+        It is like `Objective.begin`, but does not record the metrics `loss` and `tokens`.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values that a checkpoint should keep."""
+        """Return the JSON values that a checkpoint should keep."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
+        """Restore the state that `state_dict` returned."""
 
 
 def rows_with(profile: DataProfile, trait: Trait) -> str:
+    """Return text for a message: how many rows have `trait`, and where the first is."""
     first = profile.first.get(trait)
     return f"{profile.counts[trait]:,} of {profile.size:,} rows" + (f"; first: {first}" if first else "")
 
@@ -103,7 +112,7 @@ T = TypeVar("T", bound=type[Term])
 
 
 def builtin(*names: str) -> Callable[[T], T]:
-    """Make a class available as `objective.name`."""
+    """Return a decorator that registers a class under these values of `objective.name`."""
 
     def register(term: T) -> T:
         BUILTINS.update(dict.fromkeys(names, term))

@@ -19,7 +19,10 @@ _WIDTH_OF_7B, _MOST_SCALED = 4096, 10
 
 @dataclass(frozen=True)
 class Traits:
-    """An answer's reward is `beta` times the change in its log-probability, in all or per token."""
+    """The facts about an objective that evaluation, advice and default settings depend on.
+
+    An answer's reward is `beta` times the change in its log-probability, summed or, with `per_token`, averaged.
+    """
 
     beta: float = 0.1
     per_token: bool = False
@@ -31,7 +34,7 @@ class Traits:
 
     @classmethod
     def of(cls, spec: Any, uses_reference: bool = True) -> Traits:
-        """A weighted sum has the traits of its first entry that logs rewards."""
+        """Build the traits of a resolved `objective` config. A weighted sum uses its first entry that logs rewards."""
         entries = {"objective": spec}
         if isinstance(spec, list):
             entries = {f"objective.{number}": entry for number, entry in enumerate(spec)}
@@ -54,10 +57,17 @@ class Traits:
         )
 
     def default_lr(self, width: int, *, lora: bool) -> float:
-        return float(f"{self.default_lrs[lora] * min(_WIDTH_OF_7B / width, _MOST_SCALED):.2g}")
+        """Return the default learning rate, scaled from a 7B model's to a model whose hidden size is `width`."""
+        full_lr, lora_lr = self.default_lrs
+        lr = lora_lr if lora else full_lr
+        return float(f"{lr * min(_WIDTH_OF_7B / width, _MOST_SCALED):.2g}")
 
     def advice(self, *options: str) -> str:
-        """One sentence of the options that apply. `{beta}` stands for that parameter's key, and needs it to exist."""
+        """Join the options that apply into one sentence of advice.
+
+        A placeholder such as `{beta}` becomes that parameter's config key. An option is dropped if there is no such
+        key.
+        """
         usable = []
         for option in options:
             with suppress(KeyError):

@@ -47,10 +47,13 @@ class Unpaired(Term):
         return self
 
     def reward(self, answers: Answers) -> Tensor:
-        """The implicit reward, which the `rewards/*` metrics report."""
+        """Return each answer's implicit reward, which the `rewards/*` metrics report."""
         return self.beta * (answers.logratio if self.needs_reference else answers.logp)
 
     def warnings(self, profile: DataProfile) -> list[str]:
+        """Return a warning if the weighted classes are out of balance, or a weight is set for a class that is
+        absent.
+        """
         pairs = profile.counts.get("pair", 0)
         good, bad = profile.counts.get("desirable", 0) + pairs, profile.counts.get("undesirable", 0) + pairs
         if not (good and bad):
@@ -71,9 +74,10 @@ class Unpaired(Term):
 
     @abstractmethod
     def _answer_losses(self, batch: Sequence[Example], probed: Scores | None) -> Callable[[Answers, Tensor], Losses]:
-        """The loss of each answer given its label, once the batch's statistics are fixed."""
+        """Return a function that computes each answer's loss from its label, with the batch's statistics fixed."""
 
     def begin(self, batch: Sequence[Example], probed: Scores | None) -> PackLoss:
+        """Return a function that computes a pack's share of the batch's mean loss, weighted by class."""
         answer_losses, count = self._answer_losses(batch, probed), len(all_answers(batch))
 
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:
@@ -103,7 +107,7 @@ class UnpairedObjective(Unpaired):
 
     @abstractmethod
     def loss(self, answers: Answers, desirable: Tensor) -> Losses:
-        """One loss for each answer, or that and a dict of metrics with one value for each answer."""
+        """Return one loss for each answer, or a tuple of that and a dict of metrics with one value for each answer."""
 
     def _answer_losses(self, batch: Sequence[Example], probed: Scores | None) -> Callable[[Answers, Tensor], Losses]:
         return self.loss
@@ -115,23 +119,29 @@ def _prospect_loss(gain: Tensor, desirable: Tensor) -> Tensor:
 
 @builtin("apo_zero_unpaired")
 class ApoZeroUnpaired(UnpairedObjective):
+    """The unpaired APO-zero loss, which is KTO without the KL baseline."""
+
     def loss(self, answers: Answers, desirable: Tensor) -> Losses:
+        """Return a loss for each answer that raises a desirable one's reward and lowers an undesirable one's."""
         return _prospect_loss(self.reward(answers), desirable)
 
 
 def _with_previous(batch: Sequence[Example]) -> list[tuple[Example, Example, Answer]]:
-    """For each answer of the batch: its example, and the example and answer before it, in a ring."""
+    """Return, for each answer: its example, the previous answer's example, and that answer.
+
+    The first wraps to the last.
+    """
     ring = [(example, answer) for example in batch for answer in example.answers]
-    return [(ring[place][0], *ring[place - 1]) for place in range(len(ring))] if len(ring) > 1 else []
+    return [(ring[index][0], *ring[index - 1]) for index in range(len(ring))] if len(ring) > 1 else []
 
 
 def mismatched(batch: Sequence[Example], max_tokens: int | None) -> list[Example]:
-    """Each prompt with the answer before its own, cut to fit."""
+    """Return each prompt paired with the previous answer in the batch, cut to `max_tokens`, for KTO's KL estimate."""
     probes = []
     for example, _, answer in _with_previous(batch):
-        room = None if max_tokens is None else max(max_tokens - len(example.prompt), 1)
-        scored = None if answer.scored is None else answer.scored[:room]
-        stranger = Answer(answer.tokens[:room], scored=scored, branches=answer.branches)
+        budget = None if max_tokens is None else max(max_tokens - len(example.prompt), 1)
+        scored = None if answer.scored is None else answer.scored[:budget]
+        stranger = Answer(answer.tokens[:budget], scored=scored, branches=answer.branches)
         if not stranger.length:  # the cut took every scored token, and an answer must have one
             stranger = replace(stranger, scored=np.arange(len(stranger.tokens)) == len(stranger.tokens) - 1)
         probes.append(replace(example, answers=(stranger,), weight=1.0))
@@ -140,6 +150,8 @@ def mismatched(batch: Sequence[Example], max_tokens: int | None) -> list[Example
 
 @builtin("kto")
 class Kto(Unpaired):
+    """The KTO loss, which compares each reward with a KL baseline estimated from mismatched prompts and answers."""
+
     default_shuffle = "examples"
 
     _mismatches: int = PrivateAttr(0)
@@ -147,9 +159,11 @@ class Kto(Unpaired):
     _warned: bool = PrivateAttr(False)
 
     def probe(self) -> Probe | None:
+        """Return the probe that pairs each prompt with another example's answer."""
         return mismatched
 
     def settings_objection(self, *, batch_size: int, reference_from_data: bool) -> str | None:
+        """Return why the KL cannot be estimated, or None: a batch of one, or a reference from the data."""
         if batch_size == 1:
             return (
                 "estimates its KL from the batch's other examples, so train.batch_size=1 cannot work. Raise "
@@ -169,7 +183,7 @@ class Kto(Unpaired):
         assert probed is not None
         assert probed.ref_logps is not None
         estimate = float((probed.logps - probed.ref_logps).mean())
-        kl = max(estimate, 0.0)  # in this order a NaN stays one
+        kl = max(estimate, 0.0)  # in this argument order, `max` keeps a NaN
         same_prompt = sum(np.array_equal(example.prompt, other.prompt) for example, other, _ in ring)
         kept = all_answers(probed.examples)
         cut = sum(len(part.tokens) < len(whole.tokens) for part, (*_, whole) in zip(kept, ring, strict=True))
@@ -196,7 +210,7 @@ class Kto(Unpaired):
     def _watch_neighbours(self, same_prompt: int, mismatches: int) -> None:
         self._same_prompt += same_prompt
         self._mismatches += mismatches
-        # A quarter of all so far, and one more so that one chance meeting in a small batch is let pass.
+        # Warn at a quarter of all so far, plus one so that a single coincidence in a small batch is ignored.
         if self._same_prompt >= self._mismatches / 4 + 1 and not self._warned:
             self._warned = True
             log.warning(
