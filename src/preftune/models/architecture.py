@@ -22,7 +22,10 @@ GROUPED_WIDTH = 8  # grouped products take multiples of it
 
 
 def auto_class(config: Any, text_only: bool = False) -> Any:
-    """The Auto class that gives a checkpoint its own class. For some, AutoModelForCausalLM gives the decoder alone."""
+    """Return the Auto class that loads a checkpoint as the class it was saved from.
+
+    For some multimodal checkpoints, AutoModelForCausalLM loads only the decoder. `text_only` asks for that.
+    """
     whole, text = (model_class(config, auto) for auto in (AutoModelForImageTextToText, AutoModelForCausalLM))
     if whole is None or (text is not None and (text_only or text.__name__ in (config.architectures or ()))):
         return AutoModelForCausalLM
@@ -30,32 +33,38 @@ def auto_class(config: Any, text_only: bool = False) -> Any:
 
 
 def is_causal_lm(config: Any, trust_remote_code: bool) -> bool:
+    """Return whether the config describes a causal language model that can be loaded."""
     auto = auto_class(config)
     remote = trust_remote_code and auto.__name__ in (getattr(config, "auto_map", None) or {})
     return not config.is_encoder_decoder and (remote or model_class(config, auto) is not None)
 
 
 def stores_classifier(config: Any) -> bool:
+    """Return whether the checkpoint was saved from a sequence classifier."""
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
 def is_classifier(model: Any) -> bool:
-    """Whether it is a decoder with a `score` head, which rates a sequence at its last token."""
+    """Return whether the model is a decoder with a `score` head, which rates a sequence at its last token."""
     model = unwrapped(model)
     return type(model).__name__.endswith("ForSequenceClassification") and hasattr(model, "score")
 
 
 def output_layer(model: Any) -> Any:
+    """Return the model's last layer: a classifier's `score` head, or else the language-model head."""
     return unwrapped(model).score if is_classifier(model) else model.get_output_embeddings()
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model inside a PEFT one. Its layers hold the adapters."""
+    """Return the transformers model inside a PEFT model, or any other model unchanged.
+
+    Its layers keep their adapters.
+    """
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def decoder(model: Any) -> nn.Module:
-    """The part that turns token ids into the head's input."""
+    """Return the module that turns token ids into the head's input."""
     model = unwrapped(model)
     if model.base_model is not model:
         return model.base_model
@@ -66,7 +75,7 @@ def decoder(model: Any) -> nn.Module:
 
 
 def language_model(model: Any) -> Any:
-    """Of a multimodal model, the part that the text config describes. A text model is all of it."""
+    """Return the part of a multimodal model that its text config describes, or the whole of a text model."""
     model = unwrapped(model)
     text = type(model.config.get_text_config())
     return next(
@@ -75,7 +84,7 @@ def language_model(model: Any) -> Any:
 
 
 def towers(model: Any) -> list[nn.Module]:
-    """The parts that text never reaches: encoders of images or sound, and their projectors."""
+    """Return the modules that text never passes through: image and audio encoders, and their projectors."""
     model = unwrapped(model)
     text = language_model(model)
     if text is model:
@@ -101,7 +110,10 @@ def towers(model: Any) -> list[nn.Module]:
 
 
 def vision_parts(model: Any, which: str) -> list[nn.Module]:
-    """What `model.tune_vision` names. The projector lies beside the encoder or, in Qwen's models, at its end."""
+    """Return the modules that a value of `model.tune_vision` selects.
+
+    The projector is a sibling of the vision encoder or, in Qwen's models, its last part.
+    """
     names = {module: name for name, module in unwrapped(model).named_modules()}
     seeing = [tower for tower in towers(model) if "audio" not in names[tower] and which != "none"]
     if which == "all":
@@ -111,20 +123,20 @@ def vision_parts(model: Any, which: str) -> list[nn.Module]:
 
 
 def two_way_layers(config: Any) -> Literal["all", "sliding"] | None:
-    """The layers in which an image's tokens see each other both ways. The self-check says whether that is all."""
+    """Return which layers attend in both directions among an image's tokens, or None. The self-check verifies this."""
     if getattr(config.get_text_config(), "use_bidirectional_attention", None) == "vision":
         return "sliding"
     return "all" if config.model_type == "gemma3" else None
 
 
 def text_modules(model: Any) -> dict[str, nn.Module]:
-    """All modules outside the towers, by name."""
+    """Return all modules outside the image and audio towers, by name."""
     in_towers = {part for tower in towers(model) for part in tower.modules()}
     return {name: module for name, module in model.named_modules() if module not in in_towers}
 
 
 def stacked_experts(model: Any) -> dict[str, nn.Module]:
-    """The modules that hold all of a layer's experts in weights of three dimensions, by name."""
+    """Return, by name, the modules that hold all of a layer's experts in 3-D weights."""
     return {
         name: module
         for name, module in text_modules(model).items()
@@ -133,7 +145,7 @@ def stacked_experts(model: Any) -> dict[str, nn.Module]:
 
 
 def is_grouped(experts: nn.Module) -> bool:
-    """Whether it is behind transformers' interface for experts, at widths that grouped products take."""
+    """Return whether the experts use transformers' expert interface, with weights that suit grouped matmuls."""
     stacks = (weight for weight in experts.parameters(recurse=False) if weight.ndim == 3)
     return hasattr(experts, "has_gate") and all(
         weight.is_floating_point() and weight.element_size() > 1 and size % GROUPED_WIDTH == 0
@@ -143,11 +155,12 @@ def is_grouped(experts: nn.Module) -> bool:
 
 
 def module_lists(model: Any) -> list[nn.ModuleList | nn.Sequential]:
+    """Return every `ModuleList` and `Sequential` outside the image and audio towers."""
     return [module for module in text_modules(model).values() if isinstance(module, nn.ModuleList | nn.Sequential)]
 
 
 def blocks(model: Any) -> nn.ModuleList | nn.Sequential:
-    """The decoder's list of blocks: as long as the config says or, where it does not say, the largest."""
+    """Return the decoder's list of blocks: the largest list whose length matches the config, or else the largest."""
     lists = module_lists(model)
     if not lists:
         raise InputError(
@@ -159,7 +172,7 @@ def blocks(model: Any) -> nn.ModuleList | nn.Sequential:
 
 
 def head(model: Any) -> tuple[nn.Module, float, float | None]:
-    """The output layer, with the scale and the soft cap that the config gives its logits."""
+    """Return the output layer, with the scale and the soft cap that the config gives its logits."""
     config, module = model.config.get_text_config(), model.get_output_embeddings()
     if module is None:
         raise NotImplementedError("it names no output embedding")
@@ -168,27 +181,31 @@ def head(model: Any) -> tuple[nn.Module, float, float | None]:
 
 
 def stateful_layers(config: Any) -> list[str]:
-    """The kinds of layer in this model that mix tokens by other means than attention."""
+    """Return the model's layer types that mix tokens by other means than attention."""
     return sorted(set(getattr(config.get_text_config(), "layer_types", None) or ()) - _TOKENWISE_LAYERS)
 
 
 def unshared_layers(config: Any) -> list[str]:
-    """Those that are not known to read a tree. A short probe would miss, say, an index of the nearest keys."""
+    """Return the stateful layer types that are not known to work with shared prefixes.
+
+    They are judged by name, because a short self-check would miss a layer that, say, attends to the nearest keys only.
+    """
     return [kind for kind in stateful_layers(config) if kind not in _STATEFUL_LAYERS]
 
 
 def reuses_keys(config: Any) -> bool:
-    """Whether later layers attend to the keys and values of earlier ones."""
+    """Return whether later layers attend to the keys and values of earlier ones."""
     return bool(getattr(config.get_text_config(), "num_kv_shared_layers", 0))
 
 
 def context_length(config: Any) -> int | None:
+    """Return the model's context length in tokens, or None if the config gives none."""
     lengths = (getattr(config.get_text_config(), key, None) for key in _CONTEXT_KEYS)
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
 
 
 def rope_switches(config: Any) -> list[tuple[int, bool]]:
-    """The lengths past which the position encoding changes, each with whether it goes on changing with the length."""
+    """Return each length beyond which RoPE's scaling changes, with whether it keeps changing as the length grows."""
     text, switches = config.get_text_config(), []
     rope = getattr(text, "rope_parameters", None) or {}
     for own in [rope, *(part for part in rope.values() if isinstance(part, dict))]:  # some are by kind of layer
@@ -200,13 +217,15 @@ def rope_switches(config: Any) -> list[tuple[int, bool]]:
 
 
 def layer_sizes(config: Any, key: str) -> set[int]:
-    """The values that a size has. Where layers differ in it, transformers refuses to give one for the model."""
+    """Return the values of the size `key` across layers. If layers differ, transformers gives none for the model."""
     text = config.get_text_config()
     layers = text.per_layer_config if getattr(text, "is_heterogeneous", False) else [text]
     return {value for layer in layers if isinstance(value := getattr(layer, key, None), int) and value}
 
 
 class Dimensions(NamedTuple):
+    """The sizes of a model that estimates of memory and compute need."""
+
     layers: int
     width: int
     query_width: int  # over all heads
@@ -217,7 +236,7 @@ class Dimensions(NamedTuple):
 
 
 def dimensions(config: Any) -> Dimensions:
-    """Where a config does not say, they are those of a usual transformer."""
+    """Return the model's dimensions, assuming those of a usual transformer where the config gives none."""
     text = config.get_text_config()
 
     def first(*keys: str, otherwise: int) -> int:
@@ -234,9 +253,10 @@ def dimensions(config: Any) -> Dimensions:
 
 
 def expert_count(config: Any) -> int:
-    """The most processes that every layer's experts divide among."""
+    """Return the greatest common divisor of the layers' expert counts: the most processes that can split them."""
     return math.gcd(*next(filter(None, (layer_sizes(config, key) for key in _EXPERT_KEYS)), ()))
 
 
 def has_experts(config: Any) -> bool:
+    """Return whether the model is a mixture of experts."""
     return any(getattr(config.get_text_config(), key, None) for key in _EXPERT_KEYS)

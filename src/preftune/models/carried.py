@@ -1,4 +1,4 @@
-"""What a checkpoint holds beside its model, and a result must hold too: extra weights and the processor's files."""
+"""Carries a checkpoint's extra weights and processor files over to the trained result."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _INDEX = "model.safetensors.index.json"
 
 
 def copy_processor_files(source: ModelSource, folder: Path, template: str | None) -> None:
-    """As files, since loading a processor needs libraries that text does not. `template` is the user's own."""
+    """Copy the processor's files to `folder`, with `template`, the user's own chat template, if there is one.
+
+    They are copied as files, since loading a processor needs libraries that text-only training does not.
+    """
     for filename in (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE):
         found = source.find_file(filename)
         if found and filename == _PROCESSOR_TEMPLATE and template is not None:
@@ -40,7 +43,7 @@ def copy_processor_files(source: ModelSource, folder: Path, template: str | None
 
 
 def keep_extra_weights(source: ModelSource, folder: Path) -> None:
-    """Note the checkpoint's tensor names, and copy the weights that its class does not load, as for MTP."""
+    """Save the checkpoint's tensor names in `folder`, with the weights that its class does not load, such as MTP's."""
     if source.base is None or source.text_only or source.rewards:
         return
     model = source.on_meta()
@@ -56,21 +59,23 @@ def keep_extra_weights(source: ModelSource, folder: Path) -> None:
 
 
 def name_tensors_as_kept(model: Any, kept: Path) -> None:
-    """Have a model that was not loaded from the checkpoint save under the checkpoint's names all the same."""
+    """Make a model save under the tensor names recorded in `kept`, though it was not loaded from that checkpoint."""
     if (kept / _NAMES).exists():
         set_conversions(model, conversions_for(json.loads((kept / _NAMES).read_text()), model))
 
 
 def add_extra_weights(kept: Path, folder: Path) -> None:
-    """As one more shard of the model in `folder`, since servers read only the files that its index names."""
+    """Add the extra weights in `kept` as another shard of the model in `folder`, since servers read only indexed
+    files.
+    """
     if not (kept / _EXTRA).exists():
         return
     shards = [*sorted(folder.glob("model*.safetensors")), Path(shutil.copy(kept / _EXTRA, folder))]
     sizes: dict[str, int] = {}
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         renamed = shard.rename(folder / f"model-{number:05}-of-{len(shards):05}.safetensors")
         sizes |= (own := tensor_bytes(renamed))
-        places |= dict.fromkeys(own, renamed.name)
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        weight_map |= dict.fromkeys(own, renamed.name)
+    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     (folder / _INDEX).write_text(json.dumps(index, indent=2))

@@ -13,6 +13,7 @@ from preftune.core.errors import InputError
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the device that `model.device` names, and make it current if it is a CUDA GPU."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kinds = [kind for kind, available in present.items() if available]
     kind, _, index = (kinds[0] if name == "auto" else name).partition(":")
@@ -31,24 +32,32 @@ def choose_device(name: str) -> torch.device:
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Return whether the device is a GPU with native bf16."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def available_memory(device: torch.device) -> float:
-    """Bytes that this process may use, with what it holds already. On a CPU, processes share memory and swap."""
+    """Return the bytes that this process may use, including what it holds.
+
+    On a CPU, local processes split RAM and swap.
+    """
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return (psutil.virtual_memory().total + psutil.swap_memory().total) / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def free_memory() -> None:
+    """Collect garbage, and release CUDA's cached memory."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
 def peak_memory(device: torch.device) -> int | None:
-    """Bytes: allocated on a GPU, else resident in this process. None where the system does not say."""
+    """Return the peak bytes allocated on a CUDA GPU, or else resident in this process.
+
+    On Windows the latter is None.
+    """
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hub, and the Hub's own reason where one cannot be had."""
+"""Finds a model's files in a folder or on the Hub, and explains why one cannot be downloaded."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from preftune.models.private.transformers import optional_file
 
 
 def find_file(name: str, filename: str, revision: str | None) -> Path | None:
-    """None for any reason: most files are optional, and offline only the cached ones count."""
+    """Return the local path of a model's file, downloading it if needed, or None if that fails for any reason.
+
+    Most files are optional, and offline only the cached ones count.
+    """
     try:
         found = optional_file(name, filename, revision)
     except (OSError, ValueError):
@@ -20,7 +23,7 @@ def find_file(name: str, filename: str, revision: str | None) -> Path | None:
 
 
 def why_unreachable(name: str, filename: str, revision: str | None) -> str | None:
-    """For a file that was not found: the obstacle and its fix, or None if there simply is no such file."""
+    """Return why a file could not be downloaded and how to fix that, or None if it simply does not exist."""
     if Path(name).is_dir():
         return None
     try:

@@ -1,4 +1,4 @@
-"""A source's weights into memory, ready to train or to score."""
+"""Loads a model's weights into memory, ready to train or to score."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from preftune.models.tied_adapters import tie_adapters
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Which model to load, and how to hold it."""
+    """A description of which model to load, and on which device and in which dtypes to hold it."""
 
     source: ModelSource
     lora: LoraConfig
@@ -37,35 +37,44 @@ class ModelSpec:
     # Whether it is held in the compute dtype, as the base of an adapter is. None: if it has an adapter.
     frozen_base: bool | None = field(default=None, kw_only=True)
 
-    for_merging: bool = field(default=False, kw_only=True)  # a quantised base is then widened again, once loaded
+    for_merging: bool = field(default=False, kw_only=True)  # dequantise a quantised base after loading it
 
     @property
     def adapted(self) -> bool:
+        """Return whether the model will have an adapter, new or loaded."""
         return self.source.trains_adapter(self.lora)
 
     @property
     def base_dtype(self) -> torch.dtype:
-        """In which the checkpoint loads. A reference takes the policy's, or equal weights would score differently."""
+        """Return the dtype to load the checkpoint in.
+
+        A reference uses the policy's, so that equal weights score equally.
+        """
         return self.precision.of_base(self.adapted if self.frozen_base is None else self.frozen_base)
 
     @property
     def stored_as_computed(self) -> bool:
-        """Whether a frozen copy in the compute dtype would lose nothing."""
+        """Return whether the checkpoint is stored in the compute dtype, so that a frozen copy in it loses nothing."""
         return self.source.stored_dtype == self.precision.compute
 
     @property
     def dequantizes(self) -> bool:
+        """Return whether a quantised checkpoint must be dequantised as it loads."""
         source = self.source
         stays = self.adapted or not self.trains
         return source.loaded is None and quantized.must_dequantize(source.config, adapted=stays, key=source.key)
 
     @property
     def has_residuals(self) -> bool:
-        """A caller's own model gets them even to be scored, since it must come back with all of its bits."""
+        """Return whether trained weights are held as bf16 plus a residual.
+
+        A caller's own model gets residuals even if it is only scored, since it must be returned with all of its bits.
+        """
         return self.precision.lean and (self.trains or self.source.loaded is not None)
 
 
 def load_model(spec: ModelSpec) -> Any:
+    """Load the model onto its device, with any adapter attached and its trainable weights in their training dtype."""
     model = spec.source.loaded
     if model is None:
         dtype = spec.base_dtype
@@ -93,7 +102,11 @@ def load_model(spec: ModelSpec) -> Any:
 
 
 def with_trainable_weights(base: Any, spec: ModelSpec) -> Any:
-    """Towers are frozen unless asked for. Even without a gradient, they would get optimiser state and weight decay."""
+    """Attach any adapter, freeze what should not train, and return the model.
+
+    Towers are frozen unless `model.tune_vision` names them. Even without a gradient, they would get optimiser state and
+    weight decay.
+    """
     model = attach_adapter(base, spec.source, spec.lora)
     tie_adapters(model)
     if spec.frozen_base and not spec.adapted and spec.source.loaded is None:
@@ -108,7 +121,7 @@ def with_trainable_weights(base: Any, spec: ModelSpec) -> Any:
 
 
 def blank_model(spec: ModelSpec, stored: Container[str]) -> Any:
-    """The model's structure, to be filled from a checkpoint that holds the weights named in `stored`."""
+    """Build the model with uninitialised weights, to be filled from a checkpoint that holds those named in `stored`."""
     model = spec.source.without_weights(spec.precision.trained)
     model.tie_weights()
     # A config may claim a tie that the starting weights did not have.
@@ -122,6 +135,7 @@ def blank_model(spec: ModelSpec, stored: Container[str]) -> Any:
 
 
 def read_generation_config(model: Any, source: ModelSource) -> None:
+    """Give the model its source's generation config, if there is one. A reward model gets none."""
     if source.rewards:
         return
     with suppress(OSError):  # not every model comes with one
@@ -157,7 +171,10 @@ def _load_base(spec: ModelSpec, dtype: torch.dtype) -> Any:
 
 @contextmanager
 def _unreported(quiet: bool) -> Iterator[None]:
-    """transformers would list a new reward head, and the head that it replaces, as faults."""
+    """Silence transformers' warnings if `quiet`.
+
+    It would report a new reward head, and the one it replaces, as faults.
+    """
     verbosity = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity(transformers_logging.ERROR if quiet else verbosity)
     try:
@@ -167,6 +184,7 @@ def _unreported(quiet: bool) -> Iterator[None]:
 
 
 def check_trainable(spec: ModelSpec) -> None:
+    """Raise `InputError` if the model cannot be trained with these settings, and log any caveats."""
     source, lora = spec.source, spec.lora
     if generation := getattr(source.loaded, "generation_config", None):
         with explained("model: its generation_config could not be saved", "Set do_sample=True, or unset the rest."):
@@ -208,7 +226,7 @@ def check_trainable(spec: ModelSpec) -> None:
 
 
 def mention_limits(source: ModelSource) -> None:
-    """Say where this architecture is not trained as its users may assume."""
+    """Log how training this architecture differs from what its users may assume."""
     config = source.config.get_text_config()
     if architecture.has_experts(config):
         log.info(

@@ -18,6 +18,7 @@ from preftune.models.source import ModelSource, explained
 
 
 def check_lora(source: ModelSource, lora: LoraConfig) -> None:
+    """Raise `InputError` if the `lora` settings conflict with the model, or with each other."""
     if source.has_adapter and lora.rank is not None:
         raise InputError(
             "The model is already an adapter, which trains on with its own rank: remove lora.rank. "
@@ -34,12 +35,13 @@ def check_lora(source: ModelSource, lora: LoraConfig) -> None:
 
 
 def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
+    """Return the model wrapped with its stored adapter or a new one, or unchanged if there is neither."""
     if lora.rank is None and source.adapter is None:
         return model
     import peft  # slow to import, and full tuning has no use for it
 
     with warnings.catch_warnings():
-        # peft corrects the first itself. The second is about merging, before which we untie.
+        # peft corrects `fan_in_fan_out` itself. The warning on ties is about merging, and we untie before that.
         warnings.filterwarnings("ignore", message=".*(fan_in_fan_out|tie_word_embeddings).*")
         if source.adapter is not None:
             with explained(f"{source.key}: cannot load the adapter {source.adapter}"):
@@ -79,7 +81,7 @@ def attach_adapter(model: Any, source: ModelSource, lora: LoraConfig) -> Any:
 
 
 def _with_new_head(model: Any, folder: str) -> Any:
-    """A language model's adapter on a reward model, whose new head trains with it."""
+    """Load a language model's adapter onto a reward model, whose new head trains with it."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(folder)
@@ -94,7 +96,7 @@ def _with_new_head(model: Any, folder: str) -> Any:
 
 @contextmanager
 def adapter_dropout(model: Any) -> Iterator[None]:
-    """Training mode for the layers of an adapter that has dropout. The model's own dropout stays off."""
+    """Turn on the adapter's dropout inside this context. The model's own dropout stays off."""
     settings = (item for config in getattr(model, "peft_config", {}).values() for item in vars(config).items())
     drops = any(value for key, value in settings if key.endswith("dropout"))
     layers = [layer for layer in model.modules() if hasattr(layer, "base_layer")] if drops else []
@@ -110,7 +112,7 @@ def adapter_dropout(model: Any) -> Iterator[None]:
 
 
 def merge_adapter(adapted: Any) -> Any:
-    """The plain model. What an adapter does to one end of a tied pair must not reach the other."""
+    """Merge the adapter, and return the plain model. A tied embedding and head are untied if it changes only one."""
     model = adapted.get_base_model()
     table, head = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = getattr(model.config, "tie_word_embeddings", False) and head is not None

@@ -17,7 +17,10 @@ _PLAIN_NAME = re.compile(r"[\w.-]+")
 
 
 def target_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
-    """Whole names. Every target must match: peft passes over a misspelt one when another matches."""
+    """Return the full names of the layers that `lora.targets` selects.
+
+    Every target must match, since peft ignores a misspelt one when another matches.
+    """
     wanted = [lora.targets] if isinstance(lora.targets, str) else lora.targets
     layers = {name: module for name, module in architecture.text_modules(model).items() if hasattr(module, "weight")}
     targets: set[str] = set()
@@ -32,7 +35,7 @@ def target_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
 
 
 def whole_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
-    """The whole names of what `lora.also_train` names."""
+    """Return the full names of the layers that `lora.also_train` selects."""
     modules = {
         name: module
         for name, module in architecture.text_modules(model).items()
@@ -56,12 +59,13 @@ def whole_modules(model: nn.Module, lora: LoraConfig) -> list[str]:
 
 
 def vision_names(model: nn.Module, which: str) -> list[str]:
+    """Return the names of the modules that a value of `model.tune_vision` selects."""
     parts = architecture.vision_parts(model, which)
     return [name for name, module in model.named_modules() if module in parts]
 
 
 def vision_targets(model: nn.Module, which: str) -> tuple[list[str], list[str]]:
-    """The linear layers that `model.tune_vision` adapts, and the parts that have none and so are trained whole."""
+    """Return the linear layers that `model.tune_vision` adapts, and the parts that have none and so train in full."""
     inside = {
         part: [
             name for name, layer in model.get_submodule(part).named_modules(prefix=part) if isinstance(layer, nn.Linear)
@@ -72,6 +76,7 @@ def vision_targets(model: nn.Module, which: str) -> tuple[list[str], list[str]]:
 
 
 def target_parameters(model: nn.Module, lora: LoraConfig) -> list[str]:
+    """Return the names of the stacked expert weights to adapt, if `lora.experts` is on."""
     if not lora.experts:
         return []
     if not (stacks := _expert_stacks(model)):
@@ -83,7 +88,10 @@ def target_parameters(model: nn.Module, lora: LoraConfig) -> list[str]:
 
 
 def shortened(names: Collection[str], model: nn.Module) -> list[str]:
-    """The shortest endings that name nothing else. peft takes `down_proj` to mean the experts' stack too."""
+    """Return the shortest suffixes by which peft matches `names` and nothing else in the model.
+
+    peft takes `down_proj` to mean the stacked experts' weight too.
+    """
     others = {name for name, _ in model.named_modules()} | set(_expert_stacks(model))
     others |= {
         name.replace("gate_up_proj", part) for name in others.difference(names) for part in ("gate_proj", "up_proj")
@@ -92,6 +100,10 @@ def shortened(names: Collection[str], model: nn.Module) -> list[str]:
 
 
 def unique_endings(names: Collection[str], others: Collection[str]) -> list[str]:
+    """Return, for each name, its shortest dotted suffix that no name in `others` ends with.
+
+    The result is deduplicated.
+    """
     taken = {ending for other in others for ending in _endings(other)}
     return sorted({next((ending for ending in _endings(name) if ending not in taken), name) for name in names})
 
@@ -120,7 +132,7 @@ def _matching(target: str, names: Collection[str], key: str = "lora.targets") ->
 
 
 def _usual_targets(model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:
-    """Linear layers, but for the head, routers that return more than a product, and what peft refuses."""
+    """Return the linear layers, except the head, routers (which return more than a matmul), and those peft refuses."""
     head = architecture.output_layer(model)
     return [
         name
@@ -133,7 +145,9 @@ def _usual_targets(model: nn.Module, layers: dict[str, nn.Module]) -> list[str]:
 
 
 def _in_fused_scan(model: nn.Module, name: str) -> bool:
-    """Mamba's fused kernel reads this weight and would miss an adapter, so peft refuses it in some families."""
+    """Return whether peft refuses this layer, because Mamba's fused kernel reads its weight and would skip an
+    adapter.
+    """
     owner, _, leaf = name.rpartition(".")
     if leaf != "out_proj" or not hasattr(model.get_submodule(owner), "A_log"):
         return False

@@ -1,4 +1,4 @@
-"""A model without its weights, to be split first and filled after, so that no process holds it whole."""
+"""Builds a model without weights, to be sharded first and filled afterwards, so that no process holds all of it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 class MetaModel:
-    """`model` has real buffers, and parameters on the meta device with the dtypes that `load_model` gives."""
+    """A model without weights, and the means to fill its shards from the checkpoint.
+
+    `model` has real buffers, and parameters on the meta device with the dtypes that `load_model` gives.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self._source = source = spec.source
@@ -65,14 +68,14 @@ class MetaModel:
         for name, _ in self._new_dora.values():
             del self._adapter[name]
         first_name = {weight: name for name, weight in weights.items()}
-        # A new adapter's whole modules were copied from blank ones. By the original's name: the copies' names.
+        # A new adapter's `modules_to_save` were copied from blank weights. Map each original's name to its copies'.
         self._copies: dict[str, list[str]] = {}
         for wrapper in self.model.modules() if spec.lora.rank else ():
             for whole in wrapper.modules_to_save.values() if hasattr(wrapper, "original_module") else ():
                 for original, copied in zip(wrapper.original_module.parameters(), whole.parameters(), strict=True):
                     self._copies.setdefault(first_name[original], []).append(first_name[copied])
                     del self._adapter[first_name[copied]]
-        # Each parameter's name however the model is split: a tied head has the embedding's.
+        # One name for each parameter, however the model is split: a tied head has the embedding's.
         self.names = {name: first_name[weight] for name, weight in self.model.named_parameters(remove_duplicate=False)}
         on_meta = {weight: _on_meta(weight, spec.precision.of_weight(weight)) for weight in weights.values()}
         for module in self.model.modules():
@@ -81,7 +84,7 @@ class MetaModel:
 
     @torch.no_grad()
     def fill(self, model: nn.Module, device_of: Callable[[nn.Parameter], torch.device]) -> None:
-        """Give a split copy of `self.model` this process's part of each weight."""
+        """Load this process's part of each weight into `model`, a sharded copy of `self.model`."""
         weights = {self.names[name]: weight for name, weight in model.named_parameters()}
         for weight in weights.values():
             real = nn.Parameter(torch.empty_like(weight, device=device_of(weight)), weight.requires_grad)
@@ -120,7 +123,7 @@ class MetaModel:
 
 
 def _dora_lengths(model: Any) -> dict[str, tuple[str, int]]:
-    """A new DoRA starts from the lengths of its base's rows. By base weight: their name, and the dimension to sum."""
+    """Map each base weight's name to its DoRA magnitude's name and the dimension of the norm that initialises it."""
     names = {weight: name for name, weight in model.named_parameters()}
     return {
         names[layer.base_layer.weight]: (
@@ -159,13 +162,13 @@ def _blank(source: ModelSource, dtype: torch.dtype, seed: int) -> tuple[Any, Rea
 
 
 def _stored_apart(stored: StoredWeights, ties: Mapping[str, str]) -> bool:
-    """transformers leaves weights untied, whatever the config says, where the files hold different ones."""
+    """Return whether the files hold different values for tied weights, which transformers then leaves untied."""
     pairs = ([tensor for _, tensor in stored.read(tie)] for tie in ties.items())
     return any(len(pair) == 2 and not torch.equal(*pair) for pair in pairs)
 
 
 def _blank_copy(spec: ModelSpec) -> tuple[Any, Reader]:
-    """The caller's own model is read and never changed."""
+    """Return a blank copy of the caller's own model, and a reader of its weights. The original is never changed."""
     loaded = spec.source.loaded
 
     def blank(weight: nn.Parameter) -> nn.Parameter:

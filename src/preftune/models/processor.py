@@ -32,7 +32,7 @@ def _bounds_pixels(images: Any) -> bool:
 
 
 def find_processor(source: ModelSource, tokenizer: Any, settings: dict[str, Any]) -> ImageProcessor | None:
-    """None for a model that reads no images. Nothing is loaded until a row has one."""
+    """Return the model's image processor, or None if it reads no images. Nothing is loaded until a row has an image."""
     if getattr(source.config, "image_token_id", None) is not None and not source.text_only:
         if source.loaded_processor is not None:
             return ImageProcessor(source, tokenizer, settings, None)
@@ -46,18 +46,26 @@ def find_processor(source: ModelSource, tokenizer: Any, settings: dict[str, Any]
 
 
 class ImageProcessor:
+    """A lazily loaded wrapper of a multimodal model's processor, with the overrides of `data.processor`."""
+
     def __init__(
-        self, source: ModelSource, tokenizer: Any, settings: dict[str, Any], place: tuple[str, str | None] | None
+        self, source: ModelSource, tokenizer: Any, settings: dict[str, Any], location: tuple[str, str | None] | None
     ) -> None:
-        """`settings` replace the image processor's own. Without a `place`, the caller has loaded the processor."""
-        self._source, self._tokenizer, self._settings, self._place = source, tokenizer, settings, place
-        self.token = int(source.config.image_token_id)  # whose places the tower's output takes
+        """Record where to load the processor from.
+
+        `location` is a folder or hub name with a revision, or None if the caller has loaded the processor. `settings`
+        override the image processor's own.
+        """
+        self._source, self._tokenizer, self._settings, self._location = source, tokenizer, settings, location
+        self.token = int(source.config.image_token_id)  # the token that the tower's output replaces
         self._expansions: dict[tuple[int, int], str] = {}
 
     @cached_property
     def digest(self) -> str:
-        """From the files, since a loaded processor gains defaults with each transformers release."""
-        if self._place is None:
+        """Return a hash of the settings as stored, since a loaded processor gains defaults with each transformers
+        release.
+        """
+        if self._location is None:
             stored = self._source.loaded_processor.image_processor.to_dict()
         else:
             whole, alone = (self._read(file) for file in _FILES)
@@ -67,22 +75,24 @@ class ImageProcessor:
 
     @property
     def cache_key(self) -> list[Any]:
-        """With what else decides an image's tokens."""
-        if self._place is None:
+        """Return `digest`, with everything else that decides an image's tokens."""
+        if self._location is None:
             return [self.digest, self._source.loaded_processor.chat_template]
-        files = (find_file(self._place[0], name, self._place[1]) for name in (_FILES[0], "chat_template.json"))
+        files = (find_file(self._location[0], name, self._location[1]) for name in (_FILES[0], "chat_template.json"))
         return [self.digest, *(file and file_digest(file) for file in files)]
 
     def _read(self, filename: str) -> dict[str, Any]:
-        assert self._place is not None
-        file = find_file(self._place[0], filename, self._place[1])
+        assert self._location is not None
+        file = find_file(self._location[0], filename, self._location[1])
         with explained(f"{self._source.key}: cannot read {file}"):
             return dict(json.loads(file.read_bytes())) if file else {}
 
     @cached_property
     def _processor(self) -> Any:
         pillow()
-        processor = copy.deepcopy(self._source.loaded_processor) if self._place is None else self._load(*self._place)
+        processor = (
+            copy.deepcopy(self._source.loaded_processor) if self._location is None else self._load(*self._location)
+        )
         images = processor.image_processor
         for key in self._settings.keys() - (known := images.to_dict()).keys():
             if not hasattr(images, key) and not (key in _PIXEL_BOUNDS and _bounds_pixels(images)):
@@ -92,7 +102,10 @@ class ImageProcessor:
         return processor
 
     def _changed(self, stored: dict[str, Any], images: Any) -> dict[str, Any]:
-        """Qwen's processors have two spellings of their bounds, and `max_pixels` beats `size`. Both must agree."""
+        """Return `stored` with the overrides applied.
+
+        Qwen's processors spell their pixel bounds in two ways, and `max_pixels` overrides `size`, so both are updated.
+        """
         changed = stored | self._settings
         if _bounds_pixels(images) and not self._settings.keys().isdisjoint(("size", *_PIXEL_BOUNDS)):
             size = dict(self._settings.get("size") or images.to_dict()["size"])
@@ -101,7 +114,10 @@ class ImageProcessor:
         return changed
 
     def _load(self, name: str, revision: str | None) -> Any:
-        """Without its parts for video, which need torchvision. Pillow's resizing is the same on every machine."""
+        """Load the processor without its video parts, which need torchvision.
+
+        It uses Pillow, which resizes alike everywhere.
+        """
         named = next(filter(None, (self._read(file).get("processor_class") for file in _FILES)), "")
         with explained(f"{self._source.key}: cannot load the processor of {name}", "Pass it as tokenizer=."):
             own = getattr(transformers, named, None) or transformers.PROCESSOR_MAPPING[type(self._source.config)]
@@ -118,32 +134,36 @@ class ImageProcessor:
 
     @property
     def placeholder(self) -> str:
-        """What the chat template writes for an image."""
+        """Return the text that the chat template writes for an image."""
         return str(self._processor.image_token)
 
     @property
     def chat_template(self) -> Any:
+        """Return the processor's chat template."""
         return self._processor.chat_template
 
     @cached_property
     def token_text(self) -> str:
+        """Return the text of the image token."""
         return str(self._tokenizer.convert_ids_to_tokens(self.token))
 
     def expansion(self, image: Any) -> str:
-        """The text that takes the placeholder's place. It follows from the image's size."""
+        """Return the text that replaces the placeholder for this image. It depends only on the image's size."""
         if image.size not in self._expansions:
             found = self._processor(images=[[image]], text=[self.placeholder], return_text_replacement_offsets=True)
             self._expansions[image.size] = found["text_replacement_offsets"][0][0]["replacement"]
         return self._expansions[image.size]
 
     def tensors(self, images: Sequence[Any], with_ids: bool = False) -> dict[str, Any]:
-        """The model's inputs for these images. Any token types are those of the images alone."""
+        """Return the model's inputs for these images. Any token type ids cover the images' tokens only."""
         found = self._processor(images=[list(images)], text=[self.placeholder * len(images)], return_tensors="pt")
         return {key: value for key, value in found.items() if with_ids or key not in _OF_TEXT}
 
     @contextmanager
     def untiled(self) -> Iterator[None]:
-        """For the self-check, which would else spend most of its time in the tower."""
+        """Turn off image tiling in this context, so that the self-check does not spend most of its time in the
+        tower.
+        """
         images = self._processor.image_processor
         before, images.do_image_splitting = getattr(images, "do_image_splitting", False), False
         try:
@@ -152,8 +172,10 @@ class ImageProcessor:
             images.do_image_splitting = before
 
     def save(self, folder: Path) -> None:
-        """Beside the copied files, so that the result prepares images as training did."""
-        if self._place is None:
+        """Write the processor's settings over the files copied to `folder`, so that the result treats images as
+        training did.
+        """
+        if self._location is None:
             with TemporaryDirectory() as scratch:  # the tokenizer's files are already there, and may have been changed
                 self._processor.save_pretrained(scratch)
                 for file in Path(scratch).iterdir():

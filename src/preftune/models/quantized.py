@@ -14,7 +14,7 @@ from preftune.models.config import LoraConfig
 
 
 def stored_quantization(config: Any) -> dict[str, Any]:
-    """The checkpoint's `quantization_config`, or nothing."""
+    """Return the checkpoint's `quantization_config` as a dict, which is empty if it has none."""
     for holder in (config, config.get_text_config()):
         if described := getattr(holder, "quantization_config", None):
             return dict(described if isinstance(described, dict) else described.to_dict())
@@ -22,19 +22,20 @@ def stored_quantization(config: Any) -> dict[str, Any]:
 
 
 def method_of(config: Any) -> str:
+    """Return the checkpoint's quantisation method, or `bitsandbytes` if it names none."""
     method = stored_quantization(config).get("quant_method", "bitsandbytes")
     return str(getattr(method, "value", method))
 
 
 def stored_bits(config: Any) -> str | None:
-    """`4bit` or `8bit`, for a checkpoint that is quantised already."""
+    """Return `4bit` or `8bit` for a checkpoint that is already quantised, and otherwise None."""
     if not (entries := stored_quantization(config)):
         return None
     return "4bit" if entries.get("load_in_4bit") or entries.get("bits") == 4 or "fp4" in method_of(config) else "8bit"
 
 
 def must_dequantize(config: Any, *, adapted: bool, key: str) -> bool:
-    """Whether a checkpoint must be widened to train. One that can neither train nor be widened is refused."""
+    """Return whether a checkpoint must be dequantised to train. Raise `InputError` if it can train in neither form."""
     if not stored_quantization(config):
         return False
     from transformers.quantizers.auto import AutoHfQuantizer
@@ -64,6 +65,7 @@ def must_dequantize(config: Any, *, adapted: bool, key: str) -> bool:
 
 
 def check_quantizer(lora: LoraConfig, key: str = "lora.quantize") -> None:
+    """Raise `InputError` if quantisation is asked for and bitsandbytes is not installed."""
     if lora.quantize is not None and importlib.util.find_spec("bitsandbytes") is None:
         raise InputError(f"{key} needs bitsandbytes: install preftune with its qlora extra.")
 
@@ -71,7 +73,10 @@ def check_quantizer(lora: LoraConfig, key: str = "lora.quantize") -> None:
 def loading_arguments(
     config: Any, lora: LoraConfig, device: torch.device, dtype: torch.dtype, *, dequantize: bool
 ) -> dict[str, Any]:
-    """For `from_pretrained`. Quantised weights cannot be moved afterwards, so they load onto their device."""
+    """Return the quantisation arguments for `from_pretrained`.
+
+    Quantised weights cannot move, so they load on `device`.
+    """
     placed: dict[str, Any] = {"device_map": {"": device}}
     if dequantize:
         widening = _parsed(config)
@@ -93,7 +98,10 @@ def loading_arguments(
 
 
 def dequantize(model: Any, structure: Any, dtype: torch.dtype) -> None:
-    """In place. `structure` is the plain model without weights, whose Conv1D layers quantising made linear ones."""
+    """Dequantise the model in place, and restore the Conv1D layers that quantisation turned into linear ones.
+
+    `structure` is the unquantised model, without weights.
+    """
     model.dequantize(dtype)
     for name, layer in structure.named_modules():
         if type(layer).__name__ == "Conv1D" and isinstance(linear := model.get_submodule(name), torch.nn.Linear):
@@ -102,7 +110,7 @@ def dequantize(model: Any, structure: Any, dtype: torch.dtype) -> None:
 
 
 def keep_differentiable(model: Any) -> None:
-    """On some CPUs, bitsandbytes gives a model in eval mode a 4-bit kernel that passes no gradient back."""
+    """Turn off the 4-bit kernel without a backward pass that bitsandbytes picks on some CPUs in eval mode."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False

@@ -17,6 +17,7 @@ _ATTRIBUTE = "preftune_residual"  # on the parameter, so that it follows the wei
 
 
 def residual_of(weight: Tensor) -> Tensor | None:
+    """Return the weight's residual, or None if it has none."""
     return getattr(weight, _ATTRIBUTE, None)
 
 
@@ -27,11 +28,12 @@ def add_residual(weight: Tensor) -> Tensor:
 
 
 def join(rounded: Tensor, residual: Tensor) -> Tensor:
+    """Return the fp32 value of a bf16 tensor and its residual."""
     return rounded.float().view(torch.int32).add_(residual).view(torch.float32)
 
 
 def split(exact: Tensor, rounded: Tensor, residual: Tensor) -> None:
-    """Write `exact` into the other two."""
+    """Split `exact` in place into its bf16 value, `rounded`, and its `residual`."""
     rounded.copy_(exact)
     difference = exact.float().view(torch.int32) - rounded.float().view(torch.int32)
     residual.copy_(difference.clamp_(max=2**15 - 1))  # a tie can be 2**15, which is off by fp32's last bit
@@ -39,7 +41,7 @@ def split(exact: Tensor, rounded: Tensor, residual: Tensor) -> None:
 
 @torch.no_grad()
 def in_fp32(weight: Tensor) -> Tensor:
-    """A weight with its residual, or any other tensor as it is."""
+    """Return a weight's exact fp32 value if it has a residual, or else the tensor itself, detached."""
     if (residual := residual_of(weight)) is None:
         return weight.detach()
     exact = weight.detach().float()
@@ -48,6 +50,7 @@ def in_fp32(weight: Tensor) -> Tensor:
 
 
 def restore_fp32(model: nn.Module) -> None:
+    """Convert every weight that has a residual back to fp32, in place."""
     for weight in model.parameters():
         if residual_of(weight) is not None:
             weight.data = in_fp32(weight)

@@ -19,7 +19,7 @@ HEAD_WEIGHT = "score.weight"
 
 
 def as_reward_model(source: ModelSource, tokenizer: Any) -> tuple[ModelSource, Any]:
-    """The source that loads with a reward head, and the tokenizer to save with it."""
+    """Return a copy of the source that loads with a reward head, and the tokenizer to save with it."""
     loaded = architecture.unwrapped(source.loaded)
     config = copy.deepcopy(source.config) if loaded is None else source.config  # a loaded model is tuned in place
     if loaded is not None and not architecture.is_classifier(loaded):
@@ -46,7 +46,10 @@ def as_reward_model(source: ModelSource, tokenizer: Any) -> tuple[ModelSource, A
 
 
 def _unused_token(source: ModelSource, tokenizer: Any) -> int:
-    """transformers reads the score at the last token that is no padding. With the end token as padding, it is wrong."""
+    """Return a token that chats do not use, to serve as padding.
+
+    transformers reads the score at the last non-padding token, so padding with the end token would misplace it.
+    """
     in_use = {tokenizer.bos_token_id, tokenizer.eos_token_id, *source.stop_tokens}
     special = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
     last = min(len(tokenizer), source.vocab_size) - 1
@@ -58,6 +61,9 @@ def _unused_token(source: ModelSource, tokenizer: Any) -> int:
 
 
 def new_head(weight: Tensor, seed: int) -> Tensor:
-    """Small, so that the first loss is near log 2. Not zero, which would hide faults from the self-check."""
+    """Return random initial weights for a reward head.
+
+    They are small, so that the first loss is near log 2, but not zero, which would hide faults from the self-check.
+    """
     values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed))
     return (0.1 * weight.shape[1] ** -0.5 * values).to(weight)

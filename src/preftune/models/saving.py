@@ -22,42 +22,45 @@ from preftune.models.rounding import Rounding
 
 
 def distinct_weights(model: Any) -> dict[str, Tensor]:
-    """The state dict, with each tied weight under its first name only."""
+    """Return the state dict, with each tied weight under its first name only."""
     first = dict(model.named_parameters())
     repeats = {name for name, _ in model.named_parameters(remove_duplicate=False) if name not in first}
     return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
 def by_block(names: Iterable[str]) -> list[list[str]]:
-    """A block's weights stay together, because the stored format may join several of them."""
+    """Group consecutive weight names by transformer block, because the stored format may fuse a block's weights."""
     return [list(block) for _, block in groupby(names, key=lambda name: re.sub(r"(\.\d+)\..*", r"\1", name))]
 
 
 def adapter_weights(model: Any) -> list[str]:
-    """The names of all that an adapter's file holds: more than trains, where it came with embeddings of its own."""
+    """Return the names of the weights in an adapter's file, including any frozen embeddings that it came with."""
     from peft import get_peft_model_state_dict
 
     weights = {name: torch.empty(1, 1) for name in model.state_dict()}  # stand-ins, to see which peft picks
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         picked = get_peft_model_state_dict(model, weights, model.active_adapter, False, _saves_embeddings(model))
-    places = {tensor.data_ptr() for tensor in picked.values()}
+    addresses = {tensor.data_ptr() for tensor in picked.values()}
     carried = getattr(model, "carried_weights", ())
-    return [name for name, tensor in weights.items() if tensor.data_ptr() in places or name in carried]
+    return [name for name, tensor in weights.items() if tensor.data_ptr() in addresses or name in carried]
 
 
 def _saves_embeddings(model: Any) -> bool | str:
-    """Of a caller's own PeftModel we do not know the file, so peft decides as it would for them."""
+    """Return peft's `save_embedding_layers`. It is `auto` for a caller's own PeftModel, whose file we have not seen."""
     return False if hasattr(model, "carried_weights") else "auto"
 
 
 def rounded_whole_weights(model: Any, weights: Mapping[str, Tensor], rounding: Rounding) -> dict[str, Tensor]:
-    """What an adapter trains whole. peft loads that in the base's dtype, and its own matrices in fp32."""
+    """Return the rounded values of the weights that an adapter trains in full.
+
+    peft loads those in the base's dtype, and its low-rank matrices in fp32.
+    """
     rounded: dict[str, Tensor] = {}
     first: dict[object, str] = {}  # of tied weights
     for name, weight in model.named_parameters(remove_duplicate=False):
         if weight.requires_grad and (own := _rounding_in_adapter(model, name, rounding)):
-            twin = first.setdefault(_place(weights[name]), name)
+            twin = first.setdefault(_storage_key(weights[name]), name)
             rounded[name] = own(name, residuals.in_fp32(weights[name])) if twin == name else rounded[twin].clone()
     return rounded
 
@@ -72,7 +75,7 @@ def _rounding_in_adapter(model: Any, name: str, rounding: Rounding) -> Rounding 
 
 
 def trained_as_saved(model: Any, rounding: Rounding) -> Callable[[str, Tensor], Tensor]:
-    """As `as_saved`, for the trained weights of a whole model or of an adapter."""
+    """Return a function like that of `as_saved`, for the trained weights of a full model or of an adapter."""
     if unwrapped(model) is model:
         return as_saved(model, rounding)
     return lambda name, tensor: (_rounding_in_adapter(model, name, rounding) or Rounding())(name, tensor)
@@ -91,7 +94,10 @@ def _save_adapter(model: Any, folder: Path, rounding: Rounding, weights: dict[st
 
 
 def as_saved(model: Any, rounding: Rounding) -> Callable[[str, Tensor], Tensor]:
-    """From a name and an exact tensor to what the file holds. Buffers and what transformers keeps in fp32 stay."""
+    """Return a function from a name and an exact tensor to the tensor that is saved.
+
+    Buffers, and weights that transformers keeps in fp32, are not rounded.
+    """
     parameters = dict(model.named_parameters(remove_duplicate=False))
     wide = names_kept_in_fp32(model, rounding.dtype)
 
@@ -103,7 +109,7 @@ def as_saved(model: Any, rounding: Rounding) -> Callable[[str, Tensor], Tensor]:
 
 
 def save_model(model: Any, folder: Path, rounding: Rounding, weights: dict[str, Tensor] | None = None) -> None:
-    """Write a model, or only its adapter. `weights` stands in for the model's own."""
+    """Write a model, or only its adapter, to `folder`. If given, `weights` are saved instead of the model's own."""
     weights = model.state_dict(keep_vars=True) if weights is None else weights
     if unwrapped(model) is not model:
         _save_adapter(model, folder, rounding, weights)
@@ -112,9 +118,9 @@ def save_model(model: Any, folder: Path, rounding: Rounding, weights: dict[str, 
     cast: dict[object, Tensor] = {}
     saved = as_saved(model, rounding)
     for name, weight in weights.items():
-        if _place(weight) not in cast:
-            cast[_place(weight)] = saved(name, residuals.in_fp32(weight))
-    model.save_pretrained(folder, state_dict={name: cast[_place(weight)] for name, weight in weights.items()})
+        if _storage_key(weight) not in cast:
+            cast[_storage_key(weight)] = saved(name, residuals.in_fp32(weight))
+    model.save_pretrained(folder, state_dict={name: cast[_storage_key(weight)] for name, weight in weights.items()})
     config = copy.deepcopy(model.config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
         if part is not None:
@@ -122,5 +128,5 @@ def save_model(model: Any, folder: Path, rounding: Rounding, weights: dict[str, 
     config.save_pretrained(folder)
 
 
-def _place(tensor: Tensor) -> object:
+def _storage_key(tensor: Tensor) -> object:
     return tensor.data_ptr(), tensor.shape

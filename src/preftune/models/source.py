@@ -38,6 +38,8 @@ SOURCE_DTYPE_FILE = "source_dtype.json"  # beside exact weights, whose source ha
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's location and config, and what can be learnt from its files without loading its weights."""
+
     settings: ModelConfig
     config: Any  # transformers' config of the base model
     base: str | None = None  # a folder or hub name; None for a loaded model
@@ -45,18 +47,18 @@ class ModelSource:
     adapter: str | None = None
     loaded: Any = None
     key: str = "model.path"  # the setting to name in errors
-    stored_dtype: torch.dtype = torch.float32  # as it was found: loading widens a loaded model in place
+    stored_dtype: torch.dtype = torch.float32  # recorded up front, since a caller's model is upcast in place
     rewards: bool = False  # whether it loads as a reward model
     loaded_processor: Any = None  # that a Python caller passed
-    processor: Any = None  # a ImageProcessor, where some of the data has images
-    # What a run keeps from its start.
+    processor: Any = None  # an ImageProcessor, if some of the data has images
+    # A resumed run takes these from its record.
     own_class: bool = True  # False loads a multimodal checkpoint's decoder alone
     lora_modules: list[str] | None = None  # peft's `target_modules`, in place of those that `lora.targets` gives
     run_stop_tokens: list[int] | None = None
 
     @cached_property
     def result_dtype(self) -> torch.dtype:
-        """In which a model tuned from this one is saved: its own or, for exact weights, that of their source."""
+        """Return the dtype to save a tuned model in: this model's or, for an exact fp32 copy, that of its source."""
         if self.base is None:
             return self.stored_dtype
         if file := Path(self.base).is_dir() and find_file(self.base, SOURCE_DTYPE_FILE, None):
@@ -70,11 +72,12 @@ class ModelSource:
 
     @property
     def context(self) -> int | None:
+        """Return the model's context length in tokens, if its config gives one."""
         return architecture.context_length(self.config)
 
     @cached_property
     def listed_stop_tokens(self) -> list[int] | None:
-        """Those of its generation config, if it has one that lists any."""
+        """Return the end tokens in the model's generation config, if it lists any."""
         listed = getattr(getattr(unwrapped(self.loaded), "generation_config", None), "eos_token_id", None)
         if file := self.find_file("generation_config.json"):
             with explained(f"{self.key}: cannot read {file}"):
@@ -83,33 +86,39 @@ class ModelSource:
 
     @property
     def stop_tokens(self) -> list[int]:
-        """The ids on which transformers ends the model's generation."""
+        """Return the ids on which transformers ends the model's generation."""
         listed = self.listed_stop_tokens or getattr(self.config.get_text_config(), "eos_token_id", None)
         return [] if listed is None else [listed] if isinstance(listed, int) else list(listed)
 
     @property
     def answer_stop_tokens(self) -> list[int]:
-        """The ids that may close an answer in the data. With none, answers end as the chat template ends them.
+        """Return the ids that may close an answer in the data.
 
-        So they do for a reward model, which is given whole chats, and where only config.json names an end token:
-        that is often the one from pretraining.
+        If there are none, the chat template's ending is used.
+
+        There are none for a reward model, which is given whole chats. Nor does an end token count that only config.json
+        names, since that is often the one from pretraining.
         """
         if self.run_stop_tokens is not None:
             return self.run_stop_tokens
         return [] if self.rewards else self.listed_stop_tokens or []
 
     def find_file(self, filename: str) -> Path | None:
-        """The adapter's, or else its base's."""
-        places = (self.adapter, self.settings.revision), (self.base, self.base_revision)
-        return next(filter(None, (find_file(name, filename, revision) for name, revision in places if name)), None)
+        """Return the path of a file of the adapter, or else of its base, or None."""
+        locations = (self.adapter, self.settings.revision), (self.base, self.base_revision)
+        return next(filter(None, (find_file(name, filename, revision) for name, revision in locations if name)), None)
 
     @property
     def vocab_size(self) -> int:
+        """Return the vocabulary size: that of the adapter's own embeddings if it has any, or else the config's."""
         return self.adapter_vocab_size or int(self.config.get_text_config().vocab_size)
 
     @cached_property
     def adapter_vocab_size(self) -> int | None:
-        """Of the embeddings that an adapter brings, which differ from its base's where tokens were added."""
+        """Return the number of rows in the adapter's own embeddings, or None.
+
+        It differs from the base's if tokens were added.
+        """
         whole = [key for key in self.adapter_tensors if key.endswith(".weight") and ".lora_" not in key]
         if not whole:
             return None
@@ -119,12 +128,13 @@ class ModelSource:
 
     @cached_property
     def adapter_tensors(self) -> dict[str, Callable[[], torch.Tensor]]:
+        """Return a function to read each tensor of the adapter, by name."""
         with explained(f"{self.key}: cannot load the adapter {self.adapter}"):
             return {key: read for file in self.adapter_files for key, read in tensor_readers(file).items()}
 
     @property
     def is_reward_model(self) -> bool:
-        """Whether it comes with a reward head."""
+        """Return whether the model or its adapter already has a reward head."""
         if self.loaded is not None:
             return architecture.is_classifier(self.loaded)
         carries = any(key.endswith(".score.weight") for key in self.adapter_tensors)
@@ -132,19 +142,22 @@ class ModelSource:
 
     @property
     def auto_class(self) -> Any:
+        """Return the transformers Auto class to load the model with."""
         if self.rewards:
             return AutoModelForSequenceClassification
         return architecture.auto_class(self.config, not self.own_class or self._adapts_decoder_alone)
 
     @property
     def text_only(self) -> bool:
-        """Whether a multimodal checkpoint loads without its towers, for a run or an adapter that was made so."""
+        """Return whether a multimodal checkpoint loads without its towers, because its run or adapter was made that
+        way.
+        """
         own = model_class(self.config, architecture.auto_class(self.config))
         return not self.rewards and model_class(self.config, self.auto_class) is not own
 
     @cached_property
     def _adapts_decoder_alone(self) -> bool:
-        """AutoModelForCausalLM names layers otherwise, so an adapter made through it fits no other class."""
+        """Return whether the adapter was made through AutoModelForCausalLM, whose layer names fit no other class."""
         if self.adapter is None or architecture.auto_class(self.config) is AutoModelForCausalLM:
             return False
         with torch.device("meta"):
@@ -154,23 +167,25 @@ class ModelSource:
 
     @property
     def has_adapter(self) -> bool:
+        """Return whether the model already has an adapter, stored or loaded."""
         return self.adapter is not None or unwrapped(self.loaded) is not self.loaded
 
     def trains_adapter(self, lora: LoraConfig) -> bool:
+        """Return whether training tunes an adapter, new or existing, instead of all weights."""
         return lora.rank is not None or self.has_adapter
 
     @property
     def portable_base(self) -> str:
-        """The name that an adapter records, by which it finds its base from any folder."""
+        """Return the base's absolute path or hub name, which an adapter records so that it loads from any folder."""
         assert self.base is not None
         return str(Path(self.base).resolve()) if Path(self.base).is_dir() else self.base
 
     def without_weights(self, dtype: torch.dtype) -> Any:
-        """The base model. Its weights are allocated and never written, so they take no memory yet."""
+        """Build the base model with uninitialised weights. They are never written, so they take no memory yet."""
         return self._blank(self.auto_class, dtype)
 
     def on_meta(self) -> Any:
-        """The base model's structure alone."""
+        """Build the base model on the meta device, to inspect its structure."""
         with torch.device("meta"):
             return self.without_weights(torch.float32)
 
@@ -181,26 +196,31 @@ class ModelSource:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        """The base model's, downloaded if need be."""
+        """Return the paths of the base model's weight files, downloading them if needed."""
         assert self.base is not None
         return self._weights(self.base, self.base_revision, "model.safetensors", "pytorch_model.bin")
 
     @cached_property
     def adapter_files(self) -> list[Path]:
+        """Return the paths of the adapter's weight files, downloading them if needed.
+
+        Without an adapter there are none.
+        """
         if self.adapter is None:
             return []
         return self._weights(self.adapter, self.settings.revision, "adapter_model.safetensors", "adapter_model.bin")
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of the weights, config, adapter and custom code as they are now, and never of a path or name."""
+        """Return a hash of the weights, config, adapter and custom code. It does not depend on any path or name."""
         digest = xxhash.xxh3_128()
         # The file itself, where there is one: a parsed config gains defaults with each transformers release.
         config_file = self.base and find_file(self.base, "config.json", self.base_revision)
         entries = json.loads(config_file.read_bytes()) if config_file else self.config.to_dict()
         described = {key: value for key, value in entries.items() if key not in _INCIDENTAL_KEYS}
         digest.update(json.dumps(described, sort_keys=True, default=str).encode())
-        digest.update(b"rewards" * self.rewards)
+        if self.rewards:
+            digest.update(b"rewards")
         own = type(unwrapped(self.loaded) if self.loaded is not None else self.config)
         if self.loaded is None:
             own = model_class(self.config, self.auto_class) or own
@@ -249,7 +269,11 @@ def find_model(
     adapter_base: str | None = None,
     processor: Any = None,
 ) -> ModelSource:
-    """`adapter_base` stands in for the base that an adapter names, which may have moved. `processor` is a caller's."""
+    """Locate a model and read its config, without loading weights.
+
+    `loaded` and `processor` are objects that a Python caller has passed. `adapter_base` replaces the base that an
+    adapter names, which may have moved.
+    """
     run_imports(settings.imports)
     if loaded is not None:
         if not hasattr(getattr(loaded, "config", None), "get_text_config"):
@@ -295,9 +319,9 @@ def find_model(
 
 
 def find_reference(path: str, policy: ModelSource, tokenizer: Any, key: str = "reference.path") -> ModelSource:
-    """Another model to compare the policy with, which must mean the same by each token id."""
+    """Locate a model to compare the policy with, and raise `InputError` unless it has the same vocabulary."""
     other = find_model(policy.settings.model_copy(update={"path": path, "revision": None}), key=key)
-    has_tokenizer = policy.settings.tokenizer is None and _tokenizer_place(other) is not None
+    has_tokenizer = policy.settings.tokenizer is None and _tokenizer_location(other) is not None
     if other.vocab_size < min(policy.vocab_size, len(tokenizer)) or (
         has_tokenizer and load_tokenizer(other).get_vocab() != tokenizer.get_vocab()
     ):
@@ -309,10 +333,11 @@ def find_reference(path: str, policy: ModelSource, tokenizer: Any, key: str = "r
 
 
 def load_tokenizer(source: ModelSource) -> Any:
-    settings, place = source.settings, _tokenizer_place(source)
-    if place is None and source.loaded is not None:
+    """Load the tokenizer from `model.tokenizer`, or else from the adapter or its base."""
+    settings, location = source.settings, _tokenizer_location(source)
+    if location is None and source.loaded is not None:
         raise InputError("A loaded model needs its tokenizer: pass tokenizer=, too.")
-    if place is None:
+    if location is None:
         name, revision = (settings.tokenizer, None) if settings.tokenizer else (source.base, source.base_revision)
         if reason := why_unreachable(str(Path(str(name)).expanduser()), "tokenizer_config.json", revision):
             raise InputError(f"Found no tokenizer at {name}: {reason}")
@@ -320,21 +345,21 @@ def load_tokenizer(source: ModelSource) -> Any:
             f"Found no tokenizer at {settings.tokenizer or settings.path}. Set model.tokenizer to a folder or "
             "hub name that has one."
         )
-    with explained(f"model.tokenizer: cannot load the tokenizer of {place[0]}"):
+    with explained(f"model.tokenizer: cannot load the tokenizer of {location[0]}"):
         tokenizer = AutoTokenizer.from_pretrained(
-            place[0], revision=place[1], trust_remote_code=settings.trust_remote_code
+            location[0], revision=location[1], trust_remote_code=settings.trust_remote_code
         )
         # Some multimodal checkpoints give their template to the processor alone.
-        if tokenizer.chat_template is None and (file := find_file(place[0], "chat_template.json", place[1])):
+        if tokenizer.chat_template is None and (file := find_file(location[0], "chat_template.json", location[1])):
             tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     return tokenizer
 
 
-def _tokenizer_place(source: ModelSource) -> tuple[str, str | None] | None:
-    places = [(source.adapter, source.settings.revision), (source.base, source.base_revision)]
+def _tokenizer_location(source: ModelSource) -> tuple[str, str | None] | None:
+    locations = [(source.adapter, source.settings.revision), (source.base, source.base_revision)]
     if source.settings.tokenizer:
-        places = [(str(Path(source.settings.tokenizer).expanduser()), None)]
-    for name, revision in places:
+        locations = [(str(Path(source.settings.tokenizer).expanduser()), None)]
+    for name, revision in locations:
         files = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json")
         if name and any(find_file(name, file, revision) for file in files):
             return name, revision
@@ -342,6 +367,7 @@ def _tokenizer_place(source: ModelSource) -> tuple[str, str | None] | None:
 
 
 def run_imports(imports: str | list[str]) -> None:
+    """Import the modules or `.py` files of `model.imports`."""
     for name in [imports] if isinstance(imports, str) else imports:
         folder, module = (Path(name).parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
         sys.path.insert(0, str(folder.expanduser().resolve()))
@@ -358,7 +384,10 @@ def run_imports(imports: str | list[str]) -> None:
 
 @contextmanager
 def explained(what: str, hint: str = "Check that its files are whole.") -> Iterator[None]:
-    """Libraries meet a damaged or foreign file with errors of many types."""
+    """Turn any error except running out of memory into an `InputError` that begins with `what` and ends with `hint`.
+
+    Libraries raise errors of many types for a damaged or unexpected file.
+    """
     try:
         yield
     except (InputError, MemoryError, torch.OutOfMemoryError):

@@ -23,13 +23,15 @@ Reader = Callable[[], Tensor]
 
 
 class StoredWeights:
-    """Under the model's names: transformers' own rules rename old keys and fuse experts."""
+    """A reader of a checkpoint's tensors under the model's names. transformers' own rules rename old keys and fuse
+    experts.
+    """
 
     def __init__(self, files: list[Path], model: Any) -> None:
         self._model = model
         self._direct: dict[str, Reader] = {}
         self._converted: dict[str, Any] = {}
-        self.extra: dict[str, Reader] = {}  # the tensors that the model has no place for
+        self.extra: dict[str, Reader] = {}  # the tensors that the model does not load
         readers = {key: reader for file in files for key, reader in tensor_readers(file).items()}
         self.keys = sorted(readers, key=dot_natural_key)
         rules = get_model_conversion_mapping(model)
@@ -46,6 +48,7 @@ class StoredWeights:
         self.conversions = [rule for rule in rules if rule.was_used()]
 
     def read(self, wanted: Container[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yield the name and value of each wanted tensor that the checkpoint holds."""
         yield from ((name, reader()) for name, reader in self._direct.items() if name in wanted)
         for first_name, converter in self._converted.items():
             if first_name in wanted:
@@ -57,14 +60,14 @@ class StoredWeights:
 
 
 def conversions_for(keys: list[str], model: Any) -> list[Any]:
-    """`StoredWeights.conversions`, from the stored names alone."""
+    """Return what `StoredWeights.conversions` would be, given only the stored names."""
     rules = get_model_conversion_mapping(model)
     _placed(keys, rules, model)
     return [rule for rule in rules if rule.was_used()]
 
 
 def _placed(keys: list[str], rules: list[Any], model: Any) -> list[tuple[str, str | None, Any, str | None]]:
-    """Each key with the model's name for it, if any, and the converter that it passes through with its pattern."""
+    """Return each key with the model's name for it (or None), its converter, and the pattern that it matched."""
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
@@ -78,10 +81,12 @@ def _placed(keys: list[str], rules: list[Any], model: Any) -> list[tuple[str, st
 
 
 def tensor_bytes(file: Path) -> dict[str, int]:
+    """Return the size in bytes of each tensor in a weight file."""
     return {key: read().nbytes for key, read in tensor_readers(file).items()}
 
 
 def tensor_readers(file: Path) -> dict[str, Reader]:
+    """Return a function to read each tensor in a weight file, by name."""
     if file.suffix != ".safetensors":
         tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
         return {key: (lambda key=key: tensors[key]) for key in tensors}  # type: ignore[misc]
@@ -90,6 +95,6 @@ def tensor_readers(file: Path) -> dict[str, Reader]:
 
 
 def _read(file: Path, key: str) -> Tensor:
-    """Each tensor has a mapping of its own, so the pages that it touched leave memory with it."""
+    """Read one tensor through a memory map of its own, so that its pages are freed along with it."""
     with safe_open(file, "pt") as opened:
         return opened.get_slice(key)[...]

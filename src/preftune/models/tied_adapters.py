@@ -1,7 +1,7 @@
-"""An adapter with `ensure_weight_tying`, whose head must have the embedding's two matrices.
+"""Keeps an adapter with `ensure_weight_tying` tied: its head must use the embedding's two LoRA matrices.
 
-peft makes the head's weights of their own that lie in the same memory. A cast or a move parts them, they train
-apart, and loading then keeps only one pair.
+peft gives the head separate parameters that share the embedding's memory. A cast or a move separates them, they then
+train apart, and loading keeps only one pair.
 """
 
 from __future__ import annotations
@@ -26,10 +26,12 @@ class Transposed(nn.Module):
 
     @property
     def weight(self) -> Tensor:
+        """Return the shared matrix, transposed."""
         matrices, name = self._source
         return matrices[name].T
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Apply the linear layer."""
         return F.linear(inputs, self.weight)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -38,6 +40,7 @@ class Transposed(nn.Module):
 
 
 def tie_adapters(model: Any) -> None:
+    """Replace the head's LoRA matrices with views of the embedding's, if the adapter ties them and they are equal."""
     for name, config in getattr(model, "peft_config", {}).items():
         if getattr(config, "target_modules_to_tie", None):
             table, head = model.get_input_embeddings(), model.get_output_embeddings()

@@ -1,1 +1,1 @@
-"""The private names that preftune uses: a module for each library. tests/models/test_private.py tries each."""
+"""Wrappers for the private APIs that preftune uses, a module for each library. See tests/models/test_private.py."""

@@ -16,15 +16,20 @@ multiply_all_ = torch._foreach_mul_
 
 
 def mark_dynamic(tensor: Tensor, dims: int | list[int]) -> None:
+    """Hint to `torch.compile` that these dimensions vary in size."""
     torch._dynamo.maybe_mark_dynamic(tensor, dims)
 
 
 def compile_error() -> type[Exception]:
+    """Return the base class of `torch.compile`'s errors."""
     return torch._dynamo.exc.TorchDynamoException
 
 
 @contextmanager
 def compiling_backward_too(most_graphs: int) -> Iterator[None]:
+    """Compile the backward pass along with the forward pass in this context, with `most_graphs` as the recompile
+    limit.
+    """
     with (
         torch._dynamo.config.patch(recompile_limit=most_graphs),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
@@ -33,6 +38,7 @@ def compiling_backward_too(most_graphs: int) -> Iterator[None]:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """Return `inputs @ weight.T`, computed by oneDNN."""
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
 
 
@@ -42,16 +48,17 @@ def softmax_backward_(grad: Tensor, probabilities: Tensor) -> Tensor:
 
 
 def onednn_reordered(weight: Tensor, rows: int) -> Tensor:
-    """A copy that only `onednn_linear` can read."""
+    """Return a copy of `weight` in oneDNN's layout for inputs of `rows` rows. Only `onednn_linear` can read it."""
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, which takes plain tensors too."""
+    """Return the module's internal dict of parameters, which also accepts plain tensors."""
     return module._parameters
 
 
 def has_hooks(part: nn.Module | Tensor) -> bool:
+    """Return whether a module or a tensor has forward or backward hooks."""
     if isinstance(part, Tensor):
         return bool(part._backward_hooks)
     return any((part._forward_hooks, part._forward_pre_hooks, part._backward_hooks, part._backward_pre_hooks))
@@ -81,17 +88,18 @@ def _is_fsdp_hook(hook: Any) -> bool:
 
 
 def local_slices(sharded: Any) -> tuple[slice, ...]:
-    """Where this process's part of a DTensor lies, as torch's checkpoints find it."""
+    """Return the slices of a DTensor that this process holds, as torch's checkpoints compute them."""
     (chunk,) = sharded.__create_chunk_list__()
     return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
 def set_collective_timeout(timeout: timedelta) -> None:
+    """Set the timeout of the default process group."""
     torch.distributed.distributed_c10d._set_pg_timeout(timeout)
 
 
 class InputsKept(TorchDispatchMode):
-    """Holds on to each tensor that is read within it and was made before it."""
+    """A dispatch mode that keeps a reference to each tensor that is read inside it but was created before it."""
 
     def __init__(self) -> None:
         super().__init__()
