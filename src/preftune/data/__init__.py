@@ -1,4 +1,4 @@
-"""Files to examples: reading, layouts, tokenization, the audit and the order of an epoch."""
+"""Turns files into examples: reading, layouts, tokenization, the audit and the order of an epoch."""
 
 from preftune.data.audit.summary import audit_lines
 from preftune.data.audit.terminal import render_check

@@ -35,6 +35,8 @@ Batch = list[tuple[Location, tuple[Record, bytes, Rendered] | RowError]]  # the 
 
 @dataclass
 class BuildSettings:
+    """The inputs of one pass over the data: the sources, the config, the encoder and the model's limits."""
+
     sources: Sequence[Source]
     config: DataConfig
     encoder: TokenEncoder | CharacterEncoder
@@ -52,6 +54,7 @@ class BuildSettings:
 
 
 def build(settings: BuildSettings, folder: Path) -> None:
+    """Read, tokenize and check every row, and write the token store and its audit into `folder`."""
     audit = Audit(settings.encoder.unit, names=[source.name for source in settings.sources])
     encoder = settings.encoder
     images = ImageReader(settings.sources, settings.config, encoder.processor, encoder.unit == "tokens")
@@ -76,7 +79,7 @@ def build(settings: BuildSettings, folder: Path) -> None:
 def _batches(
     settings: BuildSettings, audit: Audit, images: ImageReader, folder: Path
 ) -> Iterator[tuple[Batch, list[str]]]:
-    """Rendered rows, with all their texts to tokenize."""
+    """Yield batches of rendered rows, each with the texts to tokenize."""
     batch: Batch = []
     texts: list[str] = []
     size = 0
@@ -106,7 +109,10 @@ def _batches(
 def _rendered(
     location: Location, record: Record | RowError, encoder: TokenEncoder | CharacterEncoder, images: ImageReader
 ) -> Batch:
-    """A task's attempts are tried one by one where they fail together, so that only the faulty rows are named."""
+    """Render a record, and return the result or the error of each of its rows.
+
+    If a task's attempts fail together, they are retried one by one, so that only the faulty rows are reported.
+    """
     if isinstance(record, RowError):
         return [(location, record.copy())]
 
@@ -124,8 +130,8 @@ def _rendered(
         return [(row, error.copy()) for row in record.rows or [location]]
     if len(together := rendered(record)) == 1:
         return together
-    alone = [rendered(with_answers(record, [place]))[0] for place in range(len(record.rows))]
-    sound = [place for place, (_, row) in enumerate(alone) if not isinstance(row, RowError)]
+    alone = [rendered(with_answers(record, [index]))[0] for index in range(len(record.rows))]
+    sound = [index for index, (_, row) in enumerate(alone) if not isinstance(row, RowError)]
     faulty: Batch = [(at, row) for at, row in alone if isinstance(row, RowError)]
     return faulty + (rendered(with_answers(record, sound)) if sound else [])
 
@@ -156,16 +162,16 @@ def _store_batch(
             rows = record.rows or rows
             encoded = rendered.finish(list(islice(ids, len(rendered.texts))))
             if record.images:
-                images.place(record, encoded.prompt, encoded.answers)
+                images.insert_ids(record, encoded.prompt, encoded.answers)
             found = dict.fromkeys((*record.findings, *rendered.findings), "")
             limit = None if rendered.mode == "no_tokenizer" else settings.max_tokens
             if rendered.mode != "no_tokenizer":
                 verify_ids(encoded, record, settings.vocab_size)
-            # One attempt that runs on too long must not take its task's others with it.
+            # Drop only the overlong attempts, and keep the task's others.
             if record.rows and policy["overlong"] != "truncate" and (long := overlong_answers(encoded, limit)):
-                for place, detail in long.items():
-                    flag("overlong", detail, [rows[place]])
-                if not (fitting := [place for place in range(len(rows)) if place not in long]):
+                for index, detail in long.items():
+                    flag("overlong", detail, [rows[index]])
+                if not (fitting := [index for index in range(len(rows)) if index not in long]):
                     continue
                 record, encoded = with_answers(record, fitting), _with_answers(encoded, fitting)
                 rows, as_json = record.rows, record.to_json()
@@ -181,8 +187,8 @@ def _store_batch(
             audit.merged += len(rows) - 1
 
 
-def _with_answers(encoded: Encoded, places: list[int]) -> Encoded:
-    branches = {new: encoded.branches[old] for new, old in enumerate(places) if old in encoded.branches}
+def _with_answers(encoded: Encoded, indices: list[int]) -> Encoded:
+    branches = {new: encoded.branches[old] for new, old in enumerate(indices) if old in encoded.branches}
     return Encoded(
-        encoded.prompt, [encoded.answers[at] for at in places], [encoded.scored[at] for at in places], branches
+        encoded.prompt, [encoded.answers[at] for at in indices], [encoded.scored[at] for at in indices], branches
     )

@@ -47,12 +47,13 @@ def check(
     tasks: bool = False,
     further_errors: Callable[[Corpus, dict[str, Row] | None], list[str]] | None = None,
 ) -> dict[str, Any]:
-    """The audit, ready for JSON. `ok` is false when training would refuse the data.
+    """Audit the data, and return the report as JSON values. Its `ok` is false if training would refuse the data.
 
     Without a tokenizer, lengths are in characters. A file that cannot be read at all raises InputError.
-    `held_rows` has any rows that stand in for the paths of `validation` and `test`. Where the data is `judged`, or
-    has no answers, its prompts are read. `further_errors` is given the examples if they have no errors, with the
-    rows of any prompts, and returns those that it finds.
+
+    `held_rows` maps `validation` and `test` to rows that replace their paths. If the data is `judged`, or has no
+    answers, only its prompts are read. If there are no errors, `further_errors` is called with the examples and, for
+    prompts, their raw rows, and returns any more errors.
     """
     rows = list(rows) if isinstance(rows, Iterator) else rows
     sources = find_sources(config.path, config.split, config.subset, rows)
@@ -130,7 +131,7 @@ def _add_held_out(result: dict[str, Any], name: str, corpus: Corpus, held: Corpu
 
 
 def _sample(corpus: Corpus, tokenizer: Any, prompt_alone: bool) -> dict[str, Any]:
-    """The first example, as the model will see it."""
+    """Return the first example as the model will see it, for display."""
     example, record = corpus[0], corpus.canonical(0)
 
     has_tokens = bool(example.images) and tokenizer is not None

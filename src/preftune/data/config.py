@@ -25,8 +25,8 @@ ListedValues = Annotated[
 ]
 
 
-class ScoreSink(Section):
-    """What the values in a verdict column mean."""
+class Verdicts(Section):
+    """The values in a verdict column that say which answer is better."""
 
     first: ListedValues
     """The value, or values, for "the first answer is better"."""
@@ -36,18 +36,18 @@ class ScoreSink(Section):
     """The value, or values, for a tie. Tied rows are skipped and counted."""
 
     @model_validator(mode="after")
-    def _one_meaning_each(self) -> ScoreSink:
+    def _one_meaning_each(self) -> Verdicts:
         self.meanings()
         return self
 
     def meanings(self) -> dict[str, int]:
-        """Each value's sign: negative when the first answer wins, positive when the second does."""
+        """Return a sign for each normalized value: -1 if the first answer wins, 1 if the second does, 0 for a tie."""
         lists = {"first": (-1, self.first), "second": (1, self.second), "tie": (0, self.tie)}
         return _meanings(lists, normalize_label)
 
 
 class Labels(Section):
-    """What the values in a label column mean, where they are not the usual ones."""
+    """The values in a label column that mean good, bad or no vote, if they are not the usual ones."""
 
     good: ListedValues = Field(default_factory=list)
     """The value, or values, for a desirable answer. `yes`, `1`, `thumbs_up`, `good` and the like need no setting."""
@@ -62,6 +62,7 @@ class Labels(Section):
         return self
 
     def meanings(self) -> dict[str, bool | None]:
+        """Return a label for each normalized value: True for good, False for bad, None for no vote."""
         return _meanings({"good": (True, self.good), "bad": (False, self.bad), "skip": (None, self.skip)}, label_key)
 
 
@@ -80,7 +81,9 @@ class DataConfig(Section):
     path: Annotated[PathText | list[PathText] | None, _READS_FILES] = None
     """A file, folder, glob or hub dataset (`owner/name`), or a list of them. `PATH:SPLIT` picks a split."""
     split: str | None = None
-    """The split of a hub dataset or folder, or the value of a `split` column, for paths that name none."""
+    """The split to read from paths that name none: a split of a hub dataset or folder, or a value of a `split`
+    column.
+    """
     subset: str | None = None
     """The subset (configuration) of a hub dataset."""
     sheet: Annotated[str, Field(coerce_numbers_to_str=True)] | None = None
@@ -90,27 +93,31 @@ class DataConfig(Section):
     format: str | None = None
     """The layout of the rows, such as `pairs` or `labelled`. By default it is detected for each file."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """Your column for each field that has another name, as in `{prompt: query, chosen: best.text}`."""
-    verdicts: ScoreSink | None = None
+    """Maps preftune's field names to your columns, where they differ, as in `{prompt: query, chosen: best.text}`."""
+    verdicts: Verdicts | None = None
     """For two answers beside a verdict column: the values that mean `first`, `second` and `tie`."""
     labels: Labels | None = None
     """For one answer beside a label column: the values that mean `good`, `bad` and `skip`."""
     attempts: Literal["ranked", "labelled", "good"] | None = None
     """Whether to rank a task's attempts, label each, or keep the good ones. Default: as the objective needs."""
     min_reward: float | None = Field(default=None, allow_inf_nan=False)
-    """The lowest reward of a good attempt. By default, a good one is above its task's mean."""
+    """The lowest reward at which an attempt counts as good. By default, it must be above its task's mean."""
     turns: Literal["all", "last"] = "all"
     """Which assistant turns SFT learns from a whole conversation."""
     system: str | None = None
-    """The system message of every row that has none of its own."""
+    """A system message to add to every row that has none of its own."""
     template: PathText = "auto"
-    """`auto`, `chat` (the tokenizer's chat template, always), `none` (text as it is), a Jinja file, or Jinja itself."""
+    """How to format prompts: `auto`, `chat` (always use the tokenizer's chat template), `none` (use the text as it
+    is), the path of a Jinja template, or the template itself.
+    """
     image_root: PathText | None = None
-    """The folder in which images' relative paths start. Default: the data file's."""
+    """The folder that relative image paths are resolved from. Default: the data file's folder."""
     max_pixels: int = Field(default=64_000_000, ge=1)
-    """An image with more pixels makes its row malformed. The model's processor scales down the others."""
+    """The most pixels in an image. A larger one makes its row malformed. The model's processor resizes the others."""
     processor: dict[str, Any] = Field(default_factory=dict)
-    """Settings of the model's image processor to change, as in `{do_image_splitting: false}`. The result keeps them."""
+    """Overrides for the model's image processor, as in `{do_image_splitting: false}`. They are saved with the
+    result.
+    """
     max_tokens: int | None = Field(default=None, ge=2)
     """The most tokens in a prompt plus its longest answer. By default, the model's context."""
     overlong: Literal["error", "drop", "truncate"] = "error"
@@ -120,7 +127,7 @@ class DataConfig(Section):
     limit: Annotated[int | None, _READS_FILES] = Field(default=None, ge=1)
     """Read only this many rows, from the start."""
     version: Literal[1, 2, 3] = 3
-    """The rules by which rows become tokens. A run keeps those that it began with; the first releases had 1."""
+    """The version of the rules that turn rows into tokens. A resumed run keeps its own; the first releases used 1."""
 
     @field_validator("encoding")
     @classmethod
@@ -167,9 +174,9 @@ class DataConfig(Section):
         return self
 
     def as_stored(self, section: Mapping[str, Any]) -> DataConfig:
-        """With the `version` in a run's stored `data` section, where the first releases wrote none."""
+        """Return a copy with the `version` of a run's stored `data` section, or 1 if it has none."""
         return self.model_copy(update={"version": section.get("version", 1)})
 
     def held_out(self, path: str | list[str]) -> DataConfig:
-        """The settings for validation or test data, which `limit` does not cut."""
+        """Return a copy that reads validation or test data from `path`, with no `limit`."""
         return self.model_copy(update={"path": path, "limit": None})

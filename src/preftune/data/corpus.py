@@ -27,7 +27,7 @@ class Corpus(Sequence[Example]):
         self._store = store
         self.audit = audit
         self.max_tokens = max_tokens
-        self.trained_prompts = 0  # how many `unseen` has left out
+        self.trained_prompts = 0  # the number of prompts that `unseen` has left out
 
     def __len__(self) -> int:
         return len(self._store.examples)
@@ -59,16 +59,17 @@ class Corpus(Sequence[Example]):
         return PromptImage(key, f"An image of {where}", content, slots, token)
 
     def is_templated(self, index: int) -> bool:
-        """Whether the prompts of this example's file had already been through a chat template."""
+        """Return whether the prompts of this example's file had already been through a chat template."""
         return self.audit.sources[self._store.examples[index]["source"]].templated
 
     @property
     def has_images(self) -> bool:
+        """Return whether any example has an image."""
         return bool(self._store.examples["images"].any())
 
     @property
     def margins_fingerprint(self) -> str:
-        """Apart from `fingerprint`, since only a reward model reads them."""
+        """Return a hash of the margins. It is separate from `fingerprint`, since only a reward model reads them."""
         return xxhash.xxh3_128_hexdigest(self._store.examples["margin"].tobytes())
 
     def _answer(self, fields: tuple[Any, ...]) -> Answer:
@@ -85,17 +86,17 @@ class Corpus(Sequence[Example]):
 
     @property
     def counts(self) -> dict[str, int]:
-        """Rows read, kept, dropped (also by reason) and cut."""
+        """Return the numbers of rows that were read, kept, dropped (also by reason) and truncated."""
         return self.audit.counts
 
     @property
     def prompt_keys(self) -> NDArray[np.uint64]:
-        """A hash of each example's prompt tokens."""
+        """Return a hash of each example's prompt tokens."""
         return np.ascontiguousarray(self._store.examples["key"], dtype=np.uint64)
 
     @property
     def task_keys(self) -> NDArray[np.uint64]:
-        """The same as `prompt_keys`, but that the prompts of one task all have the least of their keys."""
+        """Return `prompt_keys`, except that all the prompts of one task get the smallest of their keys."""
         keys, tasks = self.prompt_keys, self._store.examples["task"]
         if not tasks.any():
             return keys
@@ -111,12 +112,15 @@ class Corpus(Sequence[Example]):
 
     @cached_property
     def sizes(self) -> NDArray[np.int64]:
-        """Each example's tokens: the prompt plus all its answers."""
+        """Return each example's number of tokens: the prompt plus all its answers."""
         return self._store.examples["length"] + self._sum_over_answers(self._store.answers["length"])
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the tokens, ranks, labels, rewards, weights and order. Run folders store it: keep it stable."""
+        """Return a hash of the tokens, ranks, labels, rewards, weights and order.
+
+        Run folders store it: keep it stable.
+        """
         examples, answers = self._store.examples, self._store.answers
         digest = xxhash.xxh3_128()
         for name in ("key", "answers", "weight", "final_token"):
@@ -128,6 +132,7 @@ class Corpus(Sequence[Example]):
 
     @cached_property
     def profile(self) -> DataProfile:
+        """Return how many examples have each trait, and the source of the first that does."""
         examples, answers = self._store.examples, self._store.answers
         count, final = examples["answers"], examples["final_token"]
         label = answers["label"][examples["first_answer"]]
@@ -154,27 +159,29 @@ class Corpus(Sequence[Example]):
         )
 
     def select(self, indices: ArrayLike) -> Corpus:
-        """A view of these examples, in this order. A boolean mask works too."""
+        """Return a view of the examples at `indices`, in that order. A boolean mask works too."""
         chosen = np.asarray(indices)
         return self._view(examples=self._store.examples[chosen if chosen.size else chosen.astype(np.int64)])
 
     @property
     def tasks(self) -> NDArray[np.uint64]:
-        """A hash of each example's task, or 0."""
+        """Return a hash of each example's task, or 0 for an example without one."""
         return np.ascontiguousarray(self._store.examples["task"], dtype=np.uint64)
 
     def with_keys(self, keys: Sequence[int], by_prompt: bool) -> Corpus:
-        """A view with other `prompt_keys`, for rows that their prompts do not tell apart.
+        """Return a view whose `prompt_keys` are `keys`, for rows that differ in more than their prompts.
 
-        `by_prompt` keeps those with one prompt on one side of the holdout.
+        With `by_prompt`, rows that have the same prompt stay on the same side of the holdout split.
         """
         examples = np.array(self._store.examples)
-        examples["task"] = examples["key"] * by_prompt
+        examples["task"] = examples["key"] if by_prompt else 0
         examples["key"] = np.array(keys, np.uint64)
         return self._view(examples=examples)
 
     def unseen(self, trained: NDArray[np.uint64]) -> Corpus:
-        """A view without the examples whose prompt keys are in `trained`. If that is all of them, they stay."""
+        """Return a view without the examples whose prompt keys are in `trained`, or all of them if none would be
+        left.
+        """
         seen = np.isin(self.prompt_keys, trained)
         if seen.all():
             return self
@@ -183,7 +190,10 @@ class Corpus(Sequence[Example]):
         return view
 
     def unpaired(self) -> Corpus:
-        """A view in which each pair is two labelled examples, the chosen one first. Other examples are unchanged."""
+        """Return a view in which each pair is two labelled examples, the chosen one first.
+
+        Other examples are unchanged.
+        """
         examples, answers = self._store.examples, np.array(self._store.answers)
         is_pair = (examples["answers"] == 2) & ~examples["final_token"]
         first = examples["first_answer"][is_pair]
@@ -198,7 +208,10 @@ class Corpus(Sequence[Example]):
         return self._view(examples=examples, answers=answers)
 
     def canonical(self, index: int) -> dict[str, Any]:
-        """The example as a row that reads back the same. A truncated answer keeps its whole text beside its ids."""
+        """Return an example as a canonical row, which reads back as the same example.
+
+        A truncated answer keeps its whole text beside its ids.
+        """
         stored, example = self._store.examples[index], self[index]
         start, first = int(stored["text_start"]), int(stored["first_answer"])
         record = json.loads(self._store.texts[start : start + int(stored["text_length"])].tobytes())
@@ -239,5 +252,5 @@ class Corpus(Sequence[Example]):
 
 
 def shared_prompts(one: Corpus, other: Corpus) -> int:
-    """How many distinct prompts occur in both."""
+    """Return the number of distinct prompts that occur in both corpora."""
     return len(np.intersect1d(one.prompt_keys, other.prompt_keys))

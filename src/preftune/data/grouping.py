@@ -1,4 +1,4 @@
-"""From attempts in any order to the examples of each task. Their text waits in a file, and not in memory."""
+"""Groups attempts, in any order, into the examples of each task. Records are held in a temporary file meanwhile."""
 
 from __future__ import annotations
 
@@ -26,26 +26,37 @@ from preftune.data.templated import Records
 
 
 class OneAttempt(RowError):
+    """A row that is dropped because there is no other attempt to rank it against."""
+
     kind = "one_attempt"
 
 
 class Tied(RowError):
+    """A row that is dropped because all attempts at its task have the same reward."""
+
     kind = "tied"
 
 
 class NotGood(RowError):
+    """A row that is dropped because only good attempts are kept."""
+
     kind = "not_good"
 
 
 class Attempt(NamedTuple):
+    """An attempt's reward, and where to find its record."""
+
     location: Location
-    offset: int  # in the file
+    offset: int  # of its pickled record in the temporary file
     setting: int  # a hash of what attempts must share to be ranked together
     reward: float
 
 
 def group_attempts(records: Records, config: DataConfig, folder: Path) -> Records:
-    """Tasks come in the order of their first rows, after the rows that cannot be read."""
+    """Group attempts by task, and yield them as ranked, labelled or good-only records, as `data.attempts` says.
+
+    Rows that cannot be read come first. Tasks follow in the order of their first rows.
+    """
     use = config.attempts or "ranked"
     if use == "ranked" and config.min_reward is not None:
         raise InputError("data.min_reward has no effect where attempts are ranked. Remove it, or use kto or sft.")
@@ -61,7 +72,7 @@ def group_attempts(records: Records, config: DataConfig, folder: Path) -> Record
             tasks[record.task].append(Attempt(location, file.tell(), setting, record.answers[0].reward or 0.0))
             pickle.dump(record, file)
         rewards = {attempt.reward for attempts in tasks.values() for attempt in attempts}
-        # Success flags have both ends of their scale, even where the data shows only one.
+        # If every reward is 0 or 1, the scale is 0 to 1, even if only one of the two occurs.
         ends = (0.0, 1.0) if rewards <= {0, 1} else (min(rewards), max(rewards))
         for attempts in tasks.values():
             by_setting: dict[int, list[Attempt]] = defaultdict(list)
@@ -69,7 +80,7 @@ def group_attempts(records: Records, config: DataConfig, folder: Path) -> Record
                 by_setting[attempt.setting].append(attempt)
             labels = _labels(attempts, config.min_reward, ends)
             for alike in by_setting.values():
-                loaded = _loaded(file, alike, findings=("other_prompt",) * (len(by_setting) > 1))
+                loaded = _loaded(file, alike, findings=("other_prompt",) if len(by_setting) > 1 else ())
                 if config.version < 3:
                     loaded = _after_shared_turns(loaded, _loaded(file, alike, findings=()))
                 if use == "ranked":
@@ -79,11 +90,11 @@ def group_attempts(records: Records, config: DataConfig, folder: Path) -> Record
                     yield attempt.location, _labelled(record, labels[attempt], only_good=use == "good")
 
 
-def with_answers(record: Record, places: Sequence[int]) -> Record:
-    """Some of a task's attempts, ranked anew."""
-    answers = [replace(record.answers[place]) for place in places]
+def with_answers(record: Record, indices: Sequence[int]) -> Record:
+    """Return a task's record with only the attempts at `indices`, ranked again by reward."""
+    answers = [replace(record.answers[index]) for index in indices]
     rank_by_reward(answers, [answer.reward or 0.0 for answer in answers])
-    return replace(record, answers=answers, rows=[record.rows[place] for place in places])
+    return replace(record, answers=answers, rows=[record.rows[index] for index in indices])
 
 
 def _words(record: Record) -> object:
@@ -96,7 +107,10 @@ def _prompt_hash(record: Record) -> int:
 
 
 def _setting_hash(record: Record) -> int:
-    """Of all that the model is given but the user's words, which a simulated user changes in each attempt."""
+    """Return a hash of the system messages, tools and template settings.
+
+    User messages are left out, since a simulated user words them differently in each attempt.
+    """
     turns = record.prompt if isinstance(record.prompt, list) else []
     instructions = [_said(turn) for turn in turns if turn["role"] in ("system", "developer")]
     shared = instructions, record.tools, record.template_kwargs, record.templated
@@ -104,12 +118,15 @@ def _setting_hash(record: Record) -> int:
 
 
 def _said(turn: Message) -> list[object]:
-    """Without what a log notes about a message, such as its time."""
+    """Return the parts of a message that the model sees, without log metadata such as its time."""
     return [turn.get(key) for key in ("role", "content", "name", "tool_calls", *THOUGHT_KEYS)]
 
 
 def _labels(attempts: list[Attempt], least: float | None, ends: tuple[float, float]) -> dict[Attempt, bool | None]:
-    """Whether each of a task's attempts is good. Where all tie, only the data's best or worst reward tells."""
+    """Return whether each of a task's attempts is good: its reward is at least `least`, or else above the task's mean.
+
+    Without `least`, tied attempts are good at the data's best reward, bad at its worst, and otherwise None.
+    """
     if least is not None:
         return {attempt: attempt.reward >= least for attempt in attempts}
     if len({attempt.reward for attempt in attempts}) == 1:
@@ -141,7 +158,8 @@ def _after_shared_turns(records: Iterator[Record], copies: Iterator[Record]) -> 
             cut = max((start for start in starts if start <= shared), default=0)
             record.prompt = list(map(without_mark, record.prompt + turns[:cut]))
             record.answers = [replace(answer_from_turns(turns[cut:], ""), reward=record.answers[0].reward)]
-            record.findings += ("parted_early",) * any(start > cut for start in starts)
+            if any(start > cut for start in starts):
+                record.findings += ("parted_early",)
         yield record
 
 
@@ -161,7 +179,7 @@ def _ranked(attempts: list[Attempt], records: Iterator[Record], alone: bool) -> 
             kept.append(record)
             rows.append(attempt.location)
     findings = tuple(dict.fromkeys(finding for record in kept for finding in record.findings))
-    # The task's prompt counts towards every attempt's length, so it is the shortest.
+    # The task's prompt counts towards every attempt's length, so use the shortest.
     shortest = min(kept, key=lambda record: len(str(_words(record))))
     answers = [
         replace(record.answers[0], own_prompt=None if _words(record) == _words(shortest) else record.prompt)

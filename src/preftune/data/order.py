@@ -17,7 +17,10 @@ _HOLDOUT_STREAM = 2**32  # a random stream that no epoch uses
 def epoch_order(
     corpus: Corpus, shuffle: Literal["prompts", "examples", "none"], seed: int, epoch: int
 ) -> NDArray[np.int64]:
-    """A pure function of its arguments. `prompts` keeps the examples of a prompt together, in file order."""
+    """Return the order of the examples in an epoch, which depends only on the arguments.
+
+    `prompts` keeps the examples of a prompt together, in file order.
+    """
     if shuffle == "none":
         return np.arange(len(corpus))
     if shuffle == "examples":
@@ -27,7 +30,10 @@ def epoch_order(
 
 
 def default_holdout(corpus: Corpus, fewest_prompts: int) -> float:
-    """5% of the prompts, and about 1,000 examples at most. More if `fewest_prompts` takes no more than a third."""
+    """Return the default fraction of prompts to hold out: 5%, or less to keep to about 1,000 examples.
+
+    It is raised to reach `fewest_prompts` if that takes no more than a third of them. For very little data it is 0.
+    """
     prompts = len(np.unique(corpus.task_keys))
     if len(corpus) < _HOLDOUT_FROM or prompts < 1 / _HOLDOUT:
         return 0.0
@@ -36,7 +42,10 @@ def default_holdout(corpus: Corpus, fewest_prompts: int) -> float:
 
 
 def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Corpus]:
-    """Training and held-out examples in file order. `fraction` of the prompts, at least one, is held out."""
+    """Split a corpus into training and held-out examples, both in file order.
+
+    `fraction` of the prompts are held out, and at least one unless it is 0.
+    """
     groups, count = _prompt_groups(corpus)
     if fraction > 0 and count < 2:
         raise InputError("eval.holdout: the data has only one prompt, so none can be held out. Set eval.holdout=0.")
@@ -46,7 +55,10 @@ def split_holdout(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, C
 
 
 def _prompt_groups(corpus: Corpus) -> tuple[NDArray[np.int64], int]:
-    """Each example's prompt or task, numbered by first appearance so that no order depends on the tokenizer."""
+    """Return each example's group (its prompt or task), and the number of groups.
+
+    Groups are numbered by first appearance, so that no order depends on the tokenizer.
+    """
     _, firsts, groups = np.unique(corpus.task_keys, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(firsts))[groups], len(firsts)
 

@@ -1,4 +1,4 @@
-"""Prepare data once, and find it in the cache afterwards."""
+"""Prepares data once, and loads it from the cache afterwards."""
 
 from __future__ import annotations
 
@@ -70,10 +70,12 @@ def prepare(
 
 
 def announce(corpus: Corpus, name: str) -> None:
+    """Log a summary of the corpus's audit under `name`."""
     log_audit(corpus.audit, name)
 
 
 def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
+    """Return the corpus from the cache under `root`, building it first if it is missing or out of date."""
     config, sources = settings.config, settings.sources
     # `error` and `drop` keep the same rows and share a key, so `check` fills the cache that `train` reads.
     key = [
@@ -103,7 +105,7 @@ def load_or_build(settings: BuildSettings, root: Path) -> Corpus:
 
 
 def _is_current(folder: Path, settings: BuildSettings) -> bool:
-    """The key covers the data's own bytes, and not the images that its paths lead to."""
+    """Return whether the cache entry exists and its image files are unchanged. The cache key does not cover those."""
     stored = read_manifest(folder)
     if stored is None or not stored["image_stamps"]:
         return stored is not None
@@ -126,6 +128,6 @@ def _build_atomically(settings: BuildSettings, folder: Path) -> None:
 
 @cache
 def _code_digest(package: Path) -> str:
-    """A release that reads or encodes rows differently must not reuse an older one's tokens."""
+    """Return a hash of this package's source, so that a release never reuses tokens that other code produced."""
     modules = sorted(package.rglob("*.py"))
     return xxhash.xxh3_64_hexdigest(b"".join(module.read_bytes() for module in modules))

@@ -1,4 +1,4 @@
-"""The rows of a file, read as prompts: from a file of prompts alone, or from any layout, whose answers are left out.
+"""Reads a file's rows as prompts, from a file of prompts alone or from any layout, ignoring its answers.
 
 The token cache holds each prompt as an example whose answer only ends the turn. That gives a prompt the tokens that it
 trains with and leaves it at least one to answer in, and the fingerprints of stored runs include that answer.
@@ -29,22 +29,22 @@ from preftune.data.io.text_encoding import as_utf8
 from preftune.data.io.values import as_json, as_token_ids
 
 IMAGE_FIELDS = *MEDIA_FIELDS, *OTHER_IMAGE_FIELDS
-NO_PROMPT = "(from the environment)"  # stands in a row that has none, and the model never reads it
+NO_PROMPT = "(from the environment)"  # the placeholder for a row without a prompt, which the model never reads
 _SAMPLE_ROWS = 200
 _BESIDE_A_PROMPT = ("system", "tools", "chat_template_kwargs", "weight", "split", *IMAGE_FIELDS)
-# Their readers need an answer or a verdict that a prompt can do without.
+# These layouts require an answer or a verdict, which a prompt does not need.
 _NEED_MORE = ("single", "labelled", "verdict", "token-ids")
 
 
 class PromptReader:
-    """Presents sources as prompts to be tokenised, and keeps their rows from that same pass over the files."""
+    """A wrapper that presents sources as prompts to tokenize, and keeps their raw rows from the same pass."""
 
     def __init__(self, sources: Sequence[Source], config: DataConfig, tokenizer: Any, tasks: bool = False) -> None:
-        """With `tasks`, an environment starts from each row, so a row needs no prompt."""
+        """Wrap the sources. With `tasks`, an environment starts from each row, so a row needs no prompt."""
         self._given, self._config, self._tasks = sources, config, tasks
         self._end = getattr(tokenizer, "eos_token_id", None) or 0
         self._read: dict[int, list[tuple[int, Any]]] = {}  # each source's numbered rows, once it has been opened
-        # What to build a corpus from, and by which settings.
+        # The sources and the config to build a corpus from.
         self.sources = [self._as_prompts(index, source) for index, source in enumerate(sources)]
         self.config = config.with_values(columns={}, format="canonical", verdicts=None, labels=None)
 
@@ -144,7 +144,7 @@ def _answered(row: Row, forced: Layout | None, end: int, version: int) -> Row:
     kept.pop("final_token", None)
     if isinstance(record.prompt, list):
         kept["prompt"] = list(map(without_mark, kept["prompt"]))
-    as_sampled = version > 1 or record.prompt_ids is not None  # which then follows the whole generation prompt
+    as_sampled = version > 1 or record.prompt_ids is not None  # such an answer follows the whole generation prompt
     return kept | {"answers": [{"text": ""} | ({"token_ids": [end]} if as_sampled else {})]}
 
 

@@ -49,16 +49,16 @@ class Prompt:
 
     @property
     def written(self) -> str | list[dict[str, Any]]:
-        """Text or messages, without the chat template."""
+        """Return the prompt as text or messages, without the chat template."""
         return self.form["prompt"]
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        """The prompt as a chat, in which plain text is one user turn."""
+        """Return the prompt as messages, in which plain text is one user turn."""
         return [{"role": "user", "content": self.written}] if isinstance(self.written, str) else self.written
 
     def with_answers(self, answers: list[dict[str, Any]]) -> dict[str, Any]:
-        """A row that trains as it is, and keeps the user's own columns."""
+        """Return a canonical row of this prompt and `answers`, ready to train on, with the user's other columns."""
         own = {key: value for key, value in self.columns.items() if field_name(key) not in _RESERVED}
         return self.form | {"answers": answers} | own
 
@@ -96,22 +96,22 @@ class Prompts(Sequence[Prompt]):
 
     @property
     def columns_digest(self) -> str:
-        """Of what a judge may read beside the prompts."""
+        """Return a hash of the rows' columns, which a judge may read beside the prompts."""
         return xxhash.xxh3_128_hexdigest(b"".join(_as_bytes(self.columns.get(one.source, {})) for one in self.corpus))
 
     def within(self, view: Corpus) -> Prompts:
-        """Those in a view of `corpus`, such as a side of `split_holdout`."""
+        """Return the prompts in a view of `corpus`, such as one side of `split_holdout`."""
         return Prompts(view, self.columns, self._tokenizer)
 
 
 def _as_bytes(row: Row) -> bytes:
-    """The same in every process: an object's address is left out."""
+    """Serialize a row without its images for hashing. Memory addresses are removed, so every process agrees."""
     own = sorted((str(key), value) for key, value in row.items() if field_name(str(key)) not in IMAGE_FIELDS)
     return re.sub(r" at 0x\w+", "", json.dumps(own, default=str)).encode()
 
 
 def end_of_turn(config: DataConfig, tokenizer: Any, processor: Any = None) -> int | None:
-    """The control token with which the chat template ends an answer, if any."""
+    """Return the id of the control token with which the chat template ends an answer, or None."""
     source = custom_template(config) or getattr(processor, "chat_template", None)
     token = (source or tokenizer.chat_template) and ChatTemplate(tokenizer, source).stop_token
     return tokenizer.convert_tokens_to_ids(token) if token else None

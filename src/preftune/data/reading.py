@@ -1,4 +1,4 @@
-"""From sources to records, in order: opens each source, detects its layout and reads its rows."""
+"""Turns sources into records, in order: opens each source, detects its layout and reads its rows."""
 
 from __future__ import annotations
 
@@ -53,9 +53,9 @@ _HELD_OUT = ("test", "val", "dev", "eval")
 def read_records(
     sources: Sequence[Source], config: DataConfig, audit: Audit, finds_images: bool = False
 ) -> Iterator[tuple[Location, Record | RowError]]:
-    """Every row, good or bad. Each source's layout and the row counts go into `audit`.
+    """Yield each row's location with its record or its error, and add layouts and row counts to `audit`.
 
-    `finds_images` also looks in the rarer places, which for a model of text alone hold only notes about a row.
+    With `finds_images`, images are also taken from rarer columns, which for a text-only model are just metadata.
     """
     for index, source in enumerate(sources):
         if audit.read == config.limit:
@@ -122,7 +122,7 @@ def _records(
                 if config.version < 3:
                     raise RowError(NEEDS_RANKS, "answers")
                 audit.further_answers += len(record.answers) - 1
-                for answer in record.answers:  # unjudged, so each is an example for SFT
+                for answer in record.answers:  # they have no ranks, so each is an example for SFT
                     yield number, replace(record, answers=[answer], images=list(map(replace, record.images)))
             else:
                 yield number, record
@@ -148,7 +148,10 @@ def _records(
 
 
 def _read(layout: Layout, row: Row, config: DataConfig) -> Record:
-    """A whole conversation may end on a tool's result or a system's note, and has more to learn than its last turn."""
+    """Read a row in its layout, with extra handling for whole conversations.
+
+    Trailing tool results and system messages are dropped, and earlier assistant turns may be learnt too.
+    """
     if layout.name not in ("single", "labelled") or config.version == 1:
         return layout.read(row)
     field = None if first_field(row, ANSWER_FIELDS) else first_field(row, ("conversations", "messages"))
@@ -232,7 +235,7 @@ def _only_asks(row: Row) -> bool:
 
 
 def _left_out_of_prompts(rows: list[Row], layout: Layout) -> list[str]:
-    """Columns with a prompt-like name whose text is not in the prompt, because another column took priority."""
+    """Return the columns with a prompt-like name whose text is not in the prompt, because another took priority."""
     found: dict[str, None] = {}
     for row in rows:
         taken = prompt_field(row)
@@ -248,7 +251,7 @@ def _left_out_of_prompts(rows: list[Row], layout: Layout) -> list[str]:
 
 
 def _other_layout(row: Row, layout: Layout) -> str:
-    """A hint for a row that is valid in another layout than its file's."""
+    """Return a hint if the row is valid in a different layout from its file's, or else an empty string."""
     other = next((option for option in LAYOUTS.values() if option.fits(row)), layout)
     if other.name in (layout.name, "implicit-text", "single") or (layout.name, other.name) == ("single", "labelled"):
         return ""
@@ -262,7 +265,7 @@ def _other_layout(row: Row, layout: Layout) -> str:
 
 
 def _merge(merged: dict[str, tuple[int, Record]], number: int, record: Record) -> bool:
-    """Whether `record` joined an earlier one with the same prompt."""
+    """Add the record's answers to an earlier record with the same prompt, and return whether there was one."""
     key = repr(replace(record, answers=[]))
     _, first = merged.setdefault(key, (number, record))
     if first is not record:

@@ -9,6 +9,7 @@ from preftune.data.templated import Records
 
 
 def with_system_message(records: Records, text: str) -> Records:
+    """Yield the records, with `text` added as the system message of those that have none."""
     for location, record in records:
         yield location, record if isinstance(record, RowError) else _with_system(record, text)
 

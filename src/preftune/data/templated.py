@@ -1,4 +1,4 @@
-"""Whether a file's prompts have already been through a chat template. One row's text never decides that."""
+"""Detects whether a file's prompts have already been through a chat template. One row's text never decides that."""
 
 from __future__ import annotations
 
@@ -14,10 +14,14 @@ _SAMPLE_ROWS = 200
 
 
 def mark_templated(records: Records, has_markers: Callable[[str, bool], bool], audit: Audit, by_row: bool) -> Records:
-    """A file is templated if most of its first rows are. `by_row` is the rule of `data.version=1`."""
+    """Yield the records, marking those whose prompts have already been through a chat template.
+
+    A file counts as templated if most of its first rows are, and a plain-text row in it that is not becomes an error.
+    With `by_row`, the rule of `data.version=1`, each row is judged alone.
+    """
 
     def looks_templated(record: Record | RowError) -> bool | None:
-        """None where the prompt is not plain text."""
+        """Return whether the prompt holds a template's markers, or None if it is not plain text."""
         if isinstance(record, RowError) or record.final_token or record.prompt_ids is not None:
             return None
         text = record.plain_prompt if record.images and not by_row else record.prompt

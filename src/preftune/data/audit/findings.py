@@ -28,6 +28,8 @@ TEMPLATE_MODES = {
 
 @dataclass(frozen=True)
 class FindingKind:
+    """A kind of finding: whether it drops a row, warns or only notes, and the words that describe it."""
+
     effect: Literal["dropped", "warning", "note"]
     about: str  # completes "3 rows ..."
 
@@ -98,6 +100,8 @@ DROPPED = frozenset(kind for kind, finding in FINDINGS.items() if finding.effect
 
 @dataclass
 class SourceInfo:
+    """The facts learnt about one source while reading it: its layout, unused columns, notes and label counts."""
+
     unit: str  # what its rows are counted in: "line" or "row"
     encoding: str | None = None
     layout: str = ""
@@ -112,6 +116,8 @@ class SourceInfo:
 
 @dataclass
 class Audit:
+    """The counts, findings and statistics from one pass over the data."""
+
     unit: str = "tokens"
     sources: list[SourceInfo] = field(default_factory=list)
     read: int = 0
@@ -123,17 +129,19 @@ class Audit:
     totals: dict[str, int] = field(default_factory=dict)  # rows of each kind
     listed: dict[str, list[tuple[int, int, str]]] = field(default_factory=dict)  # source, row, detail
     statistics: dict[str, Any] = field(default_factory=lambda: {"conversations": {"multi_turn": 0, "with_system": 0}})
-    # The cache holds only while images' paths start in these folders, and lead to files with these stamps.
+    # The cache is valid only while relative image paths resolve from these folders, to files with these stamps.
     image_roots: list[str] = field(default_factory=list)
     image_stamps: dict[str, list[int] | None] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)  # of the sources; not stored
 
-    def flag(self, kind: str, place: Location, detail: str = "") -> None:
+    def flag(self, kind: str, location: Location, detail: str = "") -> None:
+        """Count a finding of this kind, and list its row unless `MAX_LISTED` are listed already."""
         self.totals[kind] = self.totals.get(kind, 0) + 1
         if self.totals[kind] <= MAX_LISTED:
-            self.listed.setdefault(kind, []).append((*place, detail))
+            self.listed.setdefault(kind, []).append((*location, detail))
 
     def keep(self, record: Record) -> None:
+        """Count a row as kept, and add it to the statistics on conversations."""
         self.kept += 1
         if isinstance(record.prompt, list):
             prompt = record.prompt + record.answers[0].messages()
@@ -141,36 +149,49 @@ class Audit:
             self.statistics["conversations"]["with_system"] += prompt[0]["role"] == "system"
 
     def where(self, source: int, row: int) -> str:
+        """Return a row's location for a message, such as `pairs.jsonl, line 12`."""
         return f"{self.names[source]}, {self.sources[source].unit} {row}"
 
     def first_rows(self, kind: str, most: int) -> str:
+        """Return the locations of the first `most` rows with this finding, for a message."""
         rows = [(self.names[source], self.sources[source].unit, row) for source, row, _ in self.listed[kind][:most]]
         return list_rows(rows, self.totals[kind])
 
     @property
     def counts(self) -> dict[str, int]:
-        """`read` + `further_answers` = `kept` + `dropped` + `merged`. Reasons that never applied are left out."""
+        """Return the row counts, leaving out reasons that never applied.
+
+        They satisfy `read` + `further_answers` = `kept` + `dropped` + `merged`.
+        """
         dropped = {f"dropped_{kind}": count for kind, count in self.totals.items() if kind in DROPPED}
         rare = {name: count for name in ("merged", "other_split", "further_answers") if (count := getattr(self, name))}
         always = {"read": self.read, "kept": self.kept, "dropped": sum(dropped.values())}
         return {**always, **dropped, "cut": self.totals.get("cut", 0), **rare}
 
     def stored(self) -> dict[str, Any]:
+        """Return the audit as JSON values for the cache, without the sources' names."""
         return {**vars(self), "sources": [asdict(info) for info in self.sources], "names": []}
 
     @classmethod
     def restored(cls, stored: dict[str, Any], names: list[str]) -> Audit:
+        """Build an audit from what `stored` returned, with the sources' current names."""
         return cls(**{**stored, "sources": [SourceInfo(**info) for info in stored["sources"]], "names": names})
 
 
 def n_rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
+    """Return a count with its noun, such as `1 row` or `1,200 rows`."""
+    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def list_rows(rows: list[tuple[str, str, int]], total: int) -> str:
-    """`a.jsonl, lines 3, 8 and 12 more`, from each row's source, unit and number. A source may be empty."""
+    """Return text such as `a.jsonl, lines 3, 8 and 12 more`, from each row's source (which may be empty), unit and
+    number.
+    """
     parts = []
     for (source, unit), group in groupby(rows, lambda row: row[:2]):
         numbers = [str(number) for *_, number in group]
-        parts.append(f"{source}, " * bool(source) + f"{unit}{'s' * (len(numbers) > 1)} {', '.join(numbers)}")
-    return "; ".join(parts) + f" and {total - len(rows):,} more" * (total > len(rows))
+        units = f"{unit}s" if len(numbers) > 1 else unit
+        listed = f"{units} {', '.join(numbers)}"
+        parts.append(f"{source}, {listed}" if source else listed)
+    more = f" and {total - len(rows):,} more" if total > len(rows) else ""
+    return "; ".join(parts) + more

@@ -13,7 +13,9 @@ _BALANCED = 4 / 3  # KTO's authors keep the weighted ratio of desirable to undes
 
 
 def blocking_errors(audit: Audit, config: DataConfig) -> list[str]:
-    """Why training would not start: the first row of each kind that `config` forbids, or that no row is left."""
+    """Return the errors that stop training: the first row of each kind that `config` forbids, or that too much was
+    dropped.
+    """
     fixes = {}
     if config.invalid == "error":
         fixes["malformed"] = "Correct the row, or set data.invalid=drop to skip such rows"
@@ -36,7 +38,7 @@ def blocking_errors(audit: Audit, config: DataConfig) -> list[str]:
 
 
 def _lost_class(audit: Audit, reasons: list[str]) -> list[str]:
-    """An error if dropping rows has removed every desirable, or every undesirable, answer."""
+    """Return an error if dropping rows has removed every desirable, or every undesirable, answer."""
     for name, info in zip(audit.names, audit.sources, strict=False):
         if info.unknown_labels and len(info.labels) == 1:
             return [
@@ -54,6 +56,7 @@ def _lost_class(audit: Audit, reasons: list[str]) -> list[str]:
 
 
 def audit_report(audit: Audit, config: DataConfig, max_tokens: int | None) -> dict[str, Any]:
+    """Return the audit as the JSON report of `preftune check`."""
     errors = blocking_errors(audit, config)
     notes = source_notes(audit)
     if "no_tokenizer" in audit.readings:

@@ -31,7 +31,7 @@ def verify_ids(encoded: Encoded, record: Record, vocab_size: int | None) -> None
 
 
 def check_row(encoded: Encoded, record: Record, max_tokens: int | None, may_truncate: bool) -> dict[str, str]:
-    """The row's findings, each with any detail. A row that is too long may be truncated in place."""
+    """Return the row's findings, each with any detail. A row that is too long may be truncated in place."""
     if record.answers[0].rank is not None:
         if not any(answer.rank for answer in record.answers):
             return {"tied": ""}
@@ -48,35 +48,35 @@ def check_row(encoded: Encoded, record: Record, max_tokens: int | None, may_trun
 
 
 def overlong_answers(encoded: Encoded, max_tokens: int | None) -> dict[int, str]:
-    """The place of each answer that does not fit, with its lengths in words."""
+    """Return, by index, a description of each answer that does not fit in `max_tokens` with its prompt."""
     prompt, lengths = len(encoded.prompt), map(encoded.longest, range(len(encoded.answers)))
     return {
-        place: f"it has {prompt + own:,} tokens (prompt {prompt:,}, answer {own:,}), and the limit is {max_tokens:,}"
-        for place, own in enumerate(lengths)
+        index: f"it has {prompt + own:,} tokens (prompt {prompt:,}, answer {own:,}), and the limit is {max_tokens:,}"
+        for index, own in enumerate(lengths)
         if max_tokens is not None and prompt + own > max_tokens
     }
 
 
 def _conflicts(encoded: Encoded, record: Record) -> int:
-    """How many answers equal another of a different rank."""
+    """Return how many answers equal another of a different rank."""
     ranked = {(tuple(ids), answer.rank) for ids, answer in zip(encoded.answers, record.answers, strict=True)}
     return len(ranked) - len({ids for ids, _ in ranked})
 
 
-def _fitting(encoded: Encoded, index: int, room: int) -> int:
-    """How many of an answer's tokens come before the first that lies more than `room` past the prompt."""
+def _fitting(encoded: Encoded, index: int, budget: int) -> int:
+    """Return how many of an answer's tokens to keep, so that none lies more than `budget` tokens past the prompt."""
     length = len(encoded.answers[index])
     for (start, depth), (end, _) in pairwise([(0, 0), *encoded.branches.get(index, ()), (length, 0)]):
-        if depth + end - start > room:
-            return start + room - depth
+        if depth + end - start > budget:
+            return start + budget - depth
     return length
 
 
 def _truncate(encoded: Encoded, record: Record, max_tokens: int) -> str:
-    """Truncate the answers in place, adding no end token. Returns the kind of finding."""
-    room = max_tokens - len(encoded.prompt)
-    cuts = [_fitting(encoded, index, room) for index in range(len(encoded.answers))]
-    if room < 1 or any(
+    """Truncate the answers in place, adding no end token, and return the kind of finding."""
+    budget = max_tokens - len(encoded.prompt)
+    cuts = [_fitting(encoded, index, budget) for index in range(len(encoded.answers))]
+    if budget < 1 or any(
         mask is not None and not any(mask[:cut]) for mask, cut in zip(encoded.scored, cuts, strict=True)
     ):
         return "overlong"

@@ -19,6 +19,7 @@ _SAMPLED_PROMPTS = 1000
 
 
 def add_statistics(store: TokenStore, audit: Audit) -> None:
+    """Add the findings that compare rows, such as duplicates, and the length and sharing statistics to `audit`."""
     examples, answers = store.examples, store.answers
     if not len(examples):
         return
@@ -91,7 +92,7 @@ def _usual_prefix(store: TokenStore, distinct: Indices) -> int:
 
 
 def _mix(one: Keys, other: Keys) -> Keys:
-    """A hash of two hashes, in which their order matters."""
+    """Return a hash of two hashes, in which their order matters."""
     mixed = (one * np.uint64(0x9E3779B97F4A7C15) + other) * np.uint64(0xBF58476D1CE4E5B9)
     return (mixed ^ (mixed >> np.uint64(31))) * np.uint64(0x94D049BB133111EB)
 
@@ -107,7 +108,7 @@ def _repeats(keys: Keys) -> Indices:
 
 
 def _ordered_pairs(owner: Indices, ranks: NDArray[Any]) -> tuple[Indices, Indices]:
-    """The better and the worse answer of every pair, within an example, that is not a tie."""
+    """Return the indices of the better and the worse answer of every pair, within an example, that is not a tie."""
     better, worse = [], []
     left, gap = np.arange(len(owner)), 0
     while len(left):

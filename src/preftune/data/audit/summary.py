@@ -29,19 +29,23 @@ def log_audit(audit: Audit, name: str) -> None:
 
 
 def audit_lines(audit: Audit) -> list[str]:
+    """Return the audit as lines of text: the counts, how rows were read, the findings and the warnings."""
     findings = _finding_lines(audit, ("dropped", "warning", "note"))
     return [count_line(audit.counts), *_mode_lines(audit), *findings, *data_warnings(audit)]
 
 
 def source_line(layout: str, about: str, encoding: str | None) -> str:
+    """Return a description of a source's layout and encoding."""
     return f"layout `{layout}` ({about})" + (f", encoding {encoding}" if encoding else "")
 
 
 def images_line(found: dict[str, int]) -> str:
+    """Return a line on how many images the data has, and in how many rows."""
     return f"images: {found['count']:,} in {n_rows(found['rows'])}, of which {found['distinct']:,} are distinct"
 
 
 def count_line(counts: dict[str, int]) -> str:
+    """Return a line on how many rows were read, kept, merged, dropped and truncated."""
     words = {"merged": "merged into a row with the same prompt", "dropped": "dropped", "cut": "truncated"}
     rest = [f"{counts[key]:,} {word}" for key, word in words.items() if counts.get(key)]
     read = f"{n_rows(counts['read'])} read"
@@ -51,11 +55,15 @@ def count_line(counts: dict[str, int]) -> str:
 
 
 def source_notes(audit: Audit) -> list[str]:
+    """Return the sources' notes, each once, with the first source that it applies to."""
     return _once_each(audit, lambda info: info.notes)
 
 
 def _once_each(audit: Audit, texts_of: Callable[[SourceInfo], list[str]]) -> list[str]:
-    """A folder of logs has a file for each row."""
+    """Return each distinct text once, with its first source and a count of the rest.
+
+    Logs may have a file for each row.
+    """
     files: dict[str, list[str]] = defaultdict(list)
     for name, info in zip(audit.names, audit.sources, strict=False):
         for text in texts_of(info):
@@ -64,7 +72,7 @@ def _once_each(audit: Audit, texts_of: Callable[[SourceInfo], list[str]]) -> lis
 
 
 def data_warnings(audit: Audit) -> list[str]:
-    """Warnings about a file or the data as a whole, and not about single rows."""
+    """Return the warnings that concern a file or the data as a whole, and not single rows."""
     found = _once_each(audit, lambda info: info.warnings)
     for name, info in zip(audit.names, audit.sources, strict=False):
         if info.unknown_labels:
@@ -83,6 +91,7 @@ def data_warnings(audit: Audit) -> list[str]:
 
 
 def unknown_labels(info: SourceInfo) -> str:
+    """Return a source's unknown label values with their row counts, for a message."""
     return ", ".join(f"{value} ({n_rows(count)})" for value, count in info.unknown_labels.items())
 
 

@@ -22,6 +22,7 @@ _STYLES = {"dropped": "red", "warning": "yellow", "note": "dim"}
 
 
 def render_check(result: dict[str, Any], console: Console) -> None:
+    """Print the result of `check` to the console."""
     for part in _report(result):
         console.print(part, soft_wrap=isinstance(part, Text))
 
@@ -75,7 +76,7 @@ def _sources(result: dict[str, Any]) -> Iterator[Text]:
 
 
 def _sample(sample: dict[str, Any]) -> Iterator[RenderableType]:
-    covered = ". The loss covers the text in ⟦brackets⟧" * bool(sample["answers"])
+    covered = ". The loss covers the text in ⟦brackets⟧" if sample["answers"] else ""
     yield _heading(f"First example ({sample['source']}){covered}")
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
@@ -100,7 +101,7 @@ def _sample(sample: dict[str, Any]) -> Iterator[RenderableType]:
 
 
 def _abridged(text: str) -> str:
-    """Both ends of a long text, where the template's markers are, with line breaks made visible."""
+    """Shorten a long text to its two ends, where the template's markers are, and make line breaks visible."""
     if len(text) > _SHOWN_CHARACTERS * 1.2:
         half = _SHOWN_CHARACTERS // 2
         text = f"{text[:half]} … {len(text) - 2 * half:,} characters … {text[-half:]}"
@@ -152,10 +153,10 @@ def _findings(title: str, result: dict[str, Any]) -> Iterator[Text]:
     for kind, finding in result["findings"].items():
         effect = finding["effect"]
         shown = finding["rows"][: 5 if effect == "note" else _SHOWN_ROWS]
-        rows = [(row["source"] * several_files, row["unit"], row["row"]) for row in shown]
+        rows = [(row["source"] if several_files else "", row["unit"], row["row"]) for row in shown]
         about = f"{n_rows(finding['count'])} {finding['about']}"
         if kind in ("malformed", "overlong"):
-            more = f" (the first {len(shown)}; --json lists more)" * (finding["count"] > len(shown))
+            more = f" (the first {len(shown)}; --json lists more)" if finding["count"] > len(shown) else ""
             yield _text((f"  {kind}: ", _STYLES[effect]), about, more)
             yield from (
                 _text(f"    {list_rows([at], 1)}: {row['detail']}") for at, row in zip(rows, shown, strict=True)

@@ -30,6 +30,7 @@ _TASK_LIKE = ("task", "group", "instance", "problem", "scenario", "question", "p
 
 
 def layout_advice(rows: Sequence[Row]) -> str:
+    """Return advice on which settings would make these rows readable."""
     row = rows[0]
     if columns := attempt_columns(rows):
         return attempts_advice(columns)
@@ -48,7 +49,9 @@ def layout_advice(rows: Sequence[Row]) -> str:
 
 
 def attempt_columns(rows: Sequence[Row]) -> dict[str, str]:
-    """`data.columns` for rows that look like an agent's log: a conversation, a reward, and perhaps a task."""
+    """Return `data.columns` for rows that look like an agent's log (a conversation, a reward, perhaps a task), or
+    `{}`.
+    """
     chats = [key for key, value in rows[0].items() if holds_user_turn(parse_nested(value))]
     flat = list(map(_flattened, rows))
     keys = list(dict.fromkeys(key for row in flat for key in row))
@@ -70,18 +73,19 @@ def attempt_columns(rows: Sequence[Row]) -> dict[str, str]:
 
 
 def attempts_advice(columns: dict[str, str]) -> str:
+    """Return a sentence that suggests these `data.columns` settings for reading the rows as attempts."""
     settings = _overrides({f"columns.{field}": column for field, column in columns.items()})
     return f"If each row is an attempt at a task and `{columns['reward']}` scores it, set {settings}"
 
 
 def has_failures(rows: Sequence[Row], column: str) -> bool:
-    """Whether the column is a success flag that is off in some row."""
+    """Return whether the column is a success flag that is false in some row."""
     values = [_flattened(row).get(column) for row in rows]
     return looks_like_labels(values) or any(OUTCOMES.get(label_key(value)) is False for value in values)
 
 
 def _flattened(row: Row) -> Row:
-    """The plain values, also those one level down, as in `info.reward`."""
+    """Return the row's scalar values, including those one level down under keys such as `info.reward`."""
     inner = {
         f"{key}.{name}": item for key, value in row.items() if isinstance(value, dict) for name, item in value.items()
     }
@@ -94,7 +98,9 @@ def _is_reward(value: Any) -> bool:
 
 
 def _two_answers(row: Row) -> tuple[str, str] | None:
-    """Two columns such as `response_1` and `response_2`, or `answer_a` and `answer_b`."""
+    """Return two column names such as `response_1` and `response_2`, or `answer_a` and `answer_b`, if the row has
+    them.
+    """
     for key in row:
         if found := _NUMBERED_ANSWER.fullmatch(key):
             other = found[1] + chr(ord(found[2]) + 1)
@@ -104,7 +110,10 @@ def _two_answers(row: Row) -> tuple[str, str] | None:
 
 
 def _verdict_advice(rows: Sequence[Row], first: str, second: str) -> str:
-    """The settings for two numbered answers. A column is taken to name the winner only if its values match."""
+    """Return advice on the settings for two numbered answers.
+
+    A verdict column is suggested only if its values match.
+    """
     answers = {"columns.first": first, "columns.second": second}
     for key in rows[0]:
         seen = {normalize_label(row.get(key)) for row in rows if not is_blank(row.get(key))}
@@ -120,7 +129,7 @@ def _verdict_advice(rows: Sequence[Row], first: str, second: str) -> str:
 
 
 def _label_advice(rows: Sequence[Row]) -> str:
-    """The settings for a table of votes, if its columns' names say what they hold."""
+    """Return advice on the settings for a table of votes, if the column names say what they hold."""
     keys = [key for key in rows[0] if "id" not in key.split("_")]
     votes = [key for key in keys if looks_like_labels([row.get(key) for row in rows])]
     answered = [key for key in keys if key not in votes and _ANSWER_LIKE.search(key)]

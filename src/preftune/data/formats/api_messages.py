@@ -1,4 +1,4 @@
-"""Anthropic's content blocks and OpenAI's Responses items, as the messages of a chat completion."""
+"""Converts Anthropic's content blocks and OpenAI's Responses items to chat-completion messages."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ _ITEM_TYPES = ("function_call", "function_call_output", "reasoning")
 
 
 def is_item(value: Any) -> bool:
-    """Whether this is a Responses item that has no role."""
+    """Return whether this is an OpenAI Responses item that has no role."""
     return isinstance(value, dict) and value.get("type") in _ITEM_TYPES and not (value.get("role") or value.get("from"))
 
 
 def as_chat(items: list[Any], field: str) -> list[Any]:
-    """Anything else is left as it is."""
+    """Return `items` with Responses items and Anthropic tool results converted to messages. Others are unchanged."""
     if not any(is_item(item) or _has_results(item) for item in items):
         return items
     chat: list[Any] = []
@@ -52,7 +52,7 @@ def _has_results(item: Any) -> bool:
 
 
 def _reasoning(item: dict[str, Any], field: str) -> str:
-    """Empty where it is only encrypted."""
+    """Return the text of a reasoning item, which is empty if it is only encrypted."""
     parts = as_list(item.get("content") or item.get("summary") or [], field)
     return "\n".join(as_text(part.get("text") if isinstance(part, dict) else part, field) for part in parts)
 
@@ -69,17 +69,19 @@ def _result(call: Any, content: Any) -> dict[str, Any]:
 
 
 def _from_blocks(message: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each result in a user's message becomes a tool's. What else the user says follows them."""
+    """Split a user's message into a tool message for each result, followed by whatever else the user says."""
     results = [block for block in message["content"] if _kind(block) == "tool_result"]
     rest = [block for block in message["content"] if _kind(block) != "tool_result"]
     turns = [_result(block.get("tool_use_id"), block.get("content")) for block in results]
-    return turns + [message | {"content": rest}] * bool(rest)
+    if rest:
+        turns.append(message | {"content": rest})
+    return turns
 
 
 def _with_tool_names(chat: list[Any]) -> list[Any]:
-    """These results name only the call's id, and some templates write the tool's name."""
+    """Add the tool's name to each result. Results give only the call's id, and some templates write the name."""
     names: dict[str, Any] = {}
-    for place, turn in enumerate(chat):
+    for index, turn in enumerate(chat):
         if not isinstance(turn, dict):
             continue
         for key in ("tool_calls", "content"):
@@ -87,5 +89,5 @@ def _with_tool_names(chat: list[Any]) -> list[Any]:
                 if isinstance(call, dict) and call.get("id"):
                     names[str(call["id"])] = call.get("name")
         if turn.get("role") == "tool":
-            chat[place] = {"name": names.get(str(turn.get("tool_call_id")))} | turn
+            chat[index] = {"name": names.get(str(turn.get("tool_call_id")))} | turn
     return chat

@@ -21,12 +21,12 @@ OUTCOMES = (
     | dict.fromkeys(("success", "succeeded", "pass", "passed", "resolved", "solved", "correct"), True)
     | dict.fromkeys(("failure", "fail", "failed", "unresolved", "unsolved", "incorrect"), False)
 )
-# Where the answer begins: after the last user message or the first. `all` also scores the turns before the first.
+# Whether the answer begins after the last user message or the first. `all` also scores assistant turns in the prompt.
 Extent = Literal["last", "first", "all"]
 
 
 def read_attempt(row: Row, extent: Extent = "last") -> Record:
-    """Split a row's conversation into a prompt and one answer. A `prompt` column is the prompt."""
+    """Split a row's conversation into a prompt and one answer. If the row has a `prompt` column, that is the prompt."""
     try:
         return _attempt(row, extent)
     except BadArguments:
@@ -56,19 +56,21 @@ def _attempt(row: Row, extent: Extent) -> Record:
 
 
 def answer_starts(turns: list[Message]) -> list[int]:
-    """The place of the first assistant's turn after each user message, but for one that joins a tool's result."""
+    """Return the index of the first assistant turn after each user message that does not directly follow a tool
+    result.
+    """
     starts, asked = [], False
-    for place, turn in enumerate(turns):
+    for index, turn in enumerate(turns):
         if asked and turn["role"] == "assistant":
-            starts.append(place)
-        is_request = turn["role"] == "user" and (not place or turns[place - 1]["role"] != "tool")
+            starts.append(index)
+        is_request = turn["role"] == "user" and (not index or turns[index - 1]["role"] != "tool")
         asked = is_request or (asked and turn["role"] != "assistant")
     return starts
 
 
 def _through_last_scored(turns: list[Message]) -> list[Message]:
-    """What follows the model's last turn is neither scored nor the context of anything that is."""
-    scored = [place for place, turn in enumerate(turns) if is_scored(turn)]
+    """Drop the turns after the last scored one, which cannot affect the loss."""
+    scored = [index for index, turn in enumerate(turns) if is_scored(turn)]
     if not scored:
         raise Unscored
     return turns[: scored[-1] + 1]
@@ -78,11 +80,11 @@ def _split(turns: list[Message], field: str, extent: Extent) -> Record:
     turns = _through_last_scored(turns)
     if not (starts := answer_starts(turns)):
         # An agent may get its whole task in the system message.
-        starts = [place for place, turn in enumerate(turns) if turn["role"] == "assistant"][:1]
+        starts = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"][:1]
     if starts == [0]:
         raise RowError("it holds an answer but no prompt before it", field)
-    vision_models = max((place for place, turn in enumerate(turns) if shows_image(turn)), default=0)
-    start = next((start for start in starts if extent != "last" and start > vision_models), starts[-1])
+    last_image = max((index for index, turn in enumerate(turns) if shows_image(turn)), default=0)
+    start = next((start for start in starts if extent != "last" and start > last_image), starts[-1])
     prompt = turns[:start]
     if extent == "all":  # the prompt must hold the task and every image, so the model's turns in it are marked
         prompt = [{MARK: 1} | turn if index and is_scored(turn) else turn for index, turn in enumerate(prompt)]
@@ -90,7 +92,10 @@ def _split(turns: list[Message], field: str, extent: Extent) -> Record:
 
 
 def with_outcome(record: Record, row: Row, grouped: bool, listed: Mapping[str, bool | None]) -> Record:
-    """With the row's reward, and its task where a column names that. `listed` is what `data.labels` says."""
+    """Return the record with the row's reward and, if `grouped`, its task.
+
+    `listed` holds the meanings in `data.labels`.
+    """
     if "reward" not in row:
         raise RowError("it is missing", "reward")
     record.answers[0].reward = _reward(row["reward"], listed)

@@ -16,6 +16,7 @@ _CALL_TAG = re.compile(r"</?tool_call>")
 
 
 def tools(value: Any, field: str) -> list[dict[str, Any]] | None:
+    """Return tool definitions as a list of `{"type": "function", "function": ...}`, or None if there are none."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     value = parse_nested(value)
@@ -32,18 +33,19 @@ def tools(value: Any, field: str) -> list[dict[str, Any]] | None:
 
 
 def in_chat_form(tool: dict[str, Any]) -> dict[str, Any]:
-    """One of `tools`, where it was written for Anthropic's API or for OpenAI's Responses."""
+    """Convert a tool definition written for Anthropic's API or OpenAI's Responses to the chat-completion form."""
     kept = ((key, value) for key, value in tool["function"].items() if key not in ("type", *_OF_THE_API))
     return tool | {"function": {"parameters" if key == "input_schema" else key: value for key, value in kept}}
 
 
 def tool_calls(value: Any, field: str) -> list[dict[str, Any]]:
+    """Return one tool call or a list of them as a list in the chat-completion form, with parsed arguments."""
     value = parse_nested(value)
     return [_tool_call(call, field) for call in ([value] if isinstance(value, dict) else as_list(value, field))]
 
 
 def text_and_calls(value: Any, field: str) -> tuple[str, list[dict[str, Any]]]:
-    """The calls in a `function_call` message, and any thought or other text that stands before their JSON."""
+    """Split a `function_call` message into any thought or other text before its JSON, and its tool calls."""
     if not isinstance(value := parse_nested(value), str):
         return "", tool_calls(value, field)
     start = _CALL_START.search(value, max(value.find("</think>"), 0))

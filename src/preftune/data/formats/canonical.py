@@ -15,6 +15,7 @@ NEEDS_RANKS = "every answer needs a `rank`, or every answer a `reward`"
 
 
 def read_canonical(row: Row) -> Record:
+    """Read a row in the canonical layout, or raise `RowError`."""
     items = answer_items(row, "answers")
     answers = [_answer(item) for item in items]
     record = Record(None, answers)

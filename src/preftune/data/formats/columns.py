@@ -27,11 +27,11 @@ _MOST_NOTES = 10
 
 
 class ColumnMapper:
-    """Renames a row's columns to field names. `columns` maps a field to the user's column."""
+    """A function that renames a row's columns to field names. `columns` maps each field to the user's column."""
 
     def __init__(self, columns: Mapping[str, str], tags: Mapping[str, str], all_text: bool, version: int) -> None:
         self.columns = columns
-        self.notes: dict[str, None] = {}  # what was read into the rows so far, or left out of them, unasked
+        self.notes: dict[str, None] = {}  # notes on what was added to rows or left out without being asked for
         self.also_read: set[str] = set()  # columns that filled a field of another name
         self._reads_logs = version > 2
         self._tags = tags  # other names for the keys and roles of messages
@@ -112,7 +112,7 @@ class ColumnMapper:
         return {key: name for name, key in owners.items()}
 
     def _messages_or_text(self, cell: str, field: str) -> Any:
-        """Parses messages that were saved as a string. Other JSON stays text, since an answer may be JSON."""
+        """Parse messages that were saved as a string. Other JSON stays text, since an answer may be JSON."""
         written = _WRITTEN_MESSAGES.match(cell)
         if not (written or self._all_text or (self._reads_logs and _WRITTEN_LOG.match(cell))):
             return cell
@@ -142,7 +142,7 @@ class ColumnMapper:
 
 
 def _unpack(row: Row, field: str) -> None:
-    """Reads a conversation that is packed in an object with `messages`, with any `tools` and `system` beside it."""
+    """Unpack a field that holds an object with `messages` into the row, along with its `tools` and `system`."""
     value = row[field]
     is_text = isinstance(value, str) and value[:20].lstrip().startswith("{") and _PACKED.search(value)
     packed = parse_nested(value) if is_text else value
@@ -162,7 +162,7 @@ def _unpack(row: Row, field: str) -> None:
 
 
 def lookup(raw: Any, column: str) -> Any:
-    """A column by its name in any letter case, or by a dotted path into nested values."""
+    """Return a column's value by its name in any letter case, or by a dotted path. A missing one gives a sentinel."""
     raw = parse_nested(raw)
     if isinstance(raw, list):
         raw = {str(index): item for index, item in enumerate(raw)}
@@ -179,4 +179,5 @@ def lookup(raw: Any, column: str) -> Any:
 
 
 def has_column(raw: Any, column: str) -> bool:
+    """Return whether `lookup` finds the column in this row."""
     return lookup(raw, column) is not _ABSENT

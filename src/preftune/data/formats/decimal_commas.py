@@ -1,4 +1,4 @@
-"""Numbers as a spreadsheet writes them where the comma is the decimal mark, and semicolons part the cells."""
+"""Reads numbers from spreadsheets that use a decimal comma, and semicolons between cells."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 class DecimalCommas:
-    """Rewrites one file's numbers with decimal points."""
+    """A function that rewrites the decimal commas in one file's rows as points, and refuses ambiguous numbers."""
 
     def __init__(self, name: str) -> None:
         self._name = name

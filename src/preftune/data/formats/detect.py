@@ -1,4 +1,4 @@
-"""Which layout a file has, judged from its first rows."""
+"""Detects a file's layout from its first rows."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from preftune.data.io.values import common_prefix_length, describe
 def detect_layout(
     name: str, rows: Sequence[Row], keys: Sequence[str], first: str, columns: Mapping[str, str], forced: str | None
 ) -> Layout:
-    """The layout of `rows`, or the one that `data.format` forces. `name`, `keys` and `first` go into errors."""
+    """Return the layout of `rows`, or the one that `data.format` forces.
+
+    `name`, `keys` and `first` are for error messages.
+    """
     named = set(columns) - {TEACHER_CONTEXT}
     if forced:
         layout = LAYOUTS[forced]
@@ -99,7 +102,7 @@ def _possible_prompt(rows: Sequence[Row]) -> str | None:
 def with_verdicts(
     name: str, layout: Layout, rows: Sequence[Row], column: str | None, meanings: Mapping[str, int] | None
 ) -> Layout:
-    """`layout` with the verdict column and the verdict values that the user named."""
+    """Return `layout` with the verdict column and the verdict values that the user named."""
     verdict = layout.read
     if not isinstance(verdict, VerdictReader):
         if meanings is not None:

@@ -31,6 +31,7 @@ Prompt = str | list[Message]
 
 
 def first_field(row: Row, fields: Sequence[str]) -> str | None:
+    """Return the first of `fields` whose value in the row is not None, or None."""
     for field in fields:
         if row.get(field) is not None:
             return field
@@ -38,13 +39,14 @@ def first_field(row: Row, fields: Sequence[str]) -> str | None:
 
 
 def prompt_field(row: Row) -> str | None:
+    """Return the name of the field that holds the row's prompt, or None."""
     field = first_field(row, PROMPT_FIELDS)
     # A `context` string is often a passage, and not the question.
     return None if field == "context" and not isinstance(row[field], list) else field
 
 
 def prompt_of(row: Row, as_turn: bool = False) -> Prompt:
-    """The row's stated prompt. A bare `prompt` string stays a string unless `as_turn`."""
+    """Return the row's prompt as messages. A bare `prompt` string stays a string unless `as_turn` is set."""
     field = prompt_field(row)
     if field is None:
         field = next((name for name in PROMPT_FIELDS if name in row and row[name] is None), "prompt")
@@ -73,7 +75,7 @@ def _history(value: Any) -> list[Message]:
 
 
 def transcript_prompt(row: Row) -> Prompt:
-    """A prompt that is a user's turn, or several turns written into one string."""
+    """Return the row's prompt as messages, splitting a string that holds an HH or SteerLM transcript into turns."""
     said = row.get("prompt")
     if messages.is_transcript(said):
         return messages.transcript_turns(str(said))
@@ -81,13 +83,14 @@ def transcript_prompt(row: Row) -> Prompt:
 
 
 def answer_items(row: Row, field: str, *keys: str) -> list[dict[str, Any]]:
+    """Return the list of answer objects in `field`, and raise `RowError` if it is empty or one lacks any of `keys`."""
     items = [as_dict(item, field) for item in as_list(required(row, field), field)]
     if not items:
         raise RowError("it holds no answers", field)
-    for place, item in enumerate(items, 1):
+    for number, item in enumerate(items, 1):
         for key in keys:
             if item.get(key) is None:
-                raise RowError(f"answer {place} has no `{key}`", field)
+                raise RowError(f"answer {number} has no `{key}`", field)
     return items
 
 
@@ -103,7 +106,7 @@ def rank_pair(record: Record, row: Row) -> Record:
 
 
 def _lost_column(record: Record, row: Row) -> str | None:
-    """`system` or `history`, if it says something that the prompt lacks because it came with turns of its own."""
+    """Return `system` or `history` if that column's text is missing from the prompt, which had its own."""
     if record.prompt is None:
         return None
     texts = [record.prompt] if isinstance(record.prompt, str) else [turn["content"] for turn in record.prompt]

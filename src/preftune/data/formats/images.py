@@ -1,4 +1,4 @@
-"""Which images a row has, and where in its prompt each stands."""
+"""Finds a row's images, and the position of each in its prompt."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _HOLDING_KEYS = ("image", "image_url", "bytes", "url", "path", "value", "source"
 
 
 def image_in_part(part: dict[str, Any]) -> Any:
-    """What a part of a message holds, or None where it only marks the place."""
+    """Return the image that a message part holds, or None if the part is only a placeholder."""
     key = next((key for key in _HOLDING_KEYS if part.get(key)), None)
     if key is None:
         return None
@@ -44,7 +44,7 @@ def image_in_part(part: dict[str, Any]) -> Any:
 
 
 def gather_images(row: Row) -> Row:
-    """`row` with its images moved from the rarer places to `images`, or to parts of its messages."""
+    """Return `row` with images in rarer columns copied to `images`, and those inside messages made message parts."""
     row = {field: _with_parts(value) for field, value in row.items()}
     if any(_listed(row.get(field)) for field in IMAGE_FIELDS[:2]):
         return row
@@ -64,7 +64,7 @@ def _is_image(value: Any) -> bool:
 
 
 def _with_parts(value: Any) -> Any:
-    """Ollama gives a message `images`, and Qwen-VL and ms-swift write `<img>path</img>` in its text."""
+    """Turn a message's images into content parts: Ollama's `images`, or `<img>path</img>` from Qwen-VL and ms-swift."""
     if isinstance(value, list):
         return [_with_parts(item) if isinstance(item, dict) else item for item in value]
     if not isinstance(value, dict):
@@ -122,10 +122,10 @@ def settle_images(record: Record, row: Row) -> None:
             if one is not None and _differ(one, other, field):
                 raise RowError("it and a message's part name different images for one place. Keep one", field)
         in_parts = [None] * len(listed)
-    places, marks = sum(given is None for given in in_parts), sum(turn["content"].count(IMAGE) for turn in turns)
-    if places != len(listed) or marks != len(in_parts):
+    unfilled, marks = sum(given is None for given in in_parts), sum(turn["content"].count(IMAGE) for turn in turns)
+    if unfilled != len(listed) or marks != len(in_parts):
         raise RowError(
-            f"images given: {len(listed)}; places for them in the prompt: {places + marks - len(in_parts)}. "
+            f"images given: {len(listed)}; places for them in the prompt: {unfilled + marks - len(in_parts)}. "
             f"Mark each one's place with {IMAGE_TAG} or a part of the type image, or mark none",
             field,
         )
@@ -137,7 +137,7 @@ def settle_images(record: Record, row: Row) -> None:
 
 
 def _differ(in_part: Any, in_column: Any, field: str) -> bool:
-    """A name beside a file's bytes is taken to be that file's."""
+    """Return whether a message part and the column give different images. A name and bytes are assumed to match."""
     if in_part == in_column or (isinstance(in_part, str) and _URL.match(in_part)):
         return False
     one, other = _content(in_part, field), _content(in_column, field)
@@ -147,7 +147,10 @@ def _differ(in_part: Any, in_column: Any, field: str) -> bool:
 
 
 def refuse_unread_images(record: Record, row: Row) -> None:
-    """For a row with no column of images. The tag alone may be text, as in a question about SVG."""
+    """Raise `RowError` if the prompt has an image tag and an unread column holds an image file.
+
+    This is for rows without images. The tag alone may be text, as in a question about SVG.
+    """
     texts = [turn.get("content") for turn in record.prompt] if isinstance(record.prompt, list) else [record.prompt]
     if not any(isinstance(text, str) and IMAGE_TAG in text for text in texts):
         return
@@ -167,7 +170,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _content(given: Any, field: str) -> str | bytes:
-    """A path, or a file's bytes."""
+    """Return an image's path, or the bytes of its file."""
     if isinstance(given, dict):  # as `datasets` stores an image, for one
         given = image_in_part(given) or given
     if isinstance(given, bytes | bytearray):

@@ -1,4 +1,4 @@
-"""Where the prompt ends in two texts that each hold it and an answer."""
+"""Finds where the prompt ends in two texts that each hold it and an answer."""
 
 from __future__ import annotations
 
@@ -20,21 +20,26 @@ _PROMPT_GOES_ON = re.compile(
     r"|(?:^|(?<=[.?!#] ))[ \t]{0,8}(?:Human|User|USER|Instruction|Question|Q):|(?<!\S)B:",
     re.MULTILINE,
 )
-# The better kind of place first: after a sentence or a line, and after a word.
-_PLACES = (
+# Where to cut, in order of preference: after a sentence or a line, then after a word.
+_BOUNDARIES = (
     re.compile(r"""\n|[.?!]["')\u201d]?(?=[ \t])|[\u3002\uff1f\uff01]"""),
     re.compile(r"\S(?=\s)"),
 )
 
 
 def implicit_prompt(one: str, other: str) -> str:
-    """The common beginning, back to a place where a person would cut it. Each text keeps an answer."""
+    """Return the common prefix of two texts, cut back to a turn, sentence or word boundary.
+
+    Each text keeps an answer.
+    """
     shared = min(common_prefix_length(one, other), len(one.rstrip()) - 1, len(other.rstrip()) - 1)
     if shared <= 0:
         return ""
     # Two texts that go on with different spaces have both ended their word.
-    common = one[:shared] + " " * (one[shared].isspace() and other[shared].isspace())
-    for pattern in (_OPENING, *_PLACES):
+    common = one[:shared]
+    if one[shared].isspace() and other[shared].isspace():
+        common += " "
+    for pattern in (_OPENING, *_BOUNDARIES):
         cut = max((found.end() for found in pattern.finditer(common)), default=0)
         if pattern is _OPENING and _PROMPT_GOES_ON.search(common, cut):
             continue

@@ -17,7 +17,10 @@ _MOST_UNKNOWN = 8  # distinct values that are listed
 
 
 class LabelReader:
-    """Reads one file's labels. `listed` is what `data.labels` says: True, False, or None to skip the row."""
+    """A function that reads and counts one file's labels.
+
+    `listed` maps `data.labels` to True, False, or None to skip.
+    """
 
     def __init__(self, name: str, listed: Mapping[str, bool | None]) -> None:
         self._name, self._listed = name, listed
@@ -33,7 +36,7 @@ class LabelReader:
         self.unknown: Counter[str] = Counter()
 
     def __call__(self, row: Row) -> Row:
-        """`row` with its label as True or False."""
+        """Return `row` with its label as True or False, or raise `Unvoted` if it has none."""
         fields = [field for field in LABEL_FIELDS if not is_blank(row.get(field))]
         if not fields and "" not in self._listed:
             raise Unvoted
@@ -67,6 +70,7 @@ class LabelReader:
 
 
 def looks_like_labels(values: list[Any]) -> bool:
+    """Return whether all non-blank values are known labels, with both good and bad among them."""
     given = [value for value in values if not is_blank(value)]
     return {LABELS.get(label_key(value)) for value in given} == {True, False}
 

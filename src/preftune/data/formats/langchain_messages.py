@@ -45,7 +45,7 @@ def _kind(block: Any) -> Any:
 
 
 def _calls(fields: dict[str, Any], extra: dict[str, Any]) -> Any:
-    """Calls that LangChain could not parse are kept, so that the row is reported and not learnt without them."""
+    """Return a message's tool calls, including those that LangChain could not parse, so that the row is reported."""
     parsed, failed = fields.get("tool_calls") or [], fields.get("invalid_tool_calls") or []
     if not (isinstance(parsed, list) and isinstance(failed, list)):
         return parsed or failed
@@ -59,7 +59,10 @@ def _calls(fields: dict[str, Any], extra: dict[str, Any]) -> Any:
 
 
 def _with_summary_as_text(block: Any) -> Any:
-    """OpenAI's models give a summary of a thought, or nothing readable, in place of its text."""
+    """Give a reasoning block without text its summary as text.
+
+    OpenAI's models return a summary, or nothing readable.
+    """
     if _kind(block) != "reasoning" or block.get("reasoning") or block.get("text"):
         return block
     return {"type": "reasoning", "reasoning": block.get("summary") or [""]}

@@ -38,6 +38,10 @@ _ID_FIELDS = tuple(
 
 @dataclass(frozen=True)
 class Layout:
+    """A format of rows, such as pairs or labelled answers: the fields that identify it, and the function that reads
+    it.
+    """
+
     name: str
     about: str
     required: tuple[str, ...]
@@ -49,10 +53,12 @@ class Layout:
     has_label: Callable[[Row], bool] = lambda row: False
 
     def fits(self, row: Row) -> bool:
+        """Return whether the row has this layout's required fields and passes its test."""
         return all(row.get(field) is not None for field in self.required) and bool(self.test(row))
 
     @property
     def fields(self) -> frozenset[str]:
+        """Return every field that this layout reads."""
         return frozenset((*self.required, *self.optional, *_ANY_LAYOUT))
 
 

@@ -34,7 +34,7 @@ def _role(item: Any) -> str:
 
 
 def _closing_kind(item: Any) -> str:
-    """The role or type of a record that is no message. Empty for one that may be a message with a mistake in it."""
+    """Return the role or type of a record that is not a message, or an empty string if it may be a mistyped message."""
     if not isinstance(item, dict) or _role(item) in ROLES or is_message(item):
         return ""
     if role := _role(item):

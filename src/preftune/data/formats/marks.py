@@ -11,11 +11,11 @@ from preftune.data.io.values import LABELS, as_number, label_key
 MARK = "loss_weight"
 # LLaMA-Factory, OpenAI, ms-swift and Axolotl. The last two mark parts of a message.
 MARK_KEYS = (MARK, "weight", "loss", "loss_scale", "train", "training", "train_detail", "training_detail")
-_ON_PARTS = -1.0  # neither on nor off, so it cannot be followed
+_ON_PARTS = -1.0  # a mark that differs between a message's parts, which cannot be applied
 
 
 def read_mark(message: dict[str, Any], parts: list[Any], field: str) -> float | None:
-    """How much a message is to count, from its own keys and those of its content's parts."""
+    """Return a message's loss weight from its own keys and those of its content's parts, or None if it has no mark."""
     holders = [message, *(part for part in parts if isinstance(part, dict))]
     marks = {_weight(holder[key], field) for holder in holders for key in MARK_KEYS if holder.get(key) is not None}
     return None if not marks else marks.pop() if len(marks) == 1 else _ON_PARTS
@@ -29,9 +29,11 @@ def _weight(value: Any, field: str) -> float:
 
 
 def settle_marks(record: Record, strict: bool) -> None:
-    """Keep only the marks that change what is scored. One that cannot be followed is reported, or refused if `strict`.
+    """Keep only the marks that change what is scored.
 
-    A lone answer may have scored turns in its prompt. Between several, those would only cancel.
+    One that cannot be applied is reported, or refused if `strict`.
+
+    A lone answer may have scored turns in its prompt. With several answers, those turns would cancel in the loss.
     """
     only = record.answers[0]
     is_lone = strict and len(record.answers) == 1 and only.label is None and record.prompt_ids is None
@@ -39,8 +41,8 @@ def settle_marks(record: Record, strict: bool) -> None:
         _refuse_partial_marks(record, is_lone)
     if isinstance(record.prompt, list):
         record.prompt = [
-            turn if is_lone and place and is_scored(turn, default=0) else _unmarked(turn, 0, record)
-            for place, turn in enumerate(record.prompt)
+            turn if is_lone and index and is_scored(turn, default=0) else _unmarked(turn, 0, record)
+            for index, turn in enumerate(record.prompt)
         ]
     for answer in record.answers:
         if not answer.turns:
@@ -57,7 +59,10 @@ def settle_marks(record: Record, strict: bool) -> None:
 
 
 def is_scored(turn: Message, default: float = 1) -> bool:
-    """`default` is for a turn with no mark: 1 in an answer, and 0 in a prompt."""
+    """Return whether this is an assistant turn that counts in the loss.
+
+    `default` is the weight of a turn with no mark: 1 in an answer, and 0 in a prompt.
+    """
     return bool(turn["role"] == "assistant" and turn.get(MARK, default) != 0)
 
 
@@ -75,10 +80,11 @@ def _refuse_partial_marks(record: Record, is_lone: bool) -> None:
 
 
 def without_mark(turn: Message) -> Message:
+    """Return the turn without its loss-weight mark."""
     return {key: value for key, value in turn.items() if key != MARK} if MARK in turn else turn
 
 
 def _unmarked(turn: Message, counts_as: float, record: Record) -> Message:
-    if turn.get(MARK, counts_as) != counts_as:
-        record.findings += ("lost_mark",) * ("lost_mark" not in record.findings)
+    if turn.get(MARK, counts_as) != counts_as and "lost_mark" not in record.findings:
+        record.findings += ("lost_mark",)
     return without_mark(turn)

@@ -29,10 +29,12 @@ _STEERLM_MARKER = re.compile(r"\s*<extra_id_1>(Assistant|User)[ \t]*\r?\n?")
 
 
 def is_message(value: Any) -> bool:
+    """Return whether the value is a dict with a known role, or an OpenAI Responses item."""
     return isinstance(value, dict) and (str(value.get("role") or value.get("from")).lower() in ROLES or is_item(value))
 
 
 def holds_user_turn(value: Any) -> bool:
+    """Return whether the value is a list with a user's message in it."""
     return isinstance(value, list) and any(
         isinstance(turn, dict) and str(turn.get("role") or turn.get("from")).lower() in ("user", "human")
         for turn in value
@@ -40,11 +42,12 @@ def holds_user_turn(value: Any) -> bool:
 
 
 def user(content: str) -> Message:
+    """Return a user's message with this content."""
     return {"role": "user", "content": content}
 
 
 def parse_messages(value: Any, field: str) -> list[Message]:
-    """One message or a list of them, at least one."""
+    """Parse one message or a non-empty list of them into the standard form, or raise `RowError`."""
     items = value if type(value) is list else [value] if isinstance(value, dict) else as_list(value, field)
     if not items:
         raise RowError("it holds no messages", field)
@@ -55,7 +58,7 @@ def parse_messages(value: Any, field: str) -> list[Message]:
 
 
 def parse_answer(value: Any, field: str) -> RawAnswer:
-    """An answer given as text, one message or a list of messages."""
+    """Parse an answer given as text, one message or a list of messages."""
     if isinstance(value, str):
         return RawAnswer(value)
     if not isinstance(value, dict | list):
@@ -64,6 +67,7 @@ def parse_answer(value: Any, field: str) -> RawAnswer:
 
 
 def answer_from_turns(turns: list[Message], field: str) -> RawAnswer:
+    """Build an answer from parsed messages, at least one of which must be the assistant's."""
     if len(turns) == 1 and len(turns[0]) == 2 and turns[0]["role"] == "assistant":
         return RawAnswer(turns[0]["content"])
     said = [turn["content"] for turn in turns if turn["role"] == "assistant"]
@@ -73,11 +77,12 @@ def answer_from_turns(turns: list[Message], field: str) -> RawAnswer:
 
 
 def is_transcript(value: Any) -> bool:
+    """Return whether the value is a string of the form `Human: ... Assistant: ...`."""
     return isinstance(value, str) and value[:40].lstrip().startswith("Human:") and "\n\nAssistant:" in value
 
 
 def transcript_turns(transcript: str) -> list[Message]:
-    """The turns of `Human: ... Assistant: ...`, without an empty last `Assistant:`."""
+    """Split `Human: ... Assistant: ...` into messages, dropping an empty last `Assistant:`."""
     parts = _HH_MARKER.split(transcript)
     turns = [
         {"role": ROLES[name.lower()], "content": said} for name, said in zip(parts[1::2], parts[2::2], strict=True)
@@ -88,7 +93,7 @@ def transcript_turns(transcript: str) -> list[Message]:
 
 
 def steerlm_turns(prompt: str) -> list[Message]:
-    """HelpSteer's prompts: a user's turn, then any others separated by `<extra_id_1>` markers."""
+    """Split a HelpSteer prompt into messages: a user's turn, then any others separated by `<extra_id_1>` markers."""
     first, *parts = _STEERLM_MARKER.split(prompt)
     later = zip(parts[::2], parts[1::2], strict=True)
     return [user(first), *({"role": name.lower(), "content": said} for name, said in later)]
@@ -143,7 +148,7 @@ def _message(item: Any, field: str) -> Message:
 
 
 def _content(content: Any, field: str) -> tuple[str, str, list[dict[str, Any]]]:
-    """The text, the thought and the tool calls in a message's `content`."""
+    """Return the text, the thought and the tool calls in a message's `content`."""
     if not isinstance(content, list):
         return "" if content is None else as_text(content, field), "", []
     texts, thoughts, calls = [], [], []
@@ -176,7 +181,7 @@ def _add_thought(turn: Message, key: str, thought: Any) -> None:
 
 
 def _joined(turns: list[Message]) -> list[Message]:
-    """Some files store each call as a message of its own. It belongs to the assistant's turn before it."""
+    """Merge each tool call that is stored as a message of its own into the assistant turn before it."""
     joined: list[Message] = []
     for turn in turns:
         last = joined[-1] if joined else {}

@@ -16,9 +16,9 @@ Message = dict[str, Any]
 MAX_ANSWERS = 256
 MAX_MESSAGES = 10_000  # in one list
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-# An image's place: in a record's text, where Unicode reserves this character for inner use, and in a file's.
+# An image's placeholder in a record's text (a character that Unicode reserves for internal use), and in a file's.
 IMAGE, IMAGE_TAG = "\ufdd1", "<image>"
-IMAGES_KEY = "preftune_images"  # of a message: what its parts held, until the record takes it over
+IMAGES_KEY = "preftune_images"  # a message's key for the images in its parts, until they move to the record
 _to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
@@ -39,9 +39,11 @@ class RawAnswer:
     own_prompt: str | list[Message] | None = None  # of an attempt whose user worded the task in another way
 
     def messages(self) -> list[Message]:
+        """Return the answer as a list of messages."""
         return self.turns or [{"role": "assistant", "content": self.text}]
 
     def canonical(self) -> dict[str, Any]:
+        """Return the answer as an entry of a canonical row's `answers`."""
         form: dict[str, Any] = {} if self.text is None else {"text": self.text}
         if self.turns and len(self.turns) == 1 and self.turns[0].keys() == {"role", "content", "tool_calls"}:
             form["tool_calls"] = self.turns[0]["tool_calls"]
@@ -55,11 +57,11 @@ class RawAnswer:
 
 @dataclass(slots=True)
 class RawImage:
-    """All but `content` is known once the image has been decoded and placed."""
+    """An image of a record. Only `content` is set until it has been decoded and its ids put in the prompt."""
 
     content: str | bytes  # a path, or a file's bytes
     key: int = 0
-    text: str = ""  # that the processor puts in its place
+    text: str = ""  # what the processor replaces its placeholder with
     slots: int = 0
     token: int = 0
 
@@ -78,12 +80,13 @@ class Record:
     findings: tuple[str, ...] = ()  # about what the row says and this record lacks
     margin: float = 0.0  # NaN where the column holds no number, which matters only to a reward model
     images: Sequence[RawImage] = ()
-    plain_prompt: str | None = None  # as the file has it, where its images have made it a user's turn
+    plain_prompt: str | None = None  # the prompt's own text, if its images turned it into a user's turn
     templated: bool = False  # its file's prompts have already been through a chat template
     task: int = 0  # of an agent's attempts: a hash of the task's name, or else of its prompt
-    rows: Sequence[tuple[int, int]] = ()  # where each answer stands, if they come from several rows
+    rows: Sequence[tuple[int, int]] = ()  # each answer's source and row, if they come from several rows
 
     def canonical(self) -> dict[str, Any]:
+        """Return the record as a canonical row, without the images' contents."""
         form: dict[str, Any] = {} if self.prompt is None else {"prompt": self.prompt}
         if self.images and isinstance(self.prompt, list):
             form["prompt"] = [turn | {"content": turn["content"].replace(IMAGE, IMAGE_TAG)} for turn in self.prompt]
@@ -103,7 +106,7 @@ class Record:
         return form
 
     def to_json(self) -> bytes:
-        """The canonical form as UTF-8."""
+        """Return the canonical row as UTF-8 JSON, or raise `RowError` if it is too large."""
         written = _to_json(self.canonical())
         if len(written) > MAX_RECORD_SIZE:
             raise RowError(TOO_LARGE)
@@ -111,14 +114,15 @@ class Record:
 
 
 def rank_by(answers: list[RawAnswer], costs: Sequence[float]) -> list[RawAnswer]:
-    """Ranks without gaps: the lowest cost is best, and equal costs tie."""
-    places = {cost: place for place, cost in enumerate(sorted(set(costs)))}
+    """Set the answers' ranks, without gaps, and return them. The lowest cost is best, and equal costs tie."""
+    ranks = {cost: rank for rank, cost in enumerate(sorted(set(costs)))}
     for answer, cost in zip(answers, costs, strict=True):
-        answer.rank = places[cost]
+        answer.rank = ranks[cost]
     return answers
 
 
 def rank_by_reward(answers: list[RawAnswer], rewards: Sequence[float]) -> list[RawAnswer]:
+    """Set the answers' rewards, rank them with the highest first, and return them."""
     for answer, reward in zip(answers, rewards, strict=True):
         answer.reward = reward
     return rank_by(answers, [-reward for reward in rewards])

@@ -37,7 +37,7 @@ from preftune.data.io.values import as_dict, as_list, as_number, as_text, descri
 
 
 def two_answers(row: Row, first: str, second: str) -> Record:
-    """Two answers, with the prompt beside them or at the start of both."""
+    """Read two answers whose prompt is in its own column, or at the start of both."""
     one, other = required(row, first), required(row, second)
     if type(one) is str and type(other) is str:
         record = Record(prompt_of(row), [RawAnswer(one), RawAnswer(other)])
@@ -62,7 +62,7 @@ def _same_turn(one: Message, other: Any) -> bool:
 
 
 def _answer_after(prompt: Prompt, value: Any, field: str) -> RawAnswer:
-    """An answer, without the copy of the prompt that some files put before it."""
+    """Parse an answer, dropping the copy of the prompt that some files put before it."""
     if not isinstance(value, list):
         return parse_answer(value, field)
     turns = parse_messages(value, field)
@@ -71,6 +71,7 @@ def _answer_after(prompt: Prompt, value: Any, field: str) -> RawAnswer:
 
 
 def two_conversations(row: Row, first: str, second: str) -> Record:
+    """Read two whole conversations, taking the turns that they share as the prompt."""
     one, other = parse_messages(required(row, first), first), parse_messages(required(row, second), second)
     common = 0
     for left, right in zip(one[:-1], other[:-1], strict=False):
@@ -85,6 +86,7 @@ def two_conversations(row: Row, first: str, second: str) -> Record:
 
 
 def openai_pair(row: Row, *sides: str) -> Record:
+    """Read a pair in OpenAI's preference format, whose `input` holds the messages and tools."""
     request = as_dict(required(row, "input"), "input")
     if request.get("messages") is None:
         raise RowError("it has no `messages`", "input")
@@ -94,6 +96,7 @@ def openai_pair(row: Row, *sides: str) -> Record:
 
 
 def swift_pair(row: Row, chosen: str, rejected: str) -> Record:
+    """Read an ms-swift pair: a conversation that ends in the chosen answer, and a rejected response."""
     turns = parse_messages(required(row, chosen), chosen)
     asked = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
     if asked is None:
@@ -103,6 +106,7 @@ def swift_pair(row: Row, chosen: str, rejected: str) -> Record:
 
 
 def transcript_pair(row: Row, *sides: str) -> Record:
+    """Read two `Human: ... Assistant:` transcripts, whose prompt ends at the last `Assistant:` that they share."""
     both = [as_text(required(row, field), field) for field in sides]
     marker = "\n\nAssistant:"
     cut = both[0][: values.common_prefix_length(*both)].rfind(marker) + len(marker)
@@ -113,6 +117,7 @@ def transcript_pair(row: Row, *sides: str) -> Record:
 
 
 def implicit_text_pair(row: Row, *sides: str) -> Record:
+    """Read two plain texts, taking their common beginning as the prompt."""
     both = [as_text(required(row, field), field) for field in sides]
     prompt = implicit_prompt(*both)
     if (field := prompt_field(row)) and not str(row[field]).startswith(prompt[:1] or "\0"):
@@ -130,6 +135,8 @@ def implicit_text_pair(row: Row, *sides: str) -> Record:
 
 @dataclass(frozen=True)
 class VerdictReader:
+    """A function that reads a row of two answers, and ranks them by its verdict column."""
+
     fields: tuple[str, str, str]  # the two answers and the verdict
     meanings: Mapping[str, int] | None  # each verdict's sign, or None if verdicts are numbers. Below 0, the first wins
     prompt: Callable[[Row], Prompt] | None
@@ -157,26 +164,29 @@ class VerdictReader:
 
 
 def ranked_list(row: Row, field: str, answer_key: str) -> Record:
+    """Read a list of answers that each have a `rank`, of which the lowest is best."""
     items = answer_items(row, field, answer_key, "rank")
     answers = [parse_answer(item[answer_key], field) for item in items]
     return Record(transcript_prompt(row), rank_by(answers, [as_number(item["rank"], field) for item in items]))
 
 
 def rated_list(row: Row) -> Record:
+    """Read UltraFeedback's `completions`, ranked by the mean of each one's ratings."""
     items = answer_items(row, "completions", "response", "annotations")
     rewards = []
-    for place, item in enumerate(items, 1):
+    for number, item in enumerate(items, 1):
         aspects = as_dict(item["annotations"], "completions").values()
         given = [as_dict(aspect, "completions").get("Rating") for aspect in aspects if aspect is not None]
         ratings = [as_number(rating, "completions") for rating in given if rating not in (None, "N/A")]
         if not ratings:
-            raise RowError(f"answer {place} has no `Rating` in its annotations", "completions")
+            raise RowError(f"answer {number} has no `Rating` in its annotations", "completions")
         rewards.append(as_number(sum(ratings) / len(ratings), "completions"))
     answers = [parse_answer(item["response"], "completions") for item in items]
     return Record(prompt_of(row, as_turn=True), rank_by_reward(answers, rewards))
 
 
 def scored_list(row: Row) -> Record:
+    """Read `completions` with a parallel list of `scores`, of which the highest is best."""
     answers = [parse_answer(item, "completions") for item in as_list(required(row, "completions"), "completions")]
     scores = [as_number(score, "scores") for score in as_list(required(row, "scores"), "scores")]
     if len(scores) != len(answers) or not answers:
@@ -185,7 +195,7 @@ def scored_list(row: Row) -> Record:
 
 
 def rated_answer(row: Row) -> Record:
-    """One of a prompt's answers. It gets its rank once the rows of that prompt are merged."""
+    """Read a HelpSteer row: one answer with its `helpfulness`. It is ranked once the rows of its prompt are merged."""
     answer = parse_answer(required(row, "response"), "response")
     answer.reward = as_number(required(row, "helpfulness"), "helpfulness")
     return Record(transcript_prompt(row), [answer])
@@ -195,6 +205,7 @@ def rated_answer(row: Row) -> Record:
 
 
 def one_answer(row: Row) -> Record:
+    """Read a prompt and one answer, from separate columns or from a conversation that ends in the answer."""
     field = first_field(row, ANSWER_FIELDS)
     if field and not (holds_user_turn(row[field]) and not isinstance(row.get("prompt"), list)):
         prompt = prompt_of(row, as_turn=not isinstance(row[field], str))
@@ -214,12 +225,14 @@ def one_answer(row: Row) -> Record:
 
 
 def labelled(row: Row) -> Record:
+    """Read one answer with its label."""
     record = one_answer(row)
     record.answers[0].label = row.get("label")  # a LabelReader has made it True or False
     return record
 
 
 def single(row: Row) -> Record:
+    """Read one answer for SFT, and raise `RowError` if the row has a label or a rejected answer."""
     if field := first_field(row, ("kto_tag", "label", "rejected", "rejected_response")):
         fix = "Add it to the others, or put them in a file of their own"
         if field in LABEL_FIELDS:

@@ -11,6 +11,7 @@ _MASKED = -100
 
 
 def final_token(row: Row) -> Record:
+    """Read a final-token row: a templated context, one or more chosen next tokens, and a rejected one."""
     many = row.get("multi_chosen_decoded")
     if many and (candidates := as_list(many, "multi_chosen_decoded")):
         chosen = [as_text(candidate, "multi_chosen_decoded") for candidate in candidates]
@@ -25,10 +26,13 @@ def final_token(row: Row) -> Record:
 
 
 def has_completion(row: Row) -> bool:
+    """Return whether the row has a single completion, as opposed to a chosen and a rejected answer."""
     return bool(first_field(row, ("completion_ids", "completion_input_ids", "completion")))
 
 
 def token_ids(row: Row) -> Record:
+    """Read a prompt with a completion or a pair of answers, all given as token ids."""
+
     def ids(name: str) -> list[int]:
         field = first_field(row, (f"{name}_ids", f"{name}_input_ids", name)) or f"{name}_ids"
         return as_token_ids(required(row, field), field)
@@ -42,7 +46,9 @@ def token_ids(row: Row) -> Record:
 
 
 def shifted_targets(row: Row) -> Record:
-    """Inputs beside targets that are already shifted by one, with -100 where nothing is scored."""
+    """Read a pair given as input ids and target ids that are already shifted by one, with -100 where nothing is
+    scored.
+    """
     sides = []
     for side in ("chosen", "rejected"):
         inputs = as_token_ids(required(row, f"{side}_input_ids"), f"{side}_input_ids")
@@ -50,11 +56,11 @@ def shifted_targets(row: Row) -> Record:
         targets = as_token_ids(required(row, field), field, lowest=_MASKED)
         if len(targets) != len(inputs):
             raise RowError(f"it has {len(targets)} targets for {len(inputs)} inputs", field)
-        kept = [place for place, target in enumerate(targets) if target != _MASKED]
+        kept = [index for index, target in enumerate(targets) if target != _MASKED]
         if not kept:
             raise RowError("every target is masked, so there is no answer", field)
         sequence = as_token_ids([*inputs[: kept[-1] + 1], targets[kept[-1]]], field)
-        if any(sequence[place + 1] != targets[place] for place in kept):
+        if any(sequence[index + 1] != targets[index] for index in kept):
             raise RowError("the targets are not the inputs shifted by one", field)
         sides.append((sequence, [False, *(target != _MASKED for target in targets[: kept[-1] + 1])]))
     start = min(scored.index(True) for _, scored in sides)

@@ -14,12 +14,12 @@ BATCH_ROWS, _BATCH_ROWS_WITH_BYTES = 512, 16
 
 
 def batch_rows(schema: Any) -> int:
-    """Few where rows hold images, which can be megabytes each."""
+    """Return how many rows to read at once: few if they hold bytes, since images can be megabytes each."""
     return _BATCH_ROWS_WITH_BYTES if any("binary" in str(field.type) for field in schema) else BATCH_ROWS
 
 
 def file_rows(stream: IO[bytes], start: bytes) -> Iterator[tuple[int, Any]]:
-    """The rows of a Parquet file, an Arrow file or an Arrow stream, told apart by their first bytes."""
+    """Yield the numbered rows of a Parquet file, an Arrow file or an Arrow stream, told apart by their first bytes."""
     try:
         if start.startswith(b"PAR1"):
             from pyarrow import parquet
@@ -36,6 +36,7 @@ def file_rows(stream: IO[bytes], start: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def arrow_rows(batches: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    """Yield the rows of Arrow record batches as plain values, numbered from 1."""
     number = 0
     for batch in batches:
         nested = [field for field in batch.schema if field.type.num_fields or _is_json(field.type)]
@@ -71,7 +72,7 @@ def _to_json_value(value: Any, kind: Any) -> Any:
 
 
 def _label_classes(schema: Any) -> dict[str, dict[int, str | None]]:
-    """What the numbers in each `ClassLabel` column stand for. -1 is no label."""
+    """Return the label that each number stands for in each `ClassLabel` column. -1 means no label."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {
@@ -84,5 +85,8 @@ def _label_classes(schema: Any) -> dict[str, dict[int, str | None]]:
 
 
 def _label_names(names: list[str]) -> dict[int, str]:
-    """Class 0 may be `chosen`, so names that are labels decide."""
+    """Return the class names by number if all are known labels.
+
+    They override the numbers, as class 0 may be `chosen`.
+    """
     return dict(enumerate(names)) if all(label_key(name) in LABELS for name in names) else {}

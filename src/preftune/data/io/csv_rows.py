@@ -14,11 +14,13 @@ from preftune.data.io.rows import MAX_RECORD_SIZE, TOO_LARGE, bounded_lines
 from preftune.data.io.tables import HEADER_WITHIN, known_columns, table_rows
 
 _DELIMITERS = ",\t;|"
-_ENOUGH_CELLS = 5  # quoted for a comma, with none to the contrary, to show that a spreadsheet wrote the file
+_ENOUGH_CELLS = 5  # with this many commas in quoted cells and none in bare ones, a spreadsheet wrote the file
 
 
 @dataclass(frozen=True)
 class Header:
+    """A candidate header line of a CSV or TSV file, with its delimiter."""
+
     delimiter: str
     line: int  # from 0
     known: int  # how many of its column names are known fields
@@ -27,7 +29,7 @@ class Header:
 
 
 def find_header(start: str, fields: Collection[str]) -> Header:
-    """The first line, with its delimiter, that has two known column names. Failing that one, then none."""
+    """Return the first line, with its delimiter, that has two known column names, or failing that one, or none."""
     options = []
     for delimiter in _DELIMITERS:
         for above, line in enumerate(islice(io.StringIO(start, newline=None), HEADER_WITHIN)):
@@ -44,7 +46,7 @@ def find_header(start: str, fields: Collection[str]) -> Header:
 
 
 def tsv_quoting(name: str, file: TextIO, header: Header) -> tuple[bool, str]:
-    """Whether quotes wrap cells, as a spreadsheet writes them, or are text, and why if that is a guess.
+    """Return whether a TSV file's quotes wrap cells or are text, and a message if that is only a guess.
 
     Leaves `file` at its start.
     """
@@ -69,7 +71,7 @@ def tsv_quoting(name: str, file: TextIO, header: Header) -> tuple[bool, str]:
         return False, ""
     if "escaped" in signs or not signs:
         return True, ""
-    # Excel wraps every cell that has a comma, and no writer wraps one for nothing.
+    # Excel quotes every cell that has a comma, and no writer quotes a cell without a reason.
     if "comma" not in signs:
         return False, ""
     if commas >= _ENOUGH_CELLS and not bare_commas and "wrapped" not in signs:
@@ -89,7 +91,7 @@ def _quote_sign(cell: str) -> str:
 
 
 def csv_rows(name: str, file: TextIO, header: Header, quotes_wrap: bool) -> Iterator[tuple[int, Any]]:
-    """The line on which each row starts, and its cells by column or its RowError."""
+    """Yield the line on which each row starts, with its cells by column name or its RowError."""
     return table_rows(f"{name}, line", _numbered_cells(name, file, header, quotes_wrap), header.delimiter)
 
 

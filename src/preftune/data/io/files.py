@@ -38,7 +38,7 @@ _NOT_DATA = {
 
 
 def inner_suffix(path: Path) -> str:
-    """The suffix under any compression: `.csv` for `a.CSV.gz`."""
+    """Return the file's suffix, ignoring any compression: `.csv` for `a.CSV.gz`."""
     suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _COMPRESSED_SUFFIXES]
     return suffixes[-1] if suffixes else ""
 
@@ -47,14 +47,17 @@ def inner_suffix(path: Path) -> str:
 def open_rows(
     path: Path, fields: Collection[str], sheet: str | None, encoding: str | None, version: int
 ) -> Iterator[Rows]:
-    """The rows of a file. A table's header is recognised by the names in `fields`."""
+    """Open a data file of any supported format, and yield its `Rows`. A table's header is recognised by `fields`."""
     with open_bytes(path) as stream:
         yield _rows(path, stream, fields, sheet, encoding, version)
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's content, decompressed. A fault in reading or decoding it becomes an InputError."""
+    """Open a file, and yield a stream of its decompressed bytes.
+
+    A fault in reading or decoding it becomes an InputError.
+    """
     try:
         # Given a file without a name, xopen goes by the content, and not by a suffix that may be wrong.
         with (
@@ -131,9 +134,10 @@ def _text_rows(path: Path, file: io.TextIOWrapper, head: str, is_table: bool, fi
                 doubt=doubt,
             )
         if "{" not in head:
+            hint = f" {PASS_A_JUDGE}" if inner_suffix(path) in (".txt", "") else ""
             raise PromptsAlone(
                 f"{path} is not JSON, JSON Lines, a workbook, Parquet or Arrow. If it is a table, name it .csv or .tsv."
-                + f" {PASS_A_JUDGE}" * (inner_suffix(path) in (".txt", ""))
+                + hint
             )
     if "\n" in head or "\r" not in head:
         file.reconfigure(newline="\n")  # a lone \r ends a line only in files that have no \n

@@ -34,7 +34,7 @@ _lenient = json.JSONDecoder()
 
 
 def json_rows(name: str, file: TextIO, head: str) -> Rows:
-    """`head`, the start of the file, tells JSON Lines from JSON that spans lines."""
+    """Return the rows of a JSON or JSON Lines file. `head`, the start of the file, shows which it is."""
     first, _, rest = head.replace("\r", "\n").lstrip().partition("\n")
     opens_object = first.startswith("{") and not (first.rstrip().endswith("}") or rest.lstrip("\n").startswith("{"))
     spans_lines = first.startswith("[") or opens_object
@@ -72,7 +72,7 @@ def _parsed(line: str) -> Any:
 
 
 def _json_values(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
-    """The items of a JSON array, or objects that follow one another over several lines each."""
+    """Yield the numbered items of a JSON array, or of a series of objects that each span several lines."""
     scanner = _Scanner(name, file)
     number = 0
     while opening := scanner.peek():
@@ -92,7 +92,7 @@ def _json_values(name: str, file: TextIO) -> Iterator[tuple[int, Any]]:
 
 
 def _wrapped_rows(value: Any) -> list[Any] | None:
-    """The rows of a document such as `{"data": [...]}`."""
+    """Return the rows of a document such as `{"data": [...]}`, or None for any other value."""
     if isinstance(value, dict):
         lists = [key for key, item in value.items() if isinstance(item, list) and item]
         if len(lists) == 1 and lists[0].lower() in _WRAPPERS and isinstance(first := value[lists[0]][0], dict):
@@ -108,7 +108,7 @@ class _Scanner:
         self._window, self._at, self._lines_before = "", 0, 0
 
     def peek(self) -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """Skip whitespace, and return the next character, or an empty string at the end."""
         while not (found := _NOT_BLANK.search(self._window, self._at)):
             self._at = len(self._window)
             if not self._slide():

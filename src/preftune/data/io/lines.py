@@ -14,7 +14,7 @@ from preftune.data.io.text_encoding import open_text
 
 @contextmanager
 def text_lines(path: Path, encoding: str | None) -> Iterator[Rows | None]:
-    """The lines that are not blank, or None where the file is binary, or JSON under another name."""
+    """Yield a text file's non-blank lines as `Rows`, or None if the file is binary or holds JSON."""
     with open_bytes(path) as stream:
         file = open_text(stream, encoding)
         head = file.read(4096)
@@ -28,6 +28,7 @@ def text_lines(path: Path, encoding: str | None) -> Iterator[Rows | None]:
 
 
 def whole_text(path: Path, encoding: str | None) -> str:
+    """Return a file's whole text, decompressed and decoded."""
     if not path.is_file():
         raise InputError(f"{path} is no file. Check the path.")
     with open_bytes(path) as stream:

@@ -14,6 +14,7 @@ _MAX_COLUMNS = 16_384  # of a sheet
 
 
 def is_open_document(stream: IO[bytes]) -> bool:
+    """Return whether the stream is an OpenDocument file: a zip archive with a `content.xml`."""
     if not zipfile.is_zipfile(stream):
         return False
     with zipfile.ZipFile(stream) as archive:

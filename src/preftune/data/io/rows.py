@@ -19,7 +19,7 @@ TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep, which is the l
 
 
 class RowError(Exception):
-    """One row is malformed. The caller that catches this adds the file and the row number."""
+    """The error for one malformed row. The caller that catches it adds the file and the row number."""
 
     kind = "malformed"  # the finding
 
@@ -29,34 +29,37 @@ class RowError(Exception):
         self.field = field
 
     def copy(self) -> RowError:
-        """The same error without the traceback, which keeps the row in memory."""
+        """Return the same error without its traceback, which would keep the row in memory."""
         return type(self)(self.problem, self.field)
 
 
 class Unvoted(RowError):
-    """Nobody voted on this row. It is skipped and counted, and is no error."""
+    """A row that has no vote. It is skipped and counted, and does not stop a run."""
 
     kind = "unvoted"
 
 
 class Unscored(RowError):
-    """This row's marks leave nothing to learn. It is skipped and counted, and is no error."""
+    """A row whose marks leave no turn to learn. It is skipped and counted, and does not stop a run."""
 
     kind = "unscored"
 
 
 class BadArguments(RowError):
-    """A tool call's arguments are no JSON object."""
+    """The error for a tool call whose arguments are not a JSON object."""
 
 
 class FailedCall(RowError):
-    """An attempt has such a call, as agents' logs do. No template can write it, so it is skipped and counted."""
+    """An attempt with a malformed tool call, as is common in logs.
+
+    No template can write it, so it is skipped and counted.
+    """
 
     kind = "failed_call"
 
 
 class PromptsAlone(InputError):
-    """The data has no answers to be found, and may be meant for a judge."""
+    """The error for data that has prompts but no answers, and may be meant for a judge."""
 
 
 PASS_A_JUDGE = "To learn from prompts alone, pass --judge to `preftune train`, or use the objective distill."
@@ -73,11 +76,11 @@ class Rows:
     encoding: str | None = None  # of a text file
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    doubt: str = ""  # where and why the file reads in two ways
+    doubt: str = ""  # where and why the file is ambiguous, if it is
 
 
 def numbered_lines(name: str, file: TextIO) -> Iterator[tuple[int, str]]:
-    """A line that is too long is cut one character past the limit."""
+    """Yield each line with its number. A line that is too long is cut one character past the limit."""
     filled = 0
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_SIZE + 1), ""), 1):
         if not line.isspace():
@@ -90,6 +93,7 @@ def numbered_lines(name: str, file: TextIO) -> Iterator[tuple[int, str]]:
 
 
 def bounded_lines(name: str, file: TextIO) -> Iterator[str]:
+    """Yield each line, and raise `InputError` at one that is too long."""
     for number, line in numbered_lines(name, file):
         if len(line) > MAX_RECORD_SIZE:
             raise InputError(f"{name}, line {number}: {TOO_LARGE}. Remove that row.")
@@ -97,5 +101,5 @@ def bounded_lines(name: str, file: TextIO) -> Iterator[str]:
 
 
 def field_name(column: Any) -> str:
-    """`Chosen Response` and `chosen_response` are one name."""
+    """Normalize a column's name, so that `Chosen Response` becomes `chosen_response`."""
     return re.sub(r"[\s-]+", "_", str(column).replace("\ufeff", "").strip().lower())

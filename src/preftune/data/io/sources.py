@@ -48,7 +48,7 @@ class Source:
 
 
 def find_sources(path: str | list[str] | None, split: str | None, subset: str | None, rows: Any = None) -> list[Source]:
-    """The sources that `data.path`, `data.split` and `data.subset` name, or `rows` if they are given."""
+    """Return the sources that `data.path`, `data.split` and `data.subset` name, or one for `rows` if they are given."""
     if rows is not None:
         return [replace(_in_memory(rows), split=split)]
     paths = [path] if isinstance(path, str) else path
@@ -64,7 +64,7 @@ def find_sources(path: str | list[str] | None, split: str | None, subset: str | 
 
 
 def path_and_split(given: str) -> tuple[str, str | None]:
-    """The parts of `PATH:SPLIT`, unless a file has that whole name."""
+    """Split `PATH:SPLIT` into its parts. The split is None if there is none, or if a file has that whole name."""
     name = os.path.expanduser(given)
     parts = None if os.path.exists(name) else re.fullmatch(r"(.{2,}):([\w.-]+)", name)
     return (parts[1], parts[2]) if parts else (name, None)
@@ -105,7 +105,7 @@ def _file(path: Path, split: str | None = None, split_named: bool = False) -> So
 
 
 def _llama_factory_names(path: Path) -> tuple[dict[str, str], dict[str, str]]:
-    """The column and role names that a LLaMA-Factory `dataset_info.json` gives this file."""
+    """Return the column and role names that a LLaMA-Factory `dataset_info.json` gives this file."""
     info = path.with_name("dataset_info.json")
     for entry in _json_object(info).values() if info.is_file() else ():
         if isinstance(entry, dict) and entry.get("file_name") == path.name:
@@ -233,7 +233,10 @@ def _in_memory(rows: Any) -> Source:
 
 
 def _to_builtin(value: Any, depth: int, from_arrow: bool) -> Any:
-    """`value` in Python's own types. A NumPy array came through Arrow, so the nulls that Arrow added are removed."""
+    """Convert `value` to Python's built-in types.
+
+    A NumPy array came through Arrow, so the nulls that it added are removed.
+    """
     if value is None or type(value) in (str, int, float, bool):
         return value
     if depth > MAX_DEPTH:

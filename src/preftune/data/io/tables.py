@@ -14,11 +14,15 @@ HEADER_WITHIN = 30  # lines
 
 
 def known_columns(cells: Iterable[str], fields: Collection[str]) -> int:
+    """Return how many distinct known field names are among the cells."""
     return len({field_name(cell) for cell in cells}.intersection(fields))
 
 
-def table_rows(place: str, lines: Iterable[tuple[int, list[str]]], delimiter: str | None) -> Iterator[tuple[int, Any]]:
-    """The rows below the header, which is the first of `lines`. `place` is as in `a.csv, line`."""
+def table_rows(where: str, lines: Iterable[tuple[int, list[str]]], delimiter: str | None) -> Iterator[tuple[int, Any]]:
+    """Yield the numbered rows below the header, the first non-blank line.
+
+    `where` begins errors, as in `a.csv, line`.
+    """
     names: list[str] = []
     for number, cells in lines:
         if not any(map(str.strip, cells)):
@@ -29,12 +33,12 @@ def table_rows(place: str, lines: Iterable[tuple[int, list[str]]], delimiter: st
         try:
             as_utf8(" ".join(cells))
         except RowError as error:
-            raise InputError(f"{place} {number}: {error}.") from None
+            raise InputError(f"{where} {number}: {error}.") from None
         names = [cell.strip() for cell in cells]
         while not names[-1]:
             names.pop()
         if twice := [column for column, count in Counter(names).items() if column and count > 1]:
-            raise InputError(f"{place} {number}: two columns are called `{twice[0]}`. Rename one.")
+            raise InputError(f"{where} {number}: two columns are called `{twice[0]}`. Rename one.")
 
 
 def _row(names: list[str], cells: list[str], delimiter: str | None) -> dict[str, str] | RowError:

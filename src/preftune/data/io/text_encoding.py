@@ -13,7 +13,10 @@ NAME_THE_ENCODING = "Save the file as UTF-8, or name its code page in data.encod
 
 
 def open_text(stream: IO[bytes], code_page: str | None) -> io.TextIOWrapper:
-    """A run may read several files, and `code_page` is for those among them that are not Unicode."""
+    """Wrap a byte stream as text.
+
+    `code_page` applies only if the file is not Unicode, since a run may read several files.
+    """
     encoding: str = json.detect_encoding(stream.read(4))  # by the byte-order mark or zero bytes
     stream.seek(0)
     if code_page and encoding == "utf-8" and not _holds_utf8(stream):
@@ -26,7 +29,7 @@ def open_text(stream: IO[bytes], code_page: str | None) -> io.TextIOWrapper:
 
 
 def _holds_utf8(stream: IO[bytes]) -> bool:
-    """Whether it is valid UTF-8 with more than ASCII in it."""
+    """Return whether the stream is valid UTF-8 with more than ASCII in it."""
     try:
         return sum(not text.isascii() for text in codecs.iterdecode(iter(lambda: stream.read(2**20), b""), "utf-8")) > 0
     except UnicodeDecodeError:
@@ -34,7 +37,9 @@ def _holds_utf8(stream: IO[bytes]) -> bool:
 
 
 def as_utf8(text: str) -> bytes:
-    """This is where a byte that could not be decoded comes to light."""
+    """Encode text as UTF-8, and raise `RowError` if it holds a byte that could not be decoded when the file was
+    read.
+    """
     try:
         return text.encode()
     except UnicodeEncodeError as error:

@@ -26,7 +26,7 @@ _MAX_LITERAL_SIZE = 2**21  # Python's parser needs hundreds of bytes for each ch
 
 
 def describe(value: Any) -> str:
-    """A value, short enough for a message."""
+    """Return a description of a value that is short enough for a message."""
     if isinstance(value, dict):
         return f"an object with the keys {', '.join(str(key)[:30] for key in list(value)[:8]) or '(none)'}"
     if isinstance(value, list):
@@ -38,6 +38,7 @@ def describe(value: Any) -> str:
 
 
 def required(row: Row, field: str) -> Any:
+    """Return a field's value, or raise `RowError` if it is missing or null."""
     value = row.get(field)
     if value is None:
         raise RowError("it is null" if field in row else "it is missing", field)
@@ -45,6 +46,7 @@ def required(row: Row, field: str) -> Any:
 
 
 def as_text(value: Any, field: str) -> str:
+    """Return the value if it is a string, or else raise `RowError`."""
     if isinstance(value, str):
         return value
     advice = " (put it in quotes)" if isinstance(value, int | float) else ""
@@ -52,7 +54,7 @@ def as_text(value: Any, field: str) -> str:
 
 
 def as_number(value: Any, field: str) -> float:
-    """A finite number, which may arrive as text."""
+    """Return a number, or text that spells one, as a finite float, or raise `RowError`."""
     try:
         if isinstance(value, bool) or (isinstance(value, str) and "_" in value):
             raise ValueError
@@ -66,7 +68,7 @@ def as_number(value: Any, field: str) -> float:
 
 
 def optional_number(row: Row, *fields: str) -> float | None:
-    """The first of `fields` that has a value. An empty cell has none."""
+    """Return the number in the first of `fields` that is neither null nor empty, or None."""
     for field in fields:
         if (value := row.get(field)) is not None and value != "":
             return as_number(value, field)
@@ -74,6 +76,7 @@ def optional_number(row: Row, *fields: str) -> float | None:
 
 
 def log_probability(row: Row, *fields: str) -> float | None:
+    """Return the number in the first of `fields` that has one, or None. Raise `RowError` if it is positive."""
     for field in fields:
         if (value := optional_number(row, field)) is not None:
             if value > 0:
@@ -83,7 +86,7 @@ def log_probability(row: Row, *fields: str) -> float | None:
 
 
 def normalize_label(value: Any) -> str:
-    """One spelling for values that mean the same: `1`, `1.0` and `" 1"`, or `True` and `"TRUE"`."""
+    """Return one spelling for values that mean the same: `1`, `1.0` and `" 1"`, or `True` and `"TRUE"`."""
     word = (value if isinstance(value, str) else describe(value)).strip().lower()
     try:
         return format(float(word) + 0.0, ".17g")
@@ -92,12 +95,12 @@ def normalize_label(value: Any) -> str:
 
 
 def label_key(value: Any) -> str:
-    """One spelling for labels that mean the same: `Thumbs Up` and `thumbs_up`, or 👍 in any skin tone."""
+    """Return one spelling for labels that mean the same: `Thumbs Up` and `thumbs_up`, or 👍 in any skin tone."""
     return normalize_label(_LABEL_DECORATION.sub("", normalize_label(value).replace("\u2212", "-")))
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a cell was left empty. pandas writes that as NaN."""
+    """Return whether a cell is empty: None, whitespace, or NaN as pandas writes it."""
     return (
         value is None
         or (isinstance(value, str) and not value.strip())
@@ -106,6 +109,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_label(value: Any, field: str) -> bool:
+    """Return a boolean, or a known label such as `yes`, as True or False, or raise `RowError`."""
     if isinstance(value, bool):
         return value
     meaning = LABELS.get(label_key(value))
@@ -115,7 +119,7 @@ def as_label(value: Any, field: str) -> bool:
 
 
 def parse_literal(source: str) -> Any:
-    """`source` parsed as JSON or as a Python literal, or None if it is neither. No code is run."""
+    """Parse `source` as JSON or as a Python literal, or return None if it is neither. No code is run."""
     try:
         return json.loads(source)
     except (ValueError, RecursionError):
@@ -130,7 +134,7 @@ def parse_literal(source: str) -> Any:
 
 
 def parse_nested(value: Any) -> Any:
-    """The list or object that a string holds as text. Any other value is returned as it is."""
+    """Return the list or object that a string holds as text. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         found = parse_literal(value)
         return found if isinstance(found, list | dict) else value
@@ -138,6 +142,7 @@ def parse_nested(value: Any) -> Any:
 
 
 def as_list(value: Any, field: str) -> list[Any]:
+    """Return the value as a list, parsing it if it is text, or raise `RowError`."""
     value = parse_nested(value)
     if not isinstance(value, list | tuple):
         raise RowError(f"expected a list, got {describe(value)}", field)
@@ -145,6 +150,7 @@ def as_list(value: Any, field: str) -> list[Any]:
 
 
 def as_dict(value: Any, field: str) -> dict[str, Any]:
+    """Return the value as a dict, parsing it if it is text, or raise `RowError`."""
     value = parse_nested(value)
     if not isinstance(value, dict):
         raise RowError(f"expected an object, got {describe(value)}", field)
@@ -152,7 +158,7 @@ def as_dict(value: Any, field: str) -> dict[str, Any]:
 
 
 def as_token_ids(value: Any, field: str, lowest: int = 0) -> list[int]:
-    """Token ids, at least one."""
+    """Return the value as a non-empty list of token ids, or raise `RowError`."""
     items = as_list(value, field)
     if not items:
         raise RowError("it holds no token ids", field)
@@ -163,7 +169,7 @@ def as_token_ids(value: Any, field: str, lowest: int = 0) -> list[int]:
 
 
 def as_json(value: Any, field: str, depth: int = 0) -> Any:
-    """A copy of `value`, which must hold only JSON's types and not be nested too deeply."""
+    """Return a copy of `value`, and raise `RowError` if it holds a type that JSON lacks or is nested too deeply."""
     if depth > MAX_DEPTH:
         raise RowError(TOO_DEEP, field)
     if isinstance(value, dict):
@@ -176,7 +182,7 @@ def as_json(value: Any, field: str, depth: int = 0) -> Any:
 
 
 def common_prefix_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of the common beginning of two texts or lists."""
+    """Return the length of the common prefix of two texts or lists."""
     if other[: len(one)] == one:
         return len(one)
     low, high = 0, min(len(one), len(other))

@@ -27,7 +27,7 @@ _UNKNOWN_MERGES = (
 
 
 def workbook_rows(name: str, stream: IO[bytes], fields: Collection[str], wanted: str | None, version: int) -> Rows:
-    """The rows of the sheet `wanted`, or else of the only one that holds a table of `fields`."""
+    """Return the rows of the sheet `wanted`, or else of the only one that holds a table of `fields`."""
     try:
         _check_size(name, stream)
         book = CalamineWorkbook.from_filelike(stream)
@@ -85,7 +85,10 @@ def _pick_sheet(name: str, book: Any, fields: Collection[str], wanted: str | Non
 
 
 def _find_header(sheet: Any, fields: Collection[str], ranges: Sequence[Range]) -> tuple[int, int]:
-    """The first row with two known column names, or else the widest, and how many it has. Row 0 if there is none."""
+    """Return the header's row number (0 if there is none), and how many known column names it has.
+
+    The header is the first row with two known names, or else the widest.
+    """
     best = (0, 0, 0)
     for number, cells in islice((line for line in _numbered_cells(sheet, ranges) if any(line[1])), HEADER_WITHIN):
         if (known := known_columns(cells, fields)) > 1:
@@ -95,7 +98,10 @@ def _find_header(sheet: Any, fields: Collection[str], ranges: Sequence[Range]) -
 
 
 def _numbered_cells(sheet: Any, ranges: Sequence[Range]) -> Iterator[tuple[int, list[str]]]:
-    """Each row with the number that the spreadsheet shows. A cell merged downwards counts in each of its rows."""
+    """Yield each row's cells with the number that the spreadsheet shows.
+
+    A cell merged downwards repeats in each row.
+    """
     if sheet.start is None:
         return
     merged: dict[int, list[tuple[int, int]]] = {}

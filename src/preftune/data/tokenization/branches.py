@@ -1,4 +1,4 @@
-"""The texts in which a chat's turns are scored, where the template rewrites earlier turns as the chat grows.
+"""Builds the texts in which a chat's turns are scored, for templates that rewrite earlier turns as the chat grows.
 
 Each text is kept as an edit of the one before, and each turn is rendered with its neighbours only. So time and memory
 grow with the text that is trained on, and not with the square of the number of turns.
@@ -21,7 +21,10 @@ _CHECK_GROWTH = 4  # the whole chat is rendered each time it has grown this many
 
 
 class Branch(NamedTuple):
-    """The first `kept` characters of the branch before, and then `text`. `spans` count from the very start."""
+    """A text stored as an edit: the first `kept` characters of the previous branch, followed by `text`.
+
+    `spans` are offsets into the full text.
+    """
 
     kept: int
     text: str
@@ -35,20 +38,26 @@ class EditedText:
         self._buffer, self.length = io.StringIO(newline=""), 0
 
     def between(self, start: int, end: int) -> str:
+        """Return the characters from `start` to `end`."""
         self._buffer.seek(start)
         return self._buffer.read(end - start)
 
     def since(self, start: int) -> str:
+        """Return the characters from `start` to the end."""
         return self.between(start, self.length)
 
     def replace_from(self, start: int, text: str) -> None:
+        """Replace everything from `start` on with `text`."""
         self._buffer.seek(start)
         self._buffer.write(text)
         self.length = start + len(text)
 
 
 class Branches:
-    """Collects the text of each turn. A turn that only adds to the text before it joins that branch."""
+    """A builder of an answer's branches, turn by turn.
+
+    A turn that only appends to the previous text joins its branch.
+    """
 
     def __init__(self) -> None:
         self.text = EditedText()
@@ -56,6 +65,7 @@ class Branches:
         self._kept, self._spans = 0, list[Span]()
 
     def add(self, kept: int, text: str, spans: list[Span]) -> None:
+        """Add a turn whose text is the first `kept` characters of the previous one, followed by `text`."""
         if kept < self.text.length:
             self._done.append(self._latest())
             self._kept, self._spans = kept, []
@@ -63,10 +73,12 @@ class Branches:
         self._spans += spans
 
     def add_whole(self, whole: str, spans: list[Span]) -> None:
+        """Add a turn, given the full text of the chat up to its end."""
         kept = min(common_prefix_length(self.text.since(0), whole), spans[0][0])
         self.add(kept, whole[kept:], spans)
 
     def finished(self) -> list[Branch]:
+        """Return all the branches, including the one in progress."""
         return [*self._done, self._latest()]
 
     def _latest(self) -> Branch:
@@ -78,9 +90,10 @@ def branches_by_windows(
 ) -> Branches | None:
     """Return the branches of the assistant's turns at `indices`, or None if the template needs the whole chat.
 
-    `last_turn` renders a chat and finds its last turn. It is given a window: the chat's opening, through the first
-    question, and its latest messages. What a turn changes in the window's text is applied to the whole chat's. Errors
-    add up there, so a few renderings of the whole chat, the last among them, show any template that this does not suit.
+    `last_turn` renders a chat and locates its last turn. It is given a window: the chat's opening, through the first
+    question, and its latest messages. The edit that a turn makes to the window's text is applied to the full text. Any
+    mistake stays in the full text, so comparing it with a few full renderings, including the last, detects a template
+    that this does not suit.
     """
     asked = next((index for index, turn in enumerate(chat) if turn["role"] == "user"), 0)
     opening = next((index for index in range(asked, len(chat)) if chat[index]["role"] == "assistant"), 0)
@@ -109,7 +122,7 @@ def branches_by_windows(
 
 
 def _window_start(chat: list[Message], opening: int, previous: int, index: int) -> int:
-    """The assistant's turn with which a window must begin, to show all that changes from `previous` to `index`.
+    """Return the index of the assistant turn where a window must begin to show every change from `previous` to `index`.
 
     Templates rewrite the turns since the last question, once there is a final answer or a new question.
     """

@@ -45,11 +45,12 @@ _RENDER_ERRORS = (TemplateError, TypeError, ValueError, LookupError, AttributeEr
 
 
 def is_jinja(setting: str) -> bool:
+    """Return whether a `data.template` value is itself a Jinja template."""
     return "{{" in setting or "{%" in setting
 
 
 def custom_template(config: DataConfig) -> str | None:
-    """The Jinja that `data.template` holds or names, if any."""
+    """Return the Jinja source that `data.template` holds or names, or None for `auto`, `chat` and `none`."""
     if config.template in ("auto", "chat", "none"):
         return None
     if is_jinja(config.template):
@@ -73,7 +74,7 @@ def _in_parts(turn: Message, images: bool = False) -> Message:
 
 
 def _apply_to_parts(apply: Callable[..., Any], turns: list[Message], **options: Any) -> Any:
-    """Some multimodal templates write nothing for a message whose content is a string."""
+    """Apply the template with each content as a list of parts. Some multimodal templates write nothing for a string."""
     return apply(list(map(_in_parts, turns)), **options)
 
 
@@ -84,10 +85,10 @@ def _shows_answer(apply: Callable[..., Any]) -> bool:
 
 
 class ChatTemplate:
-    """Renders with `apply_chat_template`. One sample exchange shows how the template opens and ends a turn."""
+    """A wrapper of `apply_chat_template` that learns from a sample exchange how the template opens and ends a turn."""
 
     def __init__(self, tokenizer: Any, custom: str | None, placeholder: str = "") -> None:
-        """`placeholder` is what it writes for an image."""
+        """Probe the template. `custom` replaces the tokenizer's, and `placeholder` is what it writes for an image."""
         self._tokenizer, self._placeholder = tokenizer, placeholder
         self._source = str(custom or tokenizer.chat_template)
         self._apply: Callable[..., Any] = partial(
@@ -116,7 +117,7 @@ class ChatTemplate:
         self.dialect = Dialect(self._try)
 
     def render(self, turns: list[Message], record: Record, open_turn: bool = False, tokenize: bool = False) -> Any:
-        """The text of `turns`, or its ids. `open_turn` adds the generation prompt."""
+        """Return the text of `turns` or, with `tokenize`, its ids. `open_turn` adds the generation prompt."""
         options = record.template_kwargs or {}
         if reserved := _RESERVED.intersection(options):
             raise RowError(f"`{min(reserved)}` cannot be set by a row", "chat_template_kwargs")
@@ -136,13 +137,16 @@ class ChatTemplate:
         return written if tokenize else written.replace(_ESCAPED_BREAK, BREAK)
 
     def with_images(self, written: str, record: Record) -> str:
-        """Rendered text with each placeholder replaced by the tokens of its image."""
+        """Return rendered text with each image placeholder replaced by the tokens of its image."""
         first, *later = written.split(self._placeholder)
         texts = chain((image.text for image in record.images), repeat(self._placeholder))
         return first + "".join(text + piece for piece, text in zip(later, texts, strict=False))
 
     def _try(self, turns: list[Message]) -> str:
-        """The text of sample turns, with a system turn if the template insists on one. Empty if it refuses them."""
+        """Render sample turns, adding a system turn if the template requires one.
+
+        Return an empty string if it refuses.
+        """
         for lead in ([], [_SAMPLE_SYSTEM]):
             with suppress(*_RENDER_ERRORS):
                 return str(self._apply([*lead, *turns], tokenize=False))
@@ -150,7 +154,7 @@ class ChatTemplate:
 
     @cached_property
     def following(self) -> str:
-        """All that comes after an answer's text when another question follows."""
+        """Return all that the template writes after an answer's text when another question follows."""
         return self._try([*_PROBE, QUESTION]).partition(_PLACEHOLDER)[2]
 
     @cached_property
@@ -159,34 +163,38 @@ class ChatTemplate:
 
     @cached_property
     def control_tokens(self) -> list[str]:
+        """Return the special tokens, and the other added tokens that the template writes in plain chats."""
         return control_tokens(self._tokenizer, self._plain_chats.replace("think>", ""))
 
     @cached_property
     def all_markers(self) -> list[str]:
-        """The control tokens, with those of thoughts, calls and their results."""
+        """Return the control tokens, including those for thoughts, tool calls and tool results."""
         return control_tokens(self._tokenizer, self._source)
 
     @cached_property
     def call_tokens(self) -> list[str]:
-        """The control tokens that the template writes only for thoughts and tool calls."""
+        """Return the control tokens that the template writes only for thoughts and tool calls."""
         written = self._try([QUESTION, self.dialect.fit(sample_call({"key": SAMPLE}, reasoning_content=SAMPLE))])
         return [token for token in self.control_tokens if token in written and token not in self._plain_chats]
 
     @cached_property
     def thought_tags(self) -> tuple[str, str] | None:
-        """What the model writes before and after a thought, where that is known."""
+        """Return the text that the model writes before and after a thought, or None if that is not known."""
         knows_think = "</think>" in self._source or "</think>" in self._tokenizer.get_added_vocab()
         return self.dialect.thought_tags or (THINK_TAGS if knows_think else None)
 
     @cached_property
     def end_of_turn(self) -> str:
-        """The control token that ends an assistant's turn, if there is one."""
+        """Return the control token that ends an assistant's turn, or an empty string."""
         ending = self.ending.lstrip()
         return max((token for token in self.control_tokens if ending.startswith(token)), key=len, default="")
 
     @cached_property
     def stop_token(self) -> str:
-        """The control token at which generation stops. Inkling's `end_of_turn` ends each thought and call too."""
+        """Return the control token at which generation stops.
+
+        It is `end_of_turn`, unless that also ends each thought and call, as Inkling's does.
+        """
         token = self.end_of_turn
         if not (token and self.thought_tags and token == self.thought_tags[1].strip()):
             return token
@@ -194,13 +202,15 @@ class ChatTemplate:
         return max((one for one in self.control_tokens if rest.startswith(one)), key=len, default=token)
 
     def is_rendered(self, text: str) -> bool:
-        """Whether `text` has been through a chat template. A question that only quotes a marker has not."""
+        """Return whether `text` has been through a chat template. A question that only quotes a marker has not."""
         anywhere, at_start = self._markers
         return bool(anywhere.search(text)) and (at_start is None or bool(at_start.match(text)))
 
     @cached_property
     def _markers(self) -> tuple[re.Pattern[str], re.Pattern[str] | None]:
-        """A pattern for markers, and one for how a rendered chat begins, unless this template begins with text."""
+        """Return a pattern for markers, and one for the start of a rendered chat (None if this template starts with
+        text).
+        """
         # `<s>` and `</s>` are also HTML, so they do not count as markers.
         own = [token for token in self.control_tokens if token in self._probe and token not in ("<s>", "</s>")]
         lead_in = self._opening.partition(QUESTION["content"])[2].strip()

@@ -1,4 +1,6 @@
-"""A record's prompt and answers as the text that the model reads, with what was lost or changed on the way."""
+"""Renders a record's prompt and answers as the text that the model reads, and notes what the template lost or
+changed.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +30,8 @@ _FEW_TURNS = 64
 
 @dataclass(slots=True)
 class ChatText:
+    """The rendered text of a prompt and its answers, with the audit's findings about it."""
+
     opening: str  # the prompt, with the generation prompt
     wholes: list[str]  # the prompt with each answer
     findings: set[str]
@@ -37,17 +41,21 @@ class ChatText:
 
 
 def split_prefill(prompt: list[Message]) -> tuple[list[Message], str]:
-    """The turns before the answer, and any given start of it."""
+    """Split a prompt into its history and its prefill: the text of a final assistant turn, or an empty string."""
     return (prompt[:-1], prompt[-1]["content"]) if prompt[-1]["role"] == "assistant" else (prompt, "")
 
 
 class ChatWriter:
+    """A renderer of prompts and answers that escapes typed control tokens and ends each answer with a stop token."""
+
     def __init__(
         self, tokenizer: Any, template: ChatTemplate, stop_tokens: Sequence[int], by_turn: bool, in_windows: bool
     ) -> None:
-        """`by_turn` gives each turn as the model meets and writes it. Otherwise the template writes chats whole.
+        """Set up rendering with `template`.
 
-        With `in_windows`, a long chat's turns are rendered with their neighbours only, where that gives the same text.
+        With `by_turn`, each turn is rendered as the model sees and writes it at inference. Otherwise the template
+        renders whole chats. With `in_windows`, a long chat's turns are rendered with their neighbours only, where that
+        gives the same text.
         """
         self.template, self._by_turn, self._in_windows = template, by_turn, in_windows
         self._coverage = Coverage(template)
@@ -56,13 +64,13 @@ class ChatWriter:
         self.guard = Guard(template.control_tokens, set(template.call_tokens) - set(self.endings.stops), of_tools)
 
     def turns(self, answer: RawAnswer) -> list[Message]:
-        """The answer's messages, without any end token that closes its text, since one is added."""
+        """Return the answer's messages, without any end token typed at the end of its text, since one is added."""
         *earlier, last = turns = answer.messages()
         said, typed = self.endings.split_off(last["content"])
         return [*earlier, {**last, "content": said}] if typed else turns
 
     def opening(self, given: list[Message], record: Record) -> tuple[str, list[str]]:
-        """The text that an answer is sampled after, and the findings about it."""
+        """Return the text that an answer is sampled after, and the audit's findings about it."""
         typed = given, record.tools, record.template_kwargs
         guarded = self.guard.turns(given), self.guard.value(record.tools), self.guard.value(record.template_kwargs)
         history, start = split_prefill(guarded[0])
@@ -75,6 +83,11 @@ class ChatWriter:
         return text + start, sorted(findings)
 
     def write(self, given: list[Message], record: Record, may_move_answers: bool) -> ChatText:
+        """Render the prompt `given` with each of the record's answers.
+
+        With `may_move_answers`, an answer may be attached to the generation prompt where the template renders a
+        finished turn differently.
+        """
         guard = self.guard
         typed = (given, [self.turns(answer) for answer in record.answers], record.tools, record.template_kwargs)
         prompt, answers = guard.turns(given), list(map(guard.turns, typed[1]))
@@ -93,7 +106,9 @@ class ChatWriter:
     def _turn_by_turn(
         self, prompt: list[Message], answers: list[list[Message]], record: Record, may_move_answers: bool
     ) -> ChatText:
-        """Turns share a text until the template rewrites what came before. Then a branch begins."""
+        """Render each scored turn after its own history, starting a new branch where the template rewrites earlier
+        text.
+        """
         findings: set[str] = set()
 
         def last_turn(chat: list[Message]) -> ScoredText:
@@ -105,41 +120,43 @@ class ChatWriter:
         found = []
         for turns in answers:
             chat = prompt + turns
-            places = [place for place in range(len(prompt), len(chat)) if is_scored(chat[place])]
-            earlier = [place for place, turn in enumerate(prompt) if is_scored(turn, default=0)]
+            indices = [index for index in range(len(prompt), len(chat)) if is_scored(chat[index])]
+            earlier = [index for index, turn in enumerate(prompt) if is_scored(turn, default=0)]
             branches = Branches()
-            if len(places) > _FEW_TURNS and self._only_appends(chat, places, record):
+            if len(indices) > _FEW_TURNS and self._only_appends(chat, indices, record):
                 with suppress(RowError):  # then each turn is rendered, which says what is wrong, if anything is
                     text = self._chats(prompt, [turns], record, may_move_answers)
                     if text.spans and text.findings.isdisjoint(("lost_text", "stop_added", "rewritten")):
                         findings |= text.findings
                         branches.add_whole(text.wholes[0], text.spans[0])
-                        places = []
-            if places and self._in_windows and not record.images:
+                        indices = []
+            if indices and self._in_windows and not record.images:
                 before = set(findings)
-                if windowed := branches_by_windows(chat, places, last_turn):
-                    branches, places = windowed, []
+                if windowed := branches_by_windows(chat, indices, last_turn):
+                    branches, indices = windowed, []
                 else:
                     findings &= before
-            if len(places) + len(earlier) > MAX_TURNS:
+            if len(indices) + len(earlier) > MAX_TURNS:
                 raise RowError(
-                    f"an answer has {len(places) + len(earlier):,} assistant turns. This chat template rewrites "
+                    f"an answer has {len(indices) + len(earlier):,} assistant turns. This chat template rewrites "
                     f"earlier turns, and the limit is then {MAX_TURNS}. Split the conversation"
                 )
             # The prompt's turns go latest first, so that each shares its beginning with the branch before it.
-            for place in (*places, *reversed(earlier)):
-                branches.add_whole(*last_turn(chat[: place + 1]))
+            for index in (*indices, *reversed(earlier)):
+                branches.add_whole(*last_turn(chat[: index + 1]))
             found.append(branches.finished())
         wholes, spans = [own[0].text for own in found], [own[0].spans for own in found]
         return ChatText("", wholes, findings, spans=spans, branches=[own[1:] for own in found])
 
-    def _only_appends(self, chat: list[Message], places: list[int], record: Record) -> bool:
-        """Whether the first and last turns of a long chat, and what they follow, stay as they were written."""
+    def _only_appends(self, chat: list[Message], indices: list[int], record: Record) -> bool:
+        """Return whether the template leaves earlier text unchanged, judging by the first and last eight scored
+        turns.
+        """
         render = partial(self.template.render, record=record)
         whole = render(chat)
         return all(
-            whole.startswith(render(chat[:place], open_turn=True)) and whole.startswith(render(chat[: place + 1]))
-            for place in places[:8] + places[-8:]
+            whole.startswith(render(chat[:index], open_turn=True)) and whole.startswith(render(chat[: index + 1]))
+            for index in indices[:8] + indices[-8:]
         )
 
     def _chats(
@@ -151,14 +168,14 @@ class ChatWriter:
             template.render(prompt, record, open_turn=True), [template.render(c, record) for c in chats], set()
         )
         opens_thought = text.opening.rstrip().endswith((template.thought_tags or THINK_TAGS)[0].strip())
-        for place, chat in enumerate(chats):
-            found = self._coverage.findings(chat, len(prompt), text.wholes[place], record)
+        for index, chat in enumerate(chats):
+            found = self._coverage.findings(chat, len(prompt), text.wholes[index], record)
             is_one_turn = self._by_turn and len(chat) == len(prompt) + 1
             if is_one_turn and "lost_text" in found and not may_move_answers:
                 raise RowError("the chat template drops a part of an answer. Remove it, or set data.template")
-            skips_thought = may_move_answers and opens_thought and not text.wholes[place].startswith(text.opening)
+            skips_thought = may_move_answers and opens_thought and not text.wholes[index].startswith(text.opening)
             if is_one_turn and ("lost_text" in found or skips_thought):
-                text.wholes[place] = with_thought(template, self._coverage, prompt, chat[-1], text.opening, record)
+                text.wholes[index] = with_thought(template, self._coverage, prompt, chat[-1], text.opening, record)
                 found = found - {"lost_text"} | {"kept_text"}
             text.findings |= found
         if record.tools and not all(tool["function"]["name"] in text.opening for tool in record.tools):
@@ -188,7 +205,10 @@ class ChatWriter:
     def _join_to_opening(
         self, text: ChatText, prompt: list[Message], answers: list[list[Message]], record: Record
     ) -> bool:
-        """Where the prompt is written differently once it is answered, answers follow the one that the model meets."""
+        """Attach the answers to the generation prompt, for a template that renders an answered prompt differently.
+
+        Return whether that was possible.
+        """
         alone = replace(record, tools=None, images=())
         try:
             opening = self.template.render([QUESTION], alone, open_turn=True)
@@ -208,7 +228,10 @@ class ChatWriter:
     def _move_after_empty_thought(
         self, text: ChatText, prompt: list[Message], answers: list[list[Message]], record: Record
     ) -> bool:
-        """Where the generation prompt ends in an empty thought that a finished turn lacks, answers follow it."""
+        """Attach the answers after an empty thought that the generation prompt has and a finished turn lacks.
+
+        Return whether that was done.
+        """
         lead, _, _ = self.template.render([*prompt, SAMPLE_ANSWER], record).rpartition(SAMPLE_ANSWER["content"])
         has_thought = any(
             "</think>" in turn["content"] or any(map(turn.get, THOUGHT_KEYS)) for turns in answers for turn in turns
@@ -236,11 +259,11 @@ class ChatWriter:
         return spans
 
     def _close(self, text: ChatText, chats: list[list[Message]]) -> None:
-        for place, (chat, whole) in enumerate(zip(chats, text.wholes, strict=True)):
+        for index, (chat, whole) in enumerate(zip(chats, text.wholes, strict=True)):
             closer = self.endings.missing(whole) if is_scored(chat[-1]) else ""
             text.closers.append(closer)
             if closer:
                 text.findings.add("stop_added")
-                text.wholes[place] += closer
+                text.wholes[index] += closer
                 if text.spans:
-                    text.spans[place][-1] = text.spans[place][-1][0], len(whole + closer)
+                    text.spans[index][-1] = text.spans[index][-1][0], len(whole + closer)

@@ -1,4 +1,4 @@
-"""Finds what a row says and its rendering lacks, with no knowledge of any one template."""
+"""Finds text of a row that the chat template leaves out, with no knowledge of any one template."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ Swap = Callable[[str, bool], str]  # takes a text, and whether it is a thought
 
 
 class Coverage:
-    """Two checks. The row's own text must be in the rendering, which a short text can be by chance. So a
-    chat of the same shape is also rendered, with a unique word for each text.
+    """A detector of text that a chat template drops.
+
+    It first looks for the row's own text in the rendering. A short text can match by coincidence, so it also renders a
+    chat of the same shape, with a unique word for each text.
     """
 
     def __init__(self, template: ChatTemplate) -> None:
@@ -28,7 +30,7 @@ class Coverage:
         self._by_shape: dict[Any, set[str]] = {}
 
     def findings(self, chat: list[Message], first: int, whole: str, record: Record) -> set[str]:
-        """`whole` is the rendering of `chat`, whose answer begins at the turn `first`."""
+        """Return the kinds of loss in `whole`, the rendering of `chat`, whose answer begins at the turn `first`."""
         found, cursor = set(), 0
         shape: list[Any] = [first, bool(record.tools), repr(record.template_kwargs)]
         for index, turn in enumerate(chat):
@@ -49,7 +51,7 @@ class Coverage:
         return found | self._by_shape[key]
 
     def lost_from(self, prompt: list[Message], opening: str) -> set[str]:
-        """The first check alone, for a prompt and its rendering."""
+        """Return the kinds of loss in a prompt's rendering, by looking for its own text only."""
         pieces = (piece for turn in prompt for piece in _pieces(turn))
         return {_finding(False, is_thought) for text, is_thought in pieces if _find(text.strip(), opening, 0) < 0}
 
@@ -84,7 +86,7 @@ def _find(text: str, whole: str, cursor: int) -> int:
 
 
 def _pieces(turn: Message) -> list[tuple[str, bool]]:
-    """Each text of a turn, and whether it is a thought."""
+    """Return each text of a turn, and whether it is a thought."""
     if IMAGE in turn["content"]:
         return [(text, False) for text in turn["content"].split(IMAGE) if text.strip()]
     if len(turn) == 2 and "think>" not in turn["content"]:
@@ -100,7 +102,7 @@ def _pieces(turn: Message) -> list[tuple[str, bool]]:
 
 
 def _swapped(turn: Message, swap: Swap) -> Message:
-    """`turn` with each of its texts put through `swap`. A call is known by its name, which becomes its argument."""
+    """Return `turn` with `swap` applied to each of its texts. A tool call's arguments become its swapped name."""
     turn = dict(turn)
     for key in THOUGHT_KEYS:
         if isinstance(turn.get(key), str) and turn[key].strip():

@@ -19,18 +19,24 @@ _CLOSING_TAG = re.compile(r"\s*[<\[][^<>\[\]]+[>\]]\s*")
 
 
 def sample_call(arguments: Any, **extras: Any) -> Message:
+    """Return an assistant turn with one made-up tool call, for probing a template."""
     call = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call], **extras}
 
 
 class Dialect:
+    """The forms in which one chat template accepts developer messages, thoughts and tool calls."""
+
     def __init__(self, render: Callable[[list[Message]], str]) -> None:
-        """`render` gives an empty text for messages that the template refuses."""
+        """Keep `render` for probing the template.
+
+        It must return an empty string for messages that the template refuses.
+        """
         self._render = render
         self._role_is_lost: dict[str, bool] = {}
 
     def fit(self, turn: Message) -> Message:
-        """`turn` in the forms that the template takes."""
+        """Return `turn` converted to the forms that the template accepts."""
         if turn["role"] == "developer" and not self._knows_developer:
             turn = {**turn, "role": "system"}
         if MARK in turn:
@@ -48,7 +54,7 @@ class Dialect:
 
     @cached_property
     def thought_tags(self) -> tuple[str, str] | None:
-        """What the template writes before and after a thought, where it ever writes one."""
+        """Return the text that the template writes before and after a thought, or None if it writes none."""
         for turn in ({"role": "assistant", "content": "Yes."}, self.fit(sample_call({}))):
             bare = self._render([QUESTION, turn])
             before, found, after = self._render([QUESTION, self.fit(turn | {THOUGHT_KEYS[0]: SAMPLE})]).partition(
@@ -66,7 +72,7 @@ class Dialect:
         return None
 
     def loses_role(self, role: str) -> bool:
-        """Whether a message of this role is written just as a user's or an assistant's would be."""
+        """Return whether the template renders this role exactly as it does a user's or an assistant's message."""
         if role not in self._role_is_lost:
             fitted = self.fit({"role": role, "content": ""})["role"]
             self._role_is_lost[role] = role not in ("user", "assistant") and self._passes_for_another(fitted)

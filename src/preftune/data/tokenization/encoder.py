@@ -29,24 +29,29 @@ _REACHES = (120, 2**12, 2**17)  # characters, within which a special token is lo
 
 Ids = list[int]
 Masked = tuple[Ids, list[bool]]  # a sequence, and which of its tokens are scored
-Revision = tuple[int, Ids, list[bool]]  # how many tokens of the sequence before stay, and what follows them
+Revision = tuple[int, Ids, list[bool]]  # how many tokens of the previous sequence stay, and the ids and mask after them
 
 
 @dataclass(slots=True)
 class Encoded:
+    """The token ids of one record's prompt and answers."""
+
     prompt: Ids
     answers: list[Ids]
     scored: list[list[bool] | None]  # for each answer, which tokens count in the loss; None for all
     branches: dict[int, list[tuple[int, int]]] = field(default_factory=dict)  # by answer, as `Answer.branches`
 
     def longest(self, index: int) -> int:
-        """How far the longest sequence of an answer goes past the prompt."""
+        """Return how many tokens the longest sequence of answer `index` extends past the prompt."""
         starts = [(0, 0), *self.branches.get(index, ())]
         ends = [*(start for start, _ in starts[1:]), len(self.answers[index])]
         return max(depth + end - start for (start, depth), end in zip(starts, ends, strict=True))
 
     def add_branches(self, index: int, revisions: Iterable[Revision]) -> None:
-        """Add sequences to an answer that has one so far. Each revises the one before, prompt included."""
+        """Add further sequences to an answer that has one.
+
+        Each revision edits the previous sequence, prompt included.
+        """
         tokens = self.answers[index]
         sequence, scored = self.prompt + tokens, self.scored[index] or [True] * len(tokens)
         for kept, ids, mask in revisions:
@@ -61,7 +66,10 @@ class Encoded:
         self.scored[index] = None if all(scored) else scored
 
     def add_answer(self, other: Encoded) -> None:
-        """Add the one answer of `other`. Where its prompt is another, it branches off this one where they part."""
+        """Add the single answer of `other`.
+
+        If its prompt differs from this one, it branches off at the first difference.
+        """
         (tokens,), (scored,), branches = other.answers, other.scored, other.branches.get(0, [])
         shared = common_prefix_length(self.prompt, other.prompt)
         if not shared:
@@ -88,17 +96,20 @@ class Rendered:
 
 
 class CharacterEncoder:
-    """Used when there is no tokenizer, so that rows can still be measured and compared."""
+    """An encoder that treats characters as tokens, so that rows can be measured and compared without a tokenizer."""
 
     unit, processor = "characters", None
 
     def digest(self) -> list[Any]:
+        """Return this encoder's part of the cache key, which is empty."""
         return []
 
     def has_markers(self, prompt: str, images: bool) -> bool:
+        """Return False, since without a tokenizer there is no chat template to recognise."""
         return False
 
     def render(self, record: Record) -> Rendered:
+        """Return the record's plain texts to encode, or its own ids if it has them."""
         if record.prompt_ids is not None:
             return _given_ids(record)
         texts = [
@@ -108,6 +119,7 @@ class CharacterEncoder:
         return Rendered("no_tokenizer", texts, lambda ids: Encoded(ids[0], ids[1:], [None] * (len(ids) - 1)))
 
     def encode(self, texts: list[str]) -> list[Ids]:
+        """Return the code points of each text."""
         return [list(map(ord, text)) for text in texts]
 
 
@@ -127,10 +139,12 @@ def _given_ids(record: Record) -> Rendered:
     return Rendered("ids", [], lambda ids: encoded)
 
 
-def _scored_places(chat: list[Message], first: int) -> list[int]:
-    """Those of the answer, which begins at `first`, and then any marked ones of the prompt, the latest first."""
-    places = [*range(first, len(chat)), *reversed(range(first))]
-    scored = [place for place in places if is_scored(chat[place], default=place >= first)]
+def _scored_indices(chat: list[Message], first: int) -> list[int]:
+    """Return the indices of the scored turns: the answer's, from `first` on, then the prompt's marked ones, latest
+    first.
+    """
+    indices = [*range(first, len(chat)), *reversed(range(first))]
+    scored = [index for index in indices if is_scored(chat[index], default=index >= first)]
     if len(scored) > MAX_TURNS:
         raise RowError(f"an answer has {len(scored):,} assistant turns, and the limit is {MAX_TURNS}")
     return scored
@@ -142,6 +156,8 @@ def _sequence(encoded: Encoded) -> Revision:
 
 
 class TokenEncoder:
+    """An encoder that renders records with the chat template, if one applies, and tokenizes them."""
+
     unit = "tokens"
 
     def __init__(
@@ -152,9 +168,11 @@ class TokenEncoder:
         processor: Any = None,
         rewards: bool = False,
     ) -> None:
-        """`stop_tokens` are those that end the model's generation, where they are known. `processor` reads images.
+        """Set up encoding.
 
-        With `rewards`, a chat is left as the template writes it whole, since that is what a reward model is given.
+        `stop_tokens` end the model's generation, if they are known, and `processor` reads images.
+
+        With `rewards`, a chat is left as the template renders it whole, since that is what a reward model is given.
         """
         self._by_turn = config.version > 1 and not rewards
         self._version = config.version
@@ -173,6 +191,9 @@ class TokenEncoder:
         self._tail_ids = lru_cache(1024)(lambda tail: self.encode([tail])[0])
 
     def digest(self) -> list[Any]:
+        """Return this encoder's part of the cache key: the tokenizer, template and other settings that decide the
+        ids.
+        """
         of_images = self.processor and self.processor.cache_key
         return [
             self._batch_tokenizer.digest(),
@@ -184,6 +205,7 @@ class TokenEncoder:
         ]
 
     def encode(self, texts: list[str]) -> list[Ids]:
+        """Return the token ids of each text, with no special tokens added."""
         return self._batch_tokenizer.encode(texts)
 
     @cached_property
@@ -198,7 +220,10 @@ class TokenEncoder:
 
     @cached_property
     def _image_writer(self) -> ChatWriter:
-        """The tokenizer's own template may be one for text alone."""
+        """Return the writer for rows with images.
+
+        It prefers the processor's template, as the tokenizer's may be text-only.
+        """
         source = self._custom or self.processor.chat_template or self._source
         if self._setting == "none" or not source or self._sanitizes:
             raise InputError("images need a chat template that writes them. Set data.template to auto or a file.")
@@ -206,7 +231,10 @@ class TokenEncoder:
         return ChatWriter(self._tokenizer, template, self._stop_tokens, self._by_turn, in_windows=self._version > 2)
 
     def has_markers(self, prompt: str, images: bool) -> bool:
-        """Whether a plain prompt looks as if it had been through a chat template. Only `auto` asks."""
+        """Return whether a plain prompt looks already templated.
+
+        It is always False unless `data.template` is `auto`.
+        """
         if self._setting != "auto":
             return False
         if images and self.processor is not None:
@@ -216,6 +244,9 @@ class TokenEncoder:
         return self._without_template[1].begins(prompt.removeprefix(self._begin_text).lstrip())
 
     def render(self, record: Record) -> Rendered:
+        """Return the texts to tokenize for a record, and the function that turns their ids into its prompt and
+        answers.
+        """
         if record.prompt_ids is None and any(answer.own_prompt is not None for answer in record.answers):
             return self._with_own_prompts(record)
         if record.prompt_ids is not None or record.final_token or not self._by_turn:
@@ -250,7 +281,10 @@ class TokenEncoder:
         return Rendered(parts[main].mode, [text for part in parts for text in part.texts], finish, findings)
 
     def _spells_its_text(self, answer: RawAnswer) -> bool:
-        """Sampled ids do not, once the text was edited or under another tokenizer."""
+        """Return whether an answer's sampled ids decode to its text.
+
+        They do not after an edit, or with another tokenizer.
+        """
         if not answer.token_ids or answer.text is None:
             return False
         if (
@@ -267,7 +301,7 @@ class TokenEncoder:
         return {*self._tokenizer.added_tokens_decoder, *self._tokenizer.all_special_ids, *self._stop_tokens}
 
     def _as_sampled(self, record: Record) -> Rendered:
-        """The ids as they were sampled, after the prompt as it was sampled from."""
+        """Keep the answers' sampled ids, and render the prompt as it was for sampling."""
         prompt, answers = record.prompt, [list(answer.token_ids or ()) for answer in record.answers]
         is_wrapped = isinstance(prompt, str) and bool(self._source) and not (record.templated or record.images)
         turns = [user(str(prompt))] if is_wrapped else prompt
@@ -292,20 +326,20 @@ class TokenEncoder:
         )
 
     def _from_sampled_text(self, record: Record) -> Rendered:
-        """As any other text, but that an unfinished answer gets no end."""
+        """Render sampled answers from their text, leaving the end token off those that were unfinished."""
         history, start = split_prefill(record.prompt) if isinstance(record.prompt, list) else (record.prompt, "")
         answers = [replace(one, text=one.text and start + one.text) for one in record.answers]
         rendered = self._render(replace(record, prompt=history, answers=answers))
 
         def finish(ids: list[Ids]) -> Encoded:
             encoded = rendered.finish(ids)
-            for place, (answer, own) in enumerate(zip(answers, encoded.answers, strict=True)):
+            for index, (answer, own) in enumerate(zip(answers, encoded.answers, strict=True)):
                 ends = [at for at in range(max(len(own) - _ENDING_TOKENS, 1), len(own)) if own[at] in self._control_ids]
-                if answer.ended is False and ends and encoded.scored[place] is None:
+                if answer.ended is False and ends and encoded.scored[index] is None:
                     del own[ends[0] :]
             return encoded
 
-        edited = ["edited"] * any(answer.token_ids is not None for answer in answers)
+        edited = ["edited"] if any(answer.token_ids is not None for answer in answers) else []
         return replace(rendered, finish=finish, findings=rendered.findings + edited)
 
     def _render(self, record: Record) -> Rendered:
@@ -334,7 +368,8 @@ class TokenEncoder:
         if record.tools or any("tool_calls" in turn for turn in prompt) or not all(map(self._is_bare, record.answers)):
             raise RowError("tools, and answers of more than text, need a chat template. Set data.template")
         rendered = self._bare_turns(prompt, record)
-        rendered.findings += ["lost_thought"] * any(turn.get(key) for turn in prompt for key in THOUGHT_KEYS)
+        if any(turn.get(key) for turn in prompt for key in THOUGHT_KEYS):
+            rendered.findings.append("lost_thought")
         return rendered
 
     def _is_bare(self, answer: RawAnswer) -> bool:
@@ -342,7 +377,9 @@ class TokenEncoder:
         return not keys or (self._by_turn and keys.isdisjoint(("tool_calls", *THOUGHT_KEYS)))
 
     def _bare_turns(self, prompt: list[Message], record: Record) -> Rendered:
-        """With no template, a scored turn follows the text of the turns before it, each with a blank line."""
+        """Render a chat without a template: each scored turn follows the earlier turns' text, separated by blank
+        lines.
+        """
 
         def after(history: list[Message], answers: list[RawAnswer]) -> Rendered:
             text = "".join(f"{turn['content']}\n\n" for turn in history)
@@ -352,8 +389,8 @@ class TokenEncoder:
             return after(prompt, record.answers)
         parts = []
         for chat in (prompt + answer.messages() for answer in record.answers):
-            scored = _scored_places(chat, len(prompt))
-            parts.append([after(chat[:place], [RawAnswer(chat[place]["content"])]) for place in scored])
+            scored = _scored_indices(chat, len(prompt))
+            parts.append([after(chat[:index], [RawAnswer(chat[index]["content"])]) for index in scored])
 
         def finish(ids: list[Ids]) -> Encoded:
             return self._joined([[_sequence(part.finish(self.encode(part.texts))) for part in own] for own in parts])
@@ -418,7 +455,9 @@ class TokenEncoder:
         return Rendered(mode, texts, partial(self._from_tail, opening[cut:], wholes), findings)
 
     def _sanitized(self, text: ChatText, prompt: list[Message], record: Record) -> Encoded:
-        """A tokenizer with `sanitize_control_tokens` has its own way to keep typed markers text, also when served."""
+        """Encode through a tokenizer with `sanitize_control_tokens`, which escapes typed markers itself, also when
+        served.
+        """
         render = partial(self._template.render, record=record, tokenize=True)
         if text.branches is not None:
             return self._joined(
@@ -434,15 +473,18 @@ class TokenEncoder:
 
     def _sanitized_turns(self, prompt: list[Message], turns: list[Message], record: Record) -> list[Revision]:
         chat, found = prompt + turns, []
-        for place in _scored_places(chat, len(prompt)):
-            history = list(map(without_mark, chat[:place]))
-            alone = replace(record, answers=[RawAnswer(turns=[without_mark(chat[place])])])
+        for index in _scored_indices(chat, len(prompt)):
+            history = list(map(without_mark, chat[:index]))
+            alone = replace(record, answers=[RawAnswer(turns=[without_mark(chat[index])])])
             text = self._writer.write(history, alone, may_move_answers=False)
             found.append(_sequence(self._sanitized(text, history, alone)))
         return found
 
     def _from_tail(self, tail: str, wholes: list[str], ids: list[Ids]) -> Encoded:
-        """`ids` holds the prompt, then each answer with `tail`, the end of the prompt, before it."""
+        """Split `ids` into prompt and answers.
+
+        They hold the prompt, then each answer preceded by `tail`, the prompt's end.
+        """
         opening, lead = ids[0], self._tail_ids(tail)
         if opening[-len(lead) :] != lead:
             return self._split(opening, self.encode(wholes))
@@ -462,7 +504,9 @@ class TokenEncoder:
         return self._joined([self._sequences([Branch(0, whole, spans), *rest]) for whole, spans, rest in answers])
 
     def _sequences(self, branches: list[Branch]) -> Iterator[Revision]:
-        """Each branch is encoded from the last special token that it shares with the one before."""
+        """Yield each branch's tokens as a revision, encoding only from the last special token shared with the previous
+        one.
+        """
         earlier, ids, has_break = EditedText(), Ids(), False
         for kept, added, spans in branches:
             has_break |= BREAK in added
@@ -477,7 +521,7 @@ class TokenEncoder:
             yield count, tail, mask
 
     def _last_boundary(self, text: EditedText, end: int) -> int:
-        """Where the last special token before `end` starts, or 0."""
+        """Return the offset of the last special token before `end`, or 0."""
         for reach in _REACHES:
             start = max(end - reach, 0)
             if found := self._batch_tokenizer.last_boundary(text.between(start, end), reach):
@@ -485,16 +529,19 @@ class TokenEncoder:
         return 0
 
     def _mask(self, text: str, spans: list[Span]) -> Masked:
-        ids, places = self._batch_tokenizer.encode_with_places(text, [edge for span in spans for edge in span])
+        ids, indices = self._batch_tokenizer.encode_with_places(text, [edge for span in spans for edge in span])
         mask = [False] * len(ids)
-        for start, end in zip(places[::2], places[1::2], strict=True):
+        for start, end in zip(indices[::2], indices[1::2], strict=True):
             mask[start:end] = [True] * (end - start)
         if not any(mask):
             raise RowError("the chat template renders nothing for an answer")
         return ids, mask
 
     def _joined(self, answers: Sequence[Iterable[Revision]]) -> Encoded:
-        """From each answer's sequences. The prompt is what the first ones share before any scored token."""
+        """Build one example from each answer's sequences.
+
+        The prompt is the unscored prefix that their first ones share.
+        """
         later = [iter(sequences) for sequences in answers]
         _, wholes, masks = zip(*map(next, later), strict=True)
         kept = min(*(mask.index(True) for mask in masks), *(common_prefix_length(wholes[0], whole) for whole in wholes))
@@ -506,7 +553,9 @@ class TokenEncoder:
         return encoded
 
     def _with_begin_token(self, prompt: Ids, answers: list[Ids], scored: list[list[bool] | None]) -> Encoded:
-        """An empty prompt becomes the begin token, because an answer's first token needs one before it."""
+        """Build an `Encoded`, with the begin token for an empty prompt, because an answer's first token needs one
+        before it.
+        """
         if not prompt and self._batch_tokenizer.bos is not None:
             prompt = [self._batch_tokenizer.bos]
         return Encoded(prompt, answers, scored)

@@ -1,4 +1,4 @@
-"""A record's images: decoded once to check and identify them, and given their places among the prompt's ids."""
+"""Decodes a record's images once, to check and hash them, and writes their ids into the prompt."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ from preftune.data.io.sources import Source
 
 
 def image_roots(sources: Sequence[Source], config: DataConfig) -> list[str]:
-    """For each source, the folder in which relative paths start."""
+    """Return, for each source, the folder that relative image paths are resolved from."""
     folders = (config.image_root or (source.path.parent if source.path else ".") for source in sources)
     return [os.path.abspath(os.path.expanduser(folder)) for folder in folders]
 
 
 def file_stamp(path: str) -> list[int] | None:
+    """Return a file's size, mtime and ctime, to detect changes, or None if it cannot be accessed."""
     with suppress(OSError, ValueError):
         status = os.stat(path)
         return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -29,7 +30,10 @@ def file_stamp(path: str) -> list[int] | None:
 
 
 class ImageReader:
-    """`processor` is the model's, from `models/processor.py`. Without one, an image takes one place."""
+    """A reader that checks and hashes records' images, and puts their ids in the prompt.
+
+    `processor` is the model's, from `models/processor.py`. Without one, each image adds two ids to the prompt's end.
+    """
 
     def __init__(self, sources: Sequence[Source], config: DataConfig, processor: Any, needs_processor: bool) -> None:
         self._roots, self._max_pixels = image_roots(sources, config), config.max_pixels
@@ -38,6 +42,7 @@ class ImageReader:
         self.stamps: dict[str, list[int] | None] = {}  # of every file that was looked for
 
     def read(self, record: Record, source: int) -> None:
+        """Resolve and decode the record's images, and set each one's hash and replacement text."""
         if self._processor is None and self._needs_processor:
             raise InputError(
                 "the row has images, and the model has no image processor. Name a model that reads images, or "
@@ -67,8 +72,8 @@ class ImageReader:
         except (ValueError, ZeroDivisionError) as error:  # as for a very thin image
             raise RowError(f"the model's processor refuses {name} ({first_line(error)}). Change its size") from None
 
-    def place(self, record: Record, prompt: list[int], answers: list[list[int]]) -> None:
-        """Give each image's slots in `prompt` the ids that identify it."""
+    def insert_ids(self, record: Record, prompt: list[int], answers: list[list[int]]) -> None:
+        """Replace the image tokens in `prompt`, in index, with the negative ids that identify each image."""
         processor = self._processor
         if processor is None:
             prompt += [slot for image in record.images for slot in slot_ids(image.key, 2, "")]
@@ -77,8 +82,8 @@ class ImageReader:
         for image in record.images:
             image.token, image.slots = processor.token, image.text.count(processor.token_text)
             ids += slot_ids(image.key, image.slots, processor.digest)
-        places = [place for place, token in enumerate(prompt) if token == processor.token]
-        if len(places) != len(ids) or any(processor.token in answer for answer in answers):
+        indices = [index for index, token in enumerate(prompt) if token == processor.token]
+        if len(indices) != len(ids) or any(processor.token in answer for answer in answers):
             raise RowError("the chat template does not write each of its images once. Set data.template")
-        for place, slot in zip(places, ids, strict=True):
-            prompt[place] = slot
+        for index, slot in zip(indices, ids, strict=True):
+            prompt[index] = slot

@@ -1,4 +1,4 @@
-"""A model's control tokens: those that end an answer, and how one that is typed inside a message stays text."""
+"""Handles control tokens: ends answers with one, and keeps those typed inside a message as plain text."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ _THOUGHT_TAG = re.compile("think", re.IGNORECASE)
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A pattern for these texts, the longest first."""
+    """Return a regular expression that matches any of these texts, trying the longest first."""
     return "|".join(map(re.escape, sorted(set(texts), key=lambda text: (-len(text), text)))) or "(?!)"
 
 
 def control_tokens(tokenizer: Any, written: str = "") -> list[str]:
-    """The special tokens, and the other added tokens in `written`. DeepSeek's turn markers are not special."""
+    """Return the special tokens, and the other added tokens that occur in `written`.
+
+    DeepSeek's turn markers are not special.
+    """
     added = getattr(tokenizer, "added_tokens_decoder", {}).values()
     found = {
         token.content for token in added if token.special or (token.content in written and token.content[0] in "<[")
@@ -28,12 +31,15 @@ def control_tokens(tokenizer: Any, written: str = "") -> list[str]:
 
 
 class Endings:
-    """Closes answers with a token on which the model stops."""
+    """The tokens on which a model stops, and the rules for ending an answer with one."""
 
     def __init__(
         self, tokenizer: Any, stop_tokens: Sequence[int], ending: str, following: str, end_of_turn: str
     ) -> None:
-        """The template writes `ending` after an answer, and `following` where another turn comes next."""
+        """Choose the stop tokens.
+
+        The template writes `ending` after a last answer, and `following` if another turn follows.
+        """
         added = getattr(tokenizer, "added_tokens_decoder", {})
         eos = [tokenizer.eos_token] if tokenizer.eos_token else []
         listed = [added[index].content for index in stop_tokens if index in added]
@@ -45,16 +51,17 @@ class Endings:
         self._typed = (*self.stops, *eos, *filter(None, [end_of_turn]))
 
     def is_closed(self, text: str) -> bool:
+        """Return whether `text` ends with a stop token, or with a template ending that holds one."""
         return text.rstrip().endswith(self.stops) or (self._ending is not None and text.endswith(self._ending))
 
     def missing(self, text: str) -> str:
-        """What `text` lacks to end in a stop token."""
+        """Return the stop token to append to `text`, or an empty string if it already ends with one."""
         if not self._closer:
             raise InputError("the tokenizer has no end token to close answers with. Set its `eos_token`.")
         return "" if self.is_closed(text) else self._closer
 
     def split_off(self, said: str) -> tuple[str, str]:
-        """`said` without the end tokens typed at its end, and those tokens."""
+        """Split `said` into its text and any end tokens typed at its end."""
         end = len(said)
         while True:
             stop = end
@@ -67,29 +74,36 @@ class Endings:
 
 
 class Guard:
-    """Breaks up the control tokens that a row's text spells out, so that they are encoded as text."""
+    """An escaper that breaks up control tokens typed in a row's text, so that they are encoded as plain text."""
 
     def __init__(
         self, tokens: Collection[str], within_answers: Collection[str] = (), of_tools: Guard | None = None
     ) -> None:
-        """An assistant may write thought tags, and the tokens `within_answers`, as the model itself would."""
+        """Escape `tokens`, except that an assistant may write thought tags and those in `within_answers`.
+
+        `of_tools` is a different guard to use for tool results.
+        """
         self._of_tools = of_tools or self
         of_turns = [token for token in tokens if token not in within_answers and not _THOUGHT_TAG.search(token)]
         self._patterns = {False: re.compile(any_of(tokens)), True: re.compile(any_of(of_turns))}
 
     def finds(self, text: str, by_assistant: bool) -> bool:
+        """Return whether `text` holds a control token that would be escaped."""
         return bool(self._patterns[by_assistant].search(text))
 
     def begins(self, text: str) -> bool:
+        """Return whether `text` begins with a control token."""
         return bool(self._patterns[False].match(text))
 
     def turns(self, turns: list[Message]) -> list[Message]:
+        """Return the messages with their control tokens escaped, according to each one's role."""
         return [
             self._of_tools.value(turn) if turn["role"] == "tool" else self.value(turn, turn["role"] == "assistant")
             for turn in turns
         ]
 
     def value(self, value: Any, by_assistant: bool = False) -> Any:
+        """Return a string, list or dict with `BREAK` inserted into each control token in it."""
         if isinstance(value, str):
             pattern, pieces, start = self._patterns[by_assistant], [], 0
             while found := pattern.search(value, start):

@@ -16,7 +16,7 @@ _SHORT_ANSWER = 4  # assistant turns
 def assistant_spans(
     template: ChatTemplate, turns: list[Message], first: int, whole: str, record: Record
 ) -> dict[int, Span]:
-    """The span in `whole`, the rendering of `turns`, of each assistant turn from `first` on, by its index.
+    """Return the span of each assistant turn from `first` on in `whole`, the rendering of `turns`, by the turn's index.
 
     Rendering the chat for each turn would take quadratic time. So in a long answer a turn is rendered with its
     neighbours only, and that is used where it gives exactly the text that comes next in `whole`.
@@ -25,11 +25,13 @@ def assistant_spans(
     last_question = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
     spans: dict[int, Span] = {}
     renderings = 0
-    for place, index in enumerate(indices):
-        if len(indices) > _SHORT_ANSWER and 0 < place < len(indices) - 1:
-            before, after = indices[place - 1], indices[place + 1]
+    for number, index in enumerate(indices):
+        if len(indices) > _SHORT_ANSWER and 0 < number < len(indices) - 1:
+            before, after = indices[number - 1], indices[number + 1]
             # Many templates drop a thought once a later question exists.
-            window = [QUESTION, *turns[before : after + 1], *[QUESTION] * (after < last_question)]
+            window = [QUESTION, *turns[before : after + 1]]
+            if after < last_question:
+                window.append(QUESTION)
             if span := _next_span(template, window, 1 + index - before, whole, spans[before][1], record):
                 spans[index] = span
                 continue
@@ -45,7 +47,9 @@ def assistant_spans(
 def _next_span(
     template: ChatTemplate, window: list[Message], index: int, whole: str, cursor: int, record: Record
 ) -> Span | None:
-    """The span of the second assistant turn of `window`, given that the first ends at `cursor` in `whole`."""
+    """Return the span in `whole` of the window's second assistant turn, given that the first ends at `cursor`, or
+    None.
+    """
     try:
         text = template.render(window, record)
         _, previous = _span(template, window, 1, text, record)

@@ -72,6 +72,8 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True)
 class TokenStore:
+    """The memory-mapped arrays of one entry in the token cache."""
+
     examples: NDArray[Any]
     answers: NDArray[Any]
     tokens: NDArray[np.int32]
@@ -83,6 +85,8 @@ class TokenStore:
 
     @classmethod
     def open(cls, folder: Path) -> TokenStore:
+        """Memory-map the arrays in `folder`."""
+
         def mapped(name: str) -> NDArray[Any]:
             if not (folder / name).stat().st_size:
                 return np.empty(0, _DTYPES[name])
@@ -93,12 +97,15 @@ class TokenStore:
 
 
 class StoreWriter:
+    """A writer that appends examples to the files of a `TokenStore`."""
+
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._files = {name: stack.enter_context((folder / name).open("wb", 2**20)) for name in _DTYPES}
         self._tokens = self._answers = self._masks = self._texts = self._images = self._bytes = self._branches = 0
         self._stored: dict[int, tuple[int, int, bool]] = {}  # by an image's key
 
     def add(self, location: tuple[int, int], record: Record, canonical_json: bytes, encoded: Encoded) -> None:
+        """Append one example: its tokens, masks, images and canonical JSON."""
         files = self._files
         prompt = array("i", encoded.prompt)
         files["examples"].write(
@@ -163,18 +170,20 @@ class StoreWriter:
         self._images += 1
 
     def flush(self) -> None:
+        """Flush every file to disk."""
         for file in self._files.values():
             file.flush()
             os.fsync(file.fileno())
 
 
 def write_manifest(folder: Path, audit: dict[str, Any]) -> None:
+    """Write `manifest.json`, with the audit and the file sizes by which a complete store is recognised."""
     manifest = {"sizes": _sizes(folder), "audit": audit}
     (folder / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
-    """The stored audit, or None if the folder is missing or incomplete."""
+    """Return the stored audit, or None if the folder is missing or incomplete."""
     try:
         manifest = json.loads((folder / "manifest.json").read_bytes())
         return manifest["audit"] if manifest["sizes"] == _sizes(folder) else None

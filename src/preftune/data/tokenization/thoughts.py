@@ -1,4 +1,4 @@
-"""A turn as the model writes it, where the chat template strips its thought, or the opening of one, once it ends."""
+"""Renders a turn as the model writes it, for templates that strip a finished turn's thought or its opening tag."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from preftune.data.tokenization.coverage import Coverage
 def with_thought(
     template: ChatTemplate, coverage: Coverage, history: list[Message], turn: Message, opening: str, record: Record
 ) -> str:
-    """The text of `history` and `turn`. `opening` is that of `history` with the generation prompt."""
+    """Return the text of `history` and `turn`, keeping the turn's thought.
+
+    `opening` is `history` with the generation prompt.
+    """
     bare = {key: value for key, value in turn.items() if key not in THOUGHT_KEYS} | SAMPLE_ANSWER
     written = template.render([*history, bare], record)
     if "lost_text" in coverage.findings([*history, bare], len(history), written, record):

@@ -14,13 +14,15 @@ import xxhash
 from preftune.data.io.rows import RowError
 from preftune.data.io.values import common_prefix_length
 
-# Put inside a control token to keep it text. Unicode reserves these two characters for such inner use.
+# Inserted into a control token so that it is encoded as text. Unicode reserves these two for internal use.
 BREAK = "\ufdd0\ufdef"
 _PROBE = "A probe: 1,024 naïve  words.\n"
 _MOST_TURNS_WITHOUT_OFFSETS = 64  # each costs one more encoding of the chat
 
 
 class BatchTokenizer:
+    """A wrapper that tokenizes texts in batches, and encodes control tokens that hold `BREAK` as plain text."""
+
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.bos: int | None = tokenizer.bos_token_id
@@ -38,12 +40,15 @@ class BatchTokenizer:
         self.continuation = lru_cache(4096)(self._continuation)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        """Ids with no special tokens added. A fast tokenizer uses every core, and lets other threads run."""
+        """Return each text's ids, with no special tokens added.
+
+        A fast tokenizer uses every core, and releases the GIL.
+        """
         encoded = self._encode(["" if BREAK in text else text for text in texts])
         return [self._with_breaks(text) if BREAK in text else ids for text, ids in zip(texts, encoded, strict=True)]
 
     def encode_with_places(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
-        """The ids of `text`, and how many of its tokens end at or before each of `edges`."""
+        """Return the ids of `text`, and how many of its tokens end at or before each character offset in `edges`."""
         if self._backend is not None:
             ids, ends = self._with_ends(text)
             return ids, [bisect_right(ends, edge) for edge in edges]
@@ -66,7 +71,7 @@ class BatchTokenizer:
         return list(chain.from_iterable(self._encode(text.split(BREAK))))
 
     def _with_ends(self, text: str) -> tuple[list[int], list[int]]:
-        """The ids, and where in `text` each token ends."""
+        """Return the ids of `text`, and the offset at which each token ends."""
         encoding = (self._mending_backend if BREAK in text else self._backend).encode(text, add_special_tokens=False)
         added = self._added_ids
         ids: list[int] = []
@@ -85,7 +90,9 @@ class BatchTokenizer:
 
     @cached_property
     def _mending_backend(self) -> Any:
-        """A copy that removes each BREAK after it has looked for control tokens, and before it encodes the rest."""
+        """Return a copy of the backend that removes each BREAK after matching control tokens, before encoding the
+        rest.
+        """
         rules = json.loads(self._backend.to_str())
         mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         rules["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [rules["normalizer"]])]}
@@ -96,7 +103,7 @@ class BatchTokenizer:
         return backend
 
     def _continuation(self, text: str) -> list[int]:
-        """The ids of `text` in the middle of a sequence, without the space that some tokenizers put first."""
+        """Return the ids of `text` in the middle of a sequence, without the space that some tokenizers put first."""
         for lead in ("\n", "0", ""):
             before, together = self.encode([lead, lead + text])
             if together[: len(before)] == before:
@@ -104,7 +111,10 @@ class BatchTokenizer:
         return together[len(before) :]
 
     def last_boundary(self, text: str, within: int = 120) -> int:
-        """Where the last special token in the last `within` characters starts, or 0. No token spans that point."""
+        """Return the offset of the last special token in the last `within` characters, or 0.
+
+        No token spans that point.
+        """
         found = self._boundaries.findall(text, max(len(text) - within, 0)) if self._boundaries else None
         return text.rfind(found[-1]) if found else 0
 
@@ -118,7 +128,7 @@ class BatchTokenizer:
         return re.compile("|".join(map(re.escape, sorted(firm, key=len, reverse=True)))) if firm else None
 
     def digest(self) -> str:
-        """A hash of everything that decides the ids. Names and paths are left out."""
+        """Return a hash of everything that decides the ids. Names and paths are left out."""
         tokenizer = self.tokenizer
         rules = self._backend.to_str() if self._backend is not None else ascii(sorted(tokenizer.get_vocab().items()))
         settings = (
