@@ -101,7 +101,7 @@ class Objective:
         """Return the examples to score without gradient before the batch. They depend only on the arguments."""
         return [example for probe in self._probes for example in probe(batch, max_tokens)]
 
-    def places_with_gradient(self, batch: Sequence[Example]) -> list[int]:
+    def indices_with_gradient(self, batch: Sequence[Example]) -> list[int]:
         """Return the indices of the examples that have a gradient.
 
         The rest need no forward pass, but still count in the loss's denominator.
@@ -116,7 +116,7 @@ class Objective:
         """
         by_probe = self._split_probed(batch, probed)
         parts = [entry.term.begin(batch, by_probe.get(entry.term.probe())) for entry in self._entries]
-        loss_names, computed = self._loss_names(), len(self.places_with_gradient(batch))
+        loss_names, computed = self._loss_names(), len(self.indices_with_gradient(batch))
 
         def pack_loss(scores: Scores, totals: Totals) -> Tensor:
             # Losses are logged weighted by their batch's size, so that a mean over several batches is right.

@@ -65,7 +65,7 @@ class Criterion:
     def loss(self, batch: Sequence[Example]) -> BatchLoss:
         """Run the passes without gradient that the objective needs on an `annotated` batch, and fix its counts."""
         objective = self.objective
-        if not (indices := objective.places_with_gradient(batch)):
+        if not (indices := objective.indices_with_gradient(batch)):
             return BatchLoss(batch, [], objective.needs, lambda scores, _: scores.logps.sum() * 0, objective.report)
         pack_loss = self._begin(batch)
         references = self._prepared[1] if self._prepared[0] == batch else self.reference_of(batch)

@@ -299,7 +299,7 @@ def test_a_template_that_numbers_its_turns_is_given_the_whole_chat():
 )
 def test_the_text_rendered_and_encoded_grows_as_the_turns_do(monkeypatch, name, row):
     tokenizer, sizes = with_template(name), []
-    render, encode = tokenizer.apply_chat_template, BatchTokenizer.encode_with_places
+    render, encode = tokenizer.apply_chat_template, BatchTokenizer.encode_with_indices
 
     def rendered(turns, **options):
         sizes[-1][0] += len(turns)
@@ -310,7 +310,7 @@ def test_the_text_rendered_and_encoded_grows_as_the_turns_do(monkeypatch, name, 
         return encode(self, text, edges)
 
     monkeypatch.setattr(tokenizer, "apply_chat_template", rendered)
-    monkeypatch.setattr(BatchTokenizer, "encode_with_places", encoded)
+    monkeypatch.setattr(BatchTokenizer, "encode_with_indices", encoded)
     for size in (40, 160):
         sizes.append([0, 0])
         prepared([row(size)], tokenizer)

@@ -529,7 +529,7 @@ class TokenEncoder:
         return 0
 
     def _mask(self, text: str, spans: list[Span]) -> Masked:
-        ids, indices = self._batch_tokenizer.encode_with_places(text, [edge for span in spans for edge in span])
+        ids, indices = self._batch_tokenizer.encode_with_indices(text, [edge for span in spans for edge in span])
         mask = [False] * len(ids)
         for start, end in zip(indices[::2], indices[1::2], strict=True):
             mask[start:end] = [True] * (end - start)

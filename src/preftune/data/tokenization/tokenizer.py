@@ -47,7 +47,7 @@ class BatchTokenizer:
         encoded = self._encode(["" if BREAK in text else text for text in texts])
         return [self._with_breaks(text) if BREAK in text else ids for text, ids in zip(texts, encoded, strict=True)]
 
-    def encode_with_places(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
+    def encode_with_indices(self, text: str, edges: list[int]) -> tuple[list[int], list[int]]:
         """Return the ids of `text`, and how many of its tokens end at or before each character offset in `edges`."""
         if self._backend is not None:
             ids, ends = self._with_ends(text)
