@@ -19,8 +19,9 @@ INTRODUCTION = """\
 
 <!-- Written by scripts/config_reference.py from the schema. Edit the schema's docstrings, not this page. -->
 
-One schema serves YAML files, `KEY=VALUE` overrides and Python keywords. Later beats earlier: defaults, the file,
-the flags, the overrides. An unknown key is an error, and so is one that has no effect.
+YAML files, `KEY=VALUE` overrides and Python keywords all have the same keys. A file overrides the defaults, flags such
+as `--model` override the file, and `KEY=VALUE` overrides them all. An unknown key is an error, and so is a key that
+would have no effect.
 
 ```sh
 preftune train base.yaml --out runs/a optim.lr=1e-6 objective.beta=0.05 'lora.targets=[q_proj,v_proj]'
@@ -38,13 +39,14 @@ preftune train base.yaml --out runs/a optim.lr=1e-6 objective.beta=0.05 'lora.ta
 
 | Name | Stands for |
 |---|---|
-| offline, online | `train` on a file's answers, and on the model's own |
+| offline | `train` on the answers in a file |
+| online | `train` on answers that the model samples |
 | runs | `train`, `rounds` and `antislop` |
-| tuning | Those, and [`preftune.Trainer`](trainer.md) |
+| tuning | `train`, `rounds`, `antislop` and [`preftune.Trainer`](trainer.md) |
 
 `plan` and `sweep` take the keys of `train`. `check` and `score` accept a training config, and read what they need.
 
-**On resuming** says what `--resume` requires. A key with nothing there may change.
+**On resuming** says what `--resume` requires. A key with nothing in that column may change freely.
 
 | It says | The key |
 |---|---|
