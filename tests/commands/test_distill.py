@@ -85,7 +85,9 @@ def test_on_prompts_alone_the_student_samples_and_each_model_reads_a_prompt_once
 ):
     fed, states = [], Scorer.states
     monkeypatch.setattr(
-        Scorer, "states", lambda own, pack, *more: fed.append(pack.tokens.numel()) or states(own, pack, *more)
+        Scorer,
+        "states",
+        lambda own, pack, *more, **named: fed.append(pack.tokens.numel()) or states(own, pack, *more, **named),
     )
     run = distill(data=QUESTIONS, sample=SHORT | {"count": 3}, log={"samples": 1}, train={"pack_tokens": 4096})
     assert_follows(run, speaker, on_samples(run, teacher))

@@ -232,7 +232,7 @@ def test_the_verdict_is_about_the_main_source_whose_held_out_prompts_are_not_tra
     run = preftune.train(
         model=speaker, data=pairs, out=tmp_path / "run", mix=mix, eval={"holdout": 0.4}, optim={"lr": 1e-3}
     )
-    assert "mix.chats: 24 examples have a held-out prompt" in caplog.text
+    assert "mix.chats: not training on 24 of its examples" in caplog.text
     assert (result_of(run)["prompts"], "nll" in result_of(run)) == (24, False)
     assert "Loss on chats" in (run.path / "report.html").read_text()
 

@@ -16,6 +16,7 @@ from runs import SGD, Crash, assert_identical, column, crash_at
 
 import preftune
 from preftune import InputError, data
+from preftune.run.sample_log import _from_difference
 from preftune.scoring import engine
 
 USUAL = {
@@ -337,3 +338,10 @@ def test_a_full_disk_names_the_file_and_the_run_resumes(online, monkeypatch, nam
     resumed = online(resume=True)
     assert_identical(resumed, whole)
     assert samples_of(resumed) == samples_of(whole)
+
+
+def test_two_answers_are_shown_from_where_they_differ():
+    opening = "the same words " * 20
+    assert _from_difference([opening + "yes", opening + "no"]) == [f"...{opening[-25:]}{end}" for end in ("yes", "no")]
+    assert _from_difference(["It is red.", "It is blue."]) == ["It is red.", "It is blue."]
+    assert _from_difference([opening, opening]) == [opening, opening]

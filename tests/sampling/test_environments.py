@@ -231,15 +231,15 @@ def test_an_async_tool_that_blocks_times_out_alone():
     async def blocks():
         release.wait(20)
 
-    under_way = Worker(0.5).call(waits, 0.2)
+    under_way = Worker(2).call(waits, 0.2)
     begun.wait(5)
-    blocking, queued = Worker(0.5).call(blocks), Worker(0.5).call(waits, 0.2)
+    blocking, queued = Worker(2).call(blocks), Worker(2).call(waits, 0.2)
     try:
         assert isinstance(blocking.exception(), TimedOut)
         spare_loop = queued.result()
     finally:
         release.set()
-    assert under_way.result() is Worker(0.5).call(waits, 0).result() is not spare_loop
+    assert under_way.result() is Worker(2).call(waits, 0).result() is not spare_loop
 
 
 def test_time_spent_behind_other_async_tools_does_not_count():

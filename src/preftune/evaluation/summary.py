@@ -94,7 +94,7 @@ def _judge_lines(metrics: Metrics) -> Iterator[str]:
         yield f"The mean score of {label}, before its weight, is {went(name)}"
     if unjudged := metrics.get("samples/unjudged"):
         yield (
-            f"{unjudged:,} prompts are left out of that: the judge could not score the start's answer, or a thought "
+            f"That leaves out {unjudged:,} of the prompts: the judge could not score the start's answer, or a thought "
             "was cut off."
         )
     if unjudged := metrics.get("samples/unjudged_tuned"):

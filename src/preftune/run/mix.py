@@ -82,5 +82,5 @@ def _without(corpus: Corpus, held_out: np.ndarray, name: str) -> Corpus:
     if shared.all():
         raise InputError("every one of its prompts is held out for the verdict, so none is left. Name other data.")
     if shared.any():
-        log.warning(f"{name}: {shared.sum():,} examples have a held-out prompt, so they are not trained on.")
+        log.warning(f"{name}: not training on {shared.sum():,} of its examples, whose prompts are held out.")
     return corpus.select(~shared)

@@ -10,6 +10,7 @@ from typing import Any
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.run_folder import RunFolder, explained_write
+from preftune.data.io.values import common_prefix_length
 from preftune.evaluation.evidence import prompt_text
 from preftune.sampling.judges.consistency import JUDGED, store_judged
 from preftune.sampling.judges.metrics import is_tied
@@ -18,6 +19,7 @@ from preftune.sampling.rows import json_line
 from preftune.training.trackers import Trackers
 
 _SHOWN_CHARACTERS = 160
+_LEAD_IN = 25  # the characters that are shown before two answers differ
 _NOT_LOGGED = "key", "old_logps", "server_logps"
 
 
@@ -59,7 +61,9 @@ class SampleLog:
         self.folder.add_samples(json_line(_logged(step, group)) for group in groups)
         group = min(groups, key=lambda group: is_tied([rollout.reward for rollout in group]))
         judged = sorted((one for one in group if one.reward is not None), key=lambda one: -(one.reward or 0))
-        lines = [f"  {one.reward:7.3g}  {_short(one.transcript)}" for one in judged[:1] + judged[1:][-1:]]
+        ends = judged[:1] + judged[1:][-1:]
+        texts = _from_difference([one.transcript for one in ends])
+        lines = [f"  {one.reward:7.3g}  {_short(text)}" for one, text in zip(ends, texts, strict=True)]
         title = (
             f"Step {step}, {'the best and worst' if len(judged) > 1 else 'an'} answer to: {_short(_asked(group[0]))}"
         )
@@ -71,6 +75,12 @@ class SampleLog:
                 for one in group
             ]
             self.trackers.log_table(step, table)
+
+
+def _from_difference(texts: list[str]) -> list[str]:
+    """Cut a long common beginning from two different texts, so that a short excerpt shows where they differ."""
+    shared = common_prefix_length(*texts) if len(set(texts)) == 2 else 0
+    return [f"...{text[shared - _LEAD_IN :]}" for text in texts] if shared > 2 * _LEAD_IN else texts
 
 
 def _logged(step: int, group: list[Rollout]) -> dict[str, Any]:

@@ -66,7 +66,7 @@ def without(prompts: Prompts, held_out: Prompts, key: str) -> Prompts:
     if shared.all():
         raise InputError(f"Every prompt is also in {key}, so none is left to train on. Name other prompts.")
     if shared.any():
-        log.warning(f"{shared.sum():,} prompts are also in {key}, so they are not trained on.")
+        log.warning(f"Not training on {shared.sum():,} of the prompts, which are also in {key}.")
     return prompts.within(prompts.corpus.select(~shared))
 
 

@@ -104,7 +104,7 @@ def _label_advice(labels: dict[str, int] | None) -> list[str]:
     good, bad = labels["desirable"], labels["undesirable"]
     if not (good and bad):
         return [f"every labelled row is {'desirable' if good else 'undesirable'}; KTO learns best from both"]
-    if 1 / 1.1 <= good / bad <= _BALANCED:
+    if 1 <= good / bad <= _BALANCED:
         return []
     if good < bad:
         key, low, high = "desirable_weight", bad / good, _BALANCED * bad / good

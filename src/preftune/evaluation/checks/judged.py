@@ -65,5 +65,7 @@ class JudgedCheck(FixedCheck):
         result = paired(was, now, self.tolerance or 0.0, "mean reward")
         result["examples"] = shown(read[list(worst(now - was))].tolist())
         if unjudged := len(self.prompts) - len(read):
-            result["note"] = f"{unjudged:,} prompts are left out, for want of a verdict or of a finished thought."
+            result["note"] = (
+                f"It leaves out {unjudged:,} of the prompts, where a score is missing or a thought was cut off."
+            )
         return result
