@@ -1,4 +1,4 @@
-"""The GRPO command of docs/guides/checker.md with several seeds, beside TRL's GRPOTrainer for equal wall time, on a CPU.
+"""The GRPO command of docs/guides/checker.md with several seeds, beside TRL for equal wall time, on a CPU.
 
     python benchmarks/online_gain.py [KEY=VALUE ...] [--seeds 0 1 2] [--trl-seeds 0]
 
