@@ -82,7 +82,7 @@ def with_run_weights(judges: Judges, asked: Config, history: History) -> Judges:
 
 
 def unrepeated_checks(asked: Config, run: StoredRun, weights: tuple[str, ...]) -> dict[str, Result]:
-    """Return what stands for the run's checks that the user left out: any result on these same weights."""
+    """Return results for the run's checks that this evaluation skips, taken from earlier ones of the same weights."""
     from preftune.evaluation.checks import without_figures
 
     configured, found = load_config(run.folder.config_file).eval.checks, {}

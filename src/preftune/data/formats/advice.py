@@ -110,9 +110,9 @@ def _two_answers(row: Row) -> tuple[str, str] | None:
 
 
 def _verdict_advice(rows: Sequence[Row], first: str, second: str) -> str:
-    """Return advice on the settings for two numbered answers.
+    """Suggest `data.columns` for rows with two numbered answers, such as `response_1` and `response_2`.
 
-    A verdict column is suggested only if its values match.
+    It names a column as the winner's only if that column's values each point to one of the two answers.
     """
     answers = {"columns.first": first, "columns.second": second}
     for key in rows[0]:

@@ -75,7 +75,7 @@ class RunPage(StoredRun):
 
     @property
     def evidence(self) -> dict[str, Any]:
-        """Return the evidence of the evaluation that is shown."""
+        """Return the examples, sampled answers and chart data that the shown evaluation stored."""
         return self.evaluation.evidence
 
     def other_evaluations(self) -> list[Evaluation]:

@@ -102,7 +102,10 @@ class _Seating:
         (self._slot_of_row, self._seat_of_row), self.slots, self._seats = of_rows, slots, seats
 
     def times(self, rows: Tensor, matrices: Tensor, matmul: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        """Multiply [rows, key heads, queries a key head, n], each by its slot's [key heads, n, m]."""
+        """Multiply each row's matrices by those of the cached prompt that it reads.
+
+        `rows` is [rows, key heads, queries for each key head, n], and `matrices` is [cached prompts, key heads, n, m].
+        """
         _, heads, group, width = rows.shape
         grid = rows.new_zeros((self.slots, heads, self._seats, group, width))
         grid[self._slot_of_row, :, self._seat_of_row] = rows

@@ -71,7 +71,7 @@ class Judge(ABC):
 
     @abstractmethod
     def decide(self, cases: Sequence[Case], verdicts: ScoreSink) -> None:
-        """Give a verdict on each case."""
+        """Score each case, which is an answer or a pair of answers, and pass each score to `verdicts.keep`."""
 
     @abstractmethod
     def try_out(self, prompts: Sequence[Prompt]) -> None:
