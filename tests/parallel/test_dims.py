@@ -122,7 +122,7 @@ def test_sharded_ranks_go_forward_and_backward_together_and_prefixes_outlast_the
     rng = np.random.default_rng(seed)
     batch = [tiny.example(np.repeat([9, *rng.integers(0, 2, 4)], 20), [index, 1], [2]) for index in range(20)]
     slow = [[PackGroup(True, tokens=10**6)]] * ranks
-    hands = deal_walks(batch, partial(plan_walk, batch, pack_tokens=pack_tokens), slow, in_step=True)
+    hands = deal_walks(batch, partial(plan_walk, batch, pack_tokens=pack_tokens, even=True), slow)
     assert sorted(position for hand in hands for group in hand for position in group.positions) == list(range(20))
     assert [calls_of(hand) for hand in hands] == [calls_of(hands[0])] * ranks
     assert sum(calls_of(hands[0])) == len(hands[0])
@@ -134,5 +134,17 @@ def test_sharded_ranks_go_forward_and_backward_together_and_prefixes_outlast_the
 def test_each_rank_computes_a_long_prefix_once():
     batch = [tiny.example([*[9] * 1000, index], [1] * 50, [2] * 50) for index in range(16)]
     packed = deal_packs(batch, Budget(200, 200), share=True, ranks=2)
-    hands = deal_walks(batch, partial(plan_walk, batch, pack_tokens=200), packed, in_step=True)
+    hands = deal_walks(batch, partial(plan_walk, batch, pack_tokens=200), packed)
     assert [sum(group.tokens for group in hand) for hand in hands] == [1000 + 8 * 99] * 2
+
+
+def test_sharded_ranks_seldom_wait_for_each_other_on_long_prompts():
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(0, 10**5, rng.integers(600, 1000)) for _ in range(24)]
+    batch = [
+        tiny.example(prompt, rng.integers(0, 10**5, rng.integers(20, 180))) for prompt in prompts for _ in range(8)
+    ]
+    packed = deal_packs(batch, Budget(819, 819), share=True, ranks=8)
+    hands = deal_walks(batch, partial(plan_walk, batch, pack_tokens=819, even=True), packed)
+    in_step = sum(max(group.tokens for group in turn) for turn in zip(*hands, strict=True))
+    assert in_step < 1.25 * max(sum(group.tokens for group in hand) for hand in hands)

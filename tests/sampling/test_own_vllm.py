@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import tiny
@@ -22,6 +23,7 @@ from runs import SGD, column, weights_in
 
 import preftune
 from preftune import InputError, RunError
+from preftune.commands.sample import program
 from preftune.core.section import parse_section
 from preftune.models.config import LoraConfig, ModelConfig
 from preftune.models.source import find_model
@@ -31,6 +33,7 @@ from preftune.sampling.sampler import Request, split_evenly
 from preftune.sampling.vllm import placement, servers
 from preftune.setup import engine_choice
 from preftune.setup import sampling as setup
+from preftune.trainer.frozen import FrozenModels
 
 CUDA = torch.device("cuda", 0)
 
@@ -174,6 +177,29 @@ def test_a_trainer_with_a_loaded_model_starts_its_server_when_it_first_samples(v
         assert [len(group) for group in trainer.sample(["w1 w2", "w3"], count=3)] == [3, 3]
         assert weights_in(Path(vllm.started[0]["arguments"][0])).keys() <= model.state_dict().keys()
         assert vllm.mocks[0].asleep
+
+
+def test_sample_stops_its_server_before_the_judge_runs(vllm, speaker, tmp_path):
+    running = []
+
+    def judge(prompt, answer):
+        running.append((tmp_path / "a.jsonl.vllm.log").exists() and bool(sampler[0].servers.own))
+        return len(answer)
+
+    sampler, find = [], program.find_sampler
+    with patch.object(program, "find_sampler", lambda *a, **k: sampler.append(find(*a, **k)) or sampler[0]):
+        preftune.sample(model=speaker, data=PROMPTS[:6], judge=judge, sample=vllm.sample(), out=tmp_path / "a.jsonl")
+    assert (len(vllm.started), len(running) > 6, any(running)) == (1, True, False)
+
+
+def test_a_trainer_loads_its_reference_before_its_server_takes_the_free_memory(vllm, speaker):
+    started_before, load = [], FrozenModels.load
+    with (
+        patch.object(FrozenModels, "load", lambda *a: started_before.append(len(vllm.started)) or load(*a)),
+        preftune.Trainer(model=speaker, reference={"path": speaker}, sample=vllm.sample()) as trainer,
+    ):
+        trainer.sample(["w1 w2"])
+    assert (started_before, len(vllm.started)) == ([0], 1)
 
 
 def test_a_plan_starts_no_server(vllm, speaker):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import weakref
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ from preftune.scoring.memory import OutOfMemory, within_memory
 from preftune.scoring.output import concatenate
 from preftune.scoring.pack import fed_sequences
 from preftune.scoring.packing import Budget
+from preftune.scoring.prefix_cache import PrefixCache
 from preftune.scoring.tree import Tree
 from preftune.scoring.walk import most_held, plan_walk
 
@@ -246,3 +248,30 @@ def test_where_the_shared_answers_do_not_fit_together_they_are_computed_again(ex
     engine = engine_for(tiny.model(), 64)
     assert_same(short_of_memory(engine, batch, 20), plain(tiny.model(), batch))
     assert not engine.carries(batch)
+
+
+def test_a_long_row_that_runs_out_of_memory_does_not_stop_prefixes_from_being_carried(expect_fallback):
+    expect_fallback("smaller packs")
+    engine, failures = engine_for(tiny.model(), 20), [MemoryError]
+    batch = [tiny.example([first] * 28, [1, 2], [3, 4]) for first in (8, 9)]
+
+    def work():
+        if failures:
+            raise failures.pop()
+
+    within_memory(engine, batch, work)
+    assert engine.carries(NESTED)
+
+
+def test_a_failed_pass_leaves_no_prefix_in_memory():
+    def live():
+        gc.collect()
+        return sum(type(one) is PrefixCache for one in gc.get_objects())
+
+    def failing(pack, output, totals):
+        raise MemoryError
+
+    engine, before = engine_for(tiny.model(), 8, recompute=True), live()
+    with pytest.raises(MemoryError):
+        engine.backward(NESTED, Needs(), failing)
+    assert live() == before

@@ -51,29 +51,21 @@ def deal_subtrees(batch: Sequence[Example], ranks: int) -> list[PackGroup]:
 
 
 def deal_walks(
-    batch: Sequence[Example],
-    walk: Callable[[Sequence[int]], list[PackGroup]],
-    packed: list[list[PackGroup]],
-    *,
-    in_step: bool,
+    batch: Sequence[Example], walk: Callable[[Sequence[int]], list[PackGroup]], packed: list[list[PackGroup]]
 ) -> list[list[PackGroup]]:
-    """Give each rank whole subtrees of the batch, to `walk` with their prefixes carried across packs.
+    """Give each sharded rank whole subtrees of the batch, to `walk` with their prefixes carried across packs.
 
-    `packed` is what `deal_packs` gave, and is returned where it is no slower. With `in_step`, as under FSDP2, every
-    rank makes the same sequence of forward and backward calls.
+    Every rank makes the same sequence of forward and backward calls, as FSDP2 needs. `packed` is what `deal_packs`
+    gave, and is returned where it is no slower.
     """
     shares = deal_subtrees(batch, len(packed))
-    hands = [walk(share.positions) for share in shares] + [[] for _ in range(len(packed) - len(shares))]
-    if in_step:
-        hands = _in_step(hands)
-    return hands if _duration(hands, in_step) < _duration(packed, in_step) else packed
+    hands = _in_step([walk(share.positions) for share in shares] + [[] for _ in range(len(packed) - len(shares))])
+    return hands if _duration(hands) < _duration(packed) else packed
 
 
-def _duration(hands: list[list[PackGroup]], in_step: bool) -> int:
-    """Return how many tokens' time the ranks need. Ranks that are in step wait for each other at every pass."""
-    if in_step:
-        return sum(max(group.tokens for group in turn) for turn in zip(*hands, strict=True))
-    return max(sum(group.tokens for group in hand) for hand in hands)
+def _duration(hands: list[list[PackGroup]]) -> int:
+    """Return how many tokens' time the ranks need, if they wait for each other at every pass."""
+    return sum(max(group.tokens for group in turn) for turn in zip(*hands, strict=True))
 
 
 def _in_step(hands: list[list[PackGroup]]) -> list[list[PackGroup]]:

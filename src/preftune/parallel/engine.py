@@ -13,7 +13,7 @@ from preftune.core.errors import RunError, first_line
 from preftune.core.types import Example, Needs, Totals
 from preftune.models.rounding import Rounding
 from preftune.models.saving import save_model
-from preftune.parallel.balance import deal_packs, deal_walks
+from preftune.parallel.balance import deal_packs, deal_subtrees, deal_walks
 from preftune.parallel.gradients import Sum, summed
 from preftune.parallel.mesh import Mesh
 from preftune.scoring.engine import Consumer, Engine, EngineSpec, Loss, Work
@@ -78,10 +78,12 @@ class ReplicatedEngine(Engine):
         dims = self.mesh.dims
         if not batch:
             return []
+        if self.carries(batch) and dims.keeps_model_whole:  # no process waits for another's passes
+            shares = deal_subtrees(batch, dims.data)[self.mesh.data_rank :]
+            return self.walk(batch, shares[0].positions, self.budget.tokens) if shares else []
         hands = deal_packs(batch, self.budget, share=self.scorer.shares, ranks=dims.data, multiple=dims.pipeline)
         if self.carries(batch):
-            walk = partial(self.walk, batch, pack_tokens=self.budget.tokens)
-            hands = deal_walks(batch, walk, hands, in_step=not dims.keeps_model_whole)
+            hands = deal_walks(batch, partial(self.walk, batch, pack_tokens=self.budget.tokens, even=True), hands)
         return hands[self.mesh.data_rank]
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:

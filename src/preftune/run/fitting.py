@@ -224,6 +224,8 @@ def fit(inputs: Inputs, record: dict[str, Any] | None) -> Plan:
         inputs.teacher = replace(inputs.teacher, parallel=inputs.teacher.parallel.decided(replicates))
     if inputs.sampler:
         inputs.sampler.expect_resident(plan.resident_bytes)
+    if isinstance(inputs.sampler, VllmSampler) and plan.decoding and plan.decoding.engine == "builtin":
+        inputs.sampler.fall_back("the trainer leaves vLLM too little memory for one answer. Set sample.vllm.devices.")
     inputs.rehearsed = inputs.rehearsed and planned(inputs.rehearsed)
     if inputs.teacher and (model := inputs.teacher.model):
         inputs.teacher = replace(inputs.teacher, model=replace(model, precision=plan.precision, budget=plan.budget))

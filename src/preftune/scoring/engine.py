@@ -108,10 +108,14 @@ class Engine:
         """Return whether this batch's shared prefixes are carried across packs."""
         return self.scorer.carries and self.budget.carries and not any(example.images for example in batch)
 
-    def walk(self, batch: Sequence[Example], positions: Sequence[int], pack_tokens: int) -> list[PackGroup]:
+    def walk(
+        self, batch: Sequence[Example], positions: Sequence[int], pack_tokens: int, even: bool = False
+    ) -> list[PackGroup]:
         """Plan the forward passes for some of a batch's examples, with shared prefixes carried across packs."""
         scorer = self.scorer
-        return plan_walk(batch, positions, pack_tokens, rewards=scorer.rewards, rope_length=scorer.rope.length_for)
+        return plan_walk(
+            batch, positions, pack_tokens, even=even, rewards=scorer.rewards, rope_length=scorer.rope.length_for
+        )
 
     def _run(self, batch: Sequence[Example], needs: Needs, consume: Consumer) -> None:
         """Score this process's packs, and run each backward from the loss that `consume` gives."""

@@ -80,13 +80,17 @@ def _smaller_walk(engine: Engine, batch: Sequence[Example]) -> Budget | None:
 
 
 def _smaller_packs(engine: Engine, batch: Sequence[Example]) -> Budget:
-    """Return half the largest of the packs that carry no prefix, or raise `OutOfMemory` if one example is too large."""
+    """Return a budget of half the largest pack, or raise `OutOfMemory` if one example is too large.
+
+    Prefixes are no longer carried if that alone would hold fewer tokens.
+    """
     largest = max(group_into_packs(batch, engine.budget, share=engine.scorer.shares), key=lambda group: group.tokens)
     held = most_held(engine.walk(batch, range(len(batch)), engine.budget.tokens))[0] if engine.carries(batch) else 0
-    if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2 and held <= largest.tokens:
+    holds_more = held > largest.tokens  # as where many examples share their answers with each other
+    if len(largest.positions) == 1 and engine.budget.limit <= largest.tokens // 2 and not holds_more:
         source = batch[largest.positions[0]].source
         raise OutOfMemory(
             f"Out of memory on one example of {largest.tokens} tokens ({source}). To fit it, {advice(engine.spec)}."
         )
     tokens = max(largest.tokens // 2, 1)
-    return Budget(tokens, tokens, carries=engine.budget.carries and not held)
+    return Budget(tokens, tokens, carries=engine.budget.carries and not holds_more)

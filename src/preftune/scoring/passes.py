@@ -21,13 +21,17 @@ def run_passes(scorer: Scorer, packs: Iterable[Pack], forward: Callable[[Pack, P
     """
     prefixes: dict[Subtree | None, PrefixCache] = {}
     due: dict[int, list[tuple[PrefixCache, Tensor | None]]] = defaultdict(list)
-    for index, pack in enumerate(packs):
-        sources = [(prefixes[prefix], tokens) for prefix, tokens in pack.carried]
-        cache = PrefixCache(scorer.empty_keys, sources, keeps=pack.is_prefix)
-        due[index + pack.waits].append((cache, forward(pack, cache)))
-        cache.close()
-        if pack.is_prefix:
-            prefixes[pack.subtree] = cache
-        while due[index]:  # the latest first, since a prefix needs the gradients from all that read it
-            cache, loss = due[index].pop()
-            cache.backward(loss if torch.is_grad_enabled() else None)
+    try:
+        for index, pack in enumerate(packs):
+            sources = [(prefixes[prefix], tokens) for prefix, tokens in pack.carried]
+            cache = PrefixCache(scorer.empty_keys, sources, keeps=pack.is_prefix)
+            if pack.is_prefix:
+                prefixes[pack.subtree] = cache
+            due[index + pack.waits].append((cache, forward(pack, cache)))
+            cache.close()
+            while due[index]:  # the latest first, since a prefix needs the gradients from all that read it
+                cache, loss = due[index].pop()
+                cache.backward(loss if torch.is_grad_enabled() else None)
+    finally:
+        for cache in prefixes.values():  # after a failure, a retry needs this memory
+            cache.release()

@@ -69,6 +69,13 @@ class PrefixCache:
                 roots.append((tensor, self._gradients.pop(name).to(tensor.dtype)))
         if roots:
             torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+        self.release()
+
+    def release(self) -> None:
+        """Free this pass's tensors and their gradients.
+
+        A recomputed block's graph refers back to this cache, in a cycle that the garbage collector cannot see.
+        """
         self._tensors.clear()
         self._gradients.clear()
 

@@ -21,6 +21,7 @@ from preftune.scoring.tree import Indices, Tree, sort_key
 # A forward pass has a fixed cost, so a few shared tokens are cheaper to compute again in each pack. That is done for
 # a prefix that saves less than the first share of a pack, and for at most the second share of the batch's tokens.
 LEAST_SAVING, _MOST_REPEATED = 1 / 16, 0.03
+_UNEVEN = 1.25  # packs of more than this many times the usual size keep other ranks waiting
 
 
 def plan_walk(
@@ -28,12 +29,14 @@ def plan_walk(
     positions: Sequence[int],
     pack_tokens: int,
     *,
+    even: bool = False,
     rewards: bool = False,
     rope_length: Callable[[int], int] = lambda length: 0,
 ) -> list[PackGroup]:
     """Return the packs and prefixes for the examples at `positions`, in the order of their forward passes.
 
-    An example stays whole, so one whose own tokens exceed `pack_tokens` gets a larger pack.
+    An example stays whole, so one whose own tokens exceed `pack_tokens` gets a larger pack. A pack also computes a
+    long prefix that it alone reads, unless `even` asks for passes of like size, for ranks that wait for each other.
     """
     if not positions:
         return []
@@ -43,10 +46,15 @@ def plan_walk(
     borders = pairwise(accumulate(map(len, sequences), initial=0))
     paths = {position: tree.paths[start:stop] for position, (start, stop) in zip(positions, borders, strict=True)}
 
-    packs = _fill_packs(tree, paths, _by_prompt(batch, positions), pack_tokens)
+    is_trunk = _find_trunk(tree, paths, pack_tokens)
+    packs = _fill_packs(paths, _by_prompt(batch, positions), pack_tokens, is_trunk)
     paths_of_pack = [[path for position in pack for path in paths[position]] for pack in packs]
     tokens_of_pack = list(map(_TokenSets(len(tree)).union, paths_of_pack))
-    prefix_of, spans = _find_prefixes(tree, tokens_of_pack, pack_tokens)
+    is_prefix = np.zeros(len(tree), bool)
+    for tokens in tokens_of_pack:
+        if even and len(tokens) > _UNEVEN * pack_tokens:
+            is_prefix[tokens] = is_trunk[tokens]
+    prefix_of, spans = _find_prefixes(tree, tokens_of_pack, pack_tokens, is_prefix)
 
     prefixes: list[Subtree] = []
     opening: dict[int, list[PackGroup]] = defaultdict(list)
@@ -111,20 +119,25 @@ class _TokenSets:
         return tokens
 
 
-def _fill_packs(
-    tree: Tree, paths: dict[int, list[Indices]], by_prompt: list[list[int]], pack_tokens: int
-) -> list[list[int]]:
-    """Return the positions of each pack's examples. A prompt's examples stay together if they fit into one pack.
-
-    A token is left out of a pack's count if the pack's first example shares it with more than fits into a pack.
-    So a pack follows one such path, and memory holds that path and the pack.
-    """
+def _find_trunk(tree: Tree, paths: dict[int, list[Indices]], pack_tokens: int) -> NDArray[np.bool_]:
+    """Say for each token whether several examples share it, and more tokens follow it than fit into a pack."""
     sets, examples_on = _TokenSets(len(tree)), np.zeros(len(tree), np.int64)
     for own in paths.values():
         examples_on[sets.union(own)] += 1
-    counts = (examples_on == 1) | (tree.ends - np.arange(len(tree)) <= pack_tokens)
+    return (examples_on > 1) & (tree.ends - np.arange(len(tree)) > pack_tokens)
+
+
+def _fill_packs(
+    paths: dict[int, list[Indices]], by_prompt: list[list[int]], pack_tokens: int, is_trunk: NDArray[np.bool_]
+) -> list[list[int]]:
+    """Return the positions of each pack's examples. A prompt's examples stay together if they fit into one pack.
+
+    The trunk of a pack's first example does not count towards its size. So a pack follows one path of the trunk, and
+    memory holds that path and the pack.
+    """
+    sets = _TokenSets(len(is_trunk))
     packs: list[list[int]] = []
-    pack_of, size = np.zeros(len(tree), np.int64), 0  # the number of the last pack that holds each token
+    pack_of, size = np.zeros(len(is_trunk), np.int64), 0  # the number of the last pack that holds each token
 
     def add_if_it_fits(positions: list[int]) -> bool:
         nonlocal size
@@ -143,16 +156,17 @@ def _fill_packs(
             if position == same_prompt[0] or not add_if_it_fits([position]):
                 packs.append([position])
                 tokens = sets.union(paths[position])
-                pack_of[tokens], size = len(packs), int(counts[tokens].sum())
+                pack_of[tokens], size = len(packs), int((~is_trunk[tokens]).sum())
     return packs
 
 
 def _find_prefixes(
-    tree: Tree, tokens_of_pack: list[Indices], pack_tokens: int
+    tree: Tree, tokens_of_pack: list[Indices], pack_tokens: int, is_prefix: NDArray[np.bool_]
 ) -> tuple[Indices, list[tuple[int, int]]]:
     """Return the index of each token's prefix, and each prefix's first and last pack, in the order to compute them.
 
-    The index is -1 for a token that each pack that needs it computes for itself.
+    The index is -1 for a token that each pack that needs it computes for itself. Tokens in `is_prefix` get a prefix
+    even if only one pack needs them.
     """
     first, last, users = np.zeros((3, len(tree)), np.int64)
     for index, tokens in enumerate(tokens_of_pack):
@@ -161,7 +175,7 @@ def _find_prefixes(
         users[tokens] += 1
     # In this order a prefix comes after the prefixes that hold its ancestors.
     keys = first * len(tokens_of_pack) + (len(tokens_of_pack) - 1 - last)
-    carried = _worth_carrying(tree, keys, np.maximum(users - 1, 0), pack_tokens)
+    carried = is_prefix | _worth_carrying(tree, keys, np.maximum(users - 1, 0), pack_tokens)
     _, samples, indices = np.unique(keys[carried], return_index=True, return_inverse=True)
     prefix_of = np.full(len(tree), -1, np.int64)
     prefix_of[carried] = indices

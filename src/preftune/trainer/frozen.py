@@ -67,6 +67,10 @@ class FrozenModels:
         self._cleanup.callback(engine.release)
         return LiveReference(engine, Needs(), is_policy=False)
 
+    def load_configured(self) -> None:
+        """Load the reference and the teacher that the config names now, and not at their first use."""
+        _ = self._named, self._spec.teacher and self.teacher
+
     def after_step(self, step: int) -> None:
         """Move the reference towards the policy, if `reference.sync_every` divides `step`."""
         if self.moving is not None:

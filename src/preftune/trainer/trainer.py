@@ -21,6 +21,7 @@ from torch import Tensor
 from preftune.core import world
 from preftune.core.console import log
 from preftune.core.errors import InputError, RunError
+from preftune.core.paths import cache_root
 from preftune.core.types import Needs, Totals
 from preftune.models.device import choose_device
 from preftune.models.lora import adapter_dropout
@@ -260,7 +261,9 @@ class Trainer:
             return self.spec.sampler
         config, source = self.spec.config, self.spec.policy.source
         check_can_sample(config, world.size())
-        sampler = find_sampler(config, source, self.tokenizer, None, served=self._scratch / "served")
+        self.frozen.load_configured()  # vLLM sizes its cache once, from the memory that is left
+        log_file = cache_root() / "logs" / f"vllm-{os.getpid()}.log"  # which must outlast an error that names it
+        sampler = find_sampler(config, source, self.tokenizer, None, served=self._scratch / "served", log_file=log_file)
         if isinstance(sampler, ServerSampler) and not sampler.protocol.gives_ids:
             raise InputError(f"{sampler.protocol.client.name} gives no token ids to train on. Use vLLM or SGLang.")
         self._built_later.callback(sampler.close)

@@ -42,6 +42,7 @@ def _rounds(job: Rounds, session: JobSession) -> None:
     """Round 0 trains nothing: it measures the start, and samples the answers for round 1."""
     count, settings, start = job.config.rounds.count, job.config.sample, session.starting_model()
     results, weights = RoundResults(job, session, start), start.weights
+    world.on_each(lambda _: job.judge.load())  # now, since a sampler sizes its cache from the memory that is left
     for number in range(count + 1):
         if number:
             log.info(f"Round {number} of {count}: training.")

@@ -60,6 +60,7 @@ def _sample(config: Config, objects: InMemory, out: Path) -> None:
         try:
             requests = [Request(prompt, range(settings.count)) for prompt in prompts]
             answers = sampler.answers(weights, requests, journal, cut_off=CutOffWarning(config.sample.max_tokens))
+            sampler.close()  # a server that never sleeps holds the memory that a reward model needs
             groups = list(map(Group, prompts, answers))
             if judge is None:
                 rows = unscored_rows(groups)

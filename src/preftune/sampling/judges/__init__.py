@@ -73,6 +73,9 @@ class Judge(ABC):
     def decide(self, cases: Sequence[Case], verdicts: ScoreSink) -> None:
         """Score each case, which is an answer or a pair of answers, and pass each score to `verdicts.keep`."""
 
+    def load(self) -> None:
+        """Load any model that the judge needs now, and not at its first use."""
+
     @abstractmethod
     def try_out(self, prompts: Sequence[Prompt]) -> None:
         """Score a made-up answer, so that a broken judge fails before the long work starts."""

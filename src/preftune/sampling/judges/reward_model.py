@@ -75,6 +75,10 @@ class RewardModelJudge(Judge):
         }
         self.identity = list(map(file_digest, source.weight_files + source.adapter_files)), self._encoders[str].digest()
 
+    def load(self) -> None:
+        """Load the reward model, which then stays in memory."""
+        _ = self._model
+
     def try_out(self, prompts: Sequence[Prompt]) -> None:
         """Tokenise a made-up answer, so that a prompt that the model cannot take fails early."""
         self._inputs(prompts[0], Sample([], "Yes.", True))

@@ -105,6 +105,11 @@ class Judges:
             labels.append(label if seen[label] == 1 else f"{label}_{seen[label]}")
         return labels
 
+    def load(self) -> None:
+        """Load any models that the judges need."""
+        for judge in self.judges:
+            judge.load()
+
     def try_out(self, prompts: Sequence[Prompt], count: int = 2) -> None:
         """Try each judge on made-up answers, in groups of `count`."""
         for judge in self.judges:

@@ -62,9 +62,13 @@ class VllmSampler(RemoteSampler):
             except (InputError, ServerError) as error:
                 if servers.has_started or not self.may_fall_back:
                     raise
-                servers.has_failed = True
-                log.warning(f"Sampling with the built-in decoder, which is slower, since vLLM failed. {error}")
+                self.fall_back(f"vLLM failed. {error}")
         return not servers.has_failed
+
+    def fall_back(self, reason: str) -> None:
+        """Sample with the built-in decoder from now on, and warn with the reason."""
+        self.servers.has_failed = True
+        log.warning(f"Sampling with the built-in decoder, which is slower, since {reason}")
 
     def close(self) -> None:
         """Stop the servers. Requests that are under way are not waited for."""
