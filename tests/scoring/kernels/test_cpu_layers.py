@@ -149,3 +149,11 @@ def test_a_weight_stored_by_columns_trains_as_one_stored_by_rows(train):
         train(name, model=model, tokenizer=tiny.tokenizer())
     assert not torch.equal(weight, tiny.model().model.layers[0].mlp.up_proj.weight)
     tiny.assert_close_tensors(by_columns.state_dict(), by_rows.state_dict())
+
+
+@pytest.mark.parametrize("shape", [(1, 5), (5, 1), (7, 3), (33, 130)])
+def test_the_fast_transposition_is_the_plain_one(shape):
+    matrix = torch.randn(shape)
+    for view in (matrix, matrix.T, matrix[:, ::2].T):
+        assert torch.equal(found := matmul.contiguous(view), view)
+        assert found.is_contiguous()

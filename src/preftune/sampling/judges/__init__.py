@@ -73,7 +73,7 @@ class Judge(ABC):
     def decide(self, cases: Sequence[Case], verdicts: ScoreSink) -> None:
         """Score each case, which is an answer or a pair of answers, and pass each score to `verdicts.keep`."""
 
-    def load(self) -> None:
+    def load(self) -> None:  # noqa: B027
         """Load any model that the judge needs now, and not at its first use."""
 
     @abstractmethod

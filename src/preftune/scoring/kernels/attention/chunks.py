@@ -15,7 +15,7 @@ from torch import Tensor
 
 from preftune.models.private.torch import onednn_linear, softmax_backward_
 from preftune.scoring.kernels.attention.blocks import tile_borders
-from preftune.scoring.kernels.cpu.matmul import onednn_is_faster
+from preftune.scoring.kernels.cpu.matmul import contiguous, onednn_is_faster
 from preftune.scoring.tree import Tree
 
 CHUNK_TOKENS = 192  # a longer chunk computes more masked scores, and a shorter one makes slower products
@@ -65,12 +65,16 @@ def _batches(queries: Tensor, keys: Tensor) -> Iterator[tuple[Any, Product]]:
     if queries.shape[1] * keys.shape[1] < LEAST_SCORES:
         yield slice(None), lambda left, right: left @ right.mT
     else:
-        yield from ((head, lambda left, right: onednn_linear(left.contiguous(), right)) for head in range(len(keys)))
+        yield from ((head, lambda left, right: onednn_linear(contiguous(left), right)) for head in range(len(keys)))
 
 
 def _by_key_head(rows: Tensor, key_heads: int) -> Tensor:
     """Turn [heads, tokens, width] into [key heads, the tokens of all its query heads, width]."""
     return rows.reshape(key_heads, -1, rows.shape[-1]).contiguous()
+
+
+def _transposed(matrices: Tensor) -> Tensor:
+    return contiguous(matrices.T) if matrices.ndim == 2 else matrices.mT
 
 
 def _probabilities(product: Product, queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
@@ -113,8 +117,8 @@ class _ChunkAttention(torch.autograd.Function):
                 of_scores = softmax_backward_(product(of_output[own], v[own]), probabilities)
                 by_head[own, :, rows] = product(of_scores, k[own].mT).unflatten(-2, (-1, len(mask)))
                 # Transposed, so that the small side is the one that is copied.
-                of_v[own] = product(of_output[own].mT, probabilities.mT).mT
-                of_k[own] = product(q[own].mT, of_scores.mT).mT
+                of_v[own] = _transposed(product(of_output[own].mT, probabilities.mT))
+                of_k[own] = _transposed(product(q[own].mT, of_scores.mT))
             grad_key[0].index_add_(1, index, of_k)
             grad_value[0].index_add_(1, index, of_v)
         return grad_query.mul_(ctx.scale), grad_key, grad_value, None, None

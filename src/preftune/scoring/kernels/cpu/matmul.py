@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from preftune.core.paths import cache_root, write_atomically
@@ -91,10 +92,19 @@ def _suits_onednn(left: Tensor, right: Tensor) -> bool:
 
 def _by_onednn(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_contiguous() and left.numel() > right.numel():  # it copies a transposed left side
-        return _by_onednn(right.T.contiguous(), left.T).T.contiguous()
+        return contiguous(_by_onednn(contiguous(right.T), left.T).T)
     if not (right.is_contiguous() or right.T.is_contiguous()):  # a slice would take a kernel 1,000 times slower
         right = right.contiguous()
-    return onednn_linear(left.contiguous(), right.T)
+    return onednn_linear(contiguous(left), right.T)
+
+
+def contiguous(matrix: Tensor) -> Tensor:
+    """Return a matrix in row-major order, as `Tensor.contiguous` does, but faster for a transposed one."""
+    if matrix.is_contiguous() or not matrix.T.is_contiguous():
+        return matrix.contiguous()
+    # Shuffling the channels of one pixel is a transposition, and unlike a copy it has a vectorised kernel.
+    pixel = matrix.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return F.channel_shuffle(pixel, matrix.shape[1]).reshape(matrix.shape)
 
 
 @cache
