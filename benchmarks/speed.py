@@ -25,6 +25,8 @@ from table import HEADER, PARTS_HEADER, Measured, matmul_rate, parts_row, table_
 from workloads import MODEL, STEPS, VISION_MODEL, WORKLOADS, write_reward_model, write_workload
 
 TOLERANCE = 1e-3
+# Seconds before each run. A virtual machine briefly keeps freed pages, which would favour the second side.
+PAUSE = 6
 UNSHARED, RELEASE = "preftune without sharing", "the release"
 AIDED = "aided TRL"  # with the huge pages that our command turns on, and with no second model
 
@@ -50,6 +52,7 @@ def measure(
         cold = {"PREFTUNE_CACHE": f"{scratch}/cache", "HF_DATASETS_CACHE": f"{scratch}/datasets"}
         cold |= {"THP_MEM_ALLOC_ENABLE": "1"} if side == AIDED else {}
         cold |= {"PYTHONPATH": str(release / "src")} if release and side == RELEASE else {}
+        time.sleep(PAUSE)
         started, output = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         child = subprocess.Popen([sys.executable, *arguments], env=os.environ | cold, **output)
         log = [(time.perf_counter(), line) for line in child.stdout]

@@ -12,6 +12,7 @@ from evaluation import cases
 from transformers import AutoTokenizer
 
 import preftune
+from preftune.exporting.rescoring import wider_type_advice
 from preftune.gguf.modelfile import go_template, modelfile
 from preftune.gguf.programs import Converter, find_server, serving
 
@@ -116,3 +117,8 @@ def test_a_gguf_keeps_the_gain_the_template_and_the_stop(llama_cpp, tmp_path, co
     local = preftune.evaluate(run, model=run.model_path, data=rows[:6], eval={"samples": 0})
     assert served["rewards/margins"] == pytest.approx(local["rewards/margins"], rel=0.05)
     assert served["samples/longest"] == 4
+
+
+@pytest.mark.parametrize(("kind", "advised"), [("q4_k_m", "q8_0 or"), ("q8_0", "gguf-bf16."), ("bf16", "gguf-f32.")])
+def test_only_wider_types_are_advised(kind, advised):
+    assert f"such as {advised}" in wider_type_advice(kind)

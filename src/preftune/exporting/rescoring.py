@@ -25,7 +25,7 @@ from preftune.evaluation.stored_run import StoredRun
 from preftune.evaluation.subject import StartCache, Subject, TokenLogps
 from preftune.folders.export_guard import refuse
 from preftune.gguf.models import converted
-from preftune.gguf.programs import Converter
+from preftune.gguf.programs import FLOATS, Converter
 from preftune.models.config import LoraConfig
 from preftune.models.precision import DTYPES, Precision
 from preftune.models.reward_head import as_reward_model
@@ -136,7 +136,8 @@ class Rescoring:
         """Score the exported GGUF file, and write what is left of the gain. llama.cpp runs both sides in one type."""
         skills_alone = self._config.model_copy(update={"eval": self._config.eval.model_copy(update={"checks": {}})})
         checks, data = find_checks(skills_alone, InMemory(), self._start, self._tokenizer), self._data(kind)
-        fix = "To keep more, export with a wider type, such as q8_0 or gguf-bf16."
+        fix = wider_type_advice(kind)
+        log.info(f"Converting the starting model too, to compare both in {kind}.")
         with (
             converted(converter, self._start, self._tokenizer, kind, self._quantize, file.parent) as start,
             served_subjects([start, file], self._config, self._start, self._tokenizer, self._examples) as sides,
@@ -144,7 +145,8 @@ class Rescoring:
             results = self._conclude(file.parent, *sides, data, checks, fix)
         for name, check in results.items():
             if check["harmed"]:
-                refuse(f"In {kind}, there is a clear loss. {check_line(name, check)} {fix}", force)
+                cause = f"If the run's own verdict has no such loss, it comes from the type. {fix}"
+                refuse(f"In {kind}, there is a clear loss. {check_line(name, check)} {cause}", force)
             elif check.get("unsettled"):
                 log.warning(f"In {kind}, a loss could not be ruled out. {check_line(name, check)}")
             else:
@@ -176,3 +178,11 @@ class Rescoring:
         spec = replace(spec, lora=lora, precision=precision)
         cache = StartCache(source.fingerprint, spec, None, self._cache) if is_start else None
         return Subject(lambda: sampler, memory.weights(is_start, spec), cache=cache)
+
+
+def wider_type_advice(kind: str) -> str:
+    """Return a sentence that names GGUF types with more bits than `kind`."""
+    if kind == "f32":
+        return "No type is wider than f32."
+    wider = "gguf-f32" if kind in FLOATS else "gguf-bf16" if kind == "q8_0" else "q8_0 or gguf-bf16"
+    return f"To keep more, export with a wider type, such as {wider}."

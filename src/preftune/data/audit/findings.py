@@ -37,7 +37,7 @@ class FindingKind:
 FINDINGS = {
     "malformed": FindingKind("dropped", "with an error"),
     "overlong": FindingKind("dropped", "longer than data.max_tokens"),
-    "unvoted": FindingKind("dropped", "with no vote or reward"),
+    "unvoted": FindingKind("dropped", "with no vote or reward, or a label that is skipped"),
     "unscored": FindingKind("dropped", "with no assistant's turn to learn, or only ones marked off as by `weight: 0`"),
     "failed_call": FindingKind("dropped", "with an attempt whose tool call has arguments that are no JSON object"),
     "one_attempt": FindingKind("dropped", "with no other attempt at the same task to be ranked against"),

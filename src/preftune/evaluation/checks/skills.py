@@ -230,7 +230,9 @@ class Skills(Check):
             part["levels"] = [level + 1 for level in self._levels[skill]]
         lacking = [skill for skill in SKILLS if skill not in parts]
         note = (
-            {"note": f"Not checked, as the start or its template lacks them: {', '.join(lacking)}."} if lacking else {}
+            {"note": f"Not checked, as the starting model or its template lacks them: {', '.join(lacking)}."}
+            if lacking
+            else {}
         )
         return _overall(parts) | note | {"parts": parts, "examples": _examples(asked, parts, *sides)}
 
@@ -287,7 +289,7 @@ def _part(questions: Sequence[Question], start: _Answers, tuned: _Answers, among
     unchanged = sum(start.text(one) == tuned.text(one) for one in questions)
     is_kept |= not at_worst and 2 * unchanged > len(questions)
     return {
-        "measure": "share right",
+        "measure": "share of right answers",
         "higher_is_better": True,
         "items": count,
         "cut_off": at_worst - lost,
