@@ -48,34 +48,30 @@ def measure(
         out = Path(scratch, "out")
         peer = [str(Path(__file__).with_name("trl_side.py")), name, str(rows), str(out), str(micro_batch), model]
         peer += ["precompute"] * (side == AIDED)
-        arguments = our_command(name, rows, out, model, share=side != UNSHARED) if ours else peer
+        own = [str(Path(__file__).with_name("our_side.py")), *our_command(name, rows, out, model, side != UNSHARED)[2:]]
+        arguments = own if ours else peer
         cold = {"PREFTUNE_CACHE": f"{scratch}/cache", "HF_DATASETS_CACHE": f"{scratch}/datasets"}
         cold |= {"THP_MEM_ALLOC_ENABLE": "1"} if side == AIDED else {}
         cold |= {"PYTHONPATH": str(release / "src")} if release and side == RELEASE else {}
         time.sleep(PAUSE)
         started, output = time.perf_counter(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         child = subprocess.Popen([sys.executable, *arguments], env=os.environ | cold, **output)
-        log = [(time.perf_counter(), line) for line in child.stdout]
+        log = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - started
         if status:
-            sys.exit(f"{side} failed on {name}:\n" + "".join(line for _, line in log))
+            sys.exit(f"{side} failed on {name}:\n{log}")
         lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
         planned = json.loads((out / "run.json").read_text())["planned_memory"] if ours else None
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
     steps, curve = [line["step_time"] for line in lines], [(line["loss"], line["grad_norm"]) for line in lines]
-    measured = Measured(seconds, peak, curve, steps[-1], seconds - sum(steps) - reference_seconds(log))
+    reference = float(log.rpartition("reference seconds:")[2].split()[0]) if ours else 0.0
+    measured = Measured(seconds, peak, curve, steps[-1], seconds - sum(steps) - reference)
     curve = "; ".join(f"{loss:.6f}, {norm:.4f}" for loss, norm in measured.curve)
     side += f" at {micro_batch}" if planned is None else f" (planned: {planned / 1e9:.2f} GB)"
     times = f"{seconds:.1f} s (start-up {measured.start_up:.1f}, steady step {measured.step:.1f})"
     print(f"{name}, {side}: {times}, {peak:.2f} GB; loss and gradient norm {curve}", file=sys.stderr)
     return measured
-
-
-def reference_seconds(log: list[tuple[float, str]]) -> float:
-    """Return the time between the lines that preftune prints before and after its reference pass, or else 0."""
-    before, after = ([at for at, line in log if line.startswith(start)] for start in ("Training a", "Reference log-"))
-    return after[0] - before[0] if after else 0.0
 
 
 def compare(name: str, options: argparse.Namespace) -> tuple[str | None, str]:

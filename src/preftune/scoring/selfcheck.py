@@ -19,11 +19,12 @@ from preftune.models.architecture import unshared_layers, unwrapped
 from preftune.models.precision import autocast
 from preftune.models.source import explained
 from preftune.scoring.image_check import image_scores
-from preftune.scoring.pack import Pack
+from preftune.scoring.pack import Pack, Subtree, fed_sequences, rope_kinds
+from preftune.scoring.packing import PackGroup
 from preftune.scoring.passes import run_passes
 from preftune.scoring.prefix_cache import PrefixCache
 from preftune.scoring.scorer import Scorer, ScoringPath
-from preftune.scoring.walk import plan_walk
+from preftune.scoring.tree import Tree
 
 # A tolerance is this many times the model's own rounding error, within bounds for fp32 and for narrower arithmetic.
 MARGIN = 4
@@ -96,16 +97,23 @@ def check_carrying(scorer: Scorer, expected: Tensor, device: torch.device, multi
     """
     if not scorer.shares or scorer.scans.used:
         return
-    prompt, answers = (example := probe_examples(scorer.head.vocab_size)[0]).prompt, example.answers
-    batch, found = [Example(prompt, answers[:2]), Example(prompt, answers[2:])], {}
+    example, found = probe_examples(scorer.head.vocab_size)[0], []
+    sequences = fed_sequences(example, scorer.rewards)
+    tree = Tree(sequences, 1, rope_kinds(sequences, scorer.rewards, scorer.rope.length_for))
+    # The prefix is the prompt and one token more, so that it holds scored tokens and an answer leaves it midway.
+    prefix = Subtree(tree, tree.paths[0][: len(example.prompt) + 1], [], [])
+    rest = Subtree(tree, np.setdiff1d(np.arange(len(tree)), prefix.own), [(prefix, prefix.own)], tree.paths)
+    groups = (
+        PackGroup(True, [], len(prefix.own), subtree=prefix, is_prefix=True, waits=1),
+        PackGroup(True, [0], len(rest.own), subtree=rest),
+    )
 
     def forward(pack: Pack, cache: PrefixCache) -> None:
-        found[tuple(pack.positions)] = scorer(pack, Needs(), cache).token_logps
+        found.append(scorer(pack, Needs(), cache).token_logps)
 
     try:
-        groups = plan_walk(batch, [0, 1], 1, rewards=scorer.rewards, rope_length=scorer.rope.length_for)
-        run_passes(scorer, (scorer.pack(batch, group, device, multiple) for group in groups), forward)
-        logps = torch.cat([found[0,], found[1,]]).cpu()
+        run_passes(scorer, (scorer.pack([example], group, device, multiple) for group in groups), forward)
+        logps = found[-1].cpu()
         fault = disagreement(logps, expected[: len(logps)].cpu(), scorer.tolerance)
     except torch.OutOfMemoryError:
         raise
