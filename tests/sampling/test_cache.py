@@ -166,7 +166,7 @@ def test_a_gpus_budget_leaves_out_autocasts_copies_and_lets_hybrids_take_more_ro
     monkeypatch.setattr(cache, "available_memory", lambda _: 2e9 + copies)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 1e9)
     assert cache.cache_budget(engine) == pytest.approx(0.7e9, abs=1)
-    groups = [[batched.Row(Example(prompt, ())) for _ in range(64)] for prompt in PROMPTS]
+    groups = [[batched.DecoderRow(Example(prompt, ())) for _ in range(64)] for prompt in PROMPTS]
     assert batched.CachedDecoder(model, engine).can_admit(groups, 4000)
     assert not batched.CachedDecoder(model, engine).can_admit(groups, 4_000_000)
 

@@ -160,7 +160,7 @@ class RunFolder(OutFolder):
         return self.exact_model if self.exact_model.is_dir() else self.model
 
     def command(self, name: str) -> str:
-        """Return the command `preftune NAME` for this run, for use in a message. It can be pasted into a shell."""
+        """Return the named preftune command for this run, for use in a message. It can be pasted into a shell."""
         return f"`preftune {name} {shlex.quote(str(self.path))}`"
 
     def record(self) -> dict[str, Any]:

@@ -63,10 +63,10 @@ def build_engine(spec: EngineSpec, config: ParallelConfig) -> Engine:
     engine = SplitEngine(scorer, spec, mesh, meta, regions)
     if fault := _split_fault(engine, expected):
         raise _refusal(meta, dims, fault)
-    choose_kernels(scorer, source.settings, spec.device, whole=False)
     if can_carry_prefixes(dims):
         check_carrying(scorer, expected, spec.device, dims.tensor)
         reshard(scorer)
+    choose_kernels(scorer, source.settings, spec.device, whole=False)
     if source.settings.compile is True:
         compile_blocks(engine)
     return engine

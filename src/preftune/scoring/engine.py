@@ -228,8 +228,8 @@ def whole_engine(spec: EngineSpec, make: Callable[[Scorer, EngineSpec], Engine] 
             keep_freed_memory()
         expected = choose_path(scorer, spec.source.settings.share_prefixes, spec.device)
         scorer.use_path(world.on_main(lambda: scorer.path))
-        choose_kernels(scorer, spec.source.settings, spec.device, whole=True)
         check_carrying(scorer, expected, spec.device)
+        choose_kernels(scorer, spec.source.settings, spec.device, whole=True)
         engine = make(scorer, spec)
         on_failure.callback(engine.blocks.undo)
         if spec.source.settings.compile is True:
